@@ -1,0 +1,84 @@
+"""The prose of Python's language reference, from `pydoc_data.topics`, as varlength HDF5 with stored masks."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from random import Random
+
+import h5py
+import numpy as np
+from tokenizers.implementations import BertWordPieceTokenizer
+
+from mlperf_train.errors import reading
+
+_LENGTH = 128
+_MASKED_SHARE = 0.15
+_COPIES = {"train": 10, "eval": 3}  # Each copy is masked anew, as in the official set.
+_HELD_OUT_EVERY = 8
+_SEED = 12345
+
+
+def write_python_reference(vocabulary: Path, folder: Path) -> None:
+    from pydoc_data.topics import topics
+
+    with reading(vocabulary):
+        tokenizer = BertWordPieceTokenizer(str(vocabulary), lowercase=True)
+    for part, paragraphs in split_paragraphs(topics).items():
+        encoded = [encoding.ids for encoding in tokenizer.encode_batch(paragraphs, add_special_tokens=False)]
+        rng = Random(_SEED)
+        rows = [_mask(*pair, tokenizer, rng) for _ in range(_COPIES[part]) for pair in _pairs(encoded, rng)]
+        rng.shuffle(rows)
+        (folder / part).mkdir()
+        _write_hdf5(folder / part / ("part_00000.hdf5" if part == "train" else "part_eval.hdf5"), rows)
+
+
+def split_paragraphs(topics: dict[str, str]) -> dict[str, list[str]]:
+    """Topics repeat each other, so the text is split by paragraph. A hash keeps the split between Python versions."""
+    blocks = (" ".join(block.split()) for name in sorted(topics) for block in re.split(r"\n\s*\n", topics[name]))
+    parts: dict[str, list[str]] = {"train": [], "eval": []}
+    for paragraph in dict.fromkeys(blocks):
+        letters = "".join(re.findall("[a-z]", paragraph.lower()))
+        if len(letters) >= max(60, 0.7 * len(paragraph)):  # Prose, not code, tables or headings.
+            held_out = hashlib.sha256(letters[:40].encode()).digest()[0] % _HELD_OUT_EVERY == 0
+            parts["eval" if held_out else "train"].append(paragraph)
+    return parts
+
+
+def _pairs(paragraphs: list[list[int]], rng: Random) -> Iterator[tuple[list[int], list[int], bool]]:
+    """A paragraph cut in two. Half the time the second part comes from another paragraph."""
+    for paragraph in paragraphs:
+        tokens = paragraph[: _LENGTH - 3]
+        cut = rng.randrange(1, len(tokens))
+        unrelated = rng.random() < 0.5
+        yield tokens[:cut], rng.choice(paragraphs)[cut - len(tokens) :] if unrelated else tokens[cut:], unrelated
+
+
+def _mask(first: list[int], second: list[int], unrelated: bool, tokenizer: BertWordPieceTokenizer, rng: Random) -> dict:
+    start, separator, mask = map(tokenizer.token_to_id, ("[CLS]", "[SEP]", "[MASK]"))
+    original = [start, *first, separator, *second, separator]
+    words = [position for position, token in enumerate(original) if token not in (start, separator)]
+    positions = sorted(rng.sample(words, max(1, round(_MASKED_SHARE * len(original)))))
+    tokens = list(original)
+    for position in positions:
+        choices = [mask, rng.randrange(tokenizer.get_vocab_size()), original[position]]
+        tokens[position] = rng.choices(choices, weights=(8, 1, 1))[0]
+    return {
+        "input_ids": tokens,
+        "segment_ids": [0] * (len(first) + 2) + [1] * (len(second) + 1),
+        "masked_lm_positions": positions,
+        "masked_lm_ids": [original[position] for position in positions],
+        "next_sentence_labels": int(unrelated),
+    }
+
+
+def _write_hdf5(path: Path, rows: list[dict]) -> None:
+    with h5py.File(path, "w") as file:
+        labels = np.array([row["next_sentence_labels"] for row in rows], np.int8)
+        file.create_dataset("next_sentence_labels", data=labels, track_times=False)
+        for name in ("input_ids", "segment_ids", "masked_lm_positions", "masked_lm_ids"):
+            largest = max(max(row[name]) for row in rows)
+            kind = np.int8 if name == "segment_ids" else np.int16 if largest < 2**15 else np.int32
+            column = np.empty(len(rows), object)
+            column[:] = [np.array(row[name], kind) for row in rows]
+            file.create_dataset(name, data=column, dtype=h5py.vlen_dtype(kind), track_times=False)

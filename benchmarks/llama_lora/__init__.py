@@ -1,0 +1,1 @@
+"""Llama 2 70B with LoRA on SCROLLS GovReport."""

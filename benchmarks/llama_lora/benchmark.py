@@ -1,0 +1,165 @@
+"""LoRA's batches, loss, schedule, metric and log keys."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mlperf_train.backends.base import Backend
+from mlperf_train.benchmark import Benchmark, Inputs
+from mlperf_train.benchmarks.llama_lora import weights
+from mlperf_train.benchmarks.llama_lora.data import find_rows
+from mlperf_train.benchmarks.llama_lora.mini import write_docstring_summaries
+from mlperf_train.benchmarks.llama_lora.settings import LlamaLoraSettings
+from mlperf_train.data.loader import Batch
+from mlperf_train.data.split import Sample, Split
+from mlperf_train.errors import InputError
+from mlperf_train.models.llama import IGNORED_LABEL, Llama, LlamaShape
+from mlperf_train.weights.checkpoint import Checkpoint
+
+_RANK = 16
+_ALPHA = 32
+_WEIGHT_DECAY = 1e-4
+_RULES_INTERVAL = 384
+
+
+@dataclass(frozen=True)
+class LlamaLoraInputs(Inputs):
+    length: int
+    checkpoint: Checkpoint
+    shape: LlamaShape
+
+
+class LlamaLoraBenchmark(Benchmark[LlamaLoraSettings, LlamaLoraInputs]):
+    clip_norm = 0.3
+    official_traits: ClassVar[dict[str, Any]] = {
+        "model": LlamaShape(),
+        "training samples": 3901,
+        "evaluation samples": 173,
+        "row length": 8192,
+        "LORA_DROPOUT": 0.1,
+        "cadence": "the rules'",
+    }
+    mini_traits: ClassVar[dict[str, Any]] = {
+        "checkpoint": "HuggingFaceTB/SmolLM2-135M",
+        "LORA_DROPOUT": 0.1,
+        "cadence": "every 4 samples, skipping 0",
+    }
+
+    @staticmethod
+    def find_inputs(settings: LlamaLoraSettings, datadir: Path | None) -> LlamaLoraInputs:
+        train, evaluation, length = find_rows(datadir)
+        checkpoint, shape = weights.find_weights(settings.model)
+        for shard in train + evaluation:
+            if shard.largest_token >= shape.vocabulary:
+                raise InputError(f"{shard.path} holds token {shard.largest_token}; the model knows {shape.vocabulary}")
+        return LlamaLoraInputs(Split(train), Split(evaluation), length, checkpoint, shape)
+
+    @staticmethod
+    def build_mini_data(settings: LlamaLoraSettings, folder: Path) -> None:
+        write_docstring_summaries(weights.find_weights(settings.model)[0].folder, folder)
+
+    def verify_weights(self) -> None:
+        self._load(weights.skeleton(self.inputs.shape))
+
+    def collate(self, samples: list[Sample], seeds: Sequence[int] | None) -> Batch:
+        vocabulary = self.inputs.shape.vocabulary
+        for sample in samples:
+            ids = np.concatenate([sample["tokens"], sample["labels"][sample["labels"] != IGNORED_LABEL]])
+            if not 0 <= ids.min() <= ids.max() < vocabulary:
+                found = f"tokens from {ids.min()} to {ids.max()}"
+                raise InputError(f"{sample['origin']} has {found}, and only 0 to {vocabulary - 1} fit")
+        return {
+            name: torch.from_numpy(np.stack([row[name] for row in samples])).long() for name in ("tokens", "labels")
+        }
+
+    def synthetic_batch(self, size: int, generator: torch.Generator) -> Batch:
+        tokens = torch.randint(self.inputs.shape.vocabulary, (size, self.inputs.length), generator=generator)
+        return {"tokens": tokens, "labels": tokens}
+
+    def batch_sizes(self) -> tuple[int, int, int]:
+        return self.settings.minibs, self.settings.mbs, self.settings.val_mbs or self.settings.mbs
+
+    def build_model(self, backend: Backend) -> nn.Module:
+        model = weights.skeleton(self.inputs.shape, self.settings.recompute).to(backend.compute_dtype)
+        self._load(model.to_empty(device=backend.device))
+        model.add_adapters(_RANK, _ALPHA, self.settings.lora_dropout, backend.kernels)
+        return model
+
+    def _load(self, model: Llama) -> None:
+        self.inputs.checkpoint.load(weights.destinations(model, self.inputs.checkpoint))
+
+    def compile_regions(self, model: nn.Module) -> list[nn.Module]:
+        assert isinstance(model, Llama)
+        return list(model.blocks)
+
+    def build_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(parameters, betas=(0.9, 0.999), eps=1e-8, weight_decay=_WEIGHT_DECAY, fused=True)
+
+    @property
+    def last_step(self) -> int:
+        return self.settings.max_steps
+
+    def learning_rate(self, step: int) -> float:
+        base, warmup = self.settings.lr, self.settings.warmup_steps
+        if step < warmup:
+            return base * step / warmup
+        return base * 0.5 * (1 + math.cos(math.pi * (step - warmup) / (self.last_step - warmup)))
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        return model(batch["tokens"], batch["labels"])[0]
+
+    @property
+    def _rules_cadence(self) -> tuple[int, int]:
+        return _RULES_INTERVAL, self.batching.global_size // 8 + 2
+
+    @property
+    def _cadence(self) -> tuple[int, int]:
+        """Samples between evaluations, and how many of the first are skipped."""
+        skipped = self.settings.skip_evals
+        return self.settings.val_check_interval, self._rules_cadence[1] if skipped is None else skipped
+
+    def evaluation_steps(self) -> Iterator[int]:
+        samples, skipped = self._cadence
+        interval = math.ceil(samples / self.batching.global_size)
+        return count((skipped + 1) * interval, interval)
+
+    def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Every row weighs the same, however many labels it has."""
+        row_losses = model(batch["tokens"], batch["labels"])[1]
+        return row_losses, torch.ones_like(row_losses)
+
+    def hyperparameters(self) -> dict[str, Any]:
+        return {
+            "opt_base_learning_rate": self.settings.lr,
+            "opt_learning_rate_training_steps": self.last_step,
+            "opt_learning_rate_warmup_factor": self.settings.warmup_steps / self.last_step,
+            "opt_gradient_clip_norm": self.clip_norm,
+            "opt_adamw_weight_decay": _WEIGHT_DECAY,
+            "lora_alpha": _ALPHA,
+            "lora_rank": _RANK,
+        }
+
+    def traits(self) -> dict[str, Any]:
+        by_rules = self._cadence == self._rules_cadence
+        return {
+            "model": self.inputs.shape,
+            "checkpoint": self.settings.model,
+            "row length": self.inputs.length,
+            "LORA_DROPOUT": self.settings.lora_dropout,
+            "cadence": "the rules'" if by_rules else "every {} samples, skipping {}".format(*self._cadence),
+        }
+
+    def save(self, model: nn.Module, folder: Path) -> None:
+        assert isinstance(model, Llama)
+        config = {"r": _RANK, "lora_alpha": _ALPHA, "lora_dropout": self.settings.lora_dropout}
+        weights.save_adapters(model, config | {"base_model_name_or_path": self.settings.model}, folder)
+
+
+BENCHMARK = LlamaLoraBenchmark

@@ -1,0 +1,75 @@
+"""Functions of Python's standard library, each summarised by its docstring's first line, as parquet."""
+
+import ast
+import hashlib
+import sysconfig
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from tokenizers import Tokenizer
+
+from mlperf_train.errors import InputError, reading
+from mlperf_train.models.llama import IGNORED_LABEL
+from mlperf_train.weights.checkpoint import read_json
+
+_LENGTH = 256
+_LONGEST_DOCUMENT = 80
+_EVALUATION_ROWS = 8
+_HELD_OUT_EVERY = 4
+_PROMPT = "### Summarize the following text:\n {code}\n ### Summary:\n"
+
+
+def write_docstring_summaries(model_folder: Path, folder: Path) -> None:
+    """Prepared as the reference prepares GovReport: only evaluation hides the prompt, and documents cross rows."""
+    with reading(model_folder / "tokenizer.json"):
+        tokenizer = Tokenizer.from_file(str(model_folder / "tokenizer.json"))
+    end = read_json(model_folder / "config.json").get("eos_token_id")
+    if not isinstance(end, int):
+        raise InputError(f"{model_folder / 'config.json'} needs one eos_token_id to build the mini data")
+    for part, documents in split_functions(Path(sysconfig.get_path("stdlib"))).items():
+        tokens: list[int] = []
+        labels: list[int] = []
+        for code, summary in documents:
+            prompt = tokenizer.encode(_PROMPT.format(code=code)).ids
+            answer = tokenizer.encode(f" {summary}", add_special_tokens=False).ids
+            if len(prompt) + len(answer) < _LONGEST_DOCUMENT:
+                document, hidden = [*prompt, *answer, end], [IGNORED_LABEL] * len(prompt)
+                tokens += document
+                labels += document if part == "train" else [*hidden, *answer, IGNORED_LABEL]
+        rows = len(tokens) // _LENGTH if part == "train" else _EVALUATION_ROWS
+        if not 0 < rows <= len(tokens) // _LENGTH:
+            raise InputError("this Python ships too little source of its standard library to build the mini data")
+        columns = {"input_ids": tokens, "labels": labels}
+        table = {
+            name: list(np.array(ids[: rows * _LENGTH], np.int32).reshape(rows, -1)) for name, ids in columns.items()
+        }
+        pq.write_table(pa.table(table), folder / f"{part}-00000-of-00001.parquet")
+
+
+def split_functions(library: Path) -> dict[str, list[tuple[str, str]]]:
+    """Code and summary, each summary once. Hashes set the split and the order, so Python versions differ little."""
+    functions = {summary: code for path in sorted(library.glob("*.py")) for code, summary in _functions(path)}
+    parts: dict[str, list[tuple[str, str]]] = {"train": [], "validation": []}
+    digests = {summary: hashlib.sha256(summary.encode()).digest() for summary in functions}
+    for summary in sorted(functions, key=digests.__getitem__):
+        parts["train" if digests[summary][-1] % _HELD_OUT_EVERY else "validation"].append((functions[summary], summary))
+    return parts
+
+
+def _functions(path: Path) -> Iterator[tuple[str, str]]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tree = ast.parse(path.read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef) and len(node.body) > 1 and (docstring := ast.get_docstring(node)):
+            summary = docstring.splitlines()[0].strip()
+            if summary.endswith(".") and len(summary.split()) >= 4:
+                del node.body[0]
+                yield ast.unparse(node), summary

@@ -1,0 +1,198 @@
+"""ResNet's batches, loss, schedule, metric and log keys."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from random import Random
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mlperf_train.backends.base import Backend
+from mlperf_train.benchmark import Benchmark, Inputs
+from mlperf_train.benchmarks.resnet.data import find_images
+from mlperf_train.benchmarks.resnet.mini import write_digits
+from mlperf_train.benchmarks.resnet.settings import ResNetSettings
+from mlperf_train.data import images
+from mlperf_train.data.loader import Batch
+from mlperf_train.data.split import Sample
+from mlperf_train.errors import InputError, reading
+from mlperf_train.models.resnet import ResNet, ResNetShape
+from mlperf_train.optim import Lars
+from mlperf_train.weights.save import save_weights
+
+_CHANNEL_MEANS = (123.68, 116.78, 103.94)
+_BLOCKS = {"14": (1, 1, 1, 1), "26": (2, 2, 2, 2), "50": (3, 4, 6, 3)}
+_END_RATE = 1e-4
+_DECAY_POWER = 2
+
+
+@dataclass(frozen=True)
+class ResNetInputs(Inputs):
+    classes: list[str]
+
+
+class Classifier(nn.Module):
+    """The network behind its input transform, so that uint8 pixels reach the device and the two compile as one."""
+
+    def __init__(self, shape: ResNetShape, device: torch.device) -> None:
+        super().__init__()
+        self.network = ResNet(shape).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.means = torch.tensor(_CHANNEL_MEANS, device=device)  # Not a buffer: ranks average those.
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.network((pixels - self.means).permute(0, 3, 1, 2))  # The permutation is channels-last already.
+
+
+class ResNetBenchmark(Benchmark[ResNetSettings, ResNetInputs]):
+    useful_workers = 16
+    official_traits: ClassVar[dict[str, Any]] = {
+        "model": ResNetShape(),
+        "training samples": 1_281_167,
+        "evaluation samples": 50_000,
+        "IMAGE_SIZE": 224,
+        "CROP_MIN_AREA": 0.05,
+        "FLIP": True,
+        "EVAL_PERIOD": 4,
+        "EVAL_OFFSET": range(4),
+    }
+    mini_traits: ClassVar[dict[str, Any]] = {
+        "model": ResNetShape(_BLOCKS["14"], width=16, classes=10),
+        "IMAGE_SIZE": 32,
+        "CROP_MIN_AREA": 0.6,
+        "FLIP": False,
+        "EVAL_PERIOD": 1,
+        "EVAL_OFFSET": 0,
+    }
+
+    @staticmethod
+    def find_inputs(settings: ResNetSettings, datadir: Path | None) -> ResNetInputs:
+        return ResNetInputs(*find_images(datadir))
+
+    @staticmethod
+    def build_mini_data(settings: ResNetSettings, folder: Path) -> None:
+        write_digits(folder)
+
+    @property
+    def shape(self) -> ResNetShape:
+        return ResNetShape(_BLOCKS[self.settings.resnet_depth], self.settings.resnet_width, len(self.inputs.classes))
+
+    def collate(self, samples: list[Sample], seeds: Sequence[int] | None) -> Batch:
+        settings, size = self.settings, self.settings.image_size
+        pixels = torch.empty(len(samples), size, size, 3, dtype=torch.uint8)
+        for index, sample in enumerate(samples):
+            if not 0 <= sample["label"] < len(self.inputs.classes):
+                raise InputError(f"{sample['origin']} has label {sample['label'] + 1}, and labels must be 1 to 1000")
+            with reading(sample["origin"]):
+                image = images.decode(sample["image"])
+            if seeds is None:
+                pixels[index] = images.evaluation_view(image, size)
+            else:
+                pixels[index] = images.training_view(
+                    image, size, settings.crop_min_area, settings.flip, sample["objects"], Random(seeds[index])
+                )
+        return {"pixels": pixels, "labels": torch.tensor([sample["label"] for sample in samples])}
+
+    def synthetic_batch(self, size: int, generator: torch.Generator) -> Batch:
+        side = self.settings.image_size
+        return {
+            "pixels": torch.randint(256, (size, side, side, 3), dtype=torch.uint8, generator=generator),
+            "labels": torch.randint(len(self.inputs.classes), (size,), generator=generator),
+        }
+
+    def batch_sizes(self) -> tuple[int, int, int]:
+        micro = self.settings.batchsize // self.settings.gradient_steps
+        return self.settings.batchsize, micro, micro
+
+    def build_model(self, backend: Backend) -> nn.Module:
+        return Classifier(self.shape, backend.device)
+
+    def compile_regions(self, model: nn.Module) -> list[nn.Module]:
+        return [model]
+
+    def build_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        return Lars(parameters, self.settings.mom, self.settings.wd, self.settings.larseta)
+
+    @property
+    def _steps_per_epoch(self) -> int:
+        return max(1, len(self.inputs.train) // self.batching.global_size)
+
+    @property
+    def _warmup_steps(self) -> int:
+        return self.settings.warmup_epochs * self._steps_per_epoch
+
+    @property
+    def _decay_steps(self) -> int:
+        return self.last_step - self._warmup_steps + 1
+
+    @property
+    def last_step(self) -> int:
+        return self.settings.numepochs * self._steps_per_epoch
+
+    def learning_rate(self, step: int) -> float:
+        if step < self._warmup_steps:
+            return self.settings.lr * step / self._warmup_steps
+        remaining = max(0, 1 - (step - self._warmup_steps) / self._decay_steps)
+        return _END_RATE + (self.settings.lr - _END_RATE) * remaining**_DECAY_POWER
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        logits = model(batch["pixels"]).float()
+        return F.cross_entropy(logits, batch["labels"], reduction="sum", label_smoothing=self.settings.labelsmoothing)
+
+    def evaluation_steps(self) -> Iterator[int]:
+        first_epoch = self.settings.eval_offset + 1  # NVIDIA's offset counts epochs from 0.
+        return count(first_epoch * self._steps_per_epoch, self.settings.eval_period * self._steps_per_epoch)
+
+    def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+        correct = model(batch["pixels"]).argmax(1) == batch["labels"]
+        return correct, torch.ones_like(correct)
+
+    def epoch_num(self, step: int) -> float:
+        return step // self._steps_per_epoch
+
+    def hyperparameters(self) -> dict[str, Any]:
+        return {
+            "opt_name": "lars",
+            "lars_opt_base_learning_rate": self.settings.lr,
+            "lars_opt_end_learning_rate": _END_RATE,
+            "lars_opt_learning_rate_warmup_epochs": self.settings.warmup_epochs,
+            "lars_opt_learning_rate_decay_steps": self._decay_steps,
+            "lars_opt_learning_rate_decay_poly_power": _DECAY_POWER,
+            "lars_epsilon": 0.0,
+            "lars_opt_momentum": self.settings.mom,
+            "lars_opt_weight_decay": self.settings.wd,
+            "model_bn_span": self.batching.micro,
+        }
+
+    def traits(self) -> dict[str, Any]:
+        names = ("IMAGE_SIZE", "CROP_MIN_AREA", "FLIP", "EVAL_PERIOD", "EVAL_OFFSET")
+        return {"model": self.shape} | {name: getattr(self.settings, name.lower()) for name in names}
+
+    def closed_division_breaches(self) -> list[str]:
+        settings = self.settings
+        doublings = math.log2(settings.wd / 1e-4) if settings.wd else 0.5
+        legal = {
+            f"WD={settings.wd:g} (closed: 0.0001 times a power of 2)": abs(doublings - round(doublings)) < 1e-6,
+            f"MOM={settings.mom:g} (closed: 0.9)": settings.mom == 0.9 or self.batching.global_size >= 32768,
+            f"LARSETA={settings.larseta:g} (closed: 0.001)": settings.larseta == 0.001,
+            f"LABELSMOOTHING={settings.labelsmoothing:g} (closed: 0 or 0.1)": settings.labelsmoothing in (0, 0.1),
+        }
+        return [breach for breach, kept in legal.items() if not kept]
+
+    def save(self, model: nn.Module, folder: Path) -> None:
+        assert isinstance(model, Classifier)
+        config = {
+            "layers": self.shape.blocks,
+            "width_per_group": self.shape.width,
+            "classes": self.inputs.classes,
+            "image_size": self.settings.image_size,
+            "channel_means": _CHANNEL_MEANS,
+        }
+        save_weights(folder, model.network.state_dict(), config)
+
+
+BENCHMARK = ResNetBenchmark

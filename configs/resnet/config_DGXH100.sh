@@ -1,0 +1,6 @@
+# ResNet-50 on one node of eight H100, with the hyperparameters of NVIDIA's v4.0 entry. Needs DATADIR.
+export DGXSYSTEM=DGXH100 DGXNNODES=1 DGXNGPU=8
+export NEXP="${NEXP:-5}"
+export BATCHSIZE=400 GRADIENT_STEPS=1
+export LR=11 WD=0.00005 MOM=0.9 WARMUP_EPOCHS=2 NUMEPOCHS=37
+export EVAL_OFFSET=2 EVAL_PERIOD=4

@@ -1,0 +1,17 @@
+"""Everything that differs between kinds of device. Vendor names appear nowhere else."""
+
+from mlperf_train.backends.base import Backend
+from mlperf_train.backends.cpu import CpuBackend
+from mlperf_train.backends.cuda import CudaBackend
+from mlperf_train.errors import InputError
+from mlperf_train.parallel.placement import Placement
+
+_PREFERRED_FIRST: tuple[type[Backend], ...] = (CudaBackend, CpuBackend)
+
+
+def open_backend(device: str, placement: Placement) -> Backend:
+    for kind in _PREFERRED_FIRST:
+        if kind.name == device or (device == "auto" and kind.present()):
+            return kind(placement)
+    names = " and ".join(kind.name for kind in _PREFERRED_FIRST)
+    raise InputError(f"DEVICE={device} is not available: this version has back ends for {names}")

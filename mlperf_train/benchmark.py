@@ -1,0 +1,121 @@
+"""What a benchmark tells the engine. It describes itself; it never reads a clock or writes a marker."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from mlperf_train.backends.base import Backend
+from mlperf_train.data.loader import Batch
+from mlperf_train.data.order import Batching
+from mlperf_train.data.split import Sample, Split
+from mlperf_train.settings import SettingsT
+
+InputsT = TypeVar("InputsT", bound="Inputs")
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What was found on disk. The first rank looks, and sends this to the others."""
+
+    train: Split
+    evaluation: Split
+
+
+class Benchmark(ABC, Generic[SettingsT, InputsT]):
+    shuffle_run: ClassVar[int] = 1  # Neighbouring samples that are read together.
+    useful_workers: ClassVar[int] = 1
+    static_shapes: ClassVar[bool] = True
+    clip_norm: ClassVar[float | None] = None
+
+    # The traits of each named tier. A run that differs from both is custom.
+    official_traits: ClassVar[dict[str, Any]]
+    mini_traits: ClassVar[dict[str, Any]]
+
+    def __init__(self, settings: SettingsT, inputs: InputsT, replicas: int) -> None:
+        self.settings, self.inputs = settings, inputs
+        self.batching = Batching(*self.batch_sizes(), replicas)
+
+    # Data and weights
+
+    @staticmethod
+    @abstractmethod
+    def find_inputs(settings: SettingsT, datadir: Path | None) -> InputsT:
+        """Check names, counts and shapes. Must not read a sample."""
+
+    @staticmethod
+    @abstractmethod
+    def build_mini_data(settings: SettingsT, folder: Path) -> None: ...
+
+    def verify_weights(self) -> None:
+        """Read the whole starting checkpoint."""
+
+    @abstractmethod
+    def collate(self, samples: list[Sample], seeds: Sequence[int] | None) -> Batch:
+        """Check samples and join them. Runs in a worker. Only training has `seeds`."""
+
+    @abstractmethod
+    def synthetic_batch(self, size: int, generator: torch.Generator) -> Batch: ...
+
+    # Training
+
+    @abstractmethod
+    def batch_sizes(self) -> tuple[int, int, int]:
+        """Samples on each replica: for an optimizer step, for a micro-batch, and at most for an evaluation batch."""
+
+    @abstractmethod
+    def build_model(self, backend: Backend) -> nn.Module:
+        """With its starting weights, on the device. Random weights come from torch's host generator."""
+
+    @abstractmethod
+    def compile_regions(self, model: nn.Module) -> list[nn.Module]: ...
+
+    @abstractmethod
+    def build_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer: ...
+
+    @property
+    @abstractmethod
+    def last_step(self) -> int: ...
+
+    @abstractmethod
+    def learning_rate(self, step: int) -> float:
+        """`step` counts from 0."""
+
+    @abstractmethod
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        """Summed over the batch's samples. The stepper divides once, by the global batch size."""
+
+    # Evaluation
+
+    @abstractmethod
+    def evaluation_steps(self) -> Iterator[int]:
+        """After how many steps each evaluation comes, without end."""
+
+    @abstractmethod
+    def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+        """A numerator and a denominator for each sample. The metric is the ratio of their sums over the whole set."""
+
+    # The record
+
+    def epoch_num(self, step: int) -> float:
+        """The position that the log calls `epoch_num`. For language models the rules put samples there."""
+        return step * self.batching.global_size
+
+    @abstractmethod
+    def hyperparameters(self) -> dict[str, Any]:
+        """This benchmark's own log keys."""
+
+    @abstractmethod
+    def traits(self) -> dict[str, Any]:
+        """What this run is, under the names that `official_traits` and `mini_traits` use."""
+
+    def closed_division_breaches(self) -> list[str]:
+        """Hyperparameters that put an official run into the open division."""
+        return []
+
+    @abstractmethod
+    def save(self, model: nn.Module, folder: Path) -> None: ...

@@ -1,0 +1,89 @@
+"""From the command line's CONFIG, `--config` and `--set` to typed settings."""
+
+import difflib
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+
+from mlperf_train.errors import InputError
+from mlperf_train.rules.facts import FACTS
+from mlperf_train.settings import Settings, parse_settings
+from mlperf_train.shell import source
+
+_SHIPPED = Path(__file__).parent / "configs"
+
+
+@dataclass(frozen=True)
+class Config:
+    settings: Settings
+    filename: str
+    notes: list[str]
+
+
+def shipped_configs() -> dict[str, Path]:
+    paths = sorted(_SHIPPED.glob("*/config_*.sh"))
+    return {f"{path.parent.name}/{path.stem.removeprefix('config_')}": path for path in paths}
+
+
+def load_config(name: str, file: Path | None = None, assignments: Sequence[str] = ()) -> Config:
+    """The environment, then the file, as `source FILE` would leave them, then the assignments."""
+    family, file = _locate(name, file)
+    kind: type[Settings] = import_module(f"mlperf_train.benchmarks.{family}.settings").SETTINGS
+    known = kind.names()
+    overrides = dict(_split_assignment(assignment, family, known) for assignment in assignments)
+    texts, notes = dict(os.environ), []
+    if file:
+        texts, notes = _read_file(file, family, known, overrides.keys())
+    return Config(parse_settings(kind, texts | overrides), file.name if file else "environment", notes)
+
+
+def _locate(name: str, file: Path | None) -> tuple[str, Path | None]:
+    shipped = shipped_configs()
+    if name in FACTS:
+        return name, file
+    if name not in shipped:
+        if Path(name).is_file():
+            raise InputError(f"{name} is a file: name its benchmark first, as in `resnet --config {name}`")
+        choices = [*shipped, *FACTS]
+        raise InputError(f"there is no config {name}.{_suggestion(name, choices)} Choose from: {', '.join(choices)}")
+    family = name.partition("/")[0]
+    if file:
+        raise InputError(f"give either {name} or `{family} --config {file}`, not both")
+    return family, shipped[name]
+
+
+def _read_file(
+    file: Path, family: str, known: list[str], overridden: Iterable[str]
+) -> tuple[dict[str, str], list[str]]:
+    sourced = source(file, os.environ)
+    texts = sourced.variables
+    if texts.get("BENCHMARK", family) not in (family, os.environ.get("BENCHMARK")):
+        raise InputError(f"{file} is a config of {texts['BENCHMARK']}, not of {family}")
+    notes = [f"{file.name}: ignored {line}" for line in sourced.stray_lines]
+    changed = [name for name, text in texts.items() if os.environ.get(name) != text and name != "BENCHMARK"]
+    if unused := sorted(name for name in changed if name not in known):
+        hints = "".join(_suggestion(name, known, cutoff=0.85) for name in unused)
+        notes.append(f"{file.name}: these names have no effect on {family}: {', '.join(unused)}.{hints}")
+    exported = [name for name in known if os.environ.get(name) and name not in overridden]
+    if taken := [f"{name}={texts[name]}" for name in exported if texts.get(name) == os.environ[name]]:
+        notes.append(f"from the environment: {', '.join(taken)}")
+    if lost := [name for name in exported if texts.get(name) != os.environ[name]]:
+        notes.append(f"{file.name} overrides the exported {', '.join(lost)}; --set wins over the file")
+    return texts, notes
+
+
+def _split_assignment(assignment: str, family: str, known: list[str]) -> tuple[str, str]:
+    name, equals, value = assignment.partition("=")
+    if not equals:
+        raise InputError(f"--set {assignment} needs the form NAME=VALUE")
+    if name.strip() not in known:
+        raise InputError(f"{family} has no setting {name}.{_suggestion(name, known)}")
+    return name.strip(), value
+
+
+def _suggestion(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=cutoff)
+    return f" Did you mean {by_lower_case[matches[0]]}?" if matches else ""

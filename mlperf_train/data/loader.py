@@ -1,0 +1,85 @@
+"""Worker processes that read and collate batches ahead of the device."""
+
+import signal
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import TracebackType
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from mlperf_train.data.order import Request
+from mlperf_train.data.split import Reader, Sample, Split
+from mlperf_train.errors import InputError
+
+Batch = dict[str, Tensor]
+Collate = Callable[[list[Sample], Sequence[int] | None], Batch]
+
+
+class Loader:
+    """Starts its workers at once, with nothing to do, so that their start-up stays off the clock."""
+
+    def __init__(self, split: Split, collate: Collate, workers: int, pin_memory: bool) -> None:
+        self._queue = _Queue()
+        self._loader: DataLoader[list[Batch] | InputError] | None = DataLoader(
+            _Batches(split, collate),
+            batch_size=None,
+            sampler=self._queue,
+            num_workers=workers,
+            persistent_workers=workers > 0,
+            pin_memory=pin_memory,
+            worker_init_fn=_leave_ctrl_c_to_the_rank,
+            generator=torch.Generator(),  # Or it would draw from the generator that dropout uses.
+        )
+        for _ in range(2):  # The first pass starts the workers, and the second waits for their answer.
+            iter(self._loader)
+
+    def load(self, requests: Iterable[list[Request]]) -> Iterator[list[Batch]]:
+        """Reading begins with this call. Each batch gains "real", which is false for filler samples."""
+        assert self._loader is not None
+        self._queue.requests = requests
+        return map(_or_raise, iter(self._loader))
+
+    def __enter__(self) -> "Loader":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        # torch stops workers only when the iterator is collected, which an exception's traceback would delay.
+        if self._loader is not None and self._loader._iterator is not None:
+            self._loader._iterator._shutdown_workers()  # type: ignore[attr-defined]
+        self._loader = None
+
+
+class _Queue:
+    requests: Iterable[list[Request]] = ()
+
+    def __iter__(self) -> Iterator[list[Request]]:
+        return iter(self.requests)
+
+
+class _Batches(Dataset[list[Batch] | InputError]):
+    def __init__(self, split: Split, collate: Collate) -> None:
+        self._split, self._collate = split, collate
+        self._reader: Reader | None = None
+
+    def __getitem__(self, requests: list[Request]) -> list[Batch] | InputError:
+        try:
+            return [self._batch(request) for request in requests]
+        except InputError as error:
+            return error  # Raised in a worker, it would arrive wrapped in a traceback.
+
+    def _batch(self, request: Request) -> Batch:
+        self._reader = self._reader or Reader(self._split)
+        batch = self._collate(self._reader.read(request.indices), request.seeds)
+        return batch | {"real": torch.arange(len(request.indices)) < request.real}
+
+
+def _or_raise(item: list[Batch] | InputError) -> list[Batch]:
+    if isinstance(item, InputError):
+        raise item
+    return item
+
+
+def _leave_ctrl_c_to_the_rank(_: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.set_wakeup_fd(-1)

@@ -1,0 +1,30 @@
+"""One job for each file, on all cores when there is enough to do."""
+
+import multiprocessing
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import TypeVar
+
+import torch
+from rich.console import Console
+from rich.progress import track
+
+from mlperf_train.parallel.placement import Placement
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_WORTH_A_POOL = 1 << 30  # Bytes. Each process spends seconds on imports.
+
+
+def map_files(job: Callable[[T], R], items: Sequence[T], size: int, description: str) -> list[R]:
+    """`size` is the bytes behind `items`. Results keep their order."""
+    if size < _WORTH_A_POOL or len(items) < 2:
+        return [job(item) for item in items]
+    console = Console(stderr=True)
+    workers, context = min(len(items), Placement().cores), multiprocessing.get_context("spawn")
+    pool = ProcessPoolExecutor(workers, context, initializer=torch.set_num_threads, initargs=(1,))
+    try:
+        return list(track(pool.map(job, items), description, total=len(items), console=console))
+    finally:
+        pool.shutdown(cancel_futures=True)

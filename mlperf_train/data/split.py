@@ -1,0 +1,64 @@
+"""A training or evaluation set: shards that know their length, and are opened only when a sample is wanted."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mlperf_train.errors import reading
+
+Sample = dict[str, Any]  # The reader adds "origin", which names the sample in a message.
+Read = Callable[[int, int], list[Sample]]  # The samples from `start` up to `stop`.
+
+_OPEN_SHARDS = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Shard(ABC):
+    """Describes a file, and holds none of its samples."""
+
+    path: Path
+    count: int
+
+    @abstractmethod
+    def open(self) -> Read: ...
+
+    def files(self) -> list[Path]:
+        return [self.path]
+
+    def origin(self, index: int) -> str:
+        return f"{self.path}, sample {index}"
+
+
+class Split:
+    def __init__(self, shards: Sequence[Shard]) -> None:
+        self.shards = list(shards)
+        self.starts = np.cumsum([0, *(shard.count for shard in shards)])
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+
+class Reader:
+    """Owns the open files and whatever they have decoded, so that none of it outlives a run."""
+
+    def __init__(self, split: Split) -> None:
+        self._split = split
+        self._open = lru_cache(_OPEN_SHARDS)(lambda number: split.shards[number].open())
+
+    def read(self, indices: np.ndarray) -> list[Sample]:
+        """Neighbouring indices are fetched in one call."""
+        numbers = np.searchsorted(self._split.starts, indices, side="right") - 1
+        breaks = np.flatnonzero((np.diff(indices) != 1) | (np.diff(numbers) != 0)) + 1
+        samples = []
+        for first, end in zip([0, *breaks], [*breaks, len(indices)], strict=True):
+            shard = self._split.shards[numbers[first]]
+            start = int(indices[first] - self._split.starts[numbers[first]])
+            with reading(shard.path):
+                fetched = self._open(numbers[first])(start, start + int(end - first))
+            samples += [{**sample, "origin": shard.origin(index)} for index, sample in enumerate(fetched, start)]
+        return samples

@@ -1,0 +1,39 @@
+"""The values that describe a run in its log, taken from the objects that the run uses."""
+
+from typing import Any
+
+import torch
+
+from mlperf_train import __version__
+from mlperf_train.backends.base import Backend
+from mlperf_train.benchmark import Benchmark
+from mlperf_train.plan import Plan
+
+
+def disclosure(benchmark: Benchmark[Any, Any], plan: Plan, backend: Backend, config_filename: str) -> dict[str, Any]:
+    settings, batching = benchmark.settings, benchmark.batching
+    return {
+        "submission_benchmark": plan.name,
+        "submission_division": plan.division,
+        "submission_org": settings.mlperf_submitter,
+        "submission_platform": settings.dgxsystem,
+        "submission_status": settings.mlperf_status,
+        "ruleset": plan.facts.ruleset,
+        "quality_target": plan.target,
+        "software": {"mlperf_train": __version__, "torch": torch.__version__},
+        "devices": {"name": backend.describe(), "count": batching.replicas},
+        "config_filename": config_filename,
+        "global_batch_size": batching.global_size,
+        "gradient_accumulation_steps": batching.accumulation,
+        "micro_batch_size": batching.micro,
+        "tensor_parallelism": settings.tp,
+        "pipeline_parallelism": settings.pp,
+        "context_parallelism": settings.cp,
+        "expert_parallelism": 1,
+        "lowest_numerical_precision_in_linear": backend.precision,
+        "lowest_numerical_precision_in_attn": backend.precision,
+        "lowest_numerical_precision_in_comm": "fp32",  # Trained weights, and so their gradients, are always fp32.
+        "train_samples": len(benchmark.inputs.train),
+        "eval_samples": len(benchmark.inputs.evaluation),
+        **benchmark.hyperparameters(),
+    }

@@ -1,0 +1,191 @@
+"""One run, from `cache_clear` to `run_stop`. Only this file writes markers.
+
+The loaders are given nothing to read until `run_start` is written, so no benchmark can touch a sample off the clock.
+"""
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from mlperf_train.backends.base import Backend
+from mlperf_train.benchmark import Benchmark
+from mlperf_train.data.loader import Batch, Loader
+from mlperf_train.data.order import Shuffle, evaluation_requests, evaluation_size, training_requests
+from mlperf_train.data.verify import Fingerprint
+from mlperf_train.disclosure import disclosure
+from mlperf_train.errors import InputError, first_line
+from mlperf_train.mllog.writer import LogWriter
+from mlperf_train.parallel.world import World
+from mlperf_train.plan import Plan
+from mlperf_train.progress import Progress
+from mlperf_train.signals import on_stop_signal
+from mlperf_train.steppers.torch_stepper import TorchStepper
+
+DROP_CACHES = Path("/proc/sys/vm/drop_caches")
+
+
+class Diverged(Exception):
+    """The loss or the metric is not a finite number."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """What all runs of one command share."""
+
+    benchmark: Benchmark[Any, Any]
+    plan: Plan
+    fingerprint: Fingerprint
+    config_filename: str
+    backend: Backend
+    world: World
+
+
+@dataclass(frozen=True)
+class Outcome:
+    reached_target: bool
+    quality: float
+    model: torch.nn.Module
+
+
+class Run:
+    def __init__(self, job: Job, seed: int, log: LogWriter, progress: Progress) -> None:
+        self._job, self._seed, self._log, self._progress = job, seed, log, progress
+        self._step = 0
+        self.clock_started = False
+
+    def execute(self) -> Outcome:
+        """However the run ends, short of SIGKILL, its log ends in `run_stop`."""
+        with ExitStack() as resources:
+            resources.enter_context(on_stop_signal(self._abort))
+            try:
+                return self._execute(resources)
+            except BaseException as error:
+                self._abort(error)
+                raise
+
+    def _execute(self, resources: ExitStack) -> Outcome:
+        job, log = self._job, self._log
+        benchmark, rank = job.benchmark, job.world.rank
+        log.write("cache_clear", self._clear_caches())
+        log.write("init_start")
+        for key, value in disclosure(benchmark, job.plan, job.backend, job.config_filename).items():
+            log.write(key, value)
+        log.write("seed", self._seed)
+        log.write("data_fingerprint", job.fingerprint.digest, verified=job.fingerprint.verified)
+
+        training, evaluation = (resources.enter_context(loader) for loader in self._start_loaders())
+        shuffle = Shuffle(len(benchmark.inputs.train), benchmark.shuffle_run, self._seed)
+        torch.manual_seed(_derived_seed(self._seed))  # The same weights on every rank.
+        stepper = TorchStepper(benchmark, job.backend, job.world)
+        self._warm_up(stepper)
+        torch.manual_seed(_derived_seed(self._seed, rank))  # Its own dropout on each.
+        job.backend.synchronize()
+        job.world.barrier()
+        log.write("init_stop")
+        log.write("run_start")
+        self.clock_started = True
+        job.world.barrier()  # No rank opens the data before the marker is written.
+
+        resources.enter_context(self._progress)
+        batches = training.load(training_requests(shuffle, benchmark.batching, rank, job.plan.evaluation_steps[-1]))
+        for block_end in job.plan.evaluation_steps:
+            held_out = evaluation.load(evaluation_requests(len(benchmark.inputs.evaluation), benchmark.batching, rank))
+            self._train_block(stepper, batches, block_end)
+            quality = self._evaluate(stepper, chain.from_iterable(held_out))
+            if job.plan.facts.reached(quality, job.plan.target):
+                log.write("run_stop", status="success", **self._position())
+                return Outcome(True, quality, stepper.model)
+        log.write("run_stop", status="aborted", reason="target missed", **self._position())
+        return Outcome(False, quality, stepper.model)
+
+    def _clear_caches(self) -> bool:
+        if not self._job.benchmark.settings.clear_caches:
+            return False
+        if self._job.world.placement.local_rank == 0:
+            try:
+                os.sync()
+                DROP_CACHES.write_text("3")
+            except OSError as error:
+                raise InputError(f"CLEAR_CACHES=1 needs to write {DROP_CACHES}, as root: {error.strerror}") from error
+        self._job.world.barrier()
+        return True
+
+    def _start_loaders(self) -> Iterator[Loader]:
+        benchmark = self._job.benchmark
+        workers = benchmark.settings.num_workers
+        if workers is None:
+            workers = max(1, min(benchmark.useful_workers, self._job.world.placement.cores - 1))
+        for split in (benchmark.inputs.train, benchmark.inputs.evaluation):
+            yield Loader(split, benchmark.collate, workers, self._job.backend.pins_memory)
+
+    def _warm_up(self, stepper: TorchStepper) -> None:
+        """Compile, tune and allocate, on synthetic batches."""
+        benchmark, generator = self._job.benchmark, torch.Generator().manual_seed(0)
+        batching = benchmark.batching
+
+        def batch(size: int) -> Batch:
+            return benchmark.synthetic_batch(size, generator) | {"real": torch.ones(size, dtype=torch.bool)}
+
+        if benchmark.settings.warmup_train_steps:
+            with stepper.rehearsal():
+                for step in range(benchmark.settings.warmup_train_steps):
+                    micro_batches = [batch(batching.micro) for _ in range(min(2, batching.accumulation))]
+                    stepper.step(micro_batches, benchmark.learning_rate(step))
+                stepper.evaluate(iter([batch(evaluation_size(len(benchmark.inputs.evaluation), batching))]))
+
+    def _train_block(self, stepper: TorchStepper, batches: Iterator[list[Batch]], block_end: int) -> None:
+        benchmark, first_step, began = self._job.benchmark, self._step, time.perf_counter()
+        self._log.write("block_start", **self._position())
+
+        def report(step: int, read_loss: Callable[[], float]) -> dict[str, float]:
+            loss = read_loss()
+            if not math.isfinite(loss):
+                raise Diverged(f"the loss is {loss} at step {step}")
+            rate = (step - first_step) * benchmark.batching.global_size / (time.perf_counter() - began)
+            self._progress.trained(step, loss, rate)
+            return {"train_loss": loss, "throughput": rate}
+
+        # A step's loss is read only once the next step is queued, so the device never waits for the host.
+        previous = None
+        while self._step < block_end:
+            latest = self._job.backend.read_later(stepper.step(next(batches), benchmark.learning_rate(self._step)))
+            if previous:
+                report(self._step, previous)
+            previous = latest
+            self._step += 1
+        self._log.write("tracked_stats", report(self._step, latest), step=self._step, **self._position())
+        self._log.write("block_stop", **self._position())
+
+    def _evaluate(self, stepper: TorchStepper, batches: Iterator[Batch]) -> float:
+        self._log.write("eval_start", **self._position())
+        quality = stepper.evaluate(batches).item()
+        self._log.write("eval_accuracy", quality, **self._position())
+        self._log.write("eval_stop", **self._position())
+        self._progress.evaluated(quality)
+        if not math.isfinite(quality):
+            raise Diverged(f"the evaluation gives {quality} at step {self._step}")
+        return quality
+
+    def _abort(self, cause: BaseException) -> None:
+        self._log.write("run_stop", status="aborted", reason=first_line(cause), **self._position())
+
+    def _position(self) -> dict[str, float]:
+        """Rulesets differ in which of the two they ask for."""
+        benchmark = self._job.benchmark
+        return {
+            "epoch_num": benchmark.epoch_num(self._step),
+            "samples_count": self._step * benchmark.batching.global_size,
+        }
+
+
+def _derived_seed(seed: int, *stream: int) -> int:
+    return int(np.random.SeedSequence(seed, spawn_key=(0, *stream)).generate_state(1)[0])

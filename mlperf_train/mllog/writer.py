@@ -1,0 +1,64 @@
+"""One run's log file, written through MLCommons' own encoder."""
+
+import logging
+import math
+import re
+import threading
+from pathlib import Path
+from typing import Any
+
+from mlperf_logging.mllog.mllog import MLLogger
+
+_SOURCE_ROOT = re.escape(str(Path(__file__).parents[2]))
+
+
+class _StrictFileHandler(logging.FileHandler):
+    """Flushes every record, and remembers a failed write, which `logging` would only print."""
+
+    failure: OSError | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        assert self.stream is not None
+        try:
+            self.stream.write(record.getMessage() + "\n")
+            self.stream.flush()
+        except OSError as error:
+            self.failure = OSError(error.errno, error.strerror, self.baseFilename)
+
+
+class LogWriter:
+    """Appends records to `path`. With no path, as on every rank but the first, it writes nothing.
+
+    `run_stop` is the last record: whatever follows it, a second `run_stop` too, is dropped.
+    """
+
+    def __init__(self, path: Path | None) -> None:
+        self._handler = _StrictFileHandler(path, encoding="ascii") if path else None
+        self._lock = threading.RLock()  # A signal ends the log from another thread.
+        logger = logging.Logger("mlperf_train.mllog")  # Unregistered, so no other library's logging can reach it.
+        if self._handler:
+            logger.addHandler(self._handler)
+        self._mllogger = MLLogger(logger, default_stack_offset=2, root_dir=_SOURCE_ROOT)
+
+    def write(self, key: str, value: Any = None, **metadata: Any) -> None:
+        emit = self._mllogger.event
+        if key.endswith("_start"):
+            emit = self._mllogger.start
+        elif key.endswith("_stop"):
+            emit = self._mllogger.end
+        if isinstance(value, float) and not math.isfinite(value):
+            value = None  # JSON has no NaN.
+        with self._lock:
+            if self._handler is None:
+                return
+            emit(key, value, metadata)
+            if self._handler.failure:
+                raise self._handler.failure
+            if key == "run_stop":
+                self.close()
+
+    def close(self) -> None:
+        with self._lock:
+            handler, self._handler = self._handler, None
+            if handler and not handler.failure:
+                handler.close()

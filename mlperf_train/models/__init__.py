@@ -1,0 +1,1 @@
+"""The three networks, each in one file."""

@@ -1,0 +1,86 @@
+"""BERT for pretraining. A batch is its sequences laid end to end, so that no work goes into padding."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mlperf_train.kernels import Kernels
+
+_NORM_EPSILON = 1e-12
+_MATMUL_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class BertShape:
+    layers: int = 24
+    hidden: int = 1024
+    heads: int = 16
+    intermediate: int = 4096
+    vocabulary: int = 30522
+    positions: int = 512
+    segments: int = 2
+
+
+class Layer(nn.Module):
+    def __init__(self, shape: BertShape, dropout: float, kernels: Kernels) -> None:
+        super().__init__()
+        self.shape, self.dropout, self.kernels = shape, dropout, kernels
+        self.query, self.key, self.value = (nn.Linear(shape.hidden, shape.hidden) for _ in range(3))
+        self.attention_output = nn.Linear(shape.hidden, shape.hidden)
+        self.attention_norm = nn.LayerNorm(shape.hidden, _NORM_EPSILON)
+        self.expand = nn.Linear(shape.hidden, shape.intermediate)
+        self.contract = nn.Linear(shape.intermediate, shape.hidden)
+        self.output_norm = nn.LayerNorm(shape.hidden, _NORM_EPSILON)
+
+    def forward(self, x: Tensor, boundaries: Tensor) -> Tensor:
+        rate = self.dropout if self.training else 0.0
+        # One matmul, but three parameters: LAMB gives each its own trust ratio.
+        weight = torch.cat([self.query.weight, self.key.weight, self.value.weight])
+        bias = torch.cat([self.query.bias, self.key.bias, self.value.bias])
+        qkv = F.linear(x, weight, bias).unflatten(1, (3, self.shape.heads, -1))
+        attended = self.kernels.packed_attention(qkv, boundaries, self.shape.positions, rate).flatten(1)
+        x = self.attention_norm(x + self.kernels.dropout(self.attention_output(attended), rate))
+        expanded = F.gelu(self.expand(x), approximate="tanh")
+        return self.output_norm(x + self.kernels.dropout(self.contract(expanded), rate))
+
+
+class MaskedWordHead(nn.Module):
+    def __init__(self, shape: BertShape) -> None:
+        super().__init__()
+        self.transform = nn.Linear(shape.hidden, shape.hidden)
+        self.norm = nn.LayerNorm(shape.hidden, _NORM_EPSILON)
+        self.bias = nn.Parameter(torch.zeros(shape.vocabulary))
+
+    def forward(self, x: Tensor, words: Tensor) -> Tensor:
+        x = self.norm(F.gelu(self.transform(x), approximate="tanh"))
+        # A width of 30,522 misses the fast matmul kernels, so columns are added for the product and cut off again.
+        vocabulary = len(self.bias)
+        extra = -vocabulary % _MATMUL_ALIGNMENT
+        return F.linear(x, F.pad(words, (0, 0, 0, extra)), F.pad(self.bias, (0, extra)))[:, :vocabulary]
+
+
+class Bert(nn.Module):
+    def __init__(self, shape: BertShape, dropout: float, kernels: Kernels) -> None:
+        super().__init__()
+        self.dropout, self.kernels = dropout, kernels
+        self.words = nn.Embedding(shape.vocabulary, shape.hidden)
+        self.positions = nn.Embedding(shape.positions, shape.hidden)
+        self.segments = nn.Embedding(shape.segments, shape.hidden)
+        self.embedding_norm = nn.LayerNorm(shape.hidden, _NORM_EPSILON)
+        self.layers = nn.ModuleList(Layer(shape, dropout, kernels) for _ in range(shape.layers))
+        self.masked_word = MaskedWordHead(shape)
+        self.pooler = nn.Linear(shape.hidden, shape.hidden)
+        self.next_sentence = nn.Linear(shape.hidden, 2)
+
+    def forward(
+        self, tokens: Tensor, positions: Tensor, segments: Tensor, boundaries: Tensor, masked: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Word logits for the tokens that `masked` indexes, and next-sentence logits for each sequence."""
+        x = self.embedding_norm(self.words(tokens) + self.positions(positions) + self.segments(segments))
+        x = self.kernels.dropout(x, self.dropout if self.training else 0.0)
+        for layer in self.layers:
+            x = layer(x, boundaries)
+        word_logits = self.masked_word(x.index_select(0, masked), self.words.weight)
+        return word_logits, self.next_sentence(self.pooler(x.index_select(0, boundaries[:-1])).tanh())

@@ -1,0 +1,1 @@
+"""Ranks: how they are started, where each stands, and how they talk."""

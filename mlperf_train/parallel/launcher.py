@@ -1,0 +1,56 @@
+"""Start one process for each device of this machine, and see that they end together."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from mlperf_train.errors import note
+from mlperf_train.parallel.placement import RENDEZVOUS_VARIABLE
+from mlperf_train.signals import STOP_SIGNALS, handling
+
+_GRACE_SECONDS = 20
+
+
+def launch(arguments: Sequence[str], devices: int) -> int:
+    """Run `mlperf-train ARGUMENTS` on every device. The exit status is that of the first rank to fail."""
+    received: list[int] = []
+    with tempfile.TemporaryDirectory() as scratch, handling(STOP_SIGNALS, lambda number, _: received.append(number)):
+        ranks = [_start(arguments, rank, devices, Path(scratch)) for rank in range(devices)]
+        while not received and (codes := [rank.poll() for rank in ranks]).count(None) and not any(codes):
+            time.sleep(0.05)
+        failure = next(((index, code) for index, rank in enumerate(ranks) if (code := rank.poll())), None)
+        _end(ranks, received[0] if received else signal.SIGTERM)
+    if received:
+        return 128 + received[0]
+    if failure and failure[1] < 0:
+        note(f"mlperf-train: rank {failure[0]} was killed by {signal.Signals(-failure[1]).name}")
+        return 1
+    return failure[1] if failure else 0
+
+
+def _start(arguments: Sequence[str], rank: int, devices: int, scratch: Path) -> subprocess.Popen[bytes]:
+    environment = {
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        **os.environ,
+        **dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(devices)),
+        RENDEZVOUS_VARIABLE: (scratch / "store").as_uri(),
+    }
+    return subprocess.Popen([sys.executable, "-m", "mlperf_train", *arguments], env=environment)
+
+
+def _end(ranks: list[subprocess.Popen[bytes]], signal_number: int) -> None:
+    deadline = time.monotonic() + _GRACE_SECONDS
+    for rank in ranks:
+        rank.send_signal(signal_number)
+    for rank in ranks:
+        try:
+            rank.wait(max(0, deadline - time.monotonic()))
+        except subprocess.TimeoutExpired:
+            rank.kill()
+            rank.wait()

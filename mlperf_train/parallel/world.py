@@ -1,0 +1,81 @@
+"""The ranks of a run, and the few collectives that the engine needs. With one rank they do nothing."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mlperf_train.errors import InputError, first_line
+from mlperf_train.parallel.placement import RENDEZVOUS_VARIABLE, Placement
+
+T = TypeVar("T")
+
+_HOST_PATIENCE = timedelta(hours=6)  # The first rank may download weights or index data while the others wait.
+
+
+@dataclass(frozen=True)
+class World:
+    placement: Placement = Placement()  # noqa: RUF009 (it is frozen)
+    host_group: Any = None
+
+    @property
+    def rank(self) -> int:
+        return self.placement.rank
+
+    @property
+    def size(self) -> int:
+        return self.placement.size
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def barrier(self) -> None:
+        if self.size > 1:
+            dist.barrier(self.host_group)
+
+    def share(self, work: Callable[[], T]) -> T:
+        """Do `work` on the first rank and give every rank its result, or its complaint."""
+        if self.size == 1:
+            return work()
+        outcome: list[Any] = [None]
+        if self.rank == 0:
+            try:
+                outcome = [work()]
+            except (InputError, OSError) as error:
+                outcome = [error]
+        dist.broadcast_object_list(outcome, src=0, group=self.host_group)
+        if isinstance(outcome[0], Exception):
+            raise outcome[0]
+        return outcome[0]
+
+
+@contextmanager
+def connected(placement: Placement, collectives: str, device: torch.device) -> Iterator[World]:
+    if placement.size == 1:
+        yield World(placement)
+        return
+    try:
+        dist.init_process_group(
+            collectives,
+            init_method=os.environ.get(RENDEZVOUS_VARIABLE, "env://"),
+            rank=placement.rank,
+            world_size=placement.size,
+            device_id=None if device.index is None else device,
+        )
+    except (ValueError, RuntimeError) as error:
+        raise InputError(f"rank {placement.rank} cannot join the others: {first_line(error)}") from error
+    yield World(placement, dist.new_group(backend="gloo", timeout=_HOST_PATIENCE))
+    dist.destroy_process_group()  # Not after a failure, when it would wait for ranks that are gone.
+
+
+def lost_a_rank(error: BaseException) -> bool:
+    # gloo reports a closed connection as a plain RuntimeError.
+    return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error).lower())

@@ -1,0 +1,56 @@
+"""Find, build and verify what a benchmark needs, before any clock starts."""
+
+import sys
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from mlperf_train.benchmark import Benchmark, Inputs
+from mlperf_train.cache import build_once, cache_root
+from mlperf_train.data.verify import Fingerprint, known_fingerprint, verify
+from mlperf_train.errors import note
+from mlperf_train.plan import Plan, make_plan
+from mlperf_train.settings import Settings
+
+_MINI_DATA_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Prepared:
+    benchmark: Benchmark[Any, Any]
+    plan: Plan
+    datadir: Path | None
+    fingerprint: Fingerprint
+
+
+def prepare(settings: Settings, replicas: int, thorough: bool) -> Prepared:
+    """`thorough` reads every sample and weight. Without it that happens only for a mini config, and only once."""
+    kind: type[Benchmark[Any, Any]] = import_module(f"mlperf_train.benchmarks.{settings.family}.benchmark").BENCHMARK
+    datadir = settings.datadir or (_mini_data(kind, settings) if settings.mini else None)
+    inputs: Inputs = kind.find_inputs(settings, datadir)
+    benchmark = kind(settings, inputs, replicas)
+    plan = make_plan(benchmark, built_in_data=datadir == _mini_folder(settings))
+    limits = repr(benchmark.traits()["model"])
+    fingerprint = known_fingerprint(inputs.train, inputs.evaluation, limits)
+    if thorough or (settings.mini and not fingerprint.verified):
+        note(f"verifying {len(inputs.train):,} training and {len(inputs.evaluation):,} evaluation samples")
+        fingerprint = verify(inputs.train, inputs.evaluation, benchmark.collate, limits)
+    if thorough:
+        benchmark.verify_weights()
+    return Prepared(benchmark, plan, datadir, fingerprint)
+
+
+def _mini_folder(settings: Settings) -> Path:
+    """Mini text comes from the running Python's own library, and is cut by the model's tokenizer."""
+    name = f"{settings.family}-v{_MINI_DATA_VERSION}"
+    if model := getattr(settings, "model", ""):
+        python = ".".join(map(str, sys.version_info[:3]))
+        name += f"-python{python}-{model.strip('/').replace('/', '--')[-150:]}"
+    return cache_root() / "mini" / name
+
+
+def _mini_data(kind: type[Benchmark[Any, Any]], settings: Settings) -> Path:
+    folder = _mini_folder(settings)
+    build_once(folder, lambda draft: kind.build_mini_data(settings, draft))
+    return folder

@@ -1,0 +1,1 @@
+"""What MLPerf Training's rules say about each benchmark and its logs."""

@@ -1,0 +1,45 @@
+"""One row of facts for each benchmark that we train."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Tier = Literal["official", "mini", "custom"]
+
+
+@dataclass(frozen=True)
+class Facts:
+    family: str
+    official_name: str
+    ruleset: str  # The last one that holds the benchmark.
+    metric: str
+    higher_is_better: bool
+    official_target: float
+    mini_target: float
+
+    def log_name(self, tier: Tier) -> str:
+        return self.official_name if tier == "official" else f"{self.family}_{tier}"
+
+    def reached(self, quality: float, target: float) -> bool:
+        return quality >= target if self.higher_is_better else quality <= target
+
+
+FACTS = {
+    facts.family: facts
+    for facts in (
+        Facts("resnet", "resnet", "4.0.0", "top-1", True, official_target=0.759, mini_target=0.96),
+        Facts("bert", "bert", "5.0.0", "MLM accuracy", True, official_target=0.720, mini_target=0.43),
+        Facts("llama_lora", "llama2_70b_lora", "6.1.0", "loss", False, official_target=0.925, mini_target=2.0),
+    )
+}
+
+
+def facts_of(log_name: str) -> Facts | None:
+    """The row behind a `submission_benchmark` value, if it is one of ours."""
+    tier = tier_of(log_name)
+    return next((facts for facts in FACTS.values() if facts.log_name(tier) == log_name), None)
+
+
+def tier_of(log_name: str) -> Tier:
+    if log_name.endswith("_mini"):
+        return "mini"
+    return "custom" if log_name.endswith("_custom") else "official"

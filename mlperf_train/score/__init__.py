@@ -1,0 +1,1 @@
+"""Score and check result sets: `mlperf-score`."""

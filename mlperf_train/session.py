@@ -1,0 +1,104 @@
+"""One rank's part in `mlperf-train run`: set up once, then take the runs in turn."""
+
+import gc
+import secrets
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from mlperf_train.backends import open_backend
+from mlperf_train.config import Config
+from mlperf_train.engine import Diverged, Job, Outcome, Run
+from mlperf_train.errors import InputError, first_line, note
+from mlperf_train.mllog.writer import LogWriter
+from mlperf_train.outputs import RunFiles, check_save_dir, claim_run_files, open_logdir
+from mlperf_train.parallel.placement import Placement
+from mlperf_train.parallel.world import connected, lost_a_rank
+from mlperf_train.prepare import prepare
+from mlperf_train.progress import Progress
+
+
+def run_all(config: Config, placement: Placement) -> tuple[Path, bool]:
+    """The folder of the logs, and whether every run reached its target."""
+    settings = config.settings
+    backend = open_backend(settings.device, placement)
+    with connected(placement, backend.collectives, backend.device) as world:
+        prepared = world.share(lambda: prepare(settings, world.size, thorough=False))
+        job = Job(prepared.benchmark, prepared.plan, prepared.fingerprint, config.filename, backend, world)
+        if settings.save_dir:
+            world.share(partial(check_save_dir, settings.save_dir))
+        logdir = world.share(lambda: open_logdir(settings.logdir, job.plan.name))
+        if world.rank == 0:
+            _introduce(job, logdir)
+        reached = [_run_one(job, number, logdir) for number in range(settings.nexp)]
+    return logdir, all(reached)
+
+
+def _introduce(job: Job, logdir: Path) -> None:
+    plan = job.plan
+    note(
+        f"{plan.name}: train to {plan.facts.metric} {plan.target:g} on {job.world.size} x {job.backend.describe()}, "
+        f"global batch {job.benchmark.batching.global_size}; logs in {logdir}"
+    )
+    if plan.departures:
+        note(
+            f"{'open division' if plan.tier == 'official' else 'custom tier'}, because of {'; '.join(plan.departures)}"
+        )
+    if not job.fingerprint.verified:
+        note("warning: only the data's headers are checked; `mlperf-train prepare` reads every sample")
+
+
+def _run_one(job: Job, number: int, logdir: Path) -> bool:
+    settings, world, first = job.benchmark.settings, job.world, job.world.rank == 0
+    gc.collect()  # The last run's model must be gone before the next is built.
+    seed = world.share(lambda: secrets.randbits(32) if settings.seed is None else settings.seed + number)
+    resolved = replace(settings, seed=seed, nexp=1, target=job.plan.target, device=job.backend.name)
+    files = world.share(lambda: claim_run_files(logdir, resolved))
+    label = f"run {number + 1}/{settings.nexp}"
+    try:
+        outcome = _execute(job, seed, files, Progress(label, job.plan, shown=first))
+    except Diverged as fault:
+        if first:
+            note(f"{label}: aborted, because {fault}")
+        return False
+    if first and not outcome.reached_target:
+        note(f"{label}: aborted, because {job.plan.facts.metric} {outcome.quality:.4f} misses {job.plan.target:g}")
+    if first and settings.save_dir:
+        folder = settings.save_dir / f"run_{files.index}" if settings.nexp > 1 else settings.save_dir
+        job.benchmark.save(outcome.model, folder)
+        note(f"{label}: saved the weights in {folder}")
+    return outcome.reached_target
+
+
+def _execute(job: Job, seed: int, files: RunFiles, progress: Progress) -> Outcome:
+    with closing(LogWriter(files.log if job.world.rank == 0 else None)) as log:
+        run = Run(job, seed, log, progress)
+        try:
+            return run.execute()
+        except Exception as error:
+            explained = _explain(error, job)
+            if explained and not run.clock_started and job.world.rank == 0:
+                files.discard()  # Nothing was timed, so the set must not count a failed run.
+            if explained is None or explained is error:
+                raise
+            raise explained from error
+
+
+def _explain(error: Exception, job: Job) -> InputError | None:
+    """The faults that a user can mend. Any other is ours, and keeps its traceback."""
+    if isinstance(error, InputError):
+        return error
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+        micro = job.benchmark.batching.micro
+        return InputError(
+            f"{job.backend.describe()} is out of memory with micro-batches of {micro}. Lower BATCHSIZE or MBS, raise "
+            "GRADIENT_STEPS, set RECOMPUTE=1, or use a larger device, as the benchmark allows."
+        )
+    if lost_a_rank(error):
+        return InputError(f"rank {job.world.rank} stops, because another rank has")
+    if isinstance(error, RuntimeError) and "DataLoader worker" in str(error):
+        return InputError(f"{first_line(error)} Check host memory and /dev/shm, or lower NUM_WORKERS.")
+    return None

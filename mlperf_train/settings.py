@@ -1,0 +1,141 @@
+"""Typed settings. A field's name in upper case is its name in a config file."""
+
+import math
+import os
+import shlex
+from collections.abc import Mapping
+from dataclasses import Field, dataclass, field, fields
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar, get_args
+
+from mlperf_train.errors import InputError
+from mlperf_train.rules.facts import FACTS
+
+_BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+_LARGEST_COUNT = 10**9
+_OUTPUT_PLACES = ("logdir", "save_dir")
+
+
+def setting(
+    default: Any,
+    *,
+    at_least: float = -math.inf,
+    above: float = -math.inf,
+    below: float = _LARGEST_COUNT,
+    choices: tuple[str, ...] = (),
+) -> Any:
+    return field(default=default, metadata={"at_least": at_least, "above": above, "below": below, "choices": choices})
+
+
+def model_setting() -> Any:
+    """A hub name, or a path, which is made absolute so that the resolved config holds from any folder."""
+    return field(default="", metadata={"may_be_path": True})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What every benchmark has. docs/settings.md describes each."""
+
+    family: ClassVar[str]
+
+    mini: bool = False
+    target: float | None = setting(None, above=0)
+    seed: int | None = setting(None, at_least=0, below=2**63)
+    nexp: int = setting(1, at_least=1)
+    datadir: Path | None = None
+    logdir: Path | None = None
+    save_dir: Path | None = None
+
+    dgxnnodes: int = setting(1, at_least=1)
+    dgxngpu: int = setting(1, at_least=1, below=1025)
+    device: str = setting("auto", choices=("auto", "cpu", "cuda", "hpu"))
+    compile: bool | None = None
+    num_workers: int | None = setting(None, at_least=0, below=257)
+    warmup_train_steps: int = setting(2, at_least=0)
+    clear_caches: bool = False
+
+    tp: int = setting(1, at_least=1)
+    pp: int = setting(1, at_least=1)
+    cp: int = setting(1, at_least=1)
+    sharding: str = setting("none", choices=("none", "fsdp", "zero1", "zero2", "zero3"))
+    fp8: bool = False
+
+    dgxsystem: str = "unknown"
+    mlperf_submitter: str = "unknown"
+    mlperf_status: str = setting("onprem", choices=("onprem", "cloud", "preview", "research"))
+
+    def __post_init__(self) -> None:
+        for name, only in (("tp", 1), ("pp", 1), ("cp", 1), ("sharding", "none"), ("fp8", False)):
+            if getattr(self, name) != only:
+                raise InputError(
+                    f"{name.upper()}={_as_text(getattr(self, name))} is not available: this version trains with data "
+                    f"parallelism in bf16 or fp32. Set {name.upper()}={_as_text(only)}."
+                )
+        if FACTS[self.family].higher_is_better and self.quality_target > 1:
+            raise InputError(f"TARGET={self.quality_target:g} cannot be reached: accuracy is a fraction, such as 0.9")
+
+    @property
+    def quality_target(self) -> float:
+        facts = FACTS[self.family]
+        return self.target or (facts.mini_target if self.mini else facts.official_target)
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [item.name.upper() for item in fields(cls)]
+
+    def require_multiple(self, name: str, factor: str) -> None:
+        whole, part = getattr(self, name), getattr(self, factor)
+        if whole % part:
+            raise InputError(f"{name.upper()}={whole} is not a multiple of {factor.upper()}={part}")
+
+    def as_shell(self) -> str:
+        """Every setting, the empty ones too, so that the environment cannot change a repeat of the run."""
+        values = {item.name: getattr(self, item.name) for item in fields(self) if item.name not in _OUTPUT_PLACES}
+        return "".join(f"export {name.upper()}={shlex.quote(_as_text(value))}\n" for name, value in values.items())
+
+
+SettingsT = TypeVar("SettingsT", bound=Settings)
+
+
+def parse_settings(kind: type[SettingsT], texts: Mapping[str, str]) -> SettingsT:
+    """An empty value means the default, as it does in the shell."""
+    given = {item: texts.get(item.name.upper(), "").strip() for item in fields(kind)}
+    return kind(**{item.name: _parse(item, text) for item, text in given.items() if text})
+
+
+def _parse(item: Field[Any], text: str) -> Any:
+    kind = (get_args(item.type) or (item.type,))[0]
+    shown = f"{item.name.upper()}={text}"
+    path = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    if kind is Path:
+        return path
+    if item.metadata.get("may_be_path"):
+        return str(path) if path.exists() or Path(f"{path}.index").exists() else text
+    if kind is bool:
+        if text.lower() not in _BOOLEANS:
+            raise InputError(f"{shown} must be 1 or 0")
+        return _BOOLEANS[text.lower()]
+    if kind is str:
+        choices = item.metadata.get("choices")
+        if choices and text.lower() not in choices:
+            raise InputError(f"{shown} must be one of {', '.join(choices)}")
+        return text.lower() if choices else text
+    return _parse_number(int if kind is int else float, text, shown, item.metadata)
+
+
+def _parse_number(kind: type[int] | type[float], text: str, shown: str, limits: Mapping[str, Any]) -> float:
+    try:
+        number = kind(text)
+    except ValueError:
+        raise InputError(f"{shown} must be {'a whole number' if kind is int else 'a number, such as 0.5'}") from None
+    if not number < limits["below"]:  # NaN fails here too.
+        raise InputError(f"{shown} must be below {limits['below']}")
+    if number < limits["at_least"]:
+        raise InputError(f"{shown} must be at least {limits['at_least']}")
+    if number <= limits["above"]:
+        raise InputError(f"{shown} must be above {limits['above']}")
+    return number
+
+
+def _as_text(value: object) -> str:
+    return "" if value is None else str(int(value) if isinstance(value, bool) else value)

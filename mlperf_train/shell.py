@@ -1,0 +1,58 @@
+"""Read a config file as bash does, since configs compute values and source each other."""
+
+import os
+import re
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlperf_train.errors import InputError, reading
+
+_LARGEST_FILE = 1 << 20
+_SECONDS = 30
+_SHELL_NAMES = {"_", "PWD", "OLDPWD", "SHLVL"}
+
+# `source` is replaced so that a BOM or CRLF in any file, nested ones too, is dropped. BASH_SOURCE does not follow an
+# eval, so a local variable stands in for it. All on one line, so that bash's line numbers are the file's.
+_SCRIPT = r"""
+source() { local _file="$1" _text; _text=$(cat -- "$1") || exit; _text=${_text#$'\xef\xbb\xbf'};
+_text=${_text//$'\r\n'/$'\n'}; _text=${_text%$'\r'}; "$BASH" -n <<<"$_text" || exit;
+eval "${_text//BASH_SOURCE/_file}"; };
+.() { source "$@"; };
+command_not_found_handle() { echo "stray line: $*" >&2; };
+set -a; source "$0" >/dev/null; env -0
+""".replace("\n", " ")
+
+
+@dataclass(frozen=True)
+class Sourced:
+    variables: dict[str, str]
+    stray_lines: list[str]
+
+
+def source(path: Path, environment: Mapping[str, str]) -> Sourced:
+    """The environment as it stands after `source path`."""
+    with reading(path), path.open("rb") as file:
+        content = file.read(_LARGEST_FILE + 1)
+    if len(content) > _LARGEST_FILE or b"\0" in content:
+        raise InputError(f"{path} is not a config: expected a shell file in UTF-8, of at most 1 MiB")
+    command = ["bash", "--norc", "-c", _SCRIPT, str(path.absolute())]
+    try:
+        shell = subprocess.run(
+            command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=_SECONDS
+        )
+    except FileNotFoundError:
+        raise InputError(f"reading {path} needs bash, which is not on PATH") from None
+    except subprocess.TimeoutExpired:
+        raise InputError(f"{path} did not finish within {_SECONDS} seconds") from None
+    complaints = [line for line in shell.stderr.decode(errors="replace").splitlines() if "setlocale" not in line]
+    # A stray title is harmless. `LR = 3`, or anything else that bash objects to, would lose a setting.
+    stray = [line for line in complaints if line.startswith("stray line: ") and "=" not in line]
+    faults = [re.sub(r"^\S*(bash|environment): ", "", line) for line in complaints if line not in stray]
+    if faults or shell.returncode or not shell.stdout:
+        cause = faults[0] if faults else "it exits before its end"
+        raise InputError(f"{path}: {cause} (a setting is written `export NAME=value`)")
+    pairs = (os.fsdecode(entry).partition("=") for entry in shell.stdout.split(b"\0") if entry)
+    variables = {name: value for name, _, value in pairs if name not in _SHELL_NAMES and name.isidentifier()}
+    return Sourced(variables, stray)

@@ -1,0 +1,101 @@
+"""Data parallelism and gradient accumulation in plain torch."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from mlperf_train.backends.base import Backend
+from mlperf_train.benchmark import Benchmark
+from mlperf_train.data.loader import Batch
+from mlperf_train.parallel.world import World
+
+
+class TorchStepper:
+    """No method reads a value back from the device."""
+
+    def __init__(self, benchmark: Benchmark[Any, Any], backend: Backend, world: World) -> None:
+        self._benchmark, self._backend, self._world = benchmark, backend, world
+        self.model = benchmark.build_model(backend)
+        self._parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        self._statistics = [buffer for buffer in self.model.buffers() if buffer.is_floating_point()]
+        if backend.compiles_by_default if benchmark.settings.compile is None else benchmark.settings.compile:
+            torch.compiler.reset()  # Earlier runs of this process would count against the recompile limit.
+            for region in benchmark.compile_regions(self.model):
+                region.compile(fullgraph=True, dynamic=not benchmark.static_shapes)
+        self._replicated = _replicate(self.model, self._parameters) if world.size > 1 else None
+        self.optimizer = benchmark.build_optimizer(self._parameters)
+
+    def step(self, micro_batches: Sequence[Batch], learning_rate: float) -> Tensor:
+        """Returns the mean loss of the global batch."""
+        if not self.model.training:
+            self.model.train()
+        losses = []
+        for batch in self._as_if_on_separate_devices(micro_batches):
+            last = len(losses) == len(micro_batches) - 1
+            with nullcontext() if last or self._replicated is None else self._replicated.no_sync():
+                with self._backend.autocast():
+                    loss = self._benchmark.loss(self._replicated or self.model, self._backend.upload(batch))
+                (loss / self._benchmark.batching.per_replica).backward()  # DDP divides by the replicas.
+            losses.append(loss.detach())
+        if self._benchmark.clip_norm:
+            nn.utils.clip_grad_norm_(self._parameters, self._benchmark.clip_norm, foreach=True)
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return self._world.sum(torch.stack(losses).sum()) / self._benchmark.batching.global_size
+
+    @torch.no_grad()
+    def evaluate(self, batches: Iterator[Batch]) -> Tensor:
+        """The benchmark's metric over the batches of all ranks."""
+        self.model.eval()
+        self._average_statistics()
+        totals = torch.zeros(2, dtype=torch.float64, device=self._backend.device)
+        for batch in map(self._backend.upload, batches):
+            with self._backend.autocast():
+                terms = torch.stack([term.double() for term in self._benchmark.evaluate(self.model, batch)])
+            totals += terms.where(batch["real"], 0).sum(1)
+        numerator, denominator = self._world.sum(totals)
+        return numerator / denominator
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Steps taken inside leave no trace in the weights, the statistics or the optimizer."""
+        state = [*self._parameters, *self.model.buffers()]
+        saved = [tensor.detach().clone() for tensor in state]
+        yield
+        with torch.no_grad():
+            for tensor, original in zip(state, saved, strict=True):
+                tensor.copy_(original)
+        self.optimizer.state.clear()
+
+    def _as_if_on_separate_devices(self, micro_batches: Sequence[Batch]) -> Iterator[Batch]:
+        """Running statistics move once per step, by the micro-batches' mean, so accumulation equals more ranks."""
+        if len(micro_batches) == 1 or not self._statistics:
+            yield from micro_batches
+            return
+        before = [statistic.clone() for statistic in self._statistics]
+        after = [torch.zeros_like(statistic) for statistic in self._statistics]
+        for batch in micro_batches:
+            torch._foreach_copy_(self._statistics, before)
+            yield batch
+            torch._foreach_add_(after, self._statistics, alpha=1 / len(micro_batches))
+        torch._foreach_copy_(self._statistics, after)
+
+    def _average_statistics(self) -> None:
+        if self._statistics and self._world.size > 1:
+            means = self._world.sum(torch.cat(self._statistics)) / self._world.size
+            torch._foreach_copy_(self._statistics, means.split([len(statistic) for statistic in self._statistics]))
+
+
+def _replicate(model: nn.Module, trained: list[nn.Parameter]) -> DistributedDataParallel:
+    for parameter in trained:  # DDP's own first broadcast would send a frozen 70B base too.
+        torch.distributed.broadcast(parameter.detach(), src=0)
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    own_statistics: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+    return DistributedDataParallel(model, init_sync=False, gradient_as_bucket_view=True, **own_statistics)

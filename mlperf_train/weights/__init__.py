@@ -1,0 +1,1 @@
+"""Starting checkpoints: finding them, checking them against a model, and loading them."""

@@ -1,0 +1,119 @@
+"""Weights on disk, known by their headers and read one file at a time."""
+
+import json
+import pickle
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from mlperf_train.errors import InputError, reading
+
+Shapes = dict[str, tuple[int, ...]]
+
+_MOST_PADDING = 128
+_FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+
+
+class WeightFile(ABC):
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with reading(path):
+            self.shapes = self._read_shapes()
+
+    @abstractmethod
+    def _read_shapes(self) -> Shapes: ...
+
+    @abstractmethod
+    def tensors(self, names: Sequence[str]) -> Iterator[Tensor]: ...
+
+
+class SafetensorsFile(WeightFile):
+    def _read_shapes(self) -> Shapes:
+        with safe_open(self.path, "pt") as file:
+            return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+
+    def tensors(self, names: Sequence[str]) -> Iterator[Tensor]:
+        with safe_open(self.path, "pt") as file:
+            yield from map(file.get_tensor, names)
+
+
+class TorchFile(WeightFile):
+    """A state dict, bare or under "model" as NVIDIA saves it. Pickled code is refused, never run."""
+
+    def _read_shapes(self) -> Shapes:
+        return {name: tuple(tensor.shape) for name, tensor in self._state().items()}
+
+    def tensors(self, names: Sequence[str]) -> Iterator[Tensor]:
+        return map(self._state().__getitem__, names)
+
+    def _state(self) -> dict[str, Tensor]:
+        with self.path.open("rb") as file:
+            zipped = file.read(2) == b"PK"  # Files from before torch 1.6 cannot be mapped.
+        try:
+            content = torch.load(self.path, map_location="cpu", weights_only=True, mmap=zipped)
+        except pickle.UnpicklingError:
+            raise InputError(f"{self.path} holds something other than plain tensors, and is not safe to load") from None
+        state = content.get("model", content)
+        return {name: tensor for name, tensor in state.items() if isinstance(tensor, Tensor)}
+
+
+class Checkpoint:
+    def __init__(self, location: Path, files: Sequence[WeightFile]) -> None:
+        self.location, self.files = location, list(files)
+        self.shapes: Shapes = {name: shape for file in files for name, shape in file.shapes.items()}
+
+    @property
+    def folder(self) -> Path:
+        return self.location if self.location.is_dir() else self.location.parent
+
+    def check(
+        self, destinations: Mapping[str, Tensor], unused: Callable[[str], bool], padded: Sequence[str] = ()
+    ) -> None:
+        """Every destination has its tensor, and no tensor is left over unless `unused` allows it.
+
+        The tensors named in `padded` may have a few rows too many, which `load` cuts off.
+        """
+        for name, destination in destinations.items():
+            wanted, found = tuple(destination.shape), self.shapes.get(name)
+            if found is None:
+                raise InputError(f"{self.location} has no tensor {name}")
+            spare_rows = found[0] - wanted[0] if name in padded and found and found[1:] == wanted[1:] else 0
+            if found != wanted and not 0 < spare_rows < _MOST_PADDING:
+                raise InputError(f"{self.location}: {name} has shape {list(found)}, and the model needs {list(wanted)}")
+        if extra := [name for name in self.shapes if name not in destinations and not unused(name)]:
+            raise InputError(f"{self.location} holds {extra[0]}, which has no place in the model its config describes")
+
+    @torch.no_grad()
+    def load(self, destinations: Mapping[str, Tensor]) -> None:
+        """Destinations on the meta device take nothing, which verifies the files in little memory."""
+        for file in self.files:
+            names = [name for name in file.shapes if name in destinations]
+            with reading(file.path):
+                for name, tensor in zip(names, file.tensors(names), strict=True):
+                    if tensor.dtype not in _FLOATS:
+                        raise InputError(f"{file.path}: {name} is {tensor.dtype}; quantized weights are not supported")
+                    destination = destinations[name]
+                    loaded = tensor if destination.is_meta else destination.copy_(tensor[: len(destination)])
+                    if not (loaded.amax() - loaded.amin()).isfinite():
+                        raise InputError(f"{file.path}: {name} holds NaN or infinity")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with reading(path):
+        content = json.loads(path.read_bytes())
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a JSON object")
+    return content
+
+
+def positive_fields(path: Path, config: Mapping[str, Any], keys: Mapping[str, str]) -> dict[str, Any]:
+    """A model config's sizes under our names. `keys` maps each of our names to the config's."""
+    for key in keys.values():
+        if type(config.get(key)) is not int or not 0 < config[key] < 10**7:
+            raise InputError(f"{path} needs {key} as a whole number above 0, and has {config.get(key)!r}")
+    return {name: config[key] for name, key in keys.items()}
