@@ -33,9 +33,7 @@ def load_config(name: str, file: Path | None = None, assignments: Sequence[str] 
     kind: type[Settings] = import_module(f"mlperf_train.benchmarks.{family}.settings").SETTINGS
     known = kind.names()
     overrides = dict(_split_assignment(assignment, family, known) for assignment in assignments)
-    texts, notes = dict(os.environ), []
-    if file:
-        texts, notes = _read_file(file, family, known, overrides.keys())
+    texts, notes = _read_file(file, family, known, overrides.keys()) if file else (dict(os.environ), [])
     return Config(parse_settings(kind, texts | overrides), file.name if file else "environment", notes)
 
 

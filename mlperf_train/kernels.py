@@ -6,9 +6,12 @@ from torch import Tensor
 
 
 class Kernels:
+    one_graph = False  # Whether a block that uses them compiles without a graph break.
+
     def dropout(self, values: Tensor, rate: float) -> Tensor:
         return F.dropout(values, rate) if rate else values
 
+    @torch.compiler.disable
     def packed_attention(self, qkv: Tensor, boundaries: Tensor, longest: int, dropout: float) -> Tensor:
         """Attention within each of the sequences that lie end to end in `qkv`, of shape [tokens, 3, heads, size].
 

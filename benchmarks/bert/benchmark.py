@@ -53,7 +53,7 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
         "model": BertShape(layers=2, hidden=128, heads=2, intermediate=512),
         "checkpoint": "google/bert_uncased_L-2_H-128_A-2",
         "DROPOUT": 0.1,
-        "cadence": "every 1024 samples",
+        "cadence": "every 512 samples",
     }
 
     @staticmethod

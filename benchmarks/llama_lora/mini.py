@@ -19,7 +19,8 @@ from mlperf_train.weights.checkpoint import read_json
 _LENGTH = 256
 _LONGEST_DOCUMENT = 80
 _EVALUATION_ROWS = 8
-_HELD_OUT_EVERY = 4
+# Their short functions are the same from Python 3.10 to 3.13, so one target suits all of those.
+_HELD_OUT_MODULES = ("calendar", "codecs", "difflib", "ftplib", "heapq", "queue", "smtplib", "socket", "tempfile")
 _PROMPT = "### Summarize the following text:\n {code}\n ### Summary:\n"
 
 
@@ -51,12 +52,13 @@ def write_docstring_summaries(model_folder: Path, folder: Path) -> None:
 
 
 def split_functions(library: Path) -> dict[str, list[tuple[str, str]]]:
-    """Code and summary, each summary once. Hashes set the split and the order, so Python versions differ little."""
-    functions = {summary: code for path in sorted(library.glob("*.py")) for code, summary in _functions(path)}
+    """Code and summary, in an order set by hashes. Each summary occurs once, so none is in both parts."""
+    paths = sorted(library.glob("*.py"), key=lambda path: (path.stem in _HELD_OUT_MODULES, path.name))
+    functions = {summary: (path.stem, code) for path in paths for code, summary in _functions(path)}
     parts: dict[str, list[tuple[str, str]]] = {"train": [], "validation": []}
-    digests = {summary: hashlib.sha256(summary.encode()).digest() for summary in functions}
-    for summary in sorted(functions, key=digests.__getitem__):
-        parts["train" if digests[summary][-1] % _HELD_OUT_EVERY else "validation"].append((functions[summary], summary))
+    for summary in sorted(functions, key=lambda summary: hashlib.sha256(summary.encode()).digest()):
+        module, code = functions[summary]
+        parts["validation" if module in _HELD_OUT_MODULES else "train"].append((code, summary))
     return parts
 
 

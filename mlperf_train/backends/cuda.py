@@ -13,6 +13,8 @@ from mlperf_train.parallel.placement import Placement
 
 
 class CudaKernels(Kernels):
+    one_graph = True
+
     def packed_attention(self, qkv: Tensor, boundaries: Tensor, longest: int, dropout: float) -> Tensor:
         # torch's public varlen_attn calls this operator too, but offers no dropout.
         query, key, value = qkv.unbind(1)

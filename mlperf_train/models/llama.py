@@ -34,7 +34,7 @@ class LlamaShape:
 class LoraLinear(nn.Module):
     """A frozen matrix plus a trainable low-rank update, which starts at zero."""
 
-    def __init__(self, weight: nn.Parameter, rank: int, alpha: float, dropout: float, kernels: Kernels) -> None:
+    def __init__(self, weight: Tensor, rank: int, alpha: float, dropout: float, kernels: Kernels) -> None:
         super().__init__()
         self.weight, self.scale, self.dropout, self.kernels = weight, alpha / rank, dropout, kernels
         outputs, inputs = weight.shape

@@ -26,7 +26,7 @@ class TorchStepper:
         if backend.compiles_by_default if benchmark.settings.compile is None else benchmark.settings.compile:
             torch.compiler.reset()  # Earlier runs of this process would count against the recompile limit.
             for region in benchmark.compile_regions(self.model):
-                region.compile(fullgraph=True, dynamic=not benchmark.static_shapes)
+                region.compile(fullgraph=backend.kernels.one_graph, dynamic=not benchmark.static_shapes)
         self._replicated = _replicate(self.model, self._parameters) if world.size > 1 else None
         self.optimizer = benchmark.build_optimizer(self._parameters)
 
@@ -34,7 +34,7 @@ class TorchStepper:
         """Returns the mean loss of the global batch."""
         if not self.model.training:
             self.model.train()
-        losses = []
+        losses: list[Tensor] = []
         for batch in self._as_if_on_separate_devices(micro_batches):
             last = len(losses) == len(micro_batches) - 1
             with nullcontext() if last or self._replicated is None else self._replicated.no_sync():

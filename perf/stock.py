@@ -1,0 +1,104 @@
+"""The same training step from torchvision, transformers and peft.
+
+torch has no LARS or LAMB, so the peers get its fused SGD and AdamW, which do less work. Their batches wait on the
+device, already normalised, while ours are copied in every step.
+"""
+
+from collections.abc import Callable
+from itertools import cycle
+
+import peft
+import torch
+import torch.nn.functional as F
+import torchvision
+import transformers
+from cases import BATCHES, Case, half_filled_samples
+
+
+def build_step(case: Case, device: str, variant: str) -> Callable[[], torch.Tensor]:
+    torch.backends.cudnn.benchmark = True
+    with torch.device(device):
+        build = {"resnet": _resnet, "bert": _bert, "llama_lora": _llama_lora}[case.benchmark]
+        model, regions, loss_of, batches, clip_norm = build(case, device, variant)
+    if "compiled" in variant:
+        for region in regions:
+            region.compile()
+    trained = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
+    if case.benchmark == "resnet":
+        optimizer = torch.optim.SGD(trained, 1e-4, momentum=0.9, weight_decay=5e-5, fused=True)
+    else:
+        optimizer = torch.optim.AdamW(trained, 1e-4, fused=True)
+    stream = cycle(batches)
+
+    def step() -> torch.Tensor:
+        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+            loss = loss_of(next(stream))
+        loss.backward()
+        if clip_norm:
+            torch.nn.utils.clip_grad_norm_(trained, clip_norm)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def _resnet(case: Case, device: str, variant: str) -> tuple:
+    layout = torch.channels_last if device == "cuda" or "channels-last" in variant else torch.contiguous_format
+    model = torchvision.models.resnet50().to(memory_format=layout)
+    batches = [
+        (torch.randn(case.batch, 3, 224, 224).contiguous(memory_format=layout), torch.randint(1000, (case.batch,)))
+        for _ in range(BATCHES)
+    ]
+    return model, [model], lambda batch: F.cross_entropy(model(batch[0]), batch[1], label_smoothing=0.1), batches, None
+
+
+def _bert(case: Case, device: str, variant: str) -> tuple:
+    shape = case.shape
+    config = transformers.BertConfig(
+        num_hidden_layers=shape.layers,
+        hidden_size=shape.hidden,
+        num_attention_heads=shape.heads,
+        intermediate_size=shape.intermediate,
+        hidden_act="gelu_pytorch_tanh",
+        attn_implementation="sdpa",
+    )
+    model = transformers.BertForPreTraining(config)
+    batches = [_padded(case, half_filled_samples(case, seed)) for seed in range(BATCHES)]
+    return model, [*model.bert.encoder.layer, model.cls], lambda batch: model(**batch).loss, batches, 1.0
+
+
+def _padded(case: Case, samples: list[dict]) -> dict[str, torch.Tensor]:
+    tokens, segments, mask, labels = torch.zeros(4, case.batch, case.length, dtype=torch.long)
+    labels -= 100
+    for row, sample in enumerate(samples):
+        length = len(sample["tokens"])
+        tokens[row, :length], segments[row, :length] = torch.tensor(sample["tokens"]), torch.tensor(sample["segments"])
+        mask[row, :length] = 1
+        labels[row, sample["masked"]] = torch.tensor(sample["labels"])
+    inputs = {"input_ids": tokens, "token_type_ids": segments, "attention_mask": mask, "labels": labels}
+    return inputs | {"next_sentence_label": torch.zeros(case.batch, dtype=torch.long)}
+
+
+def _llama_lora(case: Case, device: str, variant: str) -> tuple:
+    shape = case.shape
+    config = transformers.LlamaConfig(
+        num_hidden_layers=shape.layers,
+        hidden_size=shape.hidden,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.kv_heads,
+        intermediate_size=shape.intermediate,
+        vocab_size=shape.vocabulary,
+        max_position_embeddings=case.length,
+        tie_word_embeddings=shape.tied_head,
+        use_cache=False,
+    )
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    base = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="sdpa")
+    if case.recompute:
+        base.gradient_checkpointing_enable({"use_reentrant": False})
+        base.disable_input_require_grads()  # Or the first block would compute a gradient that nothing needs.
+    adapted = ["q_proj", "k_proj", "v_proj", "o_proj"]
+    model = peft.get_peft_model(base, peft.LoraConfig(r=16, lora_alpha=32, lora_dropout=0.1, target_modules=adapted))
+    batches = [torch.randint(shape.vocabulary, (case.batch, case.length)) for _ in range(BATCHES)]
+    return model, list(base.model.layers), lambda tokens: model(input_ids=tokens, labels=tokens).loss, batches, 0.3

@@ -1,0 +1,118 @@
+"""Small data and checkpoints in the official formats. The checkpoints are written by transformers."""
+
+import h5py
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from PIL import Image
+
+VOCABULARY, POSITIONS, ROW_LENGTH = 99, 32, 24
+
+
+def write_images(root, counts, classes=("cat", "dog", "eel")):
+    """`counts` maps a subfolder to its images in each class. A class has a colour of its own, under noise."""
+    rng = np.random.default_rng(0)
+    for part, count in counts.items():
+        for label, name in enumerate(classes):
+            (root / part / name).mkdir(parents=True)
+            for index in range(count):
+                pixels = rng.integers(0, 180, (20 + index % 5, 24, 3), np.uint8)
+                pixels[..., label % 3] += 70
+                Image.fromarray(pixels).save(root / part / name / f"{index:03}.png")
+    return root
+
+
+def _randomised(model):
+    """Stock initialisation leaves biases at 0 and norms at 1, which would hide a mix-up between them."""
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.normal_(float(name.lower().endswith("norm.weight")), 0.15)
+    return model.eval()
+
+
+def stock_bert(**changes):
+    from transformers import BertConfig, BertForPreTraining
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
+    sizes |= {"vocab_size": VOCABULARY, "max_position_embeddings": POSITIONS, "hidden_act": "gelu_pytorch_tanh"}
+    return _randomised(BertForPreTraining(BertConfig(**sizes | changes)))
+
+
+def stock_llama(**changes):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes |= {"intermediate_size": 80, "vocab_size": VOCABULARY, "rms_norm_eps": 1e-5}
+    return _randomised(LlamaForCausalLM(LlamaConfig(**sizes | changes)))
+
+
+def bert_rows(count, seed):
+    rng = np.random.default_rng(seed)
+    rows = []
+    for length in rng.integers(8, POSITIONS + 1, count):
+        masked = np.sort(rng.choice(np.arange(1, length), rng.integers(1, 6), replace=False))
+        rows.append(
+            {
+                "input_ids": rng.integers(1, VOCABULARY, length),
+                "segment_ids": (np.arange(length) > length // 2).astype(int),
+                "masked_lm_positions": masked,
+                "masked_lm_ids": rng.integers(1, 4, len(masked)),
+                "next_sentence_labels": rng.integers(2),
+            }
+        )
+    return rows
+
+
+def write_hdf5(path, rows, fixed=False):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    kinds = {"input_ids": "i2", "segment_ids": "i1", "masked_lm_positions": "i2", "masked_lm_ids": "i2"}
+    with h5py.File(path, "w") as file:
+        file["next_sentence_labels"] = np.array([row["next_sentence_labels"] for row in rows], "i1")
+        for name, kind in kinds.items():
+            if fixed:
+                width = 6 if name.startswith("masked") else POSITIONS
+                padded = [np.pad(row[name], (0, width - len(row[name]))) for row in rows]
+                file.create_dataset(name, data=np.array(padded, kind), compression="gzip")
+            else:
+                column = file.create_dataset(name, (len(rows),), h5py.vlen_dtype(np.dtype(kind)))
+                for index, row in enumerate(rows):
+                    column[index] = row[name]
+        if fixed:
+            file["input_mask"] = np.array([np.arange(POSITIONS) < len(row["input_ids"]) for row in rows], "i1")
+    return path
+
+
+def llama_rows(count, seed, hide_prompts=False, length=ROW_LENGTH):
+    rng = np.random.default_rng(seed)
+    tokens = rng.integers(0, 20, (count, length))
+    prompts = rng.integers(1, length - 1, (count, 1)) * hide_prompts
+    return {"input_ids": tokens, "labels": np.where(np.arange(length) < prompts, -100, tokens)}
+
+
+def write_parquet(path, columns):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table({name: list(rows) for name, rows in columns.items()}), path, row_group_size=5)
+    return path
+
+
+def write_tiny_benchmarks(root):
+    """Settings for a run of a few steps of each benchmark. No evaluation set divides by two, or by its batch."""
+    write_images(root / "images", {"train": 11, "val": 5})
+    for shard, count in enumerate((40, 35)):
+        write_hdf5(root / f"wikipedia/train/part_{shard}.hdf5", bert_rows(count, shard))
+    write_hdf5(root / "wikipedia/eval/part_eval.hdf5", bert_rows(11, 2))
+    write_parquet(root / "reports/train-00000-of-00001.parquet", llama_rows(13, 0))
+    write_parquet(root / "reports/validation-00000-of-00001.parquet", llama_rows(7, 1, hide_prompts=True))
+    stock_bert().save_pretrained(root / "bert")
+    stock_llama().save_pretrained(root / "llama", max_shard_size="60KB")
+    shared = {"DEVICE": "cpu", "SEED": 7, "NUM_WORKERS": 0}
+    resnet = {"RESNET_DEPTH": 14, "RESNET_WIDTH": 2, "IMAGE_SIZE": 16, "NUMEPOCHS": 2, "WARMUP_EPOCHS": 0, "LR": 0.01}
+    resnet |= {"DATADIR": root / "images", "BATCHSIZE": 16, "EVAL_OFFSET": 0, "EVAL_PERIOD": 1, "TARGET": 1}
+    bert = {"DATADIR": root / "wikipedia", "MODEL": root / "bert", "BATCHSIZE": 8, "TARGET": 1, "LR": 0.1}
+    bert |= {"MAX_STEPS": 4, "EVAL_ITER_SAMPLES": 16}
+    llama = {"DATADIR": root / "reports", "MODEL": root / "llama", "MINIBS": 4, "MBS": 2, "TARGET": 0.01, "LR": 0.01}
+    llama |= {"MAX_STEPS": 4, "VAL_CHECK_INTERVAL": 8, "SKIP_EVALS": 0}
+    return {"resnet": shared | resnet, "bert": shared | bert, "llama_lora": shared | llama}

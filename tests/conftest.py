@@ -1,0 +1,64 @@
+import os
+from importlib import import_module
+from itertools import count
+
+import pytest
+import torch
+from assets import write_tiny_benchmarks
+from helpers import FAMILIES, ROOT, Result, flags
+
+from mlperf_train.cli import main
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def clean_environment(tmp_path_factory):
+    """No exported setting and no cache of the developer's reaches a test."""
+    with pytest.MonkeyPatch.context() as patch:
+        for family in FAMILIES:
+            for name in import_module(f"mlperf_train.benchmarks.{family}.settings").SETTINGS.names():
+                patch.delenv(name, raising=False)
+        patch.setenv("MLPERF_TRAIN_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return write_tiny_benchmarks(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def train(tmp_path, capsys):
+    """`mlperf-train run` in this process, each time into a new folder unless one is given."""
+    numbers = count()
+
+    def run(name, settings, *arguments, logdir=None, command="run"):
+        logdir = logdir or tmp_path / f"logs{next(numbers)}"
+        capsys.readouterr()
+        status = main([command, name, *flags(settings | {"LOGDIR": logdir}), *map(str, arguments)])
+        return Result(status, *capsys.readouterr(), logdir)
+
+    return run
+
+
+@pytest.fixture
+def on_marker(monkeypatch):
+    """Call a function just after the engine writes a key."""
+    from mlperf_train.mllog.writer import LogWriter
+
+    def register(wanted, react):
+        write = LogWriter.write
+
+        def write_and_react(self, key, *value, **metadata):
+            write(self, key, *value, **metadata)
+            if key == wanted:
+                react()
+
+        monkeypatch.setattr(LogWriter, "write", write_and_react)
+
+    return register

@@ -1,0 +1,125 @@
+"""The CUDA path, in bf16 and compiled, against the CPU path in fp32."""
+
+import os
+import sys
+
+import pytest
+import torch
+from helpers import FAMILIES, NO_DROPOUT, flags, make_benchmark, make_stepper, read_all, relative_error, run_process
+
+from mlperf_train.backends.cuda import CudaKernels
+from mlperf_train.kernels import Kernels
+
+pytestmark = pytest.mark.gpu
+CUDA = {"DEVICE": "cuda"}
+
+
+def loss_and_gradient(family, settings):
+    benchmark = make_benchmark(family, settings)
+    torch.manual_seed(0)
+    stepper = make_stepper(benchmark)
+    for name, parameter in stepper.model.named_parameters():
+        if name.endswith("lora_b"):  # At zero it would hide A's gradient.
+            parameter.data.copy_(torch.randn(parameter.shape) * 0.05)
+    gradients = []
+    stepper.optimizer.register_step_pre_hook(
+        lambda *_: gradients.extend(p.grad.flatten().clone() for p in stepper.model.parameters() if p.requires_grad)
+    )
+    samples = read_all(benchmark.inputs.train)[::2][: benchmark.batching.micro]
+    torch.manual_seed(1)
+    return stepper.step([benchmark.collate(samples, None)], 0.0), torch.cat(gradients)
+
+
+# A randomly initialised ResNet amplifies rounding in its gradient, under any library.
+@pytest.mark.parametrize(("family", "tolerance"), [("resnet", 0.5), ("bert", 0.03), ("llama_lora", 0.05)])
+def test_loss_and_gradient_match_the_cpu(tiny, family, tolerance):
+    settings = (
+        tiny[family] | NO_DROPOUT[family] | ({"IMAGE_SIZE": 96, "RESNET_WIDTH": 16} if family == "resnet" else {})
+    )
+    expected, found = loss_and_gradient(family, settings), loss_and_gradient(family, settings | CUDA)
+    print(family, relative_error(found[0], expected[0]), relative_error(found[1], expected[1]))
+    assert relative_error(found[0], expected[0]) < 0.01
+    assert relative_error(found[1], expected[1]) < tolerance
+
+
+def test_recomputation_repeats_the_dropout_mask(tiny):
+    settings = tiny["llama_lora"] | CUDA | {"LORA_DROPOUT": 0.5}
+    kept, recomputed = (loss_and_gradient("llama_lora", settings | {"RECOMPUTE": flag})[1] for flag in (0, 1))
+    assert relative_error(recomputed, kept) < 0.02
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_nothing_compiles_or_waits_for_the_device_in_a_timed_step(tiny, train, on_marker, monkeypatch, family):
+    from mlperf_train.steppers.torch_stepper import TorchStepper
+
+    step = TorchStepper.step
+
+    def step_that_may_not_wait(*arguments):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return step(*arguments)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    def forbid():
+        torch.compiler.set_stance("fail_on_recompile")
+        monkeypatch.setattr(TorchStepper, "step", step_that_may_not_wait)
+
+    on_marker("run_start", forbid)
+    accumulation = {} if family == "llama_lora" else {"GRADIENT_STEPS": 2}
+    try:
+        result = train(family, tiny[family] | CUDA | accumulation | {"NUM_WORKERS": 2})
+    finally:
+        torch.compiler.set_stance("default")
+    assert result.log().first("run_stop").metadata["reason"] == "target missed"
+    assert result.log().value("lowest_numerical_precision_in_linear") == "bfloat16"
+
+
+def test_flash_attention_keeps_sequences_apart_and_drops_out():
+    boundaries = torch.tensor([0, 5, 130, 131, 400], dtype=torch.int32)
+    qkv = torch.randn(400, 3, 4, 64).bfloat16()
+    expected = Kernels().packed_attention(qkv.float(), boundaries, 512, 0.0)
+    qkv, boundaries = qkv.cuda(), boundaries.cuda()
+    assert relative_error(CudaKernels().packed_attention(qkv, boundaries, 512, 0.0), expected) < 0.01
+    draws = torch.stack([CudaKernels().packed_attention(qkv, boundaries, 512, 0.1).float() for _ in range(400)])
+    assert relative_error(draws[0], expected) > 0.1
+    assert relative_error(draws.mean(0), expected) < 0.03
+
+
+def test_resnet_mini_reaches_its_target_run_after_run(train):
+    result = train("resnet/mini", CUDA | {"SEED": 1}, "--runs", 3)
+    assert result.status == 0 and "time to train" in result.out, result.err
+
+
+def test_too_large_a_batch_is_refused_before_the_clock(tiny, train):
+    settings = tiny["resnet"] | CUDA | {"IMAGE_SIZE": 1024, "BATCHSIZE": 128, "COMPILE": 0}
+    torch.cuda.set_per_process_memory_fraction(0.02)
+    try:
+        train("resnet", settings).assert_refused("out of memory", "BATCHSIZE")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+# With one GPU, two ranks share it through gloo, since NCCL refuses that. With two, this is the real path.
+SHARING_ONE_GPU = """
+import dataclasses, sys
+from mlperf_train.backends.cuda import CudaBackend
+from mlperf_train.cli import main
+claim = CudaBackend.__init__
+CudaBackend.collectives = "gloo"
+CudaBackend.__init__ = lambda self, place: claim(self, dataclasses.replace(place, local_rank=0, local_size=1))
+if __name__ == "__main__":
+    sys.exit(main())
+"""
+
+
+@pytest.mark.parametrize(("family", "batch"), [("bert", "BATCHSIZE"), ("llama_lora", "MINIBS")])
+def test_two_ranks_follow_one(tiny, train, tmp_path, family, batch):
+    settings = tiny[family] | NO_DROPOUT[family] | CUDA
+    one = train(family, settings | ({"GRADIENT_STEPS": 2} if family == "bert" else {}))
+    (tmp_path / "sharing.py").write_text(SHARING_ONE_GPU)
+    program = ["-m", "mlperf_train"] if torch.cuda.device_count() > 1 else [os.fspath(tmp_path / "sharing.py")]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
+    arguments = [family, *flags(settings | {batch: settings[batch] // 2})]
+    two = run_process(arguments, tmp_path / "two", [*torchrun, "--local-addr=127.0.0.1", *program])
+    assert two.curve() == pytest.approx(one.curve(), abs=0.05), two.err
