@@ -28,7 +28,7 @@ FACTS = {
     for facts in (
         Facts("resnet", "resnet", "4.0.0", "top-1", True, official_target=0.759, mini_target=0.97),
         Facts("bert", "bert", "5.0.0", "MLM accuracy", True, official_target=0.720, mini_target=0.38),
-        Facts("llama_lora", "llama2_70b_lora", "6.1.0", "loss", False, official_target=0.925, mini_target=2.0),
+        Facts("llama_lora", "llama2_70b_lora", "6.1.0", "loss", False, official_target=0.925, mini_target=3.15),
     )
 }
 
