@@ -126,9 +126,11 @@ def _parse(item: Field[Any], text: str) -> Any:
 def _parse_number(kind: type[int] | type[float], text: str, shown: str, limits: Mapping[str, Any]) -> float:
     try:
         number = kind(text)
-    except ValueError:
+        if math.isnan(number):
+            raise ValueError
+    except (ValueError, OverflowError):
         raise InputError(f"{shown} must be {'a whole number' if kind is int else 'a number, such as 0.5'}") from None
-    if not number < limits["below"]:  # NaN fails here too.
+    if number >= limits["below"]:
         raise InputError(f"{shown} must be below {limits['below']}")
     if number < limits["at_least"]:
         raise InputError(f"{shown} must be at least {limits['at_least']}")

@@ -11,14 +11,15 @@ from mlperf_train.errors import InputError, reading
 
 _LARGEST_FILE = 1 << 20
 _SECONDS = 30
+_STRAY_PROSE = re.compile(r"stray line: (?![A-Z][A-Z0-9_]+:? \S+$)(?=.*[A-Za-z]{2}|[-*_ ]+$)[^=]*")
 _SHELL_NAMES = {"_", "PWD", "OLDPWD", "SHLVL"}
 
 # `source` is replaced so that a BOM or CRLF in any file, nested ones too, is dropped. BASH_SOURCE does not follow an
 # eval, so a local variable stands in for it. All on one line, so that bash's line numbers are the file's.
 _SCRIPT = r"""
 source() { local _file="$1" _text; _text=$(cat -- "$1") || exit; _text=${_text#$'\xef\xbb\xbf'};
-_text=${_text//$'\r\n'/$'\n'}; _text=${_text%$'\r'}; "$BASH" -n <<<"$_text" || exit;
-eval "${_text//BASH_SOURCE/_file}"; };
+_text=${_text//$'\r\n'/$'\n'}; _text=${_text//$'\r'/$'\n'}; "$BASH" -n <<<"$_text" || exit;
+_text=${_text//'$BASH_SOURCE'/'$_file'}; eval "${_text//'{BASH_SOURCE'/'{_file'}"; };
 .() { source "$@"; };
 command_not_found_handle() { echo "stray line: $*" >&2; };
 set -a; source "$0" >/dev/null; env -0
@@ -48,7 +49,7 @@ def source(path: Path, environment: Mapping[str, str]) -> Sourced:
         raise InputError(f"{path} did not finish within {_SECONDS} seconds") from None
     complaints = [line for line in shell.stderr.decode(errors="replace").splitlines() if "setlocale" not in line]
     # A stray title is harmless. `LR = 3`, or anything else that bash objects to, would lose a setting.
-    stray = [line for line in complaints if line.startswith("stray line: ") and "=" not in line]
+    stray = [line for line in complaints if _STRAY_PROSE.fullmatch(line)]
     faults = [re.sub(r"^\S*(bash|environment): ", "", line) for line in complaints if line not in stray]
     if faults or shell.returncode or not shell.stdout:
         cause = faults[0] if faults else "it exits before its end"

@@ -11,6 +11,8 @@ import resource
 import statistics
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import suppress
 from multiprocessing.connection import Connection
 
 import torch
@@ -43,7 +45,7 @@ def serve(pipe: Connection, case: Case, device: str, contender: str) -> None:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     pipe.send(None)
-    while order := pipe.recv():
+    for order in _orders(pipe):
         if order == "profile":
             with torch.profiler.profile() as profile:
                 seconds_a_step(3 if device == "cuda" else 1)
@@ -52,6 +54,12 @@ def serve(pipe: Connection, case: Case, device: str, contender: str) -> None:
         else:
             seconds = seconds_a_step(math.ceil(SECONDS_A_TURN[device] / seconds))
             pipe.send((case.batch / seconds, peak_gib(device)))
+
+
+def _orders(pipe: Connection) -> Iterator[str]:
+    with suppress(EOFError):
+        while True:
+            yield pipe.recv()
 
 
 def peak_gib(device: str) -> float:
@@ -88,8 +96,9 @@ def measure(case: Case, device: str, rounds: int, profile: bool, alone: bool) ->
         if profile:
             print(ask("ours", "profile"), flush=True)
     finally:
+        for pipe in pipes.values():
+            pipe.close()
         for process in processes:
-            process.terminate()
             process.join()
 
 

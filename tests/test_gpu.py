@@ -31,13 +31,12 @@ def loss_and_gradient(family, settings):
 
 
 # A randomly initialised ResNet amplifies rounding in its gradient, under any library.
-@pytest.mark.parametrize(("family", "tolerance"), [("resnet", 0.5), ("bert", 0.03), ("llama_lora", 0.05)])
+@pytest.mark.parametrize(("family", "tolerance"), [("resnet", 0.3), ("bert", 0.03), ("llama_lora", 0.05)])
 def test_loss_and_gradient_match_the_cpu(tiny, family, tolerance):
     settings = (
         tiny[family] | NO_DROPOUT[family] | ({"IMAGE_SIZE": 96, "RESNET_WIDTH": 16} if family == "resnet" else {})
     )
     expected, found = loss_and_gradient(family, settings), loss_and_gradient(family, settings | CUDA)
-    print(family, relative_error(found[0], expected[0]), relative_error(found[1], expected[1]))
     assert relative_error(found[0], expected[0]) < 0.01
     assert relative_error(found[1], expected[1]) < tolerance
 

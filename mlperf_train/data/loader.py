@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 from mlperf_train.data.order import Request
 from mlperf_train.data.split import Reader, Sample, Split
 from mlperf_train.errors import InputError
+from mlperf_train.signals import STOP_SIGNALS
 
 Batch = dict[str, Tensor]
 Collate = Callable[[list[Sample], Sequence[int] | None], Batch]
@@ -28,7 +29,7 @@ class Loader:
             num_workers=workers,
             persistent_workers=workers > 0,
             pin_memory=pin_memory,
-            worker_init_fn=_leave_ctrl_c_to_the_rank,
+            worker_init_fn=_leave_signals_to_the_rank,
             generator=torch.Generator(),  # Or it would draw from the generator that dropout uses.
         )
         for _ in range(2):  # The first pass starts the workers, and the second waits for their answer.
@@ -80,6 +81,8 @@ def _or_raise(item: list[Batch] | InputError) -> list[Batch]:
     return item
 
 
-def _leave_ctrl_c_to_the_rank(_: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+def _leave_signals_to_the_rank(_: int) -> None:
+    """A terminal or a scheduler signals every process. A worker that died of it would look like a crash."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
     signal.set_wakeup_fd(-1)

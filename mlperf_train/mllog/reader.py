@@ -1,14 +1,16 @@
 """Find the records in a log, whatever text surrounds them."""
 
+import io
 import json
 import math
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeGuard
 
 from mlperf_train.errors import reading
 
-_MARKER = b":::MLLOG"
+_MARKER = ":::MLLOG"
 _DECODER = json.JSONDecoder()
 
 
@@ -47,7 +49,9 @@ def is_number(value: object) -> TypeGuard[float]:
 def read_log(path: Path) -> Log:
     records, damaged_lines = [], []
     with reading(path), path.open("rb") as file:
-        for number, line in enumerate(file, start=1):
+        encoding = "utf-16" if file.peek(2).startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8"  # PowerShell's `>`.
+        # Lines end at LF alone, since a progress bar's CR does not start a line in an editor.
+        for number, line in enumerate(io.TextIOWrapper(file, encoding, errors="replace", newline="\n"), start=1):
             for text in line.split(_MARKER)[1:]:
                 if record := _parse(text, number):
                     records.append(record)
@@ -56,9 +60,9 @@ def read_log(path: Path) -> Log:
     return Log(path, records, damaged_lines)
 
 
-def _parse(text: bytes, line: int) -> Record | None:
+def _parse(text: str, line: int) -> Record | None:
     try:
-        fields, _ = _DECODER.raw_decode(text.decode(errors="replace").lstrip())
+        fields, _ = _DECODER.raw_decode(text.lstrip())
     except (ValueError, RecursionError):
         return None
     if not (isinstance(fields, dict) and isinstance(fields.get("key"), str) and is_number(fields.get("time_ms"))):

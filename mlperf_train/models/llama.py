@@ -48,9 +48,9 @@ class LoraLinear(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, shape: LlamaShape) -> None:
+    def __init__(self, shape: LlamaShape, recompute: bool) -> None:
         super().__init__()
-        self.shape = shape
+        self.shape, self.recompute = shape, recompute
         self.attention_norm = nn.RMSNorm(shape.hidden, shape.norm_epsilon)
         self.qkv: nn.Linear | LoraLinear = nn.Linear(shape.hidden, sum(shape.qkv_sizes), bias=False)
         self.attention_output: nn.Linear | LoraLinear = nn.Linear(shape.qkv_sizes[0], shape.hidden, bias=False)
@@ -60,6 +60,13 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """`x` is [rows * length, hidden]."""
+        if self.recompute and self.training:
+            # Inside the block, the compiler sees that backward does not need the down projection again.
+            # The reentrant form would give the first adapters no gradient, since their input is frozen.
+            return checkpoint(self._compute, x, cos, sin, use_reentrant=False)
+        return self._compute(x, cos, sin)
+
+    def _compute(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         shape = self.shape
         qkv = self.qkv(self.attention_norm(x)).view(-1, len(cos), shape.heads + 2 * shape.kv_heads, shape.head_size)
         query, key, value = qkv.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=2)
@@ -73,9 +80,9 @@ class Block(nn.Module):
 class Llama(nn.Module):
     def __init__(self, shape: LlamaShape, recompute: bool = False) -> None:
         super().__init__()
-        self.shape, self.recompute = shape, recompute
+        self.shape = shape
         self.embedding = nn.Embedding(shape.vocabulary, shape.hidden)
-        self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
+        self.blocks = nn.ModuleList(Block(shape, recompute) for _ in range(shape.layers))
         self.norm = nn.RMSNorm(shape.hidden, shape.norm_epsilon)
         self.head = None if shape.tied_head else nn.Linear(shape.hidden, shape.vocabulary, bias=False)
 
@@ -91,11 +98,7 @@ class Llama(nn.Module):
         cos, sin = _rotations(self.shape, tokens.shape[1], tokens.device)
         x = self.embedding(tokens.flatten())
         for block in self.blocks:
-            if self.recompute and self.training:
-                # The reentrant form would give the adapters no gradient, since the first input is frozen.
-                x = checkpoint(block, x, cos, sin, use_reentrant=False)
-            else:
-                x = block(x, cos, sin)
+            x = block(x, cos, sin)
         return self.norm(x)
 
     def forward(self, tokens: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

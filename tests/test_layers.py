@@ -1,0 +1,54 @@
+"""Imports point one way, and vendor names stay in the back ends."""
+
+import ast
+import re
+
+from helpers import ROOT
+
+PACKAGE = ROOT / "mlperf_train"
+# A module may import its own package, and those in later rows.
+LAYERS = [
+    "__main__",
+    "cli",
+    "session",
+    "prepare config outputs score",
+    "benchmarks shell",
+    "engine",
+    "progress disclosure",
+    "plan steppers",
+    "benchmark",
+    "backends models weights optim",
+    "data kernels settings",
+    "parallel cache",
+    "rules signals",
+    "mllog",
+    "errors __init__",
+]
+DEPTH = {name: depth for depth, row in enumerate(LAYERS) for name in row.split()}
+SOURCES = {path: path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("*.py")}
+SOURCES |= dict.fromkeys((ROOT / "benchmarks").rglob("*.py"), "benchmarks")
+
+
+def test_imports_point_one_way():
+    upward = []
+    for path, owner in SOURCES.items():
+        for node in ast.walk(ast.parse(path.read_text())):
+            names = (
+                [node.module]
+                if isinstance(node, ast.ImportFrom)
+                else [a.name for a in node.names]
+                if isinstance(node, ast.Import)
+                else []
+            )
+            imported = {name.split(".")[1] for name in names if name.startswith("mlperf_train.")} - {owner}
+            upward += [(path.name, name) for name in imported if DEPTH[name] <= DEPTH[owner]]
+    assert upward == []
+
+
+def test_only_back_ends_call_a_vendors_interface():
+    calls = re.compile(r"torch\.(cuda|hpu|backends)|\.cuda\(|\"nccl\"")
+    assert {owner for path, owner in SOURCES.items() if calls.search(path.read_text())} == {"backends"}
+
+
+def test_only_the_engine_writes_markers():
+    assert {owner for path, owner in SOURCES.items() if "log.write(" in path.read_text()} == {"engine"}

@@ -1,0 +1,79 @@
+"""The shipped mini configs, on their real data and weights."""
+
+import os
+import socket
+import subprocess
+import sysconfig
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import pytest
+from assets import write_images
+from helpers import COMMAND, make_benchmark, read_all
+from tokenizers import Tokenizer
+
+from mlperf_train.benchmarks.bert.mini import split_paragraphs
+from mlperf_train.benchmarks.llama_lora.mini import split_functions
+
+NEEDS_HUB = [pytest.param(family, marks=pytest.mark.hub) for family in ("bert", "llama_lora")]
+
+
+@pytest.fixture
+def prepared(train):
+    def prepare(name):
+        result = train(name, {}, command="prepare")
+        if "cannot reach" in result.err and not os.environ.get("CI"):
+            pytest.skip("the Hugging Face Hub is out of reach")
+        assert result.status == 0, result.err
+
+    return prepare
+
+
+@pytest.mark.parametrize("family", ["resnet", *NEEDS_HUB])
+def test_it_reaches_its_target_after_several_evaluations(train, prepared, family):
+    prepared(f"{family}/mini")
+    result = train(f"{family}/mini", {"SEED": 1, "DEVICE": "cpu"}, "--runs", 1)
+    assert (result.status, result.log().value("submission_benchmark")) == (0, f"{family}_mini"), result.err
+    assert len(result.log().all("eval_accuracy")) >= 3
+
+
+def test_resnet_mini_trains_on_any_class_folders(train, tmp_path, monkeypatch):
+    for name, value in {
+        "DATADIR": write_images(tmp_path / "my photos", {".": 15}),
+        "TARGET": 0.8,
+        "NUMEPOCHS": 40,
+    }.items():
+        monkeypatch.setenv(name, str(value))
+    result = train("resnet/mini", {"SEED": 1, "DEVICE": "cpu"}, "--runs", 1)
+    assert (result.status, result.log().value("submission_benchmark")) == (0, "resnet_custom"), result.err
+
+
+def test_evaluation_text_is_held_out():
+    paragraphs = split_paragraphs(topics)
+    assert len(paragraphs["eval"]) > 50 and not set(paragraphs["eval"]) & set(paragraphs["train"])
+    functions = split_functions(Path(sysconfig.get_path("stdlib")))
+    trained, held_out = ({summary for _, summary in functions[part]} for part in ("train", "validation"))
+    assert len(held_out) > 50 and not trained & held_out
+    assert not any(summary in code for code, summary in functions["validation"])
+
+
+@pytest.mark.hub
+def test_only_evaluation_hides_the_prompt(prepared):
+    prepared("llama_lora/mini")
+    inputs = make_benchmark("llama_lora/mini", {}).inputs
+    assert all((row["labels"] == row["tokens"]).all() for row in read_all(inputs.train))
+    tokenizer = Tokenizer.from_file(str(inputs.checkpoint.folder / "tokenizer.json"))
+    for row in read_all(inputs.evaluation):
+        counted = row["labels"] != -100
+        assert (row["labels"] == row["tokens"])[counted].all() and 0.1 < counted.mean() < 0.5
+        assert "###" in tokenizer.decode(row["tokens"]) and "###" not in tokenizer.decode(row["labels"][counted])
+
+
+def test_without_a_network_the_message_says_so(tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}", "HF_HUB_CACHE": str(tmp_path)}
+        process = subprocess.run(
+            [*COMMAND, "prepare", "bert/mini"], env=os.environ | hub, capture_output=True, text=True
+        )
+    assert process.returncode == 2 and process.stderr.startswith("mlperf-train: cannot reach the Hugging Face Hub")

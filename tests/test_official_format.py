@@ -1,0 +1,203 @@
+"""A format test: the engine's log for each official config, before MLCommons' own checker.
+
+The compute is scripted, and the files have the official shapes and no content. This says nothing about convergence.
+"""
+
+import json
+import struct
+import subprocess
+import sys
+from contextlib import nullcontext
+from dataclasses import replace
+from itertools import repeat
+
+import h5py
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+import transformers
+from helpers import settings_of
+
+from mlperf_train import engine
+from mlperf_train.backends import open_backend
+from mlperf_train.config import shipped_configs
+from mlperf_train.data.tf_formats import masked_crc
+from mlperf_train.mllog.reader import read_log
+from mlperf_train.mllog.writer import LogWriter
+from mlperf_train.parallel.placement import Placement
+from mlperf_train.parallel.world import World
+from mlperf_train.prepare import prepare
+from mlperf_train.progress import Progress
+from mlperf_train.rules.common import check_log
+
+OFFICIAL = [name for name in shipped_configs() if not name.endswith("/mini")]
+# What the evaluations give in turn, and where published runs with these hyperparameters first and last evaluate.
+SCRIPTS = {
+    "resnet": ([0.5] * 8 + [0.7595], "epoch_num", (3, 35)),
+    "bert": ([0.5] * 16 + [0.7202], "epoch_num", (150_528, 2_550_528)),
+    "llama_lora": ([0.94] * 4 + [0.924], "samples_count", (1536, 3072)),
+}
+
+
+def write_hollow_checkpoint(folder, model, stem="model"):
+    """Sparse safetensors files with a stock model's names and shapes."""
+    model.config.save_pretrained(folder)
+    parameters = list(model.named_parameters())
+    shards = [parameters[first : first + 20] for first in range(0, len(parameters), 20)]
+    for number, shard in enumerate(shards):
+        header, size = {}, 0
+        for name, tensor in shard:
+            header[name] = {
+                "dtype": "BF16",
+                "shape": tensor.shape,
+                "data_offsets": [size, size := size + 2 * tensor.numel()],
+            }
+        text = json.dumps(header).encode()
+        with (folder / f"{stem}-{number:05}-of-{len(shards):05}.safetensors").open("wb") as file:
+            file.write(struct.pack("<Q", len(text)) + text)
+            file.truncate(file.tell() + size)
+
+
+def write_hollow_hdf5(path, rows):
+    widths = {"input_ids": 512, "input_mask": 512, "segment_ids": 512, "masked_lm_positions": 76, "masked_lm_ids": 76}
+    with h5py.File(path, "w") as file:
+        file.create_dataset("next_sentence_labels", (rows,), "i1", chunks=True)
+        for name, width in widths.items():
+            file.create_dataset(name, (rows, width), "i2", chunks=True)
+
+
+def write_hollow_parquet(folder, length):
+    folder.mkdir()
+    for name, rows in (("train", 3901), ("validation", 173)):
+        column = pa.ListArray.from_arrays(np.arange(rows + 1) * length, np.zeros(rows * length, np.int32))
+        pq.write_table(pa.table({"input_ids": column, "labels": column}), folder / f"{name}-00000-of-00001.parquet")
+
+
+@pytest.fixture(scope="module")
+def places(tmp_path_factory):
+    root = tmp_path_factory.mktemp("official")
+    empty_record = bytes(8) + struct.pack("<II", masked_crc(bytes(8)), masked_crc(b""))
+    (root / "train-00000-of-00001").write_bytes(empty_record * 1_281_167)
+    (root / "validation-00000-of-00001").write_bytes(empty_record * 50_000)
+    write_hollow_hdf5(root / "part_0.hdf5", 156_726_829)
+    write_hollow_hdf5(root / "part_eval_10k.hdf5", 10_000)
+    write_hollow_parquet(root / "reports", 8192)
+    with torch.device("meta"):
+        bert = transformers.BertForPreTraining(
+            transformers.BertConfig(
+                hidden_size=1024, num_hidden_layers=24, num_attention_heads=16, intermediate_size=4096
+            )
+        )
+        sizes = {"hidden_size": 8192, "num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8}
+        llama = transformers.LlamaForCausalLM(
+            transformers.LlamaConfig(**sizes, intermediate_size=28672, rms_norm_eps=1e-5)
+        )
+    write_hollow_checkpoint(root / "bert", bert, stem="model.ckpt-28252")
+    write_hollow_checkpoint(root / "bert-large-uncased", bert)
+    write_hollow_checkpoint(root / "llama", llama)
+    yield {
+        "resnet": {"DATADIR": root},
+        "bert": {"DATADIR": root, "MODEL": root / "bert"},
+        "llama_lora": {"DATADIR": root / "reports", "MODEL": root / "llama"},
+    }
+    for path in root.glob("*/*.safetensors"):
+        path.unlink()  # A backup tool would see 140 GB.
+
+
+class NoLoader(nullcontext):
+    def __init__(self, *_):
+        super().__init__(self)
+
+    def load(self, _):
+        return repeat([])
+
+
+class ScriptedStepper:
+    model = None
+
+    def __init__(self, qualities):
+        self.qualities = iter(qualities)
+
+    def step(self, *_):
+        return torch.ones(())
+
+    def evaluate(self, _):
+        return torch.tensor(next(self.qualities, 0.5), dtype=torch.float64)
+
+
+def scripted_log(name, settings, qualities, path, monkeypatch):
+    settings = replace(settings_of(name, settings), warmup_train_steps=0)
+    prepared = prepare(settings, settings.dgxngpu * settings.dgxnnodes, thorough=False)
+    backend = open_backend("cpu", Placement())
+    job = engine.Job(prepared.benchmark, prepared.plan, prepared.fingerprint, "config.sh", backend, World())
+    monkeypatch.setattr(engine, "Loader", NoLoader)
+    monkeypatch.setattr(engine, "TorchStepper", lambda *_: ScriptedStepper(qualities))
+    engine.Run(job, 1, LogWriter(path), Progress("", job.plan, shown=False)).execute()
+    return read_log(path)
+
+
+def official_checker(log):
+    command = [sys.executable, "-m", "mlperf_logging.compliance_checker", "--usage", "training", "--werror"]
+    command += ["--ruleset", log.value("ruleset"), log.path.name]
+    return subprocess.run(command, cwd=log.path.parent, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("name", OFFICIAL)
+def test_the_log_passes_mlcommons_checker(places, tmp_path, monkeypatch, name):
+    family = name.partition("/")[0]
+    qualities, unit, first_and_last = SCRIPTS[family]
+    log = scripted_log(name, places[family], qualities, tmp_path / "result_0.txt", monkeypatch)
+    verdict = official_checker(log)
+    assert verdict.returncode == 0 and "SUCCESS" in verdict.stderr, verdict.stderr
+    assert log.value("submission_division") == "closed" and check_log(log) == []
+    evaluations = log.all("eval_accuracy")
+    assert (evaluations[0].metadata[unit], evaluations[-1].metadata[unit]) == first_and_last
+    # The convergence checker matches these words anywhere in a line.
+    for word in ("global_batch_size", "submission_benchmark", "eval_accuracy", "eval_error"):
+        assert log.path.read_text().count(word) == len(log.all(word))
+
+
+def test_a_miss_fails_that_checker_and_gets_no_evaluation_off_the_cadence(places, tmp_path, monkeypatch):
+    log = scripted_log("resnet/DGXH100", places["resnet"], [], tmp_path / "result_0.txt", monkeypatch)
+    assert official_checker(log).returncode == 1
+    assert [record.metadata["epoch_num"] for record in log.all("eval_accuracy")] == list(range(3, 36, 4))
+
+
+@pytest.mark.parametrize(
+    ("family", "setting", "cause"),
+    [
+        ("resnet", {"TARGET": 0.7}, "target"),
+        ("resnet", {"EVAL_PERIOD": 1}, "EVAL_PERIOD"),
+        ("resnet", {"RESNET_WIDTH": 32}, "width"),
+        ("resnet", {"CROP_MIN_AREA": 0.08}, "CROP_MIN_AREA"),
+        ("bert", {"EVAL_ITER_SAMPLES": 50_000}, "cadence"),
+        ("bert", {"DROPOUT": 0}, "DROPOUT"),
+        ("llama_lora", {"SKIP_EVALS": 7}, "cadence"),
+        ("llama_lora", {"LORA_DROPOUT": 0}, "LORA_DROPOUT"),
+    ],
+)
+def test_a_changed_setting_makes_a_run_custom(places, family, setting, cause):
+    assert_custom(family, places[family] | setting, cause)
+
+
+def test_other_data_or_weights_make_a_run_custom(places, tmp_path):
+    assert_custom(
+        "bert", places["bert"] | {"MODEL": places["bert"]["MODEL"].with_name("bert-large-uncased")}, "checkpoint"
+    )
+    write_hollow_hdf5(tmp_path / "home_made.hdf5", 9000)
+    assert_custom("bert", places["bert"] | {"EVALDIR": tmp_path / "home_made.hdf5"}, "evaluation samples")
+    write_hollow_parquet(tmp_path / "short", 4096)
+    assert_custom("llama_lora", places["llama_lora"] | {"DATADIR": tmp_path / "short"}, "row length")
+
+
+def test_a_hyperparameter_that_the_closed_division_fixes_makes_a_run_open(places):
+    plan = prepare(settings_of("resnet", places["resnet"] | {"MOM": 0.8}), 8, thorough=False).plan
+    assert (plan.name, plan.division) == ("resnet", "open")
+
+
+def assert_custom(family, settings, cause):
+    plan = prepare(settings_of(family, settings), 8, thorough=False).plan
+    assert (plan.name, plan.division) == (f"{family}_custom", "open")
+    assert [departure.partition(":")[0] for departure in plan.departures] == [cause]
