@@ -11,7 +11,6 @@ from mlperf_train.errors import InputError, reading
 
 _LARGEST_FILE = 1 << 20
 _SECONDS = 30
-_STRAY_PROSE = re.compile(r"stray line: (?![A-Z][A-Z0-9_]+:? \S+$)(?=.*[A-Za-z]{2}|[-*_ ]+$)[^=]*")
 _SHELL_NAMES = {"_", "PWD", "OLDPWD", "SHLVL"}
 
 # `source` is replaced so that a BOM or CRLF in any file, nested ones too, is dropped. BASH_SOURCE does not follow an
@@ -48,8 +47,7 @@ def source(path: Path, environment: Mapping[str, str]) -> Sourced:
     except subprocess.TimeoutExpired:
         raise InputError(f"{path} did not finish within {_SECONDS} seconds") from None
     complaints = [line for line in shell.stderr.decode(errors="replace").splitlines() if "setlocale" not in line]
-    # A stray title is harmless. `LR = 3`, or anything else that bash objects to, would lose a setting.
-    stray = [line for line in complaints if _STRAY_PROSE.fullmatch(line)]
+    stray = [line for line in complaints if _is_harmless(line)]
     faults = [re.sub(r"^\S*(bash|environment): ", "", line) for line in complaints if line not in stray]
     if faults or shell.returncode or not shell.stdout:
         cause = faults[0] if faults else "it exits before its end"
@@ -57,3 +55,11 @@ def source(path: Path, environment: Mapping[str, str]) -> Sourced:
     pairs = (os.fsdecode(entry).partition("=") for entry in shell.stdout.split(b"\0") if entry)
     variables = {name: value for name, _, value in pairs if name not in _SHELL_NAMES and name.isidentifier()}
     return Sourced(variables, stray)
+
+
+def _is_harmless(complaint: str) -> bool:
+    """A title or a ruler is. `LR = 3`, `LR: 3` and the "3" of `LR= 3` would each lose a setting."""
+    prefix, _, text = complaint.partition("stray line: ")
+    if prefix or not re.search(r"\w", text):
+        return not prefix
+    return " " in text and "=" not in text and not re.fullmatch(r"[A-Z][A-Z0-9_]+:? \S+", text)
