@@ -26,12 +26,12 @@ _GPU_PEERS = ("stock", "stock compiled")
 CASES = {
     "cpu": [
         Case("resnet", "ResNet-50, 16 x 224 x 224", 16, ("stock", "stock channels-last")),
-        Case("bert", "BERT-large, 4 x 512, half filled", 4, ("stock",), BertShape(), 512),
+        Case("bert", "BERT-large, 2 x 512, half filled", 2, ("stock",), BertShape(), 512),
         Case("llama_lora", "LoRA, SmolLM2-135M's shape, 1 x 256", 1, ("stock",), SMOLLM2_135M, 256),
     ],
     "cuda": [
         Case("resnet", "ResNet-50, 400 x 224 x 224", 400, _GPU_PEERS),
-        Case("bert", "BERT-large, 48 x 512, half filled", 48, _GPU_PEERS, BertShape(), 512),
+        Case("bert", "BERT-large, 64 x 512, half filled", 64, _GPU_PEERS, BertShape(), 512),
         Case(
             "llama_lora",
             "LoRA, 4 layers of Llama 2 70B, 1 x 8192, recomputed",

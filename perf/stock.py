@@ -96,7 +96,8 @@ def _llama_lora(case: Case, device: str, variant: str) -> tuple:
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
     base = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="sdpa")
     if case.recompute:
-        base.gradient_checkpointing_enable({"use_reentrant": False})
+        enable = getattr(base, "activation_checkpointing_enable", base.gradient_checkpointing_enable)  # Renamed in 5.x.
+        enable({"use_reentrant": False})
         base.disable_input_require_grads()  # Or the first block would compute a gradient that nothing needs.
     adapted = ["q_proj", "k_proj", "v_proj", "o_proj"]
     model = peft.get_peft_model(base, peft.LoraConfig(r=16, lora_alpha=32, lora_dropout=0.1, target_modules=adapted))

@@ -14,15 +14,16 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from multiprocessing.synchronize import Lock
 
 import torch
 from cases import CASES, Case
 
-WARM_UP_STEPS = {"cpu": 1, "cuda": 6}
+WARM_UP_STEPS = {"cpu": 1, "cuda": 4}
 SECONDS_A_TURN = {"cpu": 4, "cuda": 2}
 
 
-def serve(pipe: Connection, case: Case, device: str, contender: str) -> None:
+def serve(pipe: Connection, turn: Lock, case: Case, device: str, contender: str) -> None:
     torch.manual_seed(0)
     if contender == "ours":
         import ours
@@ -34,15 +35,20 @@ def serve(pipe: Connection, case: Case, device: str, contender: str) -> None:
         step = stock.build_step(case, device, contender)
 
     def seconds_a_step(steps: int) -> float:
+        if device == "cuda":
+            step().item()  # Takes back the memory that was given up after the last turn.
         began = time.perf_counter()
         losses = [step() for _ in range(steps)]
         if not math.isfinite(losses[-1].item()):  # Also waits for the device.
             raise SystemExit(f"{contender} diverged, so its timing would mean nothing")
-        return (time.perf_counter() - began) / steps
+        elapsed = time.perf_counter() - began
+        if device == "cuda":
+            torch.cuda.empty_cache()  # The contenders' activations do not fit on one card together.
+        return elapsed / steps
 
-    seconds = min(seconds_a_step(1) for _ in range(WARM_UP_STEPS[device]))
+    with turn:
+        seconds = seconds_a_step(WARM_UP_STEPS[device])
     if device == "cuda":
-        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     pipe.send(None)
     for order in _orders(pipe):
@@ -70,13 +76,12 @@ def peak_gib(device: str) -> float:
 
 def measure(case: Case, device: str, rounds: int, profile: bool, alone: bool) -> None:
     context, pipes, processes = multiprocessing.get_context("spawn"), {}, []
+    turn = context.Lock()
     for contender in ("ours", *(() if alone else case.peers)):
         pipes[contender], theirs = context.Pipe()
-        processes.append(context.Process(target=serve, args=(theirs, case, device, contender)))
+        processes.append(context.Process(target=serve, args=(theirs, turn, case, device, contender)))
         processes[-1].start()
         theirs.close()
-        if device == "cpu":
-            pipes[contender].poll(None)  # Warming up together would only fight over the cores.
 
     def ask(contender: str, order: str) -> object:
         pipes[contender].send(order)
@@ -85,16 +90,20 @@ def measure(case: Case, device: str, rounds: int, profile: bool, alone: bool) ->
     try:
         for pipe in pipes.values():
             pipe.recv()
-        turns = [{contender: ask(contender, "time") for contender in pipes} for _ in range(rounds)]
+        results = [{contender: ask(contender, "time") for contender in pipes} for _ in range(rounds)]
         print(f"\n{case.description}")
         for contender in pipes:
-            rates = [turn[contender][0] for turn in turns]
-            ratios = [turn["ours"][0] / turn[contender][0] for turn in turns]
+            rates = [result[contender][0] for result in results]
+            ratios = [result["ours"][0] / result[contender][0] for result in results]
             versus = f"  ours is {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-            line = f"  {contender:<20} {statistics.median(rates):9.3f} samples/s  {turns[-1][contender][1]:5.1f} GiB"
+            line = f"  {contender:<20} {statistics.median(rates):9.3f} samples/s  {results[-1][contender][1]:5.1f} GiB"
             print(line + (versus if contender != "ours" else ""), flush=True)
         if profile:
             print(ask("ours", "profile"), flush=True)
+    except EOFError:
+        raise SystemExit(
+            f"a contender for {case.description} died; without a traceback above, it ran out of memory"
+        ) from None
     finally:
         for pipe in pipes.values():
             pipe.close()
