@@ -8,6 +8,13 @@ from torch import Tensor
 class Kernels:
     one_graph = False  # Whether a block that uses them compiles without a graph break.
 
+    def linear(self, rows: Tensor, weight: Tensor) -> Tensor:
+        return F.linear(rows, weight)
+
+    def stem_convolution(self, images: Tensor, weight: Tensor) -> Tensor:
+        """ResNet's first layer: three channels, 7 x 7, stride 2."""
+        return F.conv2d(images, weight, stride=2, padding=3)
+
     def dropout(self, values: Tensor, rate: float) -> Tensor:
         return F.dropout(values, rate) if rate else values
 

@@ -20,7 +20,7 @@ import torch
 from cases import CASES, Case
 
 WARM_UP_STEPS = {"cpu": 1, "cuda": 4}
-SECONDS_A_TURN = {"cpu": 4, "cuda": 2}
+SECONDS_A_TURN = {"cpu": 3, "cuda": 2}
 
 
 def serve(pipe: Connection, turn: Lock, case: Case, device: str, contender: str) -> None:

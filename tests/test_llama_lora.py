@@ -106,7 +106,7 @@ def test_training_follows_peft_with_one_qkv_adapter(tiny):
 def test_full_size():
     model = weights.skeleton(LlamaShape())
     assert sum(parameter.numel() for parameter in model.parameters()) == 68_976_648_192
-    model.add_adapters(16, 32, 0.1, Kernels())
+    model.add_adapters(16, 32, 0.1)
     assert sum(parameter.numel() for parameter in adapters(model).values()) == 44_564_480
 
 
@@ -147,7 +147,9 @@ def test_the_loss_never_holds_all_logits():
 
     hidden, head = torch.randn(8192, 4, requires_grad=True), torch.randn(100, 4)
     with Watch():
-        chunked_loss.chunked_cross_entropy(hidden, head, torch.randint(100, (8192,)), torch.ones(8192))[0].backward()
+        chunked_loss.chunked_cross_entropy(hidden, head, torch.randint(100, (8192,)), torch.ones(8192), Kernels())[
+            0
+        ].backward()
     assert max(largest) == 1024 * 100
 
 

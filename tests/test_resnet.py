@@ -20,6 +20,7 @@ from safetensors.torch import load_file
 from mlperf_train.benchmarks.resnet.benchmark import ResNetBenchmark, ResNetInputs
 from mlperf_train.benchmarks.resnet.data import find_images
 from mlperf_train.data import images
+from mlperf_train.kernels import Kernels
 from mlperf_train.models.resnet import ResNet, ResNetShape
 
 
@@ -36,7 +37,7 @@ def encoded(image, file_format):
 
 def test_outputs_gradients_and_statistics_match_torchvision():
     torch.manual_seed(0)
-    ours, stock = ResNet(ResNetShape()).double(), torchvision.models.resnet50().double()
+    ours, stock = ResNet(ResNetShape(), Kernels()).double(), torchvision.models.resnet50().double()
     ours.load_state_dict(stock.state_dict())
     pixels, labels = torch.randn(3, 3, 64, 64, dtype=torch.float64), torch.tensor([1, 500, 999])
     outputs = [model(pixels) for model in (ours, stock)]
@@ -52,7 +53,7 @@ def test_outputs_gradients_and_statistics_match_torchvision():
 
 def test_initialisation_is_the_references_not_torchvisions():
     torch.manual_seed(0)
-    model = ResNet(ResNetShape()).requires_grad_(False)
+    model = ResNet(ResNetShape(), Kernels()).requires_grad_(False)
     for module in model.modules():
         if isinstance(module, torch.nn.Conv2d):
             by_fan_in = math.sqrt(2 / module.weight[0].numel())

@@ -87,9 +87,9 @@ class LlamaLoraBenchmark(Benchmark[LlamaLoraSettings, LlamaLoraInputs]):
         return self.settings.minibs, self.settings.mbs, self.settings.val_mbs or self.settings.mbs
 
     def build_model(self, backend: Backend) -> nn.Module:
-        model = weights.skeleton(self.inputs.shape, self.settings.recompute).to(backend.compute_dtype)
+        model = weights.skeleton(self.inputs.shape, backend.kernels, self.settings.recompute).to(backend.compute_dtype)
         self._load(model.to_empty(device=backend.device))
-        model.add_adapters(_RANK, _ALPHA, self.settings.lora_dropout, backend.kernels)
+        model.add_adapters(_RANK, _ALPHA, self.settings.lora_dropout)
         return model
 
     def _load(self, model: Llama) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mlperf_train.errors import InputError
+from mlperf_train.kernels import Kernels
 from mlperf_train.mllog.reader import is_number
 from mlperf_train.models.llama import Block, Llama, LlamaShape, LoraLinear
 from mlperf_train.weights.checkpoint import Checkpoint, positive_fields, read_json
@@ -37,9 +38,9 @@ def find_weights(model: str) -> tuple[Checkpoint, LlamaShape]:
     return checkpoint, shape
 
 
-def skeleton(shape: LlamaShape, recompute: bool = False) -> Llama:
+def skeleton(shape: LlamaShape, kernels: Kernels | None = None, recompute: bool = False) -> Llama:
     with torch.device("meta"):
-        return Llama(shape, recompute).requires_grad_(False)
+        return Llama(shape, kernels or Kernels(), recompute).requires_grad_(False)
 
 
 def destinations(model: Llama, checkpoint: Checkpoint) -> dict[str, Tensor]:

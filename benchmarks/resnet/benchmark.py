@@ -39,10 +39,11 @@ class ResNetInputs(Inputs):
 class Classifier(nn.Module):
     """The network behind its input transform, so that uint8 pixels reach the device and the two compile as one."""
 
-    def __init__(self, shape: ResNetShape, device: torch.device) -> None:
+    def __init__(self, shape: ResNetShape, backend: Backend) -> None:
         super().__init__()
-        self.network = ResNet(shape).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.means = torch.tensor(_CHANNEL_MEANS, device=device)  # Not a buffer: ranks average those.
+        self.network = ResNet(shape, backend.kernels)
+        self.network.to(backend.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.means = torch.tensor(_CHANNEL_MEANS, device=backend.device)  # Not a buffer: ranks average those.
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self.network((pixels - self.means).permute(0, 3, 1, 2))  # The permutation is channels-last already.
@@ -109,7 +110,7 @@ class ResNetBenchmark(Benchmark[ResNetSettings, ResNetInputs]):
         return self.settings.batchsize, micro, micro
 
     def build_model(self, backend: Backend) -> nn.Module:
-        return Classifier(self.shape, backend.device)
+        return Classifier(self.shape, backend)
 
     def compile_regions(self, model: nn.Module) -> list[nn.Module]:
         return [model]

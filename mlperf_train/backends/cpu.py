@@ -10,21 +10,10 @@ import torch
 from torch import Tensor
 
 from mlperf_train.backends.base import Backend
-from mlperf_train.kernels import Kernels
+from mlperf_train.backends.cpu_kernels import CpuKernels
 from mlperf_train.parallel.placement import Placement
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
-
-
-class CpuKernels(Kernels):
-    def dropout(self, values: Tensor, rate: float) -> Tensor:
-        """torch draws one number for each element, on one core. Here one draw serves four, with 16 bits each."""
-        if not rate:
-            return values
-        words = torch.empty((values.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
-        dropped = min(round(rate * 2**16), 2**16 - 1)
-        kept = words.view(torch.int16)[: values.numel()].view(values.shape) >= dropped - 2**15
-        return values * kept.view(torch.uint8).to(values.dtype).mul_(2**16 / (2**16 - dropped))
 
 
 class CpuBackend(Backend):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mlperf_train.backends.base import Backend
@@ -14,6 +15,13 @@ from mlperf_train.parallel.placement import Placement
 
 class CudaKernels(Kernels):
     one_graph = True
+
+    def stem_convolution(self, images: Tensor, weight: Tensor) -> Tensor:
+        """Tensor cores want more channels, so 2 x 2 pixels become 16 of them, and the filter 4 x 4 with stride 1."""
+        height, width = images.shape[2:]
+        images = F.pixel_unshuffle(F.pad(images, (4, 2 + width % 2, 4, 2 + height % 2, 0, 1)), 2)
+        weight = F.pixel_unshuffle(F.pad(weight, (1, 0, 1, 0, 0, 1)), 2)
+        return F.conv2d(*(tensor.contiguous(memory_format=torch.channels_last) for tensor in (images, weight)))
 
     def packed_attention(self, qkv: Tensor, boundaries: Tensor, longest: int, dropout: float) -> Tensor:
         # torch's public varlen_attn calls this operator too, but offers no dropout.

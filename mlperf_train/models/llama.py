@@ -31,6 +31,15 @@ class LlamaShape:
         return [heads * self.head_size for heads in (self.heads, self.kv_heads, self.kv_heads)]
 
 
+class Linear(nn.Linear):
+    def __init__(self, inputs: int, outputs: int, kernels: Kernels) -> None:
+        super().__init__(inputs, outputs, bias=False)
+        self.kernels = kernels
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.kernels.linear(x, self.weight)
+
+
 class LoraLinear(nn.Module):
     """A frozen matrix plus a trainable low-rank update, which starts at zero."""
 
@@ -44,19 +53,19 @@ class LoraLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         low_rank = F.linear(self.kernels.dropout(x, self.dropout if self.training else 0.0), self.lora_a)
-        return torch.addmm(F.linear(x, self.weight), low_rank, self.lora_b.T, alpha=self.scale)
+        return torch.addmm(self.kernels.linear(x, self.weight), low_rank, self.lora_b.T, alpha=self.scale)
 
 
 class Block(nn.Module):
-    def __init__(self, shape: LlamaShape, recompute: bool) -> None:
+    def __init__(self, shape: LlamaShape, kernels: Kernels, recompute: bool) -> None:
         super().__init__()
         self.shape, self.recompute = shape, recompute
         self.attention_norm = nn.RMSNorm(shape.hidden, shape.norm_epsilon)
-        self.qkv: nn.Linear | LoraLinear = nn.Linear(shape.hidden, sum(shape.qkv_sizes), bias=False)
-        self.attention_output: nn.Linear | LoraLinear = nn.Linear(shape.qkv_sizes[0], shape.hidden, bias=False)
+        self.qkv: Linear | LoraLinear = Linear(shape.hidden, sum(shape.qkv_sizes), kernels)
+        self.attention_output: Linear | LoraLinear = Linear(shape.qkv_sizes[0], shape.hidden, kernels)
         self.mlp_norm = nn.RMSNorm(shape.hidden, shape.norm_epsilon)
-        self.gate_up = nn.Linear(shape.hidden, 2 * shape.intermediate, bias=False)
-        self.down = nn.Linear(shape.intermediate, shape.hidden, bias=False)
+        self.gate_up = Linear(shape.hidden, 2 * shape.intermediate, kernels)
+        self.down = Linear(shape.intermediate, shape.hidden, kernels)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """`x` is [rows * length, hidden]."""
@@ -78,21 +87,21 @@ class Block(nn.Module):
 
 
 class Llama(nn.Module):
-    def __init__(self, shape: LlamaShape, recompute: bool = False) -> None:
+    def __init__(self, shape: LlamaShape, kernels: Kernels, recompute: bool) -> None:
         super().__init__()
-        self.shape = shape
+        self.shape, self.kernels = shape, kernels
         self.embedding = nn.Embedding(shape.vocabulary, shape.hidden)
-        self.blocks = nn.ModuleList(Block(shape, recompute) for _ in range(shape.layers))
+        self.blocks = nn.ModuleList(Block(shape, kernels, recompute) for _ in range(shape.layers))
         self.norm = nn.RMSNorm(shape.hidden, shape.norm_epsilon)
         self.head = None if shape.tied_head else nn.Linear(shape.hidden, shape.vocabulary, bias=False)
 
-    def add_adapters(self, rank: int, alpha: float, dropout: float, kernels: Kernels) -> None:
+    def add_adapters(self, rank: int, alpha: float, dropout: float) -> None:
         """Freeze the model, and adapt the fused QKV matrix and the attention output of every block."""
         self.requires_grad_(False)
         for block in self.blocks:
             assert isinstance(block, Block)
-            block.qkv = LoraLinear(block.qkv.weight, rank, alpha, dropout, kernels)
-            block.attention_output = LoraLinear(block.attention_output.weight, rank, alpha, dropout, kernels)
+            block.qkv = LoraLinear(block.qkv.weight, rank, alpha, dropout, self.kernels)
+            block.attention_output = LoraLinear(block.attention_output.weight, rank, alpha, dropout, self.kernels)
 
     def hidden_states(self, tokens: Tensor) -> Tensor:
         cos, sin = _rotations(self.shape, tokens.shape[1], tokens.device)
@@ -110,7 +119,8 @@ class Llama(nn.Module):
         counted = targets != IGNORED_LABEL
         weights = counted / counted.sum(1, keepdim=True).clamp(min=1)
         head = (self.head or self.embedding).weight
-        total, losses = chunked_cross_entropy(self.hidden_states(tokens), head, targets.clamp(min=0), weights)
+        hidden = self.hidden_states(tokens)
+        total, losses = chunked_cross_entropy(hidden, head, targets.clamp(min=0), weights, self.kernels)
         return total, losses.sum(1)
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mlperf_train.kernels import Kernels
+
 _STEM_CHANNELS = 64
 _TRUNCATED_STD = 0.87962566103423978  # Of a standard normal cut at two deviations.
 
@@ -33,8 +35,9 @@ class Bottleneck(nn.Module):
 
 
 class ResNet(nn.Module):
-    def __init__(self, shape: ResNetShape) -> None:
+    def __init__(self, shape: ResNetShape, kernels: Kernels) -> None:
         super().__init__()
+        self.kernels = kernels
         self.conv1, self.bn1 = _conv(3, _STEM_CHANNELS, 7, stride=2), nn.BatchNorm2d(_STEM_CHANNELS)
         self.layer1, self.layer2, self.layer3, self.layer4 = (_stage(shape, index) for index in range(4))
         self.fc = nn.Linear(2048, shape.classes)
@@ -42,7 +45,8 @@ class ResNet(nn.Module):
         nn.init.zeros_(self.fc.bias)
 
     def forward(self, images: Tensor) -> Tensor:
-        x = F.max_pool2d(self.bn1(self.conv1(images)).relu_(), 3, stride=2, padding=1)
+        x = self.kernels.stem_convolution(images, self.conv1.weight)
+        x = F.max_pool2d(self.bn1(x).relu_(), 3, stride=2, padding=1)
         x = self.layer4(self.layer3(self.layer2(self.layer1(x))))
         return self.fc(x.mean((2, 3)))
 
