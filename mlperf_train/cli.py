@@ -125,7 +125,9 @@ def _prepare(config: Config, as_json: bool) -> int:
     }
     lines = (f"{key:<17} {'; '.join(v) if isinstance(v, list) else v}" for key, v in summary.items() if v)
     print(json.dumps(summary, indent=2) if as_json else printable("\n".join(lines)))
-    return 0
+    if wrong := prepared.plan.wrong_counts:
+        note(f"mlperf-train: this is not the official data: {'; '.join(wrong)}. For data of your own, set TARGET.")
+    return 1 if wrong else 0
 
 
 def _complain(error: Exception, rank: int) -> None:

@@ -1,5 +1,6 @@
 """What a run is, derived from what was found: its tier, division and evaluation steps."""
 
+import sys
 from dataclasses import dataclass, is_dataclass
 from itertools import takewhile
 from typing import Any
@@ -21,6 +22,12 @@ class Plan:
         return self.facts.log_name(self.tier)
 
     @property
+    def wrong_counts(self) -> list[str]:
+        """A run that aims at the official target on other data most likely has half a download."""
+        counts = [departure for departure in self.departures if departure.partition(":")[0].endswith(" samples")]
+        return counts if self.target == self.facts.official_target else []
+
+    @property
     def division(self) -> str:
         """Mini and custom runs belong to neither division, but the common rules want one named."""
         return "closed" if self.tier == "official" and not self.departures else "open"
@@ -34,8 +41,10 @@ def make_plan(benchmark: Benchmark[Any, Any], built_in_data: bool) -> Plan:
         "data": "built-in" if built_in_data else "your own",
         "training samples": len(benchmark.inputs.train),
         "evaluation samples": len(benchmark.inputs.evaluation),
+        "steps": benchmark.last_step,
     }
-    not_official = _differences(found, benchmark.official_traits | {"target": facts.official_target}, "official")
+    rules = {"target": facts.official_target, "steps": range(next(benchmark.evaluation_steps()), sys.maxsize)}
+    not_official = _differences(found, benchmark.official_traits | rules, "official")
     not_mini = _differences(found, benchmark.mini_traits | {"target": facts.mini_target, "data": "built-in"}, "mini")
     tier: Tier = "official" if not not_official else "mini" if not not_mini else "custom"
     departures = {
@@ -54,7 +63,8 @@ def _differences(found: dict[str, Any], wanted: dict[str, Any], tier: str) -> li
             differences += _differences(vars(value), vars(expected), tier)
         elif isinstance(expected, range):
             if value not in expected:
-                differences.append(f"{name}: {value} ({tier}: {expected.start} to {expected[-1]})")
+                upper = "or more" if expected.stop == sys.maxsize else f"to {expected[-1]}"
+                differences.append(f"{name}: {value} ({tier}: {expected.start} {upper})")
         elif value != expected:
             differences.append(f"{name}: {value} ({tier}: {expected})")
     return differences
@@ -63,8 +73,8 @@ def _differences(found: dict[str, Any], wanted: dict[str, Any], tier: str) -> li
 def _evaluation_steps(benchmark: Benchmark[Any, Any], tier: Tier) -> list[int]:
     """An official run evaluates on the rules' cadence only, or a schedule cut to fit could stop the clock early.
 
-    Other runs, and trial runs that end before their first evaluation, also evaluate after their last step.
+    Other runs also evaluate after their last step.
     """
     last = benchmark.last_step
     steps = set(takewhile(lambda step: step <= last, benchmark.evaluation_steps()))
-    return sorted(steps if steps and tier == "official" else steps | {last})
+    return sorted(steps if tier == "official" else steps | {last})

@@ -30,7 +30,10 @@ def prepare(settings: Settings, replicas: int, thorough: bool) -> Prepared:
     datadir = settings.datadir or (_mini_data(kind, settings) if settings.mini else None)
     inputs: Inputs = kind.find_inputs(settings, datadir)
     benchmark = kind(settings, inputs, replicas)
-    plan = make_plan(benchmark, built_in_data=datadir == _mini_folder(settings))
+    shards = inputs.train.shards + inputs.evaluation.shards
+    plan = make_plan(
+        benchmark, built_in_data=all(shard.path.is_relative_to(_mini_folder(settings)) for shard in shards)
+    )
     limits = repr(benchmark.traits()["model"])
     fingerprint = known_fingerprint(inputs.train, inputs.evaluation, limits)
     if thorough or (settings.mini and not fingerprint.verified):

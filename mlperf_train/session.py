@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from torch._dynamo.exc import BackendCompilerFailed
+from torch._inductor.exc import InductorError
 
 from mlperf_train.backends import open_backend
 from mlperf_train.config import Config
@@ -97,6 +99,8 @@ def _explain(error: Exception, job: Job) -> InputError | None:
             f"{job.backend.describe()} is out of memory with micro-batches of {micro}. Lower BATCHSIZE or MBS, raise "
             "GRADIENT_STEPS, set RECOMPUTE=1, or use a larger device, as the benchmark allows."
         )
+    if isinstance(error, BackendCompilerFailed | InductorError):
+        return InputError(f"torch.compile failed: {first_line(error)}. Install a C++ compiler, or set COMPILE=0.")
     if lost_a_rank(error):
         return InputError(f"rank {job.world.rank} stops, because another rank has")
     if isinstance(error, RuntimeError) and "DataLoader worker" in str(error):

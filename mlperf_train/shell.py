@@ -14,10 +14,12 @@ _SECONDS = 30
 _SHELL_NAMES = {"_", "PWD", "OLDPWD", "SHLVL"}
 
 # `source` is replaced so that a BOM or CRLF in any file, nested ones too, is dropped. BASH_SOURCE does not follow an
-# eval, so a local variable stands in for it. All on one line, so that bash's line numbers are the file's.
+# eval, so a local variable stands in for it, and `declare` must be told that it is not in a function.
+# All on one line, so that bash's line numbers are the file's.
 _SCRIPT = r"""
 source() { local _file="$1" _text; _text=$(cat -- "$1") || exit; _text=${_text#$'\xef\xbb\xbf'};
 _text=${_text//$'\r\n'/$'\n'}; _text=${_text//$'\r'/$'\n'}; "$BASH" -n <<<"$_text" || exit;
+_text=$(LC_ALL=C sed -E 's/(^|[;&])([[:space:]]*)(declare|typeset) /\1\2declare -g /g' <<<"$_text");
 _text=${_text//'$BASH_SOURCE'/'$_file'}; eval "${_text//'{BASH_SOURCE'/'{_file'}"; };
 .() { source "$@"; };
 command_not_found_handle() { echo "stray line: $*" >&2; };

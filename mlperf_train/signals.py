@@ -1,13 +1,16 @@
-"""Ctrl-C and SIGTERM, as an exception that unwinds the run."""
+"""Ctrl-C, SIGTERM and SIGHUP, as an exception that unwinds the run."""
 
 import signal
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_UNDER_NOHUP = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM) if _UNDER_NOHUP else (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_SECONDS_TO_UNWIND = 3
 
 
 class Stopped(BaseException):
@@ -28,12 +31,13 @@ def handling(signals: Sequence[int], handler: Callable[[int, FrameType | None], 
 
 @contextmanager
 def raising_stopped() -> Iterator[None]:
-    """Raise for the first signal only: a rank hears Ctrl-C from the terminal and again from its launcher."""
-    heard: list[int] = []
+    """A signal close behind another is an echo: a rank hears Ctrl-C from the terminal and again from its launcher."""
+    deaf_until = 0.0
 
     def stop(number: int, _: FrameType | None) -> None:
-        heard.append(number)
-        if len(heard) == 1:
+        nonlocal deaf_until
+        if time.monotonic() >= deaf_until:
+            deaf_until = time.monotonic() + _SECONDS_TO_UNWIND
             raise Stopped(number)
 
     with handling(STOP_SIGNALS, stop):

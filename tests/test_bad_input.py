@@ -5,10 +5,11 @@ import os
 import shutil
 
 import h5py
+import numpy as np
 import pytest
 import torch
 from assets import bert_rows, llama_rows, write_hdf5, write_parquet
-from helpers import FAMILIES, TENSORFLOW
+from helpers import FAMILIES, TENSORFLOW, flags, run_process
 from safetensors.torch import load_file, save_file
 
 from mlperf_train.data import pool
@@ -146,12 +147,29 @@ def test_a_model_config_that_we_cannot_follow(own, train, key, value):
         (llama_rows(3, 0, length=10), "rows of 10"),
         ({name: column + 90 for name, column in llama_rows(3, 0).items()}, "token 109"),
         ({"input_ids": llama_rows(3, 0)["input_ids"]}, "labels"),
+        (llama_rows(3, 0) | {"labels": [[-100] * 24] * 3}, "no loss"),
         (dict.fromkeys(("input_ids", "labels"), ([1] * 24, [1] * 23)), "one length"),
     ],
 )
 def test_parquet_that_does_not_fit(own, train, rows, words):
     path = write_parquet((settings := own("llama_lora"))["DATADIR"] / "validation-00000-of-00001.parquet", rows)
     train("llama_lora", settings).assert_refused(path, words)
+
+
+def test_shifted_labels(own, train):
+    rows = llama_rows(3, 0) | {"labels": np.roll(llama_rows(3, 0)["labels"], -1, axis=1)}
+    path = write_parquet((settings := own("llama_lora"))["DATADIR"] / "train-00000-of-00001.parquet", rows)
+    train("llama_lora", settings, command="prepare").assert_refused(path, "shifted")
+
+
+def test_prepare_fails_on_part_of_the_official_data(tiny, train):
+    result = train("resnet/DGXH100", {"DATADIR": tiny["resnet"]["DATADIR"]}, command="prepare")
+    assert result.status == 1 and "training samples: 33 (official: 1281167)" in result.err
+
+
+def test_a_missing_compiler(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", str(tmp_path / "no-compiler"))
+    run_process(["llama_lora", *flags(tiny["llama_lora"] | {"COMPILE": 1})], tmp_path).assert_refused("COMPILE=0")
 
 
 def test_hdf5_that_does_not_fit(own, train):

@@ -12,7 +12,7 @@ COMMON = "export LR=0.5\nexport MAX_STEPS=10\n"
 CONFIG = """#!/bin/bash
 source "$(dirname "${BASH_SOURCE[0]}")/config_common.sh"
 echo "a banner"
-export DGXNGPU=4  # a comment
+declare -x DGXNGPU="4"  # a comment
 export MAX_STEPS=$((MAX_STEPS * DGXNGPU))
 export DGXSYSTEM=$(basename "${BASH_SOURCE[0]}" .sh)
 export DEVICE=CPU CLEAR_CACHES=True \\

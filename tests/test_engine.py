@@ -105,6 +105,14 @@ def test_a_given_seed_counts_up_and_no_log_is_overwritten(tiny, train):
     assert [first.log(index).value("seed") for index in (1, 2)] == [8, 20]
 
 
+def test_runs_from_before_and_after_prepare_form_one_set(tiny, train, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLPERF_TRAIN_CACHE", str(tmp_path / "cache"))
+    settings = tiny["llama_lora"] | {"TARGET": 9, "SEED": ""}
+    first = train("llama_lora", settings, "--runs", 2)
+    train("llama_lora", settings, command="prepare")
+    assert "time to train" in train("llama_lora", settings, logdir=first.logdir).out
+
+
 def test_saved_weights_are_never_overwritten(tiny, train, tmp_path):
     settings = tiny["bert"] | {"SAVE_DIR": tmp_path / "saved"}
     train("bert", settings, "--runs", 2)

@@ -4,6 +4,8 @@ import os
 import socket
 import subprocess
 import sysconfig
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -69,11 +71,26 @@ def test_only_evaluation_hides_the_prompt(prepared):
         assert "###" in tokenizer.decode(row["tokens"]) and "###" not in tokenizer.decode(row["labels"][counted])
 
 
+@pytest.mark.parametrize(("status", "words"), [(404, "does not have it"), (403, "refuses it"), (503, "cannot reach")])
+def test_a_hub_that_answers_with_an_error(tmp_path, status, words):
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(status)
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        process = prepare_through(server.server_port, tmp_path)
+        server.shutdown()
+    assert process.returncode == 2 and words in process.stderr and "Traceback" not in process.stderr
+
+
+def prepare_through(port, cache):
+    hub = {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "0"}
+    return subprocess.run([*COMMAND, "prepare", "bert/mini"], env=os.environ | hub, capture_output=True, text=True)
+
+
 def test_without_a_network_the_message_says_so(tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}", "HF_HUB_CACHE": str(tmp_path)}
-        process = subprocess.run(
-            [*COMMAND, "prepare", "bert/mini"], env=os.environ | hub, capture_output=True, text=True
-        )
+        process = prepare_through(closed.getsockname()[1], tmp_path)
     assert process.returncode == 2 and process.stderr.startswith("mlperf-train: cannot reach the Hugging Face Hub")

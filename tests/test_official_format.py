@@ -174,6 +174,7 @@ def test_a_miss_fails_that_checker_and_gets_no_evaluation_off_the_cadence(places
         ("resnet", {"CROP_MIN_AREA": 0.08}, "CROP_MIN_AREA"),
         ("bert", {"EVAL_ITER_SAMPLES": 50_000}, "cadence"),
         ("bert", {"DROPOUT": 0}, "DROPOUT"),
+        ("bert", {"MAX_STEPS": 10}, "steps"),
         ("llama_lora", {"SKIP_EVALS": 7}, "cadence"),
         ("llama_lora", {"LORA_DROPOUT": 0}, "LORA_DROPOUT"),
     ],

@@ -14,7 +14,7 @@ from helpers import COMMAND, FAMILIES, NO_DROPOUT, flags, relative_error, run_pr
 from safetensors.torch import load_file
 
 from mlperf_train.mllog.reader import read_log
-from mlperf_train.signals import handling, on_stop_signal
+from mlperf_train.signals import Stopped, handling, on_stop_signal, raising_stopped
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 
@@ -57,7 +57,15 @@ def test_under_torchrun_each_rank_has_its_own_dropout(tiny, tmp_path):
     assert (tmp_path / "seed0").read_text() != (tmp_path / "seed1").read_text()
 
 
-def test_a_fault_on_every_rank_gives_one_message(tiny, tmp_path):
+def test_heavy_accumulation_needs_few_file_descriptors(tiny, tmp_path):
+    arguments = ["bert", *flags(tiny["bert"] | {"NUM_WORKERS": 1, "BATCHSIZE": 56, "GRADIENT_STEPS": 56})]
+    limited = ["bash", "-c", 'ulimit -n 256 && exec "$@"', "bash", *COMMAND]
+    assert run_process(arguments, tmp_path, limited).log().records[-1].metadata["reason"] == "target missed"
+
+
+def test_a_fault_on_every_rank_gives_one_message(tiny, tmp_path, monkeypatch):
+    (tmp_path / "my café").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "my café"))  # The ranks meet there.
     arguments = ["bert", *flags(tiny["bert"] | {"DATADIR": tmp_path / "nowhere"}), "--devices", 2]
     run_process(arguments, tmp_path).assert_refused("nowhere")
 
@@ -124,6 +132,16 @@ def test_a_killed_run_keeps_its_log(tiny, tmp_path):
         pass
     log = read_log(tmp_path / "result_0.txt")
     assert log.first("eval_accuracy") and not log.first("run_stop") and not log.damaged_lines
+
+
+def test_a_swallowed_signal_does_not_deafen_the_process(monkeypatch):
+    with raising_stopped():
+        with pytest.raises(Stopped):
+            signal.raise_signal(signal.SIGTERM)
+        signal.raise_signal(signal.SIGTERM)  # An echo.
+        monkeypatch.setattr(time, "monotonic", lambda later=time.monotonic() + 5: later)  # noqa: B008
+        with pytest.raises(Stopped):
+            signal.raise_signal(signal.SIGTERM)
 
 
 def test_a_signal_is_heard_without_pythons_handler_doing_anything():

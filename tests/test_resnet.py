@@ -20,6 +20,7 @@ from safetensors.torch import load_file
 from mlperf_train.benchmarks.resnet.benchmark import ResNetBenchmark, ResNetInputs
 from mlperf_train.benchmarks.resnet.data import find_images
 from mlperf_train.data import images
+from mlperf_train.errors import InputError
 from mlperf_train.kernels import Kernels
 from mlperf_train.models.resnet import ResNet, ResNetShape
 
@@ -130,6 +131,7 @@ def test_half_the_training_views_are_flipped_and_evaluation_is_the_central_crop(
         ("CMYK", (0, 255, 255, 0), "JPEG", (255, 0, 0)),
         ("RGBA", (10, 20, 30, 255), "PNG", (10, 20, 30)),
         ("I;16", 90 * 256, "PNG", (90, 90, 90)),
+        ("I;16", 90 * 256, "PPM", (90, 90, 90)),
     ],
 )
 def test_every_colour_mode_becomes_rgb_whatever_the_suffix(tmp_path, tiny, mode, colour, file_format, expected):
@@ -155,6 +157,35 @@ def test_a_folder_without_a_validation_part_holds_out_a_fifth(tmp_path):
     train, evaluation, classes = find_images(write_images(tmp_path, {".": 10}))
     trained, held_out = ({sample["origin"] for sample in read_all(split)} for split in (train, evaluation))
     assert (len(trained), len(held_out), len(trained | held_out), classes) == (24, 6, 30, ["cat", "dog", "eel"])
+
+
+@pytest.mark.parametrize("parts", [("training", "testing"), ("train", "eval")])
+def test_other_names_for_the_two_parts(tmp_path, parts):
+    train, evaluation, classes = find_images(write_images(tmp_path, dict(zip(parts, (4, 3), strict=True))))
+    assert (len(train), len(evaluation), classes) == (12, 9, ["cat", "dog", "eel"])
+
+
+def test_parts_are_never_taken_for_classes_nor_classes_for_parts(tmp_path):
+    names = ["bus", "train", "valid"]
+    assert find_images(write_images(tmp_path / "flat", {".": 5}, names))[2] == names
+    with pytest.raises(InputError, match="name them train/ and val/"):
+        find_images(write_images(tmp_path / "split", {"fit": 2, "holdout": 2}))
+
+
+def test_every_visit_to_an_image_is_augmented_anew_and_every_seed_has_its_order(tiny, train, monkeypatch):
+    visits, collate = [], ResNetBenchmark.collate
+
+    def watch(self, samples, seeds):
+        batch = collate(self, samples, seeds)
+        if seeds:
+            visits.extend(zip((sample["origin"] for sample in samples), batch["pixels"], strict=True))
+        return batch
+
+    monkeypatch.setattr(ResNetBenchmark, "collate", watch)
+    train("resnet", tiny["resnet"], "--runs", 2)
+    origins = [origin for origin, _ in visits]
+    assert len(visits) == 128 and origins[:64] != origins[64:]
+    assert len({view.numpy().tobytes() for _, view in visits}) > 120  # Of 33 images.
 
 
 def test_tensorflows_records_count_labels_from_one(tiny, train):

@@ -71,7 +71,10 @@ class LlamaLoraBenchmark(Benchmark[LlamaLoraSettings, LlamaLoraInputs]):
     def collate(self, samples: list[Sample], seeds: Sequence[int] | None) -> Batch:
         vocabulary = self.inputs.shape.vocabulary
         for sample in samples:
-            ids = np.concatenate([sample["tokens"], sample["labels"][sample["labels"] != IGNORED_LABEL]])
+            tokens, labels, counted = sample["tokens"], sample["labels"], sample["labels"] != IGNORED_LABEL
+            if (labels != tokens)[counted].sum() > counted.sum() / 2:
+                raise InputError(f"{sample['origin']} has labels that are not its input_ids: they must not be shifted")
+            ids = np.concatenate([tokens, labels[counted]])
             if not 0 <= ids.min() <= ids.max() < vocabulary:
                 found = f"tokens from {ids.min()} to {ids.max()}"
                 raise InputError(f"{sample['origin']} has {found}, and only 0 to {vocabulary - 1} fit")

@@ -89,7 +89,10 @@ def _shard(path: Path) -> ParquetShard:
         if not own or not own[0].physical_type.startswith("INT"):
             raise InputError(f"{path} has no column {name} of integer lists")
         sizes.add(sum(chunk.num_values for chunk in own))
-        largest = max([largest, *(chunk.statistics.max or 0 for chunk in own if chunk.statistics)])
+        maxima = [chunk.statistics.max or 0 if chunk.statistics else 0 for chunk in own]
+        if max(maxima) < 0:
+            raise InputError(f"{path} has only negative {name}, so there is no loss to compute")
+        largest = max(largest, *maxima)
     length, rest = divmod(max(sizes), footer.num_rows)
     if len(sizes) > 1 or rest or length < 2:
         raise InputError(f"{path} must have input_ids and labels of one length, at least 2, in every row")

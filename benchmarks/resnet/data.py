@@ -9,7 +9,7 @@ import numpy as np
 from mlperf_train.data.listing import existing_datadir, visible, whole_series
 from mlperf_train.data.split import Read, Sample, Shard, Split
 from mlperf_train.data.tfrecord import Features, find_records
-from mlperf_train.errors import InputError, reading
+from mlperf_train.errors import InputError, note, reading
 
 ADVICE = (
     "ImageNet (ILSVRC-2012) needs an account at https://image-net.org. DATADIR must hold train/<class>/*.JPEG and "
@@ -17,7 +17,8 @@ ADVICE = (
 )
 
 _IMAGE_SUFFIXES = {".jpeg", ".jpg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
-_EVALUATION_NAMES = ("val", "validation", "valid", "test")
+_TRAIN_NAMES = ("train", "training")
+_EVALUATION_NAMES = ("val", "validation", "valid", "eval", "evaluation", "test", "testing")
 _HELD_OUT_EVERY = 5
 _TFRECORD_CLASSES = 1000
 
@@ -45,7 +46,7 @@ def find_images(datadir: Path | None) -> tuple[Split, Split, list[str]]:
     """The training set, the evaluation set and the classes' names."""
     datadir = existing_datadir(datadir, ADVICE)
     folders = {path.name.lower(): path for path in visible(datadir) if path.is_dir()}
-    train = folders.get("train")
+    train = next((folders[name] for name in _TRAIN_NAMES if name in folders and _is_part(folders[name])), None)
     evaluation = next((folders[name] for name in _EVALUATION_NAMES if name in folders), None)
     if records := _record_files(train or datadir, "train-"):
         held_out = _record_files(evaluation or datadir, "validation-")
@@ -53,9 +54,20 @@ def find_images(datadir: Path | None) -> tuple[Split, Split, list[str]]:
             raise InputError(f"{evaluation or datadir} holds no validation-* TFRecords. {ADVICE}")
         train_split, evaluation_split = (Split(find_records(paths, _decode_record)) for paths in (records, held_out))
         return train_split, evaluation_split, [str(label) for label in range(_TFRECORD_CLASSES)]
-    if evaluation and not train:
-        raise InputError(f"{datadir} holds {evaluation.name}/ but no train/. {ADVICE}")
-    return _from_class_folders(train or datadir, evaluation)
+    if train:
+        return _from_class_folders(train, evaluation)
+    contents = [{path.name for path in visible(folder)} for folder in folders.values() if _is_part(folder)]
+    if len(contents) > 1 and set.intersection(*contents) and all(map(_is_part, folders.values())):
+        found = ", ".join(f"{folder.name}/" for folder in list(folders.values())[:3])
+        raise InputError(f"{datadir} holds {found}, which look like parts and not classes: name them train/ and val/")
+    return _from_class_folders(datadir, None)
+
+
+def _is_part(folder: Path) -> bool:
+    """A class can be called "train" too, but it holds mostly images, and not folders or records."""
+    entries = visible(folder)
+    images = sum(path.suffix.lower() in _IMAGE_SUFFIXES for path in entries)
+    return not images or images < sum(map(Path.is_dir, entries))
 
 
 def _record_files(folder: Path, prefix: str) -> list[Path]:
@@ -85,6 +97,7 @@ def _from_class_folders(train_root: Path, evaluation_root: Path | None) -> tuple
         train = {name: sorted(set(images) - set(evaluation.get(name, ()))) for name, images in train.items()}
         if not evaluation:
             raise InputError(f"{train_root} has one image in each class, which leaves none to evaluate on")
+        note(f"there is no val/ folder, so every fifth image under {train_root} is held out")
     labels = {name: label for label, name in enumerate(train)}
 
     def split(root: Path, classes: dict[str, list[bytes]]) -> Split:

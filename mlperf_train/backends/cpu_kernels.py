@@ -1,4 +1,4 @@
-"""Faster forms of the operations that take a CPU longest beside its matmuls."""
+"""Faster forms, for a CPU, of two portable kernels."""
 
 from typing import Any
 

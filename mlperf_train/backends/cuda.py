@@ -21,7 +21,8 @@ class CudaKernels(Kernels):
         height, width = images.shape[2:]
         images = F.pixel_unshuffle(F.pad(images, (4, 2 + width % 2, 4, 2 + height % 2, 0, 1)), 2)
         weight = F.pixel_unshuffle(F.pad(weight, (1, 0, 1, 0, 0, 1)), 2)
-        return F.conv2d(*(tensor.contiguous(memory_format=torch.channels_last) for tensor in (images, weight)))
+        layout = torch.channels_last
+        return F.conv2d(images.contiguous(memory_format=layout), weight.contiguous(memory_format=layout))
 
     def packed_attention(self, qkv: Tensor, boundaries: Tensor, longest: int, dropout: float) -> Tensor:
         # torch's public varlen_attn calls this operator too, but offers no dropout.

@@ -27,7 +27,7 @@ def decode(encoded: bytes) -> Tensor:
         image: Image.Image = Image.open(io.BytesIO(encoded), formats=_FORMATS)
     except Image.UnidentifiedImageError:
         raise ValueError("it is not an image") from None
-    if image.mode.startswith("I;16"):  # Pillow would clip these to white.
+    if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip to white.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     return torch.from_numpy(np.array(image if image.mode == "RGB" else image.convert("RGB")))
 

@@ -15,6 +15,7 @@ from mlperf_train.signals import STOP_SIGNALS
 
 Batch = dict[str, Tensor]
 Collate = Callable[[list[Sample], Sequence[int] | None], Batch]
+_Step = dict[str, tuple[Tensor, list[int]]]
 
 
 class Loader:
@@ -22,7 +23,7 @@ class Loader:
 
     def __init__(self, split: Split, collate: Collate, workers: int, pin_memory: bool) -> None:
         self._queue = _Queue()
-        self._loader: DataLoader[list[Batch] | InputError] | None = DataLoader(
+        self._loader: DataLoader[_Step | InputError] | None = DataLoader(
             _Batches(split, collate),
             batch_size=None,
             sampler=self._queue,
@@ -39,7 +40,7 @@ class Loader:
         """Reading begins with this call. Each batch gains "real", which is false for filler samples."""
         assert self._loader is not None
         self._queue.requests = requests
-        return map(_or_raise, iter(self._loader))
+        return map(_split_or_raise, iter(self._loader))
 
     def __enter__(self) -> "Loader":
         return self
@@ -58,14 +59,14 @@ class _Queue:
         return iter(self.requests)
 
 
-class _Batches(Dataset[list[Batch] | InputError]):
+class _Batches(Dataset[_Step | InputError]):
     def __init__(self, split: Split, collate: Collate) -> None:
         self._split, self._collate = split, collate
         self._reader: Reader | None = None
 
-    def __getitem__(self, requests: list[Request]) -> list[Batch] | InputError:
+    def __getitem__(self, requests: list[Request]) -> _Step | InputError:
         try:
-            return [self._batch(request) for request in requests]
+            return _join([self._batch(request) for request in requests])
         except InputError as error:
             return error  # Raised in a worker, it would arrive wrapped in a traceback.
 
@@ -75,10 +76,20 @@ class _Batches(Dataset[list[Batch] | InputError]):
         return batch | {"real": torch.arange(len(request.indices)) < request.real}
 
 
-def _or_raise(item: list[Batch] | InputError) -> list[Batch]:
-    if isinstance(item, InputError):
-        raise item
-    return item
+def _join(batches: list[Batch]) -> _Step:
+    """Every tensor that leaves a worker holds a file descriptor, so a step travels as one tensor for each field."""
+    fields = {name: [batch[name] for batch in batches] for name in batches[0]}
+    return {
+        name: (torch.cat(parts) if len(parts) > 1 else parts[0], list(map(len, parts)))
+        for name, parts in fields.items()
+    }
+
+
+def _split_or_raise(step: _Step | InputError) -> list[Batch]:
+    if isinstance(step, InputError):
+        raise step
+    parts = zip(*(joined.split(lengths) for joined, lengths in step.values()), strict=True)
+    return [dict(zip(step, tensors, strict=True)) for tensors in parts]
 
 
 def _leave_signals_to_the_rank(_: int) -> None:

@@ -1,6 +1,7 @@
 """One job for each file, on all cores when there is enough to do."""
 
 import multiprocessing
+import signal
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import TypeVar
@@ -23,8 +24,13 @@ def map_files(job: Callable[[T], R], items: Sequence[T], size: int, description:
         return [job(item) for item in items]
     console = Console(stderr=True)
     workers, context = min(len(items), Placement().cores), multiprocessing.get_context("spawn")
-    pool = ProcessPoolExecutor(workers, context, initializer=torch.set_num_threads, initargs=(1,))
+    pool = ProcessPoolExecutor(workers, context, initializer=_start_worker)
     try:
         return list(track(pool.map(job, items), description, total=len(items), console=console))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _start_worker() -> None:
+    torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it at once, without a traceback.

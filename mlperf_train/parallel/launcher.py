@@ -39,7 +39,7 @@ def _start(arguments: Sequence[str], rank: int, devices: int, scratch: Path) -> 
         **os.environ,
         **dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(devices)),
-        RENDEZVOUS_VARIABLE: (scratch / "store").as_uri(),
+        RENDEZVOUS_VARIABLE: f"file://{scratch}/store",  # torch does not undo a URL's quoting.
     }
     return subprocess.Popen([sys.executable, "-m", "mlperf_train", *arguments], env=environment)
 

@@ -20,7 +20,7 @@ class Facts:
         return self.official_name if tier == "official" else f"{self.family}_{tier}"
 
     def reached(self, quality: float, target: float) -> bool:
-        return quality >= target if self.higher_is_better else quality <= target
+        return quality >= target if self.higher_is_better else 0 < quality <= target
 
 
 FACTS = {

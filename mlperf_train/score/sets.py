@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 
@@ -116,8 +117,12 @@ def _run_findings(run: Run) -> Iterator[Finding]:
 
 
 def _mixed_or_copied(runs: list[Run]) -> Iterator[Finding]:
-    for key in _SAME_IN_EVERY_RUN:
-        examples = {repr(value): run.log.path.name for run in runs if (value := run.log.value(key)) is not None}
+    # A fingerprint from before `prepare` has verified the data is of another kind than one from after.
+    kinds: dict[tuple[str, bool], dict[str, str]] = defaultdict(dict)
+    for key, run in product(_SAME_IN_EVERY_RUN, runs):
+        if record := run.log.first(key):
+            kinds[key, record.metadata.get("verified") is True][repr(record.value)] = run.log.path.name
+    for (key, _), examples in kinds.items():
         if len(examples) > 1:
             found = ", ".join(f"{value} in {name}" for value, name in examples.items())
             yield _set_error("mixed-runs", f"the runs differ in {key}: {found}")

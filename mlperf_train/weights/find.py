@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+from huggingface_hub.errors import LocalEntryNotFoundError
 
 from mlperf_train.data.listing import visible
 from mlperf_train.errors import InputError, first_line
@@ -71,11 +71,12 @@ def _from_hub(name: str, advice: str) -> Checkpoint:
     except InputError:
         raise
     except Exception as error:  # The hub's client passes on the errors of whichever HTTP library it is built on.
-        refusal = error.__cause__ if isinstance(error, LocalEntryNotFoundError) else error
-        if isinstance(refusal, HfHubHTTPError | ValueError):
+        refusal = (error.__cause__ if isinstance(error, LocalEntryNotFoundError) else None) or error
+        status = getattr(getattr(refusal, "response", None), "status_code", None)
+        if status in (401, 403, 404) or isinstance(refusal, ValueError):
             message = f"MODEL={name} is not a path, and the Hugging Face Hub does not have it or refuses it"
             raise InputError(f"{message} ({first_line(refusal)}). {advice}") from error
-        cause = first_line(refusal or error)
+        cause = first_line(refusal)
         raise InputError(f"cannot reach the Hugging Face Hub to download MODEL={name} ({cause})") from error
 
 
