@@ -39,6 +39,8 @@ def source(path: Path, environment: Mapping[str, str]) -> Sourced:
         content = file.read(_LARGEST_FILE + 1)
     if len(content) > _LARGEST_FILE or b"\0" in content:
         raise InputError(f"{path} is not a config: expected a shell file in UTF-8, of at most 1 MiB")
+    if not content.strip():
+        raise InputError(f"{path} is empty")
     command = ["bash", "--norc", "-c", _SCRIPT, str(path.absolute())]
     try:
         shell = subprocess.run(

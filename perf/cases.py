@@ -20,6 +20,7 @@ class Case:
     shape: BertShape | LlamaShape | None = None
     length: int = 0
     recompute: bool = False
+    rounds: int = 5
 
 
 _GPU_PEERS = ("stock", "stock compiled")
@@ -27,7 +28,7 @@ CASES = {
     "cpu": [
         Case("resnet", "ResNet-50, 16 x 224 x 224", 16, ("stock", "stock channels-last")),
         Case("bert", "BERT-large, 2 x 512, half filled", 2, ("stock",), BertShape(), 512),
-        Case("llama_lora", "LoRA, SmolLM2-135M's shape, 1 x 256", 1, ("stock",), SMOLLM2_135M, 256),
+        Case("llama_lora", "LoRA, SmolLM2-135M's shape, 1 x 256", 1, ("stock",), SMOLLM2_135M, 256, rounds=15),
     ],
     "cuda": [
         Case("resnet", "ResNet-50, 400 x 224 x 224", 400, _GPU_PEERS),

@@ -91,7 +91,7 @@ def measure(case: Case, device: str, rounds: int, profile: bool, alone: bool) ->
         for pipe in pipes.values():
             pipe.recv()
         results = [{contender: ask(contender, "time") for contender in pipes} for _ in range(rounds)]
-        print(f"\n{case.description}")
+        print(f"\n{case.description}; {rounds} turns")
         for contender in pipes:
             rates = [result[contender][0] for result in results]
             ratios = [result["ours"][0] / result[contender][0] for result in results]
@@ -115,16 +115,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("benchmarks", nargs="*", help="resnet, bert or llama_lora (default: all)")
     parser.add_argument("--device", choices=CASES, default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, help="turns for each contender (default: 5 to 15, by case)")
     parser.add_argument("--profile", action="store_true", help="also print where our step spends its time")
     parser.add_argument("--alone", action="store_true", help="leave out the peers")
     arguments = parser.parse_args()
     cuda = arguments.device == "cuda"
     machine = f"{torch.cuda.get_device_name()}, bf16" if cuda else f"{torch.get_num_threads()} CPU threads, fp32"
-    print(f"{machine}, torch {torch.__version__}; median of {arguments.rounds} turns, with the range of the ratios")
+    print(f"{machine}, torch {torch.__version__}; medians, with the range of the ratios")
     for case in CASES[arguments.device]:
         if case.benchmark in (arguments.benchmarks or [case.benchmark]):
-            measure(case, arguments.device, arguments.rounds, arguments.profile, arguments.alone)
+            measure(case, arguments.device, arguments.rounds or case.rounds, arguments.profile, arguments.alone)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from helpers import FAMILIES, ROOT, settings_of
 
 from mlperf_train.config import load_config, shipped_configs
 from mlperf_train.errors import InputError
+from mlperf_train.mllog.reader import read_log
 
 COMMON = "export LR=0.5\nexport MAX_STEPS=10\n"
 CONFIG = """#!/bin/bash
@@ -69,6 +70,11 @@ def test_a_line_that_would_lose_a_setting_is_refused(tmp_path, line):
         load(tmp_path, f"export MAX_STEPS=5\n{line}\n")
 
 
+def test_an_empty_file_is_not_taken_for_the_defaults(tmp_path):
+    with pytest.raises(InputError, match="is empty"):
+        load(tmp_path, "")
+
+
 def test_set_wins_over_the_file_and_the_file_over_the_environment(tmp_path, monkeypatch):
     for name, value in {"LR": "9", "MAX_STEPS": "9", "SEED": "9"}.items():
         monkeypatch.setenv(name, value)
@@ -124,6 +130,13 @@ def test_shipped_configs_resolve_and_users_text_stays_text(tmp_path, monkeypatch
     )
     assert load(tmp_path, settings.as_shell(), settings.family).settings == settings
     assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_stored_resolved_configs_still_open_whole(family):
+    folder = ROOT / f"logs/examples/{family}_mini"
+    config = load_config(family, folder / "config_0.sh")
+    assert config.notes == [] and config.settings.seed == read_log(folder / "result_0.txt").value("seed")
 
 
 def test_a_resolved_config_of_another_benchmark_is_refused(tmp_path):

@@ -10,7 +10,7 @@ from torch import Tensor
 from mlperf_train.errors import InputError
 from mlperf_train.kernels import Kernels
 from mlperf_train.models.bert import Bert, BertShape
-from mlperf_train.weights.checkpoint import Checkpoint, positive_fields, read_json
+from mlperf_train.weights.checkpoint import SIZE_KEYS, Checkpoint, positive_fields, read_json
 from mlperf_train.weights.find import find_checkpoint
 from mlperf_train.weights.save import save_weights
 
@@ -20,15 +20,7 @@ ADVICE = (
     "safetensors with Hugging Face names."
 )
 
-_CONFIG_KEYS = {
-    "layers": "num_hidden_layers",
-    "hidden": "hidden_size",
-    "heads": "num_attention_heads",
-    "intermediate": "intermediate_size",
-    "vocabulary": "vocab_size",
-    "positions": "max_position_embeddings",
-    "segments": "type_vocab_size",
-}
+_CONFIG_KEYS = SIZE_KEYS | {"positions": "max_position_embeddings", "segments": "type_vocab_size"}
 _MODULES = {
     "words": "bert.embeddings.word_embeddings",
     "positions": "bert.embeddings.position_embeddings",

@@ -10,7 +10,7 @@ from mlperf_train.errors import InputError
 from mlperf_train.kernels import Kernels
 from mlperf_train.mllog.reader import is_number
 from mlperf_train.models.llama import Block, Llama, LlamaShape, LoraLinear
-from mlperf_train.weights.checkpoint import Checkpoint, positive_fields, read_json
+from mlperf_train.weights.checkpoint import SIZE_KEYS, Checkpoint, positive_fields, read_json
 from mlperf_train.weights.find import find_checkpoint
 from mlperf_train.weights.save import save_weights
 
@@ -20,13 +20,6 @@ ADVICE = (
     "a hub name, or a folder with config.json and safetensors."
 )
 
-_CONFIG_KEYS = {
-    "layers": "num_hidden_layers",
-    "hidden": "hidden_size",
-    "heads": "num_attention_heads",
-    "intermediate": "intermediate_size",
-    "vocabulary": "vocab_size",
-}
 _QKV = ("q_proj", "k_proj", "v_proj")
 
 
@@ -89,7 +82,7 @@ def _read_shape(path: Path) -> LlamaShape:
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     if not isinstance(rope, dict) or rope.get("rope_type", rope.get("type", "default")) != "default":
         raise InputError(f"{path} asks for RoPE scaling, which this benchmark does not have")
-    sizes = positive_fields(path, config, _CONFIG_KEYS)
+    sizes = positive_fields(path, config, SIZE_KEYS)
     implied = {"num_key_value_heads": sizes["heads"], "head_dim": sizes["hidden"] // sizes["heads"]}
     sizes |= positive_fields(path, implied | config, {"kv_heads": "num_key_value_heads", "head_size": "head_dim"})
     theta, epsilon = rope.get("rope_theta", config.get("rope_theta", 10000)), config.get("rms_norm_eps", 1e-6)

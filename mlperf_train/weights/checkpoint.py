@@ -15,6 +15,15 @@ from mlperf_train.errors import InputError, reading
 
 Shapes = dict[str, tuple[int, ...]]
 
+# Our names for a transformer's sizes, and their keys in a Hugging Face config.
+SIZE_KEYS = {
+    "layers": "num_hidden_layers",
+    "hidden": "hidden_size",
+    "heads": "num_attention_heads",
+    "intermediate": "intermediate_size",
+    "vocabulary": "vocab_size",
+}
+
 _MOST_PADDING = 128
 _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 

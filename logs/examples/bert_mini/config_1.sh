@@ -1,0 +1,36 @@
+# Resolved by mlperf-train 0.1.0. To repeat result_1.txt:
+#   mlperf-train run bert --config config_1.sh
+export BENCHMARK=bert
+export MINI=1
+export TARGET=0.38
+export SEED=1563286788
+export NEXP=1
+export DATADIR=''
+export DGXNNODES=1
+export DGXNGPU=1
+export DEVICE=cpu
+export COMPILE=''
+export NUM_WORKERS=''
+export WARMUP_TRAIN_STEPS=2
+export CLEAR_CACHES=0
+export TP=1
+export PP=1
+export CP=1
+export SHARDING=none
+export FP8=0
+export DGXSYSTEM=mini
+export MLPERF_SUBMITTER=unknown
+export MLPERF_STATUS=onprem
+export MODEL=google/bert_uncased_L-2_H-128_A-2
+export EVALDIR=''
+export BATCHSIZE=32
+export GRADIENT_STEPS=1
+export LR=0.003
+export MAX_STEPS=384
+export WARMUP_STEPS=0
+export START_WARMUP_STEP=0
+export OPT_LAMB_BETA_1=0.9
+export OPT_LAMB_BETA_2=0.999
+export WEIGHT_DECAY_RATE=0.01
+export DROPOUT=0.1
+export EVAL_ITER_SAMPLES=512

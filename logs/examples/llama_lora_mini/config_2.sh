@@ -1,0 +1,34 @@
+# Resolved by mlperf-train 0.1.0. To repeat result_2.txt:
+#   mlperf-train run llama_lora --config config_2.sh
+export BENCHMARK=llama_lora
+export MINI=1
+export TARGET=3.15
+export SEED=1702817290
+export NEXP=1
+export DATADIR=''
+export DGXNNODES=1
+export DGXNGPU=1
+export DEVICE=cpu
+export COMPILE=''
+export NUM_WORKERS=''
+export WARMUP_TRAIN_STEPS=1
+export CLEAR_CACHES=0
+export TP=1
+export PP=1
+export CP=1
+export SHARDING=none
+export FP8=0
+export DGXSYSTEM=mini
+export MLPERF_SUBMITTER=unknown
+export MLPERF_STATUS=onprem
+export MODEL=HuggingFaceTB/SmolLM2-135M
+export MINIBS=1
+export MBS=1
+export VAL_MBS=2
+export LR=0.001
+export MAX_STEPS=64
+export WARMUP_STEPS=0
+export LORA_DROPOUT=0.1
+export RECOMPUTE=0
+export VAL_CHECK_INTERVAL=4
+export SKIP_EVALS=0
