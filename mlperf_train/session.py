@@ -100,7 +100,9 @@ def _explain(error: Exception, job: Job) -> InputError | None:
             "GRADIENT_STEPS, set RECOMPUTE=1, or use a larger device, as the benchmark allows."
         )
     if isinstance(error, BackendCompilerFailed | InductorError):
-        return InputError(f"torch.compile failed: {first_line(error)}. Install a C++ compiler, or set COMPILE=0.")
+        return InputError(
+            f"torch.compile failed: {first_line(error)}. It needs a C and C++ compiler; COMPILE=0 does without."
+        )
     if lost_a_rank(error):
         return InputError(f"rank {job.world.rank} stops, because another rank has")
     if isinstance(error, RuntimeError) and "DataLoader worker" in str(error):
