@@ -1,6 +1,7 @@
 """Worker processes that read and collate batches ahead of the device."""
 
 import signal
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import TracebackType
 
@@ -97,3 +98,10 @@ def _leave_signals_to_the_rank(_: int) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     signal.set_wakeup_fd(-1)
+    sys.excepthook = _report_unless_hung_up
+
+
+def _report_unless_hung_up(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+    """A rank that is stopped while it fetches a batch hangs up on the worker's thread that hands batches over."""
+    if not isinstance(error, ConnectionError | EOFError):
+        sys.__excepthook__(kind, error, traceback)
