@@ -27,13 +27,14 @@ class Prepared:
 def prepare(settings: Settings, replicas: int, thorough: bool) -> Prepared:
     """`thorough` reads every sample and weight. Without it that happens only for a mini config, and only once."""
     kind: type[Benchmark[Any, Any]] = import_module(f"mlperf_train.benchmarks.{settings.family}.benchmark").BENCHMARK
-    datadir = settings.datadir or (_mini_data(kind, settings) if settings.mini else None)
+    datadir, built_in = settings.datadir, _mini_folder(settings)
+    if settings.mini and not datadir:
+        build_once(built_in, lambda draft: kind.build_mini_data(settings, draft))
+        datadir = built_in
     inputs: Inputs = kind.find_inputs(settings, datadir)
     benchmark = kind(settings, inputs, replicas)
     shards = inputs.train.shards + inputs.evaluation.shards
-    plan = make_plan(
-        benchmark, built_in_data=all(shard.path.is_relative_to(_mini_folder(settings)) for shard in shards)
-    )
+    plan = make_plan(benchmark, built_in_data=all(shard.path.is_relative_to(built_in) for shard in shards))
     limits = repr(benchmark.traits()["model"])
     fingerprint = known_fingerprint(inputs.train, inputs.evaluation, limits)
     if thorough or (settings.mini and not fingerprint.verified):
@@ -51,9 +52,3 @@ def _mini_folder(settings: Settings) -> Path:
         python = ".".join(map(str, sys.version_info[:3]))
         name += f"-python{python}-{model.strip('/').replace('/', '--')[-150:]}"
     return cache_root() / "mini" / name
-
-
-def _mini_data(kind: type[Benchmark[Any, Any]], settings: Settings) -> Path:
-    folder = _mini_folder(settings)
-    build_once(folder, lambda draft: kind.build_mini_data(settings, draft))
-    return folder

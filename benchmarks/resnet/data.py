@@ -56,11 +56,17 @@ def find_images(datadir: Path | None) -> tuple[Split, Split, list[str]]:
         return train_split, evaluation_split, [str(label) for label in range(_TFRECORD_CLASSES)]
     if train:
         return _from_class_folders(train, evaluation)
-    contents = [{path.name for path in visible(folder)} for folder in folders.values() if _is_part(folder)]
-    if len(contents) > 1 and set.intersection(*contents) and all(map(_is_part, folders.values())):
+    if _look_like_parts(list(folders.values())):
         found = ", ".join(f"{folder.name}/" for folder in list(folders.values())[:3])
         raise InputError(f"{datadir} holds {found}, which look like parts and not classes: name them train/ and val/")
     return _from_class_folders(datadir, None)
+
+
+def _look_like_parts(folders: list[Path]) -> bool:
+    """Parts hold the same classes, so they share a name."""
+    if len(folders) < 2 or not all(map(_is_part, folders)):
+        return False
+    return bool(set.intersection(*({path.name for path in visible(folder)} for folder in folders)))
 
 
 def _is_part(folder: Path) -> bool:
