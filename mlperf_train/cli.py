@@ -15,8 +15,9 @@ from mlperf_train.config import Config, load_config, shipped_configs
 from mlperf_train.errors import InputError, note, printable
 from mlperf_train.parallel.launcher import launch
 from mlperf_train.parallel.placement import Placement, launcher_placement
-from mlperf_train.score.output import as_json, as_text
-from mlperf_train.score.sets import score_paths
+from mlperf_train.score.formats import as_json
+from mlperf_train.score.sets import score
+from mlperf_train.score.text import as_text
 from mlperf_train.signals import Stopped, raising_stopped
 
 _TRAIN_MODULES = "torch filelock google_crc32c h5py huggingface_hub PIL pyarrow rich safetensors sklearn tokenizers"
@@ -102,7 +103,7 @@ def _run(config: Config, placement: Placement | None, arguments: argparse.Namesp
     logdir, all_reached = run_all(replace(config, settings=settings), placement)
     if placement.rank != 0:
         return 0  # The first rank answers for all. A failure here would have it killed while it prints the score.
-    sets = score_paths(sorted(logdir.glob("result_*.txt"), key=lambda path: (len(path.name), path.name)))
+    sets = score(*logdir.glob("result_*.txt"))
     print(as_json(sets) if arguments.json else as_text(sets))
     return 0 if all_reached else 1
 

@@ -1,3 +1,4 @@
+import json
 import os
 from importlib import import_module
 from itertools import count
@@ -8,6 +9,7 @@ from assets import write_tiny_benchmarks
 from helpers import FAMILIES, ROOT, Result, flags
 
 from mlperf_train.cli import main
+from mlperf_train.score.cli import main as score_main
 
 
 def pytest_runtest_setup(item):
@@ -42,6 +44,18 @@ def train(tmp_path, capsys):
         capsys.readouterr()
         status = main([command, name, *flags(settings | {"LOGDIR": logdir}), *map(str, arguments)])
         return Result(status, *capsys.readouterr(), logdir)
+
+    return run
+
+
+@pytest.fixture
+def score(capsys):
+    """`mlperf-score --json` in this process: its exit status and its sets."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = score_main([*map(str, arguments), "--json"])
+        return status, json.loads(capsys.readouterr().out)["sets"]
 
     return run
 

@@ -17,7 +17,7 @@ from mlperf_train.benchmarks.bert.data import Hdf5Shard
 from mlperf_train.benchmarks.llama_lora.benchmark import LlamaLoraBenchmark
 from mlperf_train.benchmarks.llama_lora.data import ParquetShard
 from mlperf_train.benchmarks.resnet.data import ClassFolder
-from mlperf_train.rules.common import check_log
+from mlperf_train.score import check
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
 BLOCK = ["block_start", "block_stop", "eval_start", "eval_accuracy", "eval_stop"]
@@ -30,7 +30,7 @@ def test_markers_come_in_order_and_a_miss_is_aborted(tiny, train, family):
     assert [r.key for r in log.records if r.key in (*clock, *BLOCK, "run_stop")] == [*clock, *BLOCK * 2, "run_stop"]
     assert (result.status, log.records[-1].metadata["status"]) == (1, "aborted")
     assert (log.value("submission_benchmark"), log.value("cache_clear")) == (f"{family}_custom", False)
-    assert "not comparable with MLPerf" in result.out and check_log(log) == []
+    assert "not comparable with MLPerf" in result.out and check(log.path)[0].runs[0].compliant
     assert not any(os.path.isabs(record.metadata["file"]) for record in log.records)  # noqa: PTH117
 
 

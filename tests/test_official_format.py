@@ -30,7 +30,7 @@ from mlperf_train.parallel.placement import Placement
 from mlperf_train.parallel.world import World
 from mlperf_train.prepare import prepare
 from mlperf_train.progress import Progress
-from mlperf_train.rules.common import check_log
+from mlperf_train.score import check
 
 OFFICIAL = [name for name in shipped_configs() if not name.endswith("/mini")]
 # What the evaluations give in turn, and where published runs with these hyperparameters first and last evaluate.
@@ -151,7 +151,9 @@ def test_the_log_passes_mlcommons_checker(places, tmp_path, monkeypatch, name):
     log = scripted_log(name, places[family], qualities, tmp_path / "result_0.txt", monkeypatch)
     verdict = official_checker(log)
     assert verdict.returncode == 0 and "SUCCESS" in verdict.stderr, verdict.stderr
-    assert log.value("submission_division") == "closed" and check_log(log) == []
+    assert log.value("submission_division") == "closed"
+    # The written rules too, but that no cache was cleared for a scripted run.
+    assert [finding.rule for finding in check(log.path, strict=True)[0].runs[0].findings] == ["cache-clear"]
     evaluations = log.all("eval_accuracy")
     assert (evaluations[0].metadata[unit], evaluations[-1].metadata[unit]) == first_and_last
     # The convergence checker matches these words anywhere in a line.

@@ -131,7 +131,7 @@ def test_a_killed_run_keeps_its_log(tiny, tmp_path):
     with endless_run(tiny, tmp_path, 1):
         pass
     log = read_log(tmp_path / "result_0.txt")
-    assert log.first("eval_accuracy") and not log.first("run_stop") and not log.damaged_lines
+    assert log.first("eval_accuracy") and not log.first("run_stop") and not log.damage
 
 
 def test_a_swallowed_signal_does_not_deafen_the_process(monkeypatch):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mlperf_train.errors import InputError
 from mlperf_train.kernels import Kernels
-from mlperf_train.mllog.reader import is_number
+from mlperf_train.mllog.records import is_number
 from mlperf_train.models.llama import Block, Llama, LlamaShape, LoraLinear
 from mlperf_train.weights.checkpoint import SIZE_KEYS, Checkpoint, positive_fields, read_json
 from mlperf_train.weights.find import find_checkpoint

@@ -1,72 +1,110 @@
-"""Find the records in a log, whatever text surrounds them."""
+"""Find the records in a log, whatever text surrounds them, in linear time and without holding that text."""
 
-import io
 import json
-import math
-from codecs import BOM_UTF16_BE, BOM_UTF16_LE
-from dataclasses import dataclass
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from os import PathLike
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any
 
 from mlperf_train.errors import reading
+from mlperf_train.mllog.records import Damage, Log, Record, is_number
+from mlperf_train.mllog.streams import BrokenStreamError, text_chunks
 
-_MARKER = ":::MLLOG"
-_DECODER = json.JSONDecoder()
+MAX_RECORD_BYTES = 1_000_000
+MAX_DEPTH = 32
+MAX_DAMAGE = 1000  # Past this many damaged records, the rest of a file is not read.
 
-
-@dataclass(frozen=True)
-class Record:
-    line: int
-    time_ms: float
-    key: str
-    value: Any
-    metadata: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Log:
-    path: Path
-    records: list[Record]
-    damaged_lines: list[int]
-
-    def all(self, key: str) -> list[Record]:
-        return [record for record in self.records if record.key == key]
-
-    def first(self, key: str) -> Record | None:
-        return next((record for record in self.records if record.key == key), None)
-
-    def value(self, key: str) -> Any:
-        record = self.first(key)
-        return record.value if record else None
+_MARKER = b":::MLL"
+_COLOUR = r"(?:\x1b\[[\d;]*[mK])*"  # `grep --color` puts these between the marker and its record.
+_LEAD = re.compile(rf"OG{_COLOUR}(?:[ \t]+{_COLOUR}|(?=\{{))")
+_OLD_LEAD = re.compile(r" (\d+\.?\d*) (\w+) ?:\s+")  # Round 0.6 wrote `:::MLL seconds key: {...}`.
+_decode = json.JSONDecoder().raw_decode
 
 
-def is_number(value: object) -> TypeGuard[float]:
-    if isinstance(value, float):
-        return math.isfinite(value)
-    return isinstance(value, int) and not isinstance(value, bool) and abs(value) < 2**64
+def read_log(path: str | PathLike[str]) -> Log:
+    """Read a log, plain or compressed. Damage is listed in the result; only an unreadable file is an `InputError`."""
+    with reading(path), Path(path).open("rb") as file:
+        return parse_log(Path(path), text_chunks(file))
 
 
-def read_log(path: Path) -> Log:
-    records, damaged_lines = [], []
-    with reading(path), path.open("rb") as file:
-        encoding = "utf-16" if file.peek(2).startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8"  # PowerShell's `>`.
-        # Lines end at LF alone, since a progress bar's CR does not start a line in an editor.
-        for number, line in enumerate(io.TextIOWrapper(file, encoding, errors="replace", newline="\n"), start=1):
-            for text in line.split(_MARKER)[1:]:
-                if record := _parse(text, number):
-                    records.append(record)
-                else:
-                    damaged_lines.append(number)
-    return Log(path, records, damaged_lines)
-
-
-def _parse(text: str, line: int) -> Record | None:
+def parse_log(path: Path, chunks: Iterable[bytes]) -> Log:
+    log, line = Log(path), 1
     try:
-        fields, _ = _DECODER.raw_decode(text.lstrip())
-    except (ValueError, RecursionError):
-        return None
-    if not (isinstance(fields, dict) and isinstance(fields.get("key"), str) and is_number(fields.get("time_ms"))):
-        return None
-    metadata = fields.get("metadata")
-    metadata = metadata if isinstance(metadata, dict) else {}
-    return Record(line, fields["time_ms"], fields["key"], fields.get("value"), metadata)
+        for line, text in _marked_texts(chunks):
+            try:
+                _add_record(log, line, text[:MAX_RECORD_BYTES].decode(errors="replace"))
+            except ValueError as error:
+                cause = "is longer than 1 MB" if len(text) > MAX_RECORD_BYTES else str(error)
+                log.damage.append(Damage(line, f"this record {cause}"))
+                if len(log.damage) == MAX_DAMAGE:
+                    break
+    except BrokenStreamError:
+        log.damage.append(Damage(line, "the compressed file is cut off or corrupt after this line"))
+    return log
+
+
+def _marked_texts(chunks: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
+    """Each marker's line, and the text from it to the next marker or LF. A progress bar's CR starts no line."""
+    line, unread = 1, b""
+    for chunk in chunks:
+        noise, *pieces = (unread + chunk).split(_MARKER)
+        last = pieces[-1] if pieces else noise
+        if pieces and b"\n" not in last and len(last) <= MAX_RECORD_BYTES:
+            unread = _MARKER + pieces.pop()
+        else:
+            unread = last[1 - len(_MARKER) :].rpartition(b"\n")[2]  # It may be the start of a marker.
+        line += noise.count(b"\n")
+        for piece in pieces:
+            yield line, piece.partition(b"\n")[0]
+            line += piece.count(b"\n")
+    if unread.startswith(_MARKER):
+        yield line, unread.removeprefix(_MARKER)
+
+
+def _add_record(log: Log, line: int, text: str) -> None:
+    if lead := _LEAD.match(text):
+        fields = _fields(text, lead.end())
+    elif lead := _OLD_LEAD.match(text):
+        fields = _fields(text, lead.end()) | {"time_ms": float(lead[1]) * 1000, "key": lead[2]}
+    else:
+        return  # A mention of the marker, as in a traced `grep ':::MLLOG'`.
+    time_ms, key, metadata = fields.get("time_ms"), fields.get("key"), fields.get("metadata")
+    if time_ms is None and is_number(seconds := fields.get("time_s")):
+        time_ms = seconds * 1000
+        log.oddities.setdefault("time_s", line)
+    if not isinstance(key, str):
+        raise ValueError("has no key")
+    if not is_number(time_ms):
+        raise ValueError("has no number for time_ms")
+    if not isinstance(metadata, dict):
+        if "metadata" not in fields:
+            log.oddities.setdefault("metadata", line)
+        metadata = {}
+    log.records.append(Record(line, time_ms, sys.intern(key), fields.get("value"), metadata))
+
+
+def _fields(text: str, start: int) -> dict[str, Any]:
+    try:
+        fields, end = _decode(text, start)
+        too_deep = text.count("{", start, end) + text.count("[", start, end) > MAX_DEPTH and _too_deep(fields)
+    except RecursionError:
+        too_deep = True
+    except ValueError:
+        raise ValueError("is cut off, torn by other output, or not JSON") from None
+    if too_deep:
+        raise ValueError(f"is nested deeper than {MAX_DEPTH} levels")
+    if not isinstance(fields, dict):
+        raise ValueError("is not a JSON object")
+    return fields
+
+
+def _too_deep(value: object) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        containers = [
+            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
+        ]
+        level = [item for container in containers for item in container]
+    return any(isinstance(item, dict | list) for item in level)

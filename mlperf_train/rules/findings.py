@@ -1,13 +1,46 @@
 """What a check has to say about a log or a set of logs."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
+
+Effect = Literal[
+    "the score is unchanged",
+    "the run counts as the slowest",
+    "the run is left out",
+    "the set has no score",
+    "the set has no energy figure",
+]
+UNCHANGED: Effect = "the score is unchanged"
+SLOWEST: Effect = "the run counts as the slowest"
+LEFT_OUT: Effect = "the run is left out"
+NO_SCORE: Effect = "the set has no score"
+NO_ENERGY: Effect = "the set has no energy figure"
+
+_LONGEST_VALUE = 200
 
 
 @dataclass(frozen=True)
 class Finding:
     severity: Literal["error", "warning"]
     rule: str
-    file: str | None
-    line: int | None
+    file: str | None  # None for the set as a whole.
+    line: int | None  # None for something that is missing.
     message: str
+    effect: Effect
+
+
+def error(rule: str, file: Path | None, line: int | None, message: str, effect: Effect = SLOWEST) -> Finding:
+    return Finding("error", rule, str(file) if file else None, line, message, effect)
+
+
+def warning(rule: str, file: Path | None, line: int | None, message: str, effect: Effect = UNCHANGED) -> Finding:
+    return Finding("warning", rule, str(file) if file else None, line, message, effect)
+
+
+def shown(value: object) -> str:
+    """A logged value, fit for a message: text is quoted, so that it cannot pass for our words."""
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    text = repr(value)
+    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."

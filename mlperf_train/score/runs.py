@@ -1,73 +1,97 @@
-"""Find the runs under a path, and judge each one alone."""
+"""Judge one run alone."""
 
-import os
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
+import math
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mlperf_train.errors import InputError
-from mlperf_train.mllog.reader import Log, read_log
-from mlperf_train.rules.common import check_log
-from mlperf_train.rules.findings import Finding
+from mlperf_train.mllog.records import Log, is_number
+from mlperf_train.rules.convergence import to_converge
+from mlperf_train.rules.facts import facts_of
+from mlperf_train.rules.findings import SLOWEST, UNCHANGED, Finding, error, shown, warning
+from mlperf_train.rules.integrity import check_integrity
+from mlperf_train.rules.rule_files import run_rule_files
+from mlperf_train.rules.rulesets import Ruleset
+from mlperf_train.rules.unofficial import check_unofficial
+from mlperf_train.rules.written import check_written_rules
+
+_MISSED_TARGET = ("target", "bad-quality")
 
 
 @dataclass(frozen=True)
 class Run:
-    log: Log
-    breaches: list[Finding]
-
-    @property
-    def benchmark(self) -> str | None:
-        name = self.log.value("submission_benchmark")
-        return name if isinstance(name, str) and name else None
-
-    @property
-    def minutes(self) -> float | None:
-        start, stop = self.log.first("run_start"), self.log.first("run_stop")
-        return (stop.time_ms - start.time_ms) / 60_000 if start and stop and stop.time_ms > start.time_ms else None
-
-    @property
-    def launched_ms(self) -> float:
-        start = self.log.first("run_start") or self.log.first("init_start")
-        return start.time_ms if start else 0
-
-    @property
-    def status(self) -> str:
-        stop = self.log.first("run_stop")
-        return str(stop.metadata.get("status", "no status")) if stop else "unfinished"
+    file: Path
+    status: str  # As run_stop gives it; without one, `unfinished` or `damaged`.
+    start_ms: float | None
+    minutes: float | None
+    compliant: bool
+    findings: list[Finding]
+    to_converge: float | None = None
+    energy_joules: float | None = None
+    counted: bool = False  # Whether its time is one of those that make the score.
 
     @property
     def converged(self) -> bool:
         return self.status == "success"
 
-    @property
-    def compliant(self) -> bool:
-        return not self.breaches
 
-    @property
-    def scored_minutes(self) -> float:
-        """A run that missed its target or broke a rule counts as the slowest."""
-        return self.minutes if self.minutes and self.converged and self.compliant else float("inf")
+def scored_minutes(run: Run) -> float:
+    """A run that missed its target or broke a rule is slower than any other."""
+    spoiled = any(finding.effect != UNCHANGED for finding in run.findings)
+    return run.minutes if run.minutes and run.converged and not spoiled else math.inf
 
 
-def find_runs(paths: Iterable[Path]) -> list[Run]:
-    files = {file.resolve(): file for path in paths for file in _log_files(path)}  # A file named twice is one run.
-    logs = [read_log(file) for file in files.values()]
-    return [Run(log, check_log(log)) for log in logs]
+def time_run(log: Log) -> Run:
+    """A run for which there are no rules: it has a time, and is not shown to comply."""
+    start, stop = log.first("run_start"), log.first("run_stop")
+    minutes = (stop.time_ms - start.time_ms) / 60_000 if start and stop and stop.time_ms > start.time_ms else None
+    status = str(stop.metadata.get("status", "no status")) if stop else "damaged" if log.damage else "unfinished"
+    if (result := log.first("eval_result")) and log.value("submission_benchmark") == "minigo":
+        # Round 0.6 played its saved models afterwards, and logged when the first good one was saved.
+        seconds = result.metadata.get("timestamp")
+        minutes, status = (seconds / 60, "success") if is_number(seconds) and seconds > 0 else (minutes, status)
+    launch = start or log.first("init_start")
+    return Run(log.path, status, launch.time_ms if launch else None, minutes, compliant=False, findings=[])
 
 
-def _log_files(path: Path) -> list[Path]:
-    if not path.exists():
-        raise InputError(f"{path} does not exist")
-    if not path.is_dir():
-        return [path]
-    files = sorted(_walk(path), key=lambda file: (file.parent, len(file.name), file.name))
-    if not files:
-        raise InputError(f"{path} holds no result_*.txt log")
-    return files
+def judge_run(log: Log, benchmark: str, ruleset: Ruleset | None, strict: bool) -> Run:
+    """Without a ruleset, the run is of the mini or custom tier."""
+    run, facts = time_run(log), facts_of(benchmark)
+    if ruleset:
+        breaches = run_rule_files(log, ruleset)
+        if ruleset.folder == "training_0.6.0":  # That round published results which fail its rule files.
+            breaches = [replace(finding, effect=UNCHANGED) for finding in breaches]
+        run = replace(run, to_converge=to_converge(log, ruleset, benchmark) if run.converged else None)
+    else:
+        assert facts is not None
+        breaches = check_unofficial(log, facts)
+    findings = _without_echoes([*check_integrity(log), *breaches])
+    if strict:
+        findings += check_written_rules(log, benchmark, ruleset)
+    compliant = not any(finding.severity == "error" for finding in findings)
+    return replace(run, compliant=compliant, findings=_with_outcome(findings, run, log))
 
 
-def _walk(folder: Path) -> Iterator[Path]:
-    for parent, _, names in os.walk(folder):
-        yield from (Path(parent, name) for name in names if fnmatchcase(name.lower(), "result_*.txt"))
+def _without_echoes(findings: list[Finding]) -> list[Finding]:
+    """Two checks that stumble over the same quality say so once."""
+    errors = {finding.line for finding in findings if (finding.rule, finding.severity) == ("bad-quality", "error")}
+    return [
+        f for f in dict.fromkeys(findings) if (f.rule, f.severity) != ("bad-quality", "warning") or f.line not in errors
+    ]
+
+
+def _with_outcome(findings: list[Finding], run: Run, log: Log) -> list[Finding]:
+    """Tell a run that missed its target, which the rules allow, from a log that lost a record."""
+    if log.damage:
+        hint = " (it may be a damaged one)"
+        findings = [replace(f, message=f.message + hint) if f.rule == "missing-key" else f for f in findings]
+        findings = [finding for finding in findings if finding.rule != "target"]
+    stop = log.first("run_stop")
+    if run.converged and not run.minutes and all(finding.effect == UNCHANGED for finding in findings):
+        findings.append(error("missing-key", log.path, None, "the run has no time; expected a run_start record"))
+    if run.converged or run.status == "damaged" or (stop and "status" not in stop.metadata):
+        return findings
+    findings = [replace(f, severity="warning") if f.rule in _MISSED_TARGET else f for f in findings]
+    reason = f" ({shown(stop.metadata['reason'])})" if stop and "reason" in stop.metadata else ""
+    found = f"its status is {shown(run.status)}{reason}" if stop else "it is unfinished"
+    message = f"the run did not converge: {found}; expected the status 'success'"
+    return [warning("not-converged", log.path, stop.line if stop else None, message, SLOWEST), *findings]

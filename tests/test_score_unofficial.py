@@ -1,18 +1,14 @@
-"""`mlperf-score`, on hand-made logs, on our committed runs and on published ones."""
+"""The mini and custom tiers, on hand-made logs and on our committed runs."""
 
 import json
-import subprocess
-import sys
-import tarfile
 
 import pytest
 from helpers import ROOT
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from made_logs import JSON_VALUES
 
 from mlperf_train.score.cli import main
-
-CORPUS = ROOT.parent / "shared/corpus"
 
 
 def records(minutes, seed, name="resnet_mini", status="success"):
@@ -43,23 +39,12 @@ def write_set(folder, times, name="resnet_mini", aborted=()):
     return folder
 
 
-@pytest.fixture
-def score(capsys):
-    def run(*arguments):
-        status = main([*map(str, arguments), "--json"])
-        return status, json.loads(capsys.readouterr().out)["sets"]
-
-    return run
-
-
 @pytest.mark.parametrize(
     ("name", "times", "aborted", "expected"),
     [
-        ("resnet", [5, 1, 2, 3, 10], (), (2 + 3 + 5) / 3),
-        ("resnet", [5, 1, 2, 3, 10], (1,), (3 + 5 + 10) / 3),
-        ("resnet", [5, 1, 2, 3, 10], (1, 2), None),
-        ("resnet", [1, 2, 3, 4, 5, 9, 20], (), (3 + 4 + 5) / 3),  # The median of three windows.
         ("resnet_mini", [1, 7, 2], (), 2),
+        ("resnet_mini", [5, 1, 2, 3, 10], (1,), (3 + 5 + 10) / 3),
+        ("resnet_mini", [5, 1, 2, 3, 10], (1, 2), None),
         ("bert_custom", [1, 2, 3, 4, 5, 9, 20], (), (2 + 3 + 4 + 5 + 9) / 5),
     ],
 )
@@ -71,7 +56,7 @@ def test_olympic_score(tmp_path, score, name, times, aborted, expected):
 
 
 def test_too_few_runs_give_an_estimate_and_no_score(tmp_path, score):
-    status, [result] = score(write_set(tmp_path, [1, 3], "bert"))
+    status, [result] = score(write_set(tmp_path, [1, 3], "bert_mini"))
     assert (status, result["minutes"], result["estimate_minutes"]) == (1, None, 2)
 
 
@@ -123,19 +108,6 @@ def test_runs_that_do_not_belong_together_have_no_score(tmp_path, score, key, va
     assert (status, [finding["rule"] for finding in result["findings"]]) == (1, [rule])
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_encodings_and_text_around_records_change_nothing(tmp_path, score, encoding):
-    expected = score("check", write_set(tmp_path, [2, 1, 3]))
-    noisy = text(records(2, 0)).replace(":::", "\x1b[0m 3: 50%|█\r:::").replace("\n", " \r\nnoise\r\n")
-    (tmp_path / "result_0.txt").write_bytes(noisy.encode(encoding))
-    assert score("check", tmp_path) == expected
-
-
-JSON_VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(), lambda inner: st.lists(inner, max_size=2)
-)
-
-
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(
     key=st.sampled_from(list(records(1, 0))), part=st.sampled_from(["time_ms", "value", "metadata"]), value=JSON_VALUES
@@ -147,39 +119,17 @@ def test_no_value_in_a_record_raises(tmp_path_factory, key, part, value):
     assert main(["check", str(folder)]) in (0, 1)
 
 
-def test_a_logged_name_stays_text(tmp_path, capsys):
-    assert main([str(write_set(tmp_path, [1], "\x1b[2J\n  time to train: 0"))]) == 1
-    assert all("\x1b" not in line and not line.startswith("  time") for line in capsys.readouterr().out.splitlines())
-
-
-@pytest.mark.parametrize(
-    ("name", "words"), [("nowhere", "does not exist"), ("empty", "no result_"), ("notes.txt", "no :::MLLOG")]
-)
-def test_nothing_readable(tmp_path, capsys, name, words):
-    (tmp_path / "empty").mkdir()
-    (tmp_path / "notes.txt").write_text("hello")
-    assert main([str(tmp_path / name)]) == 2 and words in capsys.readouterr().err
-
-
 def test_the_committed_runs_pass(score):
-    status, sets = score("check", ROOT / "logs/examples")
+    status, sets = score("check", "--strict", ROOT / "logs/examples")
     assert (status, {found["benchmark"] for found in sets}) == (0, {"resnet_mini", "bert_mini", "llama_lora_mini"})
 
 
-def test_the_scorer_starts_without_the_heavy_libraries():
-    code = (
-        "import sys, mlperf_train.score.cli; sys.exit(bool({'torch', 'pandas', 'scipy', 'numpy'} & set(sys.modules)))"
-    )
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+def test_a_miss_is_no_broken_rule(tmp_path, score):
+    status, [result] = score("check", write_set(tmp_path, [1, 2, 3], aborted=[0]))
+    assert (status, result["minutes"], [finding["rule"] for finding in result["findings"]]) == (0, 3, ["not-converged"])
 
 
-@pytest.mark.skipif(not CORPUS.is_dir(), reason="the published logs are not beside this checkout")
-@pytest.mark.parametrize("archive", ["v4.0", "v5.0"])
-def test_published_sets_of_our_benchmarks_get_their_official_score(tmp_path, score, archive):
-    with tarfile.open(CORPUS / f"{archive}.tar.xz") as file:
-        file.extractall(tmp_path, filter="data")
-    known = [entry for entry in json.loads((CORPUS / "expected.json").read_text())["sets"] if entry["round"] == archive]
-    ours = [entry for entry in known if entry["benchmark"] in ("resnet", "bert", "llama2_70b_lora")]
-    assert ours
-    for entry in ours:
-        assert score(tmp_path / entry["path"])[1][0]["minutes"] == pytest.approx(entry["expected_minutes"], rel=1e-6)
+def test_strict_holds_a_mini_run_to_its_shipped_target(tmp_path, score):
+    status, [result] = score("check", "--strict", write_set(tmp_path, [1, 2, 3]))
+    errors = {finding["message"] for finding in result["findings"] if finding["severity"] == "error"}
+    assert (status, result["minutes"], errors) == (1, 2, {"quality_target is 0.8; expected 0.97"})

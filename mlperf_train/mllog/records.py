@@ -1,0 +1,55 @@
+"""What a log holds."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, TypeGuard
+
+
+class Record(NamedTuple):
+    line: int
+    time_ms: float
+    key: str
+    value: Any
+    metadata: dict[str, Any]
+
+
+class Damage(NamedTuple):
+    line: int
+    cause: str
+
+
+@dataclass
+class Log:
+    path: Path
+    records: list[Record] = field(default_factory=list)
+    damage: list[Damage] = field(default_factory=list)
+    oddities: dict[str, int] = field(default_factory=dict)  # A field that was made up for, and its first line.
+
+    def all(self, key: str) -> list[Record]:
+        return self._by_key.get(key, [])
+
+    def first(self, key: str) -> Record | None:
+        return next(iter(self.all(key)), None)
+
+    def value(self, key: str) -> Any:
+        record = self.first(key)
+        return record.value if record else None
+
+    def precedes(self, earlier: str, later: str) -> bool:
+        """By the first record of each key. Line numbers cannot tell, since records may share a line."""
+        keys = list(self._by_key)
+        return earlier in keys and later in keys and keys.index(earlier) < keys.index(later)
+
+    @cached_property
+    def _by_key(self) -> dict[str, list[Record]]:
+        records = defaultdict(list)
+        for record in self.records:
+            records[record.key].append(record)
+        return records
+
+
+def is_number(value: object) -> TypeGuard[float]:
+    """Not NaN, and small enough that sums and products stay finite."""
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 2**64

@@ -1,0 +1,142 @@
+"""Hold a set against the reference convergence points of the installed mlperf-logging."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise, takewhile
+from statistics import fmean, pstdev
+from typing import NamedTuple
+
+from mlperf_train.mllog.records import Log, Record, is_number
+from mlperf_train.rules.rulesets import INSTALLED, Ruleset, dropped_at_each_end, required_runs
+
+_CONFIDENCE = 0.95
+_ROUNDING = 1e-9  # Means of the same epoch fractions differ in their last bits.
+_ALLOWANCE = {"llama31_405b": 46_080}  # Samples by which the official checker lowers its bound.
+_COUNT_EPOCHS = {"bert", "dlrm", "dlrm_dcnv2", "gnn", "gpt3", "maskrcnn", "resnet", "retinanet", "rgat", "rnnt", "ssd"}
+_COUNT_EPOCHS |= {"unet3d", "minigo", "gnmt", "transformer", "ncf"}
+
+
+@dataclass(frozen=True)
+class Convergence:
+    """The means are in the benchmark's own unit, epochs or samples. Without a reference point they are None."""
+
+    passed: bool
+    global_batch_size: float
+    mean: float
+    reference_mean: float | None
+    lowest_mean: float | None
+
+    @property
+    def factor(self) -> float:
+        """What makes up for converging sooner than the reference."""
+        ratio = self.reference_mean / self.mean if self.reference_mean and self.mean > 0 else 1.0
+        return ratio if ratio > 1 + _ROUNDING else 1.0
+
+
+class Point(NamedTuple):
+    batch: float
+    mean: float
+    deviation: float
+    runs: int
+
+
+def check_convergence(ruleset: Ruleset, benchmark: str, batch: float, positions: Sequence[float]) -> Convergence:
+    mean = olympic_mean(positions, dropped_at_each_end(benchmark))
+    points, runs = reference_points(ruleset, benchmark), required_runs(benchmark)
+    if batch > points[-1].batch:
+        return Convergence(False, batch, mean, None, None)
+    point = next((point for point in points if point.batch == batch), points[0])
+    for low, high in pairwise(points):
+        if low.batch < batch < high.batch:
+            point = _between(low, high, batch)._replace(runs=2 * runs)
+    margin = t_quantile(point.runs + runs - 4) * point.deviation * math.sqrt(1 / point.runs + 1 / (runs - 2))
+    lowest = max(point.mean - margin, 0) - _ALLOWANCE.get(benchmark, 0)
+    return Convergence(mean >= lowest * (1 - _ROUNDING), batch, mean, point.mean, lowest)
+
+
+@cache
+def reference_points(ruleset: Ruleset, benchmark: str) -> list[Point]:
+    """By rising batch, pruned as the official checker prunes them. Empty where there are none."""
+    files = {path.name: path for path in (INSTALLED / "rcp_checker").glob(f"{ruleset.folder}/*.json")}
+    if (path := files.get(f"rcps_{benchmark}.json")) is None:
+        return []
+    dropped, points = dropped_at_each_end(benchmark), []
+    for entry in json.loads(path.read_bytes()).values():
+        values = entry.get("samples to converge") or entry["Epochs to converge"]
+        points.append(Point(entry["BS"], olympic_mean(values, dropped), pstdev(values), len(values) - 2 * dropped))
+    points.sort()
+    points = points[points.index(min(points, key=lambda point: point.mean)) :]
+    kept = points[:1]
+    for point, following in pairwise(points[1:]):
+        if point.mean <= _between(kept[-1], following, point.batch).mean:
+            kept.append(point)
+    return kept + points[1:][-1:]
+
+
+def _between(low: Point, high: Point, batch: float) -> Point:
+    share = (batch - low.batch) / (high.batch - low.batch)
+    mean, deviation = (
+        low.mean + share * (high.mean - low.mean),
+        low.deviation + share * (high.deviation - low.deviation),
+    )
+    return Point(batch, mean, deviation, low.runs)
+
+
+def olympic_mean(values: Sequence[float], dropped: int = 1) -> float:
+    return fmean(sorted(values)[dropped:-dropped])
+
+
+@cache
+def t_quantile(freedom: int) -> float:
+    """Student's one-sided bound. Importing scipy for it would take longer than all the scoring."""
+    low, high = 0.0, math.pi / 2  # The angle whose tangent is t / sqrt(freedom).
+    for _ in range(60):
+        angle = (low + high) / 2
+        low, high = (angle, high) if _t_share_within(angle, freedom) < 2 * _CONFIDENCE - 1 else (low, angle)
+    return math.sqrt(freedom) * math.tan(low)
+
+
+def _t_share_within(angle: float, freedom: int) -> float:
+    """The finite series for whole degrees of freedom."""
+    odd, cosine = freedom % 2, math.cos(angle)
+    term, total = cosine**odd, 0.0
+    for power in range(odd, freedom - 1, 2):
+        total += term
+        term *= cosine**2 * (power + 1) / (power + 2)
+    return 2 / math.pi * (angle + math.sin(angle) * total) if odd else math.sin(angle) * total
+
+
+def position_field(ruleset: Ruleset, benchmark: str) -> str:
+    """The metadata of an evaluation that says how far training has come."""
+    if benchmark == "stable_diffusion" and ruleset.round == (3, 1):
+        return "step_num"
+    return "epoch_num" if benchmark in _COUNT_EPOCHS or ruleset.usage == "hpc" else "samples_count"
+
+
+def to_converge(log: Log, ruleset: Ruleset, benchmark: str) -> float | None:
+    """Where a successful run met its target: at the last evaluation before run_stop."""
+    field = position_field(ruleset, benchmark)
+    evaluations = _evaluations(list(takewhile(lambda record: record.key != "run_stop", log.records)), field)
+    evaluations = evaluations or _evaluations(log.records, field)
+    if benchmark == "stable_diffusion":
+        return _first_good_checkpoint(evaluations, field)
+    position = round(evaluations[-1].metadata[field], 3) if evaluations else None
+    batch, samples = log.value("global_batch_size"), log.value("train_samples")
+    if benchmark == "bert" and is_number(batch) and is_number(samples) and (position or 0) < batch:
+        return samples  # The rules let BERT report here when its epoch_num does not count samples.
+    return position
+
+
+def _evaluations(records: list[Record], field: str) -> list[Record]:
+    return [r for r in records if r.key in ("eval_accuracy", "eval_error") and is_number(r.metadata.get(field))]
+
+
+def _first_good_checkpoint(evaluations: list[Record], field: str) -> float | None:
+    """Checkpoints are evaluated later, in any order, and each metric has its own record."""
+    results = [(r.metadata[field], r.metadata.get("metric"), r.value) for r in evaluations if is_number(r.value)]
+    good_fid = {position for position, metric, value in results if metric == "FID" and value <= 90}
+    good_clip = {position for position, metric, value in results if metric == "CLIP" and value >= 0.15}
+    return min(good_fid & good_clip, default=None)

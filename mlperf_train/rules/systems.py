@@ -1,0 +1,37 @@
+"""The checks of a submission's system file."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from mlperf_train.rules.findings import UNCHANGED, Finding, error, shown
+from mlperf_train.rules.rulesets import Ruleset
+
+# The official tools join these as text.
+_TEXT_FIELDS = (
+    *("submitter", "system_name", "host_processor_model_name", "host_processor_core_count"),
+    *("accelerator_model_name", "accelerators_per_node", "framework"),
+)
+REQUIRED_FIELDS = (
+    *_TEXT_FIELDS,
+    *("division", "status", "number_of_nodes", "host_processors_per_node", "host_processor_vcpu_count"),
+    *("host_processor_frequency", "host_processor_caches", "host_processor_interconnect", "host_memory_capacity"),
+    *("host_storage_type", "host_storage_capacity", "host_networking", "host_networking_topology"),
+    *("host_memory_configuration", "accelerator_host_interconnect", "accelerator_frequency"),
+    *("accelerator_on-chip_memories", "accelerator_memory_configuration", "accelerator_memory_capacity"),
+    *("accelerator_interconnect", "accelerator_interconnect_topology", "cooling", "hw_notes"),
+    *("other_software_stack", "operating_system", "sw_notes"),
+)
+_STATUSES = ("Available on-premise", "Available cloud", "Research, Development, or Internal (RDI)", "Preview")
+
+
+def check_system(path: Path, system: dict[str, Any], ruleset: Ruleset) -> Iterator[Finding]:
+    problems = []
+    if missing := [field for field in REQUIRED_FIELDS if field not in system]:
+        problems.append(f"the system file lacks {', '.join(missing)}; expected all {len(REQUIRED_FIELDS)} fields")
+    for field in _TEXT_FIELDS:
+        if not isinstance(system.get(field, ""), str):
+            problems.append(f"{field} is {shown(system[field])}; expected text, in quotes")
+    if ruleset.usage == "training" and ruleset.round >= (4, 0) and system.get("status", _STATUSES[0]) not in _STATUSES:
+        problems.append(f"status is {shown(system['status'])}; expected one of {shown(list(_STATUSES))}")
+    return (error("system-file", path, None, problem, UNCHANGED) for problem in problems)

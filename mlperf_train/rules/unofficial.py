@@ -1,0 +1,80 @@
+"""The rules of the mini and custom tiers: the clock and keys of MLPerf, with the run's own target."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+from mlperf_train.mllog.records import Log, is_number
+from mlperf_train.rules.facts import Facts
+from mlperf_train.rules.findings import Finding, error, shown
+
+_Breach = tuple[str, int | None, str]  # rule, line, message
+
+_CLOCK = ("init_start", "init_stop", "run_start", "run_stop")
+_ONLY_ONCE = ("init_stop", "run_start", "run_stop")
+_ONE_VALUE = ("submission_benchmark", "submission_division", "train_samples", "eval_samples")
+_REQUIRED = (
+    *((key,) for key in (*_ONE_VALUE, *_CLOCK, "cache_clear", "eval_accuracy")),
+    ("block_start", "epoch_start"),
+    ("block_stop", "epoch_stop"),
+)
+_POSITIONS = {"epoch_num", "samples_count"}
+_INIT_MINUTES = {"closed": 30, "open": 240}
+
+
+def check_unofficial(log: Log, facts: Facts) -> list[Finding]:
+    breaches = [*_keys(log), *_division(log), *_clock(log), *_quality(log, facts)]
+    return [error(rule, log.path, line, message) for rule, line, message in breaches]
+
+
+def _keys(log: Log) -> Iterator[_Breach]:
+    for alternatives in _REQUIRED:
+        if not any(log.first(key) for key in alternatives):
+            yield "missing-key", None, f"there is no {' or '.join(alternatives)} record; expected one"
+    for key in _ONLY_ONCE:
+        for record in log.all(key)[1:2]:
+            yield "repeated-key", record.line, f"this is a second {key}; expected one"
+    for key in (*_ONE_VALUE, "global_batch_size"):
+        first = log.value(key)
+        if empty := next((record for record in log.all(key) if record.value in (None, "")), None):
+            yield "bad-value", empty.line, f"{key} is empty; expected a value"
+        elif other := next((record for record in log.all(key)[1:] if record.value != first), None):
+            found = f"{key} is {shown(other.value)} here and {shown(first)} before"
+            yield "repeated-key", other.line, f"{found}; expected one value"
+
+
+def _division(log: Log) -> Iterator[_Breach]:
+    division = log.first("submission_division")
+    if division and str(division.value) not in _INIT_MINUTES:
+        yield "bad-value", division.line, f"submission_division is {shown(division.value)}; expected closed or open"
+    if division and division.value == "closed":
+        steps = log.value("gradient_accumulation_steps")
+        if not (is_number(steps) and steps > 0):
+            yield "missing-key", None, f"gradient_accumulation_steps is {shown(steps)}; expected above 0 when closed"
+
+
+def _clock(log: Log) -> Iterator[_Breach]:
+    for earlier, later in [*pairwise(key for key in _CLOCK if log.first(key)), ("run_start", "block_start")]:
+        if log.precedes(later, earlier):
+            yield "clock-order", log.all(later)[0].line, f"{later} comes before {earlier}; expected after it"
+    init_starts, init_stop, stop = log.all("init_start"), log.first("init_stop"), log.first("run_stop")
+    if stop and "status" not in stop.metadata:
+        yield "missing-metadata", stop.line, "run_stop has no status in its metadata"
+    limit = _INIT_MINUTES.get(str(log.value("submission_division")))
+    if init_starts and init_stop and limit:
+        minutes = (init_stop.time_ms - min(record.time_ms for record in init_starts)) / 60_000
+        if minutes >= limit:
+            yield "init-time", init_stop.line, f"initialisation took {minutes:.1f} minutes; expected less than {limit}"
+
+
+def _quality(log: Log, facts: Facts) -> Iterator[_Breach]:
+    evaluations, stop, target = log.all("eval_accuracy"), log.first("run_stop"), log.value("quality_target")
+    if record := next((record for record in evaluations if not _POSITIONS & record.metadata.keys()), None):
+        yield "missing-metadata", record.line, "eval_accuracy has no epoch_num or samples_count in its metadata"
+    if not (stop and stop.metadata.get("status") == "success"):
+        return
+    if not is_number(target):
+        yield "missing-key", None, "there is no quality_target record with a number; expected one in this tier"
+    elif not any(is_number(record.value) and facts.reached(record.value, target) for record in evaluations):
+        last = f"the last is {shown(evaluations[-1].value)}; " if evaluations else ""
+        message = f"run_stop says success, but no evaluation reaches the target: {last}expected {facts.metric} {target}"
+        yield "target", stop.line, message

@@ -1,0 +1,88 @@
+"""A run's energy, from the power logs of its nodes and switches."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from mlperf_train.errors import InputError
+from mlperf_train.mllog.records import Log, is_number
+from mlperf_train.rules.findings import NO_ENERGY, UNCHANGED, Finding, shown, warning
+from mlperf_train.score.discovery import Group, stem_of
+from mlperf_train.score.runs import Run
+
+
+class _PowerLogError(Exception):
+    def __init__(self, path: Path, line: int | None, message: str) -> None:
+        self.place, self.message = (path, line), message
+
+
+def add_energy(group: Group, runs: Sequence[Run]) -> tuple[list[Run], list[Finding]]:
+    if "power" not in group.files.listing(group.path).folders:
+        return list(runs), []
+    meters = [_power_logs(group, run) for run in runs]
+    measured, findings = [], list(_uneven_meters(runs, meters))
+    for run, paths in zip(runs, meters, strict=True):
+        try:
+            joules = _watts(group, run, paths) * run.minutes * 60 if run.minutes else None
+        except _PowerLogError as fault:
+            joules = None
+            findings.append(warning("power", *fault.place, fault.message, NO_ENERGY if run.counted else UNCHANGED))
+        measured.append(replace(run, energy_joules=joules))
+    return measured, findings
+
+
+def _power_logs(group: Group, run: Run) -> list[Path]:
+    folder = group.path / "power" / stem_of(run.file.name)
+    return [folder / name for name in sorted(group.files.listing(folder).files) if name.startswith(("node_", "sw_"))]
+
+
+def _uneven_meters(runs: Sequence[Run], meters: list[list[Path]]) -> Iterator[Finding]:
+    [(usual, _)] = Counter(map(len, meters)).most_common(1)
+    for run, paths in zip(runs, meters, strict=True):
+        if paths and len(paths) != usual:
+            yield warning(
+                "power", run.file, None, f"it has {len(paths)} power logs; expected {usual}, as other runs have"
+            )
+
+
+def _watts(group: Group, run: Run, paths: list[Path]) -> float:
+    if not any(path.name.startswith("node_") for path in paths):
+        raise _PowerLogError(run.file, None, f"it has no power log; expected power/{stem_of(run.file.name)}/node_0.txt")
+    total = 0.0
+    for path in paths:
+        try:
+            log = group.files.read_log(path)
+        except InputError as cause:
+            raise _PowerLogError(path, None, str(cause)) from cause
+        watts = _node_watts(log) if path.name.startswith("node_") else [*_numbers(log, "interconnect_power_est"), 0][0]
+        total += watts * [1, *_numbers(log, "conversion_eff")][-1]
+    return total
+
+
+def _node_watts(log: Log) -> float:
+    """Each reading stands for the time since the one before it."""
+    start, stop = log.first("power_measurement_start"), log.first("power_measurement_stop")
+    if start is None:
+        raise _PowerLogError(log.path, None, "there is no power_measurement_start record; expected one")
+    if stop and stop.time_ms <= start.time_ms:
+        raise _PowerLogError(log.path, stop.line, "the measurement stops when it starts; expected a later time")
+    _numbers(log, "power_reading")
+    previous, area = start.time_ms, 0.0
+    for record in sorted(log.records, key=lambda record: record.time_ms):
+        if record is stop:
+            break
+        if record.key == "power_reading" and record.time_ms >= previous:
+            area += record.value * (record.time_ms - previous)
+            previous = record.time_ms
+    span = (stop.time_ms if stop else previous) - start.time_ms
+    if span <= 0 or area <= 0:
+        raise _PowerLogError(log.path, start.line, "no power_reading follows the start; expected at least one")
+    return area / span
+
+
+def _numbers(log: Log, key: str) -> list[float]:
+    for record in log.all(key):
+        if not is_number(record.value):
+            raise _PowerLogError(log.path, record.line, f"{key} is {shown(record.value)}; expected a number")
+    return [record.value for record in log.all(key)]

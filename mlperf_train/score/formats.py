@@ -1,0 +1,163 @@
+"""Result sets for programs and CI systems. In each format, users' text stays text."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+from xml.etree import ElementTree
+
+from mlperf_train.rules.findings import UNCHANGED, Finding
+from mlperf_train.score.results import ResultSet
+from mlperf_train.score.text import as_text, described, one_line, outcome, sentence, summary, title
+
+_SET_FIELDS = (
+    *(
+        "path",
+        "benchmark",
+        "tier",
+        "usage",
+        "ruleset",
+        "ruleset_reason",
+        "division",
+        "required_runs",
+        "valid",
+        "passed",
+    ),
+    *("minutes", "minutes_unscaled", "scaling_factor", "scaling_source", "estimate_minutes", "energy_joules"),
+)
+_RUN_FIELDS = ("file", "minutes", "status", "converged", "compliant", "counted", "to_converge", "energy_joules")
+
+
+def as_json(sets: Sequence[ResultSet], checking: bool = False) -> str:
+    return json.dumps({"sets": [_fields(result) for result in sets]}, indent=2, default=str)
+
+
+def _fields(result: ResultSet) -> dict[str, Any]:
+    convergence = result.convergence
+    return {name: getattr(result, name) for name in _SET_FIELDS} | {
+        "convergence": convergence and asdict(convergence) | {"factor": convergence.factor},
+        "weak_scaling": result.weak_scaling and asdict(result.weak_scaling),
+        "runs": [{name: getattr(run, name) for name in _RUN_FIELDS} for run in result.runs],
+        "findings": [vars(finding) for finding in result.findings],
+    }
+
+
+def as_csv(sets: Sequence[ResultSet], checking: bool) -> str:
+    table = io.StringIO()
+    writer = csv.writer(table, lineterminator="\n")
+    writer.writerow([*_SET_FIELDS, "runs", "findings"])
+    for result in sets:
+        findings = " | ".join(described(finding, result) for finding in result.findings)
+        writer.writerow(map(_cell, [*(getattr(result, name) for name in _SET_FIELDS), len(result.runs), findings]))
+    return table.getvalue().removesuffix("\n")
+
+
+def _cell(value: object) -> object:
+    if value is None or isinstance(value, int | float):
+        return str(value).lower() if isinstance(value, bool) else value
+    # A spreadsheet runs a cell that starts like a formula, and in many locales a semicolon starts a cell.
+    return re.sub(r"(^|;)(?=[\s\"]*[=+\-@])", r"\1'", one_line(str(value)))
+
+
+def as_markdown(sets: Sequence[ResultSet], checking: bool) -> str:
+    lines = ["| Set | Ruleset | Runs | Raw score, min | Factor | Score, min | Energy, kJ | Verdict |"]
+    lines.append("|---|---|--:|--:|--:|--:|--:|---|")
+    for result in sets:
+        figures = (
+            [f"{result.minutes_unscaled:.3f}", f"{result.scaling_factor:.4f}", f"{result.minutes:.3f}"]
+            if result.valid
+            else [""] * 3
+        )
+        energy = "" if result.energy_joules is None else f"{result.energy_joules / 1000:.1f}"
+        cells = [_escaped(title(result)), result.ruleset or "", str(len(result.runs)), *figures, energy]
+        lines.append(f"| {' | '.join(cells)} | {_verdict(result, checking)} |")
+    for result in sets:
+        if result.findings:
+            lines += ["", f"### {_escaped(title(result))}", ""]
+            lines += [f"- {_escaped(described(finding, result))}" for finding in result.findings]
+    return "\n".join([*lines, "", summary(sets, checking)])
+
+
+def _verdict(result: ResultSet, checking: bool) -> str:
+    words = (
+        outcome(result) if not result.valid else ("passed" if result.passed else "**failed**") if checking else "valid"
+    )
+    return words if result.tier == "official" else f"{words}; {result.tier} tier, not comparable with MLPerf results"
+
+
+def _escaped(text: str) -> str:
+    """An underscore inside a word is no markup, and most names have one."""
+    text = re.sub(r"[\\`*\[\]|~#$@!]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.", r"\\\g<0>", one_line(text))
+    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def as_junit(sets: Sequence[ResultSet], checking: bool) -> str:
+    root = ElementTree.Element("testsuites", name="mlperf-score")
+    for result in sets:
+        suite = ElementTree.SubElement(root, "testsuite", name=one_line(title(result)))
+        for name, findings in _cases(result):
+            case = ElementTree.SubElement(suite, "testcase", classname=suite.attrib["name"], name=one_line(name))
+            if failures := [one_line(described(each, result)) for each in findings if _fails(each, result, checking)]:
+                ElementTree.SubElement(case, "failure", message=failures[0]).text = "\n".join(failures)
+            notes = [described(each, result) for each in findings if not _fails(each, result, checking)]
+            if notes := notes + [_scored(result)] * (name == "score"):
+                ElementTree.SubElement(case, "system-out").text = "\n".join(map(one_line, notes))
+    for element in (root, *root):
+        element.set("tests", str(len(element.findall(".//testcase"))))
+        element.set("failures", str(len(element.findall(".//failure"))))
+    ElementTree.indent(root)
+    return ElementTree.tostring(root, encoding="us-ascii", xml_declaration=True).decode()
+
+
+def _cases(result: ResultSet) -> Iterator[tuple[str, list[Finding]]]:
+    of_runs = {finding for run in result.runs for finding in run.findings}
+    yield from ((run.file.name, run.findings) for run in result.runs)
+    yield "score", [finding for finding in result.findings if finding not in of_runs]
+
+
+def as_github(sets: Sequence[ResultSet], checking: bool) -> str:
+    lines = []
+    for result in sets:
+        for finding in result.findings:
+            level = "error" if _fails(finding, result, checking) else "warning"
+            words = sentence(finding) if finding.file else f"{title(result)}: {sentence(finding)}"
+            lines.append(_annotation(level, words, file=finding.file, line=finding.line, title=finding.rule))
+        lines.append(_annotation("notice", f"{title(result)}: {_scored(result)}", title="mlperf-score"))
+    return "\n".join([*lines, summary(sets, checking)])
+
+
+def _annotation(level: str, message: str, **properties: object) -> str:
+    def escaped(text: object, special: str) -> str:
+        return re.sub(special, lambda match: f"%{ord(match[0]):02X}", one_line(str(text)))
+
+    fields = ",".join(f"{name}={escaped(value, '[%:,]')}" for name, value in properties.items() if value)
+    return f"::{level} {fields}::{escaped(message, '%')}"
+
+
+def _fails(finding: Finding, result: ResultSet, checking: bool) -> bool:
+    """Whether this finding is a reason for exit status 1."""
+    return finding.severity == "error" and (checking or (not result.valid and finding.effect != UNCHANGED))
+
+
+def _scored(result: ResultSet) -> str:
+    words = [outcome(result)]
+    if result.valid and result.scaling_factor != 1:
+        words.append(f"raw score {result.minutes_unscaled:.3f} min, scaling factor {result.scaling_factor:.4f}")
+    if result.ruleset_reason:
+        words.append(f"ruleset {result.ruleset} ({result.ruleset_reason})")
+    if result.tier != "official":
+        words.append(f"{result.tier} tier: not comparable with MLPerf results")
+    return "; ".join(words)
+
+
+FORMATS: dict[str, Callable[[Sequence[ResultSet], bool], str]] = {
+    "text": as_text,
+    "json": as_json,
+    "csv": as_csv,
+    "markdown": as_markdown,
+    "junit": as_junit,
+    "github": as_github,
+}

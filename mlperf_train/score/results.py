@@ -1,0 +1,52 @@
+"""A scored and checked set."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlperf_train.rules.convergence import Convergence
+from mlperf_train.rules.facts import Tier, tier_of
+from mlperf_train.rules.findings import Finding
+from mlperf_train.score.runs import Run
+
+
+@dataclass(frozen=True)
+class WeakScaling:
+    models: int
+    accelerators_per_model: float | None
+
+
+@dataclass(frozen=True)
+class ResultSet:
+    path: Path
+    benchmark: str
+    runs: list[Run]
+    findings: list[Finding]  # Those of the runs, then those of the set.
+    usage: str | None = None
+    ruleset: str | None = None
+    ruleset_reason: str | None = None
+    division: str | None = None
+    required_runs: int | None = None
+    minutes_unscaled: float | None = None
+    scaling_factor: float = 1.0
+    scaling_source: str | None = None
+    estimate_minutes: float | None = None
+    energy_joules: float | None = None
+    convergence: Convergence | None = None
+    weak_scaling: WeakScaling | None = None
+
+    @property
+    def tier(self) -> Tier:
+        return tier_of(self.benchmark)
+
+    @property
+    def minutes(self) -> float | None:
+        return None if self.minutes_unscaled is None else self.minutes_unscaled * self.scaling_factor
+
+    @property
+    def valid(self) -> bool:
+        return self.minutes is not None
+
+    @property
+    def passed(self) -> bool:
+        """The verdict of `check`."""
+        return self.valid and not any(finding.severity == "error" for finding in self.findings)

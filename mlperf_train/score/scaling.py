@@ -1,0 +1,58 @@
+"""A set's convergence verdict, and the factor on its score."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from mlperf_train.mllog.records import Log, is_number
+from mlperf_train.rules.convergence import Convergence, check_convergence, reference_points
+from mlperf_train.rules.findings import UNCHANGED, Finding, error, warning
+from mlperf_train.rules.rulesets import Ruleset
+from mlperf_train.score.runs import Run
+from mlperf_train.score.submission import Submission
+
+_FIRST_SCALED_ROUND = (2, 1)
+
+
+def convergence_of(runs: Sequence[Run], logs: Sequence[Log], ruleset: Ruleset, benchmark: str) -> Convergence | None:
+    """None where there are no reference points, or the runs do not say enough to find their place among them."""
+    batch = next((size for log in logs if is_number(size := log.value("global_batch_size"))), None)
+    if batch is None or not reference_points(ruleset, benchmark):
+        return None
+    positions = [math.inf if run.to_converge is None else run.to_converge for run in runs]
+    convergence = check_convergence(ruleset, benchmark, batch, positions)
+    return convergence if math.isfinite(convergence.mean) else None
+
+
+def convergence_findings(convergence: Convergence | None, ruleset: Ruleset, benchmark: str) -> Iterator[Finding]:
+    points = reference_points(ruleset, benchmark)
+    if not points or (convergence and convergence.passed):
+        return
+    if convergence is None:
+        message = "convergence cannot be checked; expected global_batch_size, and a position with each evaluation"
+    elif convergence.lowest_mean is None:
+        batch, largest = convergence.global_batch_size, points[-1].batch
+        message = f"the global batch {batch} has no reference convergence point; expected at most {largest}"
+    else:
+        found = f"the runs converge too soon, at {convergence.mean:,.7g} on average"
+        wanted = f"at least {convergence.lowest_mean:,.7g} at the global batch {convergence.global_batch_size}"
+        message = f"{found}; expected {wanted}, where the reference takes {convergence.reference_mean:,.7g}"
+    yield error("convergence", None, None, message, UNCHANGED)
+
+
+def scaling_factor(
+    convergence: Convergence | None, ruleset: Ruleset | None, submission: Submission
+) -> tuple[float, str | None, list[Finding]]:
+    """The factor, its source, and a warning if a filed one is not ours."""
+    if submission.weak_scaling:
+        return 1.0, None, []
+    binding = convergence if submission.division == "closed" else None
+    ours, filed = binding.factor if binding else 1.0, submission.filed_factor
+    if filed is not None:
+        source = "the convergence points give" if binding else "no convergence point applies, which gives"
+        message = f"the filed scaling_factor is {filed:.6f}, and {source} {ours:.6f}; the filed one is used"
+        same = math.isclose(filed, ours, rel_tol=1e-6)
+        return filed, "scaling.json", [] if same else [warning("scaling", submission.scaling_file, None, message)]
+    # A set that converges too soon gets its factor from the review committee, or is refused.
+    if binding and binding.passed and ruleset and ruleset.usage == "training" and ruleset.round >= _FIRST_SCALED_ROUND:
+        return ours, "convergence points", []
+    return 1.0, None, []

@@ -1,0 +1,87 @@
+"""From one group of logs to its score and findings."""
+
+from dataclasses import replace
+from statistics import fmean
+
+from mlperf_train.mllog.records import is_number
+from mlperf_train.rules.findings import LEFT_OUT, NO_SCORE, SLOWEST, Finding
+from mlperf_train.rules.rulesets import Ruleset, required_runs
+from mlperf_train.rules.seeds import check_seeds, copied_runs, shared_seeds
+from mlperf_train.score.discovery import Group
+from mlperf_train.score.energy import add_energy
+from mlperf_train.score.results import ResultSet, WeakScaling
+from mlperf_train.score.runs import Run, judge_run, scored_minutes
+from mlperf_train.score.scaling import convergence_findings, convergence_of, scaling_factor
+from mlperf_train.score.selection import choose_runs, estimate, mixed_runs
+from mlperf_train.score.submission import Submission, read_submission
+
+
+def score_group(group: Group, ruleset: Ruleset | None, strict: bool) -> ResultSet:
+    """Without a ruleset, the runs are of the mini or custom tier."""
+    submission, benchmark = read_submission(group, ruleset), group.benchmark
+    runs = [judge_run(log, benchmark, ruleset, strict) for log in group.logs]
+    findings = [*mixed_runs(group.logs, submission.weak_scaling), *_independence(group, ruleset, submission)]
+    findings += submission.findings + group.skipped
+    coherent = not any(finding.effect == NO_SCORE for finding in findings)
+
+    judged, counted, shortfall = choose_runs(runs, benchmark, submission.weak_scaling)
+    files = {run.file for run in counted if coherent}
+    runs, power_findings = add_energy(group, [replace(run, counted=run.file in files) for run in runs])
+    counted = [run for run in runs if run.counted]
+    findings += shortfall + power_findings
+
+    convergence = convergence_of(judged, group.logs, ruleset, benchmark) if ruleset and counted else None
+    factor, source, disagreement = scaling_factor(convergence, ruleset, submission)
+    if counted:
+        findings += disagreement
+        if ruleset and submission.division == "closed":
+            findings += convergence_findings(convergence, ruleset, benchmark)
+
+    runs = [replace(run, findings=_in_context(run.findings, submission)) for run in runs]
+    joules = [run.energy_joules for run in counted if run.energy_joules is not None]
+    return ResultSet(
+        group.path,
+        benchmark,
+        runs,
+        findings=[finding for run in runs for finding in run.findings] + _in_context(findings, submission),
+        division=submission.division,
+        required_runs=required_runs(benchmark),
+        minutes_unscaled=_minutes(counted, submission.weak_scaling) if counted else None,
+        scaling_factor=factor,
+        scaling_source=source,
+        estimate_minutes=estimate(runs) if coherent and not judged and not submission.weak_scaling else None,
+        energy_joules=fmean(joules) * factor if counted and len(joules) == len(counted) else None,
+        convergence=convergence,
+        weak_scaling=_weak_scaling(group, counted) if counted and submission.weak_scaling else None,
+    )
+
+
+def _independence(group: Group, ruleset: Ruleset | None, submission: Submission) -> list[Finding]:
+    if copies := list(copied_runs(group.logs)):
+        return copies
+    if ruleset is None:
+        return list(shared_seeds(group.logs))
+    return list(check_seeds(group.logs)) if submission.division == "closed" and ruleset.round >= (1, 0) else []
+
+
+def _minutes(counted: list[Run], weak_scaling: bool) -> float:
+    if not weak_scaling:
+        return fmean(map(scored_minutes, counted))
+    first_ms = min(run.start_ms or 0 for run in counted)
+    return max(((run.start_ms or 0) - first_ms) / 60_000 + scored_minutes(run) for run in counted)
+
+
+def _weak_scaling(group: Group, counted: list[Run]) -> WeakScaling:
+    log = next(log for log in group.logs if log.path == counted[0].file)
+    nodes, each = log.value("number_of_nodes"), log.value("accelerators_per_node")
+    return WeakScaling(len(counted), nodes * max(each, 1) if is_number(nodes) and is_number(each) else None)
+
+
+def _in_context(findings: list[Finding], submission: Submission) -> list[Finding]:
+    if submission.weak_scaling:
+        findings = [replace(f, effect=LEFT_OUT) if f.effect == SLOWEST else f for f in findings]
+    waiver = "; package_checker_params waives this check"
+    return [
+        replace(f, severity="warning", message=f.message + waiver) if f.rule in submission.waived_rules else f
+        for f in findings
+    ]

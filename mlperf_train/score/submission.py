@@ -1,0 +1,84 @@
+"""What the files around a set's logs say: its system, its filed scaling factor, and waived checks."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlperf_train.errors import InputError
+from mlperf_train.mllog.records import is_number
+from mlperf_train.rules.findings import NO_SCORE, UNCHANGED, Finding, error, shown, warning
+from mlperf_train.rules.rulesets import Ruleset
+from mlperf_train.rules.systems import check_system
+from mlperf_train.score.discovery import Group, submission_root
+from mlperf_train.score.files import absolute
+
+_WAIVERS = {"rcp-bypass": "convergence", "seed-checker-bypass": "seed"}
+
+
+@dataclass(frozen=True)
+class Submission:
+    division: str | None
+    weak_scaling: bool
+    scaling_file: Path | None
+    filed_factor: float | None
+    waived_rules: set[str]
+    findings: list[Finding]
+
+
+def read_submission(group: Group, ruleset: Ruleset | None) -> Submission:
+    place, root = absolute(group.path), submission_root(group.files, group.path)
+    system = root / "results" / place.relative_to(root / "results").parts[0] if root else None
+    divisions = [log.value("submission_division") for log in group.logs]
+    logged = next((name for name in ("closed", "open") if name in divisions), None)
+    division = logged
+    findings: list[Finding] = []
+    if system and ruleset:
+        division, findings = _read_system(group, system, ruleset, logged)
+    scaling_file, factor = group.files.find(group.path, "scaling.json"), None
+    try:
+        factor = _filed_factor(group, scaling_file) if scaling_file else None
+    except InputError as cause:
+        findings.append(error("scaling", scaling_file, None, str(cause), NO_SCORE))
+    weak = bool(ruleset and ruleset.usage == "hpc") and "weak" in place.parts[-2:]
+    waived = {rule for folder in filter(None, (system, place)) for rule in _waived_rules(group, folder)}
+    return Submission(division, weak, scaling_file, factor, waived, findings)
+
+
+def _read_system(group: Group, system: Path, ruleset: Ruleset, logged: str | None) -> tuple[str | None, list[Finding]]:
+    """The system file decides the division, as it does for the official tools."""
+    checked = ruleset.round >= (1, 0)
+    folder, name = _as_given(system.parents[1], group.path) / "systems", f"{system.name}.json"
+    path = group.files.find(folder, name)
+    try:
+        if path is None:
+            raise InputError(f"there is no {name} in {folder}; expected one for each system")
+        fields = group.files.read_object(path)
+    except InputError as cause:
+        return logged, [error("system-file", path, None, str(cause), UNCHANGED)] if checked else []
+    findings = list(check_system(path, fields, ruleset)) if checked else []
+    division = str(fields.get("division", logged)).strip().lower()
+    if division not in ("closed", "open"):
+        return logged, findings
+    if logged and division != logged:
+        message = f"division is {shown(division)}, and the logs say {shown(logged)}; expected the same"
+        findings.append(warning("system-file", path, None, message))
+    return division, findings
+
+
+def _as_given(root: Path, folder: Path) -> Path:
+    """`root` in the user's own spelling, if the path that they gave passes through it."""
+    return next((parent for parent in folder.parents if absolute(parent) == root), root)
+
+
+def _filed_factor(group: Group, path: Path) -> float:
+    factor = group.files.read_object(path).get("scaling_factor")
+    if not (is_number(factor) and factor > 0):
+        raise InputError(f"scaling_factor is {shown(factor)}; expected a number above 0")
+    return factor
+
+
+def _waived_rules(group: Group, folder: Path) -> list[str]:
+    with suppress(InputError):
+        if path := group.files.find(folder, "package_checker_params"):
+            return [_WAIVERS[word] for word in group.files.read_text(path).split() if word in _WAIVERS]
+    return []

@@ -1,0 +1,105 @@
+"""Result sets for a terminal, and the phrases that the other formats share."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from mlperf_train.errors import printable
+from mlperf_train.rules.findings import Finding, shown
+from mlperf_train.score.results import ResultSet
+from mlperf_train.score.runs import Run
+
+_PLACES_NAMED = 3
+
+
+def as_text(sets: Sequence[ResultSet], checking: bool = False) -> str:
+    blocks = ["\n".join(map(one_line, _lines(result, checking))) for result in sets]
+    return "\n\n".join([*blocks, summary(sets, checking)] if checking or len(sets) > 1 else blocks)
+
+
+def one_line(text: str) -> str:
+    """Users' text cannot start a line or steer a terminal."""
+    return printable(text).replace("\n", "\\n")
+
+
+def summary(sets: Sequence[ResultSet], checking: bool) -> str:
+    if not checking:
+        return f"{sum(result.valid for result in sets)} of {len(sets)} sets have a valid score"
+    passed = sum(result.passed for result in sets)
+    return f"check: {'passed' if passed == len(sets) else 'FAILED'} ({passed} of {len(sets)} sets pass)"
+
+
+def title(result: ResultSet) -> str:
+    plain = result.benchmark.isidentifier() and len(result.benchmark) < 100
+    return f"{result.benchmark if plain else shown(result.benchmark)} in {result.path}"
+
+
+def outcome(result: ResultSet) -> str:
+    if result.minutes is None:
+        estimate = "" if result.estimate_minutes is None else f"; estimate: {result.estimate_minutes:.3f} min"
+        return f"no valid score{estimate}"
+    if weak := result.weak_scaling:
+        each = f", each on {weak.accelerators_per_model} accelerators" if weak.accelerators_per_model else ""
+        return f"time to train: {result.minutes:.3f} min (weak scaling: all {weak.models} models{each})"
+    return f"time to train: {result.minutes:.3f} min (olympic score)"
+
+
+def sentence(finding: Finding) -> str:
+    return f"{finding.message} [{finding.effect}]"
+
+
+def place(finding: Finding, result: ResultSet) -> str:
+    """Where a finding is, seen from its set's folder. Empty for the set as a whole."""
+    if finding.file is None:
+        return ""
+    path = Path(finding.file)
+    name = path.relative_to(result.path) if path.is_relative_to(result.path) else path
+    return f"{name}:{finding.line}" if finding.line else str(name)
+
+
+def described(finding: Finding, result: ResultSet) -> str:
+    return ": ".join(filter(None, (finding.severity, place(finding, result), sentence(finding))))
+
+
+def _lines(result: ResultSet, checking: bool) -> Iterator[str]:
+    yield title(result)
+    if result.ruleset_reason:
+        facts = [f"ruleset {result.ruleset} ({result.ruleset_reason})", "HPC" if result.usage == "hpc" else ""]
+        yield "  " + ", ".join(filter(None, [*facts, result.division and f"{result.division} division"]))
+    width = max(len(run.file.name) for run in result.runs)
+    for run in result.runs:
+        time = f"{run.minutes:.3f} min" if run.minutes else "no time"
+        yield f"  {run.file.name:<{width}}  {time:>12}  {_state(run)}"
+    yield from (f"  {line}" for line in _findings(result, checking))
+    if (convergence := result.convergence) and convergence.reference_mean and result.division == "closed":
+        reference = (
+            f"the reference takes {convergence.reference_mean:,.7g}, the limit is {convergence.lowest_mean:,.7g}"
+        )
+        yield f"  convergence: {'passed' if convergence.passed else 'FAILED'} at {convergence.mean:,.7g}; {reference}"
+    if result.valid and not result.weak_scaling and (result.tier == "official" or result.scaling_source):
+        yield f"  raw score: {result.minutes_unscaled:.3f} min"
+        yield f"  scaling factor: {result.scaling_factor:.4f} ({result.scaling_source or 'none applies'})"
+    yield f"  {outcome(result)}"
+    if result.energy_joules is not None:
+        yield f"  energy: {result.energy_joules / 1000:,.1f} kJ{' for each model' if result.weak_scaling else ''}"
+    if result.tier != "official":
+        yield f"  {result.tier} tier: not comparable with MLPerf results"
+
+
+def _state(run: Run) -> str:
+    status = run.status if run.status.isalpha() and len(run.status) < 20 else shown(run.status)
+    rules = {finding.rule for finding in run.findings if finding.severity == "error"}
+    if rules and run.status not in ("damaged", "unfinished"):
+        return f"{status}, {'damaged' if 'damaged-record' in rules else 'breaks a rule'}"
+    return status
+
+
+def _findings(result: ResultSet, checking: bool) -> Iterator[str]:
+    """`check` lists every error. Otherwise, what several files share is said once."""
+    places = defaultdict(list)
+    for index, finding in enumerate(result.findings):
+        alone = index if checking and finding.severity == "error" else None
+        places[finding.severity, sentence(finding), alone].append(place(finding, result))
+    for (severity, words, _), where in places.items():
+        more = f" and {len(where) - _PLACES_NAMED} more" if len(where) > _PLACES_NAMED else ""
+        yield ": ".join(filter(None, (severity, ", ".join(where[:_PLACES_NAMED]) + more, words)))
