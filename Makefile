@@ -23,4 +23,5 @@ lint: install
 	$(BIN)/mypy
 
 perf: install
+	$(BIN)/python perf/scorer.py
 	$(BIN)/python perf/throughput.py
