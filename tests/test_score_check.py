@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from made_logs import SCORE, SCORE_WITHOUT_THE_FASTEST, findings, lora_log, write_set, write_submission
+from made_logs import SCORE, SCORE_WITHOUT_THE_FASTEST, MadeLog, findings, lora_log, write_set, write_submission
 
 
 def stop_first(log):
@@ -139,7 +139,7 @@ def test_the_system_file_is_checked(tmp_path, score, system, words):
     status, [result] = score("check", write_submission(tmp_path, system))
     [finding] = result["findings"]
     assert (status, result["minutes"], finding["file"]) == (1, SCORE, str(tmp_path / "systems/box.json"))
-    assert words in finding["message"]
+    assert words in finding["message"] and finding["line"] == (None if "lacks" in words else 1)
 
 
 def test_the_system_file_decides_the_division(tmp_path, score):
@@ -151,3 +151,35 @@ def test_the_system_file_decides_the_division(tmp_path, score):
             "system-file",
             "convergence",
         }
+
+
+def test_a_requeue_during_initialisation_is_named(tmp_path, score):
+    (write_set(tmp_path) / "result_0.txt").write_text(MadeLog(lora_log(10)[:8]).text() + lora_log(1, 20).text())
+    assert findings(score(tmp_path)[1][0], "appended-runs")[0]["line"] == 11
+
+
+@pytest.mark.parametrize(("key", "shift_ms", "minutes"), [("run_start", 60_000, 10), ("run_stop", 60_000, 11)])
+def test_a_repeated_marker_never_shortens_a_run(tmp_path, score, key, shift_ms, minutes):
+    def repeat(log):
+        log.insert(log.line(key), log.find(key) | {"time_ms": log.find(key)["time_ms"] + shift_ms})
+
+    _, [result] = score(write_set(tmp_path, change=repeat))
+    assert result["runs"][0]["minutes"] == minutes and "60.000 s" in findings(result, "clock-order")[0]["message"]
+
+
+def test_a_clock_that_stops_before_the_training_is_never_fast(tmp_path, score):
+    def stop_at_once(log):
+        log.insert(log.line("run_start"), log.pop() | {"time_ms": log.find("run_start")["time_ms"] + 1000})
+        log.find("block_start", -1)["time_ms"] += 60_000
+
+    status, [result] = score("check", write_set(tmp_path, change=stop_at_once))
+    assert (status, result["minutes"]) == (1, SCORE_WITHOUT_THE_FASTEST)
+
+
+@pytest.mark.parametrize(
+    ("options", "minutes", "severity"),
+    [({"ruleset": "5.0.0"}, None, "error"), ({"submission_division": "open"}, SCORE, "warning")],
+)
+def test_a_shared_seed_voids_our_own_runs_and_is_named_in_others(tmp_path, score, options, minutes, severity):
+    _, [result] = score(write_set(tmp_path, change=lambda log: log.set("seed", 101), **options))
+    assert (result["minutes"], findings(result, "repeated-run")[0]["severity"]) == (minutes, severity)

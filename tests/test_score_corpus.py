@@ -3,6 +3,7 @@
 import json
 import shutil
 import tarfile
+from pathlib import Path
 
 import pytest
 from helpers import ROOT
@@ -82,9 +83,7 @@ def test_dlrm_has_the_verdict_that_the_official_tool_crashes_on(sets, entry):
     assert entry["rcp"]["error"] and sets[entry["path"]].convergence.passed
 
 
-@each_set(
-    lambda entry: entry["hpc_scaling"] != "weak" and entry["expected_minutes"] and entry["path"] not in RESUBMITTED
-)
+@each_set(lambda entry: entry["expected_minutes"] and entry["path"] not in RESUBMITTED)
 def test_the_logs_alone_give_the_same_ruleset_and_score(root, tmp_path_factory, entry):
     folder = tmp_path_factory.mktemp("flat")
     for number, run in enumerate(entry["runs"]):
@@ -113,3 +112,9 @@ def test_nvidias_sets_keep_the_written_rules(root):
     results = check(*(root / name / "NVIDIA" for name in ("v2.1", "v4.1", "v5.0", "v5.1")), strict=True)
     written = {"fixed-value", "cadence", "evaluation-size", "cache-clear"}
     assert [(str(result.path), f.message) for result in results for f in result.findings if f.rule in written] == []
+
+
+def test_a_missed_pair_of_metrics_has_its_true_line(sets):
+    [finding] = [f for f in sets["v5.0/Dell/results/9xXE9712x4GB200/stable_diffusion"].findings if f.rule == "target"]
+    line = Path(finding.file).read_bytes().split(b"\n")[finding.line - 1]
+    assert b"eval_accuracy" in line and "FID from 0.0 to 90.0" in finding.message

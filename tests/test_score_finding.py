@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from made_logs import SCORE, TIMES, findings, lora_log, write_set, write_submission
@@ -139,3 +140,32 @@ def test_a_set_whose_runs_all_died_before_a_record_is_not_passed_over(tmp_path, 
         [("bert", False), ("llama2_70b_lora", True)],
     )
     assert main([str(tmp_path / "results/box/bert")]) == 2
+
+
+def test_a_short_set_names_the_logs_that_were_passed_over(tmp_path, score):
+    (write_set(tmp_path, TIMES[:9], name="lora_compliance_{}.log") / "slurm-83.out").write_text("srun: error")
+    _, [result] = score(tmp_path)
+    assert (len(result["runs"]), findings(result, "skipped-file")[0]["file"]) == (9, str(tmp_path / "slurm-83.out"))
+
+
+def test_runs_that_start_together_are_no_repeats(tmp_path, score):
+    (write_set(tmp_path, TIMES[:9]) / "slurm-83.out").write_text(lora_log(30, seed=1).text())
+    assert score(tmp_path)[1][0]["minutes"] == SCORE
+
+
+@pytest.mark.parametrize(("closed", "status"), [("notes.txt", 0), ("more", 0), ("result_0.txt", 2)])
+def test_what_cannot_be_read_is_named(tmp_path, capsys, monkeypatch, closed, status):
+    (write_set(tmp_path) / "more").mkdir()
+    (tmp_path / "notes.txt").touch()
+
+    def refusing(call):  # File modes do not bind root.
+        def refuse(path, *arguments, **options):
+            if path == tmp_path / closed:
+                raise PermissionError(13, "Permission denied")
+            return call(path, *arguments, **options)
+
+        return refuse
+
+    monkeypatch.setattr(os, "scandir", refusing(os.scandir))
+    monkeypatch.setattr(Path, "open", refusing(Path.open))
+    assert main([str(tmp_path)]) == status and f"{closed}: Permission denied" in capsys.readouterr().err

@@ -130,7 +130,7 @@ def test_every_installed_rule_has_words(ruleset):
         "s.get('lr_min') is not None",
     }
     unsaid = [source for source in sources if "holds:" in explain(source, "key", evaluate)[1]]
-    assert len(unsaid) <= (3 if ruleset.round == (0, 6) else 0), unsaid
+    assert len(unsaid) <= (1 if ruleset.round == (0, 6) else 0), unsaid
 
 
 def test_the_t_quantile_is_scipys():

@@ -35,7 +35,7 @@ SAVED_AS = {
     "one line": CLEAN.replace("\n", " ").encode(),
     "no last newline": CLEAN.rstrip().encode(),
     "binary noise": CLEAN.encode().replace(b"\n", b"\n\xff\xfe\0\x80\n"),
-    "traced grep": f"+ grep ':::MLLOG' out\n{CLEAN}+ grep -c :::MLLOG\n".encode(),
+    "traced grep": f"+ grep ':::MLLOG' out\n{CLEAN}+ grep -c \":::MLLOG\"\n".encode(),
     "endless bar": CLEAN.replace("\n", "\r" + "#" * 2 * MAX_RECORD_BYTES + "\n", 1).encode(),
 }
 
@@ -78,7 +78,14 @@ def test_a_damaged_record_is_not_a_missed_target(tmp_path, score, record, cause)
     assert (result["minutes"], result["runs"][0]["converged"]) == (SCORE_WITHOUT_THE_FASTEST, True)
 
 
-@pytest.mark.parametrize("cut", [CLEAN[:-20].encode(), gzip.compress(CLEAN.encode())[:-30]])
+@pytest.mark.parametrize(
+    "cut",
+    [
+        CLEAN[:-20].encode(),
+        *("".join([*LINES[:-1], end]).encode() for end in (":::MLLOG", ":::MLLOG\n", ":::MLLOGdone\n")),
+        gzip.compress(CLEAN.encode())[:-30],
+    ],
+)
 def test_a_cut_off_file_is_damaged(tmp_path, score, cut):
     (write_set(tmp_path) / "result_2.txt").write_bytes(cut)
     _, [result] = score(tmp_path)

@@ -92,6 +92,7 @@ def test_fewer_runs_give_a_labelled_estimate(tmp_path, score, capsys):
         ({"samples": 3072}, None, REFERENCE_MEAN / 3072, [], 0),
         ({"samples": 3072}, REFERENCE_MEAN / 3072, REFERENCE_MEAN / 3072, [], 0),
         ({"samples": 3072}, 1.5, 1.5, ["scaling"], 0),
+        ({"samples": 3072}, 0.5, 0.5, ["scaling"], 1),
         ({"samples": 3072, "submission_division": "open"}, None, 1, [], 0),
         ({"samples": 2688}, None, 1, ["convergence"], 1),
         ({"samples": 2688, "submission_division": "open"}, None, 1, [], 0),
@@ -119,26 +120,35 @@ def write_power(folder, index, watts):
     node, switch = MadeLog(), MadeLog()
     node.add("power_measurement_start", None, 0)
     node.add("conversion_eff", 0.5, 0)
-    for second, share in ((1, 4), (4, 4 / 3)):
-        node.add("power_reading", watts * share, second * 1000)
-    node.add("power_measurement_stop", None, 4000)
-    node.add("power_reading", 10**6, 5000)
+    for minute, share in ((10, 4), (40, 4 / 3)):
+        node.add("power_reading", watts * share, minute * 60_000)
+    node.add("power_measurement_stop", None, 40 * 60_000)
+    node.add("power_reading", 10**6, 50 * 60_000)
     switch.add("interconnect_power_est", 100)
     (place := folder / f"power/result_{index}").mkdir(parents=True)
     (place / "node_0.txt").write_text(node.text())
     (place / "sw_0.txt").write_text(switch.text())
 
 
-def test_energy_is_that_of_the_counted_runs(tmp_path, score):
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda path: path.unlink(),
+        lambda path: path.write_text(path.read_text()[:-20]),
+        lambda path: path.write_text("".join(path.read_text().splitlines(keepends=True)[:3])),
+        lambda path: path.write_text(path.read_text().replace("3600", "null", 1)),
+    ],
+)
+def test_energy_is_that_of_the_counted_runs_if_all_are_measured(tmp_path, score, spoil):
     write_set(tmp_path)
     for index in range(10):
         write_power(tmp_path, index, watts=900 if 0 < index < 9 else 5)
     _, [result] = score(tmp_path)
     assert result["energy_joules"] == pytest.approx(1000 * SCORE * 60)
-    shutil.rmtree(tmp_path / "power/result_3")
+    spoil(tmp_path / "power/result_5/node_0.txt")
     _, [result] = score(tmp_path)
     assert (result["minutes"], result["energy_joules"]) == (SCORE, None)
-    assert findings(result, "power")[0]["effect"] == "the set has no energy figure"
+    assert findings(result, "power")[-1]["effect"] == "the set has no energy figure"
 
 
 @pytest.mark.parametrize(
@@ -148,6 +158,8 @@ def test_energy_is_that_of_the_counted_runs(tmp_path, score):
         ("runs", {"date": MAY_2025 - YEAR}, [], "4.0.0", "the date of the runs"),
         ("runs", {"date": 0}, [], "4.0.0", "the date of the runs, 1970-01-01"),
         ("pytorch_v5.1/runs", {}, [], "5.0.0", "the date of the runs"),
+        ("mlperf_v3.1_container", {}, [], "5.0.0", "the date of the runs"),
+        ("my_results_5.1", {}, [], "5.1.0", "in the path"),
         ("v5.1/runs", {}, [], "5.1.0", "'v5.1' in the path"),
         ("training_results_v4.1-main/runs", {}, [], "4.1.0", "in the path"),
         ("v5.1/runs", {"ruleset": "4.1.0"}, [], "4.1.0", "as the logs record"),

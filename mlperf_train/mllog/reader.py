@@ -20,6 +20,7 @@ _MARKER = b":::MLL"
 _COLOUR = r"(?:\x1b\[[\d;]*[mK])*"  # `grep --color` puts these between the marker and its record.
 _LEAD = re.compile(rf"OG{_COLOUR}(?:[ \t]+{_COLOUR}|(?=\{{))")
 _OLD_LEAD = re.compile(r" (\d+\.?\d*) (\w+) ?:\s+")  # Round 0.6 wrote `:::MLL seconds key: {...}`.
+_BARE = re.compile(r"OG(?:\w|\r?$)")  # Maybe a torn record; one in quotes, as in a traced grep, is only text.
 _decode = json.JSONDecoder().raw_decode
 
 
@@ -60,7 +61,8 @@ def _marked_texts(chunks: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
             yield line, piece.partition(b"\n")[0]
             line += piece.count(b"\n")
     if unread.startswith(_MARKER):
-        yield line, unread.removeprefix(_MARKER)
+        text = unread.removeprefix(_MARKER)
+        yield line, b"OG " if b"OG".startswith(text) else text  # The file is cut off within or after the marker.
 
 
 def _add_record(log: Log, line: int, text: str) -> None:
@@ -69,7 +71,9 @@ def _add_record(log: Log, line: int, text: str) -> None:
     elif lead := _OLD_LEAD.match(text):
         fields = _fields(text, lead.end()) | {"time_ms": float(lead[1]) * 1000, "key": lead[2]}
     else:
-        return  # A mention of the marker, as in a traced `grep ':::MLLOG'`.
+        if _BARE.match(text):
+            log.oddities.setdefault("marker", line)
+        return
     time_ms, key, metadata = fields.get("time_ms"), fields.get("key"), fields.get("metadata")
     if time_ms is None and is_number(seconds := fields.get("time_s")):
         time_ms = seconds * 1000

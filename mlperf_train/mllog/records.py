@@ -25,7 +25,7 @@ class Log:
     path: Path
     records: list[Record] = field(default_factory=list)
     damage: list[Damage] = field(default_factory=list)
-    oddities: dict[str, int] = field(default_factory=dict)  # A field that was made up for, and its first line.
+    oddities: dict[str, int] = field(default_factory=dict)  # `time_s`, `metadata` or `marker`, and its first line.
 
     def all(self, key: str) -> list[Record]:
         return self._by_key.get(key, [])

@@ -10,12 +10,14 @@ Effect = Literal[
     "the run is left out",
     "the set has no score",
     "the set has no energy figure",
+    "the score has the filed factor",
 ]
 UNCHANGED: Effect = "the score is unchanged"
 SLOWEST: Effect = "the run counts as the slowest"
 LEFT_OUT: Effect = "the run is left out"
 NO_SCORE: Effect = "the set has no score"
 NO_ENERGY: Effect = "the set has no energy figure"
+FILED_FACTOR: Effect = "the score has the filed factor"
 
 _LONGEST_VALUE = 200
 

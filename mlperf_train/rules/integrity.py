@@ -1,12 +1,14 @@
 """What makes any log believable, whatever its benchmark, tier and ruleset."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 from mlperf_train.mllog.reader import MAX_DAMAGE
 from mlperf_train.mllog.records import Log, Record, is_number
 from mlperf_train.rules.findings import Finding, error, shown, warning
 
 _DAMAGE_LISTED = 10
+_RANK_SKEW_MS = 5 * 60_000
 _TRAINING = {"block_stop", "epoch_stop", "eval_start", "eval_accuracy", "eval_error", "run_stop"}
 
 
@@ -19,6 +21,18 @@ def check_integrity(log: Log) -> Iterator[Finding]:
     if start and stop and stop.time_ms <= start.time_ms:
         early = f"{(start.time_ms - stop.time_ms) / 1000:.3f} s before run_start"
         yield error("clock-order", log.path, stop.line, f"the time of run_stop is {early}; expected after it")
+    if stop and (block := _training_after_early_stop(log, stop)):
+        message = f"run_stop comes before any evaluation, and training goes on at line {block.line}"
+        yield error("clock-order", log.path, stop.line, f"{message}; expected it once the target is met")
+    for key in () if second else ("run_start", "run_stop"):
+        if other := next((record for record in log.all(key) if record.time_ms != log.all(key)[0].time_ms), None):
+            apart = (
+                f"{abs(other.time_ms - log.all(key)[0].time_ms) / 1000:.3f} s from that on line {log.all(key)[0].line}"
+            )
+            message = (
+                f"this {key} is {apart}; expected one; the run is timed from the earliest start to the latest stop"
+            )
+            yield warning("clock-order", log.path, other.line, message)
     evaluations = log.all("eval_accuracy") + log.all("eval_error")
     if odd := next((record for record in evaluations if not _is_quality(record.value)), None):
         yield warning("bad-quality", log.path, odd.line, f"{odd.key} is {shown(odd.value)}; expected a finite number")
@@ -32,6 +46,8 @@ def _damage(log: Log) -> Iterator[Finding]:
         yield error("damaged-record", log.path, rest[0].line, f"{len(rest)} more records are damaged{unread}")
     if line := log.oddities.get("time_s", 0):
         yield warning("seconds", log.path, line, "records have time_s; expected time_ms; they are read as seconds")
+    if line := log.oddities.get("marker", 0):
+        yield warning("damaged-record", log.path, line, "this marker has no record, which may be lost; expected one")
     if line := log.oddities.get("metadata", 0):
         yield warning("missing-metadata", log.path, line, "this record has no metadata field; expected an object")
 
@@ -47,8 +63,24 @@ def _second_run(log: Log) -> Record | None:
             return record
         training = training or (record.key in _TRAINING and "run_start" in seen)
         seen.add(record.key)
-    return None
+    # A launch that died while it initialised: ranks also repeat these, but without such a pause.
+    pairs = pairwise(log.all("submission_benchmark") if len(log.all("init_start")) > 1 else [])
+    return next((later for earlier, later in pairs if later.time_ms - earlier.time_ms > _RANK_SKEW_MS), None)
+
+
+def _training_after_early_stop(log: Log, stop: Record) -> Record | None:
+    """Evaluation may follow run_stop, and so may the end of a block, but not all of the training."""
+    if any(log.precedes(key, "run_stop") for key in ("eval_start", "eval_accuracy", "eval_error")):
+        return None
+    blocks = (record for key in ("block_start", "epoch_start") for record in log.all(key))
+    return next((record for record in blocks if record.line > stop.line and record.time_ms > stop.time_ms), None)
 
 
 def _is_quality(value: object) -> bool:
-    return all(map(is_number, value.values())) if isinstance(value, dict) else is_number(value)
+    """Some benchmarks log several metrics at once, and some old logs hold numbers as text."""
+    if isinstance(value, dict | list):
+        return all(map(_is_quality, value.values() if isinstance(value, dict) else value))
+    try:
+        return is_number(float(value) if isinstance(value, str) else value)
+    except ValueError:
+        return False

@@ -33,6 +33,8 @@ _PHRASES = {
     r"is_integer\(A \* \(V / B - 1\.?0?\)\)": "{B} times a multiple of 1/{A}",
     r"math\.isclose\(V, A\)": "{A}",
     r"abs\(V - A\) < B": "within {B} of {A}",
+    r"s\['in_epoch'\]": "inside an epoch",
+    r"not s\['in_epoch'\]": "outside an epoch",
     r"s\['global_batch_size'\] < A": "a global batch below {A}",
 }
 _MARKERS = {

@@ -125,8 +125,12 @@ class _FileCheck:
 
     def _start(self, lines: list[_Line]) -> None:
         names = {"loglines": lines}
+        logged = len(lines)
         try:
             exec(_compiled(self._begin.get("CODE", ""), "exec"), self._scope, names)
+            halves = {record.time_ms: record.line for record in self._log.all("eval_accuracy")}
+            for pair in lines[logged:]:  # A pair has the time of its later half.
+                pair.lineno = halves.get(pair.timestamp, 0)
         except Exception as cause:  # Stable Diffusion's code pairs its two metrics here, by their metadata.
             line = names.get("line")
             lacks = f"lacks the metadata {cause}" if isinstance(cause, KeyError) else "has metadata of the wrong type"
@@ -206,8 +210,10 @@ class _FileCheck:
             yield warning("repeated-key", self._log.path, seen[keys[0]][1].lineno, message)
 
     def _fail(self, key: str | None, cause: str, rule: str, line: _Line | None, message: str) -> None:
-        number = line.lineno if line and line.lineno > 0 else None  # Lines that a rule file makes up have -1.
-        self._findings.setdefault((key, cause), error(rule, self._log.path, number, message))
+        message = message.replace("aggregated_eval_accuracy", "FID and CLIP pair")
+        self._findings.setdefault(
+            (key, cause), error(rule, self._log.path, (line.lineno if line else 0) or None, message)
+        )
 
 
 def _first_different(lines: list[_Line]) -> _Line | None:

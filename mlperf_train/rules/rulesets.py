@@ -25,10 +25,9 @@ _PUBLISHED = {
     "hpc": {"1.0": "2021-11", "2.0": "2022-11", "3.0": "2023-11"},
 }
 _VERSION = re.compile(r"(?:(?:training|hpc)[-_ ]?)?v?(\d+\.\d+)(?:\.0)?", re.IGNORECASE)
-# `v5.0` or `training_results_v5.0-main`, but not `pytorch_v2.1`.
-_ROUND_FOLDER = re.compile(
-    r"(?:.*(?:training|hpc|mlperf|results|submissions?)[-_ ]?v?|v)(\d\.\d)(?:\.0)?(?:[-_ ].*|\.[a-z].*)?", re.IGNORECASE
-)
+# `v5.0` or `training_results_v5.0-main` is a round. `my_results_2.1` may be one, and `pytorch_v2.1` is none.
+_ROUND = r"(?:(?:training|hpc)_(?:results_)?)?v(\d\.\d)(?:\.0)?(?:-main|-master|\.[a-z].*)?"
+_MAYBE_ROUND = r"(?:.*(?:training|hpc|mlperf|results|submissions?)[-_ ]?v?|v)(\d\.\d)(?:\.0)?(?:[-_ ].*|\.[a-z].*)?"
 _LAST_SECOND = 2**35
 _FEWEST_UNOFFICIAL_RUNS = 3
 BY_DATE = "the date of the runs"
@@ -92,9 +91,10 @@ def infer_ruleset(benchmark: str, logs: Sequence[Log], place: Path, asked: str |
     if recorded := recorded_version(logs):
         return Ruleset(usage, recorded), "as the logs record"
     for part in reversed(place.parts):
-        match = _ROUND_FOLDER.fullmatch(part)
-        if match and (ruleset := Ruleset(usage, f"{match[1]}.0")) in installed_rulesets():
-            return ruleset, f"from {shown(part)} in the path"
+        for pattern, possible in ((_ROUND, installed_rulesets()), (_MAYBE_ROUND, candidates)):
+            match = re.fullmatch(pattern, part, re.IGNORECASE)
+            if match and (ruleset := Ruleset(usage, f"{match[1]}.0")) in possible:
+                return ruleset, f"from {shown(part)} in the path"
     starts = [record.time_ms for log in logs for key in ("init_start", "run_start") if (record := log.first(key))]
     date = time.strftime("%Y-%m-%d", time.gmtime(min(max([0, *starts]) / 1000, _LAST_SECOND)))
     for ruleset in candidates:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 
 from mlperf_train.mllog.records import Log
 from mlperf_train.rules.findings import NO_SCORE, UNCHANGED, Finding, error, shown, warning
@@ -18,14 +19,15 @@ def copied_runs(logs: Sequence[Log]) -> Iterator[Finding]:
             yield error("repeated-run", log.path, start.line, f"{message}; expected different runs", NO_SCORE)
 
 
-def shared_seeds(logs: Sequence[Log]) -> Iterator[Finding]:
-    """In the mini and custom tiers, the same seed gives the same run."""
+def shared_seeds(logs: Sequence[Log], fatal: bool) -> Iterator[Finding]:
+    """It is `fatal` for our own runs, where the same seed gives the same run."""
     seen: dict[str, Log] = {}
+    report = partial(error, effect=NO_SCORE) if fatal else partial(warning)
     for log in logs:
         seeds = log.all("seed")
         if seeds and (twin := seen.setdefault(repr([record.value for record in seeds]), log)) is not log:
             message = f"{twin.path.name} and {log.path.name} have the same seed, {shown(seeds[0].value)}"
-            yield error("repeated-run", log.path, seeds[0].line, f"{message}; expected one for each run", NO_SCORE)
+            yield report("repeated-run", log.path, seeds[0].line, f"{message}; expected one for each run")
 
 
 def check_seeds(logs: Sequence[Log]) -> Iterator[Finding]:

@@ -25,13 +25,13 @@ REQUIRED_FIELDS = (
 _STATUSES = ("Available on-premise", "Available cloud", "Research, Development, or Internal (RDI)", "Preview")
 
 
-def check_system(path: Path, system: dict[str, Any], ruleset: Ruleset) -> Iterator[Finding]:
-    problems = []
+def check_system(path: Path, system: dict[str, Any], lines: dict[str, int], ruleset: Ruleset) -> Iterator[Finding]:
     if missing := [field for field in REQUIRED_FIELDS if field not in system]:
-        problems.append(f"the system file lacks {', '.join(missing)}; expected all {len(REQUIRED_FIELDS)} fields")
-    for field in _TEXT_FIELDS:
-        if not isinstance(system.get(field, ""), str):
-            problems.append(f"{field} is {shown(system[field])}; expected text, in quotes")
+        message = f"the system file lacks {', '.join(missing)}; expected all {len(REQUIRED_FIELDS)} fields"
+        yield error("system-file", path, None, message, UNCHANGED)
+    wanted = {field: "text, in quotes" for field in _TEXT_FIELDS if not isinstance(system.get(field, ""), str)}
     if ruleset.usage == "training" and ruleset.round >= (4, 0) and system.get("status", _STATUSES[0]) not in _STATUSES:
-        problems.append(f"status is {shown(system['status'])}; expected one of {shown(list(_STATUSES))}")
-    return (error("system-file", path, None, problem, UNCHANGED) for problem in problems)
+        wanted["status"] = f"one of {shown(list(_STATUSES))}"
+    for field, words in wanted.items():
+        message = f"{field} is {shown(system[field])}; expected {words}"
+        yield error("system-file", path, lines.get(field), message, UNCHANGED)

@@ -4,6 +4,7 @@ import argparse
 import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 from mlperf_train import __version__
@@ -25,7 +26,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.strict and not checking:
         parser.error("--strict goes with check: mlperf-score check --strict PATH")
     try:
-        sets = check(*paths, ruleset=arguments.ruleset, strict=arguments.strict)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: note(f"mlperf-score: warning: {one_line(str(message))}")
+            sets = check(*paths, ruleset=arguments.ruleset, strict=arguments.strict)
     except InputError as error:
         note(f"mlperf-score: {one_line(str(error))}")
         return 2

@@ -1,9 +1,10 @@
 """Find the logs of runs under some paths, one folder at a time."""
 
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from mlperf_train.score.files import ARCHIVE_SUFFIXES, Archive, Files, absolute
 _LOG_SUFFIXES = (".txt", ".log", ".out")
 # Code and documents that quote records, and the checkers' own reports, which do too.
 _NOT_A_LOG = re.compile(
-    r"\.(py|ipynb|sh|sub|sbatch|md|rst|adoc|html|xml|ya?ml|csv|patch|diff)$|^readme|compliance|_checker"
+    r"\.(py|ipynb|sh|sub|sbatch|md|rst|adoc|html|xml|ya?ml|csv|patch|diff)$|^readme|^compliance|checker"
 )
 _NOT_A_SET = {"power", "pruned_results", "__pycache__", "node_modules", "site-packages"}
 _ALIASES = {"mask": "maskrcnn"}
@@ -75,7 +76,8 @@ def stem_of(name: str) -> str:
 
 
 def read_groups(folder: Folder) -> Iterator[Group]:
-    logs = [log for name in sorted(folder.named | folder.found, key=_natural) if (log := _read(folder, name))]
+    read = {name: _read(folder, name) for name in sorted(folder.named | folder.found, key=_natural)}
+    logs = [log for log in read.values() if log]
     by_folder = _ALIASES.get(name := absolute(folder.path).name, name)
     if not (any(log.records or log.damage for log in logs) or rulesets_of(by_folder)):
         return
@@ -88,23 +90,29 @@ def read_groups(folder: Folder) -> Iterator[Group]:
     for benchmark, group in groups.items():
         skipped = list(_bystanders(folder, group, required_runs(benchmark)))
         left_out = {finding.file for finding in skipped}
-        yield Group(
-            folder.files, folder.path, benchmark, [log for log in group if str(log.path) not in left_out], skipped
-        )
+        runs = [log for log in group if str(log.path) not in left_out]
+        if len(runs) < required_runs(benchmark):
+            message = "skipped: it is not the log of a run; if its run died early, name it result_*.txt"
+            blank = (name for name, log in read.items() if not log and name.lower().endswith((".log", ".out")))
+            skipped += [warning("skipped-file", folder.path / name, None, message) for name in blank]
+        yield Group(folder.files, folder.path, benchmark, runs, skipped)
 
 
 def _walk(files: Files, top: Path) -> Iterator[tuple[Path, list[str]]]:
     pending = [top]
     while pending:
         path = pending.pop()
-        folders, names = files.listing(path)
+        folders, names, failure = files.listing(path)
+        if failure:
+            warnings.warn(f"skipped: cannot read {path}: {failure}", stacklevel=1)
         if {"results", "systems"} <= set(folders):  # A submission: its code holds logs that are no results.
             pending.append(path / "results")
             continue
         yield path, [name for name in names if not name.startswith(".")]
-        if not (any(map(_is_result, names)) and submission_root(files, path)):
-            below = (name for name in folders if name not in _NOT_A_SET and not name.startswith("."))
-            pending += [path / name for name in sorted(below, key=_natural, reverse=True)]
+        below = [name for name in folders if name not in _NOT_A_SET and not name.startswith(".")]
+        if any(map(_is_result, names)) and submission_root(files, path):
+            below = [name for name in below if rulesets_of(name)]  # Other folders there hold discarded runs.
+        pending += [path / name for name in sorted(below, key=_natural, reverse=True)]
 
 
 def _read(folder: Folder, name: str) -> Log | None:
@@ -115,14 +123,13 @@ def _read(folder: Folder, name: str) -> Log | None:
     if name in folder.named:
         log = folder.files.read_log(path)
         return log if log.records or log.damage else None
-    if _NOT_A_LOG.search(plain):
-        return None
-    if plain.endswith(_LOG_SUFFIXES):
-        log = folder.files.read_log(path)
-        return log if any(map(log.first, _RUN_KEYS)) else None
-    with suppress(InputError):
-        if _is_text(folder.files, path) and any(map((log := folder.files.read_log(path)).first, _RUN_KEYS)):
-            return log
+    try:
+        if not _NOT_A_LOG.search(plain) and (plain.endswith(_LOG_SUFFIXES) or _is_text(folder.files, path)):
+            log = folder.files.read_log(path)
+            return log if any(map(log.first, _RUN_KEYS)) else None
+    except InputError as cause:
+        if plain.endswith(_LOG_SUFFIXES):
+            warnings.warn(f"skipped: {cause}", stacklevel=1)
     return None
 
 
@@ -140,11 +147,14 @@ def _bystanders(folder: Folder, logs: list[Log], required: int) -> Iterator[Find
             return 0
         return 2 if len(log.all("run_stop")) > 1 or log.path.name.startswith("slurm-") else 1
 
-    owners = {r.time_ms: log for log in sorted(logs, key=standing, reverse=True) for r in log.all("run_start")}
+    def times(log: Log) -> set[tuple[str, float]]:
+        return {(key, record.time_ms) for key in ("run_start", "run_stop") for record in log.all(key)}
+
+    owners = {moment: log for log in sorted(logs, key=standing, reverse=True) for moment in times(log)}
     complete = sum(_is_result(log.path.name) for log in logs) >= required
     for log in filter(standing, logs):
-        repeated = (owners[record.time_ms] for record in log.all("run_start"))
-        if owner := next((owner for owner in repeated if standing(owner) < standing(log)), None):
+        earlier = (owners[moment] for moment in sorted(times(log)) if standing(owners[moment]) < standing(log))
+        if owner := next((owner for owner in earlier if times(owner) <= times(log)), None):
             yield warning("skipped-file", log.path, None, f"skipped: it repeats the run in {owner.path.name}")
         elif complete:
             yield warning("skipped-file", log.path, None, "skipped: the result_*.txt files beside it are a whole set")

@@ -11,6 +11,8 @@ from mlperf_train.rules.findings import NO_ENERGY, UNCHANGED, Finding, shown, wa
 from mlperf_train.score.discovery import Group, stem_of
 from mlperf_train.score.runs import Run
 
+_LEAST_COVERED = 0.75  # Of the run, and of the measurement. Meters start and stop a little apart from the clock.
+
 
 class _PowerLogError(Exception):
     def __init__(self, path: Path, line: int | None, message: str) -> None:
@@ -24,7 +26,7 @@ def add_energy(group: Group, runs: Sequence[Run]) -> tuple[list[Run], list[Findi
     measured, findings = [], list(_uneven_meters(runs, meters))
     for run, paths in zip(runs, meters, strict=True):
         try:
-            joules = _watts(group, run, paths) * run.minutes * 60 if run.minutes else None
+            joules = _watts(group, run, paths, findings) * run.minutes * 60 if run.minutes else None
         except _PowerLogError as fault:
             joules = None
             findings.append(warning("power", *fault.place, fault.message, NO_ENERGY if run.counted else UNCHANGED))
@@ -46,7 +48,7 @@ def _uneven_meters(runs: Sequence[Run], meters: list[list[Path]]) -> Iterator[Fi
             )
 
 
-def _watts(group: Group, run: Run, paths: list[Path]) -> float:
+def _watts(group: Group, run: Run, paths: list[Path], findings: list[Finding]) -> float:
     if not any(path.name.startswith("node_") for path in paths):
         raise _PowerLogError(run.file, None, f"it has no power log; expected power/{stem_of(run.file.name)}/node_0.txt")
     total = 0.0
@@ -55,12 +57,21 @@ def _watts(group: Group, run: Run, paths: list[Path]) -> float:
             log = group.files.read_log(path)
         except InputError as cause:
             raise _PowerLogError(path, None, str(cause)) from cause
-        watts = _node_watts(log) if path.name.startswith("node_") else [*_numbers(log, "interconnect_power_est"), 0][0]
+        if log.damage:
+            raise _PowerLogError(path, log.damage[0].line, f"the power log is damaged: {log.damage[0].cause}")
+        watts = _node_watts(log, run) if path.name.startswith("node_") else _switch_watts(log, findings)
         total += watts * [1, *_numbers(log, "conversion_eff")][-1]
     return total
 
 
-def _node_watts(log: Log) -> float:
+def _switch_watts(log: Log, findings: list[Finding]) -> float:
+    if not (estimates := _numbers(log, "interconnect_power_est")):
+        message = "there is no interconnect_power_est record; expected one; as officially, this switch adds no energy"
+        findings.append(warning("power", log.path, None, message))
+    return estimates[0] if estimates else 0
+
+
+def _node_watts(log: Log, run: Run) -> float:
     """Each reading stands for the time since the one before it."""
     start, stop = log.first("power_measurement_start"), log.first("power_measurement_stop")
     if start is None:
@@ -76,8 +87,10 @@ def _node_watts(log: Log) -> float:
             area += record.value * (record.time_ms - previous)
             previous = record.time_ms
     span = (stop.time_ms if stop else previous) - start.time_ms
-    if span <= 0 or area <= 0:
-        raise _PowerLogError(log.path, start.line, "no power_reading follows the start; expected at least one")
+    covered, wanted = previous - start.time_ms, _LEAST_COVERED * max(span, (run.minutes or 0) * 60_000)
+    if covered <= wanted:
+        message = f"the readings cover {covered / 1000:.0f} s; expected more than {wanted / 1000:.0f} s"
+        raise _PowerLogError(log.path, start.line, message)
     return area / span
 
 

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import os
+import re
 import tarfile
 import zipfile
 from collections import defaultdict
@@ -25,6 +26,7 @@ _MAX_SMALL_FILE_BYTES = 10**6
 class Listing(NamedTuple):
     folders: list[str]
     files: list[str]
+    failure: str | None = None
 
 
 class Files:
@@ -37,8 +39,8 @@ class Files:
         """Empty for a folder that is missing or closed to us. Pipes and broken links are left out."""
         try:
             entries = list(os.scandir(folder))
-        except OSError:
-            return Listing([], [])
+        except OSError as error:
+            return Listing([], [], error.strerror)
         folders = [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
         return Listing(folders, [entry.name for entry in entries if os.path.isfile(entry)])  # noqa: PTH113
 
@@ -55,12 +57,14 @@ class Files:
                     raise ValueError("it is larger than 1 MB")
         return content.decode("utf-8-sig", errors="replace")
 
-    def read_object(self, path: Path) -> dict[str, Any]:
+    def read_object(self, path: Path) -> tuple[dict[str, Any], dict[str, int]]:
+        """A JSON object, and the line of each field."""
         with reading(path):
-            content = json.loads(self.read_text(path))
+            content = json.loads(text := self.read_text(path))
             if not isinstance(content, dict):
                 raise ValueError("it is not a JSON object")
-        return content
+        lines = reversed(list(enumerate(text.split("\n"), start=1)))
+        return content, {name: number for number, line in lines for name in re.findall(r'"([\w-]+)"\s*:', line)}
 
     def find(self, folder: Path, name: str) -> Path | None:
         """The file of this name, in any letter case."""

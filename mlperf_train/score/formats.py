@@ -9,7 +9,7 @@ from dataclasses import asdict
 from typing import Any
 from xml.etree import ElementTree
 
-from mlperf_train.rules.findings import UNCHANGED, Finding
+from mlperf_train.rules.findings import FILED_FACTOR, UNCHANGED, Finding
 from mlperf_train.score.results import ResultSet
 from mlperf_train.score.text import as_text, described, one_line, outcome, sentence, summary, title
 
@@ -139,7 +139,9 @@ def _annotation(level: str, message: str, **properties: object) -> str:
 
 def _fails(finding: Finding, result: ResultSet, checking: bool) -> bool:
     """Whether this finding is a reason for exit status 1."""
-    return finding.severity == "error" and (checking or (not result.valid and finding.effect != UNCHANGED))
+    return finding.severity == "error" and (
+        checking or (not result.valid and finding.effect not in (UNCHANGED, FILED_FACTOR))
+    )
 
 
 def _scored(result: ResultSet) -> str:

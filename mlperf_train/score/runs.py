@@ -42,15 +42,14 @@ def scored_minutes(run: Run) -> float:
 
 def time_run(log: Log) -> Run:
     """A run for which there are no rules: it has a time, and is not shown to comply."""
-    start, stop = log.first("run_start"), log.first("run_stop")
-    minutes = (stop.time_ms - start.time_ms) / 60_000 if start and stop and stop.time_ms > start.time_ms else None
-    status = str(stop.metadata.get("status", "no status")) if stop else "damaged" if log.damage else "unfinished"
-    if (result := log.first("eval_result")) and log.value("submission_benchmark") == "minigo":
-        # Round 0.6 played its saved models afterwards, and logged when the first good one was saved.
-        seconds = result.metadata.get("timestamp")
-        minutes, status = (seconds / 60, "success") if is_number(seconds) and seconds > 0 else (minutes, status)
-    launch = start or log.first("init_start")
-    return Run(log.path, status, launch.time_ms if launch else None, minutes, compliant=False, findings=[])
+    starts, stops = ([record.time_ms for record in log.all(key)] for key in ("run_start", "run_stop"))
+    minutes = (max(stops) - min(starts)) / 60_000 if starts and stops and stops[0] > starts[0] else None
+    if stop := log.first("run_stop"):
+        status = str(stop.metadata.get("status", "no status"))
+    else:
+        status = "damaged" if log.damage or "marker" in log.oddities else "unfinished"
+    launch_ms = min(starts or [record.time_ms for record in log.all("init_start")], default=None)
+    return Run(log.path, status, launch_ms, minutes, compliant=False, findings=[])
 
 
 def judge_run(log: Log, benchmark: str, ruleset: Ruleset | None, strict: bool) -> Run:
@@ -59,7 +58,7 @@ def judge_run(log: Log, benchmark: str, ruleset: Ruleset | None, strict: bool) -
     if ruleset:
         breaches = run_rule_files(log, ruleset)
         if ruleset.folder == "training_0.6.0":  # That round published results which fail its rule files.
-            breaches = [replace(finding, effect=UNCHANGED) for finding in breaches]
+            run, breaches = _by_saved_model(run, log), [replace(finding, effect=UNCHANGED) for finding in breaches]
         run = replace(run, to_converge=to_converge(log, ruleset, benchmark) if run.converged else None)
     else:
         assert facts is not None
@@ -71,12 +70,24 @@ def judge_run(log: Log, benchmark: str, ruleset: Ruleset | None, strict: bool) -
     return replace(run, compliant=compliant, findings=_with_outcome(findings, run, log))
 
 
+def _by_saved_model(run: Run, log: Log) -> Run:
+    """In round 0.6, minigo played its saved models afterwards, and logged when the first good one was saved."""
+    seconds = result.metadata.get("timestamp") if (result := log.first("eval_result")) else None
+    return replace(run, minutes=seconds / 60, status="success") if is_number(seconds) and seconds > 0 else run
+
+
 def _without_echoes(findings: list[Finding]) -> list[Finding]:
-    """Two checks that stumble over the same quality say so once."""
-    errors = {finding.line for finding in findings if (finding.rule, finding.severity) == ("bad-quality", "error")}
-    return [
-        f for f in dict.fromkeys(findings) if (f.rule, f.severity) != ("bad-quality", "warning") or f.line not in errors
-    ]
+    """Leave out what only follows from a plainer finding."""
+    unusable = {finding.line for finding in findings if (finding.rule, finding.severity) == ("bad-quality", "error")}
+    appended = any(finding.rule == "appended-runs" for finding in findings)
+
+    def is_echo(finding: Finding) -> bool:
+        kind = finding.rule, finding.severity
+        if kind in (("bad-quality", "warning"), ("bad-value", "error")):
+            return finding.line in unusable
+        return appended and kind == ("repeated-key", "warning")
+
+    return [finding for finding in dict.fromkeys(findings) if not is_echo(finding)]
 
 
 def _with_outcome(findings: list[Finding], run: Run, log: Log) -> list[Finding]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from mlperf_train.mllog.records import Log, is_number
 from mlperf_train.rules.convergence import Convergence, check_convergence, reference_points
-from mlperf_train.rules.findings import UNCHANGED, Finding, error, warning
+from mlperf_train.rules.findings import FILED_FACTOR, UNCHANGED, Finding, error, warning
 from mlperf_train.rules.rulesets import Ruleset
 from mlperf_train.score.runs import Run
 from mlperf_train.score.submission import Submission
@@ -48,10 +48,11 @@ def scaling_factor(
     binding = convergence if submission.division == "closed" else None
     ours, filed = binding.factor if binding else 1.0, submission.filed_factor
     if filed is not None:
-        source = "the convergence points give" if binding else "no convergence point applies, which gives"
-        message = f"the filed scaling_factor is {filed:.6f}, and {source} {ours:.6f}; the filed one is used"
-        same = math.isclose(filed, ours, rel_tol=1e-6)
-        return filed, "scaling.json", [] if same else [warning("scaling", submission.scaling_file, None, message)]
+        source = "from the convergence points" if binding else "since no convergence point applies"
+        message = f"the filed scaling_factor is {filed:.6f}; expected {ours:.6f}, {source}"
+        report = error if filed < 1 else warning  # No rule makes a result faster.
+        finding = report("scaling", submission.scaling_file, submission.scaling_line, message, FILED_FACTOR)
+        return filed, "scaling.json", [] if math.isclose(filed, ours, rel_tol=1e-6) else [finding]
     # A set that converges too soon gets its factor from the review committee, or is refused.
     if binding and binding.passed and ruleset and ruleset.usage == "training" and ruleset.round >= _FIRST_SCALED_ROUND:
         return ours, "convergence points", []

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from mlperf_train.mllog.records import is_number
 from mlperf_train.rules.findings import LEFT_OUT, NO_SCORE, SLOWEST, Finding
-from mlperf_train.rules.rulesets import Ruleset, required_runs
+from mlperf_train.rules.rulesets import Ruleset, recorded_version, required_runs
 from mlperf_train.rules.seeds import check_seeds, copied_runs, shared_seeds
 from mlperf_train.score.discovery import Group
 from mlperf_train.score.energy import add_energy
@@ -59,9 +59,10 @@ def score_group(group: Group, ruleset: Ruleset | None, strict: bool) -> ResultSe
 def _independence(group: Group, ruleset: Ruleset | None, submission: Submission) -> list[Finding]:
     if copies := list(copied_runs(group.logs)):
         return copies
-    if ruleset is None:
-        return list(shared_seeds(group.logs))
-    return list(check_seeds(group.logs)) if submission.division == "closed" and ruleset.round >= (1, 0) else []
+    ours = ruleset is None or recorded_version(group.logs) is not None
+    binding = ruleset is not None and ruleset.round >= (1, 0) and submission.division == "closed"
+    shared = list(shared_seeds(group.logs, fatal=ours)) if ours or not binding else []
+    return shared or (list(check_seeds(group.logs)) if binding else [])
 
 
 def _minutes(counted: list[Run], weak_scaling: bool) -> float:

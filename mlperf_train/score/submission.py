@@ -1,5 +1,6 @@
 """What the files around a set's logs say: its system, its filed scaling factor, and waived checks."""
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 from mlperf_train.errors import InputError
 from mlperf_train.mllog.records import is_number
 from mlperf_train.rules.findings import NO_SCORE, UNCHANGED, Finding, error, shown, warning
-from mlperf_train.rules.rulesets import Ruleset
+from mlperf_train.rules.rulesets import Ruleset, required_runs
 from mlperf_train.rules.systems import check_system
 from mlperf_train.score.discovery import Group, submission_root
 from mlperf_train.score.files import absolute
@@ -20,6 +21,7 @@ class Submission:
     division: str | None
     weak_scaling: bool
     scaling_file: Path | None
+    scaling_line: int | None
     filed_factor: float | None
     waived_rules: set[str]
     findings: list[Finding]
@@ -34,14 +36,22 @@ def read_submission(group: Group, ruleset: Ruleset | None) -> Submission:
     findings: list[Finding] = []
     if system and ruleset:
         division, findings = _read_system(group, system, ruleset, logged)
-    scaling_file, factor = group.files.find(group.path, "scaling.json"), None
+    scaling_file, factor, line = group.files.find(group.path, "scaling.json"), None, None
     try:
-        factor = _filed_factor(group, scaling_file) if scaling_file else None
+        factor, line = _filed_factor(group, scaling_file) if scaling_file else (None, None)
     except InputError as cause:
         findings.append(error("scaling", scaling_file, None, str(cause), NO_SCORE))
-    weak = bool(ruleset and ruleset.usage == "hpc") and "weak" in place.parts[-2:]
+    weak = bool(ruleset and ruleset.usage == "hpc") and _is_weak_scaling(group, place)
     waived = {rule for folder in filter(None, (system, place)) for rule in _waived_rules(group, folder)}
-    return Submission(division, weak, scaling_file, factor, waived, findings)
+    return Submission(division, weak, scaling_file, line, factor, waived, findings)
+
+
+def _is_weak_scaling(group: Group, place: Path) -> bool:
+    """As the folders say. Where they do not, more models than a score needs were all training at once."""
+    if named := [name for name in map(str.lower, place.parts[-2:]) if name in ("strong", "weak")]:
+        return named[-1] == "weak"
+    starts, stops = ([r.time_ms for log in group.logs if (r := log.first(key))] for key in ("run_start", "run_stop"))
+    return len(stops) > required_runs(group.benchmark) and max(starts, default=math.inf) < min(stops)
 
 
 def _read_system(group: Group, system: Path, ruleset: Ruleset, logged: str | None) -> tuple[str | None, list[Finding]]:
@@ -52,16 +62,16 @@ def _read_system(group: Group, system: Path, ruleset: Ruleset, logged: str | Non
     try:
         if path is None:
             raise InputError(f"there is no {name} in {folder}; expected one for each system")
-        fields = group.files.read_object(path)
+        fields, lines = group.files.read_object(path)
     except InputError as cause:
         return logged, [error("system-file", path, None, str(cause), UNCHANGED)] if checked else []
-    findings = list(check_system(path, fields, ruleset)) if checked else []
+    findings = list(check_system(path, fields, lines, ruleset)) if checked else []
     division = str(fields.get("division", logged)).strip().lower()
     if division not in ("closed", "open"):
         return logged, findings
     if logged and division != logged:
         message = f"division is {shown(division)}, and the logs say {shown(logged)}; expected the same"
-        findings.append(warning("system-file", path, None, message))
+        findings.append(warning("system-file", path, lines.get("division"), message))
     return division, findings
 
 
@@ -70,11 +80,12 @@ def _as_given(root: Path, folder: Path) -> Path:
     return next((parent for parent in folder.parents if absolute(parent) == root), root)
 
 
-def _filed_factor(group: Group, path: Path) -> float:
-    factor = group.files.read_object(path).get("scaling_factor")
+def _filed_factor(group: Group, path: Path) -> tuple[float, int | None]:
+    fields, lines = group.files.read_object(path)
+    factor = fields.get("scaling_factor")
     if not (is_number(factor) and factor > 0):
         raise InputError(f"scaling_factor is {shown(factor)}; expected a number above 0")
-    return factor
+    return factor, lines.get("scaling_factor")
 
 
 def _waived_rules(group: Group, folder: Path) -> list[str]:

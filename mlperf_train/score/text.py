@@ -41,7 +41,9 @@ def outcome(result: ResultSet) -> str:
     if weak := result.weak_scaling:
         each = f", each on {weak.accelerators_per_model} accelerators" if weak.accelerators_per_model else ""
         return f"time to train: {result.minutes:.3f} min (weak scaling: all {weak.models} models{each})"
-    return f"time to train: {result.minutes:.3f} min (olympic score)"
+    windowed = result.tier == "official" and len(result.runs) != result.required_runs
+    window = f" of the median {result.required_runs} consecutive runs" if windowed else ""
+    return f"time to train: {result.minutes:.3f} min (olympic score{window})"
 
 
 def sentence(finding: Finding) -> str:
