@@ -66,7 +66,9 @@ def _marked_texts(chunks: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
 
 
 def _add_record(log: Log, line: int, text: str) -> None:
-    if lead := _LEAD.match(text):
+    if text.startswith("OG {"):  # Nearly every record, and faster than the pattern.
+        fields = _fields(text, 3)
+    elif lead := _LEAD.match(text):
         fields = _fields(text, lead.end())
     elif lead := _OLD_LEAD.match(text):
         fields = _fields(text, lead.end()) | {"time_ms": float(lead[1]) * 1000, "key": lead[2]}
@@ -91,8 +93,8 @@ def _add_record(log: Log, line: int, text: str) -> None:
 
 def _fields(text: str, start: int) -> dict[str, Any]:
     try:
-        fields, end = _decode(text, start)
-        too_deep = text.count("{", start, end) + text.count("[", start, end) > MAX_DEPTH and _too_deep(fields)
+        fields, _ = _decode(text, start)
+        too_deep = ("[" in text or text.count("{") > MAX_DEPTH) and _too_deep(fields)
     except RecursionError:
         too_deep = True
     except ValueError:
@@ -110,5 +112,6 @@ def _too_deep(value: object) -> bool:
         containers = [
             item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
         ]
-        level = [item for container in containers for item in container]
+        if not (level := [item for container in containers for item in container]):
+            return False
     return any(isinstance(item, dict | list) for item in level)

@@ -52,4 +52,4 @@ class Log:
 
 def is_number(value: object) -> TypeGuard[float]:
     """Not NaN, and small enough that sums and products stay finite."""
-    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 2**64
+    return (type(value) is int or type(value) is float) and abs(value) < 2**64

@@ -83,10 +83,6 @@ def _number(value: object) -> float:
     return value
 
 
-def _listed(tests: str | list[str]) -> list[str]:
-    return [tests] if isinstance(tests, str) else tests
-
-
 class _FileCheck:
     """One rule file, on one log."""
 
@@ -103,10 +99,9 @@ class _FileCheck:
         self._start(lines)
         seen: dict[str, list[_Line]] = defaultdict(list)
         reached = set()
-        for line in lines:
-            key = self._renamed.get(line.key, line.key)
-            if (rule := self.rules.get(key)) is None:
-                continue
+        keys = {key: key for key in self.rules} | self._renamed
+        for line in [line for line in lines if line.key in keys]:
+            rule = self.rules[key := keys[line.key]]
             seen[key].append(line)
             self._scope["ll"], self._scope["v"] = line, line.value
             self._apply(rule, line, is_first=len(seen[key]) == 1)
@@ -118,8 +113,9 @@ class _FileCheck:
                 message = explain_target(rule["ATLEAST_ONE_CHECK"], key, last.value["value"], self._evaluate)
                 self._fail(None, key, "target", last, message)
             self._count(key, rule.get("REQ", ""), seen)
-        self._execute(self._end.get("PRE"), None)
+        self._execute(self._end.get("PRE", ""), None)
         self._test(self._end.get("CHECK", []), None)
+        self._scope.clear()  # It refers back to us, which would keep the log until the collector runs.
         repeated = list(self._harmless_repeats(seen))
         return [(key, finding) for (key, _), finding in self._findings.items()] + [(None, each) for each in repeated]
 
@@ -139,18 +135,21 @@ class _FileCheck:
 
     def _apply(self, rule: dict[str, Any], line: _Line, is_first: bool) -> None:
         if is_first or "submission_" not in line.key:
-            self._execute(rule.get("PRE"), line)
-            self._test(rule.get("CHECK", ()), line)
-            self._execute(rule.get("POST"), line)
-        if is_first:
-            self._test(rule.get("FIRST_CHECK", ()), line)
+            if "PRE" in rule:
+                self._execute(rule["PRE"], line)
+            if "CHECK" in rule:
+                self._test(rule["CHECK"], line)
+            if "POST" in rule:
+                self._execute(rule["POST"], line)
+        if is_first and "FIRST_CHECK" in rule:
+            self._test(rule["FIRST_CHECK"], line)
 
     def _evaluate(self, source: str) -> Any:
         return eval(_compiled(source, "eval"), self._scope)
 
     def _test(self, tests: str | list[str], line: _Line | None) -> None:
         key = line.key if line else None
-        for test in _listed(tests):
+        for test in [tests] if isinstance(tests, str) else tests:
             try:
                 passed = self._evaluate(test)
             except Exception:
@@ -167,9 +166,7 @@ class _FileCheck:
             self._fail(None, test, "bad-quality", line, message)
             return False
 
-    def _execute(self, code: str | None, line: _Line | None) -> None:
-        if code is None:
-            return
+    def _execute(self, code: str, line: _Line | None) -> None:
         try:
             exec(_compiled(code, "exec"), self._scope)
         except Exception:

@@ -1,6 +1,7 @@
 """`mlperf-score`."""
 
 import argparse
+import gc
 import io
 import os
 import sys
@@ -25,6 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("check needs a PATH")
     if arguments.strict and not checking:
         parser.error("--strict goes with check: mlperf-score check --strict PATH")
+    gc.set_threshold(100_000)  # Records form no cycles, so searching them for some is wasted time.
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: note(f"mlperf-score: warning: {one_line(str(message))}")
