@@ -4,13 +4,11 @@ The loaders are given nothing to read until `run_start` is written, so no benchm
 """
 
 import math
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,15 +20,14 @@ from mlperf_train.data.loader import Batch, Loader
 from mlperf_train.data.order import Shuffle, evaluation_requests, evaluation_size, training_requests
 from mlperf_train.data.verify import Fingerprint
 from mlperf_train.disclosure import disclosure
-from mlperf_train.errors import InputError, first_line
+from mlperf_train.errors import first_line
 from mlperf_train.mllog.writer import LogWriter
+from mlperf_train.page_cache import clear_page_cache
 from mlperf_train.parallel.world import World
 from mlperf_train.plan import Plan
 from mlperf_train.progress import Progress
 from mlperf_train.signals import on_stop_signal
 from mlperf_train.steppers.torch_stepper import TorchStepper
-
-DROP_CACHES = Path("/proc/sys/vm/drop_caches")
 
 
 class Diverged(Exception):
@@ -75,7 +72,8 @@ class Run:
     def _execute(self, resources: ExitStack) -> Outcome:
         job, log = self._job, self._log
         benchmark, rank = job.benchmark, job.world.rank
-        log.write("cache_clear", self._clear_caches())
+        method = self._clear_caches()
+        log.write("cache_clear", method is not None, **({"method": method} if method else {}))
         log.write("init_start")
         for key, value in disclosure(benchmark, job.plan, job.backend, job.config_filename).items():
             log.write(key, value)
@@ -107,17 +105,15 @@ class Run:
         log.write("run_stop", status="aborted", reason="target missed", **self._position())
         return Outcome(False, quality, stepper.model)
 
-    def _clear_caches(self) -> bool:
-        if not self._job.benchmark.settings.clear_caches:
-            return False
-        if self._job.world.placement.local_rank == 0:
-            try:
-                os.sync()
-                DROP_CACHES.write_text("3")
-            except OSError as error:
-                raise InputError(f"CLEAR_CACHES=1 needs to write {DROP_CACHES}, as root: {error.strerror}") from error
-        self._job.world.barrier()
-        return True
+    def _clear_caches(self) -> str | None:
+        """How they were cleared, if they were."""
+        benchmark, method = self._job.benchmark, None
+        if benchmark.settings.clear_caches:
+            if self._job.world.placement.local_rank == 0:
+                shards = benchmark.inputs.train.shards + benchmark.inputs.evaluation.shards
+                method = clear_page_cache(file for shard in shards for file in shard.files())
+            self._job.world.barrier()
+        return method
 
     def _start_loaders(self) -> Iterator[Loader]:
         benchmark = self._job.benchmark

@@ -26,6 +26,8 @@ from mlperf_train.progress import Progress
 def run_all(config: Config, placement: Placement) -> tuple[Path, bool]:
     """The folder of the logs, and whether every run reached its target."""
     settings = config.settings
+    if lacking := settings.unavailable():
+        raise InputError(" ".join(lacking))
     backend = open_backend(settings.device, placement)
     with connected(placement, backend.collectives, backend.device) as world:
         prepared = world.share(lambda: prepare(settings, world.size, thorough=False))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar, TypeVar, get_args
 
 from mlperf_train.errors import InputError
+from mlperf_train.parallel.layout import Layout
 from mlperf_train.rules.facts import FACTS
 
 _BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
@@ -37,6 +38,7 @@ class Settings:
     """What every benchmark has. docs/settings.md describes each."""
 
     family: ClassVar[str]
+    splits_model: ClassVar[bool] = False  # Whether it takes TP, PP, CP and SHARDING.
 
     mini: bool = False
     target: float | None = setting(None, above=0)
@@ -57,6 +59,9 @@ class Settings:
     tp: int = setting(1, at_least=1)
     pp: int = setting(1, at_least=1)
     cp: int = setting(1, at_least=1)
+    interleaved_pipeline: int = setting(1, at_least=1)
+    tp_pp_dp_mapping: bool = False
+    shard_size: int | None = setting(None, at_least=1)
     sharding: str = setting("none", choices=("none", "fsdp", "zero1", "zero2", "zero3"))
     fp8: bool = False
 
@@ -65,12 +70,16 @@ class Settings:
     mlperf_status: str = setting("onprem", choices=("onprem", "cloud", "preview", "research"))
 
     def __post_init__(self) -> None:
-        for name, only in (("tp", 1), ("pp", 1), ("cp", 1), ("sharding", "none"), ("fp8", False)):
-            if getattr(self, name) != only:
-                raise InputError(
-                    f"{name.upper()}={_as_text(getattr(self, name))} is not available: this version trains with data "
-                    f"parallelism in bf16 or fp32. Set {name.upper()}={_as_text(only)}."
-                )
+        split = [f"{name.upper()}={getattr(self, name)}" for name in ("tp", "pp", "cp") if getattr(self, name) > 1]
+        if not self.splits_model and (asked := split + [f"SHARDING={self.sharding}"] * (self.sharding != "none")):
+            raise InputError(
+                f"{asked[0]} is not available for {self.family}: its optimizer needs the norm of each whole tensor, "
+                "so it trains with data parallelism alone"
+            )
+        if split and self.sharding.startswith("zero"):
+            raise InputError(f"SHARDING={self.sharding} does not combine with {split[0]}; SHARDING=fsdp does")
+        if self.shard_size and self.sharding != "fsdp":
+            raise InputError(f"SHARD_SIZE={self.shard_size} needs SHARDING=fsdp")
         if FACTS[self.family].higher_is_better and self.quality_target > 1:
             raise InputError(f"TARGET={self.quality_target:g} cannot be reached: accuracy is a fraction, such as 0.9")
 
@@ -78,6 +87,21 @@ class Settings:
     def quality_target(self) -> float:
         facts = FACTS[self.family]
         return self.target or (facts.mini_target if self.mini else facts.official_target)
+
+    def layout(self, world_size: int) -> Layout:
+        replicas, rest = divmod(world_size, self.tp * self.pp * self.cp)
+        if rest:
+            raise InputError(f"TP x PP x CP = {self.tp * self.pp * self.cp} does not divide the {world_size} device(s)")
+        holders = replicas * self.cp  # Ranks with the same part of the model.
+        shard_size = 1 if self.sharding == "none" else self.shard_size or holders
+        if holders % shard_size:
+            raise InputError(f"SHARD_SIZE={shard_size} does not divide DP x CP = {holders}")
+        chunks = self.interleaved_pipeline if self.pp > 1 else 1
+        return Layout(replicas, self.tp, self.pp, self.cp, chunks, self.tp_pp_dp_mapping, self.sharding, shard_size)
+
+    def unavailable(self) -> list[str]:
+        """What is asked for and this version lacks. It stops a run; `plan` names it."""
+        return ["FP8=1 is not available: this version trains in bf16 or fp32. Set FP8=0."] * self.fp8
 
     @classmethod
     def names(cls) -> list[str]:

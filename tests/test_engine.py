@@ -122,7 +122,7 @@ def test_saved_weights_are_never_overwritten(tiny, train, tmp_path):
 
 
 def test_cache_clear_is_true_only_after_the_drop(tiny, train, tmp_path, monkeypatch):
-    monkeypatch.setattr(engine, "DROP_CACHES", control := tmp_path / "proc" / "drop_caches")
+    monkeypatch.setattr(page_cache, "DROP_CACHES", control := tmp_path / "proc" / "drop_caches")
     train("bert", tiny["bert"] | {"CLEAR_CACHES": 1}).assert_refused("CLEAR_CACHES", control)
     control.parent.mkdir()
     assert train("bert", tiny["bert"]).log().value("cache_clear") is False and not control.exists()

@@ -9,6 +9,7 @@ class LlamaLoraSettings(Settings):
     """The defaults are the reference's at a global batch of 8, on eight devices."""
 
     family = "llama_lora"
+    splits_model = True
 
     model: str = model_setting()
 

@@ -1,0 +1,60 @@
+"""How the ranks divide a step's work. Arithmetic only, so that it can be planned without torch."""
+
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from math import prod
+
+
+@dataclass(frozen=True)
+class Layout:
+    dp: int = 1
+    tp: int = 1
+    pp: int = 1
+    cp: int = 1
+    chunks: int = 1  # Pieces of the model on each pipeline rank; with more than one, the schedule is interleaved.
+    dp_last: bool = False
+    sharding: str = "none"
+    shard_size: int = 1  # Ranks that share one copy of their weights under FSDP or ZeRO.
+
+    @property
+    def world_size(self) -> int:
+        return self.dp * self.tp * self.pp * self.cp
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The slowest axis first: neighbouring ranks differ in the last."""
+        outer = ("dp", "pp") if self.dp_last else ("pp", "dp")
+        return {axis: getattr(self, axis) for axis in (*outer, "cp", "tp")}
+
+    def index(self, axis: str, rank: int) -> int:
+        faster = list(self.sizes.values())[list(self.sizes).index(axis) + 1 :]
+        return rank // prod(faster) % self.sizes[axis]
+
+    def stages(self, layers: int) -> list[range]:
+        """The layers of each stage; pipeline rank r holds stages r, r + PP and so on.
+
+        Where the layers do not divide, the two ends get fewer first, since they also hold the embedding and the head.
+        """
+        count = self.pp * self.chunks
+        each, spare = divmod(layers, count)
+        longer = [*range(1, count - 1), 0, count - 1][:spare]
+        borders = [0, *accumulate(each + (stage in longer) for stage in range(count))]
+        return [range(first, end) for first, end in pairwise(borders)]
+
+    def misfits(self, layers: int, heads: int, kv_heads: int, intermediate: int, length: int, steps: int) -> list[str]:
+        """What keeps this layout from dividing a Llama, whose step has `steps` micro-batches on each replica."""
+        demands = [
+            (kv_heads % self.tp, f"TP={self.tp} does not divide the model's {kv_heads} key-value heads"),
+            (intermediate % self.tp, f"TP={self.tp} does not divide the model's MLP width, {intermediate}"),
+            (heads % (self.tp * self.cp), f"TP x CP = {self.tp * self.cp} does not divide the model's {heads} heads"),
+            (length % (self.tp * self.cp), f"TP x CP = {self.tp * self.cp} does not divide the row length, {length}"),
+            (
+                self.pp * self.chunks > layers,
+                f"PP x INTERLEAVED_PIPELINE = {self.pp * self.chunks} is more than the model's {layers} layers",
+            ),
+            (
+                self.chunks > 1 and steps % self.pp,
+                f"an interleaved pipeline needs a multiple of PP={self.pp} micro-batches in a step, and has {steps}",
+            ),
+        ]
+        return [message for broken, message in demands if broken]
