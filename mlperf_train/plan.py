@@ -6,7 +6,7 @@ from itertools import takewhile
 from typing import Any
 
 from mlperf_train.benchmark import Benchmark
-from mlperf_train.rules.facts import FACTS, Facts, Tier
+from mlperf_train.rules.facts import Facts, Tier, facts_for
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Plan:
 
 def make_plan(benchmark: Benchmark[Any, Any], built_in_data: bool) -> Plan:
     settings = benchmark.settings
-    facts = FACTS[settings.family]
+    facts = facts_for(settings.family, getattr(settings, "model_size", ""))
     found = benchmark.traits() | {
         "target": settings.quality_target,
         "data": "built-in" if built_in_data else "your own",

@@ -15,6 +15,7 @@ class Facts:
     higher_is_better: bool
     official_target: float
     mini_target: float
+    model_size: str = ""  # The MODEL_SIZE that chooses this row, in a family with several.
 
     def log_name(self, tier: Tier) -> str:
         return self.official_name if tier == "official" else f"{self.family}_{tier}"
@@ -23,20 +24,25 @@ class Facts:
         return quality >= target if self.higher_is_better else 0 < quality <= target
 
 
-FACTS = {
-    facts.family: facts
-    for facts in (
-        Facts("resnet", "resnet", "4.0.0", "top-1", True, official_target=0.759, mini_target=0.97),
-        Facts("bert", "bert", "5.0.0", "MLM accuracy", True, official_target=0.720, mini_target=0.38),
-        Facts("llama_lora", "llama2_70b_lora", "6.1.0", "loss", False, official_target=0.925, mini_target=3.15),
-    )
-}
+_ROWS = (
+    Facts("resnet", "resnet", "4.0.0", "top-1", True, official_target=0.759, mini_target=0.97),
+    Facts("bert", "bert", "5.0.0", "MLM accuracy", True, official_target=0.720, mini_target=0.38),
+    Facts("llama_lora", "llama2_70b_lora", "6.1.0", "loss", False, official_target=0.925, mini_target=3.15),
+    Facts("llama31", "llama31_8b", "6.1.0", "loss", False, official_target=3.3, mini_target=2.0, model_size="8b"),
+    Facts("llama31", "llama31_405b", "6.0.0", "loss", False, official_target=5.6, mini_target=2.0, model_size="405b"),
+)
+# Each family's first row. Its others differ only in what an official run needs.
+FACTS = {row.family: next(first for first in _ROWS if first.family == row.family) for row in _ROWS}
+
+
+def facts_for(family: str, model_size: str = "") -> Facts:
+    return next(facts for facts in _ROWS if facts.family == family and model_size in ("", facts.model_size))
 
 
 def facts_of(log_name: str) -> Facts | None:
     """The row behind a `submission_benchmark` value, if it is one of ours."""
     tier = tier_of(log_name)
-    return next((facts for facts in FACTS.values() if facts.log_name(tier) == log_name), None)
+    return next((facts for facts in _ROWS if facts.log_name(tier) == log_name), None)
 
 
 def tier_of(log_name: str) -> Tier:

@@ -1,0 +1,1 @@
+"""Llama 3.1 8B and 405B, pretrained on C4."""
