@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import sys
 import time
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from mlperf_train.config import Config, load_config, shipped_configs
 from mlperf_train.errors import InputError, note, printable
 from mlperf_train.parallel.launcher import launch
 from mlperf_train.parallel.placement import Placement, launcher_placement
+from mlperf_train.planning.devices import MEMORY, target_device
 from mlperf_train.score.formats import as_json
 from mlperf_train.score.sets import score
 from mlperf_train.score.text import as_text
@@ -35,6 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             config = _load(arguments)
             if arguments.command == "prepare":
                 return _prepare(config, arguments.json)
+            if arguments.command == "plan":
+                return _plan(config, arguments)
             return _run(config, placement, arguments, argv)
         except (InputError, OSError) as error:
             _complain(error, rank)
@@ -49,7 +53,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="mlperf-train",
         description="Train a benchmark to its quality target, and write :::MLLOG logs.",
-        epilog="Exit status: 0 every run reached its target; 1 one did not; 2 bad settings, data, weights or device.",
+        epilog="Exit status: 0 every run reached its target; 1 one did not, or `plan` found a mistake; "
+        "2 bad settings, data, weights or device.",
     )
     parser.add_argument("--version", action="version", version=__version__)
     shared = argparse.ArgumentParser(add_help=False)
@@ -65,10 +70,23 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     run = commands.add_parser("run", parents=[shared], help="train to target and print the score")
     run.add_argument("--runs", type=int, metavar="N", help="how many runs (NEXP)")
-    run.add_argument("--devices", type=int, metavar="N", help="data-parallel ranks on this machine (DGXNGPU)")
+    run.add_argument("--devices", type=int, metavar="N", help="ranks on this machine (DGXNGPU)")
     run.add_argument("--logdir", metavar="DIR", help="where result_<i>.txt goes (LOGDIR; default: new under logs/)")
     commands.add_parser("prepare", parents=[shared], help="fetch, build and verify data and weights")
+    plan = commands.add_parser("plan", parents=[shared], help="before sbatch: batch, layout, legality, memory, time")
+    plan.add_argument("--accelerator", metavar="NAME", help=f"{', '.join(MEMORY)} (default: the one in DGXSYSTEM)")
+    plan.add_argument("--memory", type=_positive, metavar="GIB", help="the memory of one device")
+    plan.add_argument(
+        "--throughput", type=_positive, metavar="RATE", help="samples/s of one device (default: a published figure)"
+    )
     return parser
+
+
+def _positive(text: str) -> float:
+    with suppress(ValueError):
+        if 1e-9 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text} is not a number above 0")
 
 
 def _load(arguments: argparse.Namespace) -> Config:
@@ -84,6 +102,9 @@ def _load(arguments: argparse.Namespace) -> Config:
 
 def _run(config: Config, placement: Placement | None, arguments: argparse.Namespace, argv: Sequence[str]) -> int:
     settings, notes = config.settings, list(config.notes)
+    if lacking := settings.unavailable():
+        raise InputError(" ".join(lacking))
+    settings.layout(placement.size if placement else settings.dgxnnodes * settings.dgxngpu)  # Before ranks start.
     if placement is None:
         if settings.dgxnnodes > 1:
             raise InputError(f"DGXNNODES={settings.dgxnnodes} needs a launcher: start this under torchrun on each node")
@@ -114,7 +135,8 @@ def _prepare(config: Config, as_json: bool) -> int:
 
     from mlperf_train.prepare import prepare
 
-    prepared = prepare(config.settings, config.settings.dgxnnodes * config.settings.dgxngpu, thorough=True)
+    settings = config.settings
+    prepared = prepare(settings, settings.layout(settings.dgxnnodes * settings.dgxngpu).dp, thorough=True)
     summary = {
         "benchmark": prepared.plan.name,
         "tier": prepared.plan.tier,
@@ -129,6 +151,17 @@ def _prepare(config: Config, as_json: bool) -> int:
     if wrong := prepared.plan.wrong_counts:
         note(f"mlperf-train: this is not the official data: {'; '.join(wrong)}. For data of your own, set TARGET.")
     return 1 if wrong else 0
+
+
+def _plan(config: Config, arguments: argparse.Namespace) -> int:
+    device = target_device(config.settings, arguments.accelerator, arguments.memory)
+
+    from mlperf_train.planning import text
+    from mlperf_train.planning.forecast import make_forecast
+
+    forecast = make_forecast(config, device, arguments.throughput)
+    print(text.as_json(forecast) if arguments.json else text.as_text(forecast))
+    return 0 if forecast.can_run else 1
 
 
 def _complain(error: Exception, rank: int) -> None:

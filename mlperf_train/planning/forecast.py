@@ -1,0 +1,131 @@
+"""Put a job's plan together. The fields of `Forecast` are those of `plan --json`."""
+
+import math
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mlperf_train.benchmark import Benchmark
+from mlperf_train.config import Config
+from mlperf_train.errors import InputError
+from mlperf_train.parallel.layout import Layout
+from mlperf_train.plan import Plan, make_plan
+from mlperf_train.planning.assumed import assume
+from mlperf_train.planning.devices import Device, Rate, published_rate
+from mlperf_train.planning.findings import Finding, error, warning
+from mlperf_train.planning.fitting import USABLE, fitting_settings, misfits
+from mlperf_train.planning.legality import convergence_findings, expectation, rule_findings
+from mlperf_train.planning.memory import estimate_memory
+
+_RUN_SUB = Path(__file__).parents[1] / "slurm" / "run.sub"
+_MEMORY_METHOD = "a count of the tensors in a training step, on the fullest device"
+_SPARE_MINUTES = 5  # For the job's start, and for each run's.
+_SLOWER = 3  # Than a published rate: those are vendors' best, mostly at half our bits or less.
+
+
+@dataclass
+class Forecast:
+    """What cannot be worked out is None."""
+
+    world_size: int
+    runs: int
+    device: Device | None
+    benchmark: str | None = None
+    division: str | None = None
+    global_batch_size: int | None = None
+    micro_batch_size: int | None = None
+    layout: Layout | None = None
+    memory_gib: float | None = None
+    memory_parts_gib: dict[str, float] | None = None
+    fits: bool | None = None
+    suggestion: dict[str, Any] | None = None
+    samples_to_converge: int | None = None
+    samples_per_second_per_device: float | None = None
+    minutes: float | None = None  # Of one run.
+    device_hours: float | None = None  # Of all runs.
+    methods: dict[str, str] = field(default_factory=dict)
+    sbatch: str = ""
+    findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def can_run(self) -> bool:
+        return all(finding.severity != "error" for finding in self.findings)
+
+
+def make_forecast(config: Config, device: Device | None, throughput: float | None) -> Forecast:
+    settings = config.settings
+    forecast = Forecast(settings.dgxnnodes * settings.dgxngpu, settings.nexp, device)
+    forecast.findings += [error("unavailable", message) for message in settings.unavailable()]
+    forecast.findings += [warning("config", message) for message in config.notes]
+    try:
+        forecast.layout = layout = settings.layout(forecast.world_size)
+        assumed = assume(settings, layout.dp)
+    except InputError as fault:
+        forecast.findings.append(error("layout", str(fault)))
+    else:
+        benchmark = assumed.benchmark
+        plan = make_plan(benchmark, built_in_data=settings.mini and not settings.datadir)
+        forecast.benchmark, forecast.division = plan.name, plan.division if plan.tier == "official" else None
+        forecast.global_batch_size, forecast.micro_batch_size = benchmark.batching.global_size, benchmark.batching.micro
+        forecast.findings += [*assumed.findings, *rule_findings(benchmark, plan)]
+        faults = _add_memory(forecast, benchmark, layout)
+        forecast.findings += [warning(f.rule, f.message) for f in faults] if assumed.guessed else faults
+        _add_time(forecast, benchmark, plan, throughput)
+    _add_sbatch(forecast, settings, stated=throughput is not None)
+    forecast.findings.sort(key=lambda finding: finding.severity)
+    return forecast
+
+
+def _add_memory(forecast: Forecast, benchmark: Benchmark[Any, Any], layout: Layout) -> list[Finding]:
+    if broken := misfits(benchmark, layout):
+        return [error("layout", message) for message in broken]
+    memory, device = estimate_memory(benchmark, layout), forecast.device
+    forecast.memory_gib = round(memory.gib, 2)
+    forecast.memory_parts_gib = {part: round(size / 2**30, 2) for part, size in memory._asdict().items()}
+    forecast.methods["memory_gib"] = _MEMORY_METHOD
+    if device is None:
+        return []
+    forecast.fits = memory.gib <= device.memory_gib
+    if memory.gib <= USABLE * device.memory_gib:
+        return []
+    message = f"a step needs about {memory.gib:.1f} GiB, {memory.weights / 2**30:.1f} of them for weights, and the "
+    message += f"{device.name} has {device.memory_gib:g}{', which leaves little for the runtime' * forecast.fits}."
+    if found := fitting_settings(benchmark, device.memory_gib):
+        forecast.suggestion = {name: int(value) if value is True else value for name, value in found[0].items()}
+        changes = " ".join(f"{name}={'' if value is None else value}" for name, value in forecast.suggestion.items())
+        message += f" With {changes} it needs about {found[1]:.1f} GiB, at the same global batch."
+    else:
+        message += " No layout with this global batch needs little enough."
+    return [(warning if forecast.fits else error)("memory", message)]
+
+
+def _add_time(forecast: Forecast, benchmark: Benchmark[Any, Any], plan: Plan, throughput: float | None) -> None:
+    expected = expectation(benchmark, plan)
+    forecast.findings += convergence_findings(benchmark, plan, expected)
+    if rate := Rate(throughput, "--throughput") if throughput else published_rate(plan.name, forecast.device):
+        forecast.samples_per_second_per_device = rate.per_device
+        forecast.methods["samples_per_second_per_device"] = rate.source
+    if expected:
+        samples, counted = expected.mean, "the samples to converge"
+        forecast.samples_to_converge = samples
+        forecast.methods["samples_to_converge"] = expected.method
+    else:
+        samples, counted = benchmark.last_step * benchmark.batching.global_size, "the whole schedule's samples"
+    if rate:
+        minutes = samples / (rate.per_device * forecast.world_size) / 60
+        forecast.minutes = round(minutes, 2)
+        forecast.device_hours = round(minutes / 60 * forecast.world_size * forecast.runs, 2)
+        forecast.methods["minutes"] = f"{counted} over the throughput, with perfect scaling and no evaluation"
+
+
+def _add_sbatch(forecast: Forecast, settings: Any, stated: bool) -> None:
+    limit = getattr(settings, "walltime", None)
+    if forecast.minutes is not None:
+        if limit and limit < (needed := forecast.runs * forecast.minutes):
+            message = f"WALLTIME={limit} is less than the {needed:,.0f} minutes that {forecast.runs} run(s) would take"
+            forecast.findings.append((error if stated and forecast.samples_to_converge else warning)("time", message))
+        one_run = math.ceil(forecast.minutes * (1.5 if stated else _SLOWER))
+        limit = limit or _SPARE_MINUTES + forecast.runs * (one_run + _SPARE_MINUTES)
+    time = ["-t", str(limit)] if limit else []
+    forecast.sbatch = shlex.join(["sbatch", "-N", str(settings.dgxnnodes), *time, str(_RUN_SUB)])
