@@ -2,18 +2,31 @@
 
 import os
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from mlperf_train.errors import InputError
+from mlperf_train.errors import InputError, reading
 
 DROP_CACHES = Path("/proc/sys/vm/drop_caches")
+_THREADS = 16  # ImageNet is a million files, and on a network file system each open is a round trip.
 
 
 def clear_page_cache(data_files: Iterable[Path]) -> str:
-    """On this node. Returns how it was done, for the log."""
+    """On this node: all of it for root, and for other users the data's pages. Returns how it was done, for the log."""
+    os.sync()  # Neither way drops a page that is not yet written.
     try:
-        os.sync()
         DROP_CACHES.write_text("3")
-    except OSError as error:
-        raise InputError(f"CLEAR_CACHES=1 needs to write {DROP_CACHES}, as root: {error.strerror}") from error
+    except OSError:
+        if not hasattr(os, "posix_fadvise"):
+            raise InputError("CLEAR_CACHES=1 needs Linux: this system cannot evict a file from its cache") from None
+        files = list(data_files)
+        with ThreadPoolExecutor(_THREADS) as pool:
+            list(pool.map(_evict, (files[first::_THREADS] for first in range(_THREADS))))
+        return "posix_fadvise"
     return "drop_caches"
+
+
+def _evict(files: list[Path]) -> None:
+    for path in files:
+        with reading(path), path.open("rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -17,6 +17,7 @@ from mlperf_train.engine import Diverged, Job, Outcome, Run
 from mlperf_train.errors import InputError, first_line, note
 from mlperf_train.mllog.writer import LogWriter
 from mlperf_train.outputs import RunFiles, check_save_dir, claim_run_files, open_logdir
+from mlperf_train.parallel.binding import bind_near
 from mlperf_train.parallel.placement import Placement
 from mlperf_train.parallel.world import connected, lost_a_rank
 from mlperf_train.prepare import prepare
@@ -29,6 +30,7 @@ def run_all(config: Config, placement: Placement) -> tuple[Path, bool]:
     if lacking := settings.unavailable():
         raise InputError(" ".join(lacking))
     backend = open_backend(settings.device, placement)
+    bind_near(backend.pci_address(), placement)
     with connected(placement, backend.collectives, backend.device) as world:
         prepared = world.share(lambda: prepare(settings, world.size, thorough=False))
         job = Job(prepared.benchmark, prepared.plan, prepared.fingerprint, config.filename, backend, world)

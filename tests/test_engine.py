@@ -123,7 +123,8 @@ def test_saved_weights_are_never_overwritten(tiny, train, tmp_path):
 
 def test_cache_clear_is_true_only_after_the_drop(tiny, train, tmp_path, monkeypatch):
     monkeypatch.setattr(page_cache, "DROP_CACHES", control := tmp_path / "proc" / "drop_caches")
-    train("bert", tiny["bert"] | {"CLEAR_CACHES": 1}).assert_refused("CLEAR_CACHES", control)
+    without_root = train("bert", tiny["bert"] | {"CLEAR_CACHES": 1}).log().first("cache_clear")
+    assert (without_root.value, without_root.metadata["method"]) == (True, "posix_fadvise")
     control.parent.mkdir()
     assert train("bert", tiny["bert"]).log().value("cache_clear") is False and not control.exists()
     assert train("bert", tiny["bert"] | {"CLEAR_CACHES": 1}).log().value("cache_clear") is True

@@ -33,6 +33,10 @@ class Backend(ABC):
     @abstractmethod
     def describe(self) -> str: ...
 
+    def pci_address(self) -> str | None:
+        """As Linux names it, such as 0000:1b:00.0. It tells which CPUs are near."""
+        return None
+
     @abstractmethod
     def autocast(self) -> AbstractContextManager[object]: ...
 

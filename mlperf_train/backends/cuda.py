@@ -63,6 +63,10 @@ class CudaBackend(Backend):
     def describe(self) -> str:
         return torch.cuda.get_device_name(self.device)
 
+    def pci_address(self) -> str:
+        found = torch.cuda.get_device_properties(self.device)
+        return f"{found.pci_domain_id:04x}:{found.pci_bus_id:02x}:{found.pci_device_id:02x}.0"
+
     def autocast(self) -> AbstractContextManager[object]:
         return torch.autocast("cuda", self.compute_dtype)
 

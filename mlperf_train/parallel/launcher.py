@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mlperf_train.errors import note
-from mlperf_train.parallel.placement import RENDEZVOUS_VARIABLE
+from mlperf_train.parallel.placement import RENDEZVOUS_VARIABLE, Placement
 from mlperf_train.signals import STOP_SIGNALS, handling
 
 _GRACE_SECONDS = 20
@@ -37,8 +37,7 @@ def _start(arguments: Sequence[str], rank: int, devices: int, scratch: Path) -> 
     environment = {
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         **os.environ,
-        **dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(devices)),
+        **Placement(rank, devices, rank, devices).as_variables(),
         RENDEZVOUS_VARIABLE: f"file://{scratch}/store",  # torch does not undo a URL's quoting.
     }
     return subprocess.Popen([sys.executable, "-m", "mlperf_train", *arguments], env=environment)

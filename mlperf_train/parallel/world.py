@@ -1,9 +1,10 @@
 """The ranks of a run, and the few collectives that the engine needs. With one rank they do nothing."""
 
 import os
+import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -12,7 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mlperf_train.errors import InputError, first_line
-from mlperf_train.parallel.placement import RENDEZVOUS_VARIABLE, Placement
+from mlperf_train.parallel.binding import share_of_cores
+from mlperf_train.parallel.placement import RENDEZVOUS_VARIABLE, Placement, meeting_point, usable_cpus
 
 T = TypeVar("T")
 
@@ -62,6 +64,9 @@ def connected(placement: Placement, collectives: str, device: torch.device) -> I
     if placement.size == 1:
         yield World(placement)
         return
+    os.environ.update(placement.as_variables())
+    if RENDEZVOUS_VARIABLE not in os.environ:
+        os.environ.update(meeting_point(placement))
     try:
         dist.init_process_group(
             collectives,
@@ -72,8 +77,17 @@ def connected(placement: Placement, collectives: str, device: torch.device) -> I
         )
     except (ValueError, RuntimeError) as error:
         raise InputError(f"rank {placement.rank} cannot join the others: {first_line(error)}") from error
-    yield World(placement, dist.new_group(backend="gloo", timeout=_HOST_PATIENCE))
+    host_group = dist.new_group(backend="gloo", timeout=_HOST_PATIENCE)
+    yield World(replace(placement, counted_cores=_count_cores(placement, host_group)), host_group)
     dist.destroy_process_group()  # Not after a failure, when it would wait for ranks that are gone.
+
+
+def _count_cores(placement: Placement, host_group: Any) -> int:
+    """A rank may be bound, by us or by its launcher, so its own CPUs do not tell how many others use them."""
+    host, own = socket.gethostname(), usable_cpus()
+    ranks: list[Any] = [None] * placement.size
+    dist.all_gather_object(ranks, (host, own), group=host_group)
+    return share_of_cores(own, [cpus for name, cpus in ranks if name == host])
 
 
 def lost_a_rank(error: BaseException) -> bool:
