@@ -12,6 +12,9 @@ from mlperf_train.plan import Plan
 
 def disclosure(benchmark: Benchmark[Any, Any], plan: Plan, backend: Backend, config_filename: str) -> dict[str, Any]:
     settings, batching = benchmark.settings, benchmark.batching
+    layout = settings.layout(batching.replicas * settings.tp * settings.pp * settings.cp)
+    # Plain data parallelism sends only gradients, which are fp32. Any other layout sends weights or activations too.
+    sent = backend.precision if layout.divides_model or layout.zero_stage else "fp32"
     return {
         "submission_benchmark": plan.name,
         "submission_division": plan.division,
@@ -21,7 +24,7 @@ def disclosure(benchmark: Benchmark[Any, Any], plan: Plan, backend: Backend, con
         "ruleset": plan.facts.ruleset,
         "quality_target": plan.target,
         "software": {"mlperf_train": __version__, "torch": torch.__version__},
-        "devices": {"name": backend.describe(), "count": batching.replicas},
+        "devices": {"name": backend.describe(), "count": layout.world_size},
         "config_filename": config_filename,
         "global_batch_size": batching.global_size,
         "gradient_accumulation_steps": batching.accumulation,
@@ -32,7 +35,7 @@ def disclosure(benchmark: Benchmark[Any, Any], plan: Plan, backend: Backend, con
         "expert_parallelism": 1,
         "lowest_numerical_precision_in_linear": backend.precision,
         "lowest_numerical_precision_in_attn": backend.precision,
-        "lowest_numerical_precision_in_comm": "fp32",  # Trained weights, and so their gradients, are always fp32.
+        "lowest_numerical_precision_in_comm": sent,
         "train_samples": len(benchmark.inputs.train),
         "eval_samples": len(benchmark.inputs.evaluation),
         **benchmark.hyperparameters(),

@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
@@ -18,16 +18,19 @@ from mlperf_train.backends.base import Backend
 from mlperf_train.benchmark import Benchmark
 from mlperf_train.data.loader import Batch, Loader
 from mlperf_train.data.order import Shuffle, evaluation_requests, evaluation_size, training_requests
+from mlperf_train.data.split import Split
 from mlperf_train.data.verify import Fingerprint
 from mlperf_train.disclosure import disclosure
 from mlperf_train.errors import first_line
 from mlperf_train.mllog.writer import LogWriter
 from mlperf_train.page_cache import clear_page_cache
+from mlperf_train.parallel.mesh import Mesh
 from mlperf_train.parallel.world import World
 from mlperf_train.plan import Plan
 from mlperf_train.progress import Progress
 from mlperf_train.signals import on_stop_signal
-from mlperf_train.steppers.torch_stepper import TorchStepper
+from mlperf_train.steppers.base import Stepper
+from mlperf_train.steppers.choose import open_stepper
 
 
 class Diverged(Exception):
@@ -44,13 +47,14 @@ class Job:
     config_filename: str
     backend: Backend
     world: World
+    mesh: Mesh = field(default_factory=Mesh)
 
 
 @dataclass(frozen=True)
 class Outcome:
     reached_target: bool
     quality: float
-    model: torch.nn.Module
+    stepper: Stepper
 
 
 class Run:
@@ -71,7 +75,7 @@ class Run:
 
     def _execute(self, resources: ExitStack) -> Outcome:
         job, log = self._job, self._log
-        benchmark, rank = job.benchmark, job.world.rank
+        benchmark, rank, replica = job.benchmark, job.world.rank, job.mesh.replica
         method = self._clear_caches()
         log.write("cache_clear", method is not None, **({"method": method} if method else {}))
         log.write("init_start")
@@ -80,10 +84,11 @@ class Run:
         log.write("seed", self._seed)
         log.write("data_fingerprint", job.fingerprint.digest, verified=job.fingerprint.verified)
 
-        training, evaluation = (resources.enter_context(loader) for loader in self._start_loaders())
-        shuffle = Shuffle(len(benchmark.inputs.train), benchmark.shuffle_run, self._seed)
+        samples = benchmark.training_split(self._seed)
+        training, evaluation = (resources.enter_context(loader) for loader in self._start_loaders(samples))
+        shuffle = Shuffle(len(samples), benchmark.shuffle_run, self._seed)
         torch.manual_seed(_derived_seed(self._seed))  # The same weights on every rank.
-        stepper = TorchStepper(benchmark, job.backend, job.world)
+        stepper = open_stepper(benchmark, job.backend, job.world, job.mesh)
         self._warm_up(stepper)
         torch.manual_seed(_derived_seed(self._seed, rank))  # Its own dropout on each.
         job.backend.synchronize()
@@ -94,16 +99,18 @@ class Run:
         job.world.barrier()  # No rank opens the data before the marker is written.
 
         resources.enter_context(self._progress)
-        batches = training.load(training_requests(shuffle, benchmark.batching, rank, job.plan.evaluation_steps[-1]))
+        batches = training.load(training_requests(shuffle, benchmark.batching, replica, job.plan.evaluation_steps[-1]))
         for block_end in job.plan.evaluation_steps:
-            held_out = evaluation.load(evaluation_requests(len(benchmark.inputs.evaluation), benchmark.batching, rank))
+            held_out = evaluation.load(
+                evaluation_requests(len(benchmark.inputs.evaluation), benchmark.batching, replica)
+            )
             self._train_block(stepper, batches, block_end)
             quality = self._evaluate(stepper, chain.from_iterable(held_out))
             if job.plan.facts.reached(quality, job.plan.target):
                 log.write("run_stop", status="success", **self._position())
-                return Outcome(True, quality, stepper.model)
+                return Outcome(True, quality, stepper)
         log.write("run_stop", status="aborted", reason="target missed", **self._position())
-        return Outcome(False, quality, stepper.model)
+        return Outcome(False, quality, stepper)
 
     def _clear_caches(self) -> str | None:
         """How they were cleared, if they were."""
@@ -115,15 +122,15 @@ class Run:
             self._job.world.barrier()
         return method
 
-    def _start_loaders(self) -> Iterator[Loader]:
+    def _start_loaders(self, training: Split) -> Iterator[Loader]:
         benchmark = self._job.benchmark
         workers = benchmark.settings.num_workers
         if workers is None:
             workers = max(1, min(benchmark.useful_workers, self._job.world.placement.cores - 1))
-        for split in (benchmark.inputs.train, benchmark.inputs.evaluation):
+        for split in (training, benchmark.inputs.evaluation):
             yield Loader(split, benchmark.collate, workers, self._job.backend.pins_memory)
 
-    def _warm_up(self, stepper: TorchStepper) -> None:
+    def _warm_up(self, stepper: Stepper) -> None:
         """Compile, tune and allocate, on synthetic batches."""
         benchmark, generator = self._job.benchmark, torch.Generator().manual_seed(0)
         batching = benchmark.batching
@@ -138,7 +145,7 @@ class Run:
                     stepper.step(micro_batches, benchmark.learning_rate(step))
                 stepper.evaluate(iter([batch(evaluation_size(len(benchmark.inputs.evaluation), batching))]))
 
-    def _train_block(self, stepper: TorchStepper, batches: Iterator[list[Batch]], block_end: int) -> None:
+    def _train_block(self, stepper: Stepper, batches: Iterator[list[Batch]], block_end: int) -> None:
         benchmark, first_step, began = self._job.benchmark, self._step, time.perf_counter()
         self._log.write("block_start", **self._position())
 
@@ -158,10 +165,13 @@ class Run:
                 report(self._step, previous)
             previous = latest
             self._step += 1
-        self._log.write("tracked_stats", report(self._step, latest), step=self._step, **self._position())
+        statistics = report(self._step, latest)
+        if stepper.gradient_norm is not None:
+            statistics["gradient_norm"] = stepper.gradient_norm.item()
+        self._log.write("tracked_stats", statistics, step=self._step, **self._position())
         self._log.write("block_stop", **self._position())
 
-    def _evaluate(self, stepper: TorchStepper, batches: Iterator[Batch]) -> float:
+    def _evaluate(self, stepper: Stepper, batches: Iterator[Batch]) -> float:
         self._log.write("eval_start", **self._position())
         quality = stepper.evaluate(batches).item()
         self._log.write("eval_accuracy", quality, **self._position())

@@ -18,6 +18,7 @@ from mlperf_train.errors import InputError, first_line, note
 from mlperf_train.mllog.writer import LogWriter
 from mlperf_train.outputs import RunFiles, check_save_dir, claim_run_files, open_logdir
 from mlperf_train.parallel.binding import bind_near
+from mlperf_train.parallel.mesh import build_mesh
 from mlperf_train.parallel.placement import Placement
 from mlperf_train.parallel.world import connected, lost_a_rank
 from mlperf_train.prepare import prepare
@@ -29,11 +30,13 @@ def run_all(config: Config, placement: Placement) -> tuple[Path, bool]:
     settings = config.settings
     if lacking := settings.unavailable():
         raise InputError(" ".join(lacking))
+    layout = settings.layout(placement.size)
     backend = open_backend(settings.device, placement)
     bind_near(backend.pci_address(), placement)
     with connected(placement, backend.collectives, backend.device) as world:
-        prepared = world.share(lambda: prepare(settings, world.size, thorough=False))
-        job = Job(prepared.benchmark, prepared.plan, prepared.fingerprint, config.filename, backend, world)
+        prepared = world.share(lambda: prepare(settings, layout.dp, thorough=False))
+        mesh = build_mesh(layout, world.rank, backend.device.type)
+        job = Job(prepared.benchmark, prepared.plan, prepared.fingerprint, config.filename, backend, world, mesh)
         if settings.save_dir:
             world.share(partial(check_save_dir, settings.save_dir))
         logdir = world.share(lambda: open_logdir(settings.logdir, job.plan.name))
@@ -72,10 +75,11 @@ def _run_one(job: Job, number: int, logdir: Path) -> bool:
         return False
     if first and not outcome.reached_target:
         note(f"{label}: aborted, because {job.plan.facts.metric} {outcome.quality:.4f} misses {job.plan.target:g}")
-    if first and settings.save_dir:
+    if settings.save_dir:
         folder = settings.save_dir / f"run_{files.index}" if settings.nexp > 1 else settings.save_dir
-        job.benchmark.save(outcome.model, folder)
-        note(f"{label}: saved the weights in {folder}")
+        outcome.stepper.save(folder)
+        if first:
+            note(f"{label}: saved the weights in {folder}")
     return outcome.reached_target
 
 

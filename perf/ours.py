@@ -1,6 +1,6 @@
 """Our training step, exactly as the engine takes it, on random weights."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -20,13 +20,13 @@ from mlperf_train.data.split import Split
 from mlperf_train.parallel.placement import Placement
 from mlperf_train.parallel.world import World
 from mlperf_train.steppers.torch_stepper import TorchStepper
-from mlperf_train.weights.checkpoint import Checkpoint
+from mlperf_train.weights.checkpoint import Checkpoint, Part
 
 
 class RandomWeights(Checkpoint):
     @torch.no_grad()
-    def load(self, destinations: Mapping[str, torch.Tensor]) -> None:
-        for name, tensor in destinations.items():
+    def load_parts(self, parts: Iterable[Part]) -> None:
+        for name, _, tensor in parts:
             tensor.normal_(mean=float(name.lower().endswith("norm.weight")), std=0.02)
 
 

@@ -18,6 +18,7 @@ from mlperf_train.benchmarks.llama_lora.benchmark import LlamaLoraBenchmark
 from mlperf_train.benchmarks.llama_lora.data import ParquetShard
 from mlperf_train.benchmarks.resnet.data import ClassFolder
 from mlperf_train.score import check
+from mlperf_train.steppers.torch_stepper import TorchStepper
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
 BLOCK = ["block_start", "block_stop", "eval_start", "eval_accuracy", "eval_stop"]
@@ -75,8 +76,8 @@ def test_images_that_are_noise_until_run_start_give_the_same_run(tiny, train, tm
 @each_family
 def test_warm_up_leaves_no_trace(tiny, train, tmp_path, monkeypatch, family):
     """Weights, statistics, optimizer moments, step counts and dropout would each change the final weights."""
-    steps, step = [], engine.TorchStepper.step
-    monkeypatch.setattr(engine.TorchStepper, "step", lambda *arguments: steps.append(arguments[2]) or step(*arguments))
+    steps, step = [], TorchStepper.step
+    monkeypatch.setattr(TorchStepper, "step", lambda *arguments: steps.append(arguments[2]) or step(*arguments))
     weights = []
     for count in (0, 3):
         train(family, tiny[family] | {"WARMUP_TRAIN_STEPS": count, "SAVE_DIR": tmp_path / str(count)})

@@ -19,6 +19,7 @@ from mlperf_train.benchmarks.llama_lora.benchmark import LlamaLoraBenchmark
 from mlperf_train.kernels import Kernels
 from mlperf_train.models import chunked_loss
 from mlperf_train.models.llama import LlamaShape
+from mlperf_train.weights.llama import LlamaSpec, StartingWeights, trained_tensors
 
 QKV = ("q_proj", "k_proj", "v_proj")
 
@@ -62,8 +63,9 @@ def test_loss_and_all_gradients_match_transformers(tmp_path, monkeypatch, change
     stock = stock_llama(max_position_embeddings=8, **changes)
     stock.save_pretrained(tmp_path)
     checkpoint, shape = weights.find_weights(str(tmp_path))
-    model = weights.skeleton(shape).to_empty(device="cpu")
-    checkpoint.load(weights.destinations(model, checkpoint))
+    spec = LlamaSpec(shape, 0, False, checkpoint)
+    model = spec.skeleton(Kernels(), torch.float32).to_empty(device="cpu")
+    StartingWeights(spec).fill(spec.place(model))
     rows = llama_rows(3, 0, hide_prompts=True)
     tokens = torch.tensor(rows["input_ids"])
     assert (tokens == stock.config.eos_token_id).any()
@@ -73,7 +75,7 @@ def test_loss_and_all_gradients_match_transformers(tmp_path, monkeypatch, change
     (total / 3 + expected.mean()).backward()
     for parameter in model.parameters():
         parameter.data = parameter.grad
-    for name, gradient in weights.destinations(model.requires_grad_(False), checkpoint).items():
+    for name, gradient in trained_tensors(spec.place(model)):
         assert relative_error(gradient, stock.get_parameter(name).grad) < 2e-5, name
 
 
@@ -104,7 +106,7 @@ def test_training_follows_peft_with_one_qkv_adapter(tiny):
 
 
 def test_full_size():
-    model = weights.skeleton(LlamaShape())
+    model = LlamaSpec(LlamaShape(), 0, False).skeleton(Kernels(), torch.float32)
     assert sum(parameter.numel() for parameter in model.parameters()) == 68_976_648_192
     model.add_adapters(16, 32, 0.1)
     assert sum(parameter.numel() for parameter in adapters(model).values()) == 44_564_480

@@ -1,7 +1,7 @@
 """LoRA's batches, loss, schedule, metric and log keys."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mlperf_train.backends.base import Backend
-from mlperf_train.benchmark import Benchmark, Inputs
+from mlperf_train.benchmark import Inputs
 from mlperf_train.benchmarks.llama_lora import weights
 from mlperf_train.benchmarks.llama_lora.data import find_rows
 from mlperf_train.benchmarks.llama_lora.mini import write_docstring_summaries
@@ -20,8 +19,10 @@ from mlperf_train.benchmarks.llama_lora.settings import LlamaLoraSettings
 from mlperf_train.data.loader import Batch
 from mlperf_train.data.split import Sample, Split
 from mlperf_train.errors import InputError
-from mlperf_train.models.llama import IGNORED_LABEL, Llama, LlamaShape
+from mlperf_train.llama_benchmark import LlamaBenchmark
+from mlperf_train.models.llama import IGNORED_LABEL, LlamaShape
 from mlperf_train.weights.checkpoint import Checkpoint
+from mlperf_train.weights.llama import Adapters, LlamaSpec
 
 _RANK = 16
 _ALPHA = 32
@@ -36,7 +37,7 @@ class LlamaLoraInputs(Inputs):
     shape: LlamaShape
 
 
-class LlamaLoraBenchmark(Benchmark[LlamaLoraSettings, LlamaLoraInputs]):
+class LlamaLoraBenchmark(LlamaBenchmark[LlamaLoraSettings, LlamaLoraInputs]):
     clip_norm = 0.3
     official_traits: ClassVar[dict[str, Any]] = {
         "model": LlamaShape(),
@@ -65,8 +66,10 @@ class LlamaLoraBenchmark(Benchmark[LlamaLoraSettings, LlamaLoraInputs]):
     def build_mini_data(settings: LlamaLoraSettings, folder: Path) -> None:
         write_docstring_summaries(weights.find_weights(settings.model)[0].folder, folder)
 
-    def verify_weights(self) -> None:
-        self._load(weights.skeleton(self.inputs.shape))
+    @property
+    def spec(self) -> LlamaSpec:
+        inputs, adapters = self.inputs, Adapters(_RANK, _ALPHA, self.settings.lora_dropout)
+        return LlamaSpec(inputs.shape, inputs.length, self.settings.recompute, inputs.checkpoint, adapters)
 
     def collate(self, samples: list[Sample], seeds: Sequence[int] | None) -> Batch:
         vocabulary = self.inputs.shape.vocabulary
@@ -82,25 +85,8 @@ class LlamaLoraBenchmark(Benchmark[LlamaLoraSettings, LlamaLoraInputs]):
             name: torch.from_numpy(np.stack([row[name] for row in samples])).long() for name in ("tokens", "labels")
         }
 
-    def synthetic_batch(self, size: int, generator: torch.Generator) -> Batch:
-        tokens = torch.randint(self.inputs.shape.vocabulary, (size, self.inputs.length), generator=generator)
-        return {"tokens": tokens, "labels": tokens}
-
     def batch_sizes(self) -> tuple[int, int, int]:
         return self.settings.minibs, self.settings.mbs, self.settings.val_mbs or self.settings.mbs
-
-    def build_model(self, backend: Backend) -> nn.Module:
-        model = weights.skeleton(self.inputs.shape, backend.kernels, self.settings.recompute).to(backend.compute_dtype)
-        self._load(model.to_empty(device=backend.device))
-        model.add_adapters(_RANK, _ALPHA, self.settings.lora_dropout)
-        return model
-
-    def _load(self, model: Llama) -> None:
-        self.inputs.checkpoint.load(weights.destinations(model, self.inputs.checkpoint))
-
-    def compile_regions(self, model: nn.Module) -> list[nn.Module]:
-        assert isinstance(model, Llama)
-        return list(model.blocks)
 
     def build_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         return torch.optim.AdamW(parameters, betas=(0.9, 0.999), eps=1e-8, weight_decay=_WEIGHT_DECAY, fused=True)
@@ -114,9 +100,6 @@ class LlamaLoraBenchmark(Benchmark[LlamaLoraSettings, LlamaLoraInputs]):
         if step < warmup:
             return base * step / warmup
         return base * 0.5 * (1 + math.cos(math.pi * (step - warmup) / (self.last_step - warmup)))
-
-    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        return model(batch["tokens"], batch["labels"])[0]
 
     @property
     def _rules_cadence(self) -> tuple[int, int]:
@@ -132,11 +115,6 @@ class LlamaLoraBenchmark(Benchmark[LlamaLoraSettings, LlamaLoraInputs]):
         samples, skipped = self._cadence
         interval = math.ceil(samples / self.batching.global_size)
         return count((skipped + 1) * interval, interval)
-
-    def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Every row weighs the same, however many labels it has."""
-        row_losses = model(batch["tokens"], batch["labels"])[1]
-        return row_losses, torch.ones_like(row_losses)
 
     def hyperparameters(self) -> dict[str, Any]:
         return {
@@ -159,10 +137,9 @@ class LlamaLoraBenchmark(Benchmark[LlamaLoraSettings, LlamaLoraInputs]):
             "cadence": "the rules'" if by_rules else "every {} samples, skipping {}".format(*self._cadence),
         }
 
-    def save(self, model: nn.Module, folder: Path) -> None:
-        assert isinstance(model, Llama)
+    def write_weights(self, tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
         config = {"r": _RANK, "lora_alpha": _ALPHA, "lora_dropout": self.settings.lora_dropout}
-        weights.save_adapters(model, config | {"base_model_name_or_path": self.settings.model}, folder)
+        weights.save_adapters(tensors, config | {"base_model_name_or_path": self.settings.model}, folder)
 
 
 BENCHMARK = LlamaLoraBenchmark

@@ -1,6 +1,12 @@
-"""Llama with fused QKV and gate/up matrices, and LoRA adapters on the attention projections."""
+"""Llama with fused QKV and gate/up matrices, and LoRA adapters on the attention projections.
 
+A model may be only one rank's part: some of the layers, and a `Share` of each. The embedding, the head and the norms
+are never split by that share; they see only the rank's own tokens.
+"""
+
+import math
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -9,8 +15,20 @@ from torch.utils.checkpoint import checkpoint
 
 from mlperf_train.kernels import Kernels
 from mlperf_train.models.chunked_loss import chunked_cross_entropy
+from mlperf_train.parallel.share import Share
 
 IGNORED_LABEL = -100
+WHOLE = Share()
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    """Llama 3.1's: wavelengths beyond the original length are stretched, and short ones kept."""
+
+    factor: float = 8.0
+    low_frequency_factor: float = 1.0
+    high_frequency_factor: float = 4.0
+    original_length: int = 8192
 
 
 @dataclass(frozen=True)
@@ -25,50 +43,57 @@ class LlamaShape:
     rope_theta: float = 10000.0
     norm_epsilon: float = 1e-5
     tied_head: bool = False
+    rope_scaling: RopeScaling | None = None
 
     @property
     def qkv_sizes(self) -> list[int]:
         return [heads * self.head_size for heads in (self.heads, self.kv_heads, self.kv_heads)]
 
 
-class Linear(nn.Linear):
-    def __init__(self, inputs: int, outputs: int, kernels: Kernels) -> None:
-        super().__init__(inputs, outputs, bias=False)
-        self.kernels = kernels
+class Linear(nn.Module):
+    """Split by outputs, it gathers all ranks' tokens first. Split by inputs, it sums and scatters them afterwards."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.kernels.linear(x, self.weight)
-
-
-class LoraLinear(nn.Module):
-    """A frozen matrix plus a trainable low-rank update, which starts at zero."""
-
-    def __init__(self, weight: Tensor, rank: int, alpha: float, dropout: float, kernels: Kernels) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, split: Literal["inputs", "outputs"], kernels: Kernels, share: Share
+    ) -> None:
         super().__init__()
-        self.weight, self.scale, self.dropout, self.kernels = weight, alpha / rank, dropout, kernels
-        outputs, inputs = weight.shape
-        # Drawn on the host, so that a seed gives the same adapters on every kind of device.
-        self.lora_a = nn.Parameter(torch.empty(rank, inputs).uniform_(-(inputs**-0.5), inputs**-0.5).to(weight.device))
-        self.lora_b = nn.Parameter(torch.zeros(outputs, rank, device=weight.device))
+        self.kernels, self.share, self.gathers = kernels, share, split == "outputs"
+        size = (outputs // share.tp.size, inputs) if self.gathers else (outputs, inputs // share.tp.size)
+        self.weight = nn.Parameter(torch.empty(size))
+        self.lora_a: nn.Parameter | None = None
+        self.lora_b: nn.Parameter | None = None
+
+    def add_adapter(self, rank: int, alpha: float, dropout: float) -> None:
+        """A trainable low-rank update, with no values yet."""
+        outputs, inputs = self.weight.shape
+        self.scale, self.dropout = alpha / rank, dropout
+        self.lora_a = nn.Parameter(torch.empty(rank, inputs, device=self.weight.device))
+        self.lora_b = nn.Parameter(torch.empty(outputs, rank, device=self.weight.device))
 
     def forward(self, x: Tensor) -> Tensor:
-        low_rank = F.linear(self.kernels.dropout(x, self.dropout if self.training else 0.0), self.lora_a)
-        return torch.addmm(self.kernels.linear(x, self.weight), low_rank, self.lora_b.T, alpha=self.scale)
+        y = self.kernels.linear(self._all_tokens(x), self.weight)
+        if self.lora_a is not None and self.lora_b is not None:
+            low_rank = F.linear(self.kernels.dropout(x, self.dropout if self.training else 0.0), self.lora_a)
+            y = torch.addmm(y, self._all_tokens(low_rank), self.lora_b.T, alpha=self.scale)
+        return y if self.gathers else self.share.sum_and_scatter_tokens(y)
+
+    def _all_tokens(self, x: Tensor) -> Tensor:
+        return self.share.gather_tokens(x) if self.gathers else x
 
 
 class Block(nn.Module):
-    def __init__(self, shape: LlamaShape, kernels: Kernels, recompute: bool) -> None:
+    def __init__(self, shape: LlamaShape, kernels: Kernels, recompute: bool, share: Share) -> None:
         super().__init__()
-        self.shape, self.recompute = shape, recompute
+        self.shape, self.recompute, self.share = shape, recompute, share
         self.attention_norm = nn.RMSNorm(shape.hidden, shape.norm_epsilon)
-        self.qkv: Linear | LoraLinear = Linear(shape.hidden, sum(shape.qkv_sizes), kernels)
-        self.attention_output: Linear | LoraLinear = Linear(shape.qkv_sizes[0], shape.hidden, kernels)
+        self.qkv = Linear(shape.hidden, sum(shape.qkv_sizes), "outputs", kernels, share)
+        self.attention_output = Linear(shape.qkv_sizes[0], shape.hidden, "inputs", kernels, share)
         self.mlp_norm = nn.RMSNorm(shape.hidden, shape.norm_epsilon)
-        self.gate_up = Linear(shape.hidden, 2 * shape.intermediate, kernels)
-        self.down = Linear(shape.intermediate, shape.hidden, kernels)
+        self.gate_up = Linear(shape.hidden, 2 * shape.intermediate, "outputs", kernels, share)
+        self.down = Linear(shape.intermediate, shape.hidden, "inputs", kernels, share)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        """`x` is [rows * length, hidden]."""
+        """`x` is [this rank's tokens, hidden]."""
         if self.recompute and self.training:
             # Inside the block, the compiler sees that backward does not need the down projection again.
             # The reentrant form would give the first adapters no gradient, since their input is frozen.
@@ -76,56 +101,79 @@ class Block(nn.Module):
         return self._compute(x, cos, sin)
 
     def _compute(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        shape = self.shape
-        qkv = self.qkv(self.attention_norm(x)).view(-1, len(cos), shape.heads + 2 * shape.kv_heads, shape.head_size)
-        query, key, value = qkv.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=2)
+        shape, share = self.shape, self.share
+        heads = [count // share.tp.size for count in (shape.heads, shape.kv_heads, shape.kv_heads)]
+        qkv = self.qkv(self.attention_norm(x)).view(-1, len(cos) // share.cp.size, sum(heads), shape.head_size)
+        query, key, value = share.to_whole_rows(*qkv.split(heads, dim=2))
         query, key, value = (part.transpose(1, 2) for part in (_rotate(query, cos, sin), _rotate(key, cos, sin), value))
         attended = F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
-        x = x + self.attention_output(attended.transpose(1, 2).reshape(len(x), -1))
+        x = x + self.attention_output(share.to_all_heads(attended.transpose(1, 2)).reshape(len(x) * share.tp.size, -1))
         gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, dim=1)
         return x + self.down(F.silu(gate) * up)
 
 
 class Llama(nn.Module):
-    def __init__(self, shape: LlamaShape, kernels: Kernels, recompute: bool) -> None:
+    activation_dtype: torch.dtype | None = None  # Between the blocks; by default the embedding's.
+
+    def __init__(
+        self, shape: LlamaShape, kernels: Kernels, recompute: bool, share: Share = WHOLE, layers: range | None = None
+    ) -> None:
         super().__init__()
-        self.shape, self.kernels = shape, kernels
-        self.embedding = nn.Embedding(shape.vocabulary, shape.hidden)
-        self.blocks = nn.ModuleList(Block(shape, kernels, recompute) for _ in range(shape.layers))
-        self.norm = nn.RMSNorm(shape.hidden, shape.norm_epsilon)
-        self.head = None if shape.tied_head else nn.Linear(shape.hidden, shape.vocabulary, bias=False)
+        self.shape, self.kernels, self.share = shape, kernels, share
+        self.layers = range(shape.layers) if layers is None else layers
+        self.is_first, self.is_last = self.layers.start == 0, self.layers.stop == shape.layers
+        embeds = self.is_first or (self.is_last and shape.tied_head)
+        self.embedding = nn.Embedding(shape.vocabulary, shape.hidden) if embeds else None
+        self.blocks = nn.ModuleList(Block(shape, kernels, recompute, share) for _ in self.layers)
+        self.norm = nn.RMSNorm(shape.hidden, shape.norm_epsilon) if self.is_last else None
+        self.head = (
+            nn.Linear(shape.hidden, shape.vocabulary, bias=False) if self.is_last and not shape.tied_head else None
+        )
 
     def add_adapters(self, rank: int, alpha: float, dropout: float) -> None:
         """Freeze the model, and adapt the fused QKV matrix and the attention output of every block."""
         self.requires_grad_(False)
         for block in self.blocks:
             assert isinstance(block, Block)
-            block.qkv = LoraLinear(block.qkv.weight, rank, alpha, dropout, self.kernels)
-            block.attention_output = LoraLinear(block.attention_output.weight, rank, alpha, dropout, self.kernels)
+            block.qkv.add_adapter(rank, alpha, dropout)
+            block.attention_output.add_adapter(rank, alpha, dropout)
 
-    def hidden_states(self, tokens: Tensor) -> Tensor:
+    def hidden_states(self, tokens: Tensor, x: Tensor | None = None) -> Tensor:
+        """`x` comes from the stage before."""
         cos, sin = _rotations(self.shape, tokens.shape[1], tokens.device)
-        x = self.embedding(tokens.flatten())
+        if x is None:
+            assert self.embedding is not None
+            x = self.embedding(self.share.own_tokens(tokens)).to(self.activation_dtype)
         for block in self.blocks:
             x = block(x, cos, sin)
-        return self.norm(x)
+        return self.norm(x) if self.norm else x
 
-    def forward(self, tokens: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """The sum of the rows' losses, and each row's loss without a gradient. `labels` are not shifted.
+    def forward(self, tokens: Tensor, labels: Tensor, x: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """The sum of the rows' losses, and each row's loss without a gradient, both over this rank's tokens.
 
-        A row's loss is the mean over its labels, and 0 if it has none.
+        A row's loss is the mean over its labels, and 0 if it has none. `labels` are not shifted, and may have one more
+        column than `tokens`. A stage that is not the last returns its hidden states and None.
         """
-        targets = F.pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL)
+        hidden = self.hidden_states(tokens, x)
+        if not self.is_last:
+            return hidden, None
+        targets = F.pad(labels[:, 1:], (0, tokens.shape[1] + 1 - labels.shape[1]), value=IGNORED_LABEL)
         counted = targets != IGNORED_LABEL
         weights = counted / counted.sum(1, keepdim=True).clamp(min=1)
-        head = (self.head or self.embedding).weight
-        hidden = self.hidden_states(tokens)
-        total, losses = chunked_cross_entropy(hidden, head, targets.clamp(min=0), weights, self.kernels)
-        return total, losses.sum(1)
+        head, own = self.head or self.embedding, self.share.own_tokens
+        assert head is not None
+        total, losses = chunked_cross_entropy(
+            hidden, head.weight, own(targets).clamp(min=0), own(weights), self.kernels
+        )
+        return total, self.share.row_sums(losses, len(tokens))
 
 
 def _rotations(shape: LlamaShape, length: int, device: torch.device) -> tuple[Tensor, Tensor]:
     frequencies = 1.0 / shape.rope_theta ** (torch.arange(0, shape.head_size, 2, device=device) / shape.head_size)
+    if scaling := shape.rope_scaling:
+        low, high = scaling.low_frequency_factor, scaling.high_frequency_factor
+        turns = frequencies * (scaling.original_length / (2 * math.pi))
+        frequencies = torch.lerp(frequencies / scaling.factor, frequencies, ((turns - low) / (high - low)).clamp(0, 1))
     angles = torch.arange(length, device=device)[:, None, None] * frequencies
     cos, sin = angles.cos(), angles.sin()
     return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)

@@ -21,6 +21,15 @@ class Layout:
         return self.dp * self.tp * self.pp * self.cp
 
     @property
+    def zero_stage(self) -> int:
+        return int(self.sharding[-1]) if self.sharding.startswith("zero") else 0
+
+    @property
+    def divides_model(self) -> bool:
+        """By our own means, as opposed to DeepSpeed's or not at all."""
+        return self.world_size > self.dp or (self.sharding == "fsdp" and self.shard_size > 1)
+
+    @property
     def sizes(self) -> dict[str, int]:
         """The slowest axis first: neighbouring ranks differ in the last."""
         outer = ("dp", "pp") if self.dp_last else ("pp", "dp")

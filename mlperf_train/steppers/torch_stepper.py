@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,25 +14,22 @@ from mlperf_train.backends.base import Backend
 from mlperf_train.benchmark import Benchmark
 from mlperf_train.data.loader import Batch
 from mlperf_train.parallel.world import World
+from mlperf_train.steppers.base import Stepper
 
 
-class TorchStepper:
+class TorchStepper(Stepper):
     """No method reads a value back from the device."""
 
     def __init__(self, benchmark: Benchmark[Any, Any], backend: Backend, world: World) -> None:
-        self._benchmark, self._backend, self._world = benchmark, backend, world
+        super().__init__(benchmark, backend, world)
         self.model = benchmark.build_model(backend)
         self._parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self._statistics = [buffer for buffer in self.model.buffers() if buffer.is_floating_point()]
-        if backend.compiles_by_default if benchmark.settings.compile is None else benchmark.settings.compile:
-            torch.compiler.reset()  # Earlier runs of this process would count against the recompile limit.
-            for region in benchmark.compile_regions(self.model):
-                region.compile(fullgraph=backend.kernels.one_graph, dynamic=not benchmark.static_shapes)
+        self._compile([self.model])
         self._replicated = _replicate(self.model, self._parameters) if world.size > 1 else None
         self.optimizer = benchmark.build_optimizer(self._parameters)
 
     def step(self, micro_batches: Sequence[Batch], learning_rate: float) -> Tensor:
-        """Returns the mean loss of the global batch."""
         if not self.model.training:
             self.model.train()
         losses: list[Tensor] = []
@@ -43,7 +41,7 @@ class TorchStepper:
                 (loss / self._benchmark.batching.per_replica).backward()  # DDP divides by the replicas.
             losses.append(loss.detach())
         if self._benchmark.clip_norm:
-            nn.utils.clip_grad_norm_(self._parameters, self._benchmark.clip_norm, foreach=True)
+            self.gradient_norm = nn.utils.clip_grad_norm_(self._parameters, self._benchmark.clip_norm, foreach=True)
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate
         self.optimizer.step()
@@ -52,22 +50,18 @@ class TorchStepper:
 
     @torch.no_grad()
     def evaluate(self, batches: Iterator[Batch]) -> Tensor:
-        """The benchmark's metric over the batches of all ranks."""
         self.model.eval()
         self._average_statistics()
-        totals = torch.zeros(2, dtype=torch.float64, device=self._backend.device)
-        for batch in map(self._backend.upload, batches):
-            with self._backend.autocast():
-                terms = torch.stack([term.double() for term in self._benchmark.evaluate(self.model, batch)])
-            totals += terms.where(batch["real"], 0).sum(1)
-        numerator, denominator = self._world.sum(totals)
-        return numerator / denominator
+        return self._metric(self.model, batches)
+
+    def save(self, folder: Path) -> None:
+        if self._world.rank == 0:
+            self._benchmark.save(self.model, folder)
 
     @contextmanager
     def rehearsal(self) -> Iterator[None]:
-        """Steps taken inside leave no trace in the weights, the statistics or the optimizer."""
         state = [*self._parameters, *self.model.buffers()]
-        saved = [tensor.detach().clone() for tensor in state]
+        saved = [tensor.detach().to("cpu", copy=True) for tensor in state]
         yield
         with torch.no_grad():
             for tensor, original in zip(state, saved, strict=True):

@@ -3,9 +3,10 @@
 import json
 import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -26,6 +27,14 @@ SIZE_KEYS = {
 
 _MOST_PADDING = 128
 _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+
+
+class Part(NamedTuple):
+    """A piece of a stored tensor, and where it goes."""
+
+    name: str
+    index: tuple[slice, ...]
+    destination: Tensor
 
 
 class WeightFile(ABC):
@@ -97,19 +106,26 @@ class Checkpoint:
         if extra := [name for name in self.shapes if name not in destinations and not unused(name)]:
             raise InputError(f"{self.location} holds {extra[0]}, which has no place in the model its config describes")
 
-    @torch.no_grad()
     def load(self, destinations: Mapping[str, Tensor]) -> None:
-        """Destinations on the meta device take nothing, which verifies the files in little memory."""
+        self.load_parts(Part(name, (slice(len(tensor)),), tensor) for name, tensor in destinations.items())
+
+    @torch.no_grad()
+    def load_parts(self, parts: Iterable[Part]) -> None:
+        """Files are mapped, so only the parts are read. Meta destinations take nothing, which verifies the files."""
+        wanted = defaultdict(list)
+        for part in parts:
+            wanted[part.name].append(part)
         for file in self.files:
-            names = [name for name in file.shapes if name in destinations]
+            if not (names := [name for name in file.shapes if name in wanted]):
+                continue
             with reading(file.path):
                 for name, tensor in zip(names, file.tensors(names), strict=True):
                     if tensor.dtype not in _FLOATS:
                         raise InputError(f"{file.path}: {name} is {tensor.dtype}; quantized weights are not supported")
-                    destination = destinations[name]
-                    loaded = tensor if destination.is_meta else destination.copy_(tensor[: len(destination)])
-                    if not (loaded.amax() - loaded.amin()).isfinite():
-                        raise InputError(f"{file.path}: {name} holds NaN or infinity")
+                    for _, index, destination in wanted[name]:
+                        loaded = tensor[index] if destination.is_meta else destination.copy_(tensor[index])
+                        if not (loaded.amax() - loaded.amin()).isfinite():
+                            raise InputError(f"{file.path}: {name} holds NaN or infinity")
 
 
 def read_json(path: Path) -> dict[str, Any]:

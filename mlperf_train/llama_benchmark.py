@@ -1,0 +1,58 @@
+"""What the benchmarks that train a Llama share. These are the ones whose model can be split or sharded."""
+
+from abc import abstractmethod
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from mlperf_train.backends.base import Backend
+from mlperf_train.benchmark import Benchmark, InputsT
+from mlperf_train.data.loader import Batch
+from mlperf_train.kernels import Kernels
+from mlperf_train.models.llama import Llama
+from mlperf_train.settings import SettingsT
+from mlperf_train.weights.llama import LlamaSpec, StartingWeights, trained_tensors
+from mlperf_train.weights.llama_windows import place
+
+
+class LlamaBenchmark(Benchmark[SettingsT, InputsT]):
+    """A batch has "tokens" and "labels". The loss and the metric weigh every row the same."""
+
+    @property
+    @abstractmethod
+    def spec(self) -> LlamaSpec: ...
+
+    @abstractmethod
+    def write_weights(self, tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+        """The trained tensors, whole and one at a time, under their Hugging Face names."""
+
+    def verify_weights(self) -> None:
+        if checkpoint := self.spec.checkpoint:
+            placed = self.spec.place(self.spec.skeleton(Kernels(), torch.float32))
+            checkpoint.load_parts(part for each in placed for part in each.parts() if part.name in checkpoint.shapes)
+
+    def synthetic_batch(self, size: int, generator: torch.Generator) -> Batch:
+        tokens = torch.randint(self.spec.shape.vocabulary, (size, self.spec.length), generator=generator)
+        return {"tokens": tokens, "labels": tokens}
+
+    def build_model(self, backend: Backend) -> nn.Module:
+        model = self.spec.skeleton(backend.kernels, backend.compute_dtype).to_empty(device=backend.device)
+        StartingWeights(self.spec).fill(self.spec.place(model))
+        return model
+
+    def compile_regions(self, model: nn.Module) -> list[nn.Module]:
+        assert isinstance(model, Llama)
+        return list(model.blocks)
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        return model(batch["tokens"], batch["labels"])[0]
+
+    def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+        row_losses = model(batch["tokens"], batch["labels"])[1]
+        return row_losses, torch.ones_like(row_losses)
+
+    def save(self, model: nn.Module, folder: Path) -> None:
+        assert isinstance(model, Llama)
+        self.write_weights(trained_tensors(place(model)), folder)

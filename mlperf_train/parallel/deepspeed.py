@@ -1,0 +1,29 @@
+"""Load DeepSpeed for the device and the ranks that we already have."""
+
+import logging
+import os
+import sys
+from contextlib import redirect_stdout
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch.distributed as dist
+
+from mlperf_train.errors import InputError
+from mlperf_train.parallel.placement import Placement
+
+
+def import_deepspeed(device: str, collectives: str, placement: Placement) -> Any:
+    if not find_spec("deepspeed"):
+        raise InputError('ZeRO needs the deepspeed extra. In a clone: pip install ".[train,deepspeed]"')
+    os.environ.update(DS_ACCELERATOR=device, LOCAL_RANK=str(placement.local_rank))
+    with redirect_stdout(sys.stderr):  # Its logger takes standard output, which is for results.
+        deepspeed = import_module("deepspeed")
+        deepspeed.utils.logger.setLevel(logging.ERROR)
+        # An optional shortcut between CPU ranks, which takes minutes to compile.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        if not dist.is_initialized():  # It wants a process group even for one rank.
+            dist.init_process_group(collectives, store=dist.HashStore(), rank=0, world_size=1)
+        deepspeed.init_distributed(collectives, verbose=False)
+    return deepspeed

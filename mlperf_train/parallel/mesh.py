@@ -1,0 +1,40 @@
+"""The process groups of a layout."""
+
+from dataclasses import dataclass
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from mlperf_train.parallel.layout import Layout
+from mlperf_train.parallel.share import Axis, Share
+
+
+@dataclass(frozen=True)
+class Mesh:
+    layout: Layout = Layout()
+    replica: int = 0  # Which slice of the global batch this rank works on.
+    share: Share = Share()
+    pipeline: Axis = Axis()
+    copies: Axis = Axis()  # Ranks that hold the very same shard of the weights.
+    shards: DeviceMesh | None = None  # For FSDP.
+
+
+def build_mesh(layout: Layout, rank: int, device_type: str) -> Mesh:
+    """Every rank must call this."""
+    replica = layout.index("dp", rank)
+    if not layout.divides_model:
+        return Mesh(layout, replica)
+    ranks = torch.arange(layout.world_size).view(*layout.sizes.values())
+    ranks = ranks.permute([list(layout.sizes).index(name) for name in ("pp", "tp", "dp", "cp")])
+    work = DeviceMesh(device_type, ranks.contiguous(), mesh_dim_names=("pp", "tp", "dp", "cp"))
+    # DP and CP ranks hold the same part of the model; the nearest of them share out one copy.
+    holders = ranks.reshape(layout.pp, layout.tp, -1, layout.shard_size)
+    weights = DeviceMesh(device_type, holders.contiguous(), mesh_dim_names=("stage", "slice", "copy", "shard"))
+    copies, shards = _axis(weights, "copy"), None
+    if layout.sharding == "fsdp" and layout.shard_size > 1:
+        shards = weights["copy", "shard"] if copies.size > 1 else weights["shard"]
+    return Mesh(layout, replica, Share(_axis(work, "tp"), _axis(work, "cp")), _axis(work, "pp"), copies, shards)
+
+
+def _axis(mesh: DeviceMesh, name: str) -> Axis:
+    return Axis(mesh[name].size(), mesh.get_local_rank(name), mesh.get_group(name))

@@ -1,0 +1,56 @@
+"""Run a rank's part of a pipeline's timetable, and pass activations and gradients between the ranks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from mlperf_train.parallel.schedule import Action, timetable
+from mlperf_train.parallel.share import Axis
+
+
+def run_pipeline(
+    axis: Axis,
+    chunks: int,
+    micro_batches: int,
+    training: bool,
+    compute: Callable[[Action, Tensor | None], Tensor | None],
+    new_buffer: Callable[[int], Tensor],
+) -> None:
+    """`compute` turns what an action receives into what it sends. `new_buffer` takes a micro-batch's message."""
+    stages = axis.size * chunks
+    received: dict[Action, Tensor] = {}
+    arriving: dict[Action, Tensor] = {}
+    transfers: list[Any] = []
+
+    def settle() -> None:
+        while transfers:
+            transfers.pop().wait()
+        received.update(arriving)
+        arriving.clear()
+
+    for tick in timetable(axis.size, chunks, micro_batches, training):
+        own, result = tick[axis.index], None
+        if own:
+            if own in arriving:  # Otherwise the last exchange goes on behind this action.
+                settle()
+            result = compute(own, received.pop(own, None))
+        settle()
+        operations = []
+        for rank, action in enumerate(tick):
+            if not (action and (taker := action.feeds(stages))):
+                continue
+            if rank == axis.index:
+                assert result is not None
+                operations.append(_operation(dist.isend, result.contiguous(), taker.stage % axis.size, axis))
+            elif taker.stage % axis.size == axis.index:
+                arriving[taker] = new_buffer(taker.micro_batch)
+                operations.append(_operation(dist.irecv, arriving[taker], rank, axis))
+        if operations:
+            transfers += dist.batch_isend_irecv(operations)
+    settle()
+
+
+def _operation(kind: Callable[..., Any], tensor: Tensor, peer: int, axis: Axis) -> dist.P2POp:
+    return dist.P2POp(kind, tensor, dist.get_global_rank(axis.group, peer), axis.group)

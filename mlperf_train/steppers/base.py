@@ -1,0 +1,56 @@
+"""What the engine needs from whatever takes its optimizer steps."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mlperf_train.backends.base import Backend
+from mlperf_train.benchmark import Benchmark
+from mlperf_train.data.loader import Batch
+from mlperf_train.parallel.world import World
+
+
+class Stepper(ABC):
+    """Every rank calls every method."""
+
+    gradient_norm: Tensor | None = None  # Of the last step's whole gradient, before it was clipped.
+
+    def __init__(self, benchmark: Benchmark[Any, Any], backend: Backend, world: World) -> None:
+        self._benchmark, self._backend, self._world = benchmark, backend, world
+
+    @abstractmethod
+    def step(self, micro_batches: Sequence[Batch], learning_rate: float) -> Tensor:
+        """Returns the mean loss of the global batch."""
+
+    @abstractmethod
+    def evaluate(self, batches: Iterator[Batch]) -> Tensor:
+        """The benchmark's metric over the batches of all ranks."""
+
+    @abstractmethod
+    def rehearsal(self) -> AbstractContextManager[None]:
+        """Steps taken inside leave no trace in the weights, the statistics or the optimizer."""
+
+    @abstractmethod
+    def save(self, folder: Path) -> None: ...
+
+    def _compile(self, models: Iterable[nn.Module]) -> None:
+        benchmark, backend = self._benchmark, self._backend
+        if backend.compiles_by_default if benchmark.settings.compile is None else benchmark.settings.compile:
+            torch.compiler.reset()  # Earlier runs of this process would count against the recompile limit.
+            for region in (region for model in models for region in benchmark.compile_regions(model)):
+                region.compile(fullgraph=backend.kernels.one_graph, dynamic=not benchmark.static_shapes)
+
+    def _metric(self, model: nn.Module, batches: Iterator[Batch]) -> Tensor:
+        """Where each rank evaluates whole samples."""
+        totals = torch.zeros(2, dtype=torch.float64, device=self._backend.device)
+        for batch in map(self._backend.upload, batches):
+            with self._backend.autocast():
+                terms = torch.stack([term.double() for term in self._benchmark.evaluate(model, batch)])
+            totals += terms.where(batch["real"], 0).sum(1)
+        numerator, denominator = self._world.sum(totals)
+        return numerator / denominator

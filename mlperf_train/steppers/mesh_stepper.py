@@ -1,0 +1,153 @@
+"""A Llama under tensor, context and pipeline parallelism and FSDP, in any combination."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+
+from mlperf_train.backends.base import Backend
+from mlperf_train.data.loader import Batch
+from mlperf_train.errors import InputError
+from mlperf_train.llama_benchmark import LlamaBenchmark
+from mlperf_train.models.llama import Llama
+from mlperf_train.parallel.mesh import Mesh
+from mlperf_train.parallel.pipeline import run_pipeline
+from mlperf_train.parallel.schedule import Action
+from mlperf_train.parallel.share import Axis
+from mlperf_train.parallel.world import World
+from mlperf_train.steppers.sharded import ShardedStepper
+from mlperf_train.weights.llama import StartingWeights
+from mlperf_train.weights.llama_windows import local, place
+
+
+class MeshStepper(ShardedStepper):
+    def __init__(self, benchmark: LlamaBenchmark[Any, Any], backend: Backend, world: World, mesh: Mesh) -> None:
+        super().__init__(benchmark, backend, world)
+        self._mesh, spec, layout = mesh, benchmark.spec, mesh.layout
+        _check_fit(benchmark, mesh)
+        own = layout.stages(spec.shape.layers)[mesh.pipeline.index :: layout.pp]
+        self.models = [spec.skeleton(backend.kernels, backend.compute_dtype, mesh.share, layers) for layers in own]
+        self._compile(self.models)
+        for model in self.models:
+            self._shard(model)
+            model.to_empty(device=backend.device)
+        StartingWeights(spec).fill(each for model in self.models for each in spec.place(model))
+        self._trained = [each for model in self.models for each in place(model) if each.parameter.requires_grad]
+        # Of the ranks that hold the same values, the first answers for them.
+        self._owned = [e for e in self._trained if mesh.copies.index == 0 and (e.split or mesh.share.tp.index == 0)]
+        self.optimizer = benchmark.build_optimizer([each.parameter for each in self._trained])  # type: ignore[misc]
+        _sum(
+            [torch.zeros((), device=backend.device)], mesh.pipeline
+        )  # A group's first call must include all its ranks.
+
+    def step(self, micro_batches: Sequence[Batch], learning_rate: float) -> Tensor:
+        row_losses = self._run(micro_batches, training=True)
+        gradients = {each.parameter: local(each.parameter.grad) for each in self._trained}  # type: ignore[arg-type]
+        if self._mesh.shards is None:
+            _sum(list(gradients.values()), self._mesh.copies)
+        _sum([gradients[each.parameter] for each in self._trained if not each.split], self._mesh.share.tp)
+        owned_norm = torch.nn.utils.get_total_norm([gradients[each.parameter] for each in self._owned])
+        loss, squares = self._world.sum(torch.stack([row_losses.sum(), owned_norm.to(row_losses).square()]))
+        self.gradient_norm = squares.sqrt()
+        if limit := self._benchmark.clip_norm:
+            torch._foreach_mul_(list(gradients.values()), (limit / (self.gradient_norm + 1e-6)).clamp(max=1))
+        self._set_rate(learning_rate)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss / self._benchmark.batching.global_size
+
+    @torch.no_grad()
+    def evaluate(self, batches: Iterator[Batch]) -> Tensor:
+        held, layout = list(batches), self._mesh.layout
+        row_losses = self._run(held, training=False).double()
+        for module in (module for model in self.models for module in model.modules()):
+            if isinstance(module, FSDPModule):
+                module.reshard()
+        real = self._backend.upload({"real": torch.cat([batch["real"] for batch in held])})["real"]
+        total, rows = self._world.sum(torch.stack([row_losses.where(real, 0).sum(), real.sum().double()]))
+        return total / (rows / (layout.world_size // layout.dp))  # Every rank of a replica has counted its rows.
+
+    def _run(self, batches: Sequence[Batch], training: bool) -> Tensor:
+        """What this rank's tokens add to each row's loss; zeros unless it holds the last stage."""
+        layout, backend, batching = self._mesh.layout, self._backend, self._benchmark.batching
+        batches = [backend.upload(batch) for batch in batches]
+        row_losses = [torch.zeros(len(batch["tokens"]), device=backend.device) for batch in batches]
+        in_flight: dict[tuple[int, int], tuple[Tensor | None, Tensor]] = {}
+        # FSDP divides by the ranks that it sums over.
+        scale = (layout.dp * layout.cp if self._mesh.shards else 1) / batching.global_size
+        for model in self.models:
+            if model.training != training:
+                model.train(training)
+
+        def compute(action: Action, received: Tensor | None) -> Tensor | None:
+            model, index = self.models[action.stage // layout.pp], action.micro_batch
+            if action.backward:
+                x, output = in_flight.pop((action.stage, index))
+                self._before_backward(model, last=index == len(batches) - 1)
+                (output * scale if model.is_last else output).backward(received)
+                return None if x is None else x.grad
+            x = None if received is None else received.requires_grad_(training)
+            with backend.autocast():
+                output, losses = model(batches[index]["tokens"], batches[index]["labels"], x)
+            if training:
+                in_flight[action.stage, index] = x, output
+            if model.is_last:
+                row_losses[index] = losses
+            return output.detach()
+
+        def new_buffer(index: int) -> Tensor:
+            size = batches[index]["tokens"].numel() // (layout.tp * layout.cp), self._benchmark.spec.shape.hidden
+            return torch.empty(size, dtype=backend.compute_dtype, device=backend.device)
+
+        run_pipeline(self._mesh.pipeline, layout.chunks, len(batches), training, compute, new_buffer)
+        return torch.cat(row_losses)
+
+    def _shard(self, model: Llama) -> None:
+        if self._mesh.shards is None:
+            return
+        dtype = self._backend.compute_dtype
+        policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        # A pipeline has many micro-batches, so there the weights are gathered only once in a step.
+        for block in model.blocks:
+            fully_shard(
+                block, mesh=self._mesh.shards, mp_policy=policy, reshard_after_forward=self._mesh.layout.pp == 1
+            )
+        fully_shard(model, mesh=self._mesh.shards, mp_policy=policy, reshard_after_forward=False)
+
+    def _before_backward(self, model: Llama, last: bool) -> None:
+        if isinstance(model, FSDPModule):
+            reduces = last or self._mesh.layout.pp == 1
+            model.set_is_last_backward(reduces)
+            model.set_reshard_after_backward(reduces)
+            model.set_requires_gradient_sync(reduces)
+            model.set_requires_all_reduce(last)  # Between HSDP's copies.
+
+    def _whole_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        parts = defaultdict(list)
+        for part in (part for each in self._owned for part in each.parts()):
+            parts[part.name].append(part)
+        for name, size in self._benchmark.spec.trained_shapes().items():
+            whole = torch.zeros(size, device=self._backend.device)
+            for part in parts[name]:
+                whole[part.index] = part.destination
+            yield name, self._world.sum(whole)
+
+
+def _check_fit(benchmark: LlamaBenchmark[Any, Any], mesh: Mesh) -> None:
+    spec, shape = benchmark.spec, benchmark.spec.shape
+    sizes = shape.layers, shape.heads, shape.kv_heads, shape.intermediate, spec.length
+    misfits = mesh.layout.misfits(*sizes, benchmark.batching.accumulation)
+    if shape.tied_head and mesh.layout.pp > 1 and not spec.adapters:
+        misfits.append(f"PP={mesh.layout.pp} cannot train a model whose head is tied to its embedding")
+    if misfits:
+        raise InputError("; ".join(misfits))
+
+
+def _sum(tensors: list[Tensor], axis: Axis) -> None:
+    if axis.size > 1:
+        for work in [dist.all_reduce(tensor, group=axis.group, async_op=True) for tensor in tensors]:
+            work.wait()

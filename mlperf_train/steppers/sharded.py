@@ -1,0 +1,42 @@
+"""What the steppers share whose ranks each hold only some of a Llama's weights or optimizer state."""
+
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mlperf_train.llama_benchmark import LlamaBenchmark
+from mlperf_train.steppers.base import Stepper
+
+
+class ShardedStepper(Stepper):
+    optimizer: torch.optim.Optimizer
+    _benchmark: LlamaBenchmark[Any, Any]
+    _rehearsing = False
+
+    @abstractmethod
+    def _whole_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """The trained weights, gathered one at a time."""
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """At a rate of 0, AdamW leaves every weight as it is, so no copy of them is needed."""
+        self._rehearsing = True
+        yield
+        self._rehearsing = False
+        self.optimizer.state.clear()
+
+    def save(self, folder: Path) -> None:
+        tensors = self._whole_tensors()
+        if self._world.rank == 0:
+            self._benchmark.write_weights(tensors, folder)
+        deque(tensors, maxlen=0)  # The other ranks only take part in gathering.
+
+    def _set_rate(self, learning_rate: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = 0.0 if self._rehearsing else learning_rate
