@@ -54,6 +54,10 @@ class Benchmark(ABC, Generic[SettingsT, InputsT]):
     def verify_weights(self) -> None:
         """Read the whole starting checkpoint."""
 
+    def training_split(self, seed: int) -> Split:
+        """What a run with this seed draws its samples from. Called before the clock, so it must not read a sample."""
+        return self.inputs.train
+
     @abstractmethod
     def collate(self, samples: list[Sample], seeds: Sequence[int] | None) -> Batch:
         """Check samples and join them. Runs in a worker. Only training has `seeds`."""
@@ -112,6 +116,10 @@ class Benchmark(ABC, Generic[SettingsT, InputsT]):
     @abstractmethod
     def traits(self) -> dict[str, Any]:
         """What this run is, under the names that `official_traits` and `mini_traits` use."""
+
+    def rules_traits(self) -> dict[str, Any]:
+        """`official_traits`, for a family in which the settings choose between official models."""
+        return self.official_traits
 
     def closed_division_breaches(self) -> list[str]:
         """Hyperparameters that put an official run into the open division."""

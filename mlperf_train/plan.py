@@ -44,7 +44,7 @@ def make_plan(benchmark: Benchmark[Any, Any], built_in_data: bool) -> Plan:
         "steps": benchmark.last_step,
     }
     rules = {"target": facts.official_target, "steps": range(next(benchmark.evaluation_steps()), sys.maxsize)}
-    not_official = _differences(found, benchmark.official_traits | rules, "official")
+    not_official = _differences(found, benchmark.rules_traits() | rules, "official")
     not_mini = _differences(found, benchmark.mini_traits | {"target": facts.mini_target, "data": "built-in"}, "mini")
     tier: Tier = "official" if not not_official else "mini" if not not_mini else "custom"
     departures = {
