@@ -7,12 +7,19 @@ from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 
+from mlperf_train.dialects import Source, lacking_feature, translate, translated_names
 from mlperf_train.errors import InputError
 from mlperf_train.rules.facts import FACTS
 from mlperf_train.settings import Settings, parse_settings
-from mlperf_train.shell import source
+from mlperf_train.shell import Sourced, source
 
 _SHIPPED = Path(__file__).parent / "configs"
+# Names for the job, not the run: run.sub's, and those by which a shipped config remembers its defaults.
+_JOB_NAMES = (
+    "BENCHMARK CONT WALLTIME WALLTIME_RUNANDTIME WALLTIME_MINUTES SEGMENT SEED_BASE DATESTAMP DROPCACHE_CMD "
+    "CHECK_COMPLIANCE MLPERF_RULESET MASTER_PORT SLURM_MPI_TYPE NCCL_TEST VERIFY_MOUNTS NVTX_FLAG SLOW_DATADIR "
+    "MLPERF_SYSTEM_NAME MLPERF_CLUSTER_NAME DEFAULT_NEXP DEFAULT_MODEL DEFAULT_NUMEPOCHS"
+)
 
 
 @dataclass(frozen=True)
@@ -31,10 +38,18 @@ def load_config(name: str, file: Path | None = None, assignments: Sequence[str] 
     """The environment, then the file, as `source FILE` would leave them, then the assignments."""
     family, file = _locate(name, file)
     kind: type[Settings] = import_module(f"mlperf_train.benchmarks.{family}.settings").SETTINGS
-    known = kind.names()
+    known = [*kind.names(), *translated_names(family)]
     overrides = dict(_split_assignment(assignment, family, known) for assignment in assignments)
-    texts, notes = _read_file(file, family, known, overrides.keys()) if file else (dict(os.environ), [])
-    return Config(parse_settings(kind, texts | overrides), file.name if file else "environment", notes)
+    sourced = source(file, os.environ, watched=known) if file else Sourced(dict(os.environ), set(), [])
+    notes = _file_notes(file, sourced, family, known, overrides.keys()) if file else []
+    sources = dict.fromkeys(sourced.assigned, Source.FILE) | dict.fromkeys(overrides, Source.SET)
+    translation = translate(family, kind.names(), sourced.variables | overrides, sources)
+    try:
+        settings = parse_settings(kind, translation.texts)
+    except InputError as error:
+        written = [f"{ours} is {theirs}" for ours, theirs in translation.respelled.items() if f"{ours}=" in str(error)]
+        raise InputError(f"{error} (here {', '.join(written)})" if written else str(error)) from None
+    return Config(settings, file.name if file else "environment", notes + translation.notes)
 
 
 def _locate(name: str, file: Path | None) -> tuple[str, Path | None]:
@@ -52,16 +67,13 @@ def _locate(name: str, file: Path | None) -> tuple[str, Path | None]:
     return family, shipped[name]
 
 
-def _read_file(
-    file: Path, family: str, known: list[str], overridden: Iterable[str]
-) -> tuple[dict[str, str], list[str]]:
-    sourced = source(file, os.environ)
+def _file_notes(file: Path, sourced: Sourced, family: str, known: list[str], overridden: Iterable[str]) -> list[str]:
     texts = sourced.variables
     if texts.get("BENCHMARK", family) not in (family, os.environ.get("BENCHMARK")):
         raise InputError(f"{file} is a config of {texts['BENCHMARK']}, not of {family}")
     notes = [f"{file.name}: ignored {line}" for line in sourced.stray_lines]
-    changed = [name for name, text in texts.items() if os.environ.get(name) != text and name != "BENCHMARK"]
-    if unused := sorted(name for name in changed if name not in known):
+    others = sourced.assigned - {*known, *_JOB_NAMES.split()}
+    if unused := sorted(name for name in others if not lacking_feature(name)):
         hints = "".join(_suggestion(name, known, cutoff=0.85) for name in unused)
         notes.append(f"{file.name}: these names have no effect on {family}: {', '.join(unused)}.{hints}")
     exported = [name for name in known if os.environ.get(name) and name not in overridden]
@@ -69,14 +81,14 @@ def _read_file(
         notes.append(f"from the environment: {', '.join(taken)}")
     if lost := [name for name in exported if texts.get(name) != os.environ[name]]:
         notes.append(f"{file.name} overrides the exported {', '.join(lost)}; --set wins over the file")
-    return texts, notes
+    return notes
 
 
 def _split_assignment(assignment: str, family: str, known: list[str]) -> tuple[str, str]:
     name, equals, value = assignment.partition("=")
     if not equals:
         raise InputError(f"--set {assignment} needs the form NAME=VALUE")
-    if name.strip() not in known:
+    if name.strip() not in known and not lacking_feature(name.strip()):
         raise InputError(f"{family} has no setting {name}.{_suggestion(name, known)}")
     return name.strip(), value
 

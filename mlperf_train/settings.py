@@ -64,6 +64,7 @@ class Settings:
     shard_size: int | None = setting(None, at_least=1)
     sharding: str = setting("none", choices=("none", "fsdp", "zero1", "zero2", "zero3"))
     fp8: bool = False
+    fp4: bool = False
 
     dgxsystem: str = "unknown"
     mlperf_submitter: str = "unknown"
@@ -101,7 +102,8 @@ class Settings:
 
     def unavailable(self) -> list[str]:
         """What is asked for and this version lacks. It stops a run; `plan` names it."""
-        return ["FP8=1 is not available: this version trains in bf16 or fp32. Set FP8=0."] * self.fp8
+        asked = ["FP8"] * self.fp8 + ["FP4"] * self.fp4
+        return [f"{name}=1 is not available: this version trains in bf16 or fp32. Set {name}=0." for name in asked]
 
     @classmethod
     def names(cls) -> list[str]:

@@ -3,7 +3,7 @@
 import os
 import re
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,26 +14,31 @@ _SECONDS = 30
 _SHELL_NAMES = {"_", "PWD", "OLDPWD", "SHLVL"}
 
 # `source` is replaced so that a BOM or CRLF in any file, nested ones too, is dropped. BASH_SOURCE does not follow an
-# eval, so a local variable stands in for it, and `declare` must be told that it is not in a function.
+# eval, so a local array stands in for it, and `declare` must be told that it is not in a function.
+# The watched names lose their export mark, and under `set -a` those that the file assigns regain it.
 # All on one line, so that bash's line numbers are the file's.
 _SCRIPT = r"""
-source() { local _file="$1" _text; _text=$(cat -- "$1") || exit; _text=${_text#$'\xef\xbb\xbf'};
+source() { local _outer=(${_file[@]+"${_file[@]}"}) _text; local _file=("$1" ${_outer[@]+"${_outer[@]}"});
+_text=$(cat -- "$1") || exit; _text=${_text#$'\xef\xbb\xbf'};
 _text=${_text//$'\r\n'/$'\n'}; _text=${_text//$'\r'/$'\n'}; "$BASH" -n <<<"$_text" || exit;
 _text=$(LC_ALL=C sed -E 's/(^|[;&])([[:space:]]*)(declare|typeset) /\1\2declare -g /g' <<<"$_text");
 _text=${_text//'$BASH_SOURCE'/'$_file'}; eval "${_text//'{BASH_SOURCE'/'{_file'}"; };
 .() { source "$@"; };
 command_not_found_handle() { echo "stray line: $*" >&2; };
-set -a; source "$0" >/dev/null; env -0
+_watched=("$@"); for _name; do export -n "$_name"; done;
+set -a; source "$0" >/dev/null; set +au; env -0; printf '\0';
+for _name in "${_watched[@]}"; do [ -z "${!_name+set}" ] || export "$_name"; done; env -0
 """.replace("\n", " ")
 
 
 @dataclass(frozen=True)
 class Sourced:
     variables: dict[str, str]
+    assigned: set[str]  # By the file. A name that is not watched counts only if its value changes.
     stray_lines: list[str]
 
 
-def source(path: Path, environment: Mapping[str, str]) -> Sourced:
+def source(path: Path, environment: Mapping[str, str], watched: Iterable[str] = ()) -> Sourced:
     """The environment as it stands after `source path`."""
     with reading(path), path.open("rb") as file:
         content = file.read(_LARGEST_FILE + 1)
@@ -41,7 +46,8 @@ def source(path: Path, environment: Mapping[str, str]) -> Sourced:
         raise InputError(f"{path} is not a config: expected a shell file in UTF-8, of at most 1 MiB")
     if not content.strip():
         raise InputError(f"{path} is empty")
-    command = ["bash", "--norc", "-c", _SCRIPT, str(path.absolute())]
+    watched = [name for name in watched if name in environment]
+    command = ["bash", "--norc", "-c", _SCRIPT, str(path.absolute()), *watched]
     try:
         shell = subprocess.run(
             command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=_SECONDS
@@ -56,9 +62,14 @@ def source(path: Path, environment: Mapping[str, str]) -> Sourced:
     if faults or shell.returncode or not shell.stdout:
         cause = faults[0] if faults else "it exits before its end"
         raise InputError(f"{path}: {cause} (a setting is written `export NAME=value`)")
-    pairs = (os.fsdecode(entry).partition("=") for entry in shell.stdout.split(b"\0") if entry)
-    variables = {name: value for name, _, value in pairs if name not in _SHELL_NAMES and name.isidentifier()}
-    return Sourced(variables, stray)
+    marked, _, everything = shell.stdout.partition(b"\0\0")
+    assigned = {name for name, value in _variables(marked).items() if name in watched or environment.get(name) != value}
+    return Sourced(_variables(everything), assigned, stray)
+
+
+def _variables(listing: bytes) -> dict[str, str]:
+    pairs = (os.fsdecode(entry).partition("=") for entry in listing.split(b"\0") if entry)
+    return {name: value for name, _, value in pairs if name not in _SHELL_NAMES and name.isidentifier()}
 
 
 def _is_harmless(complaint: str) -> bool:

@@ -1,6 +1,9 @@
+# shellcheck shell=bash disable=SC1091
 # BERT-large on one node of eight H100, with the hyperparameters of NVIDIA's v4.0 entry. Needs DATADIR and MODEL.
-export DGXSYSTEM=DGXH100 DGXNNODES=1 DGXNGPU=8
-export NEXP="${NEXP:-10}"
+source "$(dirname "${BASH_SOURCE[0]}")/../reset.sh"
+export BENCHMARK=bert DGXSYSTEM=DGXH100 DGXNNODES=1 DGXNGPU=8
 export BATCHSIZE=96 GRADIENT_STEPS=1
 export LR=0.00096 MAX_STEPS=3680 WARMUP_STEPS=0 START_WARMUP_STEP=0
 export OPT_LAMB_BETA_1=0.60466 OPT_LAMB_BETA_2=0.85437 WEIGHT_DECAY_RATE=0.1
+export NEXP="${NEXP:-${DEFAULT_NEXP:=10}}" WALLTIME_RUNANDTIME=60
+export WALLTIME=$((5 + NEXP * (WALLTIME_RUNANDTIME + 5)))

@@ -1,7 +1,10 @@
+# shellcheck shell=bash disable=SC1091
 # A two-layer BERT, trained on from Google's checkpoint, on the prose of Python's language reference.
-export MINI=1 DGXSYSTEM=mini DGXNNODES=1 DGXNGPU=1
-export NEXP="${NEXP:-3}"
-export MODEL="${MODEL:-google/bert_uncased_L-2_H-128_A-2}"
+source "$(dirname "${BASH_SOURCE[0]}")/../reset.sh"
+export BENCHMARK=bert DGXSYSTEM=mini DGXNNODES=1 DGXNGPU=1 MINI=1
+export MODEL="${MODEL:-${DEFAULT_MODEL:=google/bert_uncased_L-2_H-128_A-2}}"
 export BATCHSIZE=32 GRADIENT_STEPS=1
 export LR=0.003 MAX_STEPS=384 WARMUP_STEPS=0
 export EVAL_ITER_SAMPLES=512
+export NEXP="${NEXP:-${DEFAULT_NEXP:=3}}" WALLTIME_RUNANDTIME=15
+export WALLTIME=$((5 + NEXP * (WALLTIME_RUNANDTIME + 5)))

@@ -1,0 +1,9 @@
+# shellcheck shell=bash disable=SC1091
+# BERT-large on two nodes of four GB200, with the hyperparameters of NVIDIA's v5.0 entry. Needs DATADIR and MODEL.
+source "$(dirname "${BASH_SOURCE[0]}")/../reset.sh"
+export BENCHMARK=bert DGXSYSTEM=GB200x8 DGXNNODES=2 DGXNGPU=4
+export BATCHSIZE=96 GRADIENT_STEPS=1
+export LR=0.00096 MAX_STEPS=3680 WARMUP_STEPS=0 START_WARMUP_STEP=0
+export OPT_LAMB_BETA_1=0.60466 OPT_LAMB_BETA_2=0.85437 WEIGHT_DECAY_RATE=0.1
+export NEXP="${NEXP:-${DEFAULT_NEXP:=10}}" WALLTIME_RUNANDTIME=45
+export WALLTIME=$((5 + NEXP * (WALLTIME_RUNANDTIME + 5)))

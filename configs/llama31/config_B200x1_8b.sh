@@ -1,0 +1,9 @@
+# shellcheck shell=bash disable=SC1091
+# Llama 3.1 8B on one B200, which accumulates the batch of Nebius's v5.1 entry for eight. Needs DATADIR.
+source "$(dirname "${BASH_SOURCE[0]}")/../reset.sh"
+export BENCHMARK=llama31 DGXSYSTEM=B200x1_8b DGXNNODES=1 DGXNGPU=1
+export MODEL_SIZE=8b MINIBS=16 MBS=1
+export RECOMPUTE=1
+export LR=0.0004 WARMUP_STEPS=16
+export NEXP="${NEXP:-${DEFAULT_NEXP:=10}}" WALLTIME_RUNANDTIME=4320
+export WALLTIME=$((5 + NEXP * (WALLTIME_RUNANDTIME + 5)))

@@ -1,0 +1,10 @@
+# shellcheck shell=bash disable=SC1091
+# Llama 3.1 8B on one node of eight H100. Needs DATADIR.
+# No entry has this system, so the hyperparameters are those of the convergence point at a global batch of 16.
+source "$(dirname "${BASH_SOURCE[0]}")/../reset.sh"
+export BENCHMARK=llama31 DGXSYSTEM=DGXH100_8b DGXNNODES=1 DGXNGPU=8
+export MODEL_SIZE=8b MINIBS=2 MBS=1
+export SHARDING=fsdp
+export LR=0.0004 WARMUP_STEPS=16
+export NEXP="${NEXP:-${DEFAULT_NEXP:=10}}" WALLTIME_RUNANDTIME=900
+export WALLTIME=$((5 + NEXP * (WALLTIME_RUNANDTIME + 5)))

@@ -1,0 +1,9 @@
+# shellcheck shell=bash disable=SC1091
+# Llama 2 70B LoRA on one B200, which accumulates the batch of NVIDIA's v5.0 entry for eight. Needs DATADIR and MODEL.
+source "$(dirname "${BASH_SOURCE[0]}")/../reset.sh"
+export BENCHMARK=llama_lora DGXSYSTEM=B200x1 DGXNNODES=1 DGXNGPU=1
+export MINIBS=8 MBS=1
+export RECOMPUTE=1
+export LR=0.00055 MAX_STEPS=800 WARMUP_STEPS=0
+export NEXP="${NEXP:-${DEFAULT_NEXP:=10}}" WALLTIME_RUNANDTIME=480
+export WALLTIME=$((5 + NEXP * (WALLTIME_RUNANDTIME + 5)))

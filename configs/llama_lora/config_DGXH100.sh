@@ -1,0 +1,10 @@
+# shellcheck shell=bash disable=SC1091
+# Llama 2 70B LoRA on one node of eight H100, with the hyperparameters and layout of NVIDIA's v4.0 entry.
+# Needs DATADIR and MODEL.
+source "$(dirname "${BASH_SOURCE[0]}")/../reset.sh"
+export BENCHMARK=llama_lora DGXSYSTEM=DGXH100 DGXNNODES=1 DGXNGPU=8
+export MINIBS=4 MBS=1
+export TP=4 RECOMPUTE=1
+export LR=0.0005 MAX_STEPS=896 WARMUP_STEPS=0
+export NEXP="${NEXP:-${DEFAULT_NEXP:=10}}" WALLTIME_RUNANDTIME=150
+export WALLTIME=$((5 + NEXP * (WALLTIME_RUNANDTIME + 5)))

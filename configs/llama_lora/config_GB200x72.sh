@@ -1,0 +1,10 @@
+# shellcheck shell=bash disable=SC1091
+# Llama 2 70B LoRA on a rack of 72 GB200, with the hyperparameters and layout of NVIDIA's v5.1 entry.
+# Needs DATADIR and MODEL. Each GPU holds the whole base, and an eighth of a row.
+source "$(dirname "${BASH_SOURCE[0]}")/../reset.sh"
+export BENCHMARK=llama_lora DGXSYSTEM=GB200x72 DGXNNODES=18 DGXNGPU=4 SEGMENT=2
+export MINIBS=1 MBS=1
+export CP=8
+export LR=0.0005 MAX_STEPS=800 WARMUP_STEPS=0
+export NEXP="${NEXP:-${DEFAULT_NEXP:=10}}" WALLTIME_RUNANDTIME=45
+export WALLTIME=$((5 + NEXP * (WALLTIME_RUNANDTIME + 5)))

@@ -1,0 +1,10 @@
+# shellcheck shell=bash disable=SC1091
+# ResNet-50 on one node of eight B200. Needs DATADIR.
+# The benchmark was retired before Blackwell, so these are the hyperparameters of NVIDIA's v4.0 entry for eight H100.
+source "$(dirname "${BASH_SOURCE[0]}")/../reset.sh"
+export BENCHMARK=resnet DGXSYSTEM=DGXB200 DGXNNODES=1 DGXNGPU=8
+export BATCHSIZE=400 GRADIENT_STEPS=1
+export LR=11 WD=0.00005 MOM=0.9 WARMUP_EPOCHS=2 NUMEPOCHS=37 DEFAULT_NUMEPOCHS=37
+export EVAL_OFFSET=2 EVAL_PERIOD=4
+export NEXP="${NEXP:-${DEFAULT_NEXP:=5}}" WALLTIME_RUNANDTIME=120
+export WALLTIME=$((5 + NEXP * (WALLTIME_RUNANDTIME + 5)))
