@@ -46,9 +46,10 @@ def prepare(settings: Settings, replicas: int, thorough: bool) -> Prepared:
 
 
 def _mini_folder(settings: Settings) -> Path:
-    """Mini text comes from the running Python's own library, and is cut by the model's tokenizer."""
+    """Mini text comes from the running Python's own library, and is cut by the model's tokenizer, if there is one."""
     name = f"{settings.family}-v{_MINI_DATA_VERSION}"
-    if model := getattr(settings, "model", ""):
-        python = ".".join(map(str, sys.version_info[:3]))
-        name += f"-python{python}-{model.strip('/').replace('/', '--')[-150:]}"
+    if hasattr(settings, "model"):
+        name += f"-python{'.'.join(map(str, sys.version_info[:3]))}"
+        if settings.model:
+            name += f"-{settings.model.strip('/').replace('/', '--')[-150:]}"
     return cache_root() / "mini" / name

@@ -1,5 +1,7 @@
 """Small data and checkpoints in the official formats. The checkpoints are written by transformers."""
 
+import struct
+
 import h5py
 import numpy as np
 import pyarrow as pa
@@ -98,6 +100,27 @@ def write_parquet(path, columns):
     return path
 
 
+def write_index(path, lengths, kind="<u2"):
+    """Megatron's .idx, written without the product's help."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    count, width = len(lengths), np.dtype(kind).itemsize
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, {"<u2": 8, "<i4": 4}[kind], count, count + 1)
+    tables = (np.array(lengths, "<i4"), np.cumsum([0, *lengths[:-1]], dtype="<i8") * width, np.arange(count + 1))
+    path.write_bytes(header + b"".join(table.tobytes() for table in tables))
+    return path
+
+
+def write_documents(index, documents, kind="<u2"):
+    write_index(index, [len(document) for document in documents], kind)
+    index.with_suffix(".bin").write_bytes(np.concatenate(documents).astype(kind).tobytes())
+    return index
+
+
+def random_documents(count, seed):
+    rng = np.random.default_rng(seed)
+    return [rng.integers(0, 20, length) for length in rng.integers(1, 40, count)]
+
+
 def write_tiny_benchmarks(root):
     """Settings for a run of a few steps of each benchmark. No evaluation set divides by two, or by its batch."""
     write_images(root / "images", {"train": 11, "val": 5})
@@ -106,6 +129,8 @@ def write_tiny_benchmarks(root):
     write_hdf5(root / "wikipedia/eval/part_eval.hdf5", bert_rows(11, 2))
     write_parquet(root / "reports/train-00000-of-00001.parquet", llama_rows(13, 0))
     write_parquet(root / "reports/validation-00000-of-00001.parquet", llama_rows(7, 1, hide_prompts=True))
+    write_documents(root / "c4/train.idx", random_documents(40, 0))
+    write_documents(root / "c4/validation.idx", random_documents(20, 1))
     stock_bert().save_pretrained(root / "bert")
     stock_llama().save_pretrained(root / "llama", max_shard_size="60KB")
     shared = {"DEVICE": "cpu", "SEED": 7, "NUM_WORKERS": 0}
@@ -115,4 +140,8 @@ def write_tiny_benchmarks(root):
     bert |= {"MAX_STEPS": 4, "EVAL_ITER_SAMPLES": 16}
     llama = {"DATADIR": root / "reports", "MODEL": root / "llama", "MINIBS": 4, "MBS": 2, "TARGET": 0.01, "LR": 0.01}
     llama |= {"MAX_STEPS": 4, "VAL_CHECK_INTERVAL": 8, "SKIP_EVALS": 0}
-    return {"resnet": shared | resnet, "bert": shared | bert, "llama_lora": shared | llama}
+    scratch = {"OVERWRITTEN_NUM_LAYERS": 4, "HIDDEN_SIZE": 64, "NUM_HEADS": 8, "NUM_KV_HEADS": 4, "FFN_SIZE": 80}
+    scratch |= {"VOCAB_SIZE": 96, "SEQ_LENGTH": ROW_LENGTH, "DATADIR": root / "c4", "VAL_SAMPLES": 7, "TARGET": 0.01}
+    scratch |= {"MINIBS": 4, "MBS": 2, "LR": 0.01, "WARMUP_STEPS": 1, "MAX_STEPS": 4, "VAL_CHECK_INTERVAL": 2}
+    families = {"resnet": resnet, "bert": bert, "llama_lora": llama, "llama31": scratch}
+    return {family: shared | settings for family, settings in families.items()}

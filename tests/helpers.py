@@ -18,8 +18,8 @@ from mlperf_train.steppers.torch_stepper import TorchStepper
 
 ROOT = Path(__file__).parents[1]
 TENSORFLOW = ROOT / "tests/fixtures/tensorflow"
-FAMILIES = ("resnet", "bert", "llama_lora")
-NO_DROPOUT = {"resnet": {}, "bert": {"DROPOUT": 0}, "llama_lora": {"LORA_DROPOUT": 0}}
+FAMILIES = ("resnet", "bert", "llama_lora", "llama31")
+NO_DROPOUT = {"resnet": {}, "bert": {"DROPOUT": 0}, "llama_lora": {"LORA_DROPOUT": 0}, "llama31": {}}
 COMMAND = [sys.executable, "-m", "mlperf_train"]
 
 

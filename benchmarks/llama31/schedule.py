@@ -39,7 +39,7 @@ def rules_schedule(settings: Llama31Settings, global_batch: int) -> Schedule:
         rate = settings.lr or 4e-4
         warmup = 16 if settings.warmup_steps is None else settings.warmup_steps
         return Schedule(rate, rate / 10, warmup, _HORIZON, _HORIZON, math.ceil(12_288 / global_batch), skipped=0)
-    horizon = math.ceil(_HORIZON * _BATCH_405B / global_batch)
+    horizon = _horizon(settings, _HORIZON, global_batch)
     return Schedule(
         base_rate=global_batch * _RATE_405B / _BATCH_405B,  # Rounded, it would fail MLCommons' checker.
         end_rate=8e-7,
@@ -53,18 +53,19 @@ def rules_schedule(settings: Llama31Settings, global_batch: int) -> Schedule:
 
 def schedule_of(settings: Llama31Settings, global_batch: int) -> Schedule:
     rules = rules_schedule(settings, global_batch)
+    horizon = _horizon(settings, settings.opt_lr_decay_steps or _HORIZON, global_batch)
     schedule = Schedule(
         base_rate=settings.lr or rules.base_rate,
         end_rate=rules.end_rate if settings.min_lr is None else settings.min_lr,
         warmup_steps=rules.warmup_steps if settings.warmup_steps is None else settings.warmup_steps,
-        horizon=settings.opt_lr_decay_steps or rules.horizon,
-        last_step=settings.max_steps or settings.opt_lr_decay_steps or rules.last_step,
+        horizon=horizon,
+        last_step=settings.max_steps or horizon,
         interval=settings.val_check_interval or rules.interval,
         skipped=rules.skipped if settings.skip_evals is None else settings.skip_evals,
     )
     if schedule.warmup_steps >= schedule.horizon:
         raise InputError(
-            f"WARMUP_STEPS={schedule.warmup_steps} must be less than OPT_LR_DECAY_STEPS={schedule.horizon}"
+            f"WARMUP_STEPS={schedule.warmup_steps} must be less than the {horizon} steps of OPT_LR_DECAY_STEPS"
         )
     return schedule
 
@@ -74,14 +75,14 @@ def cadence_of(settings: Llama31Settings, global_batch: int) -> str:
     used, rules = schedule_of(settings, global_batch), rules_schedule(settings, global_batch)
     if (used.interval, used.skipped) == (rules.interval, rules.skipped):
         return "the rules'"
-    return f"every {used.interval * global_batch} samples, skipping {used.skipped}"
+    return f"every {used.interval} steps, skipping {used.skipped}"
 
 
 def closed_division_breaches(settings: Llama31Settings, global_batch: int) -> list[str]:
     used, rules = schedule_of(settings, global_batch), rules_schedule(settings, global_batch)
     fixed = {
         "WARMUP_STEPS": (used.warmup_steps, rules.warmup_steps),
-        "OPT_LR_DECAY_STEPS": (used.horizon, rules.horizon),
+        "OPT_LR_DECAY_STEPS": (settings.opt_lr_decay_steps or _HORIZON, _HORIZON),
     }
     if settings.model_size == "8b":
         fixed["MAX_STEPS"] = (used.last_step, rules.last_step)
@@ -93,6 +94,11 @@ def closed_division_breaches(settings: Llama31Settings, global_batch: int) -> li
         wanted = rules.base_rate if _checker_accepts(rules.base_rate, global_batch) else unreachable
         breaches.append(f"LR: {used.base_rate} (closed: {wanted})")
     return breaches
+
+
+def _horizon(settings: Llama31Settings, steps: int, global_batch: int) -> int:
+    """As in NVIDIA's configs, 405B's OPT_LR_DECAY_STEPS counts steps at a batch of 1152."""
+    return math.ceil(steps * _BATCH_405B / global_batch) if settings.model_size == "405b" else steps
 
 
 def _checker_accepts(rate: float, global_batch: int) -> bool:

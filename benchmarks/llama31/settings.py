@@ -11,6 +11,14 @@ SIZES = {
     "8b": {"layers": 32, "hidden": 4096, "heads": 32, "kv_heads": 8, "intermediate": 14336, "vocabulary": 128256},
     "405b": {"layers": 126, "hidden": 16384, "heads": 128, "kv_heads": 8, "intermediate": 53248, "vocabulary": 32000},
 }
+SIZE_SETTINGS = {
+    "layers": "overwritten_num_layers",
+    "hidden": "hidden_size",
+    "heads": "num_heads",
+    "kv_heads": "num_kv_heads",
+    "intermediate": "ffn_size",
+    "vocabulary": "vocab_size",
+}
 
 
 @dataclass(frozen=True)
@@ -63,15 +71,7 @@ class Llama31Settings(Settings):
     @property
     def sizes(self) -> dict[str, int]:
         """Those of MODEL_SIZE, with the changes that the settings ask for."""
-        asked = {
-            "layers": self.overwritten_num_layers,
-            "hidden": self.hidden_size,
-            "heads": self.num_heads,
-            "kv_heads": self.num_kv_heads,
-            "intermediate": self.ffn_size,
-            "vocabulary": self.vocab_size,
-        }
-        return {name: asked[name] or size for name, size in SIZES[self.model_size].items()}
+        return {size: getattr(self, name) or SIZES[self.model_size][size] for size, name in SIZE_SETTINGS.items()}
 
     @property
     def evaluation_samples(self) -> int:

@@ -1,6 +1,18 @@
-"""The model that the settings describe."""
+"""The model that the settings describe, and the weights that it starts from."""
 
+from dataclasses import replace
+
+from mlperf_train.benchmarks.llama31.settings import SIZE_SETTINGS, SIZES, Llama31Settings
+from mlperf_train.errors import InputError
 from mlperf_train.models.llama import LlamaShape, RopeScaling
+from mlperf_train.weights.checkpoint import Checkpoint
+from mlperf_train.weights.llama import find_llama
+
+ADVICE = (
+    "405B starts from Meta's weights, which are gated: accept the licence at "
+    "https://huggingface.co/meta-llama/Llama-3.1-405B and log in with `hf auth login`. MODEL must be a hub name, or a "
+    "folder with config.json and safetensors; MLCommons' NeMo checkpoint is not read."
+)
 
 
 def llama31_shape(sizes: dict[str, int]) -> LlamaShape:
@@ -16,3 +28,22 @@ def llama31_shape(sizes: dict[str, int]) -> LlamaShape:
         rope_theta=500_000.0,
         rope_scaling=RopeScaling(),
     )
+
+
+def find_start(settings: Llama31Settings) -> tuple[Checkpoint | None, LlamaShape]:
+    """A checkpoint may have more layers and a larger vocabulary than the settings say, and is cut to them."""
+    sizes = settings.sizes
+    if not settings.model:
+        if sizes == SIZES["405b"]:
+            raise InputError(f"MODEL is not set. {ADVICE}")
+        return None, llama31_shape(sizes)
+    checkpoint, shape = find_llama(settings.model, ADVICE, sizes["vocabulary"])
+    shape = replace(shape, layers=min(shape.layers, sizes["layers"]))
+    if wrong := {size: name.upper() for size, name in SIZE_SETTINGS.items() if getattr(shape, size) != sizes[size]}:
+        found = " ".join(f"{name}={getattr(shape, size)}" for size, name in wrong.items())
+        asked = " ".join(f"{name}={sizes[size]}" for size, name in wrong.items())
+        raise InputError(
+            f"MODEL={settings.model} has {found}, and the settings ask for {asked}. "
+            "Only 405B needs a MODEL: without one, a run starts from random weights."
+        )
+    return checkpoint, shape

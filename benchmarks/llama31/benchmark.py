@@ -1,0 +1,160 @@
+"""Llama 3.1's batches, optimizer, log keys and tiers."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mlperf_train.benchmark import Inputs
+from mlperf_train.benchmarks.llama31.data import blend, find_shards
+from mlperf_train.benchmarks.llama31.mini import write_python_reference
+from mlperf_train.benchmarks.llama31.schedule import cadence_of, closed_division_breaches, schedule_of
+from mlperf_train.benchmarks.llama31.settings import EVALUATION_SAMPLES, ROW_LENGTH, SIZES, Llama31Settings
+from mlperf_train.benchmarks.llama31.shape import find_start, llama31_shape
+from mlperf_train.data.loader import Batch
+from mlperf_train.data.megatron import TokenShard
+from mlperf_train.data.split import Sample, Split
+from mlperf_train.errors import InputError
+from mlperf_train.llama_benchmark import LlamaBenchmark
+from mlperf_train.models.llama import LlamaShape
+from mlperf_train.weights.checkpoint import Checkpoint
+from mlperf_train.weights.llama import LlamaSpec, save_llama
+
+_BETAS = (0.9, 0.95)
+_EPSILON = 1e-5
+_WEIGHT_DECAY = 0.1
+# Both tokenizers' files have the same names, and only these counts tell them apart.
+_TRAINING_TOKENS = {"8b": [20_994_193_570], "405b": [23_789_484_893, 23_988_429_506]}
+_MINI_SIZES = {"layers": 4, "hidden": 64, "heads": 8, "kv_heads": 4, "intermediate": 192, "vocabulary": 256}
+
+
+@dataclass(frozen=True)
+class Llama31Inputs(Inputs):
+    training_shards: list[TokenShard]
+    checkpoint: Checkpoint | None
+    shape: LlamaShape
+
+
+class Llama31Benchmark(LlamaBenchmark[Llama31Settings, Llama31Inputs]):
+    useful_workers = 4  # A sample is some twenty reads from all over a file.
+    clip_norm = 1.0
+    official_traits: ClassVar[dict[str, Any]] = {"row length": ROW_LENGTH, "cadence": "the rules'"}
+    mini_traits: ClassVar[dict[str, Any]] = {
+        "model": llama31_shape(_MINI_SIZES),
+        "MODEL_SIZE": "8b",
+        "starting weights": "random",
+        "row length": 128,
+        "evaluation samples": 96,
+        "cadence": "every 20 steps, skipping 0",
+    }
+
+    def __init__(self, settings: Llama31Settings, inputs: Llama31Inputs, replicas: int) -> None:
+        super().__init__(settings, inputs, replicas)
+        self.schedule = schedule_of(settings, self.batching.global_size)
+
+    @staticmethod
+    def find_inputs(settings: Llama31Settings, datadir: Path | None) -> Llama31Inputs:
+        train, evaluation = find_shards(settings, datadir)
+        return Llama31Inputs(Split(train), Split([evaluation]), train, *find_start(settings))
+
+    @staticmethod
+    def build_mini_data(settings: Llama31Settings, folder: Path) -> None:
+        write_python_reference(folder)
+
+    def training_split(self, seed: int) -> Split:
+        return blend(self.inputs.training_shards, seed)
+
+    @property
+    def spec(self) -> LlamaSpec:
+        return LlamaSpec(self.inputs.shape, self.settings.seq_length, self.settings.recompute, self.inputs.checkpoint)
+
+    def collate(self, samples: list[Sample], seeds: Sequence[int] | None) -> Batch:
+        vocabulary = self.inputs.shape.vocabulary
+        for sample in samples:
+            least, most = int(sample["tokens"].min()), int(sample["tokens"].max())
+            if least < 0 or most >= vocabulary:
+                raise InputError(
+                    f"{sample['origin']} has tokens from {least} to {most}, and only 0 to {vocabulary - 1} fit. "
+                    "Was it made with another model's tokenizer?"
+                )
+        return _batch(torch.from_numpy(np.stack([sample["tokens"] for sample in samples]).astype(np.int64)))
+
+    def synthetic_batch(self, size: int, generator: torch.Generator) -> Batch:
+        width = self.settings.seq_length + 1
+        return _batch(torch.randint(self.inputs.shape.vocabulary, (size, width), generator=generator))
+
+    def batch_sizes(self) -> tuple[int, int, int]:
+        return self.settings.minibs, self.settings.mbs, self.settings.val_mbs or self.settings.mbs
+
+    def build_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        matrices = {"params": [p for p in parameters if p.ndim > 1], "weight_decay": _WEIGHT_DECAY}
+        norms = {"params": [p for p in parameters if p.ndim == 1], "weight_decay": 0.0}
+        groups = [group for group in (matrices, norms) if group["params"]]
+        return torch.optim.AdamW(groups, betas=_BETAS, eps=_EPSILON, fused=True)
+
+    @property
+    def last_step(self) -> int:
+        return self.schedule.last_step
+
+    def learning_rate(self, step: int) -> float:
+        return self.schedule.rate(step)
+
+    def evaluation_steps(self) -> Iterator[int]:
+        return count(self.schedule.first_evaluation, self.schedule.interval)
+
+    def hyperparameters(self) -> dict[str, Any]:
+        """MLCommons' checker needs the warm-up steps before the decay steps."""
+        schedule = self.schedule
+        return {
+            "max_sequence_length": self.settings.seq_length,
+            "max_steps": schedule.last_step,
+            "init_checkpoint_step": 0,
+            "opt_name": "adamw",
+            "opt_base_learning_rate": schedule.base_rate,
+            "opt_end_learning_rate": schedule.end_rate,
+            "opt_learning_rate_warmup_steps": schedule.warmup_steps,
+            "opt_learning_rate_decay_steps": schedule.horizon - schedule.warmup_steps,
+            "opt_learning_rate_decay_schedule": "cosine with linear warmup",
+            "opt_adamw_beta_1": _BETAS[0],
+            "opt_adamw_beta_2": _BETAS[1],
+            "opt_adamw_epsilon": _EPSILON,
+            "opt_adamw_weight_decay": _WEIGHT_DECAY,
+            "opt_gradient_clip_norm": self.clip_norm,
+        }
+
+    def traits(self) -> dict[str, Any]:
+        return {
+            "model": self.inputs.shape,
+            "MODEL_SIZE": self.settings.model_size,
+            "starting weights": "a checkpoint" if self.inputs.checkpoint else "random",
+            "row length": self.settings.seq_length,
+            "cadence": cadence_of(self.settings, self.batching.global_size),
+        }
+
+    def rules_traits(self) -> dict[str, Any]:
+        size = self.settings.model_size
+        return self.official_traits | {
+            "model": llama31_shape(SIZES[size]),
+            "starting weights": "a checkpoint" if size == "405b" else "random",
+            "training samples": sum((tokens - 1) // ROW_LENGTH for tokens in _TRAINING_TOKENS[size]),
+            "evaluation samples": EVALUATION_SAMPLES[size],
+        }
+
+    def closed_division_breaches(self) -> list[str]:
+        return closed_division_breaches(self.settings, self.batching.global_size)
+
+    def write_weights(self, tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+        save_llama(tensors, self.inputs.shape, folder)
+
+
+def _batch(rows: Tensor) -> Batch:
+    """A row's last token is only a label, so that every position has one."""
+    return {"tokens": rows[:, :-1].contiguous(), "labels": rows}
+
+
+BENCHMARK = Llama31Benchmark

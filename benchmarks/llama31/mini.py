@@ -1,0 +1,16 @@
+"""The prose of Python's language reference as Megatron files: a paragraph is a document, and a byte is a token."""
+
+from pathlib import Path
+
+import numpy as np
+
+from mlperf_train.benchmarks.bert.mini import split_paragraphs
+from mlperf_train.data.megatron import write_tokens
+
+
+def write_python_reference(folder: Path) -> None:
+    from pydoc_data.topics import topics
+
+    parts = split_paragraphs(topics)
+    for name, paragraphs in (("train", parts["train"]), ("validation", parts["eval"])):
+        write_tokens(folder / name, [np.frombuffer(f"{text}\n".encode(), np.uint8) for text in paragraphs])
