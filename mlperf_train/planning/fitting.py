@@ -7,6 +7,7 @@ from typing import Any
 
 from mlperf_train.benchmark import Benchmark
 from mlperf_train.errors import InputError
+from mlperf_train.llama_benchmark import LlamaBenchmark
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.planning.memory import estimate_memory
 
@@ -18,9 +19,9 @@ Changes = dict[str, Any]
 
 
 def misfits(benchmark: Benchmark[Any, Any], layout: Layout) -> list[str]:
-    if not benchmark.settings.splits_model:
+    if not isinstance(benchmark, LlamaBenchmark):
         return []
-    shape, length, steps = benchmark.inputs.shape, benchmark.inputs.length, benchmark.batching.accumulation
+    shape, length, steps = benchmark.spec.shape, benchmark.spec.length, benchmark.batching.accumulation
     return layout.misfits(shape.layers, shape.heads, shape.kv_heads, shape.intermediate, length, steps)
 
 

@@ -11,7 +11,7 @@ from mlperf_train.config import Config
 from mlperf_train.errors import InputError
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.plan import Plan, make_plan
-from mlperf_train.planning.assumed import assume
+from mlperf_train.planning.assumed import Assumed
 from mlperf_train.planning.devices import Device, Rate, published_rate
 from mlperf_train.planning.findings import Finding, error, warning
 from mlperf_train.planning.fitting import USABLE, fitting_settings, misfits
@@ -60,9 +60,9 @@ def make_forecast(config: Config, device: Device | None, throughput: float | Non
     forecast.findings += [warning("config", message) for message in config.notes]
     try:
         forecast.layout = layout = settings.layout(forecast.world_size)
-        assumed = assume(settings, layout.dp)
+        assumed = Assumed(settings, layout.dp)
     except InputError as fault:
-        forecast.findings.append(error("layout", str(fault)))
+        forecast.findings.append(error("settings" if forecast.layout else "layout", str(fault)))
     else:
         benchmark = assumed.benchmark
         plan = make_plan(benchmark, built_in_data=settings.mini and not settings.datadir)

@@ -7,8 +7,8 @@ from torch import nn
 
 from mlperf_train.benchmark import Benchmark
 from mlperf_train.kernels import Kernels
+from mlperf_train.llama_benchmark import LlamaBenchmark
 from mlperf_train.models.bert import Bert, BertShape
-from mlperf_train.models.llama import LlamaShape
 from mlperf_train.models.resnet import ResNet, ResNetShape
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.planning.llama_memory import FP32, LlamaStep, Memory, llama_memory
@@ -24,9 +24,9 @@ def estimate_memory(benchmark: Benchmark[Any, Any], layout: Layout) -> Memory:
         return _resnet(shape, settings.image_size, batching.micro, width)
     if isinstance(shape, BertShape):
         return _bert(shape, batching.micro, width)
-    assert isinstance(shape, LlamaShape)
+    assert isinstance(benchmark, LlamaBenchmark)
     rank = benchmark.hyperparameters().get("lora_rank", 0)
-    length, micro_batches = benchmark.inputs.length, batching.accumulation
+    length, micro_batches = benchmark.spec.length, batching.accumulation
     return llama_memory(
         LlamaStep(shape, length, rank, batching.micro, micro_batches, settings.recompute, width), layout
     )
