@@ -17,7 +17,7 @@ class Action(NamedTuple):
 
 @cache
 def timetable(ranks: int, chunks: int, micro_batches: int, training: bool) -> list[list[Action | None]]:
-    """For each tick, what every rank does. All ranks exchange results in this one order, so none can wait in a circle."""
+    """For each tick, what every rank does. All exchange results in this one order, so none waits in a circle."""
     stages, ticks = ranks * chunks, []
     queues = [_order(rank, ranks, chunks, micro_batches, training)[::-1] for rank in range(ranks)]
     ready = {Action(0, index, False) for index in range(micro_batches)}
