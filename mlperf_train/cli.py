@@ -17,6 +17,7 @@ from mlperf_train.errors import InputError, note, printable
 from mlperf_train.parallel.launcher import launch
 from mlperf_train.parallel.placement import Placement, launcher_placement
 from mlperf_train.planning.devices import MEMORY, target_device
+from mlperf_train.planning.submission import Submission
 from mlperf_train.score.formats import as_json
 from mlperf_train.score.sets import score
 from mlperf_train.score.text import as_text
@@ -155,11 +156,12 @@ def _prepare(config: Config, as_json: bool) -> int:
 
 def _plan(config: Config, arguments: argparse.Namespace) -> int:
     device = target_device(config.settings, arguments.accelerator, arguments.memory)
+    submission = Submission(config.settings, arguments.config or shipped_configs().get(arguments.name), arguments.set)
 
     from mlperf_train.planning import text
     from mlperf_train.planning.forecast import make_forecast
 
-    forecast = make_forecast(config, device, arguments.throughput)
+    forecast = make_forecast(config, submission, device, arguments.throughput)
     print(text.as_json(forecast) if arguments.json else text.as_text(forecast))
     return 0 if forecast.can_run else 1
 

@@ -11,6 +11,7 @@ import pytest
 from helpers import COMMAND, flags
 
 from mlperf_train.cli import main
+from mlperf_train.config import shipped_configs
 
 LORA_ON_ONE = {"DGXNGPU": 1, "MINIBS": 8, "RECOMPUTE": 1}
 LLAMA_405B = {"MODEL_SIZE": "405b", "DGXNNODES": 128, "DGXNGPU": 4, "TP": 4, "PP": 8, "CP": 2, "MINIBS": 144}
@@ -172,6 +173,27 @@ def test_a_model_of_unknown_size_is_not_refused(plan):
 def test_names_without_effect_are_findings(plan, tmp_path):
     (tmp_path / "config.sh").write_text("export BATCHSIZ=8\n")
     assert "BATCHSIZ" in plan("resnet", {}, "--config", tmp_path / "config.sh").said("warning", "config")
+
+
+@pytest.mark.parametrize("name", shipped_configs())
+def test_every_shipped_config_is_sound(plan, name):
+    answer = plan(name)
+    errors = [finding["message"] for finding in answer["findings"] if finding["severity"] == "error"]
+    assert errors == ["DEVICE=hpu has no back end in this version"] * ("Gaudi2" in name)
+    assert answer["benchmark"].endswith("_mini") if name.endswith("/mini") else answer["fits"]
+    assert {finding["rule"] for finding in answer["findings"]} <= {"data", "weights", "unavailable"}
+
+
+def test_time_limits_are_held_against_the_estimate(plan, tmp_path):
+    file = tmp_path / "my config.sh"
+    file.write_text("export DGXSYSTEM=H100 DGXNGPU=8 NEXP=5 WALLTIME_RUNANDTIME=20 WALLTIME=130\n")
+    answer = plan("resnet", {}, "--config", file)
+    assert answer.status == 0 and "-t 130 " in answer["sbatch"] and not answer.said("warning", "time")
+    slow = plan("resnet", {}, "--config", file, "--throughput", 1000)
+    assert slow.status == 1 and "WALLTIME_RUNANDTIME=20" in slow.said("error", "time")
+    more = plan("resnet", {"NEXP": 8}, "--config", file)
+    assert "-t 205 " in more["sbatch"]
+    assert more["setup"] == [f"source '{file}'", "export NEXP=8 BENCHMARK=resnet"]
 
 
 @pytest.mark.parametrize("arguments", [["--set", "LR=fast"], ["--accelerator", "abacus"]])

@@ -1,11 +1,9 @@
 """Put a job's plan together. The fields of `Forecast` are those of `plan --json`."""
 
-import math
-import shlex
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
+from mlperf_train.backends.base import Backend
 from mlperf_train.benchmark import Benchmark
 from mlperf_train.config import Config
 from mlperf_train.errors import InputError
@@ -17,11 +15,9 @@ from mlperf_train.planning.findings import Finding, error, warning
 from mlperf_train.planning.fitting import USABLE, fitting_settings, misfits
 from mlperf_train.planning.legality import convergence_findings, expectation, rule_findings
 from mlperf_train.planning.memory import estimate_memory
+from mlperf_train.planning.submission import Submission
 
-_RUN_SUB = Path(__file__).parents[1] / "slurm" / "run.sub"
 _MEMORY_METHOD = "a count of the tensors in a training step, on the fullest device"
-_SPARE_MINUTES = 5  # For the job's start, and for each run's.
-_SLOWER = 3  # Than a published rate: those are vendors' best, mostly at half our bits or less.
 
 
 @dataclass
@@ -45,6 +41,7 @@ class Forecast:
     minutes: float | None = None  # Of one run.
     device_hours: float | None = None  # Of all runs.
     methods: dict[str, str] = field(default_factory=dict)
+    setup: list[str] = field(default_factory=list)  # Shell lines that come before `sbatch`.
     sbatch: str = ""
     findings: list[Finding] = field(default_factory=list)
 
@@ -53,10 +50,12 @@ class Forecast:
         return all(finding.severity != "error" for finding in self.findings)
 
 
-def make_forecast(config: Config, device: Device | None, throughput: float | None) -> Forecast:
+def make_forecast(config: Config, submission: Submission, device: Device | None, throughput: float | None) -> Forecast:
     settings = config.settings
     forecast = Forecast(settings.dgxnnodes * settings.dgxngpu, settings.nexp, device)
     forecast.findings += [error("unavailable", message) for message in settings.unavailable()]
+    if settings.device not in ("auto", *(kind.name for kind in Backend.__subclasses__())):
+        forecast.findings.append(error("unavailable", f"DEVICE={settings.device} has no back end in this version"))
     forecast.findings += [warning("config", message) for message in config.notes]
     try:
         forecast.layout = layout = settings.layout(forecast.world_size)
@@ -72,7 +71,10 @@ def make_forecast(config: Config, device: Device | None, throughput: float | Non
         faults = _add_memory(forecast, benchmark, layout)
         forecast.findings += [warning(f.rule, f.message) for f in faults] if assumed.guessed else faults
         _add_time(forecast, benchmark, plan, throughput)
-    _add_sbatch(forecast, settings, stated=throughput is not None)
+    forecast.setup, forecast.sbatch = submission.setup(), submission.sbatch(forecast.minutes)
+    if forecast.minutes:  # Only the user's own rate, with a known end, is firm enough to refuse a job.
+        severity = error if throughput and forecast.samples_to_converge else warning
+        forecast.findings += [severity("time", message) for message in submission.overruns(forecast.minutes)]
     forecast.findings.sort(key=lambda finding: finding.severity)
     return forecast
 
@@ -117,15 +119,3 @@ def _add_time(forecast: Forecast, benchmark: Benchmark[Any, Any], plan: Plan, th
         forecast.minutes = round(minutes, 2)
         forecast.device_hours = round(minutes / 60 * forecast.world_size * forecast.runs, 2)
         forecast.methods["minutes"] = f"{counted} over the throughput, with perfect scaling and no evaluation"
-
-
-def _add_sbatch(forecast: Forecast, settings: Any, stated: bool) -> None:
-    limit = getattr(settings, "walltime", None)
-    if forecast.minutes is not None:
-        if limit and limit < (needed := forecast.runs * forecast.minutes):
-            message = f"WALLTIME={limit} is less than the {needed:,.0f} minutes that {forecast.runs} run(s) would take"
-            forecast.findings.append((error if stated and forecast.samples_to_converge else warning)("time", message))
-        one_run = math.ceil(forecast.minutes * (1.5 if stated else _SLOWER))
-        limit = limit or _SPARE_MINUTES + forecast.runs * (one_run + _SPARE_MINUTES)
-    time = ["-t", str(limit)] if limit else []
-    forecast.sbatch = shlex.join(["sbatch", "-N", str(settings.dgxnnodes), *time, str(_RUN_SUB)])

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mlperf_train.models.chunked_loss import CHUNK_TOKENS
-from mlperf_train.models.llama import LlamaShape
 from mlperf_train.parallel.layout import Layout
+from mlperf_train.parallel.schedule import timetable
+from mlperf_train.weights.llama import LlamaSpec
 
 FP32 = 4
+_ZERO_BUCKET = 500_000_000
 
 
 class Memory(NamedTuple):
@@ -17,7 +19,7 @@ class Memory(NamedTuple):
     gradients: float
     optimizer: float
     activations: float
-    working: float  # Gathered weights, communication buffers, logits, and the block being computed.
+    working: float  # Gathered and cast weights, communication buffers, logits, and the block being computed.
 
     @property
     def gib(self) -> float:
@@ -26,36 +28,119 @@ class Memory(NamedTuple):
 
 @dataclass(frozen=True)
 class LlamaStep:
-    shape: LlamaShape
-    length: int
-    lora_rank: int  # 0 when every weight is trained.
+    spec: LlamaSpec
     rows: int  # In a micro-batch.
     micro_batches: int
-    recompute: bool
     width: int  # Bytes of a value in the compute precision.
 
 
 def llama_memory(step: LlamaStep, layout: Layout) -> Memory:
-    return max((_on_rank(step, layout, rank) for rank in range(layout.pp)), key=sum)
+    return max((_Rank(step, layout, index).peak() for index in range(layout.pp)), key=sum)
 
 
-def _on_rank(step: LlamaStep, layout: Layout, rank: int) -> Memory:
-    shape, width = step.shape, step.width
-    stages = layout.stages(shape.layers)[rank :: layout.pp]
-    layers = sum(map(len, stages))
-    h, q, qkv, mlp = shape.hidden, shape.qkv_sizes[0], sum(shape.qkv_sizes), shape.intermediate
-    block = h * (qkv + q + 3 * mlp) / layout.tp + 2 * h
-    tables = (rank == 0) + (rank == layout.pp - 1 and not (shape.tied_head and rank == 0))
-    base = layers * block + tables * shape.vocabulary * h
-    frozen, trained = (base, layers * step.lora_rank * (2 * h + (qkv + q) / layout.tp)) if step.lora_rank else (0, base)
-    shards = layout.shard_size
-    weight_shards = 1 if layout.sharding in ("zero1", "zero2") else shards
-    tokens = step.rows * step.length / layout.cp
-    kept = tokens * width * (4 * h + qkv + 2 * q + 3 * mlp) / layout.tp
-    held = tokens * width * h / layout.tp if step.recompute else kept
-    in_flight = min(step.micro_batches, layout.pp - rank)
-    working = kept + CHUNK_TOKENS * shape.vocabulary * 8 + (2 * block * width if weight_shards > 1 else 0)
-    if layout.pp > 1 and shards > 1:
-        working += base * width + trained * FP32
-    weights = frozen * width / weight_shards + trained * FP32 / shards
-    return Memory(weights, trained * FP32 / shards, 2 * trained * FP32 / shards, held * layers * in_flight, working)
+class _Rank:
+    """Sizes in values, and methods that give bytes."""
+
+    def __init__(self, step: LlamaStep, layout: Layout, index: int) -> None:
+        self.step, self.layout, self.index = step, layout, index
+        self.shape = shape = step.spec.shape
+        self.stages = layout.stages(shape.layers)
+        self.layers = sum(map(len, self.stages[index :: layout.pp]))
+        self.is_last = index == layout.pp - 1
+        self.tokens = step.rows * step.spec.length / (layout.tp * layout.cp)
+
+        attention = (sum(shape.qkv_sizes) + shape.qkv_sizes[0]) / layout.tp
+        self.block = shape.hidden * (attention + 3 * shape.intermediate / layout.tp + 2)
+        self.table = shape.vocabulary * shape.hidden
+        self.tables = self.table * ((index == 0) + (self.is_last and not (shape.tied_head and index == 0)))
+        self.base = self.layers * self.block + self.tables
+        adapters = step.spec.adapters
+        self.trains_base = adapters is None
+        self.trained = self.layers * adapters.rank * (2 * shape.hidden + attention) if adapters else self.base
+
+        self.fsdp = layout.sharding == "fsdp" and layout.shard_size > 1
+        self.gathers_blocks = (self.fsdp and layout.pp == 1) or layout.zero_stage == 3
+        self.data_parallel = not (layout.divides_model or layout.zero_stage)
+        # Without FSDP or ZeRO, autocast makes a narrow copy of each trained matrix in every forward pass.
+        self.cast = step.width * (self.trains_base and step.width < FP32 and not (self.fsdp or layout.zero_stage))
+
+    def peak(self) -> Memory:
+        """The fuller of two moments: where forward turns into backward, and where backward ends."""
+        layout, gradients = self.layout, self._gradients()
+        weights, moments, standing = self._weights(), 2 * FP32 * self.trained / layout.shard_size, self._standing()
+        early = self.step.micro_batches > 1 or layout.zero_stage or (self.data_parallel and layout.dp > 1)
+        turn = standing + max(self._loss(), self._block_backward(), self._block_forward())
+        return max(
+            Memory(weights, gradients if early else 0, moments, self._activations(), turn),
+            Memory(weights, gradients, moments, 0, standing + max(self._block_backward(), self._tables_backward())),
+            key=sum,
+        )
+
+    def _weights(self) -> float:
+        layout, width = self.layout, self.step.width
+        narrow = 0 if self.trains_base else self.base
+        narrow += self.trained if layout.zero_stage else 0  # DeepSpeed keeps these beside their fp32 masters.
+        whole = layout.zero_stage in (1, 2)
+        return narrow * width / (1 if whole else layout.shard_size) + self.trained * FP32 / layout.shard_size
+
+    def _gradients(self) -> float:
+        layout, whole = self.layout, self.trained * FP32
+        if self.fsdp and layout.pp > 1:  # A chunk's stay whole until its last micro-batch.
+            return whole if self.step.micro_batches > layout.pp else whole / layout.chunks
+        return whole if layout.zero_stage == 1 else whole / layout.shard_size
+
+    def _standing(self) -> float:
+        """Copies that last through the step."""
+        width = self.step.width
+        if self.layout.zero_stage:
+            return min(self.trained, _ZERO_BUCKET) * (FP32 + width) + self.tables * width * self.gathers_blocks
+        return (self.tables if self.gathers_blocks else self.base) * width * self.fsdp
+
+    def _kept_by_block(self) -> float:
+        """What backward needs of one micro-batch, without a compiler, which keeps less."""
+        shape, width = self.shape, self.step.width
+        query, key, _ = shape.qkv_sizes
+        values = sum(shape.qkv_sizes) + query + key + query + 3 * shape.intermediate  # QKV, rotated, attended, MLP.
+        norms = 2 * FP32 * shape.hidden
+        if not self.trains_base:  # Each adapter's input, and its dropout mask.
+            return self.tokens * (norms + width * (values + 2 * (shape.hidden + query)))
+        values += shape.intermediate + 2 * shape.hidden * self.layout.tp + query * (self.layout.cp > 1)  # Inputs.
+        return self.tokens * (2 * norms + width * values) + self.block * self.cast
+
+    def _activations(self) -> float:
+        """The most that the pipeline's timetable leaves waiting for backward. It repeats after the first rounds."""
+        layout, passed_on = self.layout, self.tokens * self.shape.hidden * self.step.width
+        each = passed_on if self.step.spec.recompute else self._kept_by_block()
+        held = most = 0.0
+        for tick in timetable(layout.pp, layout.chunks, min(self.step.micro_batches, 4 * layout.pp), True):
+            if action := tick[self.index]:
+                held += (len(self.stages[action.stage]) * each + passed_on) * (-1 if action.backward else 1)
+                most = max(most, held)
+        return most
+
+    def _cached_casts(self) -> float:
+        """Autocast holds them until forward ends, also those that backward will make again."""
+        return self.layers / self.layout.chunks * self.block * self.cast * self.step.spec.recompute
+
+    def _block_forward(self) -> float:
+        gathering = 3 * self.block * self.step.width * self.gathers_blocks  # Two buffers, and the weights from one.
+        return gathering + self._cached_casts() + self._kept_by_block() * self.step.spec.recompute / 2
+
+    def _loss(self) -> float:
+        if not self.is_last:
+            return 0
+        width = self.step.width
+        logits = min(self.tokens, CHUNK_TOKENS) * self.shape.vocabulary * (width + 2 * FP32)
+        head = self.table * self.trains_base * (FP32 + 2 * width if self.cast else 2 * width)  # Its gradient is summed.
+        return logits + head + self.tokens * self.shape.hidden * (FP32 + width) + self._cached_casts()
+
+    def _block_backward(self) -> float:
+        width, trained = self.step.width, self.block * self.trains_base
+        size = self._kept_by_block() * self.step.spec.recompute + 3 * self.tokens * self.shape.intermediate * width
+        size += 2 * self.block * width * self.gathers_blocks  # This block's weights, and the next one's.
+        if self.gathers_blocks:  # The last block's gradients are being reduced, and the head's wait.
+            return size + trained * (FP32 + width / 2) + self.table * self.trains_base * width
+        return size + trained * width
+
+    def _tables_backward(self) -> float:
+        return (self.tables + self.block) * FP32 * self.trains_base if self.fsdp else self.table * self.cast

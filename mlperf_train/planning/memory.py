@@ -25,11 +25,7 @@ def estimate_memory(benchmark: Benchmark[Any, Any], layout: Layout) -> Memory:
     if isinstance(shape, BertShape):
         return _bert(shape, batching.micro, width)
     assert isinstance(benchmark, LlamaBenchmark)
-    rank = benchmark.hyperparameters().get("lora_rank", 0)
-    length, micro_batches = benchmark.spec.length, batching.accumulation
-    return llama_memory(
-        LlamaStep(shape, length, rank, batching.micro, micro_batches, settings.recompute, width), layout
-    )
+    return llama_memory(LlamaStep(benchmark.spec, batching.micro, batching.accumulation, width), layout)
 
 
 def _resnet(shape: ResNetShape, side: int, images: int, width: int) -> Memory:

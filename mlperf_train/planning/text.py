@@ -15,8 +15,8 @@ def as_json(forecast: Forecast) -> str:
 def as_text(forecast: Forecast) -> str:
     lines = [f"{label:<12}{text}" for label, text in _rows(forecast)]
     findings = [f"{finding.severity}: {finding.message}" for finding in forecast.findings]
-    verdict = forecast.sbatch if forecast.can_run else "Do not submit this job."
-    return printable("\n\n".join("\n".join(part) for part in (lines, findings, [verdict]) if part))
+    verdict = [*forecast.setup, forecast.sbatch] if forecast.can_run else ["Do not submit this job."]
+    return printable("\n\n".join("\n".join(part) for part in (lines, findings, verdict) if part))
 
 
 def _rows(forecast: Forecast) -> Iterator[tuple[str, str]]:
