@@ -10,6 +10,8 @@ import torch
 from PIL import Image
 
 VOCABULARY, POSITIONS, ROW_LENGTH = 99, 32, 24
+LLAMA31_ROPE = {"rope_type": "llama3", "rope_theta": 500_000.0, "original_max_position_embeddings": 8192}
+LLAMA31_ROPE |= {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
 def write_images(root, counts, classes=("cat", "dog", "eel")):

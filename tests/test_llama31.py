@@ -5,7 +5,7 @@ from itertools import islice
 import pytest
 import torch
 import transformers
-from assets import stock_llama
+from assets import LLAMA31_ROPE, stock_llama
 from helpers import make_benchmark, make_stepper, read_all, relative_error, settings_of
 from safetensors.torch import load_file
 
@@ -15,13 +15,13 @@ from mlperf_train.benchmarks.llama31.shape import llama31_shape
 from mlperf_train.kernels import Kernels
 from mlperf_train.models.llama import Llama
 
-ROPE = {"rope_type": "llama3", "rope_theta": 500_000.0, "factor": 8.0, "original_max_position_embeddings": 8192}
-ROPE |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SIZES_OF_TINY = {"num_hidden_layers": 4, "num_attention_heads": 8, "num_key_value_heads": 4, "vocab_size": 96}
 
 
 def stock_llama31(**changes):
-    return stock_llama(**SIZES_OF_TINY | {"rope_parameters": dict(ROPE), "max_position_embeddings": 2**17} | changes)
+    return stock_llama(
+        **SIZES_OF_TINY | {"rope_parameters": dict(LLAMA31_ROPE), "max_position_embeddings": 2**17} | changes
+    )
 
 
 def stock_losses(stock, rows):
@@ -95,7 +95,7 @@ def test_a_whole_run_follows_transformers_under_the_references_recipe(tiny, trai
 def test_weights_trained_from_scratch_load_in_transformers(tiny, train, tmp_path):
     result = train("llama31", tiny["llama31"] | {"SAVE_DIR": tmp_path / "saved"})
     stock, report = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "saved", output_loading_info=True)
-    assert not any(report.values()) and stock.config.rope_parameters == ROPE
+    assert not any(report.values()) and stock.config.rope_parameters == LLAMA31_ROPE
     benchmark = make_benchmark("llama31", tiny["llama31"])
     held_out = benchmark.collate(read_all(benchmark.inputs.evaluation), None)["labels"]
     assert result.curve()[-1] == pytest.approx(stock_losses(stock, held_out).mean().item(), rel=1e-5)

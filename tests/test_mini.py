@@ -31,7 +31,7 @@ def prepared(train):
     return prepare
 
 
-@pytest.mark.parametrize("family", ["resnet", *NEEDS_HUB])
+@pytest.mark.parametrize("family", ["resnet", "llama31", *NEEDS_HUB])
 def test_it_reaches_its_target_after_several_evaluations(train, prepared, family):
     prepared(f"{family}/mini")
     result = train(f"{family}/mini", {"SEED": 1, "DEVICE": "cpu"}, "--runs", 1)

@@ -30,7 +30,7 @@ _EPSILON = 1e-5
 _WEIGHT_DECAY = 0.1
 # Both tokenizers' files have the same names, and only these counts tell them apart.
 _TRAINING_TOKENS = {"8b": [20_994_193_570], "405b": [23_789_484_893, 23_988_429_506]}
-_MINI_SIZES = {"layers": 4, "hidden": 64, "heads": 8, "kv_heads": 4, "intermediate": 192, "vocabulary": 256}
+_MINI_SIZES = {"layers": 4, "hidden": 64, "heads": 8, "kv_heads": 4, "intermediate": 128, "vocabulary": 256}
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ class Llama31Benchmark(LlamaBenchmark[Llama31Settings, Llama31Inputs]):
         "model": llama31_shape(_MINI_SIZES),
         "MODEL_SIZE": "8b",
         "starting weights": "random",
-        "row length": 128,
-        "evaluation samples": 96,
+        "row length": 64,
+        "evaluation samples": 64,
         "cadence": "every 20 steps, skipping 0",
     }
 

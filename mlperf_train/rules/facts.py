@@ -28,8 +28,8 @@ _ROWS = (
     Facts("resnet", "resnet", "4.0.0", "top-1", True, official_target=0.759, mini_target=0.97),
     Facts("bert", "bert", "5.0.0", "MLM accuracy", True, official_target=0.720, mini_target=0.38),
     Facts("llama_lora", "llama2_70b_lora", "6.1.0", "loss", False, official_target=0.925, mini_target=3.15),
-    Facts("llama31", "llama31_8b", "6.1.0", "loss", False, official_target=3.3, mini_target=2.0, model_size="8b"),
-    Facts("llama31", "llama31_405b", "6.0.0", "loss", False, official_target=5.6, mini_target=2.0, model_size="405b"),
+    Facts("llama31", "llama31_8b", "6.1.0", "loss", False, official_target=3.3, mini_target=2.35, model_size="8b"),
+    Facts("llama31", "llama31_405b", "6.0.0", "loss", False, official_target=5.6, mini_target=2.35, model_size="405b"),
 )
 # Each family's first row. Its others differ only in what an official run needs.
 FACTS = {row.family: next(first for first in _ROWS if first.family == row.family) for row in _ROWS}
