@@ -18,6 +18,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 import transformers
+from assets import LLAMA31_ROPE, write_index
 from helpers import settings_of
 
 from mlperf_train import engine
@@ -33,11 +34,29 @@ from mlperf_train.progress import Progress
 from mlperf_train.score import check
 
 OFFICIAL = [name for name in shipped_configs() if not name.endswith("/mini")]
-# What the evaluations give in turn, and where published runs with these hyperparameters first and last evaluate.
-SCRIPTS = {
-    "resnet": ([0.5] * 8 + [0.7595], "epoch_num", (3, 35)),
-    "bert": ([0.5] * 16 + [0.7202], "epoch_num", (150_528, 2_550_528)),
-    "llama_lora": ([0.94] * 4 + [0.924], "samples_count", (1536, 3072)),
+# A value that misses each target, and one that just reaches it.
+QUALITIES = {
+    "resnet": (0.5, 0.7595),
+    "bert": (0.5, 0.7202),
+    "llama2_70b_lora": (0.94, 0.924),
+    "llama31_8b": (3.31, 3.299),
+    "llama31_405b": (5.61, 5.599),
+}
+# How often published runs with these hyperparameters evaluate, and where first and last.
+PUBLISHED = {
+    "resnet/DGXH100": (9, "epoch_num", (3, 35)),
+    "bert/DGXH100": (17, "epoch_num", (150_528, 2_550_528)),
+    "llama_lora/DGXB200": (5, "samples_count", (1536, 3072)),
+    "llama31/DGXB200_8b": (14, "samples_count", (12_288, 172_032)),
+    "llama31/GB200x512_405b": (4, "samples_count", (276_480, 331_776)),
+}
+# MLCommons' C4 files: their token type, and the bytes of each .bin.
+C4 = {
+    "8b": ("<i4", {"train.en_6": 83_976_774_280, "validation-91205-samples.en": 166_568_364}),
+    "405b": (
+        "<u2",
+        {"train.en_6": 47_578_969_786, "train.en_7": 47_976_859_012, "validation-91205-samples.en": 94_373_710},
+    ),
 }
 
 
@@ -75,6 +94,15 @@ def write_hollow_parquet(folder, length):
         pq.write_table(pa.table({"input_ids": column, "labels": column}), folder / f"{name}-00000-of-00001.parquet")
 
 
+def write_hollow_c4(folder, kind, sizes):
+    """A few huge documents stand for the real ones."""
+    for name, size in sizes.items():
+        whole, rest = divmod(size // np.dtype(kind).itemsize, 2**30)
+        index = write_index(folder / f"c4-{name}_text_document.idx", [2**30] * whole + [rest], kind)
+        with index.with_suffix(".bin").open("wb") as file:
+            file.truncate(size)
+
+
 @pytest.fixture(scope="module")
 def places(tmp_path_factory):
     root = tmp_path_factory.mktemp("official")
@@ -84,6 +112,8 @@ def places(tmp_path_factory):
     write_hollow_hdf5(root / "part_0.hdf5", 156_726_829)
     write_hollow_hdf5(root / "part_eval_10k.hdf5", 10_000)
     write_hollow_parquet(root / "reports", 8192)
+    for size, files in C4.items():
+        write_hollow_c4(root / "c4" / size, *files)
     with torch.device("meta"):
         bert = transformers.BertForPreTraining(
             transformers.BertConfig(
@@ -94,6 +124,12 @@ def places(tmp_path_factory):
         llama = transformers.LlamaForCausalLM(
             transformers.LlamaConfig(**sizes, intermediate_size=28672, rms_norm_eps=1e-5)
         )
+        sizes = {"hidden_size": 16384, "num_hidden_layers": 126, "num_attention_heads": 128, "num_key_value_heads": 8}
+        sizes |= {"intermediate_size": 53248, "vocab_size": 128256, "max_position_embeddings": 2**17}
+        llama31 = transformers.LlamaForCausalLM(
+            transformers.LlamaConfig(**sizes, rms_norm_eps=1e-5, rope_parameters=dict(LLAMA31_ROPE))
+        )
+    write_hollow_checkpoint(root / "llama31", llama31)
     write_hollow_checkpoint(root / "bert", bert, stem="model.ckpt-28252")
     write_hollow_checkpoint(root / "bert-large-uncased", bert)
     write_hollow_checkpoint(root / "llama", llama)
@@ -101,9 +137,11 @@ def places(tmp_path_factory):
         "resnet": {"DATADIR": root},
         "bert": {"DATADIR": root, "MODEL": root / "bert"},
         "llama_lora": {"DATADIR": root / "reports", "MODEL": root / "llama"},
+        "llama31": {"DATADIR": root / "c4"},
+        "405b": {"DATADIR": root / "c4", "MODEL": root / "llama31"},
     }
-    for path in root.glob("*/*.safetensors"):
-        path.unlink()  # A backup tool would see 140 GB.
+    for path in [*root.glob("*/*.safetensors"), *root.glob("c4/*/*.bin")]:
+        path.unlink()  # A backup tool would see a terabyte.
 
 
 class NoLoader(nullcontext):
@@ -115,7 +153,7 @@ class NoLoader(nullcontext):
 
 
 class ScriptedStepper:
-    model = None
+    gradient_norm = None
 
     def __init__(self, qualities):
         self.qualities = iter(qualities)
@@ -124,16 +162,20 @@ class ScriptedStepper:
         return torch.ones(())
 
     def evaluate(self, _):
-        return torch.tensor(next(self.qualities, 0.5), dtype=torch.float64)
+        return torch.tensor(next(self.qualities), dtype=torch.float64)
 
 
-def scripted_log(name, settings, qualities, path, monkeypatch):
+def scripted_log(name, settings, misses, path, monkeypatch):
+    """The target is reached after `misses` evaluations."""
     settings = replace(settings_of(name, settings), warmup_train_steps=0)
-    prepared = prepare(settings, settings.dgxngpu * settings.dgxnnodes, thorough=False)
+    prepared = prepare(settings, settings.layout(settings.dgxngpu * settings.dgxnnodes).dp, thorough=False)
+    assert prepared.plan.departures == []
+    miss, hit = QUALITIES[prepared.plan.name]
+    qualities = [miss] * misses + [hit]
     backend = open_backend("cpu", Placement())
     job = engine.Job(prepared.benchmark, prepared.plan, prepared.fingerprint, "config.sh", backend, World())
     monkeypatch.setattr(engine, "Loader", NoLoader)
-    monkeypatch.setattr(engine, "TorchStepper", lambda *_: ScriptedStepper(qualities))
+    monkeypatch.setattr(engine, "open_stepper", lambda *_: ScriptedStepper(qualities))
     engine.Run(job, 1, LogWriter(path), Progress("", job.plan, shown=False)).execute()
     return read_log(path)
 
@@ -146,23 +188,24 @@ def official_checker(log):
 
 @pytest.mark.parametrize("name", OFFICIAL)
 def test_the_log_passes_mlcommons_checker(places, tmp_path, monkeypatch, name):
-    family = name.partition("/")[0]
-    qualities, unit, first_and_last = SCRIPTS[family]
-    log = scripted_log(name, places[family], qualities, tmp_path / "result_0.txt", monkeypatch)
+    count, unit, first_and_last = PUBLISHED.get(name, (2, None, None))
+    inputs = places["405b" if name.endswith("405b") else name.partition("/")[0]]
+    log = scripted_log(name, inputs, count - 1, tmp_path / "result_0.txt", monkeypatch)
     verdict = official_checker(log)
     assert verdict.returncode == 0 and "SUCCESS" in verdict.stderr, verdict.stderr
     assert log.value("submission_division") == "closed"
     # The written rules too, but that no cache was cleared for a scripted run.
     assert [finding.rule for finding in check(log.path, strict=True)[0].runs[0].findings] == ["cache-clear"]
     evaluations = log.all("eval_accuracy")
-    assert (evaluations[0].metadata[unit], evaluations[-1].metadata[unit]) == first_and_last
+    assert len(evaluations) == count
+    assert not unit or (evaluations[0].metadata[unit], evaluations[-1].metadata[unit]) == first_and_last
     # The convergence checker matches these words anywhere in a line.
     for word in ("global_batch_size", "submission_benchmark", "eval_accuracy", "eval_error"):
         assert log.path.read_text().count(word) == len(log.all(word))
 
 
 def test_a_miss_fails_that_checker_and_gets_no_evaluation_off_the_cadence(places, tmp_path, monkeypatch):
-    log = scripted_log("resnet/DGXH100", places["resnet"], [], tmp_path / "result_0.txt", monkeypatch)
+    log = scripted_log("resnet/DGXH100", places["resnet"], 99, tmp_path / "result_0.txt", monkeypatch)
     assert official_checker(log).returncode == 1
     assert [record.metadata["epoch_num"] for record in log.all("eval_accuracy")] == list(range(3, 36, 4))
 
@@ -179,6 +222,10 @@ def test_a_miss_fails_that_checker_and_gets_no_evaluation_off_the_cadence(places
         ("bert", {"MAX_STEPS": 10}, "steps"),
         ("llama_lora", {"SKIP_EVALS": 7}, "cadence"),
         ("llama_lora", {"LORA_DROPOUT": 0}, "LORA_DROPOUT"),
+        ("llama31", {"VAL_CHECK_INTERVAL": 100}, "cadence"),
+        ("llama31", {"VAL_SAMPLES": 2048}, "evaluation samples"),
+        ("llama31", {"OVERWRITTEN_NUM_LAYERS": 2}, "layers"),
+        ("llama31", {"TARGET": 5.6}, "target"),
     ],
 )
 def test_a_changed_setting_makes_a_run_custom(places, family, setting, cause):
@@ -193,11 +240,14 @@ def test_other_data_or_weights_make_a_run_custom(places, tmp_path):
     assert_custom("bert", places["bert"] | {"EVALDIR": tmp_path / "home_made.hdf5"}, "evaluation samples")
     write_hollow_parquet(tmp_path / "short", 4096)
     assert_custom("llama_lora", places["llama_lora"] | {"DATADIR": tmp_path / "short"}, "row length")
+    assert_custom("llama31", {"DATADIR": places["llama31"]["DATADIR"] / "405b"}, "training samples")
 
 
 def test_a_hyperparameter_that_the_closed_division_fixes_makes_a_run_open(places):
     plan = prepare(settings_of("resnet", places["resnet"] | {"MOM": 0.8}), 8, thorough=False).plan
     assert (plan.name, plan.division) == ("resnet", "open")
+    plan = prepare(settings_of("llama31/GB200x512_405b", places["405b"] | {"LR": 1e-4}), 8, thorough=False).plan
+    assert (plan.name, plan.division) == ("llama31_405b", "open")
 
 
 def assert_custom(family, settings, cause):
