@@ -18,7 +18,8 @@ _SHIPPED = Path(__file__).parent / "configs"
 _JOB_NAMES = (
     "BENCHMARK CONT WALLTIME WALLTIME_RUNANDTIME WALLTIME_MINUTES SEGMENT SEED_BASE DATESTAMP DROPCACHE_CMD "
     "CHECK_COMPLIANCE MLPERF_RULESET MASTER_PORT SLURM_MPI_TYPE NCCL_TEST VERIFY_MOUNTS NVTX_FLAG SLOW_DATADIR "
-    "MLPERF_SYSTEM_NAME MLPERF_CLUSTER_NAME DEFAULT_NEXP DEFAULT_MODEL DEFAULT_NUMEPOCHS"
+    "MLPERF_SYSTEM_NAME MLPERF_CLUSTER_NAME MASTER_ADDR CONTAINER_RUNTIME EXTRA_MOUNTS MLPERF_PYTHON CHECK_PLAN "
+    "RUN_AND_TIME DEFAULT_NEXP DEFAULT_MODEL DEFAULT_NUMEPOCHS"
 )
 
 
@@ -40,7 +41,7 @@ def load_config(name: str, file: Path | None = None, assignments: Sequence[str] 
     kind: type[Settings] = import_module(f"mlperf_train.benchmarks.{family}.settings").SETTINGS
     known = [*kind.names(), *translated_names(family)]
     overrides = dict(_split_assignment(assignment, family, known) for assignment in assignments)
-    sourced = source(file, os.environ, watched=known) if file else Sourced(dict(os.environ), set(), [])
+    sourced = _read(file, family, known)
     notes = _file_notes(file, sourced, family, known, overrides.keys()) if file else []
     sources = dict.fromkeys(sourced.assigned, Source.FILE) | dict.fromkeys(overrides, Source.SET)
     translation = translate(family, kind.names(), sourced.variables | overrides, sources)
@@ -67,10 +68,19 @@ def _locate(name: str, file: Path | None) -> tuple[str, Path | None]:
     return family, shipped[name]
 
 
+def _read(file: Path | None, family: str, known: list[str]) -> Sourced:
+    if not file:
+        if (exported := os.environ.get("BENCHMARK")) in FACTS and exported != family:
+            raise InputError(f"the exported config is of {exported}, not of {family}: source one, or unset BENCHMARK")
+        return Sourced(dict(os.environ), set(), [])
+    sourced = source(file, os.environ, watched=[*known, "BENCHMARK"])
+    if "BENCHMARK" in sourced.assigned and sourced.variables["BENCHMARK"] != family:
+        raise InputError(f"{file} is a config of {sourced.variables['BENCHMARK']}, not of {family}")
+    return sourced
+
+
 def _file_notes(file: Path, sourced: Sourced, family: str, known: list[str], overridden: Iterable[str]) -> list[str]:
     texts = sourced.variables
-    if texts.get("BENCHMARK", family) not in (family, os.environ.get("BENCHMARK")):
-        raise InputError(f"{file} is a config of {texts['BENCHMARK']}, not of {family}")
     notes = [f"{file.name}: ignored {line}" for line in sourced.stray_lines]
     others = sourced.assigned - {*known, *_JOB_NAMES.split()}
     if unused := sorted(name for name in others if not lacking_feature(name)):

@@ -30,12 +30,13 @@ _LACKING = {
     "FP8 and FP4 options": r"(NVTE_\w*|NV)?FP[48]\w+|HEALING_\w+|PRE_QUANTIZED_MODEL",
     "CUDA graphs": r"\w*CUDA_GRAPH\w*|CG_WEIGHT_CACHING",
     "NVIDIA's communication overlap": r"(MC_|MCORE_OPTIM_|NVTE_|DDP_)?(TP_(COMM_)?)?OVERLAP\w*|ALIGN_PARAM_GATHER"
-    r"|DEFER_EMBEDDING_WGRAD_COMPUTE|WGRAD_DEFERRAL_LIMIT|BUCKET_SIZE|UB_SKIPMC|\w+_[DW]GRAD_SM",
+    r"|DEFER_EMBEDDING_WGRAD_COMPUTE|WGRAD_DEFERRAL_LIMIT|BUCKET_SIZE|UB_SKIPMC|TE_UB_\w+|\w+_[DW]GRAD_SM",
     "NVIDIA's kernels": r"NVTE_(FLASH|FUSED|NORM|FWD|BWD|RS|UB|TORCH)_\w+|USE_TE_OPS|FUSED_\w*QKV_ROPE|CE_FUSION_IMPL"
     r"|USE_FLASH_ATTENTION|ON_DEVICE_CLIP_GRAD|LORA_A2A|NEMO_LORA_\w+",
     "NVIDIA's network tuning": r"(USE_)?SHARP|USE_NVSHMEM|NCCL_CFG_PATH",
     "MXNet, Horovod and DALI": r"(MXNET|HOROVOD|DALI)_(?!VERSION|BUILD|URL)\w+|KVSTORE|INPUT_BATCH_MULTIPLIER",
     "clock and power control": r"VBOOST_VALUE|MAXQ_CLK|MINEDP_CLK|SUSTAINED_TRAINING_TIME",
+    "NVIDIA's CPU binding (ranks bind themselves)": r"BINDCMD",
     "fp16 with loss scaling": r"INIT_LOSS_SCALE",
     "batch norm across devices": r"BN_GROUP",
     "a limit in samples (MAX_STEPS ends a run)": r"MAX_SAMPLES_TERMINATION",
@@ -43,7 +44,8 @@ _LACKING = {
     "synthetic training data": r"USE_SYNTHETIC_DATA|SYNTH_DATA|MOCK_DATASET",
     "NVIDIA's mounts (set DATADIR and MODEL)": r"DATADIR_PHASE2\w*|CHECKPOINTDIR_PHASE1|LOAD_CHECKPOINT(S_PATH)?",
     "NeMo's memory options (set SHARDING or RECOMPUTE)": r"FSDP|ACT_CKPT_\w+|RECOMPUTE_\w+|CPU_OFFLOADING",
-    "NeMo's own options": r"EXTRA_ARGS|LIMIT_\w+_BATCHES|WARMUP_VALIDATION_STEPS|GC_(TRAIN|VALID)|ASYM_PP_\w+",
+    "NeMo's own options": r"EXTRA_ARGS|LIMIT_\w+_BATCHES|WARMUP_VALIDATION_STEPS|GC_(TRAIN|VALID)|ASYM_PP_\w+"
+    r"|TRAIN_ONLY|LEGACY_DATASET|INIT_GLOBAL_STEP|MAX_SEQLEN|CP_EVAL|EXPERT_PARALLEL|NO_CKPT",
 }
 _OFF = ("", "0", "false", "no", "off", "null", "none")
 
@@ -169,6 +171,8 @@ def _bert_packing(config: Translation) -> None:
             config.notes.append(f"PACKING_FACTOR={stated} is ignored: by EXTRA_PARAMS, a row has {factor} sample(s)")
     if not re.fullmatch("[1-9]", factor):
         raise InputError(f"PACKING_FACTOR={factor} must be a whole number from 1 to 9")
+    if factor != "1" and not config.get("BATCHSIZE"):
+        raise InputError("a packed config must set BATCHSIZE, in rows")
     if factor != "1" and re.fullmatch("[0-9]{1,9}", rows := config.get("BATCHSIZE")):
         config.texts["BATCHSIZE"] = samples = str(int(rows) * int(factor))
         config.notes.append(f"packed rows are not available: BATCHSIZE={rows} rows become {samples} unpacked samples")

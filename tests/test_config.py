@@ -1,5 +1,8 @@
 """From config files, the environment and `--set` to settings."""
 
+import os
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -88,8 +91,8 @@ def test_set_wins_over_the_file_and_the_file_over_the_environment(tmp_path, monk
 
 
 def test_names_without_effect_are_listed(tmp_path):
-    [note] = load(tmp_path, "export WALLTIME=5 MAX_STEP=3 lr=1").notes
-    assert "MAX_STEP, WALLTIME, lr" in note and "Did you mean MAX_STEPS?" in note and "Did you mean LR?" in note
+    [note] = load(tmp_path, "export WALLTIME=5 CONT=image COLOUR=red MAX_STEP=3 lr=1").notes
+    assert ": COLOUR, MAX_STEP, lr." in note and "Did you mean MAX_STEPS?" in note and "Did you mean LR?" in note
 
 
 @pytest.mark.parametrize(
@@ -110,9 +113,11 @@ def test_names_without_effect_are_listed(tmp_path):
         ("bert/mini", "NEXP=0", "NEXP=0 must be at least 1"),
         ("bert/mini", "SEED=-1", "SEED"),
         ("bert/mini", "DEVICE=tpu", "auto, cpu, cuda, hpu"),
-        ("bert/mini", "FP8=True", "FP8=1 is not available"),
-        ("llama_lora/mini", "TP=2", "TP=2 is not available"),
-        ("llama_lora/mini", "SHARDING=zero3", "SHARDING=zero3 is not available"),
+        ("bert/mini", "TP=2", "TP=2 is not available for bert"),
+        ("resnet/mini", "SHARDING=zero3", "SHARDING=zero3 is not available for resnet"),
+        ("llama_lora/DGXH100", "SHARDING=zero3", "does not combine with TP=4"),
+        ("llama_lora/mini", "SHARD_SIZE=2", "needs SHARDING=fsdp"),
+        ("llama31/mini", "TENSOR_PARALLEL=2", "Did you mean TENSOR_MODEL_PARALLEL"),
         ("llama_lora/mini", "MBS=2", "MINIBS=1 is not a multiple of MBS=2"),
     ],
 )
@@ -132,16 +137,60 @@ def test_shipped_configs_resolve_and_users_text_stays_text(tmp_path, monkeypatch
     assert not (tmp_path / "made").exists()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_stored_resolved_configs_still_open_whole(family):
-    folder = ROOT / f"logs/examples/{family}_mini"
-    config = load_config(family, folder / "config_0.sh")
-    assert config.notes == [] and config.settings.seed == read_log(folder / "result_0.txt").value("seed")
+def exports_after(*names):
+    script = 'set -eu; for file; do source "$file"; done; env -0'
+    command = ["bash", "-c", script, "bash", *(shipped_configs()[name] for name in names)]
+    return dict(entry.split("=", 1) for entry in subprocess.check_output(command, text=True).strip("\0").split("\0"))
 
 
-def test_a_resolved_config_of_another_benchmark_is_refused(tmp_path):
+@pytest.mark.parametrize("name", shipped_configs())
+def test_a_shipped_config_leaves_nothing_behind(name):
+    """The narrowest config follows, so whatever the first one sets would show."""
+    last = "bert/H100x1" if name.startswith("resnet") else "resnet/H100x1"
+    assert exports_after(name, last) == exports_after(last)
+
+
+def test_the_users_exports_outlive_a_change_of_config(monkeypatch):
+    for name, value in {"NEXP": "2", "MODEL": "mine", "DEVICE": "cpu", "RECOMPUTE": "1"}.items():
+        monkeypatch.setenv(name, value)
+    assert load_config("llama_lora/mini").settings.recompute
+    found = exports_after("bert/mini", "llama_lora/mini")
+    assert (found["NEXP"], found["MODEL"], found["DEVICE"]) == ("2", "mine", "cpu")
+    assert int(found["WALLTIME"]) == 5 + 2 * (int(found["WALLTIME_RUNANDTIME"]) + 5)
+
+
+@pytest.mark.parametrize("name", shipped_configs())
+def test_a_shipped_config_is_the_same_when_exported_and_as_documented(monkeypatch, name):
+    settings, exported = load_config(name).settings, exports_after(name)
+    monkeypatch.setattr(os, "environ", exported)
+    config = load_config(exported["BENCHMARK"])
+    assert (config.settings, config.notes) == (settings, []) and int(exported["WALLTIME"]) > 0
+    if not settings.mini:
+        devices = settings.dgxnnodes * settings.dgxngpu
+        batch = settings.layout(devices).dp * (getattr(settings, "minibs", None) or settings.batchsize)
+        assert f"| `{name}` | {devices} | {batch} |" in (ROOT / "docs/configs.md").read_text()
+
+
+@pytest.mark.skipif(not shutil.which("shellcheck"), reason="needs shellcheck")
+def test_shipped_configs_pass_shellcheck():
+    subprocess.run(["shellcheck", *(ROOT / "configs").rglob("*.sh")], check=True)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("logs/examples/*/config_0.sh")), ids=lambda path: path.parent.name)
+def test_stored_resolved_configs_still_open_whole(path):
+    config = load_config(path.parent.name.removesuffix("_mini"), path)
+    assert config.notes == [] and config.settings.seed == read_log(path.with_name("result_0.txt")).value("seed")
+    stored = {line for line in path.read_text().splitlines() if line.startswith("export ") and "BENCHMARK=" not in line}
+    assert stored <= set(config.settings.as_shell().splitlines())
+
+
+def test_a_config_of_another_benchmark_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("BENCHMARK", "resnet")
     with pytest.raises(InputError, match="config of resnet, not of bert"):
         load(tmp_path, "export BENCHMARK=resnet")
+    with pytest.raises(InputError, match="config is of resnet, not of bert"):
+        load_config("bert")
+    assert load(tmp_path, "export LR=3").settings.lr == 3
 
 
 @pytest.mark.parametrize("family", FAMILIES)
