@@ -36,7 +36,7 @@ _LACKING = {
     "NVIDIA's network tuning": r"(USE_)?SHARP|USE_NVSHMEM|NCCL_CFG_PATH",
     "MXNet, Horovod and DALI": r"(MXNET|HOROVOD|DALI)_(?!VERSION|BUILD|URL)\w+|KVSTORE|INPUT_BATCH_MULTIPLIER",
     "clock and power control": r"VBOOST_VALUE|MAXQ_CLK|MINEDP_CLK|SUSTAINED_TRAINING_TIME",
-    "NVIDIA's CPU binding (ranks bind themselves)": r"BINDCMD",
+    "steps of NVIDIA's run.sub": r"NCCL_TEST|VERIFY_MOUNTS|NVTX_FLAG|SLOW_DATADIR|DROPCACHE_CMD|BINDCMD",
     "fp16 with loss scaling": r"INIT_LOSS_SCALE",
     "batch norm across devices": r"BN_GROUP",
     "a limit in samples (MAX_STEPS ends a run)": r"MAX_SAMPLES_TERMINATION",

@@ -145,6 +145,7 @@ def test_precedence_holds_across_spellings(export, from_file, low, high):
 
 def test_what_we_lack_is_named(load):
     asked = "FP8_DPA=1 MCORE_CUDA_GRAPH=1 TP_COMM_OVERLAP=True SP=0 OVERWRITTEN_NUM_LAYERS=4 LOAD_CKPT=False"
+    asked += " SLOW_DATADIR=/far"
     config = load("llama_lora", f"{asked} TP=2 FP8=True FP4=True LAYER_CUDA_GRAPH=0 FP8_ACT=False")
     assert [message[:5] for message in config.settings.unavailable()] == ["FP8=1", "FP4=1"]
     lacking = " ".join(note for note in config.notes if "not available" in note)
