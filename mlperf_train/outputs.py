@@ -4,6 +4,7 @@ import os
 import re
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -12,6 +13,7 @@ from mlperf_train import __version__
 from mlperf_train.errors import InputError
 from mlperf_train.settings import Settings
 
+TRIAL_VARIABLE = "MLPERF_TRAIN_TRIAL"
 _SAVED = ("*.safetensors", "*config.json", "run_*/*.safetensors")
 
 
@@ -52,14 +54,29 @@ def claim_run_files(logdir: Path, resolved: Settings) -> RunFiles:
         files.log.touch(exist_ok=False)
     except FileExistsError:
         return claim_run_files(logdir, resolved)
+    trial = os.environ.get(TRIAL_VARIABLE)
     files.config.write_bytes(
         os.fsencode(
             f"# Resolved by mlperf-train {__version__}. To repeat {files.log.name}:\n"
             f"#   mlperf-train run {resolved.family} --config {files.config.name}\n"
-            f"export BENCHMARK={resolved.family}\n{resolved.as_shell()}"
+            f"export BENCHMARK={resolved.family}\n{resolved.as_shell()}{_signature(trial) if trial else ''}"
         )
     )
     return files
+
+
+def files_of_trial(logdir: Path, trial: str) -> RunFiles | None:
+    """Several jobs may write into one folder, so a trial of run.sub signs its resolved config."""
+    for config in logdir.glob("config_*.sh"):
+        index = config.stem.removeprefix("config_")
+        with suppress(FileNotFoundError):  # Another job's, which has just discarded it.
+            if index.isdecimal() and config.read_bytes().endswith(os.fsencode(_signature(trial))):
+                return RunFiles(int(index), logdir / f"result_{index}.txt", config)
+    return None
+
+
+def _signature(trial: str) -> str:
+    return f"# Written by {trial!r}.\n"
 
 
 def check_save_dir(folder: Path) -> None:

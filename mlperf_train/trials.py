@@ -1,0 +1,199 @@
+"""The bookkeeping of slurm/run.sub, which calls it as `python -m mlperf_train.trials COMMAND`.
+
+A job's trials are recorded in LOGDIR, so that a requeued job goes on where it was. What run.sub needs to know is
+printed as `export` lines; all else is for the user.
+"""
+
+import argparse
+import json
+import os
+import secrets
+import shlex
+import socket
+import sys
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from mlperf_train.config import load_config
+from mlperf_train.dialects import translated_names
+from mlperf_train.errors import InputError, note, printable, reading
+from mlperf_train.outputs import TRIAL_VARIABLE, files_of_trial, open_logdir
+from mlperf_train.parallel.placement import job_port
+from mlperf_train.rules.facts import FACTS
+from mlperf_train.score import check, read_log
+from mlperf_train.score.text import as_text, described
+from mlperf_train.settings import Settings
+
+# Variables that, among the configs of NVIDIA's submissions, only one benchmark's export.
+_SIGNS = {
+    "resnet": ("LARSETA", "LRSCHED", "EVAL_OFFSET", "EVAL_PERIOD"),
+    "bert": ("OPT_LAMB_BETA_1", "EVAL_ITER_SAMPLES", "MAX_SAMPLES_TERMINATION"),
+    "llama_lora": ("MBS", "TP", "SKIP_EVALS"),
+    "llama31": ("MODEL_SIZE",),
+}
+_CUT_FOLDER = ".cut"  # Hidden, so that the scorer does not enter it.
+
+
+@dataclass
+class Trial:
+    number: int
+    seed: int
+    name: str  # Unique to this attempt; its resolved config is signed with it.
+    state: str = "running"  # Then passed, failed or cut.
+    log: str | None = None
+
+
+@dataclass
+class Record:
+    path: Path
+    trials: list[Trial] = field(default_factory=list)
+
+    @classmethod
+    def load(cls, path: Path) -> "Record":
+        with reading(path):
+            return cls(path, [Trial(**trial) for trial in json.loads(path.read_text())["trials"]])
+
+    def save(self) -> None:
+        draft = self.path.with_name(f".{self.path.name}")  # The job may be killed at any moment.
+        draft.write_text(json.dumps({"trials": [asdict(trial) for trial in self.trials]}, indent=2) + "\n")
+        draft.replace(self.path)
+
+    @property
+    def counted(self) -> list[Trial]:
+        return [trial for trial in self.trials if trial.state != "cut"]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m mlperf_train.trials", description="Internal to run.sub.")
+    parser.add_argument("command", choices=("describe", "open", "next", "judge", "score"))
+    parser.add_argument("status", nargs="?", type=int, default=0, help="for judge: the exit status of the trial")
+    arguments = parser.parse_args()
+    try:
+        return _dispatch(arguments.command, arguments.status)
+    except (InputError, OSError) as error:
+        note(f"run.sub: {error}")
+        return 2
+
+
+def _dispatch(command: str, status: int) -> int:
+    settings = load_config(exported_benchmark()).settings
+    if command == "describe":
+        script = os.environ.get("RUN_AND_TIME") or Path(__file__).parent / "slurm/run_and_time.sh"
+        _export(BENCHMARK=settings.family, DGXNGPU=settings.dgxngpu, NEXP=settings.nexp, RUN_AND_TIME=script)
+        _export(SETTING_NAMES=" ".join(settings.names() + translated_names(settings.family)))
+        return 0
+    if not (settings.logdir and (job := os.environ.get("SLURM_JOB_ID"))):
+        raise InputError(f"`{command}` needs the LOGDIR and SLURM_JOB_ID of a job")
+    path = settings.logdir / f"job_{job}.json"
+    if command == "open":
+        open_logdir(settings.logdir, settings.family)
+        requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0" and path.exists()
+        record = _resume(Record.load(path)) if requeued else Record(path)
+    else:
+        record = Record.load(path)
+    if command == "next":
+        _begin_trial(record, settings, job)
+    elif command == "judge":
+        _judge(record.trials[-1], settings.logdir, status)
+    record.save()
+    return _score(record) if command == "score" else 0
+
+
+def exported_benchmark() -> str:
+    if name := os.environ.get("BENCHMARK"):
+        if name not in FACTS:
+            raise InputError(f"BENCHMARK={name} must be one of {', '.join(FACTS)}")
+        return name
+    matches = [name for name, signs in _SIGNS.items() if any(map(os.environ.get, signs))]
+    if len(matches) != 1:
+        found = f"fit {' and '.join(matches)}" if matches else "do not tell the benchmark"
+        raise InputError(f"the exported variables {found}: export BENCHMARK as one of {', '.join(FACTS)}")
+    return matches[0]
+
+
+def _resume(record: Record) -> Record:
+    """Only the last trial can have been cut. Its log decides, since run.sub may have seen the cut as a failure."""
+    if not record.trials or (last := record.trials[-1]).state == "cut":
+        return record
+    logdir = record.path.parent
+    files = files_of_trial(logdir, last.name)
+    stop = read_log(files.log).first("run_stop") if files and files.log.exists() else None
+    if stop and (stop.metadata.get("status") == "success" or stop.metadata.get("reason") == "target missed"):
+        if last.state == "running":
+            _judge(last, logdir, status=0)
+    else:
+        last.state, last.log = "cut", None
+        if files:
+            folder = Path(_CUT_FOLDER, last.name)
+            (logdir / folder).mkdir(parents=True, exist_ok=True)
+            for path in filter(Path.exists, (files.log, files.config)):
+                path.rename(logdir / folder / path.name)
+            last.log = str(folder / files.log.name)
+        print(f"trial {last.number}: cut by the requeue, and runs again with its seed{_where(last)}")
+    print(f"requeued: {len(record.counted)} finished trial(s) are kept")
+    return record
+
+
+def _begin_trial(record: Record, settings: Settings, job: str) -> None:
+    done = len(record.counted)
+    if done >= settings.nexp:
+        _export(TRIAL="")
+        return
+    first_seed = record.trials[0].seed if record.trials else settings.seed
+    seed = (secrets.randbits(32) if first_seed is None else first_seed) + done
+    trial = Trial(done + 1, seed, f"job_{job}_trial_{done + 1}_{secrets.token_hex(3)}")
+    record.trials.append(trial)
+    _export(TRIAL=trial.number, TRIAL_SEED=seed, TRIAL_PORT=_free_port(), **{TRIAL_VARIABLE: trial.name})
+    print(f"Beginning trial {trial.number} of {settings.nexp}, with seed {seed}")
+
+
+def _free_port() -> int:
+    """This runs on the first rank's node."""
+    for attempt in range(100):
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("", job_port(attempt)))
+            return job_port(attempt)
+    raise InputError("there is no free port for the ranks to meet on: export MASTER_PORT")
+
+
+def _judge(trial: Trial, logdir: Path, status: int) -> None:
+    files = files_of_trial(logdir, trial.name)
+    trial.state, trial.log = "failed", files.log.name if files else None
+    lines = [f"no record of a run, exit status {status}"]
+    with suppress(InputError):  # A rank that was killed at once leaves an empty log.
+        if files:
+            result = check(files.log)[0]
+            run = result.runs[0]
+            if run.converged and run.compliant and status == 0:
+                trial.state = "passed"
+            time = f" after {run.minutes:.3f} min" if run.minutes else ""
+            compliance = "compliant" if run.compliant else "not compliant"
+            lines = [f"{run.status}{time}, {compliance}, exit status {status}"]
+            lines += [f"  {described(finding, result)}" for finding in run.findings]
+    lines[0] = f"trial {trial.number}: {trial.state}: {lines[0]}{_where(trial)}"
+    print(printable("\n".join(lines)))
+
+
+def _where(trial: Trial) -> str:
+    return f" ({trial.log})" if trial.log else ""
+
+
+def _score(record: Record) -> int:
+    """The job's exit status. A set that is only too small is no failure, as more jobs may fill it."""
+    if not any(trial.log for trial in record.counted):
+        raise InputError("no trial left a log; the messages above say why")
+    sets = check(*record.path.parent.glob("result_*.txt"))
+    passed = sum(trial.state == "passed" for trial in record.counted)
+    print(f"\n{as_text(sets)}\n{passed} of {len(record.counted)} trials passed")
+    errors = {finding.rule for result in sets for finding in result.findings if finding.severity == "error"}
+    return 0 if passed == len(record.counted) and errors <= {"run-count"} else 1
+
+
+def _export(**variables: object) -> None:
+    for name, value in variables.items():
+        print(f"export {name}={shlex.quote(str(value))}")
+
+
+if __name__ == "__main__":
+    sys.exit(main())
