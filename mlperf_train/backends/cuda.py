@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -64,7 +65,7 @@ class CudaBackend(Backend):
         return torch.cuda.get_device_name(self.device)
 
     def pci_address(self) -> str:
-        found = torch.cuda.get_device_properties(self.device)
+        found: Any = torch.cuda.get_device_properties(self.device)  # The stubs lack these fields.
         return f"{found.pci_domain_id:04x}:{found.pci_bus_id:02x}:{found.pci_device_id:02x}.0"
 
     def autocast(self) -> AbstractContextManager[object]:
