@@ -133,7 +133,7 @@ class MeshStepper(ShardedStepper):
         for name, size in self._benchmark.spec.trained_shapes().items():
             whole = torch.zeros(size, device=self._backend.device)
             for part in parts[name]:
-                whole[part.index] = part.destination
+                whole[part.where] = part.destination
             yield name, self._world.sum(whole)
 
 

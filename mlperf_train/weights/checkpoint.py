@@ -33,7 +33,7 @@ class Part(NamedTuple):
     """A piece of a stored tensor, and where it goes."""
 
     name: str
-    index: tuple[slice, ...]
+    where: tuple[slice, ...]
     destination: Tensor
 
 
@@ -122,8 +122,8 @@ class Checkpoint:
                 for name, tensor in zip(names, file.tensors(names), strict=True):
                     if tensor.dtype not in _FLOATS:
                         raise InputError(f"{file.path}: {name} is {tensor.dtype}; quantized weights are not supported")
-                    for _, index, destination in wanted[name]:
-                        loaded = tensor[index] if destination.is_meta else destination.copy_(tensor[index])
+                    for _, where, destination in wanted[name]:
+                        loaded = tensor[where] if destination.is_meta else destination.copy_(tensor[where])
                         if not (loaded.amax() - loaded.amin()).isfinite():
                             raise InputError(f"{file.path}: {name} holds NaN or infinity")
 

@@ -75,7 +75,7 @@ class StartingWeights:
         base = []
         for part in (part for each in placed for part in each.parts()):
             if "lora_A" in part.name:
-                part.destination.copy_(self._adapters[part.name][part.index])
+                part.destination.copy_(self._adapters[part.name][part.where])
             elif "lora_B" in part.name:
                 part.destination.zero_()
             else:
@@ -90,7 +90,7 @@ class StartingWeights:
         if part.destination.ndim == 1:
             part.destination.fill_(1)
             return
-        (rows, columns), width = part.index, self._shapes[part.name][1]
+        (rows, columns), width = part.where, self._shapes[part.name][1]
         feeds_residual = part.name.endswith(("o_proj.weight", "down_proj.weight"))
         deviation = _DEVIATION / math.sqrt(2 * self._spec.shape.layers) if feeds_residual else _DEVIATION
         for first in range(rows.start - rows.start % _ROWS_A_DRAW, rows.stop, _ROWS_A_DRAW):
