@@ -197,3 +197,8 @@ def test_a_config_of_another_benchmark_is_refused(tmp_path, monkeypatch):
 def test_every_setting_is_documented(family):
     manual = (ROOT / "docs/settings.md").read_text() + (ROOT / "benchmarks" / family / "README.md").read_text()
     assert [name for name in settings_of(family, {}).names() if f"`{name}`" not in manual] == []
+
+
+def test_a_copy_of_a_shipped_config_works_anywhere(tmp_path):
+    (tmp_path / "mine.sh").write_text(shipped_configs()["resnet/mini"].read_text())
+    assert load_config("resnet", tmp_path / "mine.sh").settings == load_config("resnet/mini").settings

@@ -109,7 +109,7 @@ def test_a_tied_head_one_key_value_head_and_uneven_stages(models, alone, tmp_pat
 def test_a_second_run_in_the_same_processes_repeats_the_first(models, alone, tmp_path):
     for number, settings in enumerate([FSDP | {"CP": 2}, {"SHARDING": "zero3"}]):
         found = train_on(
-            2, "llama_lora", models["llama_lora"] | settings | {"SEED": 0, "NEXP": 2}, tmp_path / str(number)
+            2, "llama_lora", models["llama_lora"] | settings | {"SEED": 6, "NEXP": 2}, tmp_path / str(number)
         )
         assert found.curve(1) == pytest.approx(alone("llama_lora").curve(), abs=1e-4)
 

@@ -1,6 +1,7 @@
 # shellcheck shell=bash disable=SC1091
 # A two-layer BERT, trained on from Google's checkpoint, on the prose of Python's language reference.
-source "$(dirname "${BASH_SOURCE[0]}")/../reset.sh"
+[ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
+    source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
 export BENCHMARK=bert DGXSYSTEM=mini DGXNNODES=1 DGXNGPU=1 MINI=1
 export MODEL="${MODEL:-${DEFAULT_MODEL:=google/bert_uncased_L-2_H-128_A-2}}"
 export BATCHSIZE=32 GRADIENT_STEPS=1

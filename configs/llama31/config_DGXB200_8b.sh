@@ -1,6 +1,7 @@
 # shellcheck shell=bash disable=SC1091
 # Llama 3.1 8B on one node of eight B200, with the hyperparameters of Nebius's v5.1 entry. Needs DATADIR.
-source "$(dirname "${BASH_SOURCE[0]}")/../reset.sh"
+[ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
+    source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
 export BENCHMARK=llama31 DGXSYSTEM=DGXB200_8b DGXNNODES=1 DGXNGPU=8
 export MODEL_SIZE=8b MINIBS=2 MBS=2
 export SHARDING=fsdp

@@ -1,7 +1,8 @@
 # shellcheck shell=bash disable=SC1091
 # Llama 3.1 8B on one node of eight H100. Needs DATADIR.
 # No entry has this system, so the hyperparameters are those of the convergence point at a global batch of 16.
-source "$(dirname "${BASH_SOURCE[0]}")/../reset.sh"
+[ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
+    source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
 export BENCHMARK=llama31 DGXSYSTEM=DGXH100_8b DGXNNODES=1 DGXNGPU=8
 export MODEL_SIZE=8b MINIBS=2 MBS=1
 export SHARDING=fsdp

@@ -1,7 +1,8 @@
 # shellcheck shell=bash disable=SC1091
 # Llama 3.1 8B on 512 GB200, with the hyperparameters and layout of NVIDIA's v5.1 entry. Needs DATADIR.
 # The weights are sharded inside each segment of 64 GPUs, so that they are gathered over NVLink.
-source "$(dirname "${BASH_SOURCE[0]}")/../reset.sh"
+[ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
+    source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
 export BENCHMARK=llama31 DGXSYSTEM=GB200x512_8b DGXNNODES=128 DGXNGPU=4 SEGMENT=16
 export MODEL_SIZE=8b MINIBS=1 MBS=1
 export TP=2 CP=4 SHARDING=fsdp SHARD_SIZE=32

@@ -1,6 +1,7 @@
 # shellcheck shell=bash disable=SC1091
 # Llama 3.1 8B on two nodes of four GB200, with the hyperparameters of NVIDIA's v5.1 entry. Needs DATADIR.
-source "$(dirname "${BASH_SOURCE[0]}")/../reset.sh"
+[ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
+    source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
 export BENCHMARK=llama31 DGXSYSTEM=GB200x8_8b DGXNNODES=2 DGXNGPU=4
 export MODEL_SIZE=8b MINIBS=2 MBS=2
 export SHARDING=fsdp

@@ -1,7 +1,8 @@
 # shellcheck shell=bash disable=SC1091
 # Llama 2 70B LoRA on one node of eight B200, with the hyperparameters of NVIDIA's v5.0 entry. Needs DATADIR and MODEL.
 # Each GPU holds the whole base in bf16 (138 GB), which leaves no room to keep activations.
-source "$(dirname "${BASH_SOURCE[0]}")/../reset.sh"
+[ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
+    source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
 export BENCHMARK=llama_lora DGXSYSTEM=DGXB200 DGXNNODES=1 DGXNGPU=8
 export MINIBS=1 MBS=1
 export RECOMPUTE=1

@@ -1,7 +1,8 @@
 # shellcheck shell=bash disable=SC1091
 # Llama 2 70B LoRA on one node of eight H100, with the hyperparameters and layout of NVIDIA's v4.0 entry.
 # Needs DATADIR and MODEL.
-source "$(dirname "${BASH_SOURCE[0]}")/../reset.sh"
+[ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
+    source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
 export BENCHMARK=llama_lora DGXSYSTEM=DGXH100 DGXNNODES=1 DGXNGPU=8
 export MINIBS=4 MBS=1
 export TP=4 RECOMPUTE=1

@@ -1,7 +1,8 @@
 # shellcheck shell=bash disable=SC1091
 # Llama 2 70B LoRA on a rack of 72 GB200, with the hyperparameters and layout of NVIDIA's v5.1 entry.
 # Needs DATADIR and MODEL. Each GPU holds the whole base, and an eighth of a row.
-source "$(dirname "${BASH_SOURCE[0]}")/../reset.sh"
+[ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
+    source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
 export BENCHMARK=llama_lora DGXSYSTEM=GB200x72 DGXNNODES=18 DGXNGPU=4 SEGMENT=2
 export MINIBS=1 MBS=1
 export CP=8

@@ -1,7 +1,8 @@
 # shellcheck shell=bash disable=SC1091
 # Llama 2 70B LoRA on two nodes of four GB200, with the hyperparameters and layout of NVIDIA's v5.1 entry.
 # Needs DATADIR and MODEL.
-source "$(dirname "${BASH_SOURCE[0]}")/../reset.sh"
+[ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
+    source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
 export BENCHMARK=llama_lora DGXSYSTEM=GB200x8 DGXNNODES=2 DGXNGPU=4
 export MINIBS=2 MBS=1
 export CP=2 RECOMPUTE=1

@@ -2,7 +2,8 @@
 # Llama 2 70B LoRA on one node of eight Gaudi2, with the hyperparameters and sharding of Intel's v4.0 entry.
 # Needs DATADIR and MODEL.
 # This version has no back end for DEVICE=hpu: `plan` reads this config, and `run` refuses it.
-source "$(dirname "${BASH_SOURCE[0]}")/../reset.sh"
+[ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
+    source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
 export BENCHMARK=llama_lora DGXSYSTEM=Gaudi2x8 DGXNNODES=1 DGXNGPU=8 DEVICE=hpu
 export MINIBS=1 MBS=1
 export SHARDING=zero3 RECOMPUTE=1
