@@ -12,7 +12,7 @@ from helpers import FAMILIES, make_benchmark, make_stepper
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mlperf_train import engine, page_cache
+from mlperf_train import page_cache
 from mlperf_train.benchmarks.bert.data import Hdf5Shard
 from mlperf_train.benchmarks.llama_lora.benchmark import LlamaLoraBenchmark
 from mlperf_train.benchmarks.llama_lora.data import ParquetShard
