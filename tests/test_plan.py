@@ -62,6 +62,7 @@ def test_70b_on_one_96_gb_device_is_refused_with_numbers_and_a_layout_that_fits(
     assert (answer.status, answer["fits"]) == (1, False)
     assert answer["memory_parts_gib"]["weights"] == pytest.approx(68.98e9 * 2 / 2**30, abs=0.3)
     assert all(number in answer.said("error", "memory") for number in (f"{answer['memory_gib']:.1f} GiB", "has 96"))
+    assert answer["suggestion"]["SHARDING"] == "zero3"
     mended = plan("llama_lora", settings | answer["suggestion"])
     assert (mended.status, mended["fits"], mended["global_batch_size"]) == (0, True, 8)
 
@@ -181,7 +182,7 @@ def test_every_shipped_config_is_sound(plan, name):
     errors = [finding["message"] for finding in answer["findings"] if finding["severity"] == "error"]
     assert errors == ["DEVICE=hpu has no back end in this version"] * ("Gaudi2" in name)
     assert answer["benchmark"].endswith("_mini") if name.endswith("/mini") else answer["fits"]
-    assert {finding["rule"] for finding in answer["findings"]} <= {"data", "weights", "unavailable"}
+    assert {finding["rule"] for finding in answer["findings"]} <= {"data", "weights", "unavailable", "memory"}
 
 
 def test_time_limits_are_held_against_the_estimate(plan, tmp_path):

@@ -9,6 +9,7 @@ from mlperf_train.benchmark import Benchmark
 from mlperf_train.errors import InputError
 from mlperf_train.llama_benchmark import LlamaBenchmark
 from mlperf_train.parallel.layout import Layout
+from mlperf_train.planning.devices import Device
 from mlperf_train.planning.memory import estimate_memory
 
 USABLE = 0.9  # The rest is for the runtime, the collectives' buffers and the allocator's gaps.
@@ -25,10 +26,10 @@ def misfits(benchmark: Benchmark[Any, Any], layout: Layout) -> list[str]:
     return layout.misfits(shape.layers, shape.heads, shape.kv_heads, shape.intermediate, length, steps)
 
 
-def fitting_settings(benchmark: Benchmark[Any, Any], memory_gib: float) -> tuple[Changes, float] | None:
+def fitting_settings(benchmark: Benchmark[Any, Any], device: Device) -> tuple[Changes, float] | None:
     """The settings to change, with the global batch kept, and the GiB that the job then takes."""
     settings = benchmark.settings
-    candidates = _layouts(benchmark) if settings.splits_model else _accumulations(settings)
+    candidates = _layouts(benchmark, device) if settings.splits_model else _accumulations(settings)
     for changes in candidates:
         try:
             changed = replace(settings, **changes)
@@ -36,9 +37,14 @@ def fitting_settings(benchmark: Benchmark[Any, Any], memory_gib: float) -> tuple
         except InputError:
             continue
         other = type(benchmark)(changed, benchmark.inputs, layout.dp)
-        if not misfits(other, layout) and (gib := estimate_memory(other, layout).gib) <= USABLE * memory_gib:
-            return {name.upper(): value for name, value in changes.items() if value != getattr(settings, name)}, gib
+        if not misfits(other, layout) and (gib := estimate_memory(other, layout).gib) <= USABLE * device.memory_gib:
+            new = {name: value for name, value in changes.items() if value != getattr(settings, name)}
+            return {name.upper(): _as_setting(value) for name, value in new.items()}, gib
     return None
+
+
+def _as_setting(value: object) -> object:
+    return "" if value is None else int(value) if isinstance(value, bool) else value
 
 
 def _accumulations(settings: Any) -> Iterator[Changes]:
@@ -46,11 +52,11 @@ def _accumulations(settings: Any) -> Iterator[Changes]:
     return ({"gradient_steps": count} for count in counts if settings.batchsize % count == 0)
 
 
-def _layouts(benchmark: Benchmark[Any, Any]) -> Iterator[Changes]:
+def _layouts(benchmark: Benchmark[Any, Any], device: Device) -> Iterator[Changes]:
     """On the job's devices, then on twice as many, and so on. The layout as it is comes first, then the least split."""
     settings, batch = benchmark.settings, benchmark.batching.global_size
     nodes, per_node = settings.dgxnnodes, settings.dgxngpu
-    zero = settings.sharding.startswith("zero") or settings.device == "hpu"
+    zero = settings.sharding.startswith("zero") or device.name == "Gaudi2"  # Intel's own entry uses ZeRO-3.
     sharding = "zero3" if zero else "fsdp"
     powers = [2**exponent for exponent in range(_LARGEST_SPLIT.bit_length())]
     splits = sorted(product(powers, repeat=3), key=lambda split: (split[0] * split[1] * split[2], split[1], split[2]))

@@ -91,11 +91,12 @@ def _add_memory(forecast: Forecast, benchmark: Benchmark[Any, Any], layout: Layo
     forecast.fits = memory.gib <= device.memory_gib
     if memory.gib <= USABLE * device.memory_gib:
         return []
-    message = f"a step needs about {memory.gib:.1f} GiB, {memory.weights / 2**30:.1f} of them for weights, and the "
+    weights = forecast.memory_parts_gib["weights"]
+    message = f"a step needs about {forecast.memory_gib:.1f} GiB, {weights:.1f} of them for weights, and the "
     message += f"{device.name} has {device.memory_gib:g}{', which leaves little for the runtime' * forecast.fits}."
-    if found := fitting_settings(benchmark, device.memory_gib):
-        forecast.suggestion = {name: int(value) if value is True else value for name, value in found[0].items()}
-        changes = " ".join(f"{name}={'' if value is None else value}" for name, value in forecast.suggestion.items())
+    if found := fitting_settings(benchmark, device):
+        forecast.suggestion = found[0]
+        changes = " ".join(f"{name}={value}" for name, value in found[0].items())
         message += f" With {changes} it needs about {found[1]:.1f} GiB, at the same global batch."
     else:
         message += " No layout with this global batch needs little enough."

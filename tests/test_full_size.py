@@ -1,0 +1,136 @@
+"""The real training step at full width, on a fake process group with fake tensors, against `plan`'s memory estimate.
+
+Depth and the number of micro-batches are cut, since the time goes with both.
+"""
+
+import weakref
+from contextlib import contextmanager
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import settings_of
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._sharding_prop import ShardingPropagator
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from mlperf_train.backends.cpu import CpuBackend
+from mlperf_train.kernels import Kernels
+from mlperf_train.parallel.mesh import build_mesh
+from mlperf_train.parallel.placement import Placement
+from mlperf_train.parallel.world import World
+from mlperf_train.planning.assumed import Assumed
+from mlperf_train.planning.memory import estimate_memory
+from mlperf_train.steppers.choose import open_stepper
+from mlperf_train.weights.llama import StartingWeights
+
+
+class Bf16Backend(CpuBackend):
+    """An accelerator's precision on the host, since fake CUDA tensors cannot run backward without a GPU."""
+
+    compute_dtype = torch.bfloat16
+    kernels = Kernels()
+
+    def __init__(self):
+        self.device = torch.device("cpu")
+
+    def autocast(self):
+        return torch.autocast("cpu", self.compute_dtype)
+
+
+class Tracer(TorchDispatchMode):
+    """Follows the bytes of every storage that an operator returns, until it is freed."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes, self.live, self.peak, self.paused = {}, 0, 0, False
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented  # It comes back as operators on the local shards.
+        if operator is torch.ops._c10d_functional.wait_tensor.default:
+            return args[0]  # As the real one does. The fake one makes a copy.
+        result = operator(*args, **(kwargs or {}))
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and tensor.device.type == "cpu" and not self.paused:
+                self.record(tensor.untyped_storage())
+        return result
+
+    def record(self, storage):
+        if (key := id(storage)) not in self.sizes:
+            weakref.finalize(storage, self._forget, key)
+        self.live += storage.nbytes() - self.sizes.get(key, 0)
+        self.sizes[key], self.peak = storage.nbytes(), max(self.peak, self.live)
+
+    def _forget(self, key):
+        self.live -= self.sizes.pop(key)
+
+
+@contextmanager
+def fake_rank(rank, size):
+    dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
+    try:
+        yield World(Placement(rank=rank, size=size))
+    finally:
+        dist.destroy_process_group()
+
+
+def cut(name, settings, layers):
+    """The benchmark as `plan` sees it, but for its depth, and its layout."""
+    settings = settings_of(name, settings | {"COMPILE": 0})
+    layout = settings.layout(settings.dgxnnodes * settings.dgxngpu)
+    whole = Assumed(settings, layout.dp).benchmark
+    inputs = replace(whole.inputs, shape=replace(whole.inputs.shape, layers=layers))
+    return type(whole)(settings, inputs, layout.dp), layout
+
+
+def traced_gib(benchmark, layout, stage, monkeypatch):
+    """The peak of two steps on the first rank of a pipeline stage. Only the second starts with Adam's moments."""
+    rank = next(rank for rank in range(layout.world_size) if layout.index("pp", rank) == stage)
+    tracer, resize, infer = Tracer(), torch.UntypedStorage.resize_, ShardingPropagator._propagate_tensor_meta_non_cached
+
+    def traced_resize(storage, size):  # How FSDP frees gathered weights.
+        resize(storage, size)
+        tracer.record(storage)
+
+    def untraced_inference(*arguments):  # DTensor finds a result's shape by running the operator on whole tensors.
+        with monkeypatch.context() as pause:
+            pause.setattr(tracer, "paused", True)
+            return infer(*arguments)
+
+    with monkeypatch.context() as patch, fake_rank(rank, layout.world_size) as world:
+        patch.setattr(torch.UntypedStorage, "resize_", traced_resize)
+        patch.setattr(ShardingPropagator, "_propagate_tensor_meta_non_cached", untraced_inference)
+        patch.setattr(StartingWeights, "fill", lambda *_: None)  # Fake tensors take no values.
+        # Module.to swaps fake parameters in place, and would refuse because the fake mode remembers them.
+        patch.setattr(torch.utils, "weakref", SimpleNamespace(getweakrefs=lambda _: []))
+        mesh = build_mesh(layout, rank, "cpu")
+        with FakeTensorMode(allow_non_fake_inputs=True), tracer:
+            stepper = open_stepper(benchmark, Bf16Backend(), world, mesh)
+            batch = benchmark.synthetic_batch(benchmark.batching.micro, None)
+            for step in range(2):
+                loss = stepper.step([batch] * benchmark.batching.accumulation, benchmark.learning_rate(step))
+    assert loss.shape == ()
+    return tracer.peak / 2**30
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "layers", "stages"),
+    [
+        ("llama_lora/GB200x72", {}, 8, [0]),
+        ("llama31/GB200x512_405b", {"INTERLEAVED_PIPELINE": 2, "MINIBS": 16}, 16, [0, 7]),
+        ("llama_lora", {"DGXNGPU": 8, "TP": 4}, 4, [0]),
+        ("llama_lora", {"DGXNGPU": 8, "SHARDING": "fsdp", "RECOMPUTE": 1}, 4, [0]),
+        ("llama31", {"DGXNGPU": 8, "SHARDING": "fsdp", "MINIBS": 1}, 4, [0]),
+        ("llama31", {"DGXNGPU": 1, "MINIBS": 2}, 4, [0]),
+    ],
+)
+def test_the_estimate_is_within_15_percent_of_a_traced_step(name, settings, layers, stages, monkeypatch):
+    benchmark, layout = cut(name, settings, layers)
+    traced = max(traced_gib(benchmark, layout, stage, monkeypatch) for stage in stages)
+    assert estimate_memory(benchmark, layout).gib == pytest.approx(traced, rel=0.15)
