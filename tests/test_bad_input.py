@@ -250,7 +250,8 @@ def test_prepare_writes_nothing_into_its_input_and_its_fingerprint_follows_the_c
     assert sorted(tmp_path.rglob("*")) == before and digest == fingerprint(tiny[family])
     record = train(family, settings).log().first("data_fingerprint")
     assert (record.value, record.metadata["verified"]) == (digest, True)
-    first, second = sorted(settings["DATADIR"].rglob("*.*"))[-2:]
-    first.rename(tmp_path / "spare"), second.rename(first), (tmp_path / "spare").rename(second)
+    for pattern in ("*.bin", "*.idx") if family == "llama31" else ("*.*",):
+        first, second = sorted(settings["DATADIR"].rglob(pattern))[-2:]
+        first.rename(tmp_path / "spare"), second.rename(first), (tmp_path / "spare").rename(second)
     assert train(family, settings).log().first("data_fingerprint").metadata["verified"] is False
     assert fingerprint(settings) != digest

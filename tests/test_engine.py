@@ -17,6 +17,7 @@ from mlperf_train.benchmarks.bert.data import Hdf5Shard
 from mlperf_train.benchmarks.llama_lora.benchmark import LlamaLoraBenchmark
 from mlperf_train.benchmarks.llama_lora.data import ParquetShard
 from mlperf_train.benchmarks.resnet.data import ClassFolder
+from mlperf_train.data.megatron import TokenShard
 from mlperf_train.score import check
 from mlperf_train.steppers.torch_stepper import TorchStepper
 
@@ -56,7 +57,7 @@ def test_no_shard_is_opened_for_samples_before_run_start(
         with events.open("a") as file:  # Workers are other processes.
             file.write(f"{event}\n")
 
-    for kind in (ClassFolder, Hdf5Shard, ParquetShard):
+    for kind in (ClassFolder, Hdf5Shard, ParquetShard, TokenShard):
         monkeypatch.setattr(kind, "open", lambda shard, original=kind.open: record("read") or original(shard))
     on_marker("init_start", lambda: record("init_start"))
     on_marker("run_start", lambda: record("run_start"))

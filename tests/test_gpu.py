@@ -65,7 +65,7 @@ def test_nothing_compiles_or_waits_for_the_device_in_a_timed_step(tiny, train, o
         monkeypatch.setattr(TorchStepper, "step", step_that_may_not_wait)
 
     on_marker("run_start", forbid)
-    accumulation = {} if family == "llama_lora" else {"GRADIENT_STEPS": 2}
+    accumulation = {} if "llama" in family else {"GRADIENT_STEPS": 2}
     try:
         result = train(family, tiny[family] | CUDA | accumulation | {"NUM_WORKERS": 2})
     finally:

@@ -22,9 +22,9 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--lo
 @pytest.mark.parametrize("family", FAMILIES)
 def test_two_ranks_give_the_losses_metric_and_weights_of_one(tiny, train, tmp_path, family):
     """Both accumulate, with micro-batches of one size. No evaluation set divides by two."""
-    size = "MINIBS" if family == "llama_lora" else "BATCHSIZE"
+    size = "MINIBS" if "llama" in family else "BATCHSIZE"
     settings = tiny[family] | NO_DROPOUT[family] | ({"IMAGE_SIZE": 48} if family == "resnet" else {})
-    whole, half = ({"MBS": 1} if family == "llama_lora" else {"GRADIENT_STEPS": steps} for steps in (4, 2))
+    whole, half = ({"MBS": 1} if "llama" in family else {"GRADIENT_STEPS": steps} for steps in (4, 2))
     one = train(family, settings | whole | {"SAVE_DIR": tmp_path / "one"})
     halved = settings | half | {size: settings[size] // 2, "SAVE_DIR": tmp_path / "two", "NUM_WORKERS": 1}
     two = run_process([family, *flags(halved), "--devices", 2], tmp_path / "logs")

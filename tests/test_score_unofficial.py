@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_logs import JSON_VALUES
 
+from mlperf_train.rules.facts import FACTS
 from mlperf_train.score.cli import main
 
 
@@ -121,7 +122,7 @@ def test_no_value_in_a_record_raises(tmp_path_factory, key, part, value):
 
 def test_the_committed_runs_pass(score):
     status, sets = score("check", "--strict", ROOT / "logs/examples")
-    assert (status, {found["benchmark"] for found in sets}) == (0, {"resnet_mini", "bert_mini", "llama_lora_mini"})
+    assert (status, {found["benchmark"] for found in sets}) == (0, {f"{name}_mini" for name in FACTS})
 
 
 def test_a_miss_is_no_broken_rule(tmp_path, score):
