@@ -103,10 +103,7 @@ class Settings:
     def unavailable(self) -> list[str]:
         """What is asked for and this version lacks. It stops a run; `plan` names it."""
         asked = ["FP8"] * self.fp8 + ["FP4"] * self.fp4
-        lacking = [f"{name}=1 is not available: this version trains in bf16 or fp32. Set {name}=0." for name in asked]
-        return lacking + ["DEVICE=hpu is not available: this version has no back end for Gaudi."] * (
-            self.device == "hpu"
-        )
+        return [f"{name}=1 is not available: this version trains in bf16 or fp32. Set {name}=0." for name in asked]
 
     @classmethod
     def names(cls) -> list[str]:
