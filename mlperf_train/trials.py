@@ -32,6 +32,7 @@ _SIGNS = {
     "llama_lora": ("MBS", "TP", "SKIP_EVALS"),
     "llama31": ("MODEL_SIZE",),
 }
+_OWN_ENDS = ("target missed", "the loss is", "the evaluation gives")  # The engine's reasons that no cut causes.
 _CUT_FOLDER = ".cut"  # Hidden, so that the scorer does not enter it.
 
 
@@ -119,7 +120,7 @@ def _resume(record: Record) -> Record:
     logdir = record.path.parent
     files = files_of_trial(logdir, last.name)
     stop = read_log(files.log).first("run_stop") if files and files.log.exists() else None
-    if stop and (stop.metadata.get("status") == "success" or stop.metadata.get("reason") == "target missed"):
+    if stop and (stop.metadata.get("status") == "success" or str(stop.metadata.get("reason")).startswith(_OWN_ENDS)):
         if last.state == "running":
             _judge(last, logdir, status=0)
     else:
@@ -183,7 +184,11 @@ def _score(record: Record) -> int:
     """The job's exit status. A set that is only too small is no failure, as more jobs may fill it."""
     if not any(trial.log for trial in record.counted):
         raise InputError("no trial left a log; the messages above say why")
-    sets = check(*record.path.parent.glob("result_*.txt"))
+    own, logs = {trial.log for trial in record.counted}, sorted(record.path.parent.glob("result_*.txt"))
+    running = [path for path in logs if path.name not in own and not read_log(path).first("run_stop")]
+    for path in running:
+        print(printable(f"{path.name} is another job's and unfinished, and is left out here"))
+    sets = check(*(path for path in logs if path not in running))
     passed = sum(trial.state == "passed" for trial in record.counted)
     print(f"\n{as_text(sets)}\n{passed} of {len(record.counted)} trials passed")
     errors = {finding.rule for result in sets for finding in result.findings if finding.severity == "error"}

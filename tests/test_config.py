@@ -202,3 +202,10 @@ def test_every_setting_is_documented(family):
 def test_a_copy_of_a_shipped_config_works_anywhere(tmp_path):
     (tmp_path / "mine.sh").write_text(shipped_configs()["resnet/mini"].read_text())
     assert load_config("resnet", tmp_path / "mine.sh").settings == load_config("resnet/mini").settings
+
+
+def test_a_copy_forgets_the_config_before_it(tmp_path):
+    (tmp_path / "mine.sh").write_text(shipped_configs()["llama_lora/DGXB200"].read_text())
+    script = 'source "$1"; source "$2"; echo "${CP-unset}"'
+    command = ["bash", "-c", script, "-", shipped_configs()["llama_lora/GB200x72"], tmp_path / "mine.sh"]
+    assert subprocess.run(command, capture_output=True, text=True).stdout == "unset\n"

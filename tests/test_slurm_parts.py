@@ -245,3 +245,22 @@ def test_good_trials_that_make_no_set_fail_the_job(job):
         job.ask("judge", job.train(job.ask("next"), BATCHSIZE=size))
     job.ask("score")
     assert job.status == 1 and "2 of 2 trials passed" in job.out and "global_batch_size" in job.out
+
+
+def test_a_requeue_does_not_repeat_a_trial_that_diverged(job, export, tmp_path):
+    job.ask("open")
+    job.train(job.ask("next"), TARGET=1)
+    log = next(tmp_path.glob("result_*.txt"))
+    log.write_text(log.read_text().replace("target missed", "the loss is nan at step 1"))
+    export({"SLURM_RESTART_COUNT": 1})
+    job.ask("open")
+    assert "trial 1: failed" in job.out and log.exists()
+
+
+def test_another_jobs_unfinished_log_does_not_fail_this_one(job, tmp_path):
+    job.ask("open")
+    job.train(job.ask("next"))
+    job.ask("judge", "0")
+    (tmp_path / "result_9.txt").touch()
+    job.ask("score")
+    assert job.status == 0 and "result_9.txt is another job's" in job.out

@@ -3,6 +3,7 @@
 # This version has no back end for DEVICE=hpu: `plan` reads this config, and `run` refuses it.
 [ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
     source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
+! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
 export BENCHMARK=bert DGXSYSTEM=Gaudi2x8 DGXNNODES=1 DGXNGPU=8 DEVICE=hpu
 export BATCHSIZE=56 GRADIENT_STEPS=1
 export LR=0.000425 MAX_STEPS=6700 WARMUP_STEPS=0 START_WARMUP_STEP=0

@@ -2,6 +2,7 @@
 # BERT-large on one H100, which accumulates the batch of NVIDIA's v4.0 entry for eight. Needs DATADIR and MODEL.
 [ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
     source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
+! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
 export BENCHMARK=bert DGXSYSTEM=H100x1 DGXNNODES=1 DGXNGPU=1
 export BATCHSIZE=768 GRADIENT_STEPS=8
 export LR=0.00096 MAX_STEPS=3680 WARMUP_STEPS=0 START_WARMUP_STEP=0

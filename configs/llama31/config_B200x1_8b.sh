@@ -2,6 +2,7 @@
 # Llama 3.1 8B on one B200, which accumulates the batch of Nebius's v5.1 entry for eight. Needs DATADIR.
 [ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
     source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
+! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
 export BENCHMARK=llama31 DGXSYSTEM=B200x1_8b DGXNNODES=1 DGXNGPU=1
 export MODEL_SIZE=8b MINIBS=16 MBS=1
 export RECOMPUTE=1

@@ -3,6 +3,7 @@
 # The rules derive the schedule from the global batch. With DP last, a replica's 64 GPUs share a rack.
 [ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
     source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
+! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
 export BENCHMARK=llama31 DGXSYSTEM=GB200x512_405b DGXNNODES=128 DGXNGPU=4 SEGMENT=16
 export MODEL_SIZE=405b MINIBS=144 MBS=1 MAX_STEPS=500
 export TP=4 PP=8 CP=2 INTERLEAVED_PIPELINE=8 TP_PP_DP_MAPPING=1

@@ -3,6 +3,7 @@
 # The weights are sharded inside each segment of 64 GPUs, so that they are gathered over NVLink.
 [ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
     source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
+! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
 export BENCHMARK=llama31 DGXSYSTEM=GB200x512_8b DGXNNODES=128 DGXNGPU=4 SEGMENT=16
 export MODEL_SIZE=8b MINIBS=1 MBS=1
 export TP=2 CP=4 SHARDING=fsdp SHARD_SIZE=32

@@ -2,6 +2,7 @@
 # Llama 2 70B LoRA on one B200, which accumulates the batch of NVIDIA's v5.0 entry for eight. Needs DATADIR and MODEL.
 [ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
     source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
+! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
 export BENCHMARK=llama_lora DGXSYSTEM=B200x1 DGXNNODES=1 DGXNGPU=1
 export MINIBS=8 MBS=1
 export RECOMPUTE=1

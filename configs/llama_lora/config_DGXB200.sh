@@ -3,6 +3,7 @@
 # Each GPU holds the whole base in bf16 (138 GB), which leaves no room to keep activations.
 [ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
     source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
+! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
 export BENCHMARK=llama_lora DGXSYSTEM=DGXB200 DGXNNODES=1 DGXNGPU=8
 export MINIBS=1 MBS=1
 export RECOMPUTE=1

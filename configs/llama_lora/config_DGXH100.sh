@@ -3,6 +3,7 @@
 # Needs DATADIR and MODEL.
 [ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
     source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
+! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
 export BENCHMARK=llama_lora DGXSYSTEM=DGXH100 DGXNNODES=1 DGXNGPU=8
 export MINIBS=4 MBS=1
 export TP=4 RECOMPUTE=1

@@ -3,6 +3,7 @@
 # Needs DATADIR and MODEL. Each GPU holds the whole base, and an eighth of a row.
 [ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
     source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
+! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
 export BENCHMARK=llama_lora DGXSYSTEM=GB200x512 DGXNNODES=128 DGXNGPU=4 SEGMENT=2
 export MINIBS=1 MBS=1
 export CP=8

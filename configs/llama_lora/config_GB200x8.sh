@@ -3,6 +3,7 @@
 # Needs DATADIR and MODEL.
 [ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
     source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
+! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
 export BENCHMARK=llama_lora DGXSYSTEM=GB200x8 DGXNNODES=2 DGXNGPU=4
 export MINIBS=2 MBS=1
 export CP=2 RECOMPUTE=1

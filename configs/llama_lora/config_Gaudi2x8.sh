@@ -4,6 +4,7 @@
 # This version has no back end for DEVICE=hpu: `plan` reads this config, and `run` refuses it.
 [ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
     source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
+! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
 export BENCHMARK=llama_lora DGXSYSTEM=Gaudi2x8 DGXNNODES=1 DGXNGPU=8 DEVICE=hpu
 export MINIBS=1 MBS=1
 export SHARDING=zero3 RECOMPUTE=1

@@ -3,6 +3,7 @@
 # The benchmark was retired before Blackwell, so these are the hyperparameters of NVIDIA's v4.0 entry for eight H100.
 [ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
     source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
+! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
 export BENCHMARK=resnet DGXSYSTEM=GB200x8 DGXNNODES=2 DGXNGPU=4
 export BATCHSIZE=400 GRADIENT_STEPS=1
 export LR=11 WD=0.00005 MOM=0.9 WARMUP_EPOCHS=2 NUMEPOCHS=37 DEFAULT_NUMEPOCHS=37

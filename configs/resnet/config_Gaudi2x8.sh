@@ -3,6 +3,7 @@
 # This version has no back end for DEVICE=hpu: `plan` reads this config, and `run` refuses it.
 [ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
     source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
+! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
 export BENCHMARK=resnet DGXSYSTEM=Gaudi2x8 DGXNNODES=1 DGXNGPU=8 DEVICE=hpu
 export BATCHSIZE=256 GRADIENT_STEPS=1
 export LR=9 WD=0.00005 MOM=0.9 WARMUP_EPOCHS=3 NUMEPOCHS=36 DEFAULT_NUMEPOCHS=36

@@ -3,10 +3,14 @@
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.parallel.share import Axis, Share
+from mlperf_train.parallel.world import DEVICE_PATIENCE
+
+_set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout  # Its older name.
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,9 @@ def build_mesh(layout: Layout, rank: int, device_type: str) -> Mesh:
     # DP and CP ranks hold the same part of the model; the nearest of them share out one copy.
     holders = ranks.reshape(layout.pp, layout.tp, -1, layout.shard_size)
     weights = DeviceMesh(device_type, holders.contiguous(), mesh_dim_names=("stage", "slice", "copy", "shard"))
+    if dist.get_backend() != "fake":  # A dry run waits for nobody.
+        for group in (*work.get_all_groups(), *weights.get_all_groups()):
+            _set_timeout(DEVICE_PATIENCE, group)  # A new group does not inherit it.
     copies, shards = _axis(weights, "copy"), None
     if layout.sharding == "fsdp" and layout.shard_size > 1:
         shards = weights["copy", "shard"] if copies.size > 1 else weights["shard"]

@@ -18,6 +18,8 @@ from mlperf_train.parallel.placement import RENDEZVOUS_VARIABLE, Placement, meet
 
 T = TypeVar("T")
 
+# NCCL's own 10 minutes are too few for a pipeline whose stages compile one after the other.
+DEVICE_PATIENCE = timedelta(minutes=30)
 _HOST_PATIENCE = timedelta(hours=6)  # The first rank may download weights or index data while the others wait.
 
 
@@ -73,6 +75,7 @@ def connected(placement: Placement, collectives: str, device: torch.device) -> I
             init_method=os.environ.get(RENDEZVOUS_VARIABLE, "env://"),
             rank=placement.rank,
             world_size=placement.size,
+            timeout=DEVICE_PATIENCE,
             device_id=None if device.index is None else device,
         )
     except (ValueError, RuntimeError) as error:

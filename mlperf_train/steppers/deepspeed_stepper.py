@@ -76,6 +76,7 @@ class DeepSpeedStepper(ShardedStepper):
                 values = torch.empty_like(parameter, device=self._backend.device)
                 torch.utils.swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))
             weights.fill(placed[parameter] for parameter in module.parameters())
+            self._world.barrier()  # Ranks may load for very different times, and only the host's group waits that long.
             if partitioning:
                 self._deepspeed.zero.Init(module=module, config_dict_or_path=partitioning)
 

@@ -36,6 +36,7 @@ class MeshStepper(ShardedStepper):
             self._shard(model)
             model.to_empty(device=backend.device)
         StartingWeights(spec).fill(each for model in self.models for each in spec.place(model))
+        world.barrier()  # Ranks may load for very different times, and only the host's group waits that long.
         self._trained = [each for model in self.models for each in place(model) if each.parameter.requires_grad]
         # Of the ranks that hold the same values, the first answers for them.
         self._owned = [e for e in self._trained if mesh.copies.index == 0 and (e.split or mesh.share.tp.index == 0)]

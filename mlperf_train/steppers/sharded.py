@@ -32,7 +32,12 @@ class ShardedStepper(Stepper):
         self.optimizer.state.clear()
 
     def save(self, folder: Path) -> None:
-        tensors = self._whole_tensors()
+        def in_step() -> Iterator[tuple[str, Tensor]]:
+            for named in self._whole_tensors():
+                yield named
+                self._world.barrier()  # Or the others would queue up collectives that time out while the first writes.
+
+        tensors = in_step()
         if self._world.rank == 0:
             self._benchmark.write_weights(tensors, folder)
         deque(tensors, maxlen=0)  # The other ranks only take part in gathering.

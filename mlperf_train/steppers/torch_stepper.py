@@ -23,6 +23,7 @@ class TorchStepper(Stepper):
     def __init__(self, benchmark: Benchmark[Any, Any], backend: Backend, world: World) -> None:
         super().__init__(benchmark, backend, world)
         self.model = benchmark.build_model(backend)
+        world.barrier()  # Ranks may load for very different times, and only the host's group waits that long.
         self._parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self._statistics = [buffer for buffer in self.model.buffers() if buffer.is_floating_point()]
         self._compile([self.model])
