@@ -3,7 +3,7 @@
 export BENCHMARK=llama31
 export MINI=1
 export TARGET=2.35
-export SEED=1707586988
+export SEED=3269805184
 export NEXP=1
 export DATADIR=''
 export DGXNNODES=1

@@ -3,7 +3,7 @@
 export BENCHMARK=llama31
 export MINI=1
 export TARGET=2.35
-export SEED=3447611129
+export SEED=609795950
 export NEXP=1
 export DATADIR=''
 export DGXNNODES=1

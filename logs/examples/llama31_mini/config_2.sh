@@ -3,7 +3,7 @@
 export BENCHMARK=llama31
 export MINI=1
 export TARGET=2.35
-export SEED=2499485101
+export SEED=2028355617
 export NEXP=1
 export DATADIR=''
 export DGXNNODES=1
