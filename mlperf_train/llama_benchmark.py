@@ -12,6 +12,7 @@ from mlperf_train.benchmark import Benchmark, InputsT
 from mlperf_train.data.loader import Batch
 from mlperf_train.kernels import Kernels
 from mlperf_train.models.llama import Llama
+from mlperf_train.parallel.layout import Layout
 from mlperf_train.settings import SettingsT
 from mlperf_train.weights.llama import LlamaSpec, StartingWeights, trained_tensors
 from mlperf_train.weights.llama_windows import place
@@ -27,6 +28,14 @@ class LlamaBenchmark(Benchmark[SettingsT, InputsT]):
     @abstractmethod
     def write_weights(self, tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
         """The trained tensors, whole and one at a time, under their Hugging Face names."""
+
+    def misfits(self, layout: Layout) -> list[str]:
+        spec, shape = self.spec, self.spec.shape
+        sizes = shape.layers, shape.heads, shape.kv_heads, shape.intermediate, spec.length
+        misfits = layout.misfits(*sizes, self.batching.accumulation)
+        if shape.tied_head and layout.pp > 1 and not spec.adapters:
+            misfits.append(f"PP={layout.pp} cannot train a model whose head is tied to its embedding")
+        return misfits
 
     def verify_weights(self) -> None:
         if checkpoint := self.spec.checkpoint:

@@ -28,8 +28,6 @@ from mlperf_train.progress import Progress
 def run_all(config: Config, placement: Placement) -> tuple[Path, bool]:
     """The folder of the logs, and whether every run reached its target."""
     settings = config.settings
-    if lacking := settings.unavailable():
-        raise InputError(" ".join(lacking))
     layout = settings.layout(placement.size)
     backend = open_backend(settings.device, placement)
     bind_near(backend.pci_address(), placement)

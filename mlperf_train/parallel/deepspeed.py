@@ -13,6 +13,8 @@ import torch.distributed as dist
 from mlperf_train.errors import InputError
 from mlperf_train.parallel.placement import Placement
 
+LARGEST_BUCKET = 500_000_000  # Elements; DeepSpeed allocates this much even for a small model.
+
 
 def import_deepspeed(device: str, collectives: str, placement: Placement) -> Any:
     if not find_spec("deepspeed"):

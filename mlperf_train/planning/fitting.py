@@ -20,10 +20,7 @@ Changes = dict[str, Any]
 
 
 def misfits(benchmark: Benchmark[Any, Any], layout: Layout) -> list[str]:
-    if not isinstance(benchmark, LlamaBenchmark):
-        return []
-    shape, length, steps = benchmark.spec.shape, benchmark.spec.length, benchmark.batching.accumulation
-    return layout.misfits(shape.layers, shape.heads, shape.kv_heads, shape.intermediate, length, steps)
+    return benchmark.misfits(layout) if isinstance(benchmark, LlamaBenchmark) else []
 
 
 def fitting_settings(benchmark: Benchmark[Any, Any], device: Device) -> tuple[Changes, float] | None:

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mlperf_train.models.chunked_loss import CHUNK_TOKENS
+from mlperf_train.parallel.deepspeed import LARGEST_BUCKET
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.parallel.schedule import timetable
 from mlperf_train.weights.llama import LlamaSpec
 
 FP32 = 4
-_ZERO_BUCKET = 500_000_000
 
 
 class Memory(NamedTuple):
@@ -93,7 +93,7 @@ class _Rank:
         """Copies that last through the step."""
         width = self.step.width
         if self.layout.zero_stage:
-            return min(self.trained, _ZERO_BUCKET) * (FP32 + width) + self.tables * width * self.gathers_blocks
+            return min(self.trained, LARGEST_BUCKET) * (FP32 + width) + self.tables * width * self.gathers_blocks
         return (self.tables if self.gathers_blocks else self.base) * width * self.fsdp
 
     def _kept_by_block(self) -> float:

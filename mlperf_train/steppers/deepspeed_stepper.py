@@ -11,13 +11,11 @@ from torch import Tensor, nn
 from mlperf_train.backends.base import Backend
 from mlperf_train.data.loader import Batch
 from mlperf_train.llama_benchmark import LlamaBenchmark
-from mlperf_train.parallel.deepspeed import import_deepspeed
+from mlperf_train.parallel.deepspeed import LARGEST_BUCKET, import_deepspeed
 from mlperf_train.parallel.world import World
 from mlperf_train.steppers.sharded import ShardedStepper
 from mlperf_train.weights.llama import StartingWeights, trained_tensors
 from mlperf_train.weights.llama_windows import place
-
-_LARGEST_BUCKET = 500_000_000  # Elements; DeepSpeed allocates this much even for a small model.
 
 
 class DeepSpeedStepper(ShardedStepper):
@@ -55,7 +53,7 @@ class DeepSpeedStepper(ShardedStepper):
         return self._metric(self._engine, batches)
 
     def _config(self, stage: int) -> dict[str, Any]:
-        bucket = min(_LARGEST_BUCKET, sum(each.parameter.numel() for each in self._trained))
+        bucket = min(LARGEST_BUCKET, sum(each.parameter.numel() for each in self._trained))
         return {
             "train_micro_batch_size_per_gpu": self._benchmark.batching.micro,
             "gradient_accumulation_steps": 1,  # We mark each step's end ourselves, since warm-up steps are shorter.

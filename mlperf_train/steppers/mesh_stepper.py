@@ -28,7 +28,8 @@ class MeshStepper(ShardedStepper):
     def __init__(self, benchmark: LlamaBenchmark[Any, Any], backend: Backend, world: World, mesh: Mesh) -> None:
         super().__init__(benchmark, backend, world)
         self._mesh, spec, layout = mesh, benchmark.spec, mesh.layout
-        _check_fit(benchmark, mesh)
+        if misfits := benchmark.misfits(layout):
+            raise InputError("; ".join(misfits))
         own = layout.stages(spec.shape.layers)[mesh.pipeline.index :: layout.pp]
         self.models = [spec.skeleton(backend.kernels, backend.compute_dtype, mesh.share, layers) for layers in own]
         self._compile(self.models)
@@ -41,9 +42,8 @@ class MeshStepper(ShardedStepper):
         # Of the ranks that hold the same values, the first answers for them.
         self._owned = [e for e in self._trained if mesh.copies.index == 0 and (e.split or mesh.share.tp.index == 0)]
         self.optimizer = benchmark.build_optimizer([each.parameter for each in self._trained])  # type: ignore[misc]
-        _sum(
-            [torch.zeros((), device=backend.device)], mesh.pipeline
-        )  # A group's first call must include all its ranks.
+        # A group's first call must include all its ranks.
+        _sum([torch.zeros((), device=backend.device)], mesh.pipeline)
 
     def step(self, micro_batches: Sequence[Batch], learning_rate: float) -> Tensor:
         row_losses = self._run(micro_batches, training=True)
@@ -136,16 +136,6 @@ class MeshStepper(ShardedStepper):
             for part in parts[name]:
                 whole[part.where] = part.destination
             yield name, self._world.sum(whole)
-
-
-def _check_fit(benchmark: LlamaBenchmark[Any, Any], mesh: Mesh) -> None:
-    spec, shape = benchmark.spec, benchmark.spec.shape
-    sizes = shape.layers, shape.heads, shape.kv_heads, shape.intermediate, spec.length
-    misfits = mesh.layout.misfits(*sizes, benchmark.batching.accumulation)
-    if shape.tied_head and mesh.layout.pp > 1 and not spec.adapters:
-        misfits.append(f"PP={mesh.layout.pp} cannot train a model whose head is tied to its embedding")
-    if misfits:
-        raise InputError("; ".join(misfits))
 
 
 def _sum(tensors: list[Tensor], axis: Axis) -> None:
