@@ -19,7 +19,7 @@ LAYERS = [
     "llama_benchmark",
     "benchmark",
     "backends weights optim",
-    "models",
+    "models before_import",
     "data kernels settings",
     "parallel cache page_cache",
     "rules signals",

@@ -1,0 +1,47 @@
+"""Variables that a vendor's library reads once, as it loads. This file must not import torch."""
+
+import os
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from mlperf_train.errors import InputError
+from mlperf_train.parallel.placement import Placement
+from mlperf_train.settings import Settings
+
+GAUDI_PLUGIN = "habana_frameworks.torch"
+_AUTOCAST_LISTS = Path(__file__).parent / "backends" / "hpu_autocast"
+
+
+def has_gaudi_software() -> bool:
+    """Intel's media loader installs the outer package too, so that alone proves nothing."""
+    return bool(find_spec("habana_frameworks") and find_spec(GAUDI_PLUGIN))
+
+
+def prepare_environment(settings: Settings, placement: Placement) -> None:
+    """Call it in each rank, before torch is imported."""
+    if not has_gaudi_software():
+        return
+    os.environ["PT_HPU_AUTOLOAD"] = "0"  # The back end loads the plugin, and can then explain a failure.
+    if settings.device not in ("auto", "hpu"):
+        return
+    wanted = _gaudi_variables(settings, placement)
+    if GAUDI_PLUGIN in sys.modules:
+        if late := [name for name, value in wanted.items() if os.environ.get(name) != value]:
+            raise InputError(f"{GAUDI_PLUGIN} was imported before {late[0]} could be set: start a new process")
+    elif placement.local_size > 1 and "HLS_MODULE_ID" in os.environ and settings.device == "hpu":
+        raise InputError("HLS_MODULE_ID would give every rank the same card: export HABANA_VISIBLE_MODULES instead")
+    os.environ.update(wanted)
+
+
+def _gaudi_variables(settings: Settings, placement: Placement) -> dict[str, str]:
+    return {
+        "PT_HPU_LAZY_MODE": str(int(settings.hpu_mode == "lazy")),
+        **placement.as_variables(),  # They choose the card. The plugin does not read Slurm's.
+        # Intel's lists run every product in bf16, RoPE's angles and the loss included. Ours follow CUDA's.
+        "PT_HPU_AUTOCAST_LOWER_PRECISION_OPS_LIST": str(_AUTOCAST_LISTS / "bf16.txt"),
+        "PT_HPU_AUTOCAST_FP32_OPS_LIST": str(_AUTOCAST_LISTS / "fp32.txt"),
+        # It changes each parameter's class, to keep weights tied across `Module.to`. We build them on the device.
+        "PT_HPU_WEIGHT_SHARING": "0",
+        "PT_HPU_ENABLE_REFINE_DYNAMIC_SHAPES": "0",
+    }
