@@ -13,6 +13,7 @@ from mlperf_train.backends.base import Backend
 from mlperf_train.data.loader import Batch
 from mlperf_train.data.order import Batching
 from mlperf_train.data.split import Sample, Split
+from mlperf_train.kernels import Kernels
 from mlperf_train.settings import SettingsT
 
 InputsT = TypeVar("InputsT", bound="Inputs")
@@ -29,7 +30,7 @@ class Inputs:
 class Benchmark(ABC, Generic[SettingsT, InputsT]):
     shuffle_run: ClassVar[int] = 1  # Neighbouring samples that are read together.
     useful_workers: ClassVar[int] = 1
-    static_shapes: ClassVar[bool] = True
+    one_shape: ClassVar[bool] = True  # Otherwise a batch has one of the few shapes in `warm_up_batches`.
     clip_norm: ClassVar[float | None] = None
 
     # The traits of each named tier. A run that differs from both is custom.
@@ -54,6 +55,9 @@ class Benchmark(ABC, Generic[SettingsT, InputsT]):
     def verify_weights(self) -> None:
         """Read the whole starting checkpoint."""
 
+    def fit_to(self, kernels: Kernels) -> None:
+        """Shape the batches for these kernels, or say why that cannot be done. Called before any is made."""
+
     def training_split(self, seed: int) -> Split:
         """What a run with this seed draws its samples from. Called before the clock, so it must not read a sample."""
         return self.inputs.train
@@ -64,6 +68,10 @@ class Benchmark(ABC, Generic[SettingsT, InputsT]):
 
     @abstractmethod
     def synthetic_batch(self, size: int, generator: torch.Generator) -> Batch: ...
+
+    def warm_up_batches(self, size: int, generator: torch.Generator) -> Iterator[Batch]:
+        """One of each shape that `size` samples can take, the largest first."""
+        yield self.synthetic_batch(size, generator)
 
     # Training
 

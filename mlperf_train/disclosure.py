@@ -11,7 +11,7 @@ from mlperf_train.plan import Plan
 
 
 def disclosure(benchmark: Benchmark[Any, Any], plan: Plan, backend: Backend, config_filename: str) -> dict[str, Any]:
-    settings, batching = benchmark.settings, benchmark.batching
+    settings, batching, matmuls = benchmark.settings, benchmark.batching, backend.kernels.matmuls
     layout = settings.layout(batching.replicas * settings.tp * settings.pp * settings.cp)
     # Plain data parallelism sends only gradients, which are fp32. Any other layout sends weights or activations too.
     sent = backend.precision if layout.divides_model or layout.zero_stage else "fp32"
@@ -33,7 +33,8 @@ def disclosure(benchmark: Benchmark[Any, Any], plan: Plan, backend: Backend, con
         "pipeline_parallelism": settings.pp,
         "context_parallelism": settings.cp,
         "expert_parallelism": 1,
-        "lowest_numerical_precision_in_linear": backend.precision,
+        "lowest_numerical_precision_in_linear": matmuls.precision or backend.precision,
+        **({"low_precision_provider": matmuls.description} if matmuls.precision else {}),
         "lowest_numerical_precision_in_attn": backend.precision,
         "lowest_numerical_precision_in_comm": sent,
         "train_samples": len(benchmark.inputs.train),

@@ -17,7 +17,7 @@ import torch
 from mlperf_train.backends.base import Backend
 from mlperf_train.benchmark import Benchmark
 from mlperf_train.data.loader import Batch, Loader
-from mlperf_train.data.order import Shuffle, evaluation_requests, evaluation_size, training_requests
+from mlperf_train.data.order import Shuffle, evaluation_requests, training_requests
 from mlperf_train.data.split import Split
 from mlperf_train.data.verify import Fingerprint
 from mlperf_train.disclosure import disclosure
@@ -31,6 +31,7 @@ from mlperf_train.progress import Progress
 from mlperf_train.signals import on_stop_signal
 from mlperf_train.steppers.base import Stepper
 from mlperf_train.steppers.choose import open_stepper
+from mlperf_train.warm_up import warm_up
 
 
 class Diverged(Exception):
@@ -84,12 +85,13 @@ class Run:
         log.write("seed", self._seed)
         log.write("data_fingerprint", job.fingerprint.digest, verified=job.fingerprint.verified)
 
+        benchmark.fit_to(job.backend.kernels)
         samples = benchmark.training_split(self._seed)
         training, evaluation = (resources.enter_context(loader) for loader in self._start_loaders(samples))
         shuffle = Shuffle(len(samples), benchmark.shuffle_run, self._seed)
         torch.manual_seed(_derived_seed(self._seed))  # The same weights on every rank.
         stepper = open_stepper(benchmark, job.backend, job.world, job.mesh)
-        self._warm_up(stepper)
+        warm_up(benchmark, stepper, job.backend)
         torch.manual_seed(_derived_seed(self._seed, rank))  # Its own dropout on each.
         job.backend.synchronize()
         job.world.barrier()
@@ -129,21 +131,6 @@ class Run:
             workers = max(1, min(benchmark.useful_workers, self._job.world.placement.cores - 1))
         for split in (training, benchmark.inputs.evaluation):
             yield Loader(split, benchmark.collate, workers, self._job.backend.pins_memory)
-
-    def _warm_up(self, stepper: Stepper) -> None:
-        """Compile, tune and allocate, on synthetic batches."""
-        benchmark, generator = self._job.benchmark, torch.Generator().manual_seed(0)
-        batching = benchmark.batching
-
-        def batch(size: int) -> Batch:
-            return benchmark.synthetic_batch(size, generator) | {"real": torch.ones(size, dtype=torch.bool)}
-
-        if benchmark.settings.warmup_train_steps:
-            with stepper.rehearsal():
-                for step in range(benchmark.settings.warmup_train_steps):
-                    micro_batches = [batch(batching.micro) for _ in range(min(2, batching.accumulation))]
-                    stepper.step(micro_batches, benchmark.learning_rate(step))
-                stepper.evaluate(iter([batch(evaluation_size(len(benchmark.inputs.evaluation), batching))]))
 
     def _train_block(self, stepper: Stepper, batches: Iterator[list[Batch]], block_end: int) -> None:
         benchmark, first_step, began = self._job.benchmark, self._step, time.perf_counter()

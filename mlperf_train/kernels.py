@@ -1,14 +1,21 @@
-"""Operations that a back end may replace with faster ones. These versions run on any device."""
+"""Operations that a back end may replace with faster ones. These versions run, and compile, on any device."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mlperf_train.matmuls import Matmuls
+
 
 class Kernels:
-    one_graph = False  # Whether a block that uses them compiles without a graph break.
+    whole_rows = True  # Whether `packed_attention` needs rows of `longest` tokens, which no sequence crosses.
+    most_logits = 2**25  # That a language model's loss holds at once.
+
+    def __init__(self, matmuls: Matmuls | None = None) -> None:
+        self.matmuls = matmuls or Matmuls()
 
     def linear(self, rows: Tensor, weight: Tensor) -> Tensor:
+        """For a language model's head, which is never in FP8."""
         return F.linear(rows, weight)
 
     def stem_convolution(self, images: Tensor, weight: Tensor) -> Tensor:
@@ -18,15 +25,32 @@ class Kernels:
     def dropout(self, values: Tensor, rate: float) -> Tensor:
         return F.dropout(values, rate) if rate else values
 
-    @torch.compiler.disable
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        return F.rms_norm(x, weight.shape, weight.to(x.dtype), epsilon).to(x.dtype)
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """RoPE on [rows, length, heads, size], with fp32 angles of [length, 1, size / 2].
+
+        Dimension i pairs with i + size/2, as in Hugging Face weights.
+        """
+        first, second = x.chunk(2, dim=-1)
+        return torch.cat([(first * cos - second * sin).to(x.dtype), (second * cos + first * sin).to(x.dtype)], dim=-1)
+
+    def causal_attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Each is [rows, heads, length, size], and `key` and `value` may have fewer heads."""
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+
     def packed_attention(self, qkv: Tensor, boundaries: Tensor, longest: int, dropout: float) -> Tensor:
         """Attention within each of the sequences that lie end to end in `qkv`, of shape [tokens, 3, heads, size].
 
-        `boundaries` holds each sequence's first token, then the token count. No sequence exceeds `longest`.
+        `boundaries` holds each sequence's first token, then the token count. A sequence has 0 to `longest` tokens.
         """
-        outputs = []
-        for sequence in qkv.split(boundaries.diff().tolist()):
-            query, key, value = sequence.permute(1, 2, 0, 3)
-            probabilities = torch.softmax(query * query.shape[-1] ** -0.5 @ key.mT, dim=-1)
-            outputs.append((self.dropout(probabilities, dropout) @ value).transpose(0, 1))
-        return torch.cat(outputs)
+        query, key, value = qkv.unflatten(0, (-1, longest)).permute(2, 0, 3, 1, 4)
+        attended = F.scaled_dot_product_attention(query, key, value, block_mask(boundaries, len(qkv), longest), dropout)
+        return attended.transpose(1, 2).flatten(0, 1)
+
+
+def block_mask(boundaries: Tensor, tokens: int, longest: int) -> Tensor:
+    """[rows, 1, longest, longest]: true where two tokens of a row belong to one sequence."""
+    owners = (torch.arange(tokens, device=boundaries.device)[:, None] >= boundaries).sum(1).view(-1, 1, longest)
+    return owners[..., None] == owners[..., None, :]

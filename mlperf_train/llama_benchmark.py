@@ -42,18 +42,21 @@ class LlamaBenchmark(Benchmark[SettingsT, InputsT]):
             placed = self.spec.place(self.spec.skeleton(Kernels(), torch.float32))
             checkpoint.load_parts(part for each in placed for part in each.parts() if part.name in checkpoint.shapes)
 
+    def fit_to(self, kernels: Kernels) -> None:
+        kernels.matmuls.require_aligned(self.spec.length // self.settings.cp, "a row's length, after CP has split it,")
+
     def synthetic_batch(self, size: int, generator: torch.Generator) -> Batch:
         tokens = torch.randint(self.spec.shape.vocabulary, (size, self.spec.length), generator=generator)
         return {"tokens": tokens, "labels": tokens}
 
     def build_model(self, backend: Backend) -> nn.Module:
-        model = self.spec.skeleton(backend.kernels, backend.compute_dtype).to_empty(device=backend.device)
-        StartingWeights(self.spec).fill(self.spec.place(model))
+        model = self.spec.skeleton(backend.kernels, backend.compute_dtype)
+        StartingWeights(self.spec).load(model, backend.device, compact=True)
         return model
 
     def compile_regions(self, model: nn.Module) -> list[nn.Module]:
         assert isinstance(model, Llama)
-        return list(model.blocks)
+        return [*model.blocks, model.token_losses]
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         return model(batch["tokens"], batch["labels"])[0]

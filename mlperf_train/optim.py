@@ -1,9 +1,11 @@
-"""LARS and LAMB as the MLPerf references define them, on many tensors at once and with no host reads.
+"""LARS and LAMB as the MLPerf references define them, with no host reads.
 
+A rate may be a tensor on the device, and a state of zeros equals a fresh one, as a recorded graph needs.
 Both treat vectors (biases and normalisation weights) apart: no weight decay and no trust ratio.
 """
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -44,7 +46,8 @@ class Lars(_LayerwiseOptimizer):
             torch._foreach_mul_(gradients, ratios.where((weight_norms > 0) & (gradient_norms > 0), 1.0).unbind())
         velocities = self._buffers("velocity", weights)
         torch._foreach_mul_(velocities, group["momentum"])
-        torch._foreach_add_(velocities, gradients, alpha=group["lr"])  # Unlike torch's SGD, the rate goes inside.
+        torch._foreach_mul_(gradients, group["lr"])  # Unlike torch's SGD, the rate goes inside the momentum.
+        torch._foreach_add_(velocities, gradients)
         torch._foreach_sub_(weights, velocities)
 
 
@@ -53,29 +56,50 @@ class Lamb(_LayerwiseOptimizer):
         self, parameters: Iterable[Tensor], betas: tuple[float, float], epsilon: float, weight_decay: float
     ) -> None:
         super().__init__(parameters, betas=betas, epsilon=epsilon, weight_decay=weight_decay)
+        self.update_matrix: Callable[..., None] = _update_matrix  # A back end may compile it, to two passes.
 
     def _update(self, weights: list[Tensor], gradients: list[Tensor], group: dict[str, Any]) -> None:
         beta1, beta2 = group["betas"]
         means, squares = self._buffers("mean", weights), self._buffers("square", weights)
         counter = self.state[weights[0]]
-        counter["updates"] = counter.get("updates", 0) + 1
+        if "updates" not in counter:
+            counter["updates"] = weights[0].new_zeros(())
+        updates = counter["updates"].add_(1)
+        # 1 - beta ** updates, without losing the few digits that 0.999 leaves in fp32.
+        corrections = [-torch.expm1(updates * (math.log(beta) if beta else -math.inf)) for beta in (beta1, beta2)]
+        root_correction = corrections[1].sqrt()
+        scale, epsilon = root_correction / corrections[0], group["epsilon"] * root_correction
+        if group["adaptive"]:
+            rate = updates.new_ones(()) * group["lr"]
+            for tensors in zip(weights, gradients, means, squares, strict=True):
+                self.update_matrix(*tensors, beta1, beta2, group["weight_decay"], scale, epsilon, rate)
+            return
         torch._foreach_lerp_(means, gradients, 1 - beta1)
         torch._foreach_mul_(squares, beta2)
         torch._foreach_addcmul_(squares, gradients, gradients, 1 - beta2)
+        steps = scale * group["lr"] * torch.cat(means) / (torch.cat(squares).sqrt() + epsilon)
+        torch._foreach_sub_(weights, steps.split([len(weight) for weight in weights]))
 
-        # Both bias corrections are folded into scalars, which saves two passes over the model.
-        root_correction = (1 - beta2 ** counter["updates"]) ** 0.5
-        scale = root_correction / (1 - beta1 ** counter["updates"])
-        roots = torch._foreach_sqrt(squares)
-        torch._foreach_add_(roots, group["epsilon"] * root_correction)
-        if not group["adaptive"]:
-            torch._foreach_addcdiv_(weights, means, roots, -group["lr"] * scale)
-            return
-        updates = torch._foreach_mul(weights, group["weight_decay"])
-        torch._foreach_addcdiv_(updates, means, roots, scale)
-        weight_norms, update_norms = _norms(weights), _norms(updates)
-        ratios = (weight_norms / update_norms).where((weight_norms > 0) & (update_norms > 0), 1.0)
-        torch._foreach_addcmul_(weights, updates, ratios.unbind(), -group["lr"])
+
+def _update_matrix(
+    weight: Tensor,
+    gradient: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    beta1: float,
+    beta2: float,
+    decay: float,
+    scale: Tensor,
+    epsilon: Tensor,
+    rate: Tensor,
+) -> None:
+    """Both bias corrections are folded into `scale` and `epsilon`."""
+    mean.lerp_(gradient, 1 - beta1)
+    square.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+    update = (mean / square.sqrt().add_(epsilon)).mul_(scale).add_(weight, alpha=decay)
+    weight_norm, update_norm = torch.linalg.vector_norm(weight), torch.linalg.vector_norm(update)
+    ratio = (weight_norm / update_norm).where((weight_norm > 0) & (update_norm > 0), 1.0)
+    weight.sub_(update.mul_(rate * ratio))
 
 
 def _norms(tensors: Sequence[Tensor]) -> Tensor:

@@ -29,7 +29,7 @@ def run_all(config: Config, placement: Placement) -> tuple[Path, bool]:
     """The folder of the logs, and whether every run reached its target."""
     settings = config.settings
     layout = settings.layout(placement.size)
-    backend = open_backend(settings.device, placement)
+    backend = open_backend(settings, placement)
     bind_near(backend.pci_address(), placement)
     with connected(placement, backend.collectives, backend.device) as world:
         prepared = world.share(lambda: prepare(settings, layout.dp, thorough=False))

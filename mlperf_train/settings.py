@@ -39,6 +39,7 @@ class Settings:
 
     family: ClassVar[str]
     splits_model: ClassVar[bool] = False  # Whether it takes TP, PP, CP and SHARDING.
+    takes_fp8: ClassVar[bool] = True
 
     mini: bool = False
     target: float | None = setting(None, above=0)
@@ -51,10 +52,13 @@ class Settings:
     dgxnnodes: int = setting(1, at_least=1)
     dgxngpu: int = setting(1, at_least=1, below=1025)
     device: str = setting("auto", choices=("auto", "cpu", "cuda", "hpu"))
+    hpu_mode: str = setting("eager", choices=("eager", "lazy"))
     compile: bool | None = None
+    cuda_graphs: bool = False
     num_workers: int | None = setting(None, at_least=0, below=257)
     warmup_train_steps: int = setting(2, at_least=0)
     clear_caches: bool = False
+    energy: bool = False
 
     tp: int = setting(1, at_least=1)
     pp: int = setting(1, at_least=1)
@@ -63,8 +67,13 @@ class Settings:
     tp_pp_dp_mapping: bool = False
     shard_size: int | None = setting(None, at_least=1)
     sharding: str = setting("none", choices=("none", "fsdp", "zero1", "zero2", "zero3"))
+    tp_comm_overlap: bool = False
+
     fp8: bool = False
     fp4: bool = False
+    fp8_provider: str = setting("auto", choices=("auto", "torch", "te"))
+    fp8_recipe: str = setting("auto", choices=("auto", "current", "delayed", "mxfp8"))
+    fp8_act: bool = False
 
     dgxsystem: str = "unknown"
     mlperf_submitter: str = "unknown"
@@ -72,7 +81,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         split = [f"{name.upper()}={getattr(self, name)}" for name in ("tp", "pp", "cp") if getattr(self, name) > 1]
-        if not self.splits_model and (asked := split + [f"SHARDING={self.sharding}"] * (self.sharding != "none")):
+        asked = split + [f"SHARDING={self.sharding}"] * (self.sharding != "none")
+        if asked and not self.splits_model:
             raise InputError(
                 f"{asked[0]} is not available for {self.family}: its optimizer needs the norm of each whole tensor, "
                 "so it trains with data parallelism alone"
@@ -81,6 +91,8 @@ class Settings:
             raise InputError(f"SHARDING={self.sharding} does not combine with {split[0]}; SHARDING=fsdp does")
         if self.shard_size and self.sharding != "fsdp":
             raise InputError(f"SHARD_SIZE={self.shard_size} needs SHARDING=fsdp")
+        if asked and self.cuda_graphs:
+            raise InputError(f"CUDA_GRAPHS=1 does not combine with {asked[0]}, only with plain data parallelism")
         if FACTS[self.family].higher_is_better and self.quality_target > 1:
             raise InputError(f"TARGET={self.quality_target:g} cannot be reached: accuracy is a fraction, such as 0.9")
 
@@ -101,9 +113,19 @@ class Settings:
         return Layout(replicas, self.tp, self.pp, self.cp, chunks, self.tp_pp_dp_mapping, self.sharding, shard_size)
 
     def unavailable(self) -> list[str]:
-        """What is asked for and this version lacks. It stops a run; `plan` names it."""
-        asked = ["FP8"] * self.fp8 + ["FP4"] * self.fp4
-        return [f"{name}=1 is not available: this version trains in bf16 or fp32. Set {name}=0." for name in asked]
+        """What is asked for and the benchmark lacks on any device. It stops a run; `plan` names it."""
+        asked = [] if self.takes_fp8 else ["FP8"] * self.fp8 + ["FP4"] * self.fp4
+        return [
+            f"{name}=1 is not available for {self.family}, only for BERT and Llama. Set {name}=0." for name in asked
+        ]
+
+    def needs_transformer_engine(self) -> str | None:
+        """The setting that asks for more than torch's own FP8 has."""
+        if self.fp4:
+            return "FP4=1"
+        if self.fp8 and self.fp8_recipe in ("delayed", "mxfp8"):
+            return f"FP8_RECIPE={self.fp8_recipe}"
+        return "FP8_PROVIDER=te" if self.fp8 and self.fp8_provider == "te" else None
 
     @classmethod
     def names(cls) -> list[str]:

@@ -66,7 +66,9 @@ def make_benchmark(name, settings, replicas=1):
 
 
 def make_stepper(benchmark):
-    return TorchStepper(benchmark, open_backend(benchmark.settings.device, Placement()), World())
+    backend = open_backend(benchmark.settings, Placement())
+    benchmark.fit_to(backend.kernels)
+    return TorchStepper(benchmark, backend, World())
 
 
 def read_all(split):

@@ -35,6 +35,7 @@ class Bf16Backend(CpuBackend):
 
     compute_dtype = torch.bfloat16
     kernels = Kernels()
+    compiles = False
 
     def __init__(self):
         self.device = torch.device("cpu")

@@ -7,7 +7,7 @@ import pytest
 import torch
 from helpers import FAMILIES, NO_DROPOUT, flags, make_benchmark, make_stepper, read_all, relative_error, run_process
 
-from mlperf_train.backends.cuda import CudaKernels
+from mlperf_train.backends.cuda_kernels import CudaKernels
 from mlperf_train.kernels import Kernels
 
 pytestmark = pytest.mark.gpu

@@ -3,7 +3,7 @@ import torch
 from helpers import relative_error
 
 from mlperf_train.backends.cpu_kernels import CpuKernels
-from mlperf_train.backends.cuda import CudaKernels
+from mlperf_train.backends.cuda_kernels import CudaKernels
 from mlperf_train.kernels import Kernels
 
 
@@ -33,4 +33,4 @@ def test_packed_weights_give_the_same_product_and_go_with_their_model():
     assert relative_error(outputs[0], outputs[2]) < 1e-6 and relative_error(outputs[1], outputs[2][:3]) < 1e-6
     assert relative_error(*(torch.autograd.grad(outputs[index].square().sum(), rows)[0] for index in (0, 2))) < 1e-6
     del weight, outputs
-    assert not len(kernels._packed)
+    assert not len(kernels._packing.packed)

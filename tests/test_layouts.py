@@ -1,6 +1,7 @@
 """Every layout gives what one process gives, in fp32 on up to four CPU ranks."""
 
 import json
+import os
 from functools import partialmethod
 from itertools import product
 
@@ -12,7 +13,6 @@ from ranks import run_ranks
 from safetensors.torch import load_file
 
 from mlperf_train.backends.cpu import CpuBackend
-from mlperf_train.kernels import Kernels
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.parallel.schedule import timetable
 from mlperf_train.weights.checkpoint import Checkpoint
@@ -116,12 +116,7 @@ def test_a_second_run_in_the_same_processes_repeats_the_first(models, alone, tmp
 
 def act_like_an_accelerator():
     """bf16, and every block as one graph, which is traced and not turned into kernels."""
-
-    class OneGraph(Kernels):
-        one_graph = True
-
-    CpuBackend.compute_dtype, CpuBackend.kernels, CpuBackend.compiles_by_default = torch.bfloat16, OneGraph(), True
-    CpuBackend.autocast = lambda _: torch.autocast("cpu", torch.bfloat16)
+    CpuBackend.compute_dtype, os.environ["COMPILE"] = torch.bfloat16, "1"
     torch.nn.Module.compile = partialmethod(torch.nn.Module.compile, backend="aot_eager")
 
 

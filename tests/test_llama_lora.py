@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from mlperf_train.benchmarks.llama_lora import weights
 from mlperf_train.benchmarks.llama_lora.benchmark import LlamaLoraBenchmark
 from mlperf_train.kernels import Kernels
-from mlperf_train.models import chunked_loss
+from mlperf_train.models.chunked_loss import TokenLosses, chunked_cross_entropy
 from mlperf_train.models.llama import LlamaShape
 from mlperf_train.weights.llama import LlamaSpec, StartingWeights, trained_tensors
 
@@ -59,7 +59,7 @@ def adapters(model):
 @pytest.mark.parametrize("changes", [{}, {"tie_word_embeddings": True, "rope_theta": 500.0, "head_dim": 8}])
 def test_loss_and_all_gradients_match_transformers(tmp_path, monkeypatch, changes):
     """Rows hold end-of-text tokens, and are longer than the config's positions, where RoPE scaling would set in."""
-    monkeypatch.setattr(chunked_loss, "CHUNK_TOKENS", 10)
+    monkeypatch.setattr(Kernels, "most_logits", 1000)
     stock = stock_llama(max_position_embeddings=8, **changes)
     stock.save_pretrained(tmp_path)
     checkpoint, shape = weights.find_weights(str(tmp_path))
@@ -138,7 +138,8 @@ def test_recomputation_keeps_less_and_changes_nothing(tiny, train):
     assert sum(saved[1]) < sum(saved[0]) / 4
 
 
-def test_the_loss_never_holds_all_logits():
+def test_the_loss_never_holds_all_logits(monkeypatch):
+    monkeypatch.setattr(Kernels, "most_logits", 1500 * 100)
     largest = []
 
     class Watch(TorchDispatchMode):
@@ -149,9 +150,8 @@ def test_the_loss_never_holds_all_logits():
 
     hidden, head = torch.randn(8192, 4, requires_grad=True), torch.randn(100, 4)
     with Watch():
-        chunked_loss.chunked_cross_entropy(hidden, head, torch.randint(100, (8192,)), torch.ones(8192), Kernels())[
-            0
-        ].backward()
+        targets, weights = torch.randint(100, (8192,)), torch.ones(8192)
+        chunked_cross_entropy(hidden, head, targets, weights, Kernels(), TokenLosses())[0].backward()
     assert max(largest) == 1024 * 100
 
 

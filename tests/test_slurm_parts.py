@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, settings_of
 from slurm_cluster import require
 
 from mlperf_train import page_cache, trials
@@ -142,7 +142,7 @@ def test_a_rank_counts_only_its_share_of_shared_cores():
 @pytest.mark.gpu
 def test_the_devices_address_is_the_drivers():
     listed = subprocess.check_output(["nvidia-smi", "--query-gpu=pci.bus_id", "--format=csv,noheader"], text=True)
-    assert open_backend("cuda", Placement()).pci_address() in listed.lower()
+    assert open_backend(settings_of("resnet", {"DEVICE": "cuda"}), Placement()).pci_address() in listed.lower()
 
 
 def test_without_root_the_data_leaves_the_page_cache(tmp_path, monkeypatch):

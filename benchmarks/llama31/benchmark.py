@@ -71,7 +71,10 @@ class Llama31Benchmark(LlamaBenchmark[Llama31Settings, Llama31Inputs]):
 
     @property
     def spec(self) -> LlamaSpec:
-        return LlamaSpec(self.inputs.shape, self.settings.seq_length, self.settings.recompute, self.inputs.checkpoint)
+        inputs, settings = self.inputs, self.settings
+        return LlamaSpec(
+            inputs.shape, settings.seq_length, settings.recompute, inputs.checkpoint, None, settings.fp8_act
+        )
 
     def collate(self, samples: list[Sample], seeds: Sequence[int] | None) -> Batch:
         vocabulary = self.inputs.shape.vocabulary

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Any, ClassVar
@@ -49,9 +49,18 @@ class LlamaLoraBenchmark(LlamaBenchmark[LlamaLoraSettings, LlamaLoraInputs]):
     }
     mini_traits: ClassVar[dict[str, Any]] = {
         "checkpoint": "HuggingFaceTB/SmolLM2-135M",
+        "layers cut off": 0,
         "LORA_DROPOUT": 0.1,
         "cadence": "every 4 samples, skipping 0",
     }
+
+    def __init__(self, settings: LlamaLoraSettings, inputs: LlamaLoraInputs, replicas: int) -> None:
+        super().__init__(settings, inputs, replicas)
+        self.shape = replace(inputs.shape, layers=settings.overwritten_num_layers or inputs.shape.layers)
+        if self.shape.layers > inputs.shape.layers:
+            raise InputError(
+                f"OVERWRITTEN_NUM_LAYERS={self.shape.layers} is more than the model's {inputs.shape.layers} layers"
+            )
 
     @staticmethod
     def find_inputs(settings: LlamaLoraSettings, datadir: Path | None) -> LlamaLoraInputs:
@@ -69,7 +78,8 @@ class LlamaLoraBenchmark(LlamaBenchmark[LlamaLoraSettings, LlamaLoraInputs]):
     @property
     def spec(self) -> LlamaSpec:
         inputs, adapters = self.inputs, Adapters(_RANK, _ALPHA, self.settings.lora_dropout)
-        return LlamaSpec(inputs.shape, inputs.length, self.settings.recompute, inputs.checkpoint, adapters)
+        recompute, fp8_activations = self.settings.recompute, self.settings.fp8_act
+        return LlamaSpec(self.shape, inputs.length, recompute, inputs.checkpoint, adapters, fp8_activations)
 
     def collate(self, samples: list[Sample], seeds: Sequence[int] | None) -> Batch:
         vocabulary = self.inputs.shape.vocabulary
@@ -130,7 +140,8 @@ class LlamaLoraBenchmark(LlamaBenchmark[LlamaLoraSettings, LlamaLoraInputs]):
     def traits(self) -> dict[str, Any]:
         by_rules = self._cadence == self._rules_cadence
         return {
-            "model": self.inputs.shape,
+            "model": self.shape,
+            "layers cut off": self.inputs.shape.layers - self.shape.layers,
             "checkpoint": self.settings.model,
             "row length": self.inputs.length,
             "LORA_DROPOUT": self.settings.lora_dropout,

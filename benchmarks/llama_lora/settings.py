@@ -12,6 +12,7 @@ class LlamaLoraSettings(Settings):
     splits_model = True
 
     model: str = model_setting()
+    overwritten_num_layers: int | None = setting(None, at_least=1)
 
     minibs: int = setting(1, at_least=1)
     mbs: int = setting(1, at_least=1)

@@ -9,6 +9,7 @@ class ResNetSettings(Settings):
     """The defaults are the official model, with the hyperparameters of NVIDIA's v4.0 entry for eight H100."""
 
     family = "resnet"
+    takes_fp8 = False
 
     batchsize: int = setting(400, at_least=2)
     gradient_steps: int = setting(1, at_least=1)

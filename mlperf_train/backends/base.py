@@ -1,15 +1,20 @@
 """What the engine and the steppers need from a device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import ClassVar
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from mlperf_train.errors import InputError
 from mlperf_train.kernels import Kernels
 from mlperf_train.parallel.placement import Placement
+from mlperf_train.settings import Settings
+
+# From micro-batches on the device and a learning rate, which may be a tensor there, to the step's results.
+Step = Callable[[list[dict[str, Tensor]], Any], list[Tensor]]
 
 
 class Backend(ABC):
@@ -17,14 +22,16 @@ class Backend(ABC):
     collectives: ClassVar[str]  # torch.distributed's name for the library.
     compute_dtype: ClassVar[torch.dtype]
     precision: ClassVar[str]  # `compute_dtype` as the rules spell it.
-    compiles_by_default: ClassVar[bool]
+    widest_float: ClassVar[torch.dtype] = torch.float64
     pins_memory: ClassVar[bool]
-    kernels: ClassVar[Kernels]
+    least_warm_up_steps = 1
+    compiles: bool
+    kernels: Kernels
     device: torch.device
 
     @abstractmethod
-    def __init__(self, placement: Placement) -> None:
-        """Claim this rank's device, or say why it cannot be had."""
+    def __init__(self, settings: Settings, placement: Placement) -> None:
+        """Claim this rank's device, or say why it, or something that the settings ask of it, cannot be had."""
 
     @staticmethod
     @abstractmethod
@@ -37,8 +44,34 @@ class Backend(ABC):
         """As Linux names it, such as 0000:1b:00.0. It tells which CPUs are near."""
         return None
 
-    @abstractmethod
-    def autocast(self) -> AbstractContextManager[object]: ...
+    # Computing
+
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        """Around every forward pass."""
+        narrower = self.compute_dtype != torch.float32
+        with (
+            torch.autocast(self.device.type, self.compute_dtype if narrower else None, enabled=narrower),
+            self.kernels.matmuls.forward_pass(),
+        ):
+            yield
+
+    def compile(self, region: nn.Module, one_shape: bool) -> None:
+        """In place. Without `one_shape`, the count of tokens takes a few values."""
+        region.compile(fullgraph=self.kernels.matmuls.traceable, dynamic=not one_shape)
+
+    def fused(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+        """The device's fastest optimizer with the same arithmetic. A state of zeros must equal a fresh one."""
+        return optimizer
+
+    def replayable(self, step: Step) -> Step:
+        """`step`, from a recorded graph if the settings ask for one."""
+        return step
+
+    def mark_step(self) -> None:  # noqa: B027 (most devices need none)
+        """After a backward pass, an optimizer step or an evaluation batch: a lazy device starts its queued work."""
+
+    # Moving data
 
     @abstractmethod
     def upload(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -50,3 +83,13 @@ class Backend(ABC):
 
     @abstractmethod
     def synchronize(self) -> None: ...
+
+    # Telemetry
+
+    @abstractmethod
+    def peak_memory(self) -> int:
+        """The most bytes held since the start."""
+
+    def open_power_meter(self) -> AbstractContextManager[Callable[[], float]]:
+        """Gives a function that reads this rank's device, in watts, from any thread."""
+        raise InputError(f"ENERGY=1 needs a device that reports its power, and DEVICE={self.name} does not")

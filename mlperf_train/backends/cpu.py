@@ -3,15 +3,20 @@
 import ctypes
 import os
 import platform
+import resource
+import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
 
 from mlperf_train.backends.base import Backend
 from mlperf_train.backends.cpu_kernels import CpuKernels
+from mlperf_train.errors import InputError
+from mlperf_train.fp8 import TorchMatmuls
+from mlperf_train.kernels import Kernels
 from mlperf_train.parallel.placement import Placement
+from mlperf_train.settings import Settings
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
 
@@ -21,12 +26,14 @@ class CpuBackend(Backend):
     collectives = "gloo"
     compute_dtype = torch.float32
     precision = "fp32"
-    compiles_by_default = False
     pins_memory = False
-    kernels = CpuKernels()
 
-    def __init__(self, placement: Placement) -> None:
-        self.device = torch.device("cpu")
+    def __init__(self, settings: Settings, placement: Placement) -> None:
+        if settings.cuda_graphs:
+            raise InputError("CUDA_GRAPHS=1 needs DEVICE=cuda, and this run is on a CPU")
+        self.device, self.compiles = torch.device("cpu"), bool(settings.compile)
+        matmuls = TorchMatmuls(settings, self.compute_dtype) if settings.fp8 or settings.fp4 else None
+        self.kernels = Kernels(matmuls) if self.compiles else CpuKernels(matmuls)
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(min(torch.get_num_threads(), placement.cores))
         _keep_freed_memory()
@@ -38,9 +45,6 @@ class CpuBackend(Backend):
     def describe(self) -> str:
         return f"{platform.machine()} CPU, {torch.get_num_threads()} thread(s)"
 
-    def autocast(self) -> AbstractContextManager[object]:
-        return nullcontext()
-
     def upload(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         return batch
 
@@ -49,6 +53,9 @@ class CpuBackend(Backend):
 
     def synchronize(self) -> None:
         """Work on the host is done when its call returns."""
+
+    def peak_memory(self) -> int:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _keep_freed_memory() -> None:

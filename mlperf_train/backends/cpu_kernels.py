@@ -1,32 +1,37 @@
-"""Faster forms, for a CPU, of two portable kernels."""
+"""Faster forms, for a CPU, of some portable kernels. They do not compile."""
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from mlperf_train.kernels import Kernels
+from mlperf_train.matmuls import Matmul, Matmuls
 
 _FEW_ROWS = 512  # With more, packing is a small part of a matmul, and torch's own is the faster.
 _MOST_PACKED_BYTES = 2 << 30
 
 
 class CpuKernels(Kernels):
-    def __init__(self) -> None:
-        self._packed = WeakIdKeyDictionary()
+    whole_rows = False
 
-    @torch.compiler.disable
+    def __init__(self, matmuls: Matmuls | None = None) -> None:
+        self._packing = _PackingMatmul()
+        super().__init__(matmuls or _PackingMatmuls(self._packing))
+
     def linear(self, rows: Tensor, weight: Tensor) -> Tensor:
-        """A matmul first packs its weight into tiles. A frozen one is packed once, for each of the two passes."""
-        if len(rows) > _FEW_ROWS or weight.requires_grad or not torch.backends.mkldnn.is_available():
-            return super().linear(rows, weight)
-        if weight not in self._packed:
-            if 2 * sum(other.nbytes for other in (weight, *self._packed)) > _MOST_PACKED_BYTES:
-                return super().linear(rows, weight)
-            sides = (weight, weight.T.contiguous())
-            self._packed[weight] = [torch.ops.mkldnn._reorder_linear_weight(side, len(rows)) for side in sides]
-        return _PackedLinear.apply(rows, *self._packed[weight])
+        return self._packing(rows, weight)
+
+    def packed_attention(self, qkv: Tensor, boundaries: Tensor, longest: int, dropout: float) -> Tensor:
+        """One sequence at a time, so that no work goes into scores that a mask would hide."""
+        outputs = []
+        for sequence in qkv.split([length for length in boundaries.diff().tolist() if length]):
+            query, key, value = sequence.permute(1, 2, 0, 3)
+            probabilities = torch.softmax(query * query.shape[-1] ** -0.5 @ key.mT, dim=-1)
+            outputs.append((self.dropout(probabilities, dropout) @ value).transpose(0, 1))
+        return torch.cat(outputs)
 
     def dropout(self, values: Tensor, rate: float) -> Tensor:
         """torch draws one number for each element, on one core. Here one draw serves four, with 16 bits each."""
@@ -36,6 +41,37 @@ class CpuKernels(Kernels):
         dropped = min(round(rate * 2**16), 2**16 - 1)
         kept = words.view(torch.int16)[: values.numel()].view(values.shape) >= dropped - 2**15
         return values * kept.view(torch.uint8).to(values.dtype).mul_(2**16 / (2**16 - dropped))
+
+
+class _PackingMatmul(Matmul):
+    """A matmul first packs its weight into tiles. A frozen one is packed once, for each of the two passes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.packed = WeakIdKeyDictionary()
+
+    def forward(self, rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if (
+            len(rows) > _FEW_ROWS
+            or weight.requires_grad
+            or bias is not None
+            or not torch.backends.mkldnn.is_available()
+        ):
+            return F.linear(rows, weight, bias)
+        if weight not in self.packed:
+            if 2 * sum(other.nbytes for other in (weight, *self.packed)) > _MOST_PACKED_BYTES:
+                return F.linear(rows, weight)
+            sides = (weight, weight.T.contiguous())
+            self.packed[weight] = [torch.ops.mkldnn._reorder_linear_weight(side, len(rows)) for side in sides]
+        return _PackedLinear.apply(rows, *self.packed[weight])
+
+
+class _PackingMatmuls(Matmuls):
+    def __init__(self, shared: _PackingMatmul) -> None:
+        self._shared = shared  # One store, so that one limit holds for all.
+
+    def new(self, inputs: int, outputs: int) -> Matmul:
+        return self._shared
 
 
 class _PackedLinear(torch.autograd.Function):

@@ -1,37 +1,22 @@
 """NVIDIA GPUs, in bf16 with fp32 master weights."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from mlperf_train.backends.base import Backend
-from mlperf_train.errors import InputError
-from mlperf_train.kernels import Kernels
+from mlperf_train.backends.base import Backend, Step
+from mlperf_train.backends.cuda_graphs import Replayer
+from mlperf_train.backends.cuda_kernels import CudaKernels
+from mlperf_train.backends.cuda_matmuls import choose_matmuls
+from mlperf_train.errors import InputError, first_line
+from mlperf_train.optim import Lamb
 from mlperf_train.parallel.placement import Placement
+from mlperf_train.settings import Settings
 
-
-class CudaKernels(Kernels):
-    one_graph = True
-
-    def stem_convolution(self, images: Tensor, weight: Tensor) -> Tensor:
-        """Tensor cores want more channels, so 2 x 2 pixels become 16 of them, and the filter 4 x 4 with stride 1."""
-        height, width = images.shape[2:]
-        images = F.pixel_unshuffle(F.pad(images, (4, 2 + width % 2, 4, 2 + height % 2, 0, 1)), 2)
-        weight = F.pixel_unshuffle(F.pad(weight, (1, 0, 1, 0, 0, 1)), 2)
-        layout = torch.channels_last
-        return F.conv2d(images.contiguous(memory_format=layout), weight.contiguous(memory_format=layout))
-
-    def packed_attention(self, qkv: Tensor, boundaries: Tensor, longest: int, dropout: float) -> Tensor:
-        # torch's public varlen_attn calls this operator too, but offers no dropout.
-        query, key, value = qkv.unbind(1)
-        causal = debug_mask = False
-        return torch.ops.aten._flash_attention_forward(
-            query, key, value, boundaries, boundaries, longest, longest, dropout, causal, debug_mask
-        )[0]
+_STEPS_UNTIL_DDP_SETTLES = 11  # torch asks for these before DDP is recorded in a graph.
 
 
 class CudaBackend(Backend):
@@ -39,11 +24,9 @@ class CudaBackend(Backend):
     collectives = "nccl"
     compute_dtype = torch.bfloat16
     precision = "bfloat16"
-    compiles_by_default = True
     pins_memory = True
-    kernels = CudaKernels()
 
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, settings: Settings, placement: Placement) -> None:
         found = torch.cuda.device_count() if self.present() else 0
         if found < placement.local_size:
             raise InputError(
@@ -55,7 +38,12 @@ class CudaBackend(Backend):
         if torch.cuda.get_device_capability() < (8, 0):
             raise InputError(f"{self.describe()} has no bf16, which needs compute capability 8.0. Set DEVICE=cpu.")
         torch.backends.cudnn.benchmark = True
-        self._copies = torch.cuda.Stream()
+        self.compiles = settings.compile is not False
+        self.kernels = CudaKernels(choose_matmuls(settings, torch.cuda.get_device_capability()))
+        self._copies, self._graphs = torch.cuda.Stream(), settings.cuda_graphs
+        if self._graphs:
+            self.least_warm_up_steps = 1 + (1 if placement.size == 1 else _STEPS_UNTIL_DDP_SETTLES)
+            torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be recorded.
 
     @staticmethod
     def present() -> bool:
@@ -68,8 +56,15 @@ class CudaBackend(Backend):
         found: Any = torch.cuda.get_device_properties(self.device)  # The stubs lack these fields.
         return f"{found.pci_domain_id:04x}:{found.pci_bus_id:02x}:{found.pci_device_id:02x}.0"
 
-    def autocast(self) -> AbstractContextManager[object]:
-        return torch.autocast("cuda", self.compute_dtype)
+    def fused(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+        if isinstance(optimizer, Lamb) and self.compiles:
+            optimizer.update_matrix = torch.compile(optimizer.update_matrix, fullgraph=True, dynamic=False)
+        for group in optimizer.param_groups:
+            group["capturable"] = self._graphs
+        return optimizer
+
+    def replayable(self, step: Step) -> Step:
+        return Replayer(step, self.least_warm_up_steps - 1) if self._graphs else step
 
     def upload(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         # The host runs a step ahead, so on a stream of its own this copy overlaps the step before.
@@ -93,3 +88,24 @@ class CudaBackend(Backend):
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()
+
+    def peak_memory(self) -> int:
+        return torch.cuda.max_memory_allocated(self.device)
+
+    @contextmanager
+    def open_power_meter(self) -> Iterator[Callable[[], float]]:
+        try:
+            import pynvml
+        except ImportError:
+            raise InputError("ENERGY=1 needs NVML's binding: pip install nvidia-ml-py") from None
+        try:
+            pynvml.nvmlInit()
+            # NVML counts all of the machine's GPUs, and CUDA only the visible ones.
+            handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(self.device).uuid}")
+            pynvml.nvmlDeviceGetPowerUsage(handle)
+        except pynvml.NVMLError as error:
+            raise InputError(f"ENERGY=1 cannot read the power of {self.describe()}: {first_line(error)}") from error
+        try:
+            yield lambda: pynvml.nvmlDeviceGetPowerUsage(handle) / 1000
+        finally:
+            pynvml.nvmlShutdown()

@@ -33,17 +33,23 @@ class Layer(nn.Module):
         self.expand = nn.Linear(shape.hidden, shape.intermediate)
         self.contract = nn.Linear(shape.intermediate, shape.hidden)
         self.output_norm = nn.LayerNorm(shape.hidden, _NORM_EPSILON)
+        hidden, wide = shape.hidden, shape.intermediate
+        sizes = (hidden, 3 * hidden), (hidden, hidden), (hidden, wide), (wide, hidden)
+        self.matmuls = nn.ModuleList(kernels.matmuls.new(*size) for size in sizes)
 
     def forward(self, x: Tensor, boundaries: Tensor) -> Tensor:
-        rate = self.dropout if self.training else 0.0
+        rate, dropout = self.dropout if self.training else 0.0, self.kernels.dropout
+        to_qkv, to_output, expand, contract = self.matmuls
         # One matmul, but three parameters: LAMB gives each its own trust ratio.
         weight = torch.cat([self.query.weight, self.key.weight, self.value.weight])
         bias = torch.cat([self.query.bias, self.key.bias, self.value.bias])
-        qkv = F.linear(x, weight, bias).unflatten(1, (3, self.shape.heads, -1))
+        qkv = to_qkv(x, weight, bias).unflatten(1, (3, self.shape.heads, -1))
         attended = self.kernels.packed_attention(qkv, boundaries, self.shape.positions, rate).flatten(1)
-        x = self.attention_norm(x + self.kernels.dropout(self.attention_output(attended), rate))
-        expanded = F.gelu(self.expand(x), approximate="tanh")
-        return self.output_norm(x + self.kernels.dropout(self.contract(expanded), rate))
+        update = to_output(attended, self.attention_output.weight, self.attention_output.bias)
+        x = self.attention_norm(x + dropout(update, rate)).to(x.dtype)
+        expanded = F.gelu(expand(x, self.expand.weight, self.expand.bias), approximate="tanh")
+        update = contract(expanded, self.contract.weight, self.contract.bias)
+        return self.output_norm(x + dropout(update, rate)).to(x.dtype)
 
 
 class MaskedWordHead(nn.Module):
@@ -80,6 +86,8 @@ class Bert(nn.Module):
         """Word logits for the tokens that `masked` indexes, and next-sentence logits for each sequence."""
         x = self.embedding_norm(self.words(tokens) + self.positions(positions) + self.segments(segments))
         x = self.kernels.dropout(x, self.dropout if self.training else 0.0)
+        if torch.is_autocast_enabled(x.device.type):  # Autocast would leave what passes between layers in fp32.
+            x = x.to(torch.get_autocast_dtype(x.device.type))
         for layer in self.layers:
             x = layer(x, boundaries)
         word_logits = self.masked_word(x.index_select(0, masked), self.words.weight)

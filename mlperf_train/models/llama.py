@@ -11,10 +11,10 @@ from typing import Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
+from mlperf_train.fp8 import SwigluFromFp8, swiglu
 from mlperf_train.kernels import Kernels
-from mlperf_train.models.chunked_loss import chunked_cross_entropy
+from mlperf_train.models.chunked_loss import TokenLosses, chunked_cross_entropy
 from mlperf_train.parallel.share import Share
 
 IGNORED_LABEL = -100
@@ -60,6 +60,7 @@ class Linear(nn.Module):
         self.kernels, self.share, self.gathers = kernels, share, split == "outputs"
         size = (outputs // share.tp.size, inputs) if self.gathers else (outputs, inputs // share.tp.size)
         self.weight = nn.Parameter(torch.empty(size))
+        self.matmul = kernels.matmuls.new(size[1], size[0])
         self.lora_a: nn.Parameter | None = None
         self.lora_b: nn.Parameter | None = None
 
@@ -71,24 +72,42 @@ class Linear(nn.Module):
         self.lora_b = nn.Parameter(torch.empty(outputs, rank, device=self.weight.device))
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.kernels.linear(self._all_tokens(x), self.weight)
-        if self.lora_a is not None and self.lora_b is not None:
-            low_rank = F.linear(self.kernels.dropout(x, self.dropout if self.training else 0.0), self.lora_a)
-            y = torch.addmm(y, self._all_tokens(low_rank), self.lora_b.T, alpha=self.scale)
-        return y if self.gathers else self.share.sum_and_scatter_tokens(y)
+        if not self.gathers:
+            return self.share.then_scatter(x, lambda rows: self._adapted(self._base(rows), rows))
+        return self._adapted(self.share.gather_then(x, self._base), x)
 
-    def _all_tokens(self, x: Tensor) -> Tensor:
-        return self.share.gather_tokens(x) if self.gathers else x
+    def _base(self, rows: Tensor) -> Tensor:
+        return self.matmul(rows, self.weight)
+
+    def _adapted(self, y: Tensor, x: Tensor) -> Tensor:
+        if self.lora_a is None or self.lora_b is None:
+            return y
+        low_rank = F.linear(self.kernels.dropout(x, self.dropout if self.training else 0.0), self.lora_a)
+        low_rank = self.share.gather_tokens(low_rank) if self.gathers else low_rank
+        return torch.addmm(y, low_rank, self.lora_b.T, alpha=self.scale)
+
+
+class RmsNorm(nn.Module):
+    def __init__(self, shape: LlamaShape, kernels: Kernels) -> None:
+        super().__init__()
+        self.kernels, self.epsilon = kernels, shape.norm_epsilon
+        self.weight = nn.Parameter(torch.ones(shape.hidden))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.kernels.rms_norm(x, self.weight, self.epsilon)
 
 
 class Block(nn.Module):
-    def __init__(self, shape: LlamaShape, kernels: Kernels, recompute: bool, share: Share) -> None:
+    def __init__(
+        self, shape: LlamaShape, kernels: Kernels, recompute: bool, share: Share, fp8_activations: bool
+    ) -> None:
         super().__init__()
-        self.shape, self.recompute, self.share = shape, recompute, share
-        self.attention_norm = nn.RMSNorm(shape.hidden, shape.norm_epsilon)
+        self.shape, self.kernels, self.share = shape, kernels, share
+        self.recompute, self.fp8_activations = recompute, fp8_activations
+        self.attention_norm = RmsNorm(shape, kernels)
         self.qkv = Linear(shape.hidden, sum(shape.qkv_sizes), "outputs", kernels, share)
         self.attention_output = Linear(shape.qkv_sizes[0], shape.hidden, "inputs", kernels, share)
-        self.mlp_norm = nn.RMSNorm(shape.hidden, shape.norm_epsilon)
+        self.mlp_norm = RmsNorm(shape, kernels)
         self.gate_up = Linear(shape.hidden, 2 * shape.intermediate, "outputs", kernels, share)
         self.down = Linear(shape.intermediate, shape.hidden, "inputs", kernels, share)
 
@@ -96,27 +115,32 @@ class Block(nn.Module):
         """`x` is [this rank's tokens, hidden]."""
         if self.recompute and self.training:
             # Inside the block, the compiler sees that backward does not need the down projection again.
-            # The reentrant form would give the first adapters no gradient, since their input is frozen.
-            return checkpoint(self._compute, x, cos, sin, use_reentrant=False)
+            return self.kernels.matmuls.checkpoint(self._compute, x, cos, sin)
         return self._compute(x, cos, sin)
 
     def _compute(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        shape, share = self.shape, self.share
+        shape, share, kernels = self.shape, self.share, self.kernels
         heads = [count // share.tp.size for count in (shape.heads, shape.kv_heads, shape.kv_heads)]
         qkv = self.qkv(self.attention_norm(x)).view(-1, len(cos) // share.cp.size, sum(heads), shape.head_size)
         query, key, value = share.to_whole_rows(*qkv.split(heads, dim=2))
-        query, key, value = (part.transpose(1, 2) for part in (_rotate(query, cos, sin), _rotate(key, cos, sin), value))
-        attended = F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+        query, key = kernels.rotate(query, cos, sin), kernels.rotate(key, cos, sin)
+        attended = kernels.causal_attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
         x = x + self.attention_output(share.to_all_heads(attended.transpose(1, 2)).reshape(len(x) * share.tp.size, -1))
-        gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, dim=1)
-        return x + self.down(F.silu(gate) * up)
+        gate_up = self.gate_up(self.mlp_norm(x))
+        return x + self.down(SwigluFromFp8.apply(gate_up) if self.fp8_activations else swiglu(gate_up))
 
 
 class Llama(nn.Module):
     activation_dtype: torch.dtype | None = None  # Between the blocks; by default the embedding's.
 
     def __init__(
-        self, shape: LlamaShape, kernels: Kernels, recompute: bool, share: Share = WHOLE, layers: range | None = None
+        self,
+        shape: LlamaShape,
+        kernels: Kernels,
+        recompute: bool,
+        share: Share = WHOLE,
+        layers: range | None = None,
+        fp8_activations: bool = False,
     ) -> None:
         super().__init__()
         self.shape, self.kernels, self.share = shape, kernels, share
@@ -124,11 +148,12 @@ class Llama(nn.Module):
         self.is_first, self.is_last = self.layers.start == 0, self.layers.stop == shape.layers
         embeds = self.is_first or (self.is_last and shape.tied_head)
         self.embedding = nn.Embedding(shape.vocabulary, shape.hidden) if embeds else None
-        self.blocks = nn.ModuleList(Block(shape, kernels, recompute, share) for _ in self.layers)
-        self.norm = nn.RMSNorm(shape.hidden, shape.norm_epsilon) if self.is_last else None
+        self.blocks = nn.ModuleList(Block(shape, kernels, recompute, share, fp8_activations) for _ in self.layers)
+        self.norm = RmsNorm(shape, kernels) if self.is_last else None
         self.head = (
             nn.Linear(shape.hidden, shape.vocabulary, bias=False) if self.is_last and not shape.tied_head else None
         )
+        self.token_losses = TokenLosses()
 
     def add_adapters(self, rank: int, alpha: float, dropout: float) -> None:
         """Freeze the model, and adapt the fused QKV matrix and the attention output of every block."""
@@ -163,7 +188,7 @@ class Llama(nn.Module):
         head, own = self.head or self.embedding, self.share.own_tokens
         assert head is not None
         total, losses = chunked_cross_entropy(
-            hidden, head.weight, own(targets).clamp(min=0), own(weights), self.kernels
+            hidden, head.weight, own(targets).clamp(min=0), own(weights), self.kernels, self.token_losses
         )
         return total, self.share.row_sums(losses, len(tokens))
 
@@ -175,10 +200,4 @@ def _rotations(shape: LlamaShape, length: int, device: torch.device) -> tuple[Te
         turns = frequencies * (scaling.original_length / (2 * math.pi))
         frequencies = torch.lerp(frequencies / scaling.factor, frequencies, ((turns - low) / (high - low)).clamp(0, 1))
     angles = torch.arange(length, device=device)[:, None, None] * frequencies
-    cos, sin = angles.cos(), angles.sin()
-    return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
-
-
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Dimension i pairs with i + size/2, as in Hugging Face weights. `sin` carries the sign."""
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), sin).to(x.dtype)
+    return angles.cos(), angles.sin()

@@ -5,6 +5,7 @@ heads, so each does the same causal work. Tensor parallelism splits the matrices
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,7 +50,13 @@ class Share:
     def gather_tokens(self, x: Tensor) -> Tensor:
         return x if self.tp.size == 1 else _all_gather(x.contiguous(), 0, self.tp.group)
 
-    def sum_and_scatter_tokens(self, x: Tensor) -> Tensor:
+    def gather_then(self, x: Tensor, product: Callable[[Tensor], Tensor]) -> Tensor:
+        return product(self.gather_tokens(x))
+
+    def then_scatter(self, x: Tensor, product: Callable[[Tensor], Tensor]) -> Tensor:
+        return self._sum_and_scatter_tokens(product(x))
+
+    def _sum_and_scatter_tokens(self, x: Tensor) -> Tensor:
         return x if self.tp.size == 1 else _reduce_scatter(x.contiguous(), "sum", 0, self.tp.group)
 
     def to_whole_rows(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:

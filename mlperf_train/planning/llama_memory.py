@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mlperf_train.models.chunked_loss import CHUNK_TOKENS
+from mlperf_train.kernels import Kernels
+from mlperf_train.models.chunked_loss import chunk_tokens
 from mlperf_train.parallel.deepspeed import LARGEST_BUCKET
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.parallel.schedule import timetable
@@ -130,7 +131,9 @@ class _Rank:
         if not self.is_last:
             return 0
         width = self.step.width
-        logits = min(self.tokens, CHUNK_TOKENS) * self.shape.vocabulary * (width + 2 * FP32)
+        logits = (
+            chunk_tokens(self.tokens, self.shape.vocabulary, Kernels()) * self.shape.vocabulary * (width + 2 * FP32)
+        )
         head = self.table * self.trains_base * (FP32 + 2 * width if self.cast else 2 * width)  # Its gradient is summed.
         return logits + head + self.tokens * self.shape.hidden * (FP32 + width) + self._cached_casts()
 

@@ -40,17 +40,18 @@ class Stepper(ABC):
 
     def _compile(self, models: Iterable[nn.Module]) -> None:
         benchmark, backend = self._benchmark, self._backend
-        if backend.compiles_by_default if benchmark.settings.compile is None else benchmark.settings.compile:
+        if backend.compiles:
             torch.compiler.reset()  # Earlier runs of this process would count against the recompile limit.
             for region in (region for model in models for region in benchmark.compile_regions(model)):
-                region.compile(fullgraph=backend.kernels.one_graph, dynamic=not benchmark.static_shapes)
+                backend.compile(region, benchmark.one_shape)
 
     def _metric(self, model: nn.Module, batches: Iterator[Batch]) -> Tensor:
         """Where each rank evaluates whole samples."""
-        totals = torch.zeros(2, dtype=torch.float64, device=self._backend.device)
+        totals = torch.zeros(2, dtype=self._backend.widest_float, device=self._backend.device)
         for batch in map(self._backend.upload, batches):
             with self._backend.autocast():
-                terms = torch.stack([term.double() for term in self._benchmark.evaluate(model, batch)])
+                terms = torch.stack([term.to(totals.dtype) for term in self._benchmark.evaluate(model, batch)])
             totals += terms.where(batch["real"], 0).sum(1)
+            self._backend.mark_step()
         numerator, denominator = self._world.sum(totals)
         return numerator / denominator

@@ -35,13 +35,14 @@ class MeshStepper(ShardedStepper):
         self._compile(self.models)
         for model in self.models:
             self._shard(model)
-            model.to_empty(device=backend.device)
-        StartingWeights(spec).fill(each for model in self.models for each in spec.place(model))
+        weights = StartingWeights(spec)
+        for model in self.models:
+            weights.load(model, backend.device, compact=mesh.shards is None)
         world.barrier()  # Ranks may load for very different times, and only the host's group waits that long.
         self._trained = [each for model in self.models for each in place(model) if each.parameter.requires_grad]
         # Of the ranks that hold the same values, the first answers for them.
         self._owned = [e for e in self._trained if mesh.copies.index == 0 and (e.split or mesh.share.tp.index == 0)]
-        self.optimizer = benchmark.build_optimizer([each.parameter for each in self._trained])  # type: ignore[misc]
+        self.optimizer = backend.fused(benchmark.build_optimizer([each.parameter for each in self._trained]))  # type: ignore[misc]
         # A group's first call must include all its ranks.
         _sum([torch.zeros((), device=backend.device)], mesh.pipeline)
 
@@ -59,17 +60,18 @@ class MeshStepper(ShardedStepper):
         self._set_rate(learning_rate)
         self.optimizer.step()
         self.optimizer.zero_grad()
+        self._backend.mark_step()
         return loss / self._benchmark.batching.global_size
 
     @torch.no_grad()
     def evaluate(self, batches: Iterator[Batch]) -> Tensor:
         held, layout = list(batches), self._mesh.layout
-        row_losses = self._run(held, training=False).double()
+        row_losses = self._run(held, training=False).to(self._backend.widest_float)
         for module in (module for model in self.models for module in model.modules()):
             if isinstance(module, FSDPModule):
                 module.reshard()
         real = self._backend.upload({"real": torch.cat([batch["real"] for batch in held])})["real"]
-        total, rows = self._world.sum(torch.stack([row_losses.where(real, 0).sum(), real.sum().double()]))
+        total, rows = self._world.sum(torch.stack([row_losses.where(real, 0).sum(), real.sum().to(row_losses)]))
         return total / (rows / (layout.world_size // layout.dp))  # Every rank of a replica has counted its rows.
 
     def _run(self, batches: Sequence[Batch], training: bool) -> Tensor:

@@ -28,26 +28,37 @@ class TorchStepper(Stepper):
         self._statistics = [buffer for buffer in self.model.buffers() if buffer.is_floating_point()]
         self._compile([self.model])
         self._replicated = _replicate(self.model, self._parameters) if world.size > 1 else None
-        self.optimizer = benchmark.build_optimizer(self._parameters)
+        self.optimizer = backend.fused(benchmark.build_optimizer(self._parameters))
+        self._replayed_step = backend.replayable(self._step)
 
     def step(self, micro_batches: Sequence[Batch], learning_rate: float) -> Tensor:
         if not self.model.training:
             self.model.train()
+        loss, *norm = self._replayed_step([self._backend.upload(batch) for batch in micro_batches], learning_rate)
+        self.gradient_norm = norm[0] if norm else None
+        return loss
+
+    def _step(self, micro_batches: list[Batch], learning_rate: float | Tensor) -> list[Tensor]:
+        """The loss, and the gradient's norm if it is clipped."""
+        benchmark, backend = self._benchmark, self._backend
         losses: list[Tensor] = []
         for batch in self._as_if_on_separate_devices(micro_batches):
             last = len(losses) == len(micro_batches) - 1
             with nullcontext() if last or self._replicated is None else self._replicated.no_sync():
-                with self._backend.autocast():
-                    loss = self._benchmark.loss(self._replicated or self.model, self._backend.upload(batch))
-                (loss / self._benchmark.batching.per_replica).backward()  # DDP divides by the replicas.
+                with backend.autocast():
+                    loss = benchmark.loss(self._replicated or self.model, batch)
+                (loss / benchmark.batching.per_replica).backward()  # DDP divides by the replicas.
             losses.append(loss.detach())
-        if self._benchmark.clip_norm:
-            self.gradient_norm = nn.utils.clip_grad_norm_(self._parameters, self._benchmark.clip_norm, foreach=True)
+            backend.mark_step()
+        results = [self._world.sum(torch.stack(losses).sum()) / benchmark.batching.global_size]
+        if benchmark.clip_norm:
+            results.append(nn.utils.clip_grad_norm_(self._parameters, benchmark.clip_norm, foreach=True))
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate
         self.optimizer.step()
         self.optimizer.zero_grad()
-        return self._world.sum(torch.stack(losses).sum()) / self._benchmark.batching.global_size
+        backend.mark_step()
+        return results
 
     @torch.no_grad()
     def evaluate(self, batches: Iterator[Batch]) -> Tensor:
@@ -67,7 +78,8 @@ class TorchStepper(Stepper):
         with torch.no_grad():
             for tensor, original in zip(state, saved, strict=True):
                 tensor.copy_(original)
-        self.optimizer.state.clear()
+            for state_of_one in self.optimizer.state.values():  # In place, since a graph may hold the addresses.
+                torch._foreach_zero_(list(state_of_one.values()))
 
     def _as_if_on_separate_devices(self, micro_batches: Sequence[Batch]) -> Iterator[Batch]:
         """Running statistics move once per step, by the micro-batches' mean, so accumulation equals more ranks."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mlperf_train.kernels import Kernels
-from mlperf_train.models.llama import WHOLE, Llama, LlamaShape
+from mlperf_train.models.llama import WHOLE, Linear, Llama, LlamaShape
 from mlperf_train.parallel.share import Share
 from mlperf_train.weights.checkpoint import Checkpoint, Part, Shapes
 from mlperf_train.weights.llama_files import find_llama, has_fused_qkv, save_llama
@@ -36,13 +36,14 @@ class LlamaSpec:
     recompute: bool
     checkpoint: Checkpoint | None = None  # Without one, the weights are random.
     adapters: Adapters | None = None  # With them, the rest is frozen.
+    fp8_activations: bool = False
 
     def skeleton(
         self, kernels: Kernels, dtype: torch.dtype, share: Share = WHOLE, layers: range | None = None
     ) -> Llama:
         """On the meta device. Frozen weights are of `dtype`, and trained ones fp32."""
         with torch.device("meta"):
-            model = Llama(self.shape, kernels, self.recompute, share, layers)
+            model = Llama(self.shape, kernels, self.recompute, share, layers, self.fp8_activations)
         model.activation_dtype = dtype
         if self.adapters:
             model.to(dtype).add_adapters(self.adapters.rank, self.adapters.alpha, self.adapters.dropout)
@@ -68,6 +69,15 @@ class StartingWeights:
         self._adapters = {
             name: torch.empty(size).uniform_(-(size[1] ** -0.5), size[1] ** -0.5) for name, size in adapters
         }
+
+    def load(self, model: Llama, device: torch.device, compact: bool) -> None:
+        """Give a skeleton its values. A block at a time, since a frozen base may fit only in its `compact` form."""
+        for module in filter(None, (model.embedding, *model.blocks, model.norm, model.head)):
+            own = set(module.to_empty(device=device).parameters())
+            self.fill(each for each in self._spec.place(model) if each.parameter in own)
+            for linear in module.modules():
+                if compact and isinstance(linear, Linear) and not linear.weight.requires_grad:
+                    linear.weight = linear.matmul.store(linear.weight)
 
     @torch.no_grad()
     def fill(self, placed: Iterable[Placed]) -> None:

@@ -1,0 +1,34 @@
+"""Faster forms, for an NVIDIA GPU, of some portable kernels."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from mlperf_train.kernels import Kernels
+
+
+class CudaKernels(Kernels):
+    whole_rows = False
+    most_logits = 2**30
+
+    def stem_convolution(self, images: Tensor, weight: Tensor) -> Tensor:
+        """Tensor cores want more channels, so 2 x 2 pixels become 16 of them, and the filter 4 x 4 with stride 1."""
+        height, width = images.shape[2:]
+        images = F.pixel_unshuffle(F.pad(images, (4, 2 + width % 2, 4, 2 + height % 2, 0, 1)), 2)
+        weight = F.pixel_unshuffle(F.pad(weight, (1, 0, 1, 0, 0, 1)), 2)
+        layout = torch.channels_last
+        return F.conv2d(images.contiguous(memory_format=layout), weight.contiguous(memory_format=layout))
+
+    def causal_attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Never the plain form, which would hold length x length scores for each head."""
+        with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
+            return super().causal_attention(query, key, value)
+
+    def packed_attention(self, qkv: Tensor, boundaries: Tensor, longest: int, dropout: float) -> Tensor:
+        # torch's public varlen_attn calls this operator too, but offers no dropout.
+        query, key, value = qkv.unbind(1)
+        causal = debug_mask = False
+        return torch.ops.aten._flash_attention_forward(
+            query, key, value, boundaries, boundaries, longest, longest, dropout, causal, debug_mask
+        )[0]

@@ -1,0 +1,31 @@
+"""Compile, tune and allocate on synthetic batches, and leave no trace of it."""
+
+from typing import Any
+
+import torch
+
+from mlperf_train.backends.base import Backend
+from mlperf_train.benchmark import Benchmark
+from mlperf_train.data.loader import Batch
+from mlperf_train.data.order import evaluation_size
+from mlperf_train.steppers.base import Stepper
+
+
+def warm_up(benchmark: Benchmark[Any, Any], stepper: Stepper, backend: Backend, evaluates: bool = True) -> None:
+    settings, batching, generator = benchmark.settings, benchmark.batching, torch.Generator().manual_seed(0)
+    if not settings.warmup_train_steps:
+        return
+
+    def each_shape(size: int) -> list[Batch]:
+        real = {"real": torch.ones(size, dtype=torch.bool)}
+        return [batch | real for batch in benchmark.warm_up_batches(size, generator)]
+
+    # A graph holds a whole step. Otherwise a first and a last micro-batch stand for all.
+    micro_batches = batching.accumulation if settings.cuda_graphs else min(2, batching.accumulation)
+    with stepper.rehearsal():
+        for step in range(max(settings.warmup_train_steps, backend.least_warm_up_steps)):
+            for batch in each_shape(batching.micro):
+                stepper.step([batch] * micro_batches, benchmark.learning_rate(step))
+        if evaluates:
+            stepper.evaluate(iter(each_shape(evaluation_size(len(benchmark.inputs.evaluation), batching))))
+    backend.kernels.matmuls.reset()
