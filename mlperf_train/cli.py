@@ -5,16 +5,20 @@ import json
 import math
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 from mlperf_train import __version__
+from mlperf_train.before_import import prepare_environment
+from mlperf_train.bench.slices import is_slice, on_one_device
 from mlperf_train.config import Config, load_config, shipped_configs
 from mlperf_train.errors import InputError, note, printable
 from mlperf_train.parallel.launcher import launch
+from mlperf_train.parallel.layout import Layout
 from mlperf_train.parallel.placement import Placement, launcher_placement
 from mlperf_train.planning.devices import MEMORY, target_device
 from mlperf_train.planning.submission import Submission
@@ -40,7 +44,9 @@ def main(argv: Sequence[str] | None = None) -> int:
                 return _prepare(config, arguments.json)
             if arguments.command == "plan":
                 return _plan(config, arguments)
-            return _run(config, placement, arguments, argv)
+            if arguments.command == "bench":
+                return _start_bench(config, placement, arguments, argv)
+            return _as_ranks(config, placement, arguments.devices, argv, partial(_run, wants_json=arguments.json))
         except (InputError, OSError) as error:
             _complain(error, rank)
             return 2
@@ -54,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="mlperf-train",
         description="Train a benchmark to its quality target, and write :::MLLOG logs.",
-        epilog="Exit status: 0 every run reached its target; 1 one did not, or `plan` found a mistake; "
+        epilog="Exit status: 0 every run reached its target; 1 one did not, or `plan` or `doctor` found a fault; "
         "2 bad settings, data, weights or device.",
     )
     parser.add_argument("--version", action="version", version=__version__)
@@ -73,6 +79,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--runs", type=int, metavar="N", help="how many runs (NEXP)")
     run.add_argument("--devices", type=int, metavar="N", help="ranks on this machine (DGXNGPU)")
     run.add_argument("--logdir", metavar="DIR", help="where result_<i>.txt goes (LOGDIR; default: new under logs/)")
+    run.add_argument("--energy", action="store_const", const=1, help="also report the devices' joules (ENERGY)")
     commands.add_parser("prepare", parents=[shared], help="fetch, build and verify data and weights")
     plan = commands.add_parser("plan", parents=[shared], help="before sbatch: batch, layout, legality, memory, time")
     plan.add_argument("--accelerator", metavar="NAME", help=f"{', '.join(MEMORY)} (default: the one in DGXSYSTEM)")
@@ -80,7 +87,18 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument(
         "--throughput", type=_positive, metavar="RATE", help="samples/s of one device (default: a published figure)"
     )
+    bench = commands.add_parser("bench", parents=[shared], help="time the training step, with no data or weights")
+    bench.add_argument("--devices", type=int, metavar="N", help="ranks on this machine (DGXNGPU)")
+    bench.add_argument("--steps", type=_count, metavar="N", help="timed steps (default: 20, or fewer long ones)")
+    bench.add_argument("--part", choices=["model"], default="model", help="what to time: the step on synthetic batches")
+    bench.add_argument("--trace", type=Path, metavar="DIR", help="write a profiler trace of each rank there")
     return parser
+
+
+def _count(text: str) -> int:
+    if text.isdecimal() and len(text) < 7 and int(text) > 0:
+        return int(text)
+    raise argparse.ArgumentTypeError(f"{text} is not a whole number from 1 to 999999")
 
 
 def _positive(text: str) -> float:
@@ -91,17 +109,28 @@ def _positive(text: str) -> float:
 
 
 def _load(arguments: argparse.Namespace) -> Config:
-    flags = {"NEXP": "runs", "DGXNGPU": "devices", "LOGDIR": "logdir"}
+    flags = {"NEXP": "runs", "DGXNGPU": "devices", "LOGDIR": "logdir", "ENERGY": "energy"}
     given = [f"{name}={value}" for name, flag in flags.items() if (value := getattr(arguments, flag, None)) is not None]
     config = load_config(arguments.name, arguments.config, [*given, *arguments.set])
+    _require_train_extra()
+    return config
+
+
+def _require_train_extra() -> None:
     if missing := [module for module in _TRAIN_MODULES.split() if not find_spec(module)]:
         raise InputError(
             f'training needs the train extra ({missing[0]} is missing). In a clone: pip install ".[train]"'
         )
-    return config
 
 
-def _run(config: Config, placement: Placement | None, arguments: argparse.Namespace, argv: Sequence[str]) -> int:
+def _as_ranks(
+    config: Config,
+    placement: Placement | None,
+    devices: int | None,
+    argv: Sequence[str],
+    work: Callable[[Config, Placement], int],
+) -> int:
+    """Do `work` as one of the config's ranks, or, where no launcher has started them, do that."""
     settings, notes = config.settings, list(config.notes)
     if lacking := settings.unavailable():
         raise InputError(" ".join(lacking))
@@ -112,27 +141,60 @@ def _run(config: Config, placement: Placement | None, arguments: argparse.Namesp
         if settings.dgxngpu > 1:
             return launch(argv, settings.dgxngpu)
         placement = Placement()
-    if arguments.devices not in (None, placement.local_size):
-        raise InputError(f"--devices {arguments.devices}, but the launcher started {placement.local_size} on this node")
+    if devices not in (None, placement.local_size):
+        raise InputError(f"--devices {devices}, but the launcher started {placement.local_size} on this node")
     if (expected := settings.dgxnnodes * settings.dgxngpu) not in (1, placement.size):
         notes.append(f"warning: the config is for {expected} devices, and the launcher started {placement.size}")
     settings = replace(settings, dgxngpu=placement.local_size, dgxnnodes=placement.size // placement.local_size)
     for message in notes if placement.rank == 0 else []:
         note(message)
+    prepare_environment(settings, placement)
+    status = work(replace(config, settings=settings), placement)
+    # The first rank answers for all. Another's failure would have it killed while it prints the result.
+    return 0 if placement.rank else status
 
+
+def _run(config: Config, placement: Placement, wants_json: bool) -> int:
     from mlperf_train.session import run_all
 
-    logdir, all_reached = run_all(replace(config, settings=settings), placement)
-    if placement.rank != 0:
-        return 0  # The first rank answers for all. A failure here would have it killed while it prints the score.
-    sets = score(*logdir.glob("result_*.txt"))
-    print(as_json(sets) if arguments.json else as_text(sets))
+    logdir, all_reached = run_all(config, placement)
+    if placement.rank == 0:
+        sets = score(*logdir.glob("result_*.txt"))
+        print(as_json(sets) if wants_json else as_text(sets))
     return 0 if all_reached else 1
+
+
+def _start_bench(
+    config: Config, placement: Placement | None, arguments: argparse.Namespace, argv: Sequence[str]
+) -> int:
+    """A slice runs on one device, unless the user has asked for more. The config's devices are then projected."""
+    project_to = None
+    if is_slice(config.settings) and (placement.size if placement else arguments.devices or 1) == 1:
+        whole = _load(argparse.Namespace(**vars(arguments) | {"devices": None})).settings
+        project_to = whole.layout(whole.dgxnnodes * whole.dgxngpu)
+        config = replace(config, settings=on_one_device(whole))
+    elif is_slice(config.settings):
+        config = replace(config, notes=[*config.notes, "there is no projection, which is made from one device"])
+    work = partial(_bench, arguments=arguments, project_to=project_to)
+    return _as_ranks(config, placement, arguments.devices, argv, work)
+
+
+def _bench(config: Config, placement: Placement, arguments: argparse.Namespace, project_to: Layout | None) -> int:
+    from mlperf_train.bench import report
+    from mlperf_train.bench.command import bench
+
+    found = bench(config.settings, placement, arguments.steps, arguments.trace, project_to)
+    if placement.rank == 0:
+        print(report.as_json(found) if arguments.json else report.as_text(found))
+        if not found.loss_is_finite:
+            note("mlperf-train: the loss is not finite, so these figures do not hold for real training. Lower LR.")
+    return 0 if found.loss_is_finite else 1
 
 
 def _prepare(config: Config, as_json: bool) -> int:
     for message in config.notes:
         note(message)
+    prepare_environment(replace(config.settings, device="cpu"), Placement())
 
     from mlperf_train.prepare import prepare
 
@@ -157,6 +219,7 @@ def _prepare(config: Config, as_json: bool) -> int:
 def _plan(config: Config, arguments: argparse.Namespace) -> int:
     device = target_device(config.settings, arguments.accelerator, arguments.memory)
     submission = Submission(config.settings, arguments.config or shipped_configs().get(arguments.name), arguments.set)
+    prepare_environment(replace(config.settings, device="cpu"), Placement())
 
     from mlperf_train.planning import text
     from mlperf_train.planning.forecast import make_forecast

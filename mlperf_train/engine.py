@@ -21,6 +21,7 @@ from mlperf_train.data.order import Shuffle, evaluation_requests, training_reque
 from mlperf_train.data.split import Split
 from mlperf_train.data.verify import Fingerprint
 from mlperf_train.disclosure import disclosure
+from mlperf_train.energy import Recorder, recording, total
 from mlperf_train.errors import first_line
 from mlperf_train.mllog.writer import LogWriter
 from mlperf_train.page_cache import clear_page_cache
@@ -93,9 +94,12 @@ class Run:
         stepper = open_stepper(benchmark, job.backend, job.world, job.mesh)
         warm_up(benchmark, stepper, job.backend)
         torch.manual_seed(_derived_seed(self._seed, rank))  # Its own dropout on each.
+        recorder = resources.enter_context(recording(job.backend)) if benchmark.settings.energy else None
         job.backend.synchronize()
         job.world.barrier()
         log.write("init_stop")
+        if recorder:
+            recorder.start()
         log.write("run_start")
         self.clock_started = True
         job.world.barrier()  # No rank opens the data before the marker is written.
@@ -108,11 +112,19 @@ class Run:
             )
             self._train_block(stepper, batches, block_end)
             quality = self._evaluate(stepper, chain.from_iterable(held_out))
-            if job.plan.facts.reached(quality, job.plan.target):
-                log.write("run_stop", status="success", **self._position())
-                return Outcome(True, quality, stepper)
-        log.write("run_stop", status="aborted", reason="target missed", **self._position())
-        return Outcome(False, quality, stepper)
+            if reached := job.plan.facts.reached(quality, job.plan.target):
+                break
+        ending = {"status": "success"} if reached else {"status": "aborted", "reason": "target missed"}
+        log.write("run_stop", **ending, **self._position())
+        if recorder:
+            self._log_energy(recorder)
+        return Outcome(reached, quality, stepper)
+
+    def _log_energy(self, recorder: Recorder) -> None:
+        """After `run_stop`, so that the sum over the ranks is off the clock and cannot cost the run."""
+        recorder.stop()
+        joules, fault = total(self._job.world.gather(recorder.energy()))
+        self._log.write("device_energy", joules, unit="J", **({"reason": fault} if fault else {}))
 
     def _clear_caches(self) -> str | None:
         """How they were cleared, if they were."""

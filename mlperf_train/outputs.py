@@ -31,10 +31,10 @@ class RunFiles:
 def open_logdir(chosen: Path | None, benchmark: str) -> Path:
     """Unless one is chosen, each command gets a new folder, so that its runs form a set of their own."""
     if chosen:
-        _make_writable(chosen, "LOGDIR")
+        make_writable(chosen, "LOGDIR")
         return chosen
     parent = Path("logs", benchmark)
-    _make_writable(parent, "the log folder")
+    make_writable(parent, "the log folder")
     for attempt in count():
         folder = parent / (time.strftime("%Y%m%d-%H%M%S") + (f"-{attempt}" if attempt else ""))
         try:
@@ -82,10 +82,10 @@ def _signature(trial: str) -> str:
 def check_save_dir(folder: Path) -> None:
     if taken := next((path for pattern in _SAVED for path in folder.glob(pattern)), None):
         raise InputError(f"SAVE_DIR already holds {taken}, and saved weights are never overwritten")
-    _make_writable(folder, "SAVE_DIR")
+    make_writable(folder, "SAVE_DIR")
 
 
-def _make_writable(folder: Path, what: str) -> None:
+def make_writable(folder: Path, what: str) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

@@ -7,20 +7,18 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import torch
-from torch._dynamo.exc import BackendCompilerFailed
-from torch._inductor.exc import InductorError
-
 from mlperf_train.backends import open_backend
 from mlperf_train.config import Config
+from mlperf_train.energy import require_meters
 from mlperf_train.engine import Diverged, Job, Outcome, Run
-from mlperf_train.errors import InputError, first_line, note
+from mlperf_train.errors import InputError, note
+from mlperf_train.faults import explained
 from mlperf_train.mllog.writer import LogWriter
 from mlperf_train.outputs import RunFiles, check_save_dir, claim_run_files, open_logdir
 from mlperf_train.parallel.binding import bind_near
 from mlperf_train.parallel.mesh import build_mesh
 from mlperf_train.parallel.placement import Placement
-from mlperf_train.parallel.world import connected, lost_a_rank
+from mlperf_train.parallel.world import connected
 from mlperf_train.prepare import prepare
 from mlperf_train.progress import Progress
 
@@ -32,6 +30,8 @@ def run_all(config: Config, placement: Placement) -> tuple[Path, bool]:
     backend = open_backend(settings, placement)
     bind_near(backend.pci_address(), placement)
     with connected(placement, backend.collectives, backend.device) as world:
+        if settings.energy:
+            require_meters(backend, world)
         prepared = world.share(lambda: prepare(settings, layout.dp, thorough=False))
         mesh = build_mesh(layout, world.rank, backend.device.type)
         job = Job(prepared.benchmark, prepared.plan, prepared.fingerprint, config.filename, backend, world, mesh)
@@ -85,32 +85,9 @@ def _execute(job: Job, seed: int, files: RunFiles, progress: Progress) -> Outcom
     with closing(LogWriter(files.log if job.world.rank == 0 else None)) as log:
         run = Run(job, seed, log, progress)
         try:
-            return run.execute()
-        except Exception as error:
-            explained = _explain(error, job)
-            if explained and not run.clock_started and job.world.rank == 0:
+            with explained(job.benchmark, job.backend, job.world):
+                return run.execute()
+        except InputError:
+            if not run.clock_started and job.world.rank == 0:
                 files.discard()  # Nothing was timed, so the set must not count a failed run.
-            if explained is None or explained is error:
-                raise
-            raise explained from error
-
-
-def _explain(error: Exception, job: Job) -> InputError | None:
-    """The faults that a user can mend. Any other is ours, and keeps its traceback."""
-    if isinstance(error, InputError):
-        return error
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-        micro = job.benchmark.batching.micro
-        return InputError(
-            f"{job.backend.describe()} is out of memory with micro-batches of {micro}. Lower BATCHSIZE or MBS, raise "
-            "GRADIENT_STEPS, set RECOMPUTE=1, or use a larger device, as the benchmark allows."
-        )
-    if isinstance(error, BackendCompilerFailed | InductorError):
-        return InputError(
-            f"torch.compile failed: {first_line(error)}. It needs a C and C++ compiler; COMPILE=0 does without."
-        )
-    if lost_a_rank(error):
-        return InputError(f"rank {job.world.rank} stops, because another rank has")
-    if isinstance(error, RuntimeError) and "DataLoader worker" in str(error):
-        return InputError(f"{first_line(error)} Check host memory and /dev/shm, or lower NUM_WORKERS.")
-    return None
+            raise

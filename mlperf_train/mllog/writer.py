@@ -29,11 +29,12 @@ class _StrictFileHandler(logging.FileHandler):
 class LogWriter:
     """Appends records to `path`. With no path, as on every rank but the first, it writes nothing.
 
-    `run_stop` is the last record: whatever follows it, a second `run_stop` too, is dropped.
+    Only `device_energy` may follow `run_stop`. Any other record, a second `run_stop` too, is then dropped.
     """
 
     def __init__(self, path: Path | None) -> None:
         self._handler = _StrictFileHandler(path, encoding="ascii") if path else None
+        self._stopped = False
         self._lock = threading.RLock()  # A signal ends the log from another thread.
         logger = logging.Logger("mlperf_train.mllog")  # Unregistered, so no other library's logging can reach it.
         if self._handler:
@@ -49,13 +50,12 @@ class LogWriter:
         if isinstance(value, float) and not math.isfinite(value):
             value = None  # JSON has no NaN.
         with self._lock:
-            if self._handler is None:
+            if self._handler is None or (self._stopped and key != "device_energy"):
                 return
             emit(key, value, metadata)
             if self._handler.failure:
                 raise self._handler.failure
-            if key == "run_stop":
-                self.close()
+            self._stopped = self._stopped or key == "run_stop"
 
     def close(self) -> None:
         with self._lock:

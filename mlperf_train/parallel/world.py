@@ -45,6 +45,13 @@ class World:
         if self.size > 1:
             dist.barrier(self.host_group)
 
+    def gather(self, own: T) -> list[T]:
+        """Every rank's value, on every rank, by way of the hosts."""
+        values = [own] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, own, group=self.host_group)
+        return values
+
     def share(self, work: Callable[[], T]) -> T:
         """Do `work` on the first rank and give every rank its result, or its complaint."""
         if self.size == 1:
@@ -69,6 +76,8 @@ def connected(placement: Placement, collectives: str, device: torch.device) -> I
     os.environ.update(placement.as_variables())
     if RENDEZVOUS_VARIABLE not in os.environ:
         os.environ.update(meeting_point(placement))
+    # Intel's plugin wraps this function in one that has no `device_id`.
+    bound: dict[str, Any] = {} if device.index is None else {"device_id": device}
     try:
         dist.init_process_group(
             collectives,
@@ -76,7 +85,7 @@ def connected(placement: Placement, collectives: str, device: torch.device) -> I
             rank=placement.rank,
             world_size=placement.size,
             timeout=DEVICE_PATIENCE,
-            device_id=None if device.index is None else device,
+            **bound,
         )
     except (ValueError, RuntimeError) as error:
         raise InputError(f"rank {placement.rank} cannot join the others: {first_line(error)}") from error

@@ -1,9 +1,10 @@
-"""A run's energy, from the power logs of its nodes and switches."""
+"""A run's energy: from the power logs of its nodes and switches, and, apart from that, from its devices' sensors."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 
 from mlperf_train.errors import InputError
 from mlperf_train.mllog.records import Log, is_number
@@ -17,6 +18,27 @@ _LEAST_COVERED = 0.75  # Of the run, and of the measurement. Meters start and st
 class _PowerLogError(Exception):
     def __init__(self, path: Path, line: int | None, message: str) -> None:
         self.place, self.message = (path, line), message
+
+
+def add_device_energy(group: Group, runs: Sequence[Run]) -> tuple[list[Run], list[Finding]]:
+    """What `mlperf-train run --energy` has logged."""
+    measured, findings = [], []
+    for run, log in zip(runs, group.logs, strict=True):
+        record = log.first("device_energy")
+        if record and is_number(record.value) and record.value >= 0:
+            run = replace(run, device_energy_joules=record.value)
+        elif record:
+            cause = f" ({shown(record.metadata['reason'])})" if "reason" in record.metadata else ""
+            message = f"device_energy is {shown(record.value)}{cause}; expected joules"
+            findings.append(warning("power", log.path, record.line, message))
+        measured.append(run)
+    return measured, findings
+
+
+def mean_joules(of_runs: Sequence[float | None], factor: float) -> float | None:
+    """A set has a figure only if every run that counts has one."""
+    known = [joules for joules in of_runs if joules is not None]
+    return fmean(known) * factor if known and len(known) == len(of_runs) else None
 
 
 def add_energy(group: Group, runs: Sequence[Run]) -> tuple[list[Run], list[Finding]]:

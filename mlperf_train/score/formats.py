@@ -27,8 +27,12 @@ _SET_FIELDS = (
         "passed",
     ),
     *("minutes", "minutes_unscaled", "scaling_factor", "scaling_source", "estimate_minutes", "energy_joules"),
+    "device_energy_joules",
 )
-_RUN_FIELDS = ("file", "minutes", "status", "converged", "compliant", "counted", "to_converge", "energy_joules")
+_RUN_FIELDS = (
+    *("file", "minutes", "status", "converged", "compliant", "counted", "to_converge"),
+    *("energy_joules", "device_energy_joules"),
+)
 
 
 def as_json(sets: Sequence[ResultSet], checking: bool = False) -> str:
@@ -71,7 +75,8 @@ def as_markdown(sets: Sequence[ResultSet], checking: bool) -> str:
             if result.valid
             else [""] * 3
         )
-        energy = "" if result.energy_joules is None else f"{result.energy_joules / 1000:.1f}"
+        energies = (result.energy_joules, ""), (result.device_energy_joules, " (devices only)")
+        energy = "; ".join(f"{joules / 1000:.1f}{scope}" for joules, scope in energies if joules is not None)
         cells = [_escaped(title(result)), result.ruleset or "", str(len(result.runs)), *figures, energy]
         lines.append(f"| {' | '.join(cells)} | {_verdict(result, checking)} |")
     for result in sets:

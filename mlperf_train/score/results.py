@@ -31,6 +31,7 @@ class ResultSet:
     scaling_source: str | None = None
     estimate_minutes: float | None = None
     energy_joules: float | None = None
+    device_energy_joules: float | None = None
     convergence: Convergence | None = None
     weak_scaling: WeakScaling | None = None
 

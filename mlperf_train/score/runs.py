@@ -27,6 +27,7 @@ class Run:
     findings: list[Finding]
     to_converge: float | None = None
     energy_joules: float | None = None
+    device_energy_joules: float | None = None
     counted: bool = False  # Whether its time is one of those that make the score.
 
     @property

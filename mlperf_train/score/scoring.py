@@ -8,7 +8,7 @@ from mlperf_train.rules.findings import LEFT_OUT, NO_SCORE, SLOWEST, Finding
 from mlperf_train.rules.rulesets import Ruleset, recorded_version, required_runs
 from mlperf_train.rules.seeds import check_seeds, copied_runs, shared_seeds
 from mlperf_train.score.discovery import Group
-from mlperf_train.score.energy import add_energy
+from mlperf_train.score.energy import add_device_energy, add_energy, mean_joules
 from mlperf_train.score.results import ResultSet, WeakScaling
 from mlperf_train.score.runs import Run, judge_run, scored_minutes
 from mlperf_train.score.scaling import convergence_findings, convergence_of, scaling_factor
@@ -27,8 +27,9 @@ def score_group(group: Group, ruleset: Ruleset | None, strict: bool) -> ResultSe
     judged, counted, shortfall = choose_runs(runs, benchmark, submission.weak_scaling)
     files = {run.file for run in counted if coherent}
     runs, power_findings = add_energy(group, [replace(run, counted=run.file in files) for run in runs])
+    runs, sensor_findings = add_device_energy(group, runs)
     counted = [run for run in runs if run.counted]
-    findings += shortfall + power_findings
+    findings += shortfall + power_findings + sensor_findings
 
     convergence = convergence_of(judged, group.logs, ruleset, benchmark) if ruleset and counted else None
     factor, source, disagreement = scaling_factor(convergence, ruleset, submission)
@@ -38,7 +39,6 @@ def score_group(group: Group, ruleset: Ruleset | None, strict: bool) -> ResultSe
             findings += convergence_findings(convergence, ruleset, benchmark)
 
     runs = [replace(run, findings=_in_context(run.findings, submission)) for run in runs]
-    joules = [run.energy_joules for run in counted if run.energy_joules is not None]
     return ResultSet(
         group.path,
         benchmark,
@@ -50,7 +50,8 @@ def score_group(group: Group, ruleset: Ruleset | None, strict: bool) -> ResultSe
         scaling_factor=factor,
         scaling_source=source,
         estimate_minutes=estimate(runs) if coherent and not judged and not submission.weak_scaling else None,
-        energy_joules=fmean(joules) * factor if counted and len(joules) == len(counted) else None,
+        energy_joules=mean_joules([run.energy_joules for run in counted], factor),
+        device_energy_joules=mean_joules([run.device_energy_joules for run in counted], factor),
         convergence=convergence,
         weak_scaling=_weak_scaling(group, counted) if counted and submission.weak_scaling else None,
     )

@@ -71,7 +71,8 @@ def _lines(result: ResultSet, checking: bool) -> Iterator[str]:
     width = max(len(run.file.name) for run in result.runs)
     for run in result.runs:
         time = f"{run.minutes:.3f} min" if run.minutes else "no time"
-        yield f"  {run.file.name:<{width}}  {time:>12}  {_state(run)}"
+        energy = "" if run.device_energy_joules is None else f", {run.device_energy_joules:,.0f} J (devices only)"
+        yield f"  {run.file.name:<{width}}  {time:>12}  {_state(run)}{energy}"
     yield from (f"  {line}" for line in _findings(result, checking))
     if (convergence := result.convergence) and convergence.reference_mean and result.division == "closed":
         reference = (
@@ -84,6 +85,8 @@ def _lines(result: ResultSet, checking: bool) -> Iterator[str]:
     yield f"  {outcome(result)}"
     if result.energy_joules is not None:
         yield f"  energy: {result.energy_joules / 1000:,.1f} kJ{' for each model' if result.weak_scaling else ''}"
+    if result.device_energy_joules is not None:
+        yield f"  energy of the devices only: {result.device_energy_joules:,.0f} J (not an MLPerf Power result)"
     if result.tier != "official":
         yield f"  {result.tier} tier: not comparable with MLPerf results"
 

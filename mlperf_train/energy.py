@@ -1,0 +1,122 @@
+"""The energy that the devices draw during a run, by their own power sensors."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import pairwise
+from typing import NamedTuple
+
+from mlperf_train.backends.base import Backend
+from mlperf_train.errors import InputError, first_line
+from mlperf_train.parallel.world import World
+
+_SECONDS_BETWEEN_READINGS = 0.1
+_LONGEST_GAP = 5.0  # Seconds. A reading says nothing about a time that lies further away.
+_MOST_UNMEASURED = 0.05  # Of a run. Up to this much is filled in from the readings around it.
+
+
+class Reading(NamedTuple):
+    time: float
+    watts: float | None  # None if the meter failed.
+
+
+class Energy(NamedTuple):
+    joules: float | None
+    fault: str = ""  # Why there is no figure.
+
+
+def require_meters(backend: Backend, world: World) -> None:
+    """Every rank raises the same error if any of them cannot read its device's power."""
+    fault = ""
+    try:
+        with backend.open_power_meter() as read_watts:
+            _checked(read_watts())
+    except Exception as error:  # Each vendor's binding has its own exception types.
+        fault = first_line(error)
+    for rank, found in enumerate(world.gather(fault)):
+        if found:
+            raise InputError(f"ENERGY=1 cannot read the power of rank {rank}'s device: {found}")
+
+
+class Recorder:
+    """Reads a meter from a thread. `start` and `stop` only note the time, so the run waits for no reading."""
+
+    def __init__(self, read_watts: Callable[[], float]) -> None:
+        self._read_watts = read_watts
+        self._readings: list[Reading] = []
+        self._fault = "the meter stopped answering"
+        self._start = self._stop = 0.0
+        self._done = threading.Event()
+        self._read()
+        self._thread = threading.Thread(target=self._keep_reading, daemon=True)
+        self._thread.start()
+
+    def start(self) -> None:
+        self._start = time.monotonic()
+
+    def stop(self) -> None:
+        self._stop = time.monotonic()
+
+    def close(self) -> None:
+        if not self._done.is_set():
+            self._done.set()
+            self._thread.join(_LONGEST_GAP)
+
+    def energy(self) -> Energy:
+        self.close()
+        joules = integrate(list(self._readings), self._start, self._stop)
+        return Energy(joules, self._fault if joules is None else "")
+
+    def _keep_reading(self) -> None:
+        while not self._done.wait(_SECONDS_BETWEEN_READINGS):
+            self._read()
+        self._read()
+
+    def _read(self) -> None:
+        try:
+            watts = _checked(self._read_watts())
+        except Exception as error:  # Whatever the meter does, the run goes on.
+            watts, self._fault = None, first_line(error)
+        self._readings.append(Reading(time.monotonic(), watts))
+
+
+@contextmanager
+def recording(backend: Backend) -> Iterator[Recorder]:
+    meter = ExitStack()
+    recorder = Recorder(meter.enter_context(backend.open_power_meter()))
+    try:
+        yield recorder
+    finally:
+        recorder.close()
+        with suppress(Exception):  # A meter that has failed may also fail to close.
+            meter.close()
+
+
+def integrate(readings: Sequence[Reading], start: float, stop: float) -> float | None:
+    """Joules, with the power taken as linear between readings. None if too much of the time has no readings."""
+    joules = measured = 0.0
+    for before, after in pairwise(readings):
+        first, last, gap = max(before.time, start), min(after.time, stop), after.time - before.time
+        if first < last and gap <= _LONGEST_GAP and before.watts is not None and after.watts is not None:
+            middle = ((first + last) / 2 - before.time) / gap
+            joules += (before.watts + middle * (after.watts - before.watts)) * (last - first)
+            measured += last - first
+    if not measured or measured < (1 - _MOST_UNMEASURED) * (stop - start):
+        return None
+    return joules * (stop - start) / measured
+
+
+def total(of_ranks: Sequence[Energy]) -> Energy:
+    """A sum that lacks a device would look like a saving, so then there is none."""
+    for rank, energy in enumerate(of_ranks):
+        if energy.joules is None:
+            return Energy(None, f"rank {rank}: {energy.fault}")
+    return Energy(sum(energy.joules or 0 for energy in of_ranks))
+
+
+def _checked(watts: float) -> float:
+    if not 0 < watts < math.inf:
+        raise ValueError(f"the meter reads {watts} W")
+    return watts

@@ -1,0 +1,41 @@
+"""The faults of a training step that a user can mend. Any other is ours, and keeps its traceback."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._dynamo.exc import BackendCompilerFailed
+from torch._inductor.exc import InductorError
+
+from mlperf_train.backends.base import Backend
+from mlperf_train.benchmark import Benchmark
+from mlperf_train.errors import InputError, first_line
+from mlperf_train.parallel.world import World, lost_a_rank
+
+
+@contextmanager
+def explained(benchmark: Benchmark[Any, Any], backend: Backend, world: World) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        if message := _explanation(error, benchmark, backend, world):
+            raise InputError(message) from error
+        raise
+
+
+def _explanation(error: Exception, benchmark: Benchmark[Any, Any], backend: Backend, world: World) -> str | None:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+        return (
+            f"{backend.describe()} is out of memory with micro-batches of {benchmark.batching.micro}. Lower BATCHSIZE "
+            "or MBS, raise GRADIENT_STEPS, set RECOMPUTE=1, or use a larger device, as the benchmark allows."
+        )
+    if isinstance(error, BackendCompilerFailed | InductorError):
+        return f"torch.compile failed: {first_line(error)}. It needs a C and C++ compiler; COMPILE=0 does without."
+    if lost_a_rank(error):
+        return f"rank {world.rank} stops, because another rank has"
+    if isinstance(error, RuntimeError) and "DataLoader worker" in str(error):
+        return f"{first_line(error)} Check host memory and /dev/shm, or lower NUM_WORKERS."
+    return None
