@@ -69,7 +69,7 @@ class Benchmark(ABC, Generic[SettingsT, InputsT]):
     @abstractmethod
     def synthetic_batch(self, size: int, generator: torch.Generator) -> Batch: ...
 
-    def warm_up_batches(self, size: int, generator: torch.Generator) -> Iterator[Batch]:
+    def warm_up_batches(self, size: int, generator: torch.Generator, training: bool = True) -> Iterator[Batch]:
         """One of each shape that `size` samples can take, the largest first."""
         yield self.synthetic_batch(size, generator)
 

@@ -175,7 +175,7 @@ def _bert_packing(config: Translation) -> None:
         raise InputError("a packed config must set BATCHSIZE, in rows")
     if factor != "1" and re.fullmatch("[0-9]{1,9}", rows := config.get("BATCHSIZE")):
         config.texts["BATCHSIZE"] = samples = str(int(rows) * int(factor))
-        config.notes.append(f"packed rows are not available: BATCHSIZE={rows} rows become {samples} unpacked samples")
+        config.notes.append(f"BATCHSIZE={rows} rows become {samples} unpacked samples")
 
 
 def _bert_flags(config: Translation) -> None:

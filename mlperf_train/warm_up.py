@@ -16,9 +16,9 @@ def warm_up(benchmark: Benchmark[Any, Any], stepper: Stepper, backend: Backend, 
     if not settings.warmup_train_steps:
         return
 
-    def each_shape(size: int) -> list[Batch]:
+    def each_shape(size: int, training: bool = True) -> list[Batch]:
         real = {"real": torch.ones(size, dtype=torch.bool)}
-        return [batch | real for batch in benchmark.warm_up_batches(size, generator)]
+        return [batch | real for batch in benchmark.warm_up_batches(size, generator, training)]
 
     # A graph holds a whole step. Otherwise a first and a last micro-batch stand for all.
     micro_batches = batching.accumulation if settings.cuda_graphs else min(2, batching.accumulation)
@@ -27,5 +27,6 @@ def warm_up(benchmark: Benchmark[Any, Any], stepper: Stepper, backend: Backend, 
             for batch in each_shape(batching.micro):
                 stepper.step([batch] * micro_batches, benchmark.learning_rate(step))
         if evaluates:
-            stepper.evaluate(iter(each_shape(evaluation_size(len(benchmark.inputs.evaluation), batching))))
+            size = evaluation_size(len(benchmark.inputs.evaluation), batching)
+            stepper.evaluate(iter(each_shape(size, training=False)))
     backend.kernels.matmuls.reset()

@@ -10,7 +10,7 @@ from cases import BATCHES, Case, half_filled_samples
 
 from mlperf_train.backends import open_backend
 from mlperf_train.benchmark import Benchmark
-from mlperf_train.benchmarks.bert.benchmark import BertBenchmark, BertInputs, pack
+from mlperf_train.benchmarks.bert.benchmark import BertBenchmark, BertInputs
 from mlperf_train.benchmarks.bert.settings import BertSettings
 from mlperf_train.benchmarks.llama_lora.benchmark import LlamaLoraBenchmark, LlamaLoraInputs
 from mlperf_train.benchmarks.llama_lora.settings import LlamaLoraSettings
@@ -32,9 +32,10 @@ class RandomWeights(Checkpoint):
 
 def build_step(case: Case, device: str) -> Callable[[], torch.Tensor]:
     backend, benchmark = open_backend(device, Placement()), _benchmark(case)
+    benchmark.fit_to(backend.kernels)
     stepper = TorchStepper(benchmark, backend, World())
     if case.benchmark == "bert":
-        batches = [pack(half_filled_samples(case, seed)) for seed in range(BATCHES)]
+        batches = [benchmark.collate(half_filled_samples(case, seed), None) for seed in range(BATCHES)]
     else:
         batches = [benchmark.synthetic_batch(case.batch, torch.Generator().manual_seed(s)) for s in range(BATCHES)]
     if backend.pins_memory:

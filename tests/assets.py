@@ -44,6 +44,20 @@ def stock_bert(**changes):
     return _randomised(BertForPreTraining(BertConfig(**sizes | changes)))
 
 
+def padded(rows):
+    """A batch of `bert_rows` as transformers takes it."""
+    tokens, segments, mask, labels = torch.zeros(4, len(rows), POSITIONS, dtype=torch.long)
+    labels -= 100
+    for index, row in enumerate(rows):
+        length = len(row["input_ids"])
+        tokens[index, :length] = torch.tensor(row["input_ids"])
+        segments[index, :length] = torch.tensor(row["segment_ids"])
+        mask[index, :length] = 1
+        labels[index, row["masked_lm_positions"]] = torch.tensor(row["masked_lm_ids"])
+    inputs = {"input_ids": tokens, "token_type_ids": segments, "attention_mask": mask, "labels": labels}
+    return inputs | {"next_sentence_label": torch.tensor([row["next_sentence_labels"] for row in rows])}
+
+
 def stock_llama(**changes):
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -58,12 +72,13 @@ def bert_rows(count, seed):
     rows = []
     for length in rng.integers(8, POSITIONS + 1, count):
         masked = np.sort(rng.choice(np.arange(1, length), rng.integers(1, 6), replace=False))
+        most = round(0.15 * length)  # As in the official data.
         rows.append(
             {
                 "input_ids": rng.integers(1, VOCABULARY, length),
                 "segment_ids": (np.arange(length) > length // 2).astype(int),
-                "masked_lm_positions": masked,
-                "masked_lm_ids": rng.integers(1, 4, len(masked)),
+                "masked_lm_positions": masked[:most],
+                "masked_lm_ids": rng.integers(1, 4, len(masked))[:most],
                 "next_sentence_labels": rng.integers(2),
             }
         )
@@ -86,6 +101,52 @@ def write_hdf5(path, rows, fixed=False):
                     column[index] = row[name]
         if fixed:
             file["input_mask"] = np.array([np.arange(POSITIONS) < len(row["input_ids"]) for row in rows], "i1")
+    return path
+
+
+def pack_rows(samples):
+    """Each joins the first row that has room for it."""
+    rows = []
+    for sample in samples:
+        for row in (*rows, None):
+            if row is None:
+                rows.append([sample])
+            elif len(row) < 3 and sum(len(each["input_ids"]) for each in (*row, sample)) <= POSITIONS:
+                row.append(sample)
+                break
+    return rows
+
+
+def write_packed_hdf5(path, rows, vendor="nvidia"):
+    """`rows` are lists of `bert_rows`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    columns = {}
+    for row in rows:
+        lengths = [len(sample["input_ids"]) for sample in row]
+        offsets = np.cumsum([0, *lengths])[:-1]
+        names = ("input_ids", "segment_ids", "masked_lm_ids", "next_sentence_labels")
+        fields = {name: [value for sample in row for value in np.ravel(sample[name])] for name in names}
+        masked = [sample["masked_lm_positions"] + offset for sample, offset in zip(row, offsets, strict=True)]
+        fields["masked_lm_positions"] = [position for positions in masked for position in positions]
+        if vendor == "nvidia":
+            fields |= {"packed_input_len": lengths, "packed_masked_lm_len": list(map(len, masked))}
+        else:
+            fields |= {"input_mask": [number for number, n in enumerate(lengths, 1) for _ in range(n)]}
+            fields |= {"positions": [position for length in lengths for position in range(length)]}
+            fields |= {"next_sentence_positions": offsets, "next_sentence_weights": [1] * len(row)}
+        for name, values in fields.items():
+            columns.setdefault(name, []).append(np.array(values, int))
+    with h5py.File(path, "w") as file:
+        for name, values in columns.items():
+            narrow = name in ("segment_ids", "next_sentence_labels")
+            if vendor == "nvidia":
+                column = file.create_dataset(name, (len(rows),), h5py.vlen_dtype(np.dtype("i1" if narrow else "i2")))
+                for index, value in enumerate(values):
+                    column[index] = value
+            else:
+                width = 9 if name.startswith("masked") else 3 if name.startswith("next") else POSITIONS
+                padded = [np.pad(value, (0, width - len(value))) for value in values]
+                file.create_dataset(name, data=np.array(padded, "i1" if narrow else "i4"), compression="gzip")
     return path
 
 

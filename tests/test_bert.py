@@ -3,13 +3,12 @@
 import shutil
 from itertools import islice
 
-import h5py
 import numpy as np
 import pytest
 import timm.optim
 import torch
 import torch.nn.functional as F
-from assets import POSITIONS, VOCABULARY, bert_rows, stock_bert, write_hdf5
+from assets import VOCABULARY, bert_rows, padded, stock_bert, write_hdf5
 from helpers import TENSORFLOW, make_benchmark, make_stepper, read_all, relative_error, settings_of
 from safetensors.torch import load_file, save_file
 from transformers import BertForPreTraining
@@ -18,22 +17,6 @@ from mlperf_train.benchmarks.bert import weights
 from mlperf_train.benchmarks.bert.benchmark import BertBenchmark
 from mlperf_train.benchmarks.bert.data import find_samples
 from mlperf_train.models.bert import BertShape
-
-
-def padded(rows):
-    """A batch as transformers takes it."""
-    tokens, segments, mask, labels = torch.zeros(4, len(rows), POSITIONS, dtype=torch.long)
-    labels -= 100
-    for index, row in enumerate(rows):
-        length = len(row["input_ids"])
-        tokens[index, :length], segments[index, :length] = (
-            torch.tensor(row["input_ids"]),
-            torch.tensor(row["segment_ids"]),
-        )
-        mask[index, :length] = 1
-        labels[index, row["masked_lm_positions"]] = torch.tensor(row["masked_lm_ids"])
-    inputs = {"input_ids": tokens, "token_type_ids": segments, "attention_mask": mask, "labels": labels}
-    return inputs | {"next_sentence_label": torch.tensor([row["next_sentence_labels"] for row in rows])}
 
 
 def loaded(tiny, model):
@@ -46,7 +29,7 @@ def assert_same_weights(found, stock):
 
 
 def test_outputs_loss_and_gradients_match_transformers(tiny):
-    """Their samples are padded and apart, ours lie end to end; so this also shows that samples stay apart."""
+    """Their samples are padded and apart, ours lie side by side; so this also shows that samples stay apart."""
     benchmark, stock = make_benchmark("bert", tiny["bert"] | {"DROPOUT": 0}), stock_bert()
     with torch.no_grad():  # Tiny embeddings make LayerNorm's epsilon count.
         for name in ("word", "position", "token_type"):
@@ -56,7 +39,9 @@ def test_outputs_loss_and_gradients_match_transformers(tiny):
     for name, parameter in ours.items():
         parameter.data.copy_(stock.get_parameter(name))
     batch, theirs = benchmark.collate(read_all(benchmark.inputs.train)[:6], None), padded(bert_rows(40, 0)[:6])
-    words, next_sentence = model(*(batch[name] for name in ("tokens", "positions", "segments", "boundaries", "masked")))
+    names = ("tokens", "positions", "segments", "boundaries", "masked", "firsts")
+    words, next_sentence = model(*(batch[name] for name in names))
+    words = words[batch["labels"] != -100]
     expected, loss = stock(**theirs), benchmark.loss(model, batch) / 6
     assert relative_error(words, expected.prediction_logits[theirs["labels"] != -100]) < 1e-6
     assert relative_error(next_sentence, expected.seq_relationship_logits) < 2e-6  # The erf GELU is 1e-4 away.
@@ -93,15 +78,6 @@ def test_training_follows_transformers_with_timms_lamb(tiny):
 def test_full_size():
     sizes = [parameter.numel() for parameter in weights.skeleton(BertShape()).parameters()]
     assert (sum(sizes), len(sizes)) == (336_226_108, 398)
-
-
-def test_no_work_goes_into_padding_or_unmasked_words(tiny):
-    benchmark = make_benchmark("bert", tiny["bert"])
-    model, rows, seen = make_stepper(benchmark).model, bert_rows(40, 0)[:5], []
-    for module in (model.layers[0], model.masked_word):
-        module.register_forward_pre_hook(lambda _, arguments: seen.append(len(arguments[0])))
-    benchmark.loss(model, benchmark.collate(read_all(benchmark.inputs.train)[:5], None))
-    assert seen == [sum(len(row[name]) for row in rows) for name in ("input_ids", "masked_lm_ids")]
 
 
 def test_accuracy_is_pooled_over_real_masked_positions_and_transformers_loads_the_result(tiny, train, tmp_path):
@@ -156,13 +132,6 @@ def test_nvidias_tree_is_found(tmp_path):
     write_hdf5(tmp_path / "hdf5/training/part-00000-of-00001.hdf5", bert_rows(1, 0), fixed=True)
     write_hdf5(tmp_path / "hdf5/eval_varlength/part_eval_10k.hdf5", bert_rows(4, 3))
     assert list(map(len, find_samples(tmp_path, None))) == [6, 4]
-
-
-def test_packed_rows_are_refused_and_never_counted_as_samples(tiny, train, tmp_path):
-    with h5py.File(write_hdf5(tmp_path / "packed/part_00000", bert_rows(3, 0)), "a") as file:
-        file["packed_input_len"] = [1, 2, 3]
-    settings = {"DATADIR": tmp_path / "packed", "EVALDIR": tiny["bert"]["DATADIR"] / "eval"}
-    train("bert", tiny["bert"] | settings).assert_refused("part_00000", "packed")
 
 
 @pytest.mark.parametrize("zipped", [True, False])

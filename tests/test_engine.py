@@ -83,7 +83,8 @@ def test_warm_up_leaves_no_trace(tiny, train, tmp_path, monkeypatch, family):
     for count in (0, 3):
         train(family, tiny[family] | {"WARMUP_TRAIN_STEPS": count, "SAVE_DIR": tmp_path / str(count)})
         weights.append(load_file(next((tmp_path / str(count)).glob("*.safetensors"))))
-    assert len(steps) == 4 + 3 + 4 and all(steps)
+    shapes = 8 if family == "bert" else 1
+    assert len(steps) == 4 + 3 * shapes + 4 and all(steps)
     assert all(torch.equal(tensor, weights[1][name]) for name, tensor in weights[0].items())
 
 

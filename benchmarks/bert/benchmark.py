@@ -3,24 +3,28 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlperf_train.backends.base import Backend
 from mlperf_train.benchmark import Benchmark, Inputs
-from mlperf_train.benchmarks.bert import weights
-from mlperf_train.benchmarks.bert.data import RUN_LENGTH, Hdf5Shard, find_samples
-from mlperf_train.benchmarks.bert.mini import write_python_reference
+from mlperf_train.benchmarks.bert import mini, weights
+from mlperf_train.benchmarks.bert.batches import IGNORED, batch_of_rows, batch_of_samples
+from mlperf_train.benchmarks.bert.checks import check_row, check_sample
+from mlperf_train.benchmarks.bert.data import RUN_LENGTH, find_samples, is_packed
 from mlperf_train.benchmarks.bert.settings import BertSettings
+from mlperf_train.benchmarks.bert.shapes import ROW_COUNTS_AS, Grid, shapes_for_samples
+from mlperf_train.benchmarks.bert.synthetic import Synthetic
 from mlperf_train.data.loader import Batch
-from mlperf_train.data.split import Sample
+from mlperf_train.data.split import Sample, Split
 from mlperf_train.errors import InputError
+from mlperf_train.kernels import Kernels
 from mlperf_train.models.bert import Bert, BertShape
 from mlperf_train.optim import Lamb
 from mlperf_train.weights.checkpoint import Checkpoint
@@ -33,12 +37,13 @@ _OFFICIAL_CHECKPOINT = "model.ckpt-28252"
 class BertInputs(Inputs):
     checkpoint: Checkpoint
     shape: BertShape
+    longest: int | None = None  # Of any sample, where that is known without reading one.
 
 
 class BertBenchmark(Benchmark[BertSettings, BertInputs]):
     shuffle_run = RUN_LENGTH
     useful_workers = 4
-    static_shapes = False
+    one_shape = False
     clip_norm = 1.0
     official_traits: ClassVar[dict[str, Any]] = {
         "model": BertShape(),
@@ -60,33 +65,62 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
     def find_inputs(settings: BertSettings, datadir: Path | None) -> BertInputs:
         train, evaluation = find_samples(datadir, settings.evaldir)
         checkpoint, shape = weights.find_weights(settings.model)
-        for shard in train.shards + evaluation.shards:
-            if isinstance(shard, Hdf5Shard) and (shard.length or 0) > shape.positions:
-                raise InputError(f"{shard.path} has rows of {shard.length}, and the model {shape.positions} positions")
-        return BertInputs(train, evaluation, checkpoint, shape)
+        lengths = _stated_lengths(train, evaluation)
+        for shard, length in zip(train.shards + evaluation.shards, lengths, strict=True):
+            if length and length > shape.positions:
+                raise InputError(f"{shard.path} has rows of {length}, and the model {shape.positions} positions")
+        if is_packed(train) and (micro := settings.batchsize // settings.gradient_steps) % ROW_COUNTS_AS:
+            raise InputError(
+                f"{train.shards[0].path.parent} holds packed rows, which count as {ROW_COUNTS_AS} samples each, "
+                f"so BATCHSIZE / GRADIENT_STEPS must be even, and is {micro}"
+            )
+        built_in = settings.mini and not settings.datadir and not settings.evaldir
+        longest = mini.LONGEST if built_in else max(length or shape.positions for length in lengths)
+        return BertInputs(train, evaluation, checkpoint, shape, min(longest, shape.positions))
 
     @staticmethod
     def build_mini_data(settings: BertSettings, folder: Path) -> None:
-        write_python_reference(weights.find_weights(settings.model)[0].folder / "vocab.txt", folder)
+        mini.write_python_reference(weights.find_weights(settings.model)[0].folder / "vocab.txt", folder)
 
     def verify_weights(self) -> None:
         self._load(weights.skeleton(self.inputs.shape))
 
+    @cached_property
+    def _grid(self) -> Grid:
+        return Grid(self.inputs.shape.positions)
+
+    @property
+    def _longest(self) -> int:
+        return self.inputs.longest or self.inputs.shape.positions
+
+    def fit_to(self, kernels: Kernels) -> None:
+        self._grid = Grid(self.inputs.shape.positions, kernels.whole_rows, kernels.matmuls.alignment)
+
     def collate(self, samples: list[Sample], seeds: Sequence[int] | None) -> Batch:
+        if "packed" in samples[0]:
+            rows = [entry for entry in samples if entry["packed"] is not None]
+            for row in rows:
+                check_row(row, self.inputs.shape)
+            return batch_of_rows([row["packed"] for row in rows], self._grid)
         for sample in samples:
-            _check(sample, self.inputs.shape)
-        return pack(samples)
+            check_sample(sample, self.inputs.shape)
+        return batch_of_samples(samples, self._grid, self._longest)
 
     def synthetic_batch(self, size: int, generator: torch.Generator) -> Batch:
-        shape, rng = self.inputs.shape, np.random.default_rng(int(torch.randint(2**31, (), generator=generator)))
-        samples = []
-        for length in rng.integers(shape.positions // 8, shape.positions * 7 // 8, size, endpoint=True) + 2:
-            masked = rng.choice(length, max(2, round(0.15 * length)), replace=False)
-            tokens, segments = rng.integers(shape.vocabulary, size=length), rng.integers(shape.segments, size=length)
-            samples.append(
-                {"tokens": tokens, "segments": segments, "masked": masked, "labels": tokens[masked], "next_sentence": 0}
-            )
-        return pack(samples)
+        rows = Synthetic(self.inputs.shape, generator).rows(size, self._longest)
+        if is_packed(self.inputs.train):
+            return batch_of_rows(rows, self._grid)
+        return batch_of_samples([sample for row in rows for sample in row], self._grid, self._longest)
+
+    def warm_up_batches(self, size: int, generator: torch.Generator, training: bool = True) -> Iterator[Batch]:
+        if training and is_packed(self.inputs.train):
+            yield self.synthetic_batch(size, generator)
+            return
+        synthetic, grid, longest = Synthetic(self.inputs.shape, generator), self._grid, self._longest
+        for shape in reversed(shapes_for_samples(grid, size, longest)):
+            # Rows have room for any samples that fill half of them. End to end, padding has too few sequences for that.
+            tokens = min(shape.tokens, size * longest) // (2 if grid.whole_rows else 1)
+            yield batch_of_samples(synthetic.evenly(size, tokens), grid, longest, shape)
 
     def batch_sizes(self) -> tuple[int, int, int]:
         micro = self.settings.batchsize // self.settings.gradient_steps
@@ -124,8 +158,9 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         """As in the reference, masked words are averaged within the micro-batch, and micro-batches weigh the same."""
         word_logits, next_logits = _forward(model, batch)
-        words = F.cross_entropy(word_logits.float(), batch["labels"], reduction="sum") / (len(word_logits) + 1e-5)
-        return words * len(next_logits) + F.cross_entropy(next_logits.float(), batch["next_sentence"], reduction="sum")
+        words = F.cross_entropy(word_logits.float(), batch["labels"], ignore_index=IGNORED, reduction="sum")
+        pairs = F.cross_entropy(next_logits.float(), batch["next_sentence"], ignore_index=IGNORED, reduction="sum")
+        return words * batch["loss_weights"][0] + pairs * batch["loss_weights"][1]
 
     @property
     def _rules_interval(self) -> int:
@@ -142,7 +177,7 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
     def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
         correct = (_forward(model, batch)[0].argmax(1) == batch["labels"]).long()
         zeros, owners = torch.zeros_like(batch["next_sentence"]), batch["masked_sample"]
-        return zeros.index_add(0, owners, correct), zeros.index_add(0, owners, torch.ones_like(correct))
+        return zeros.index_add(0, owners, correct), zeros.index_add(0, owners, (batch["labels"] != IGNORED).long())
 
     def hyperparameters(self) -> dict[str, Any]:
         settings = self.settings
@@ -162,8 +197,7 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
         # Public BERT-large weights have the official shapes, so only the name tells the two apart.
         paths = [self.inputs.checkpoint.location, *(file.path for file in self.inputs.checkpoint.files)]
         official = any(path.name.startswith(_OFFICIAL_CHECKPOINT) for path in paths)
-        shards = self.inputs.train.shards + self.inputs.evaluation.shards
-        lengths = [shard.length for shard in shards if isinstance(shard, Hdf5Shard) and shard.length]
+        lengths = filter(None, _stated_lengths(self.inputs.train, self.inputs.evaluation))
         return {
             "model": self.inputs.shape,
             "checkpoint": _OFFICIAL_CHECKPOINT if official else self.settings.model,
@@ -177,37 +211,13 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
         weights.save(model, self.inputs.shape, folder)
 
 
-def pack(samples: list[Sample]) -> Batch:
-    """Lay samples end to end."""
-    lengths = [len(sample["tokens"]) for sample in samples]
-    boundaries = np.cumsum([0, *lengths])
-    masked_sample = np.repeat(np.arange(len(samples)), [len(sample["masked"]) for sample in samples])
-    joined = {name: np.concatenate([sample[name] for sample in samples]) for name in ("tokens", "segments", "labels")}
-    joined |= {
-        "positions": np.arange(boundaries[-1]) - np.repeat(boundaries[:-1], lengths),
-        "masked": np.concatenate([sample["masked"] for sample in samples]) + boundaries[masked_sample],
-        "masked_sample": masked_sample,
-        "next_sentence": np.array([sample["next_sentence"] for sample in samples]),
-    }
-    batch = {name: torch.from_numpy(array.astype(np.int64)) for name, array in joined.items()}
-    return batch | {"boundaries": torch.from_numpy(boundaries.astype(np.int32))}
-
-
 def _forward(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
-    return model(batch["tokens"], batch["positions"], batch["segments"], batch["boundaries"], batch["masked"])
+    return model(*(batch[name] for name in ("tokens", "positions", "segments", "boundaries", "masked", "firsts")))
 
 
-def _check(sample: Sample, shape: BertShape) -> None:
-    length = len(sample["tokens"])
-    if not 0 < length <= shape.positions or len(sample["segments"]) != length:
-        found = f"{length} tokens and {len(sample['segments'])} segment ids"
-        raise InputError(f"{sample['origin']} has {found}, and the model takes 1 to {shape.positions} of each")
-    limits = {"tokens": shape.vocabulary, "labels": shape.vocabulary, "segments": shape.segments, "masked": length}
-    for name, limit in (limits | {"next_sentence": 2}).items():
-        values = np.asarray(sample[name])
-        if values.size and not 0 <= values.min() <= values.max() < limit:
-            found = f"{name} from {values.min()} to {values.max()}"
-            raise InputError(f"{sample['origin']} has {found}, and only 0 to {limit - 1} fit")
+def _stated_lengths(*splits: Split) -> list[int | None]:
+    """Each shard's row length, if its header has one."""
+    return [getattr(shard, "length", None) for split in splits for shard in split.shards]
 
 
 BENCHMARK = BertBenchmark

@@ -10,10 +10,10 @@ import h5py
 import numpy as np
 from tokenizers.implementations import BertWordPieceTokenizer
 
+from mlperf_train.benchmarks.bert.shapes import MASKED_SHARE
 from mlperf_train.errors import reading
 
-_LENGTH = 128
-_MASKED_SHARE = 0.15
+LONGEST = 128
 _COPIES = {"train": 10, "eval": 3}  # Each copy is masked anew, as in the official set.
 _HELD_OUT_EVERY = 8
 _SEED = 12345
@@ -48,7 +48,7 @@ def split_paragraphs(topics: dict[str, str]) -> dict[str, list[str]]:
 def _pairs(paragraphs: list[list[int]], rng: Random) -> Iterator[tuple[list[int], list[int], bool]]:
     """A paragraph cut in two. Half the time the second part comes from another paragraph."""
     for paragraph in paragraphs:
-        tokens = paragraph[: _LENGTH - 3]
+        tokens = paragraph[: LONGEST - 3]
         cut = rng.randrange(1, len(tokens))
         unrelated = rng.random() < 0.5
         yield tokens[:cut], rng.choice(paragraphs)[cut - len(tokens) :] if unrelated else tokens[cut:], unrelated
@@ -58,7 +58,7 @@ def _mask(first: list[int], second: list[int], unrelated: bool, tokenizer: BertW
     start, separator, mask = map(tokenizer.token_to_id, ("[CLS]", "[SEP]", "[MASK]"))
     original = [start, *first, separator, *second, separator]
     words = [position for position, token in enumerate(original) if token not in (start, separator)]
-    positions = sorted(rng.sample(words, max(1, round(_MASKED_SHARE * len(original)))))
+    positions = sorted(rng.sample(words, max(1, round(MASKED_SHARE * len(original)))))
     tokens = list(original)
     for position in positions:
         choices = [mask, rng.randrange(tokenizer.get_vocab_size()), original[position]]

@@ -1,4 +1,4 @@
-"""BERT for pretraining. A batch is its sequences laid end to end, so that no work goes into padding."""
+"""BERT for pretraining. A batch is its sequences laid end to end, so that little work goes into padding."""
 
 from dataclasses import dataclass
 
@@ -81,9 +81,9 @@ class Bert(nn.Module):
         self.next_sentence = nn.Linear(shape.hidden, 2)
 
     def forward(
-        self, tokens: Tensor, positions: Tensor, segments: Tensor, boundaries: Tensor, masked: Tensor
+        self, tokens: Tensor, positions: Tensor, segments: Tensor, boundaries: Tensor, masked: Tensor, firsts: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Word logits for the tokens that `masked` indexes, and next-sentence logits for each sequence."""
+        """Word logits for the tokens that `masked` indexes, and next-sentence logits for those that `firsts` does."""
         x = self.embedding_norm(self.words(tokens) + self.positions(positions) + self.segments(segments))
         x = self.kernels.dropout(x, self.dropout if self.training else 0.0)
         if torch.is_autocast_enabled(x.device.type):  # Autocast would leave what passes between layers in fp32.
@@ -91,4 +91,4 @@ class Bert(nn.Module):
         for layer in self.layers:
             x = layer(x, boundaries)
         word_logits = self.masked_word(x.index_select(0, masked), self.words.weight)
-        return word_logits, self.next_sentence(self.pooler(x.index_select(0, boundaries[:-1])).tanh())
+        return word_logits, self.next_sentence(self.pooler(x.index_select(0, firsts)).tanh())

@@ -1,0 +1,36 @@
+"""Random samples with the lengths of the official ones."""
+
+from itertools import pairwise
+
+import numpy as np
+import torch
+
+from mlperf_train.benchmarks.bert.shapes import MASKED_SHARE
+from mlperf_train.data.split import Sample
+from mlperf_train.models.bert import BertShape
+
+
+class Synthetic:
+    def __init__(self, shape: BertShape, generator: torch.Generator) -> None:
+        self._shape, self._rng = shape, np.random.default_rng(int(torch.randint(2**31, (), generator=generator)))
+
+    def sample(self, length: int) -> Sample:
+        rng = self._rng
+        masked = rng.choice(length, round(MASKED_SHARE * length), replace=False)
+        tokens, segments = (
+            rng.integers(kinds, size=length) for kinds in (self._shape.vocabulary, self._shape.segments)
+        )
+        return {"tokens": tokens, "segments": segments, "masked": masked, "labels": tokens[masked], "next_sentence": 0}
+
+    def evenly(self, samples: int, tokens: int) -> list[Sample]:
+        cuts = [tokens * number // samples for number in range(samples + 1)]
+        return [self.sample(end - start) for start, end in pairwise(cuts)]
+
+    def rows(self, samples: int, width: int) -> list[list[Sample]]:
+        """Half filled on average. As in NVIDIA's packing, nearly every row holds either one sample or three."""
+        counts = [1, 3] * (samples // 4) + [2] * (samples % 4 // 2)
+        rows = []
+        for count in counts:
+            cuts = sorted(self._rng.choice(np.arange(1, width), count - 1, replace=width < count).tolist())
+            rows.append([self.sample(end - start) for start, end in pairwise([0, *cuts, width])])
+        return rows + [[self.sample(max(1, width // 2))]] * (samples % 2)
