@@ -5,7 +5,7 @@
 mlperf_train_reset() {
     # All configs, NVIDIA's too, export DGXSYSTEM. Without it, whatever is exported is the user's own.
     if [ -n "${DGXSYSTEM-}" ]; then
-        unset MINI SEGMENT FP8 FP4 WARMUP_TRAIN_STEPS
+        unset MINI SEGMENT HPU_MODE FP8 FP4 WARMUP_TRAIN_STEPS
         unset TP PP CP INTERLEAVED_PIPELINE TP_PP_DP_MAPPING SHARDING SHARD_SIZE RECOMPUTE
         unset BATCHSIZE GRADIENT_STEPS MINIBS MBS VAL_MBS
         unset LR MIN_LR MAX_STEPS WARMUP_STEPS START_WARMUP_STEP OPT_LR_DECAY_STEPS WARMUP_EPOCHS

@@ -10,6 +10,7 @@ from mlperf_train.parallel.placement import Placement
 from mlperf_train.settings import Settings
 
 GAUDI_PLUGIN = "habana_frameworks.torch"
+MODULE_VARIABLE = "HLS_MODULE_ID"  # The card that this process claims.
 _AUTOCAST_LISTS = Path(__file__).parent / "backends" / "hpu_autocast"
 
 
@@ -26,11 +27,9 @@ def prepare_environment(settings: Settings, placement: Placement) -> None:
     if settings.device not in ("auto", "hpu"):
         return
     wanted = _gaudi_variables(settings, placement)
-    if GAUDI_PLUGIN in sys.modules:
-        if late := [name for name, value in wanted.items() if os.environ.get(name) != value]:
-            raise InputError(f"{GAUDI_PLUGIN} was imported before {late[0]} could be set: start a new process")
-    elif placement.local_size > 1 and "HLS_MODULE_ID" in os.environ and settings.device == "hpu":
-        raise InputError("HLS_MODULE_ID would give every rank the same card: export HABANA_VISIBLE_MODULES instead")
+    late = [name for name, value in wanted.items() if os.environ.get(name) != value]
+    if late and GAUDI_PLUGIN in sys.modules:
+        raise InputError(f"{GAUDI_PLUGIN} was imported before {late[0]} could be set: start a new process")
     os.environ.update(wanted)
 
 
@@ -38,6 +37,7 @@ def _gaudi_variables(settings: Settings, placement: Placement) -> dict[str, str]
     return {
         "PT_HPU_LAZY_MODE": str(int(settings.hpu_mode == "lazy")),
         **placement.as_variables(),  # They choose the card. The plugin does not read Slurm's.
+        **_own_module(placement),
         # Intel's lists run every product in bf16, RoPE's angles and the loss included. Ours follow CUDA's.
         "PT_HPU_AUTOCAST_LOWER_PRECISION_OPS_LIST": str(_AUTOCAST_LISTS / "bf16.txt"),
         "PT_HPU_AUTOCAST_FP32_OPS_LIST": str(_AUTOCAST_LISTS / "fp32.txt"),
@@ -45,3 +45,16 @@ def _gaudi_variables(settings: Settings, placement: Placement) -> dict[str, str]
         "PT_HPU_WEIGHT_SHARING": "0",
         "PT_HPU_ENABLE_REFINE_DYNAMIC_SHAPES": "0",
     }
+
+
+def _own_module(placement: Placement) -> dict[str, str]:
+    """The plugin keeps an inherited module, which all ranks would share, and for a lone rank it ignores the list."""
+    listed = os.environ.get("HABANA_VISIBLE_MODULES")
+    if listed is None:
+        return {MODULE_VARIABLE: str(placement.local_rank)} if placement.local_size > 1 else {}
+    modules = [module.strip() for module in listed.split(",")]
+    if not all(module.isdecimal() for module in modules) or len(set(modules)) < placement.local_size:
+        raise InputError(
+            f"HABANA_VISIBLE_MODULES={listed} must list a module for each of {placement.local_size} rank(s), as in 0,1"
+        )
+    return {MODULE_VARIABLE: modules[placement.local_rank]}

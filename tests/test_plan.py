@@ -180,7 +180,7 @@ def test_names_without_effect_are_findings(plan, tmp_path):
 def test_every_shipped_config_is_sound(plan, name):
     answer = plan(name)
     errors = [finding["message"] for finding in answer["findings"] if finding["severity"] == "error"]
-    assert errors == ["DEVICE=hpu has no back end in this version"] * ("Gaudi2" in name)
+    assert errors == []
     assert answer["benchmark"].endswith("_mini") if name.endswith("/mini") else answer["fits"]
     assert {finding["rule"] for finding in answer["findings"]} <= {"data", "weights", "unavailable", "memory"}
 

@@ -42,7 +42,7 @@ class Classifier(nn.Module):
     def __init__(self, shape: ResNetShape, backend: Backend) -> None:
         super().__init__()
         self.network = ResNet(shape, backend.kernels)
-        self.network.to(backend.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.network.to(backend.device, memory_format=backend.kernels.image_layout)  # type: ignore[call-overload]
         self.means = torch.tensor(_CHANNEL_MEANS, device=backend.device)  # Not a buffer: ranks average those.
 
     def forward(self, pixels: Tensor) -> Tensor:

@@ -1,13 +1,12 @@
 # shellcheck shell=bash disable=SC1091
-# Llama 2 70B LoRA on one node of eight Gaudi2, with the hyperparameters and sharding of Intel's v4.0 entry.
+# Llama 2 70B LoRA on one node of eight Gaudi2, with the hyperparameters, sharding and FP8 of Intel's v4.0 entry.
 # Needs DATADIR and MODEL.
-# This version has no back end for DEVICE=hpu: `plan` reads this config, and `run` refuses it.
 [ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
     source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
 ! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
-export BENCHMARK=llama_lora DGXSYSTEM=Gaudi2x8 DGXNNODES=1 DGXNGPU=8 DEVICE=hpu
+export BENCHMARK=llama_lora DGXSYSTEM=Gaudi2x8 DGXNNODES=1 DGXNGPU=8 DEVICE=hpu HPU_MODE=lazy
 export MINIBS=1 MBS=1
-export SHARDING=zero3 RECOMPUTE=1
+export SHARDING=zero3 RECOMPUTE=1 FP8=1
 export LR=0.0004 MAX_STEPS=1024 WARMUP_STEPS=0
 export NEXP="${NEXP:-${DEFAULT_NEXP:=10}}" WALLTIME_RUNANDTIME=300
 export WALLTIME=$((5 + NEXP * (WALLTIME_RUNANDTIME + 5)))

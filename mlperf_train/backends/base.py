@@ -24,6 +24,8 @@ class Backend(ABC):
     precision: ClassVar[str]  # `compute_dtype` as the rules spell it.
     widest_float: ClassVar[torch.dtype] = torch.float64
     pins_memory: ClassVar[bool]
+    averages: ClassVar[bool] = True  # Whether its collectives have a mean, or only a sum.
+    zero_options: ClassVar[dict[str, Any]] = {}  # For DeepSpeed's "zero_optimization".
     least_warm_up_steps = 1
     compiles: bool
     kernels: Kernels

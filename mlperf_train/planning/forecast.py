@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from mlperf_train.backends.base import Backend
+from mlperf_train.backends import hpu
 from mlperf_train.benchmark import Benchmark
 from mlperf_train.config import Config
 from mlperf_train.errors import InputError
@@ -54,8 +54,8 @@ def make_forecast(config: Config, submission: Submission, device: Device | None,
     settings = config.settings
     forecast = Forecast(settings.dgxnnodes * settings.dgxngpu, settings.nexp, device)
     forecast.findings += [error("unavailable", message) for message in settings.unavailable()]
-    if settings.device not in ("auto", *(kind.name for kind in Backend.__subclasses__())):
-        forecast.findings.append(error("unavailable", f"DEVICE={settings.device} has no back end in this version"))
+    if settings.device == "hpu":
+        forecast.findings += [error("unavailable", message) for message in hpu.refusals(settings)]
     forecast.findings += [warning("config", message) for message in config.notes]
     try:
         forecast.layout = layout = settings.layout(forecast.world_size)

@@ -25,7 +25,7 @@ class DeepSpeedStepper(ShardedStepper):
         self.model = benchmark.spec.skeleton(backend.kernels, backend.compute_dtype).to(backend.compute_dtype)
         # Before ZeRO-3 takes the parameters' shapes away.
         self._trained = [each for each in place(self.model) if each.parameter.requires_grad]
-        self.optimizer = benchmark.build_optimizer([each.parameter for each in self._trained])  # type: ignore[misc]
+        self.optimizer = backend.fused(benchmark.build_optimizer([each.parameter for each in self._trained]))  # type: ignore[misc]
         config = self._config(stage)
         with redirect_stdout(sys.stderr):  # Standard output is for results.
             self._load(config if stage == 3 else None)
@@ -43,7 +43,9 @@ class DeepSpeedStepper(ShardedStepper):
                 loss = self._benchmark.loss(self._engine, self._backend.upload(batch))
             self._engine.backward(loss / self._benchmark.batching.per_replica)  # DeepSpeed divides by the replicas.
             losses.append(loss.detach())
+            self._backend.mark_step()
         self._engine.step()
+        self._backend.mark_step()
         self.gradient_norm = torch.as_tensor(self._engine.get_global_grad_norm())
         return self._world.sum(torch.stack(losses).sum()) / self._benchmark.batching.global_size
 
@@ -54,6 +56,7 @@ class DeepSpeedStepper(ShardedStepper):
 
     def _config(self, stage: int) -> dict[str, Any]:
         bucket = min(LARGEST_BUCKET, sum(each.parameter.numel() for each in self._trained))
+        zero = {"stage": stage, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
         return {
             "train_micro_batch_size_per_gpu": self._benchmark.batching.micro,
             "gradient_accumulation_steps": 1,  # We mark each step's end ourselves, since warm-up steps are shorter.
@@ -61,7 +64,7 @@ class DeepSpeedStepper(ShardedStepper):
             "bf16": {"enabled": self._backend.compute_dtype == torch.bfloat16},
             "data_types": {"grad_accum_dtype": "fp32"},
             "zero_allow_untested_optimizer": True,
-            "zero_optimization": {"stage": stage, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket},
+            "zero_optimization": zero | self._backend.zero_options,
             "steps_per_print": 10**9,
         }
 
@@ -77,6 +80,7 @@ class DeepSpeedStepper(ShardedStepper):
             self._world.barrier()  # Ranks may load for very different times, and only the host's group waits that long.
             if partitioning:
                 self._deepspeed.zero.Init(module=module, config_dict_or_path=partitioning)
+            self._backend.mark_step()  # Or a lazy device would hold every whole block until the first step.
 
     def _whole_tensors(self) -> Iterator[tuple[str, Tensor]]:
         for each in self._trained:

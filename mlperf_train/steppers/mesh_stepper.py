@@ -120,6 +120,9 @@ class MeshStepper(ShardedStepper):
                 block, mesh=self._mesh.shards, mp_policy=policy, reshard_after_forward=self._mesh.layout.pp == 1
             )
         fully_shard(model, mesh=self._mesh.shards, mp_policy=policy, reshard_after_forward=False)
+        for module in model.modules():
+            if isinstance(module, FSDPModule) and not self._backend.averages:
+                module.set_force_sum_reduction_for_comms(True)
 
     def _before_backward(self, model: Llama, last: bool) -> None:
         if isinstance(model, FSDPModule):

@@ -52,7 +52,7 @@ class TorchStepper(Stepper):
             backend.mark_step()
         results = [self._world.sum(torch.stack(losses).sum()) / benchmark.batching.global_size]
         if benchmark.clip_norm:
-            results.append(nn.utils.clip_grad_norm_(self._parameters, benchmark.clip_norm, foreach=True))
+            results.append(nn.utils.clip_grad_norm_(self._parameters, benchmark.clip_norm))
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate
         self.optimizer.step()
