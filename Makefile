@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+# The tests read Transformer Engine's Python source. In site-packages, its bare wheel would break `import peft`.
+TE_WHEEL := $(VENV)/transformer-engine
 
 .PHONY: install demo test lint perf
 
@@ -9,6 +11,8 @@ install: $(VENV)/installed
 $(VENV)/installed: setup.cfg constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[train,dev]'
+	rm -rf $(TE_WHEEL)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps --target $(TE_WHEEL) transformer-engine
 	touch $@
 
 demo: install
