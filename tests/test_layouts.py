@@ -19,6 +19,7 @@ from mlperf_train.weights.checkpoint import Checkpoint
 
 GLOBAL_BATCH = 8
 FSDP = {"SHARDING": "fsdp"}
+OVERLAP = {"TP_COMM_OVERLAP": 1}
 # ranks, settings
 LAYOUTS = {
     "FSDP": (2, FSDP),
@@ -28,6 +29,8 @@ LAYOUTS = {
     "PP": (4, {"PP": 4}),
     "interleaved PP": (2, {"PP": 2, "INTERLEAVED_PIPELINE": 2}),
     "TP x CP": (4, {"TP": 2, "CP": 2, "RECOMPUTE": 1}),
+    "TP x CP, overlapped": (4, OVERLAP | {"TP": 2, "CP": 2, "RECOMPUTE": 1}),
+    "TP x DP, overlapped": (4, OVERLAP | {"TP": 2}),
     "TP x PP": (4, {"TP": 2, "PP": 2}),
     "TP x FSDP": (4, FSDP | {"TP": 2, "RECOMPUTE": 1}),
     "FSDP x CP": (4, FSDP | {"CP": 2}),

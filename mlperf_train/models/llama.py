@@ -122,10 +122,13 @@ class Block(nn.Module):
         shape, share, kernels = self.shape, self.share, self.kernels
         heads = [count // share.tp.size for count in (shape.heads, shape.kv_heads, shape.kv_heads)]
         qkv = self.qkv(self.attention_norm(x)).view(-1, len(cos) // share.cp.size, sum(heads), shape.head_size)
-        query, key, value = share.to_whole_rows(*qkv.split(heads, dim=2))
-        query, key = kernels.rotate(query, cos, sin), kernels.rotate(key, cos, sin)
-        attended = kernels.causal_attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
-        x = x + self.attention_output(share.to_all_heads(attended.transpose(1, 2)).reshape(len(x) * share.tp.size, -1))
+
+        def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            query, key = kernels.rotate(query, cos, sin), kernels.rotate(key, cos, sin)
+            return kernels.causal_attention(*(part.transpose(1, 2) for part in (query, key, value))).transpose(1, 2)
+
+        query, key, value = qkv.split(heads, dim=2)
+        x = x + self.attention_output(share.attend(query, key, value, attention).reshape(len(x) * share.tp.size, -1))
         gate_up = self.gate_up(self.mlp_norm(x))
         return x + self.down(SwigluFromFp8.apply(gate_up) if self.fp8_activations else swiglu(gate_up))
 

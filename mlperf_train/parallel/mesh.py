@@ -21,6 +21,7 @@ class Mesh:
     pipeline: Axis = Axis()
     copies: Axis = Axis()  # Ranks that hold the very same shard of the weights.
     shards: DeviceMesh | None = None  # For FSDP.
+    stage: Axis = Axis()  # Without FSDP: ranks with the same layers, and so the same weights that TP leaves whole.
 
 
 def build_mesh(layout: Layout, rank: int, device_type: str) -> Mesh:
@@ -34,13 +35,19 @@ def build_mesh(layout: Layout, rank: int, device_type: str) -> Mesh:
     # DP and CP ranks hold the same part of the model; the nearest of them share out one copy.
     holders = ranks.reshape(layout.pp, layout.tp, -1, layout.shard_size)
     weights = DeviceMesh(device_type, holders.contiguous(), mesh_dim_names=("stage", "slice", "copy", "shard"))
-    if dist.get_backend() != "fake":  # A dry run waits for nobody.
-        for group in (*work.get_all_groups(), *weights.get_all_groups()):
-            _set_timeout(DEVICE_PATIENCE, group)  # A new group does not inherit it.
-    copies, shards = _axis(weights, "copy"), None
+    meshes, copies, shards = [work, weights], _axis(weights, "copy"), None
+    stage = copies
     if layout.sharding == "fsdp" and layout.shard_size > 1:
-        shards = weights["copy", "shard"] if copies.size > 1 else weights["shard"]
-    return Mesh(layout, replica, Share(_axis(work, "tp"), _axis(work, "cp")), _axis(work, "pp"), copies, shards)
+        shards, stage = weights["copy", "shard"] if copies.size > 1 else weights["shard"], Axis()
+    elif layout.tp > 1:  # Never TP's own group, in which a sum would hold up the backward pass's exchanges.
+        stages = ranks.reshape(layout.pp, -1).sort().values
+        meshes.append(DeviceMesh(device_type, stages, mesh_dim_names=("stages", "within")))
+        stage = _axis(meshes[-1], "within")
+    if dist.get_backend() != "fake":  # A dry run waits for nobody.
+        for group in (group for mesh in meshes for group in mesh.get_all_groups()):
+            _set_timeout(DEVICE_PATIENCE, group)  # A new group does not inherit it.
+    share = Share(_axis(work, "tp"), _axis(work, "cp"))
+    return Mesh(layout, replica, share, _axis(work, "pp"), copies, shards, stage)
 
 
 def _axis(mesh: DeviceMesh, name: str) -> Axis:

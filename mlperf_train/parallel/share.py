@@ -19,6 +19,8 @@ _reduce_scatter = (
     getattr(collectives, "reduce_scatter_single_autograd", None) or collectives.reduce_scatter_tensor_autograd
 )
 
+Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -54,25 +56,33 @@ class Share:
         return product(self.gather_tokens(x))
 
     def then_scatter(self, x: Tensor, product: Callable[[Tensor], Tensor]) -> Tensor:
-        return self._sum_and_scatter_tokens(product(x))
+        """The ranks' products are summed, and each keeps its own tokens."""
+        return product(x) if self.tp.size == 1 else _reduce_scatter(product(x).contiguous(), "sum", 0, self.tp.group)
 
-    def _sum_and_scatter_tokens(self, x: Tensor) -> Tensor:
-        return x if self.tp.size == 1 else _reduce_scatter(x.contiguous(), "sum", 0, self.tp.group)
-
-    def to_whole_rows(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
-        """Each from [rows, length / CP, heads, size] to [rows, length, heads / CP, size]."""
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
+        """All are [rows, length / CP, heads, size]. `attention` sees [rows, length, heads / CP, size]."""
         if self.cp.size == 1:
-            return query, key, value
+            return attention(query, key, value)
+        parts = self._heads_by_rank(query, key, value)
+        traded = self._whole_rows(self._trade(torch.cat(parts, dim=3)))
+        attended = attention(*traded.split([part.shape[3] for part in parts], dim=2))
+        return self._all_heads(self._trade(self._tokens_by_rank(attended)))
+
+    # A trade sends and receives [CP, rows, length / CP, heads / CP, size].
+
+    def _heads_by_rank(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         if (copies := self.cp.size // math.gcd(key.shape[2], self.cp.size)) > 1:  # Too few to give each rank its own.
             key, value = key.repeat_interleave(copies, dim=2), value.repeat_interleave(copies, dim=2)
-        parts = [part.unflatten(2, (self.cp.size, -1)).movedim(2, 0) for part in (query, key, value)]
-        traded = self._trade(torch.cat(parts, dim=3)).transpose(0, 1).flatten(1, 2)
-        return traded.split([part.shape[3] for part in parts], dim=2)
+        return [part.unflatten(2, (self.cp.size, -1)).movedim(2, 0) for part in (query, key, value)]
 
-    def to_all_heads(self, attended: Tensor) -> Tensor:
-        if self.cp.size == 1:
-            return attended
-        return self._trade(attended.unflatten(1, (self.cp.size, -1)).transpose(0, 1)).movedim(0, 2).flatten(2, 3)
+    def _whole_rows(self, traded: Tensor) -> Tensor:
+        return traded.transpose(0, 1).flatten(1, 2)
+
+    def _tokens_by_rank(self, attended: Tensor) -> Tensor:
+        return attended.unflatten(1, (self.cp.size, -1)).transpose(0, 1)
+
+    def _all_heads(self, traded: Tensor) -> Tensor:
+        return traded.movedim(0, 2).flatten(2, 3)
 
     def _trade(self, parts: Tensor) -> Tensor:
         return collectives.all_to_all_single_autograd(parts.contiguous(), None, None, self.cp.group)

@@ -14,7 +14,9 @@ from mlperf_train.data.loader import Batch
 from mlperf_train.errors import InputError
 from mlperf_train.llama_benchmark import LlamaBenchmark
 from mlperf_train.models.llama import Llama
+from mlperf_train.parallel.gradient_sums import GradientSums
 from mlperf_train.parallel.mesh import Mesh
+from mlperf_train.parallel.overlap import overlapped
 from mlperf_train.parallel.pipeline import run_pipeline
 from mlperf_train.parallel.schedule import Action
 from mlperf_train.parallel.share import Axis
@@ -30,8 +32,11 @@ class MeshStepper(ShardedStepper):
         self._mesh, spec, layout = mesh, benchmark.spec, mesh.layout
         if misfits := benchmark.misfits(layout):
             raise InputError("; ".join(misfits))
-        own = layout.stages(spec.shape.layers)[mesh.pipeline.index :: layout.pp]
-        self.models = [spec.skeleton(backend.kernels, backend.compute_dtype, mesh.share, layers) for layers in own]
+        share, matmuls, shape = mesh.share, backend.kernels.matmuls, spec.shape
+        if benchmark.settings.tp_comm_overlap:
+            share = overlapped(share, shape.heads, shape.kv_heads, spec.length, matmuls.alignment, matmuls.traceable)
+        own = layout.stages(shape.layers)[mesh.pipeline.index :: layout.pp]
+        self.models = [spec.skeleton(backend.kernels, backend.compute_dtype, share, layers) for layers in own]
         self._compile(self.models)
         for model in self.models:
             self._shard(model)
@@ -43,15 +48,17 @@ class MeshStepper(ShardedStepper):
         # Of the ranks that hold the same values, the first answers for them.
         self._owned = [e for e in self._trained if mesh.copies.index == 0 and (e.split or mesh.share.tp.index == 0)]
         self.optimizer = backend.fused(benchmark.build_optimizer([each.parameter for each in self._trained]))  # type: ignore[misc]
+        unsharded = self._trained if mesh.shards is None else []  # FSDP makes its own sums.
+        self._sums = GradientSums((each.parameter, mesh.copies if each.split else mesh.stage) for each in unsharded)
         # A group's first call must include all its ranks.
         _sum([torch.zeros((), device=backend.device)], mesh.pipeline)
 
     def step(self, micro_batches: Sequence[Batch], learning_rate: float) -> Tensor:
         row_losses = self._run(micro_batches, training=True)
         gradients = {each.parameter: local(each.parameter.grad) for each in self._trained}  # type: ignore[arg-type]
-        if self._mesh.shards is None:
-            _sum(list(gradients.values()), self._mesh.copies)
-        _sum([gradients[each.parameter] for each in self._trained if not each.split], self._mesh.share.tp)
+        self._sums.wait()
+        if self._mesh.shards is not None:
+            _sum([gradients[each.parameter] for each in self._trained if not each.split], self._mesh.share.tp)
         owned_norm = torch.nn.utils.get_total_norm([gradients[each.parameter] for each in self._owned])
         loss, squares = self._world.sum(torch.stack([row_losses.sum(), owned_norm.to(row_losses).square()]))
         self.gradient_norm = squares.sqrt()
@@ -125,6 +132,7 @@ class MeshStepper(ShardedStepper):
                 module.set_force_sum_reduction_for_comms(True)
 
     def _before_backward(self, model: Llama, last: bool) -> None:
+        self._sums.last_pass = last
         if isinstance(model, FSDPModule):
             reduces = last or self._mesh.layout.pp == 1
             model.set_is_last_backward(reduces)

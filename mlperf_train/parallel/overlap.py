@@ -1,0 +1,131 @@
+"""A share whose exchanges run beside its compute: the work is cut into pieces, and one travels while another is used.
+
+An exchange is started and awaited in two steps. Each is the other's derivative, so the backward pass overlaps too.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mlperf_train.errors import InputError
+from mlperf_train.parallel.share import Attention, Axis, Share
+
+_TOKEN_PIECES = (4, 2)  # The first piece's exchange has nothing to hide behind, and smaller matmuls are slower.
+_HEAD_PIECES = 2  # With fewer heads, attention would no longer fill a device.
+_DERIVATIVES = {"gather": "scatter", "scatter": "gather", "trade": "trade"}
+
+
+@dataclass(frozen=True)
+class OverlappedShare(Share):
+    pieces: int = 1
+
+    def gather_then(self, x: Tensor, product: Callable[[Tensor], Tensor]) -> Tensor:
+        if self.tp.size == 1:
+            return product(x)
+        arriving = [_start("gather", piece, self.tp) for piece in x.chunk(self.pieces)]
+        products = [product(piece.wait()).unflatten(0, (self.tp.size, -1)) for piece in arriving]
+        return torch.cat(products, dim=1).flatten(0, 1)  # Each piece has some tokens of every rank.
+
+    def then_scatter(self, x: Tensor, product: Callable[[Tensor], Tensor]) -> Tensor:
+        if self.tp.size == 1:
+            return product(x)
+        leaving = []
+        try:
+            for piece in x.unflatten(0, (self.tp.size, -1)).chunk(self.pieces, dim=1):
+                leaving.append(_start("scatter", product(piece.flatten(0, 1)), self.tp))
+        finally:  # Recomputation stops inside the last product, and torch never frees an exchange that is not awaited.
+            sums = [piece.wait() for piece in leaving]
+        return torch.cat(sums)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
+        if self.cp.size == 1:
+            return attention(query, key, value)
+        query, key, value = self._heads_by_rank(query, key, value)
+        # Keys and values are few, and one head of them may serve both pieces, so they go first and whole.
+        shared = _start("trade", torch.cat([key, value], dim=3), self.cp)
+        arriving = [_start("trade", piece, self.cp) for piece in query.chunk(_HEAD_PIECES, dim=3)]
+        keys, values = (part.chunk(_HEAD_PIECES, dim=2) for part in self._whole_rows(shared.wait()).chunk(2, dim=2))
+        leaving = []
+        for number, piece in enumerate(arriving):
+            own = number % len(keys)
+            attended = attention(self._whole_rows(piece.wait()), keys[own], values[own])
+            leaving.append(_start("trade", self._tokens_by_rank(attended), self.cp))
+        return self._all_heads(torch.cat([piece.wait() for piece in leaving], dim=3))
+
+
+class _UntracedShare(OverlappedShare):
+    """For matmuls that break the graph: the compiler must see both ends of an exchange, or neither."""
+
+    gather_then = torch.compiler.disable(OverlappedShare.gather_then)
+    then_scatter = torch.compiler.disable(OverlappedShare.then_scatter)
+
+
+def overlapped(share: Share, heads: int, kv_heads: int, length: int, alignment: int, traceable: bool) -> Share:
+    """Or say why the work cannot be cut into pieces. `alignment` and `traceable` describe the matmuls."""
+    tp, cp = share.tp.size, share.cp.size
+    tokens, multiple = length // cp, math.lcm(tp, alignment)
+    pieces = next((count for count in _TOKEN_PIECES if tokens % (count * multiple) == 0), 1)
+    if tp > 1 and pieces == 1:
+        raise InputError(
+            f"TP_COMM_OVERLAP=1 cannot cut a row's {tokens} tokens into two pieces that are multiples of {multiple}"
+        )
+    heads, kv_heads = heads // (tp * cp), math.lcm(kv_heads // tp, cp) // cp
+    if cp > 1 and (heads % _HEAD_PIECES or (kv_heads > 1 and kv_heads % _HEAD_PIECES)):
+        raise InputError(
+            f"TP_COMM_OVERLAP=1 with CP={cp} cannot halve a rank's {heads} head(s) and {kv_heads} key-value head(s)"
+        )
+    return (OverlappedShare if traceable else _UntracedShare)(share.tp, share.cp, pieces)
+
+
+class _InFlight(NamedTuple):
+    kind: str
+    sent: Tensor  # Only its place in autograd's graph is used.
+    arriving: Tensor  # Not to be touched until it has been awaited.
+    axis: Axis
+
+    def wait(self) -> Tensor:
+        return _Wait.apply(
+            self.sent, self.arriving, _DERIVATIVES[self.kind], self.axis.size, self.axis.group.group_name
+        )
+
+
+def _start(kind: str, x: Tensor, axis: Axis) -> _InFlight:
+    arriving = _issue(kind, x.detach(), axis.size, axis.group.group_name)
+    return _InFlight(kind, _WaitInBackward.apply(x), arriving, axis)
+
+
+def _issue(kind: str, x: Tensor, ranks: int, group: str) -> Tensor:
+    """torch's own wrappers of these operators wait at once when they are traced, and in their backward pass."""
+    operators, x = torch.ops._c10d_functional, x.contiguous()
+    if kind == "gather":
+        return operators.all_gather_into_tensor(x, ranks, group)
+    if kind == "scatter":
+        return operators.reduce_scatter_tensor(x, "sum", ranks, group)
+    return operators.all_to_all_single(x, [1] * ranks, [1] * ranks, group)
+
+
+class _Wait(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, sent: Tensor, arriving: Tensor, derivative: str, ranks: int, group: str) -> Tensor:
+        context.derivative, context.ranks, context.group = derivative, ranks, group
+        return torch.ops._c10d_functional.wait_tensor(arriving)
+
+    @staticmethod
+    def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return _issue(context.derivative, upstream[0], context.ranks, context.group), None, None, None, None
+
+
+class _WaitInBackward(torch.autograd.Function):
+    """Autograd runs its latest nodes first, so this one comes after all the work that the exchange ran beside."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(context: Any, *upstream: Tensor) -> Tensor:
+        return torch.ops._c10d_functional.wait_tensor(upstream[0])
