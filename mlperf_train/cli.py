@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import os
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from pathlib import Path
 from mlperf_train import __version__
 from mlperf_train.before_import import prepare_environment
 from mlperf_train.bench.slices import is_slice, on_one_device
+from mlperf_train.benchmarks.llama31.settings import Llama31Settings
 from mlperf_train.config import Config, load_config, shipped_configs
 from mlperf_train.errors import InputError, note, printable
 from mlperf_train.parallel.launcher import launch
@@ -25,10 +27,12 @@ from mlperf_train.planning.submission import Submission
 from mlperf_train.score.formats import as_json
 from mlperf_train.score.sets import score
 from mlperf_train.score.text import as_text
+from mlperf_train.settings import parse_settings
 from mlperf_train.signals import Stopped, raising_stopped
 
 _TRAIN_MODULES = "torch filelock google_crc32c h5py huggingface_hub PIL pyarrow rich safetensors sklearn tokenizers"
 _SECONDS_FOR_FIRST_RANK = 5
+_DOCTOR_SETTINGS = ("DEVICE", "HPU_MODE", "COMPILE")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -39,6 +43,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             placement = launcher_placement()
             rank = placement.rank if placement else 0
+            if arguments.command == "doctor":
+                work = partial(_doctor, wants_json=arguments.json)
+                return _as_ranks(_load_for_doctor(arguments), placement, arguments.devices, argv, work)
             config = _load(arguments)
             if arguments.command == "prepare":
                 return _prepare(config, arguments.json)
@@ -92,6 +99,10 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--steps", type=_count, metavar="N", help="timed steps (default: 20, or fewer long ones)")
     bench.add_argument("--part", choices=["model"], default="model", help="what to time: the step on synthetic batches")
     bench.add_argument("--trace", type=Path, metavar="DIR", help="write a profiler trace of each rank there")
+    doctor = commands.add_parser("doctor", help="check each precision, kernel and collective of this machine")
+    doctor.add_argument("--devices", type=int, metavar="N", help="ranks on this machine; collectives need two")
+    doctor.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help=", ".join(_DOCTOR_SETTINGS))
+    doctor.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser
 
 
@@ -114,6 +125,19 @@ def _load(arguments: argparse.Namespace) -> Config:
     config = load_config(arguments.name, arguments.config, [*given, *arguments.set])
     _require_train_extra()
     return config
+
+
+def _load_for_doctor(arguments: argparse.Namespace) -> Config:
+    """Its checks choose all other settings themselves, whatever config has been sourced."""
+    texts = {name: os.environ.get(name, "") for name in _DOCTOR_SETTINGS}
+    for name, equals, value in (assignment.partition("=") for assignment in arguments.set):
+        if name not in texts or not equals:
+            raise InputError(f"--set {name}: doctor takes NAME=VALUE for {', '.join(texts)}, and nothing else")
+        texts[name] = value
+    texts["DGXNGPU"] = "" if arguments.devices is None else str(arguments.devices)
+    settings = parse_settings(Llama31Settings, texts)
+    _require_train_extra()
+    return Config(settings, "environment", [])
 
 
 def _require_train_extra() -> None:
@@ -189,6 +213,12 @@ def _bench(config: Config, placement: Placement, arguments: argparse.Namespace, 
         if not found.loss_is_finite:
             note("mlperf-train: the loss is not finite, so these figures do not hold for real training. Lower LR.")
     return 0 if found.loss_is_finite else 1
+
+
+def _doctor(config: Config, placement: Placement, wants_json: bool) -> int:
+    from mlperf_train.doctor.command import doctor
+
+    return 0 if doctor(config.settings, placement, wants_json) else 1
 
 
 def _prepare(config: Config, as_json: bool) -> int:

@@ -24,9 +24,12 @@ def _rank(arguments, environment, folder, before):
 
 
 def run_ranks(count, name, settings, folder, *arguments, before=None):
+    return fork_ranks(count, ["run", name, *flags(settings | {"LOGDIR": folder / "logs"}), *arguments], folder, before)
+
+
+def fork_ranks(count, arguments, folder, before=None):
     """`before` is called in each rank first."""
     folder.mkdir(parents=True)
-    arguments = ["run", name, *flags(settings | {"LOGDIR": folder / "logs"}), *arguments]
     shared = {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), RENDEZVOUS_VARIABLE: f"file://{folder}/store"}
     shared |= {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     places = [{**os.environ, **shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]

@@ -42,6 +42,10 @@ class Backend(ABC):
     @abstractmethod
     def describe(self) -> str: ...
 
+    def versions(self) -> dict[str, str]:
+        """Of the vendor's libraries that torch has loaded."""
+        return {}
+
     def pci_address(self) -> str | None:
         """As Linux names it, such as 0000:1b:00.0. It tells which CPUs are near."""
         return None

@@ -59,12 +59,15 @@ class Assumed:
 
     def _bert(self) -> Benchmark[Any, Any]:
         from mlperf_train.benchmarks.bert.benchmark import BENCHMARK, BertInputs
+        from mlperf_train.benchmarks.bert.mini import LONGEST
         from mlperf_train.benchmarks.bert.weights import find_weights
 
         traits = BENCHMARK.mini_traits if self._settings.mini else BENCHMARK.official_traits
         usual = Checkpoint(Path(self._settings.model or traits["checkpoint"]), []), traits["model"]
         weights = self._weights(find_weights, traits["checkpoint"]) or usual
-        return BENCHMARK(self._settings, BertInputs(*_counts(BENCHMARK.official_traits), *weights), self._replicas)
+        longest = min(LONGEST, weights[1].positions) if self._settings.mini and not self._settings.datadir else None
+        inputs = BertInputs(*_counts(BENCHMARK.official_traits), *weights, longest)
+        return BENCHMARK(self._settings, inputs, self._replicas)
 
     def _lora(self) -> Benchmark[Any, Any]:
         from mlperf_train.benchmarks.llama_lora.benchmark import BENCHMARK, LlamaLoraInputs
