@@ -1,9 +1,11 @@
-"""The work that each contender is timed on: the same shapes, data, precision and recomputation for all."""
+"""The work that each contender is timed on: the same shapes and data for all, and no recomputation."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from mlperf_train.benchmarks.llama31.settings import SIZES
+from mlperf_train.benchmarks.llama31.shape import llama31_shape
 from mlperf_train.models.bert import BertShape
 from mlperf_train.models.llama import LlamaShape
 
@@ -19,11 +21,20 @@ class Case:
     peers: tuple[str, ...]
     shape: BertShape | LlamaShape | None = None
     length: int = 0
-    recompute: bool = False
+    ours: dict[str, str] = field(default_factory=lambda: {"ours": ""})  # Contenders, and their settings.
     rounds: int = 5
 
+    def small(self) -> "Case":
+        """With the same blocks to compile. In LoRA the first differs from the second."""
+        return replace(self, shape=self.shape and replace(self.shape, layers=2, vocabulary=1024))
 
-_GPU_PEERS = ("stock", "stock compiled")
+
+def _on_a_gpu(benchmark: str, description: str, batch: int, *model: object, **ours: str) -> Case:
+    contenders = {f"ours, {precision}": settings for precision, settings in ours.items()}
+    return Case(benchmark, description, batch, ("stock", "stock compiled"), *model, ours=contenders, rounds=3)
+
+
+_SLICE_OF_70B, _SLICE_OF_8B = (replace(shape, layers=4) for shape in (LlamaShape(), llama31_shape(SIZES["8b"])))
 CASES = {
     "cpu": [
         Case("resnet", "ResNet-50, 16 x 224 x 224", 16, ("stock", "stock channels-last")),
@@ -31,16 +42,33 @@ CASES = {
         Case("llama_lora", "LoRA, SmolLM2-135M's shape, 1 x 256", 1, ("stock",), SMOLLM2_135M, 256, rounds=15),
     ],
     "cuda": [
-        Case("resnet", "ResNet-50, 400 x 224 x 224", 400, _GPU_PEERS),
-        Case("bert", "BERT-large, 64 x 512, half filled", 64, _GPU_PEERS, BertShape(), 512),
-        Case(
+        _on_a_gpu("resnet", "ResNet-50, 400 x 224 x 224", 400, bf16="CUDA_GRAPHS=1"),
+        _on_a_gpu(
+            "bert",
+            "BERT-large, 64 x 512, half filled",
+            64,
+            BertShape(),
+            512,
+            fp8="FP8=1 CUDA_GRAPHS=1",
+            bf16="CUDA_GRAPHS=1",
+        ),
+        _on_a_gpu(
             "llama_lora",
-            "LoRA, 4 layers of Llama 2 70B, 1 x 8192, recomputed",
+            "LoRA, 4 layers of Llama 2 70B, 1 x 8192",
             1,
-            _GPU_PEERS,
-            replace(LlamaShape(), layers=4),
+            _SLICE_OF_70B,
             8192,
-            recompute=True,
+            fp8="FP8=1 FP8_ACT=1",
+            bf16="",
+        ),
+        _on_a_gpu(
+            "llama31",
+            "4 layers of Llama 3.1 8B, 2 micro-batches of 1 x 8192",
+            2,
+            _SLICE_OF_8B,
+            8192,
+            fp8="FP8=1",
+            bf16="",
         ),
     ],
 }
@@ -52,7 +80,8 @@ def half_filled_samples(case: Case, seed: int) -> list[dict]:
     lengths = rng.integers(case.length // 8, case.length * 7 // 8, case.batch // 2)
     samples = []
     for length in (*lengths, *(case.length - lengths)):
-        tokens, masked = rng.integers(1000, 30000, length), rng.choice(length, round(0.15 * length), replace=False)
+        tokens = rng.integers(case.shape.vocabulary, size=length)
+        masked = rng.choice(length, round(0.15 * length), replace=False)
         segments = (np.arange(length) > length // 2).astype(int)
         samples.append(
             {"tokens": tokens, "segments": segments, "masked": masked, "labels": tokens[masked], "next_sentence": 0}

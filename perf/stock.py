@@ -15,10 +15,10 @@ import transformers
 from cases import BATCHES, Case, half_filled_samples
 
 
-def build_step(case: Case, device: str, variant: str) -> Callable[[], torch.Tensor]:
+def build_step(case: Case, device: str, variant: str) -> tuple[Callable[[], torch.Tensor], None]:
     torch.backends.cudnn.benchmark = True
     with torch.device(device):
-        build = {"resnet": _resnet, "bert": _bert, "llama_lora": _llama_lora}[case.benchmark]
+        build = {"resnet": _resnet, "bert": _bert, "llama_lora": _llama_lora, "llama31": _llama31}[case.benchmark]
         model, regions, loss_of, batches, clip_norm = build(case, device, variant)
     if "compiled" in variant:
         for region in regions:
@@ -28,19 +28,20 @@ def build_step(case: Case, device: str, variant: str) -> Callable[[], torch.Tens
         optimizer = torch.optim.SGD(trained, 1e-4, momentum=0.9, weight_decay=5e-5, fused=True)
     else:
         optimizer = torch.optim.AdamW(trained, 1e-4, fused=True)
-    stream = cycle(batches)
+    stream, micro_batches = cycle(batches), case.batch if "llama" in case.benchmark else 1
 
     def step() -> torch.Tensor:
-        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
-            loss = loss_of(next(stream))
-        loss.backward()
+        for _ in range(micro_batches):
+            with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+                loss = loss_of(next(stream)) / micro_batches
+            loss.backward()
         if clip_norm:
             torch.nn.utils.clip_grad_norm_(trained, clip_norm)
         optimizer.step()
         optimizer.zero_grad()
         return loss.detach()
 
-    return step
+    return step, None
 
 
 def _resnet(case: Case, device: str, variant: str) -> tuple:
@@ -56,6 +57,7 @@ def _resnet(case: Case, device: str, variant: str) -> tuple:
 def _bert(case: Case, device: str, variant: str) -> tuple:
     shape = case.shape
     config = transformers.BertConfig(
+        vocab_size=shape.vocabulary,
         num_hidden_layers=shape.layers,
         hidden_size=shape.hidden,
         num_attention_heads=shape.heads,
@@ -81,6 +83,18 @@ def _padded(case: Case, samples: list[dict]) -> dict[str, torch.Tensor]:
 
 
 def _llama_lora(case: Case, device: str, variant: str) -> tuple:
+    base, batches = _llama(case, torch.bfloat16 if device == "cuda" else torch.float32)
+    adapted = ["q_proj", "k_proj", "v_proj", "o_proj"]
+    model = peft.get_peft_model(base, peft.LoraConfig(r=16, lora_alpha=32, lora_dropout=0.1, target_modules=adapted))
+    return model, list(base.model.layers), lambda tokens: model(input_ids=tokens, labels=tokens).loss, batches, 0.3
+
+
+def _llama31(case: Case, device: str, variant: str) -> tuple:
+    model, batches = _llama(case, torch.float32)
+    return model, list(model.model.layers), lambda tokens: model(input_ids=tokens, labels=tokens).loss, batches, 1.0
+
+
+def _llama(case: Case, dtype: torch.dtype) -> tuple:
     shape = case.shape
     config = transformers.LlamaConfig(
         num_hidden_layers=shape.layers,
@@ -93,13 +107,5 @@ def _llama_lora(case: Case, device: str, variant: str) -> tuple:
         tie_word_embeddings=shape.tied_head,
         use_cache=False,
     )
-    dtype = torch.bfloat16 if device == "cuda" else torch.float32
-    base = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="sdpa")
-    if case.recompute:
-        enable = getattr(base, "activation_checkpointing_enable", base.gradient_checkpointing_enable)  # Renamed in 5.x.
-        enable({"use_reentrant": False})
-        base.disable_input_require_grads()  # Or the first block would compute a gradient that nothing needs.
-    adapted = ["q_proj", "k_proj", "v_proj", "o_proj"]
-    model = peft.get_peft_model(base, peft.LoraConfig(r=16, lora_alpha=32, lora_dropout=0.1, target_modules=adapted))
-    batches = [torch.randint(shape.vocabulary, (case.batch, case.length)) for _ in range(BATCHES)]
-    return model, list(base.model.layers), lambda tokens: model(input_ids=tokens, labels=tokens).loss, batches, 0.3
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="sdpa")
+    return model, [torch.randint(shape.vocabulary, (1, case.length)) for _ in range(BATCHES)]

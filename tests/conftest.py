@@ -5,7 +5,7 @@ from itertools import count
 
 import pytest
 import torch
-from assets import write_tiny_benchmarks
+from assets import llama_rows, stock_bert, write_parquet, write_tiny_benchmarks
 from helpers import FAMILIES, ROOT, Result, flags
 
 from mlperf_train.cli import main
@@ -32,6 +32,21 @@ def clean_environment(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return write_tiny_benchmarks(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def aligned(tiny, tmp_path_factory):
+    """`tiny`, with the sizes that FP8 needs."""
+    root = tmp_path_factory.mktemp("aligned")
+    stock_bert(intermediate_size=64).save_pretrained(root / "bert")
+    write_parquet(root / "reports/train-00000-of-00001.parquet", llama_rows(13, 0, length=32))
+    write_parquet(root / "reports/validation-00000-of-00001.parquet", llama_rows(7, 1, hide_prompts=True, length=32))
+    changes = {
+        "bert": {"MODEL": root / "bert"},
+        "llama_lora": {"DATADIR": root / "reports"},
+        "llama31": {"SEQ_LENGTH": 32},
+    }
+    return {family: settings | changes.get(family, {}) for family, settings in tiny.items()}
 
 
 @pytest.fixture

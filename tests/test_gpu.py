@@ -1,5 +1,6 @@
-"""The CUDA path, in bf16 and compiled, against the CPU path in fp32."""
+"""The CUDA path, in bf16 or FP8 and compiled, against the CPU path in fp32."""
 
+import gc
 import os
 import sys
 
@@ -7,11 +8,17 @@ import pytest
 import torch
 from helpers import FAMILIES, NO_DROPOUT, flags, make_benchmark, make_stepper, read_all, relative_error, run_process
 
+from mlperf_train.backends import open_backend
 from mlperf_train.backends.cuda_kernels import CudaKernels
 from mlperf_train.kernels import Kernels
+from mlperf_train.parallel.placement import Placement
+from mlperf_train.parallel.world import World
+from mlperf_train.steppers.torch_stepper import TorchStepper
 
 pytestmark = pytest.mark.gpu
 CUDA = {"DEVICE": "cuda"}
+FP8 = {"FP8": 1, "FP8_ACT": 1}
+GRAPHS = {"CUDA_GRAPHS": 1}
 
 
 def loss_and_gradient(family, settings):
@@ -31,26 +38,28 @@ def loss_and_gradient(family, settings):
 
 
 # A randomly initialised ResNet amplifies rounding in its gradient, under any library.
-@pytest.mark.parametrize(("family", "tolerance"), [("resnet", 0.3), ("bert", 0.03), ("llama_lora", 0.05)])
-def test_loss_and_gradient_match_the_cpu(tiny, family, tolerance):
+@pytest.mark.parametrize(
+    ("family", "precision", "tolerance"),
+    [("resnet", {}, 0.3), ("bert", {}, 0.03), ("llama_lora", {}, 0.05), ("llama31", {}, 0.05)]
+    + [(family, FP8, 0.3) for family in FAMILIES[1:]],
+)
+def test_loss_and_gradient_match_the_cpu(aligned, family, precision, tolerance):
     settings = (
-        tiny[family] | NO_DROPOUT[family] | ({"IMAGE_SIZE": 96, "RESNET_WIDTH": 16} if family == "resnet" else {})
+        aligned[family] | NO_DROPOUT[family] | ({"IMAGE_SIZE": 96, "RESNET_WIDTH": 16} if family == "resnet" else {})
     )
-    expected, found = loss_and_gradient(family, settings), loss_and_gradient(family, settings | CUDA)
+    expected, found = loss_and_gradient(family, settings), loss_and_gradient(family, settings | CUDA | precision)
     assert relative_error(found[0], expected[0]) < 0.01
     assert relative_error(found[1], expected[1]) < tolerance
 
 
-def test_recomputation_repeats_the_dropout_mask(tiny):
-    settings = tiny["llama_lora"] | CUDA | {"LORA_DROPOUT": 0.5}
+def test_recomputation_repeats_the_dropout_mask(aligned):
+    settings = aligned["llama_lora"] | CUDA | {"LORA_DROPOUT": 0.5}
     kept, recomputed = (loss_and_gradient("llama_lora", settings | {"RECOMPUTE": flag})[1] for flag in (0, 1))
     assert relative_error(recomputed, kept) < 0.02
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_nothing_compiles_or_waits_for_the_device_in_a_timed_step(tiny, train, on_marker, monkeypatch, family):
-    from mlperf_train.steppers.torch_stepper import TorchStepper
-
+def test_nothing_compiles_or_waits_for_the_device_in_a_timed_step(aligned, train, on_marker, monkeypatch, family):
     step = TorchStepper.step
 
     def step_that_may_not_wait(*arguments):
@@ -67,20 +76,68 @@ def test_nothing_compiles_or_waits_for_the_device_in_a_timed_step(tiny, train, o
     on_marker("run_start", forbid)
     accumulation = {} if "llama" in family else {"GRADIENT_STEPS": 2}
     try:
-        result = train(family, tiny[family] | CUDA | accumulation | {"NUM_WORKERS": 2})
+        result = train(family, aligned[family] | CUDA | accumulation | {"NUM_WORKERS": 2})
     finally:
         torch.compiler.set_stance("default")
     assert result.log().first("run_stop").metadata["reason"] == "target missed"
     assert result.log().value("lowest_numerical_precision_in_linear") == "bfloat16"
 
 
-def test_flash_attention_keeps_sequences_apart_and_drops_out():
-    boundaries = torch.tensor([0, 5, 130, 131, 400], dtype=torch.int32)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_replayed_run_follows_a_plain_one(aligned, train, on_marker, monkeypatch, family):
+    settings = aligned[family] | NO_DROPOUT[family] | CUDA | ({"COMPILE": 0} if family == "resnet" else FP8)
+    plain, replays, replay = train(family, settings), [], torch.cuda.CUDAGraph.replay
+
+    def count_from_now_on():
+        monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+        monkeypatch.delattr(torch.cuda, "graph")
+
+    on_marker("run_start", count_from_now_on)
+    replayed = train(family, settings | GRAPHS)
+    assert replayed.curve() == pytest.approx(plain.curve(), abs=0.03), replayed.err
+    assert len(replays) == replayed.log().all("tracked_stats")[-1].metadata["step"]
+
+
+@pytest.mark.parametrize(("family", "settings"), [("bert", {}), ("llama_lora", {"RECOMPUTE": 1})])
+def test_each_replay_draws_new_dropout(aligned, family, settings):
+    benchmark = make_benchmark(family, aligned[family] | CUDA | GRAPHS | settings)
+    stepper, batch = make_stepper(benchmark), benchmark.synthetic_batch(benchmark.batching.micro, torch.Generator())
+    norms = set()
+    for _ in range(5):
+        stepper.step([batch], 0.0)
+        norms.add(stepper.gradient_norm.item())
+    assert len(norms) == 5 and max(norms) - min(norms) > 1e-3 * max(norms)
+
+
+def test_data_parallelism_on_nccl_can_be_recorded(aligned, monkeypatch):
+    """One rank that takes itself for one of two, so that DDP and its collectives are in the graph."""
+    settings = aligned["bert"] | NO_DROPOUT["bert"] | CUDA | {"COMPILE": 0}
+    monkeypatch.setattr(World, "barrier", lambda _: None)
+    torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        curves = []
+        for graphs in ({}, GRAPHS):
+            benchmark, world = make_benchmark("bert", settings | graphs), World(Placement(size=2))
+            stepper = TorchStepper(benchmark, open_backend(benchmark.settings, world.placement), world)
+            batch = benchmark.synthetic_batch(benchmark.batching.micro, torch.Generator().manual_seed(0))
+            curves.append([stepper.step([batch], 1e-2).item() for _ in range(16)])
+        assert stepper._replayed_step._recordings and curves[1][-1] < curves[1][-3]
+        assert curves[1] == pytest.approx(curves[0], abs=0.05)
+    finally:
+        stepper = None  # NCCL waits for the graphs that use it.
+        gc.collect()
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("uses_triton", [False, True])
+def test_packed_attention_keeps_sequences_apart_and_drops_out(uses_triton):
+    kernels = CudaKernels(uses_triton=uses_triton)
+    boundaries = torch.tensor([0, 5, 130, 130, 131, 400], dtype=torch.int32)
     qkv = torch.randn(400, 3, 4, 64).bfloat16()
-    expected = Kernels().packed_attention(qkv.float(), boundaries, 512, 0.0)
+    expected = Kernels().packed_attention(qkv.float(), boundaries, 400, 0.0)
     qkv, boundaries = qkv.cuda(), boundaries.cuda()
-    assert relative_error(CudaKernels().packed_attention(qkv, boundaries, 512, 0.0), expected) < 0.01
-    draws = torch.stack([CudaKernels().packed_attention(qkv, boundaries, 512, 0.1).float() for _ in range(400)])
+    assert relative_error(kernels.packed_attention(qkv, boundaries, 512, 0.0), expected) < 0.01
+    draws = torch.stack([kernels.packed_attention(qkv, boundaries, 512, 0.1).float() for _ in range(400)])
     assert relative_error(draws[0], expected) > 0.1
     assert relative_error(draws.mean(0), expected) < 0.03
 
@@ -90,8 +147,13 @@ def test_resnet_mini_reaches_its_target_run_after_run(train):
     assert result.status == 0 and "time to train" in result.out, result.err
 
 
-def test_too_large_a_batch_is_refused_before_the_clock(tiny, train):
-    settings = tiny["resnet"] | CUDA | {"IMAGE_SIZE": 1024, "BATCHSIZE": 128, "COMPILE": 0}
+def test_llama31_mini_reaches_its_target_in_fp8(train):
+    result = train("llama31/mini", CUDA | FP8 | GRAPHS | {"SEED": 1}, "--runs", 1)
+    assert result.status == 0 and result.log().value("lowest_numerical_precision_in_linear") == "fp8", result.err
+
+
+def test_too_large_a_batch_is_refused_before_the_clock(aligned, train):
+    settings = aligned["resnet"] | CUDA | {"IMAGE_SIZE": 1024, "BATCHSIZE": 128, "COMPILE": 0}
     torch.cuda.set_per_process_memory_fraction(0.02)
     try:
         train("resnet", settings).assert_refused("out of memory", "BATCHSIZE")
@@ -101,20 +163,21 @@ def test_too_large_a_batch_is_refused_before_the_clock(tiny, train):
 
 # With one GPU, two ranks share it through gloo, since NCCL refuses that. With two, this is the real path.
 SHARING_ONE_GPU = """
-import dataclasses, sys
+import sys
+from dataclasses import replace
 from mlperf_train.backends.cuda import CudaBackend
 from mlperf_train.cli import main
 claim = CudaBackend.__init__
 CudaBackend.collectives = "gloo"
-CudaBackend.__init__ = lambda self, place: claim(self, dataclasses.replace(place, local_rank=0, local_size=1))
+CudaBackend.__init__ = lambda self, settings, at: claim(self, settings, replace(at, local_rank=0, local_size=1))
 if __name__ == "__main__":
     sys.exit(main())
 """
 
 
 @pytest.mark.parametrize(("family", "batch"), [("bert", "BATCHSIZE"), ("llama_lora", "MINIBS")])
-def test_two_ranks_follow_one(tiny, train, tmp_path, family, batch):
-    settings = tiny[family] | NO_DROPOUT[family] | CUDA
+def test_two_ranks_follow_one(aligned, train, tmp_path, family, batch):
+    settings = aligned[family] | NO_DROPOUT[family] | CUDA
     one = train(family, settings | ({"GRADIENT_STEPS": 2} if family == "bert" else {}))
     (tmp_path / "sharing.py").write_text(SHARING_ONE_GPU)
     program = ["-m", "mlperf_train"] if torch.cuda.device_count() > 1 else [os.fspath(tmp_path / "sharing.py")]

@@ -17,8 +17,6 @@ from tokenizers import Tokenizer
 from mlperf_train.benchmarks.bert.mini import split_paragraphs
 from mlperf_train.benchmarks.llama_lora.mini import split_functions
 
-NEEDS_HUB = [pytest.param(family, marks=pytest.mark.hub) for family in ("bert", "llama_lora")]
-
 
 @pytest.fixture
 def prepared(train):
@@ -31,11 +29,18 @@ def prepared(train):
     return prepare
 
 
-@pytest.mark.parametrize("family", ["resnet", "llama31", *NEEDS_HUB])
-def test_it_reaches_its_target_after_several_evaluations(train, prepared, family):
+@pytest.mark.parametrize(
+    ("family", "precision"),
+    [(family, "fp32") for family in ("resnet", "llama31")]
+    + [pytest.param(family, "fp32", marks=pytest.mark.hub) for family in ("bert", "llama_lora")]
+    + [("llama31", "fp8"), pytest.param("llama_lora", "fp8", marks=pytest.mark.hub)],
+)
+def test_it_reaches_its_target_after_several_evaluations(train, prepared, family, precision):
     prepared(f"{family}/mini")
-    result = train(f"{family}/mini", {"SEED": 1, "DEVICE": "cpu"}, "--runs", 1)
+    narrow = {"FP8": 1, "FP8_ACT": 1} if precision == "fp8" else {}
+    result = train(f"{family}/mini", {"SEED": 1, "DEVICE": "cpu"} | narrow, "--runs", 1)
     assert (result.status, result.log().value("submission_benchmark")) == (0, f"{family}_mini"), result.err
+    assert result.log().value("lowest_numerical_precision_in_linear") == precision
     assert len(result.log().all("eval_accuracy")) >= 3
 
 

@@ -64,6 +64,7 @@ class Backend(ABC):
 
     def compile(self, region: nn.Module, one_shape: bool) -> None:
         """In place. Without `one_shape`, the count of tokens takes a few values."""
+        torch._dynamo.config.specialize_float = True  # Ours are constants, even where shapes are not.
         region.compile(fullgraph=self.kernels.matmuls.traceable, dynamic=not one_shape)
 
     def fused(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:

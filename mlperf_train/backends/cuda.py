@@ -1,7 +1,8 @@
 """NVIDIA GPUs, in bf16 with fp32 master weights."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -39,7 +40,7 @@ class CudaBackend(Backend):
             raise InputError(f"{self.describe()} has no bf16, which needs compute capability 8.0. Set DEVICE=cpu.")
         torch.backends.cudnn.benchmark = True
         self.compiles = settings.compile is not False
-        self.kernels = CudaKernels(choose_matmuls(settings, torch.cuda.get_device_capability()))
+        self.kernels = CudaKernels(choose_matmuls(settings, torch.cuda.get_device_capability()), self.compiles)
         self._copies, self._graphs = torch.cuda.Stream(), settings.cuda_graphs
         if self._graphs:
             self.least_warm_up_steps = 1 + (1 if placement.size == 1 else _STEPS_UNTIL_DDP_SETTLES)
@@ -51,6 +52,15 @@ class CudaBackend(Backend):
 
     def describe(self) -> str:
         return torch.cuda.get_device_name(self.device)
+
+    def versions(self) -> dict[str, str]:
+        found = {"CUDA": str(torch.version.cuda), "cuDNN": str(torch.backends.cudnn.version())}
+        found["compute capability"] = "{}.{}".format(*torch.cuda.get_device_capability(self.device))
+        if torch.distributed.is_nccl_available():
+            found["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()))
+        with suppress(OSError):
+            found["driver"] = Path("/sys/module/nvidia/version").read_text().strip()
+        return found
 
     def pci_address(self) -> str:
         found: Any = torch.cuda.get_device_properties(self.device)  # The stubs lack these fields.

@@ -1,16 +1,24 @@
 """Faster forms, for an NVIDIA GPU, of some portable kernels."""
 
+from importlib import import_module
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mlperf_train.kernels import Kernels
+from mlperf_train.matmuls import Matmuls
 
 
 class CudaKernels(Kernels):
     whole_rows = False
     most_logits = 2**30
+
+    def __init__(self, matmuls: Matmuls | None = None, uses_triton: bool = False) -> None:
+        """Triton needs a C compiler, as torch.compile does."""
+        super().__init__(matmuls)
+        self._triton = import_module("mlperf_train.backends.triton_attention") if uses_triton else None
 
     def stem_convolution(self, images: Tensor, weight: Tensor) -> Tensor:
         """Tensor cores want more channels, so 2 x 2 pixels become 16 of them, and the filter 4 x 4 with stride 1."""
@@ -26,6 +34,8 @@ class CudaKernels(Kernels):
             return super().causal_attention(query, key, value)
 
     def packed_attention(self, qkv: Tensor, boundaries: Tensor, longest: int, dropout: float) -> Tensor:
+        if self._triton and qkv.shape[-1] in self._triton.HEAD_SIZES:
+            return self._triton.packed_attention(qkv, boundaries, longest, dropout)
         # torch's public varlen_attn calls this operator too, but offers no dropout.
         query, key, value = qkv.unbind(1)
         causal = debug_mask = False
