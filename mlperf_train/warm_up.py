@@ -21,12 +21,17 @@ def warm_up(benchmark: Benchmark[Any, Any], stepper: Stepper, backend: Backend, 
         return [batch | real for batch in benchmark.warm_up_batches(size, generator, training)]
 
     # A graph holds a whole step. Otherwise a first and a last micro-batch stand for all.
-    micro_batches = batching.accumulation if settings.cuda_graphs else min(2, batching.accumulation)
+    whole = settings.cuda_graphs or backend.compiles_every_shape
+    micro_batches = batching.accumulation if whole else min(2, batching.accumulation)
     with stepper.rehearsal():
         for step in range(max(settings.warmup_train_steps, backend.least_warm_up_steps)):
             for batch in each_shape(batching.micro):
                 stepper.step([batch] * micro_batches, benchmark.learning_rate(step))
         if evaluates:
             size = evaluation_size(len(benchmark.inputs.evaluation), batching)
-            stepper.evaluate(iter(each_shape(size, training=False)))
+            batches = each_shape(size, training=False)
+            if backend.compiles_every_shape:
+                count = -(-len(benchmark.inputs.evaluation) // (size * batching.replicas))
+                batches += batches[:1] * (count - len(batches))
+            stepper.evaluate(iter(batches))
     backend.kernels.matmuls.reset()

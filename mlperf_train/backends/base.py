@@ -26,6 +26,7 @@ class Backend(ABC):
     pins_memory: ClassVar[bool]
     averages: ClassVar[bool] = True  # Whether its collectives have a mean, or only a sum.
     zero_options: ClassVar[dict[str, Any]] = {}  # For DeepSpeed's "zero_optimization".
+    compiles_every_shape: ClassVar[bool] = False  # Even that of the vector of a step's losses.
     least_warm_up_steps = 1
     compiles: bool
     kernels: Kernels

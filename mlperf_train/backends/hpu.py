@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
-from importlib import import_module
+from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -32,6 +32,7 @@ class HpuBackend(Backend):
     widest_float = torch.float32
     pins_memory = False  # The plugin stages each copy on a thread of its own.
     averages = False
+    compiles_every_shape = True
     zero_options: ClassVar[dict[str, Any]] = {"overlap_comm": False, "contiguous_gradients": False}  # As Intel's entry.
     device = torch.device("hpu")  # A process holds one card, so it has no index.
 
@@ -58,6 +59,13 @@ class HpuBackend(Backend):
 
     def describe(self) -> str:
         return f"{self._hpu.get_device_name()} ({'lazy' if self._lazy else 'eager'})"
+
+    def versions(self) -> dict[str, str]:
+        found = {}
+        for package in ("habana-torch-plugin", "intel-transformer-engine", "habana-pyhlml"):
+            with suppress(metadata.PackageNotFoundError):
+                found[package] = metadata.version(package)
+        return found
 
     def pci_address(self) -> str | None:
         for card in CARDS.glob("accel*/device"):
