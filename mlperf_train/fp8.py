@@ -25,13 +25,20 @@ class Scaled(NamedTuple):
     values: Tensor
     scale: Tensor
 
-    def transposed(self) -> "Scaled":
-        return Scaled(self.values.T.contiguous(), self.scale)
+
+def scale_of(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    return matrix.abs().amax().float().clamp(min=_SMALLEST_RANGE) / torch.finfo(dtype).max
 
 
-def quantize(matrix: Tensor, dtype: torch.dtype) -> Scaled:
-    scale = matrix.abs().amax().float().clamp(min=_SMALLEST_RANGE) / torch.finfo(dtype).max
-    return Scaled(_saturate(matrix.float() * scale.reciprocal(), dtype).contiguous(), scale)
+def cast(matrix: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """A stored weight is in FP8 already."""
+    return matrix if matrix.dtype == dtype else _saturate(matrix.float() * scale.reciprocal(), dtype).contiguous()
+
+
+def cast_both_ways(matrix: Tensor, scale: Tensor, dtype: torch.dtype, straight: bool) -> list[Tensor]:
+    """The transpose, and with `straight` also the matrix as it is."""
+    values = cast(matrix, scale, dtype)
+    return [values.T.contiguous(), values][: 1 + straight]
 
 
 def _saturate(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -48,28 +55,36 @@ def multiply(left: Scaled, right: Scaled, dtype: torch.dtype, bias: Tensor | Non
 
 
 class _Product(torch.autograd.Function):
-    """Keeps only the FP8 forms for the backward pass, and for a frozen weight not even the rows."""
+    """Keeps the rows only in FP8, and only if the weight is trained.
+
+    The weight is cast again in the backward pass: a copy for each micro-batch in flight would undo its sharding.
+    """
 
     @staticmethod
-    def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, scale: Tensor | None) -> Tensor:
-        narrow_rows = quantize(rows, E4M3)
-        narrow_weight = quantize(weight, E4M3) if scale is None else Scaled(weight, scale)
-        context.weight_dtype = weight.dtype
-        context.save_for_backward(*narrow_weight, *(narrow_rows if weight.requires_grad else ()))
+    def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, stored_scale: Tensor | None) -> Tensor:
+        scale = scale_of(rows, E4M3)
+        weight_scale = scale_of(weight, E4M3) if stored_scale is None else stored_scale
+        *columns, values = (
+            cast_both_ways(rows, scale, E4M3, True) if weight.requires_grad else [cast(rows, scale, E4M3)]
+        )
+        context.save_for_backward(weight, weight_scale, scale, *columns)
+        narrow_weight = Scaled(cast(weight, weight_scale, E4M3), weight_scale)
         # Gradients sum over thousands of tokens, so only this product may use the cheaper accumulation.
-        return multiply(narrow_rows, narrow_weight, rows.dtype, bias, fast=True)
+        return multiply(Scaled(values, scale), narrow_weight, rows.dtype, bias, fast=True)
 
     @staticmethod
     def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        saved, errors = context.saved_tensors, quantize(upstream[0], E5M2)
-        rows = weight = bias = None
-        if context.needs_input_grad[0]:
-            rows = multiply(errors, Scaled(*saved[:2]).transposed(), upstream[0].dtype)
-        if context.needs_input_grad[1]:
-            weight = multiply(errors.transposed(), Scaled(*saved[2:]).transposed(), context.weight_dtype)
-        if context.needs_input_grad[2]:
-            bias = upstream[0].sum(0)
-        return rows, weight, bias, None
+        weight, weight_scale, rows_scale, *rows_columns = context.saved_tensors
+        for_rows, for_weight, for_bias, _ = context.needs_input_grad
+        errors, scale = upstream[0], scale_of(upstream[0], E5M2)
+        *columns, values = cast_both_ways(errors, scale, E5M2, True) if for_weight else [cast(errors, scale, E5M2)]
+        gradients: list[Tensor | None] = [None, None, errors.sum(0) if for_bias else None, None]
+        if for_rows:
+            transposed = Scaled(cast_both_ways(weight, weight_scale, E4M3, False)[0], weight_scale)
+            gradients[0] = multiply(Scaled(values, scale), transposed, errors.dtype)
+        if for_weight:
+            gradients[1] = multiply(Scaled(columns[0], scale), Scaled(rows_columns[0], rows_scale), weight.dtype)
+        return tuple(gradients)
 
 
 class TorchMatmul(Matmul):
@@ -84,8 +99,8 @@ class TorchMatmul(Matmul):
         return _Product.apply(rows.to(self.dtype), weight, None if bias is None else bias.to(self.dtype), self.scale)
 
     def store(self, weight: nn.Parameter) -> nn.Parameter:
-        values, self.scale = quantize(weight.detach(), E4M3)
-        return nn.Parameter(values, requires_grad=False)
+        self.scale = scale_of(weight, E4M3)
+        return nn.Parameter(cast(weight, self.scale, E4M3), requires_grad=False)
 
 
 class TorchMatmuls(Matmuls):
