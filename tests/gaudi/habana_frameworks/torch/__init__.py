@@ -1,0 +1,64 @@
+"""What the real plugin does as it loads."""
+
+import os
+from datetime import timedelta
+
+from habana_frameworks.torch import core, hpu
+from stand_in import autocast, require, seams
+from stand_in.watch import WATCH, used
+
+import torch
+import torch.distributed as dist
+from torch._dynamo import register_backend
+
+require("PT_HPU_LAZY_MODE" in os.environ, "loaded before PT_HPU_LAZY_MODE was set, and its default differs by release")
+if "SLURM_PROCID" in os.environ:
+    require(os.environ.get("RANK"), "loaded before RANK was set, and the plugin does not read Slurm's variables")
+
+_init_process_group, _new_group = dist.init_process_group, dist.new_group
+
+
+def init_process_group(
+    backend,
+    init_method=None,
+    timeout=timedelta(seconds=1800),
+    world_size=-1,
+    rank=-1,
+    store=None,
+    group_name="",
+    pg_options=None,
+):
+    _init_process_group(backend, init_method, timeout, world_size, rank, store, group_name, pg_options)
+
+
+def new_group(ranks=None, timeout=dist.default_pg_timeout, backend=None, pg_options=None):
+    return _new_group(ranks, timeout, backend, pg_options)
+
+
+def _hccl(store, rank, size, timeout):
+    require(hpu.is_initialized(), "claim the card before the process group, or DeviceMesh picks one")
+    return dist.ProcessGroupGloo(store, rank, size, timeout)
+
+
+def hpu_backend(graph, inputs):
+    require(not any(isinstance(each, torch.SymInt) for each in inputs), "compile with dynamic=False")
+    require(not WATCH.clock_runs, "compiled after the warm-up")
+
+    def run(*arguments):
+        used.add("hpu_backend")
+        return graph(*arguments)
+
+    return run
+
+
+torch._register_device_module("hpu", hpu)
+torch.Tensor.record_stream = lambda tensor, stream: None
+dist.init_process_group, dist.new_group = init_process_group, new_group
+dist.Backend.register_backend("hccl", _hccl, devices=["cpu"])
+if core.LAZY:
+    core.demand_marks()
+else:
+    register_backend(hpu_backend)
+autocast.install()
+seams.install()
+WATCH.__enter__()

@@ -1,0 +1,51 @@
+"""The only places where the stand-in reaches into other code: to call the CPU a Gaudi, and to learn of the clock."""
+
+import sys
+from importlib.machinery import PathFinder
+
+import torch
+from torch.nn.utils import clip_grad
+from torch.utils._foreach_utils import _device_has_foreach_support
+
+from mlperf_train.backends.hpu import HpuBackend
+from mlperf_train.mllog.writer import LogWriter
+from stand_in import require
+from stand_in.watch import WATCH, used
+
+
+def install():
+    require(HpuBackend.device == torch.device("hpu"), "a process holds one card, which has no index")
+    HpuBackend.device = torch.device("cpu")
+    foreach = _device_has_foreach_support(torch.device("hpu"))
+    clip_grad._device_has_foreach_support = clip_grad._has_foreach_support = lambda *_: foreach
+    sys.meta_path.insert(0, _DeepSpeedOnTheCpu())
+    write = LogWriter.write
+
+    def write_and_watch(self, key, *value, **metadata):
+        write(self, key, *value, **metadata)
+        if key == "run_start":
+            used.clear()
+        if key == "run_stop":
+            print("the stand-in ran:", *sorted(used), file=sys.stderr)
+        WATCH.clock_runs = {"run_start": True, "run_stop": False}.get(key, WATCH.clock_runs)
+
+    LogWriter.write = write_and_watch
+
+
+class _DeepSpeedOnTheCpu:
+    """DeepSpeed's own Gaudi class runs, but for the device's name."""
+
+    def find_spec(self, name, path, target=None):
+        if name != "deepspeed.accelerator.hpu_accelerator":
+            return None
+        spec = PathFinder.find_spec(name, path)
+        execute = spec.loader.exec_module
+
+        def execute_and_rename(module):
+            execute(module)
+            kind = module.HPU_Accelerator
+            kind.device_name = kind.current_device_name = lambda *_: "cpu"
+            kind.on_accelerator = lambda *_: True
+
+        spec.loader.exec_module = execute_and_rename
+        return spec
