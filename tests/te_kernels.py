@@ -121,7 +121,7 @@ def quantize(tensor, quantizer):
     fields = {name: value for name, value in fields.items() if name in inspect.signature(storage.__new__).parameters}
     if quantizer.internal:
         return storage(**fields)
-    return getattr(te, f"{kind}Tensor")(shape=tensor.shape, dtype=tensor.dtype, device=tensor.device, **fields)
+    return getattr(te, f"{kind}Tensor")(shape=tensor.shape, dtype=tensor.dtype, **fields)
 
 
 def bgrad_quantize(gradient, quantizer):

@@ -16,6 +16,7 @@ import yaml
 from assets import bert_rows, llama_rows, stock_bert, stock_llama, write_hdf5, write_parquet
 from helpers import relative_error, settings_of
 from mlperf_logging import compliance_checker
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from mlperf_train.backends import cpu
 from mlperf_train.backends.cuda_matmuls import choose_matmuls
@@ -181,6 +182,16 @@ def test_the_rest_of_a_block_is_compiled_before_the_clock(on, train, models, mon
     assert curve(train("llama_lora", settings | {"COMPILE": 1})) == pytest.approx(expected, rel=0.01)
     assert graphs.pop() == "clock"
     assert sum(training and "silu" in code for training, code in graphs) == 1  # The layers share it.
+
+
+def test_rows_and_gradients_that_are_still_in_flight_are_awaited(on):
+    on(HOPPER)
+    provider, values = choose_matmuls(settings_of("llama31", TE), HOPPER), torch.eye(16)
+    rows = AsyncCollectiveTensor(values.clone()).requires_grad_()
+    with provider.forward_pass():
+        product = provider.new(16, 16)(rows, values)
+    product.backward(AsyncCollectiveTensor(values.clone()))
+    assert relative_error(product, values) < 1e-6 and relative_error(rows.grad, values) < 1e-6
 
 
 def test_a_wrong_call_is_caught(on):

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.func import functional_call
 
 from mlperf_train.errors import InputError, first_line
@@ -123,7 +124,29 @@ class _Product:
             self.provider.linears.add(self._linear)
         # Hopper's backward pass needs a transpose, which the tensor then keeps for good. An alias takes it along.
         lent = {"weight": weight if self.stored is None else self.stored.detach()}
-        return functional_call(self._linear, lent if bias is None else lent | {"bias": bias}, rows, tie_weights=False)
+        if bias is not None:
+            lent["bias"] = bias
+        if isinstance(rows, AsyncCollectiveTensor):
+            rows = _Arrived.apply(rows)
+        product = functional_call(self._linear, lent, rows, tie_weights=False)
+        if product.requires_grad:
+            product.register_hook(_arrived)
+        return product
+
+
+def _arrived(tensor: Tensor) -> Tensor:
+    """TP's exchanges give tensors that wait when torch uses them. Another library's kernel would find no data."""
+    return tensor.wait().detach() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+
+
+class _Arrived(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, rows: Tensor) -> Tensor:
+        return _arrived(rows)
+
+    @staticmethod
+    def backward(context: Any, *upstream: Tensor) -> Tensor:
+        return upstream[0]
 
 
 def _call(function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
