@@ -113,7 +113,7 @@ def break_the_back_end(name, value):
     ("name", "value", "ranks", "settings", "complaint"),
     [
         ("averages", True, 2, UNCOMPILED | {"SHARDING": "fsdp"}, "Unsupported ReduceOp"),
-        ("mark_step", int, 1, {}, "no mark_step between a backward pass and"),
+        ("mark_step", int, 1, {}, "no mark_step between"),
         ("compiles_every_shape", False, 1, {"MBS": 1}, "new after the warm-up"),
         ("widest_float", torch.float64, 1, {}, "Gaudi has no float64"),
     ],

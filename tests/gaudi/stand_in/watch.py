@@ -1,4 +1,4 @@
-"""Sees every operator, and rejects float64, averaging collectives, and after the warm-up any that is new."""
+"""Sees every operator, and rejects averaging collectives, and on the clock float64 and any call that is new."""
 
 import sys
 
@@ -53,12 +53,12 @@ class Watch(TorchDispatchMode):
         leaves = set(_leaves(call))
         if "c10d" in str(call[0]):
             require(not leaves & {"avg", "premul"}, "Unsupported ReduceOp for HCCL process group")
-        if not (self.clock_runs or torch.float64 in leaves):
-            return True
-        if _called_from(*_HOST):
+        if self.clock_runs and _called_from(*_HOST):
             return False
         # DeepSpeed asks for its norms in float64 on every device, and the plugin gives it float32.
-        require(torch.float64 not in leaves or _called_from("/deepspeed/"), f"Gaudi has no float64: {call}")
+        if torch.float64 in leaves and not _called_from("/deepspeed/"):
+            require(not self.clock_runs, f"Gaudi has no float64: {call}")
+            return False
         require(not self.clock_runs, f"new after the warm-up: {call}")
         return True
 

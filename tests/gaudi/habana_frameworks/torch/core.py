@@ -31,5 +31,6 @@ def demand_marks():
 
 
 def _begin(part, may_follow=None):
-    require(WATCH.queued in (None, may_follow), f"no mark_step between {WATCH.queued} and {part}")
+    if WATCH.clock_runs:  # Elsewhere a copy to the host may have ended the graph, and no CPU would show that.
+        require(WATCH.queued in (None, may_follow), f"no mark_step between {WATCH.queued} and {part}")
     WATCH.queued = part
