@@ -27,11 +27,13 @@ def explained(benchmark: Benchmark[Any, Any], backend: Backend, world: World) ->
 
 
 def _explanation(error: Exception, benchmark: Benchmark[Any, Any], backend: Backend, world: World) -> str | None:
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+    in_words = any(words in str(error) for words in ("can't allocate memory", "Allocation failed for size"))  # CPU, HPU
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or in_words:
+        sliceable = hasattr(benchmark.settings, "overwritten_num_layers")
         return (
             f"{backend.describe()} is out of memory with micro-batches of {benchmark.batching.micro}. Lower BATCHSIZE "
             "or MBS, raise GRADIENT_STEPS, set RECOMPUTE=1, or use a larger device, as the benchmark allows."
-        )
+        ) + " OVERWRITTEN_NUM_LAYERS keeps fewer layers, for `bench`." * sliceable
     if isinstance(error, BackendCompilerFailed | InductorError):
         return f"torch.compile failed: {first_line(error)}. It needs a C and C++ compiler; COMPILE=0 does without."
     if lost_a_rank(error):

@@ -135,6 +135,15 @@ def test_a_missing_card_is_refused(gaudi, variables, words):
     gaudi("llama31", {}, before=partial(install, **variables)).assert_refused(words)
 
 
+def exhaust_the_card(*_):
+    raise RuntimeError("[Rank:0] FATAL ERROR :: MODULE:PT_DEVMEM Allocation failed for size::8589934592 (8192)MB")
+
+
+def test_a_full_card_is_explained(gaudi):
+    result = gaudi("llama31", {"HPU_MODE": "lazy"}, before=partial(break_the_back_end, "upload", exhaust_the_card))
+    result.assert_refused("GAUDI2 (lazy) is out of memory")
+
+
 def test_software_that_is_missing_or_does_not_load_is_refused(train, short, tmp_path):
     train("llama31", short["llama31"] | {"DEVICE": "hpu"}).assert_refused("lacks habana_frameworks.torch")
     (tmp_path / "habana_frameworks").mkdir()
