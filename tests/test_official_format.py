@@ -204,6 +204,13 @@ def test_the_log_passes_mlcommons_checker(places, tmp_path, monkeypatch, name):
         assert log.path.read_text().count(word) == len(log.all(word))
 
 
+@pytest.mark.parametrize("name", ["resnet/DGXH100", "llama_lora/DGXH100"])
+def test_a_log_with_device_energy_passes_that_checker(places, tmp_path, monkeypatch, name):
+    monkeypatch.setattr("mlperf_train.backends.cpu.CpuBackend.open_power_meter", lambda _: nullcontext(lambda: 700.0))
+    log = scripted_log(name, places[name.partition("/")[0]] | {"ENERGY": 1}, 1, tmp_path / "result_0.txt", monkeypatch)
+    assert log.value("device_energy") > 0 and official_checker(log).returncode == 0
+
+
 def test_a_miss_fails_that_checker_and_gets_no_evaluation_off_the_cadence(places, tmp_path, monkeypatch):
     log = scripted_log("resnet/DGXH100", places["resnet"], 99, tmp_path / "result_0.txt", monkeypatch)
     assert official_checker(log).returncode == 1

@@ -77,7 +77,7 @@ def largest_error(found: Mapping[str, Tensor], expected: Mapping[str, Tensor], t
     """Of any tensor: the norm of the difference, over the norm of what was expected."""
     errors = {}
     for name, wanted in expected.items():
-        got, wanted = found[name].detach().cpu().double(), wanted.detach().double()
+        got, wanted = found[name].detach().cpu().float(), wanted.detach()
         if got.shape != wanted.shape:
             raise Wrong(f"{name} has shape {list(got.shape)}, not {list(wanted.shape)}")
         if not got.isfinite().all():

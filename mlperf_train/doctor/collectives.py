@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -44,7 +45,7 @@ class _Ranks:
         self._backend, self._rank, self._size = backend, world.rank, world.size
 
     @cached_property
-    def _group(self) -> dist.ProcessGroup:
+    def _group(self) -> Any:
         return dist.new_group(timeout=_PATIENCE)
 
     def _values(self, rank: int) -> Tensor:

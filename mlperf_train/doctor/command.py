@@ -56,7 +56,7 @@ def doctor(settings: Settings, placement: Placement, as_json: bool) -> bool:
 
 def all_checks(machine: Machine, backend: Backend, world: World) -> Iterator[Check]:
     yield from precision_checks(machine)
-    yield from kernel_checks(backend)
+    yield from kernel_checks(machine, backend)
     yield from model_checks(machine)
     yield from collective_checks(backend, world)
     yield Check("power", "meter", partial(_power, backend))

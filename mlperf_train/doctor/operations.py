@@ -37,7 +37,7 @@ def precision_checks(machine: Machine) -> Iterator[Check]:
         yield Check("precision", f"{name}: frozen matmul", partial(_matmul, machine, asked, frozen=True))
 
 
-def kernel_checks(backend: Backend) -> Iterator[Check]:
+def kernel_checks(machine: Machine, backend: Backend) -> Iterator[Check]:
     for name, check in {
         "language model's head": _head,
         "stem convolution": _stem_convolution,
@@ -49,6 +49,10 @@ def kernel_checks(backend: Backend) -> Iterator[Check]:
         "dropout": _dropout,
     }.items():
         yield Check("kernel", name, partial(check, backend))
+    if backend.compiles:  # Without a compiler, a back end may have other kernels for these.
+        uncompiled = machine.backend({"COMPILE": 0})
+        yield Check("kernel", "COMPILE=0: packed attention", partial(_packed_attention, uncompiled))
+        yield Check("kernel", "COMPILE=0: with dropout", partial(_attention_dropout, uncompiled))
 
 
 def _matmul(machine: Machine, asked: Texts, frozen: bool) -> Measured:
@@ -95,8 +99,8 @@ def _rotation(backend: Backend) -> Measured:
     cos, sin = angles.cos().to(backend.device), angles.sin().to(backend.device)
 
     def formula(x: Tensor) -> Tensor:
-        turned = torch.complex(*x.chunk(2, dim=-1)) * torch.exp(1j * angles)
-        return torch.cat([turned.real, turned.imag], dim=-1)
+        turned = torch.cat([-x[..., 64:], x[..., :64]], dim=-1)
+        return x * angles.cos().repeat(1, 1, 2) + turned * angles.sin().repeat(1, 1, 2)
 
     return _compare(backend, lambda x: backend.kernels.rotate(x, cos, sin), formula, {"x": normal(2, 128, 4, 128)})
 
