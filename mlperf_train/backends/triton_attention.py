@@ -18,9 +18,12 @@ TILES = {"forward": (64, 64, 4, 3), "queries": (64, 64, 4, 3), "keys": (64, 64, 
 
 
 def packed_attention(qkv: Tensor, boundaries: Tensor, longest: int, dropout: float) -> Tensor:
-    size = 2, qkv.shape[2], qkv.shape[0]
-    keys = torch.randint(-(2**31), 2**31 - 1, size, dtype=torch.int32, device=qkv.device) | 1 if dropout else None
-    return attend(qkv, boundaries, keys, longest, dropout)[0]
+    return attend(qkv, boundaries, draw_keys(qkv) if dropout else None, longest, dropout)[0]
+
+
+def draw_keys(qkv: Tensor) -> Tensor:
+    tokens, _, heads, _ = qkv.shape
+    return torch.randint(-(2**30), 2**30, (2, heads, tokens), dtype=torch.int32, device=qkv.device) * 2 + 1
 
 
 @torch.library.custom_op("mlperf_train::attend", mutates_args=())
