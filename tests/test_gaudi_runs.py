@@ -20,7 +20,7 @@ FUSED = {
     "llama_lora": LLAMA,
     "llama31": LLAMA,
 }
-BF16, FP8 = 0.01, 0.05
+BF16, FP8 = 0.01, 0.02
 ZERO3 = {"SHARDING": "zero3", "RECOMPUTE": 1, "FP8": 1}
 UNCOMPILED = {"HPU_MODE": "eager", "COMPILE": 0}
 # benchmark, ranks, settings
