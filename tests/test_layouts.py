@@ -7,7 +7,7 @@ from itertools import product
 
 import pytest
 import torch
-from assets import stock_llama
+from assets import llama_rows, stock_llama, write_parquet
 from helpers import Result, relative_error
 from ranks import run_ranks
 from safetensors.torch import load_file
@@ -29,8 +29,6 @@ LAYOUTS = {
     "PP": (4, {"PP": 4}),
     "interleaved PP": (2, {"PP": 2, "INTERLEAVED_PIPELINE": 2}),
     "TP x CP": (4, {"TP": 2, "CP": 2, "RECOMPUTE": 1}),
-    "TP x CP, overlapped": (4, OVERLAP | {"TP": 2, "CP": 2, "RECOMPUTE": 1}),
-    "TP x DP, overlapped": (4, OVERLAP | {"TP": 2}),
     "TP x PP": (4, {"TP": 2, "PP": 2}),
     "TP x FSDP": (4, FSDP | {"TP": 2, "RECOMPUTE": 1}),
     "FSDP x CP": (4, FSDP | {"CP": 2}),
@@ -51,14 +49,24 @@ def models(tiny, tmp_path_factory):
         sizes = {"num_hidden_layers": 4, "num_attention_heads": 8, "num_key_value_heads": 4} | changes
         stock_llama(**sizes).save_pretrained(folder / name, max_shard_size="200KB")
     lora = tiny["llama_lora"] | {"MODEL": folder / "base", "LORA_DROPOUT": 0, "VAL_CHECK_INTERVAL": 2 * GLOBAL_BATCH}
-    return {"llama_lora": lora, "tied": lora | {"MODEL": folder / "tied"}, "llama31": tiny["llama31"]}
+    # FP8 needs every size in multiples of 16, after TP has halved it and the overlap has cut the rows.
+    stock_llama(num_attention_heads=8, num_key_value_heads=4, intermediate_size=96).save_pretrained(folder / "aligned")
+    for seed, (part, count) in enumerate({"train": 13, "validation": 7}.items()):
+        write_parquet(folder / f"rows/{part}-00000-of-00001.parquet", llama_rows(count, seed, length=32))
+    return {
+        "llama_lora": lora,
+        "llama_lora, tied": lora | {"MODEL": folder / "tied"},
+        "llama_lora, aligned": lora | {"MODEL": folder / "aligned", "DATADIR": folder / "rows"},
+        "llama31": tiny["llama31"],
+        "llama31, aligned": tiny["llama31"] | {"FFN_SIZE": 96, "SEQ_LENGTH": 32, "OVERWRITTEN_NUM_LAYERS": 2},
+    }
 
 
 def train_on(ranks, name, settings, folder, *arguments, **options):
     replicas = ranks // (settings.get("TP", 1) * settings.get("PP", 1) * settings.get("CP", 1))
     few_exchanges = {"MBS": 2 if "PP" in settings else min(4, 8 // replicas), "VAL_MBS": 4, "WARMUP_TRAIN_STEPS": 1}
     settings = settings | few_exchanges | {"MINIBS": GLOBAL_BATCH // replicas, "SAVE_DIR": folder / "saved"}
-    return run_ranks(ranks, "llama_lora" if name == "tied" else name, settings, folder, *arguments, **options)
+    return run_ranks(ranks, name.partition(",")[0], settings, folder, *arguments, **options)
 
 
 def figures(result: Result):
@@ -106,7 +114,15 @@ def test_a_layout_gives_one_processs_losses_norms_metric_and_weights(models, alo
     ("ranks", "settings"), [(4, FSDP | {"PP": 2, "CP": 2}), (3, FSDP | {"PP": 3}), (1, {"SHARDING": "zero3"})]
 )
 def test_a_tied_head_one_key_value_head_and_uneven_stages(models, alone, tmp_path, ranks, settings):
-    assert_the_same(train_on(ranks, "tied", models["tied"] | settings, tmp_path / "run"), alone("tied"))
+    name = "llama_lora, tied"
+    assert_the_same(train_on(ranks, name, models[name] | settings, tmp_path / "run"), alone(name))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"), [("llama_lora", {"TP": 2, "CP": 2, "RECOMPUTE": 1}), ("llama31", {"TP": 2})]
+)
+def test_overlapped_exchanges_give_what_one_process_gives(models, alone, tmp_path, name, settings):
+    assert_the_same(train_on(4, name, models[name] | OVERLAP | settings, tmp_path / "run"), alone(name))
 
 
 def test_a_second_run_in_the_same_processes_repeats_the_first(models, alone, tmp_path):
@@ -137,6 +153,24 @@ def test_compiled_and_in_bf16(models, alone, tmp_path, name, ranks, settings):
     found = train_on(ranks, name, models[name] | settings, tmp_path / "run", before=act_like_an_accelerator)
     assert figures(found) == pytest.approx(figures(alone(name)), rel=0.1)
     assert found.curve() == pytest.approx(alone(name).curve(), rel=0.01) and found.curve() != alone(name).curve()
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "before"),
+    [
+        ("llama31, aligned", OVERLAP | {"TP": 2}, None),
+        ("llama31, aligned", FSDP, None),
+        ("llama_lora, aligned", {"SHARDING": "zero3"}, None),
+        ("llama_lora, aligned", OVERLAP | {"TP": 2}, act_like_an_accelerator),
+    ],
+)
+def test_in_fp8(models, alone, tmp_path, name, settings, before):
+    """Each rank scales its own tensors, so no two layouts round alike. All stay near fp32."""
+    found = train_on(2, name, models[name] | settings | {"FP8": 1}, tmp_path / "run", before=before)
+    assert figures(found) == pytest.approx(figures(alone(name)), rel=0.2)
+    assert found.curve() == pytest.approx(alone(name).curve(), rel=0.02)
+    assert found.curve() != pytest.approx(alone(name).curve(), abs=1e-3)
+    assert found.log().value("lowest_numerical_precision_in_linear") == "fp8"
 
 
 def report_loaded_elements():

@@ -21,6 +21,7 @@ class GradientSums:
                 parameter.register_post_accumulate_grad_hook(partial(self._start, axis))
 
     def _start(self, axis: Axis, parameter: Tensor) -> None:
+        assert parameter.grad is not None
         if self.last_pass:
             self._started.append(dist.all_reduce(parameter.grad, group=axis.group, async_op=True))
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch._inductor.config
 from torch import Tensor
 
 from mlperf_train.errors import InputError
@@ -65,7 +66,7 @@ class _UntracedShare(OverlappedShare):
 
 
 def overlapped(share: Share, heads: int, kv_heads: int, length: int, alignment: int, traceable: bool) -> Share:
-    """Or say why the work cannot be cut into pieces. `alignment` and `traceable` describe the matmuls."""
+    """Prepares the compiler too, or says why the work cannot be cut. The last two arguments are the matmuls'."""
     tp, cp = share.tp.size, share.cp.size
     tokens, multiple = length // cp, math.lcm(tp, alignment)
     pieces = next((count for count in _TOKEN_PIECES if tokens % (count * multiple) == 0), 1)
@@ -78,6 +79,8 @@ def overlapped(share: Share, heads: int, kv_heads: int, length: int, alignment: 
         raise InputError(
             f"TP_COMM_OVERLAP=1 with CP={cp} cannot halve a rank's {heads} head(s) and {kv_heads} key-value head(s)"
         )
+    if tp * cp > 1:  # To free buffers sooner, Inductor would move each wait up to the start of its exchange.
+        torch._inductor.config.reorder_for_peak_memory = False
     return (OverlappedShare if traceable else _UntracedShare)(share.tp, share.cp, pieces)
 
 
