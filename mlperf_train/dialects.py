@@ -16,20 +16,25 @@ _LAYOUT_SPELLINGS = {
 }
 _SPELLINGS = {
     "bert": {"TARGET_MLM_ACCURACY": "TARGET"},
-    "llama_lora": _LAYOUT_SPELLINGS,
+    "llama_lora": _LAYOUT_SPELLINGS | {"FP8_ACTIVATION": "FP8_ACT"},
     "llama31": _LAYOUT_SPELLINGS | {"TARGET_LOG_PPL": "TARGET"},
 }
+_LLAMA_GRAPHS = ["MCORE_CUDA_GRAPH", "LAYER_CUDA_GRAPH"]
+_MXNET_GRAPHS = "MXNET_ENABLE_CUDA_GRAPHS"
 # The other names that the rules below read.
 _READ = {
+    "resnet": [_MXNET_GRAPHS],
     "bert": ["PACKING_FACTOR", "EXTRA_PARAMS", "WARMUP_PROPORTION", "EVAL_ITER_START_SAMPLES", "PHASE"],
-    "llama_lora": ["SP", "SEQ_PARALLEL", "WARMUP", "WARMUP_RATIO", "LOAD_CKPT"],
-    "llama31": ["SP", "SEQ_PARALLEL", "USE_DIST_OPTIMIZER"],
+    "llama_lora": ["SP", "SEQ_PARALLEL", "WARMUP", "WARMUP_RATIO", "LOAD_CKPT", *_LLAMA_GRAPHS],
+    "llama31": ["SP", "SEQ_PARALLEL", "USE_DIST_OPTIMIZER", *_LLAMA_GRAPHS],
 }
 # What we lack, and the names that ask for it unless they are off. None of these stops a run.
 _LACKING = {
-    "FP8 and FP4 options": r"(NVTE_\w*|NV)?FP[48]\w+|HEALING_\w+|PRE_QUANTIZED_MODEL",
-    "CUDA graphs": r"\w*CUDA_GRAPH\w*|CG_WEIGHT_CACHING",
-    "NVIDIA's communication overlap": r"(MC_|MCORE_OPTIM_|NVTE_|DDP_)?(TP_(COMM_)?)?OVERLAP\w*|ALIGN_PARAM_GATHER"
+    "attention in FP8": r"FP8_DPA|NVTE_(FP8_DPA|DPA_FP8)\w+",
+    "a change from FP4 to FP8 during the run": r"HEALING_\w+|\w+_HEALING",
+    "FP8 and FP4 options": r"(?!NVTE_NVFP4_)(NVTE_\w*|NV)?FP[48]\w+|PRE_QUANTIZED_MODEL|\w*LAYERS_\w*BF16",
+    "NVIDIA's CUDA graph options": r"\w*CUDA_GRAPH\w*|CG_WEIGHT_CACHING",
+    "NVIDIA's overlap options": r"(MC_|MCORE_OPTIM_|NVTE_|DDP_)?(TP_(COMM_)?)?OVERLAP\w*|ALIGN_PARAM_GATHER"
     r"|DEFER_EMBEDDING_WGRAD_COMPUTE|WGRAD_DEFERRAL_LIMIT|BUCKET_SIZE|UB_SKIPMC|TE_UB_\w+|\w+_[DW]GRAD_SM",
     "NVIDIA's kernels": r"NVTE_(FLASH|FUSED|NORM|FWD|BWD|RS|UB|TORCH)_\w+|USE_TE_OPS|FUSED_\w*QKV_ROPE|CE_FUSION_IMPL"
     r"|USE_FLASH_ATTENTION|ON_DEVICE_CLIP_GRAD|LORA_A2A|NEMO_LORA_\w+",
@@ -47,6 +52,7 @@ _LACKING = {
     "NeMo's own options": r"EXTRA_ARGS|LIMIT_\w+_BATCHES|WARMUP_VALIDATION_STEPS|GC_(TRAIN|VALID)|ASYM_PP_\w+"
     r"|TRAIN_ONLY|LEGACY_DATASET|INIT_GLOBAL_STEP|MAX_SEQLEN|CP_EVAL|EXPERT_PARALLEL|NO_CKPT",
 }
+_AS_IT_IS_HERE = {("FP4_RECIPE", "nvfp4"), ("FP8_HYBRID", "true"), ("FP8_HYBRID", "1")}
 _OFF = ("", "0", "false", "no", "off", "null", "none")
 
 
@@ -99,9 +105,10 @@ def translate(family: str, settings: list[str], texts: Mapping[str, str], source
     config = Translation(dict(texts), sources)
     for theirs, ours in _SPELLINGS.get(family, {}).items():
         _respell(config, theirs, ours)
-    for rule in (_launch_defaults, *_RULES.get(family, ())):
+    for rule in (_launch_defaults, _recipe, *_RULES.get(family, ())):
         rule(config)
-    asked = {name: lacking_feature(name) for name in sorted(texts) if name not in settings and config.is_on(name)}
+    others = sorted(name for name in texts.keys() - {*settings, *translated_names(family)} if config.is_on(name))
+    asked = {name: lacking_feature(name) for name in others if (name, config.get(name).lower()) not in _AS_IT_IS_HERE}
     for feature in _LACKING:
         if names := [name for name in asked if asked[name] == feature]:
             config.notes.append(f"not available, and left out: {feature}: {', '.join(names)}")
@@ -128,6 +135,39 @@ def _launch_defaults(config: Translation) -> None:
         config.texts["SEED"] = config.get("SEED_BASE")
     if not config.get("DGXNGPU") and re.search(r"_\d+x8x\d", config.get("DGXSYSTEM")):
         config.texts["DGXNGPU"] = "8"
+
+
+def _recipe(config: Translation) -> None:
+    if config.get("FP8_RECIPE").lower() == "tensorwise":
+        config.texts["FP8_RECIPE"] = "current"
+
+
+def _graphs(config: Translation, name: str, written: str) -> None:
+    """`name` asks for CUDA graphs. NVIDIA has them in every layout, so here they must yield to the rest."""
+    if not config.is_open("CUDA_GRAPHS", to=name):
+        return
+    values = {each: config.get(each).lower() for each in ("DEVICE", "FP8_PROVIDER", "FP8_RECIPE")}
+    obstacles = [each for each in ("TP", "PP", "CP") if config.get(each) not in ("", "1")]
+    obstacles += [each for each in ("SHARDING", "FP4") if config.is_on(each)]
+    obstacles += ["DEVICE"] * (values["DEVICE"] in ("cpu", "hpu"))
+    if config.is_on("FP8"):
+        obstacles += [each for each in values if values[each] in ("te", "delayed", "mxfp8")]
+    if obstacles:
+        config.notes.append(f"{written} is not available with {obstacles[0]}={config.get(obstacles[0])}, and left out")
+    else:
+        config.texts["CUDA_GRAPHS"] = "1"
+        config.notes.append(f"{written} means CUDA_GRAPHS=1")
+
+
+def _llama_graphs(config: Translation) -> None:
+    if asking := [name for name in _LLAMA_GRAPHS if config.is_on(name)]:
+        name = max(asking, key=config.source)
+        _graphs(config, name, name)
+
+
+def _resnet_graphs(config: Translation) -> None:
+    if config.is_on(_MXNET_GRAPHS):
+        _graphs(config, _MXNET_GRAPHS, _MXNET_GRAPHS)
 
 
 def _llama_layout(config: Translation) -> None:
@@ -175,7 +215,7 @@ def _bert_packing(config: Translation) -> None:
         raise InputError("a packed config must set BATCHSIZE, in rows")
     if factor != "1" and re.fullmatch("[0-9]{1,9}", rows := config.get("BATCHSIZE")):
         config.texts["BATCHSIZE"] = samples = str(int(rows) * int(factor))
-        config.notes.append(f"BATCHSIZE={rows} rows become {samples} unpacked samples")
+        config.notes.append(f"BATCHSIZE={rows} packed rows become {samples}, since it counts samples here")
 
 
 def _bert_flags(config: Translation) -> None:
@@ -183,7 +223,10 @@ def _bert_flags(config: Translation) -> None:
     if "--use_transformer_engine2" in flags and config.is_open("FP8", to="EXTRA_PARAMS"):
         config.texts["FP8"] = "1"
         config.notes.append("--use_transformer_engine2 in EXTRA_PARAMS means FP8=1")
-    if others := [flag for flag in flags if flag not in ("--packed_samples", "--average_packing_rate")]:
+    if "--use_cuda_graph" in flags:
+        _graphs(config, "EXTRA_PARAMS", "--use_cuda_graph in EXTRA_PARAMS")
+    read = "--packed_samples", "--average_packing_rate", "--use_transformer_engine2", "--use_cuda_graph"
+    if others := [flag for flag in flags if flag not in read]:
         config.notes.append(f"not available, and left out: the flags in EXTRA_PARAMS: {', '.join(others)}")
 
 
@@ -215,7 +258,8 @@ def _warmup_share(config: Translation, name: str, rounded: Callable[[float], int
 
 
 _RULES = {
+    "resnet": (_resnet_graphs,),
     "bert": (_bert_packing, _bert_flags, _bert_schedule),
-    "llama_lora": (_llama_layout, _lora_start),
-    "llama31": (_llama_layout, _pretraining),
+    "llama_lora": (_llama_layout, _lora_start, _llama_graphs),
+    "llama31": (_llama_layout, _pretraining, _llama_graphs),
 }

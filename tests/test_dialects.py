@@ -144,27 +144,43 @@ def test_precedence_holds_across_spellings(export, from_file, low, high):
 
 
 def test_what_we_lack_is_named(load):
-    asked = "FP8_DPA=1 MCORE_CUDA_GRAPH=1 TP_COMM_OVERLAP=True SP=0 OVERWRITTEN_NUM_LAYERS=4 LOAD_CKPT=False"
-    asked += " SLOW_DATADIR=/far"
-    config = load("llama_lora", f"{asked} TP=2 FP8=True FP4=True LAYER_CUDA_GRAPH=0 FP8_ACT=False")
-    assert [message[:5] for message in config.settings.unavailable()] == ["FP8=1", "FP4=1"]
-    lacking = " ".join(note for note in config.notes if "not available" in note)
+    asked = "FP8_DPA=1 FP8_AMAX_HISTORY=4 HEALING_ITER=350 MCORE_CUDA_GRAPH=1 MC_TP_OVERLAP_AG=True SP=0"
+    asked += " LOAD_CKPT=False SLOW_DATADIR=/far"
+    granted = "TP_COMM_OVERLAP=True FP4_RECIPE=nvfp4 FP8_HYBRID=True FP8_ACTIVATION=True LAYER_CUDA_GRAPH=0"
+    notes = load("llama_lora", f"{asked} {granted} TP=2 FP4=True FP8_PARAM_GATHER=False").notes
+    lacking = " ".join(note for note in notes if "not available" in note)
     assert [word for word in asked.split() if word.partition("=")[0] not in lacking] == []
-    assert "LAYER_CUDA_GRAPH" not in lacking and "FP8_ACT" not in lacking
-    assert "no effect" not in " ".join(config.notes)
+    assert [word for word in [*granted.split(), "FP8_PARAM_GATHER"] if word.partition("=")[0] in lacking] == []
+    assert "no effect" not in " ".join(notes)
 
 
 def test_set_turns_off_what_we_lack(from_file):
-    off = ["FP4=0", "MCORE_CUDA_GRAPH=0", "SEQ_PARALLEL=1"]
-    config = from_file("llama_lora", "FP4=True MCORE_CUDA_GRAPH=1 TP=2 SP=0", *off)
-    assert config.notes == [] and config.settings.unavailable() == []
+    off = ["FP8_DPA=0", "MCORE_CUDA_GRAPH=0", "SEQ_PARALLEL=1"]
+    assert from_file("llama_lora", "FP8_DPA=True MCORE_CUDA_GRAPH=1 TP=2 SP=0", *off).notes == []
 
 
-def test_berts_flags_are_named_and_its_fp8_stops_a_run(load):
-    text = "BATCHSIZE=8 EXTRA_PARAMS='--use_cuda_graph --use_transformer_engine2' EVAL_ITER_START_SAMPLES=5"
-    config = load("bert", text)
-    assert config.settings.unavailable() and not load("bert", text, "FP8=0").settings.unavailable()
-    assert all(word in " ".join(config.notes) for word in ("--use_cuda_graph", "EVAL_ITER_START_SAMPLES=5"))
+def test_berts_flags_become_settings_or_are_named(load):
+    text = "BATCHSIZE=8 EXTRA_PARAMS='--use_cuda_graph --use_transformer_engine2 --pad_fmha' EVAL_ITER_START_SAMPLES=5"
+    config, off = load("bert", text), load("bert", text, "FP8=0", "CUDA_GRAPHS=0").settings
+    assert config.settings.fp8 and config.settings.cuda_graphs and not (off.fp8 or off.cuda_graphs)
+    assert all(word in " ".join(config.notes) for word in ("EXTRA_PARAMS: --pad_fmha", "EVAL_ITER_START_SAMPLES=5"))
+
+
+@pytest.mark.parametrize(
+    ("text", "obstacle"),
+    [
+        ("CONTEXT_PARALLEL=2", "CP=2"),
+        ("USE_DIST_OPTIMIZER=True", "SHARDING=fsdp"),
+        ("FP4=True", "FP4=True"),
+        ("FP8=True FP8_RECIPE=delayed", "FP8_RECIPE=delayed"),
+        ("FP8=True FP8_PROVIDER=te", "FP8_PROVIDER=te"),
+        ("DEVICE=cpu", "DEVICE=cpu"),
+    ],
+)
+def test_graphs_yield_to_what_they_do_not_combine_with(from_file, text, obstacle):
+    config = from_file("llama31", f"MCORE_CUDA_GRAPH=1 {text}")
+    assert not config.settings.cuda_graphs
+    assert f"MCORE_CUDA_GRAPH is not available with {obstacle}, and left out" in config.notes
 
 
 @pytest.mark.parametrize(
@@ -180,6 +196,11 @@ def test_berts_flags_are_named_and_its_fp8_stops_a_run(load):
         ("llama_lora", "MAX_STEPS=105 WARMUP_RATIO=0.1", "warmup_steps", 11),
         ("llama_lora", "WARMUP=False WARMUP_TRAIN_STEPS=5", "warmup_train_steps", 0),
         ("llama31", "USE_DIST_OPTIMIZER=True SHARDING=zero1", "sharding", "zero1"),
+        ("llama31", "FP8=True FP8_RECIPE=tensorwise", "fp8_recipe", "current"),
+        ("llama_lora", "FP8_ACTIVATION=True", "fp8_act", True),
+        ("llama_lora", "LAYER_CUDA_GRAPH=1 TP=1 FP8=True FP8_RECIPE=tensorwise", "cuda_graphs", True),
+        ("llama_lora", "MCORE_CUDA_GRAPH=1 CUDA_GRAPHS=0", "cuda_graphs", False),
+        ("resnet", "MXNET_ENABLE_CUDA_GRAPHS=1", "cuda_graphs", True),
         ("llama31", "SEED_BASE=7", "seed", 7),
         ("llama31", "SEED_BASE=7 SEED=9", "seed", 9),
     ],
