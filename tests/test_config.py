@@ -205,7 +205,7 @@ def test_a_copy_of_a_shipped_config_works_anywhere(tmp_path):
 
 
 def test_a_copy_forgets_the_config_before_it(tmp_path):
-    (tmp_path / "mine.sh").write_text(shipped_configs()["llama_lora/DGXB200"].read_text())
+    (tmp_path / "mine.sh").write_text(shipped_configs()["llama_lora/B200x1"].read_text())
     script = 'source "$1"; source "$2"; echo "${CP-unset}"'
     command = ["bash", "-c", script, "-", shipped_configs()["llama_lora/GB200x72"], tmp_path / "mine.sh"]
     assert subprocess.run(command, capture_output=True, text=True).stdout == "unset\n"

@@ -6,12 +6,14 @@ Depth and the number of micro-batches are cut, since the time goes with both.
 import weakref
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 from helpers import settings_of
+from torch._inductor.compile_fx import compile_fx
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
@@ -21,24 +23,29 @@ from torch.utils._pytree import tree_leaves
 
 from mlperf_train.backends.cpu import CpuBackend
 from mlperf_train.kernels import Kernels
+from mlperf_train.models.llama import LlamaShape
+from mlperf_train.parallel.layout import Layout
 from mlperf_train.parallel.mesh import build_mesh
 from mlperf_train.parallel.placement import Placement
 from mlperf_train.parallel.world import World
 from mlperf_train.planning.assumed import Assumed
+from mlperf_train.planning.llama_memory import LlamaStep, llama_memory
 from mlperf_train.planning.memory import estimate_memory
+from mlperf_train.planning.precision import planned_precision
 from mlperf_train.steppers.choose import open_stepper
-from mlperf_train.weights.llama import StartingWeights
+from mlperf_train.weights.checkpoint import Checkpoint
+from mlperf_train.weights.llama import Adapters, LlamaSpec, StartingWeights
 
 
 class Bf16Backend(CpuBackend):
     """An accelerator's precision on the host, since fake CUDA tensors cannot run backward without a GPU."""
 
     compute_dtype = torch.bfloat16
-    kernels = Kernels()
     compiles = False
 
-    def __init__(self):
-        self.device = torch.device("cpu")
+    def __init__(self, precision):
+        self.device, self.kernels = torch.device("cpu"), Kernels(precision.kernels.matmuls)
+        self.kernels.most_logits = precision.kernels.most_logits
 
     def autocast(self):
         return torch.autocast("cpu", self.compute_dtype)
@@ -90,6 +97,10 @@ def cut(name, settings, layers):
     return type(whole)(settings, inputs, layout.dp), layout
 
 
+def estimated_gib(benchmark, layout):
+    return estimate_memory(benchmark, layout, planned_precision(benchmark.settings, None)).gib
+
+
 def traced_gib(benchmark, layout, stage, monkeypatch):
     """The peak of two steps on the first rank of a pipeline stage. Only the second starts with Adam's moments."""
     rank = next(rank for rank in range(layout.world_size) if layout.index("pp", rank) == stage)
@@ -110,10 +121,12 @@ def traced_gib(benchmark, layout, stage, monkeypatch):
         patch.setattr(StartingWeights, "fill", lambda *_: None)  # Fake tensors take no values.
         # Module.to swaps fake parameters in place, and would refuse because the fake mode remembers them.
         patch.setattr(torch.utils, "weakref", SimpleNamespace(getweakrefs=lambda _: []))
-        mesh = build_mesh(layout, rank, "cpu")
+        patch.setattr(Checkpoint, "load", lambda *_: None)
+        mesh, backend = build_mesh(layout, rank, "cpu"), Bf16Backend(planned_precision(benchmark.settings, None))
+        benchmark.fit_to(backend.kernels)
+        batch = next(benchmark.warm_up_batches(benchmark.batching.micro, torch.Generator()))
         with FakeTensorMode(allow_non_fake_inputs=True), tracer:
-            stepper = open_stepper(benchmark, Bf16Backend(), world, mesh)
-            batch = benchmark.synthetic_batch(benchmark.batching.micro, None)
+            stepper = open_stepper(benchmark, backend, world, mesh)
             for step in range(2):
                 loss = stepper.step([batch] * benchmark.batching.accumulation, benchmark.learning_rate(step))
     assert loss.shape == ()
@@ -124,14 +137,50 @@ def traced_gib(benchmark, layout, stage, monkeypatch):
     ("name", "settings", "layers", "stages"),
     [
         ("llama_lora/GB200x72", {}, 8, [0]),
-        ("llama31/GB200x512_405b", {"INTERLEAVED_PIPELINE": 2, "MINIBS": 16}, 16, [0, 7]),
+        ("llama31/GB200x512_405b", {"INTERLEAVED_PIPELINE": 2, "MINIBS": 16, "FP8": 0}, 16, [0, 7]),
         ("llama_lora", {"DGXNGPU": 8, "TP": 4}, 4, [0]),
         ("llama_lora", {"DGXNGPU": 8, "SHARDING": "fsdp", "RECOMPUTE": 1}, 4, [0]),
         ("llama31", {"DGXNGPU": 8, "SHARDING": "fsdp", "MINIBS": 1}, 4, [0]),
         ("llama31", {"DGXNGPU": 1, "MINIBS": 2}, 4, [0]),
+        ("llama_lora/B200x1", {"MINIBS": 1}, 4, [0]),
+        ("llama_lora", {"FP8": 1, "FP8_ACT": 1}, 4, [0]),
+        ("llama_lora", {"DGXNGPU": 8, "SHARDING": "fsdp", "FP8": 1}, 4, [0]),
+        ("llama31", {"DGXNGPU": 1, "MINIBS": 2, "FP8": 1}, 4, [0]),
+        ("bert", {"BATCHSIZE": 96, "GRADIENT_STEPS": 2, "DROPOUT": 0}, 8, [0]),
+        ("bert", {"BATCHSIZE": 96, "GRADIENT_STEPS": 2, "DROPOUT": 0, "FP8": 1}, 8, [0]),
     ],
 )
 def test_the_estimate_is_within_15_percent_of_a_traced_step(name, settings, layers, stages, monkeypatch):
     benchmark, layout = cut(name, settings, layers)
     traced = max(traced_gib(benchmark, layout, stage, monkeypatch) for stage in stages)
-    assert estimate_memory(benchmark, layout).gib == pytest.approx(traced, rel=0.15)
+    assert estimated_gib(benchmark, layout) == pytest.approx(traced, rel=0.15)
+
+
+class Partitioned(BaseException):
+    """Ends the compilation once inductor has chosen what the forward pass keeps."""
+
+
+def stop_at_the_forward_graph(graph, *_, **__):
+    *_, output = graph.graph.nodes
+    raise Partitioned(*(node.meta["val"] for node in output.args[0] if node is not None))
+
+
+@pytest.mark.parametrize(
+    ("adapters", "fp8_activations", "most_spare"), [(Adapters(16, 32, 0.1), True, 0.05), (None, False, 0.3)]
+)
+@torch._inductor.config.patch(force_disable_caches=True)
+def test_a_compiled_block_keeps_what_the_estimate_counts(adapters, fp8_activations, most_spare):
+    """70B's proportions at a 32nd of its width. The compiler may cast a trained matrix's input again, or keep it."""
+    spec = LlamaSpec(LlamaShape(1, 256, 8, 1, 32, 896, 64), 48, False, None, adapters, fp8_activations)
+    precision = planned_precision(settings_of("llama31", {"FP8": 1}), None)
+    model = spec.skeleton(Kernels(precision.kernels.matmuls), torch.bfloat16)
+    StartingWeights(spec).load(model, torch.device("cpu"), compact=True)
+    torch.compiler.reset()
+    model.blocks[0].compile(backend=partial(compile_fx, inner_compile=stop_at_the_forward_graph), fullgraph=True)
+    x, angles = torch.randn(48, 256, dtype=torch.bfloat16, requires_grad=True), torch.ones(48, 1, 16)
+    with torch.autocast("cpu", torch.bfloat16), pytest.raises(Partitioned) as partitioned:
+        model.blocks[0](x, angles, angles)
+    storages = {tensor.untyped_storage() for tensor in partitioned.value.args if spec.length in tensor.shape}
+    rows = 64  # So many that the step outweighs the loading.
+    estimate = llama_memory(LlamaStep(spec, rows, 1, precision), Layout()).activations / rows
+    assert 0.95 < estimate / sum(storage.nbytes() for storage in storages) < 1 + most_spare

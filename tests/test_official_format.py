@@ -172,7 +172,7 @@ def scripted_log(name, settings, misses, path, monkeypatch):
     assert prepared.plan.departures == []
     miss, hit = QUALITIES[prepared.plan.name]
     qualities = [miss] * misses + [hit]
-    backend = open_backend(replace(settings, device="cpu", fp8=False, cuda_graphs=False), Placement())
+    backend = open_backend(replace(settings, device="cpu", cuda_graphs=False), Placement())
     job = engine.Job(prepared.benchmark, prepared.plan, prepared.fingerprint, "config.sh", backend, World())
     monkeypatch.setattr(engine, "Loader", NoLoader)
     monkeypatch.setattr(engine, "open_stepper", lambda *_: ScriptedStepper(qualities))

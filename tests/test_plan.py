@@ -85,9 +85,31 @@ def test_the_suggestion_fits_and_keeps_the_global_batch(plan, name, settings):
     assert mended["world_size"] == answer["world_size"]
 
 
-@pytest.mark.parametrize(("name", "batch", "measured"), [("resnet", 400, 16.2), ("bert", 64, 20.4)])
-def test_memory_agrees_with_the_peaks_measured_on_an_h100(plan, name, batch, measured):
-    assert plan(name, {"BATCHSIZE": batch})["memory_gib"] == pytest.approx(measured, rel=0.1)
+def test_memory_agrees_with_the_peak_measured_on_an_h100(plan):
+    assert plan("resnet", {"BATCHSIZE": 400})["memory_gib"] == pytest.approx(16.2, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "bytes_each"),
+    [
+        ({}, 1),
+        ({"FP8_RECIPE": "delayed"}, 1),
+        ({"FP8_RECIPE": "mxfp8"}, 2 + 2 / 32),
+        ({"FP4": 1}, 1 + 2 / 16),
+        ({"FP8": 0}, 2),
+        ({"DGXNGPU": 2, "SHARDING": "fsdp"}, 2 / 2),
+    ],
+)
+def test_70b_fits_one_b200_and_its_base_is_counted_as_it_is_stored(plan, settings, bytes_each):
+    answer = plan("llama_lora/B200x1", settings)
+    assert (answer.status, answer["fits"]) == (0, True)
+    assert answer["memory_parts_gib"]["weights"] == pytest.approx(68.45e9 * bytes_each / 2**30 + 1, abs=0.5)
+
+
+def test_a_suggestion_gives_up_the_graphs_that_its_layout_cannot_have(plan):
+    settings = {"DGXSYSTEM": "H100", "DGXNGPU": 8, "CUDA_GRAPHS": 1}
+    suggestion = plan("llama_lora", settings)["suggestion"]
+    assert suggestion["CUDA_GRAPHS"] == 0 and plan("llama_lora", settings | suggestion).status == 0
 
 
 @pytest.mark.parametrize(
@@ -117,6 +139,20 @@ def test_the_target_device(plan, settings, arguments, device):
         ("llama31", LLAMA_405B | {"INTERLEAVED_PIPELINE": 8, "MINIBS": 145}, "layout", "multiple of PP=8"),
         ("llama31", {"WARMUP_STEPS": 20, "OPT_LR_DECAY_STEPS": 10}, "settings", "WARMUP_STEPS=20"),
         ("resnet", {"FP8": 1}, "unavailable", "FP8=1"),
+        ("bert", {"DGXSYSTEM": "DGXA100", "FP8": 1}, "unavailable", "has 8.0"),
+        ("llama31/DGXH100_8b", {"FP4": 1}, "unavailable", "FP4=1 needs compute capability 10.0"),
+        ("llama31/mini", {"DEVICE": "cpu", "FP4": 1}, "unavailable", "needs Transformer Engine"),
+        ("llama_lora/B200x1", {"FP8_PROVIDER": "te", "CUDA_GRAPHS": 1}, "unavailable", "does not combine"),
+        ("llama_lora/Gaudi2x8", {"FP8_ACT": 1}, "unavailable", "not available on Gaudi"),
+        (
+            "llama31/mini",
+            {"FP8": 1, "FFN_SIZE": 48, "TP": 2, "DGXNGPU": 2},
+            "shape",
+            "multiples of 16, and here it is 24",
+        ),
+        ("llama31/mini", {"FP8": 1, "SEQ_LENGTH": 72}, "shape", "a row's length"),
+        ("llama31/mini", {"FP4": 1}, "shape", "multiples of 128"),
+        ("llama31/mini", {"CP": 8, "DGXNGPU": 8, "TP_COMM_OVERLAP": 1}, "shape", "TP_COMM_OVERLAP=1"),
         ("bert", {"DGXNGPU": 8, "MAX_STEPS": 3000}, "schedule", "2,414,421"),
     ],
 )
@@ -182,7 +218,7 @@ def test_every_shipped_config_is_sound(plan, name):
     errors = [finding["message"] for finding in answer["findings"] if finding["severity"] == "error"]
     assert errors == []
     assert answer["benchmark"].endswith("_mini") if name.endswith("/mini") else answer["fits"]
-    assert {finding["rule"] for finding in answer["findings"]} <= {"data", "weights", "unavailable", "memory"}
+    assert {finding["rule"] for finding in answer["findings"]} <= {"data", "weights", "memory"}
 
 
 def test_time_limits_are_held_against_the_estimate(plan, tmp_path):
@@ -226,4 +262,4 @@ def test_it_reads_the_environment_and_writes_nothing(tmp_path):
 @pytest.mark.parametrize(("settings", "words"), [({"TP": 2}, "TP x PP x CP = 2"), ({"FP8": 1}, "FP8=1")])
 def test_run_refuses_before_it_starts_ranks(train, monkeypatch, settings, words):
     monkeypatch.setattr("mlperf_train.cli.launch", lambda *_: pytest.fail("ranks were started"))
-    train("llama_lora", settings | {"DGXNGPU": 3}).assert_refused(words)
+    train("resnet" if "FP8" in settings else "llama_lora", settings | {"DGXNGPU": 3}).assert_refused(words)

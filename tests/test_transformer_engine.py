@@ -4,6 +4,7 @@ import functools
 import gc
 import os
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
@@ -38,6 +39,8 @@ RECIPES = {
 
 @pytest.fixture
 def wheel():
+    if find_spec("transformer_engine"):
+        pytest.skip("the whole library is installed, and the GPU tests use that")
     if not te_stand_in.WHEEL.is_dir() and not os.environ.get("CI"):
         pytest.skip("needs Transformer Engine's Python source, which `make install` fetches")
 
@@ -269,7 +272,6 @@ def test_a_faulty_installation_or_shape_is_named(on, train, models, monkeypatch)
     train("llama31", settings).assert_refused("2.8.0+40c69e7 is too old", "2.9")
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU machine may have the whole library")
 def test_a_missing_library_and_the_bare_wheel_are_named(wheel, monkeypatch):
     settings = settings_of("bert", TE)
     with pytest.raises(InputError, match=r"not installed.*\[transformer-engine\]"):

@@ -6,7 +6,8 @@
 ! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
 export BENCHMARK=llama_lora DGXSYSTEM=DGXH100 DGXNNODES=1 DGXNGPU=8
 export MINIBS=4 MBS=1
-export TP=4 RECOMPUTE=1
+export TP=4
+export FP8=1
 export LR=0.0005 MAX_STEPS=896 WARMUP_STEPS=0
 export NEXP="${NEXP:-${DEFAULT_NEXP:=10}}" WALLTIME_RUNANDTIME=150
 export WALLTIME=$((5 + NEXP * (WALLTIME_RUNANDTIME + 5)))

@@ -1,12 +1,13 @@
 # shellcheck shell=bash disable=SC1091
 # Llama 2 70B LoRA on 512 GB200, with the hyperparameters and layout of NVIDIA's v5.1 entry.
-# Needs DATADIR and MODEL. Each GPU holds the whole base, and an eighth of a row.
+# Needs DATADIR and MODEL. Each GPU holds the whole base in FP8, and an eighth of a row.
 [ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
     source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
 ! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
 export BENCHMARK=llama_lora DGXSYSTEM=GB200x512 DGXNNODES=128 DGXNGPU=4 SEGMENT=2
 export MINIBS=1 MBS=1
 export CP=8
+export FP8=1 FP8_ACT=1
 export LR=0.0006 MAX_STEPS=600 WARMUP_STEPS=0
 export NEXP="${NEXP:-${DEFAULT_NEXP:=10}}" WALLTIME_RUNANDTIME=45
 export WALLTIME=$((5 + NEXP * (WALLTIME_RUNANDTIME + 5)))

@@ -1,12 +1,13 @@
 # shellcheck shell=bash disable=SC1091
 # Llama 2 70B LoRA on two nodes of four GB200, with the hyperparameters and layout of NVIDIA's v5.1 entry.
-# Needs DATADIR and MODEL.
+# Needs DATADIR and MODEL. Each GPU holds the whole base in FP8, and half a row.
 [ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
     source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
 ! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
 export BENCHMARK=llama_lora DGXSYSTEM=GB200x8 DGXNNODES=2 DGXNGPU=4
 export MINIBS=2 MBS=1
-export CP=2 RECOMPUTE=1
+export CP=2
+export FP8=1 FP8_ACT=1
 export LR=0.0006 MAX_STEPS=700 WARMUP_STEPS=0
 export NEXP="${NEXP:-${DEFAULT_NEXP:=10}}" WALLTIME_RUNANDTIME=90
 export WALLTIME=$((5 + NEXP * (WALLTIME_RUNANDTIME + 5)))

@@ -11,6 +11,8 @@ MEMORY = {
     **{"GB300": 277.5, "GB200": 185.0, "B300": 270.0, "B200": 179.1},
     **{"H200": 141.0, "H100": 79.6, "A100": 80.0, "Gaudi2": 96.0},
 }
+CAPABILITY = {"A100": (8, 0), "H100": (9, 0), "H200": (9, 0)} | dict.fromkeys(("B200", "GB200"), (10, 0))
+CAPABILITY |= dict.fromkeys(("B300", "GB300"), (10, 3))
 
 
 class Rate(NamedTuple):

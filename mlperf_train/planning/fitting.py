@@ -11,6 +11,7 @@ from mlperf_train.llama_benchmark import LlamaBenchmark
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.planning.devices import Device
 from mlperf_train.planning.memory import estimate_memory
+from mlperf_train.planning.precision import planned_precision, shape_faults
 
 USABLE = 0.9  # The rest is for the runtime, the collectives' buffers and the allocator's gaps.
 _MOST_DEVICES = 16_384
@@ -25,7 +26,7 @@ def misfits(benchmark: Benchmark[Any, Any], layout: Layout) -> list[str]:
 
 def fitting_settings(benchmark: Benchmark[Any, Any], device: Device) -> tuple[Changes, float] | None:
     """The settings to change, with the global batch kept, and the GiB that the job then takes."""
-    settings = benchmark.settings
+    settings, room = benchmark.settings, USABLE * device.memory_gib
     candidates = _layouts(benchmark, device) if settings.splits_model else _accumulations(settings)
     for changes in candidates:
         try:
@@ -34,7 +35,10 @@ def fitting_settings(benchmark: Benchmark[Any, Any], device: Device) -> tuple[Ch
         except InputError:
             continue
         other = type(benchmark)(changed, benchmark.inputs, layout.dp)
-        if not misfits(other, layout) and (gib := estimate_memory(other, layout).gib) <= USABLE * device.memory_gib:
+        precision = planned_precision(changed, device)
+        if misfits(other, layout) or (gib := estimate_memory(other, layout, precision).gib) > room:
+            continue
+        if not shape_faults(other, layout, precision.kernels):
             new = {name: value for name, value in changes.items() if value != getattr(settings, name)}
             return {name.upper(): _as_setting(value) for name, value in new.items()}, gib
     return None
@@ -68,5 +72,6 @@ def _layouts(benchmark: Benchmark[Any, Any], device: Device) -> Iterator[Changes
             layout |= {"interleaved_pipeline": chunks, "minibs": batch // replicas, "mbs": 1}
             for shards, recompute in product((settings.sharding, sharding), (settings.recompute, True)):
                 whole = {} if same and shards == settings.sharding else {"sharding": shards, "shard_size": None}
-                yield layout | whole | {"recompute": recompute}
+                graphs = settings.cuda_graphs and tp * pp * cp == 1 and shards == "none"
+                yield layout | whole | {"recompute": recompute, "cuda_graphs": graphs}
         nodes, per_node = (nodes, 2 * per_node) if per_node < 4 and nodes == 1 else (2 * nodes, per_node)

@@ -15,7 +15,9 @@ from mlperf_train.planning.findings import Finding, error, warning
 from mlperf_train.planning.fitting import USABLE, fitting_settings, misfits
 from mlperf_train.planning.legality import convergence_findings, expectation, rule_findings
 from mlperf_train.planning.memory import estimate_memory
+from mlperf_train.planning.precision import Precision, planned_precision, shape_faults
 from mlperf_train.planning.submission import Submission
+from mlperf_train.settings import Settings
 
 _MEMORY_METHOD = "a count of the tensors in a training step, on the fullest device"
 
@@ -54,8 +56,9 @@ def make_forecast(config: Config, submission: Submission, device: Device | None,
     settings = config.settings
     forecast = Forecast(settings.dgxnnodes * settings.dgxngpu, settings.nexp, device)
     forecast.findings += [error("unavailable", message) for message in settings.unavailable()]
-    if settings.device == "hpu":
+    if settings.device == "hpu" or (device and device.name == "Gaudi2"):
         forecast.findings += [error("unavailable", message) for message in hpu.refusals(settings)]
+    precision = _precision(forecast, settings)
     forecast.findings += [warning("config", message) for message in config.notes]
     try:
         forecast.layout = layout = settings.layout(forecast.world_size)
@@ -68,7 +71,7 @@ def make_forecast(config: Config, submission: Submission, device: Device | None,
         forecast.benchmark, forecast.division = plan.name, plan.division if plan.tier == "official" else None
         forecast.global_batch_size, forecast.micro_batch_size = benchmark.batching.global_size, benchmark.batching.micro
         forecast.findings += [*assumed.findings, *rule_findings(benchmark, plan)]
-        faults = _add_memory(forecast, benchmark, layout)
+        faults = _add_memory(forecast, benchmark, layout, precision) if precision else []
         forecast.findings += [warning(f.rule, f.message) for f in faults] if assumed.guessed else faults
         _add_time(forecast, benchmark, plan, throughput)
     forecast.setup, forecast.sbatch = submission.setup(), submission.sbatch(forecast.minutes)
@@ -79,10 +82,22 @@ def make_forecast(config: Config, submission: Submission, device: Device | None,
     return forecast
 
 
-def _add_memory(forecast: Forecast, benchmark: Benchmark[Any, Any], layout: Layout) -> list[Finding]:
+def _precision(forecast: Forecast, settings: Settings) -> Precision | None:
+    try:
+        return planned_precision(settings, forecast.device)
+    except InputError as fault:
+        forecast.findings.append(error("unavailable", str(fault)))
+        return None
+
+
+def _add_memory(
+    forecast: Forecast, benchmark: Benchmark[Any, Any], layout: Layout, precision: Precision
+) -> list[Finding]:
     if broken := misfits(benchmark, layout):
         return [error("layout", message) for message in broken]
-    memory, device = estimate_memory(benchmark, layout), forecast.device
+    if broken := shape_faults(benchmark, layout, precision.kernels):
+        return [error("shape", message) for message in broken]
+    memory, device = estimate_memory(benchmark, layout, precision), forecast.device
     forecast.memory_gib = round(memory.gib, 2)
     forecast.memory_parts_gib = {part: round(size / 2**30, 2) for part, size in memory._asdict().items()}
     forecast.methods["memory_gib"] = _MEMORY_METHOD

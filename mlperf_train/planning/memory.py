@@ -11,21 +11,22 @@ from mlperf_train.llama_benchmark import LlamaBenchmark
 from mlperf_train.models.bert import Bert, BertShape
 from mlperf_train.models.resnet import ResNet, ResNetShape
 from mlperf_train.parallel.layout import Layout
-from mlperf_train.planning.llama_memory import FP32, LlamaStep, Memory, llama_memory
+from mlperf_train.planning.llama_memory import LlamaStep, Memory, llama_memory
+from mlperf_train.planning.precision import FP32, Precision
 
-_FILLED = 0.5  # Of a BERT row, on average. The padding is never computed.
 _MASKED = 0.15
 
 
-def estimate_memory(benchmark: Benchmark[Any, Any], layout: Layout) -> Memory:
+def estimate_memory(benchmark: Benchmark[Any, Any], layout: Layout, precision: Precision) -> Memory:
     settings, batching, shape = benchmark.settings, benchmark.batching, benchmark.traits()["model"]
-    width = FP32 if settings.device == "cpu" else 2
     if isinstance(shape, ResNetShape):
-        return _resnet(shape, settings.image_size, batching.micro, width)
+        return _resnet(shape, settings.image_size, batching.micro, precision.width)
     if isinstance(shape, BertShape):
-        return _bert(shape, batching.micro, width)
+        masks = 2 * bool(settings.dropout)
+        # The warm-up has a micro-batch of the longest samples, though the data's fill half of their rows.
+        return _bert(shape, batching.micro * (benchmark.inputs.longest or shape.positions), masks, precision)
     assert isinstance(benchmark, LlamaBenchmark)
-    return llama_memory(LlamaStep(benchmark.spec, batching.micro, batching.accumulation, width), layout)
+    return llama_memory(LlamaStep(benchmark.spec, batching.micro, batching.accumulation, precision), layout)
 
 
 def _resnet(shape: ResNetShape, side: int, images: int, width: int) -> Memory:
@@ -45,15 +46,18 @@ def _resnet(shape: ResNetShape, side: int, images: int, width: int) -> Memory:
     return Memory(weights * FP32, weights * FP32, weights * FP32, images * values * width, weights * width)
 
 
-def _bert(shape: BertShape, rows: int, width: int) -> Memory:
+def _bert(shape: BertShape, tokens: int, masks: int, precision: Precision) -> Memory:
     with torch.device("meta"):
         weights = _count(Bert(shape, 0, Kernels()))
-    tokens = rows * shape.positions * _FILLED
-    # The norms' inputs stay in fp32. Then come the inputs of two matmuls, QKV, the attended values and two masks.
-    layer = shape.hidden * (2 * FP32 + 6 * width + 2) + 2 * shape.intermediate * width
+    width, narrow = precision.width, precision.narrow
+    # The norms' inputs stay in fp32. Then come QKV, the attended values, dropout's masks, and GELU's input.
+    layer: float = shape.hidden * (2 * FP32 + 4 * width + masks) + shape.intermediate * width
+    inputs = 2 * shape.hidden + shape.intermediate  # Of the matmuls, but for the attended values.
+    layer += (inputs + shape.hidden) * narrow.row if narrow else inputs * width
     logits = _MASKED * shape.vocabulary * (width + 3 * FP32)
     kept = tokens * shape.layers * layer
-    return Memory(weights * FP32, weights * FP32, 2 * weights * FP32, kept, tokens * logits + weights * width)
+    copies = weights * (narrow.copied if narrow else width)
+    return Memory(weights * FP32, weights * FP32, 2 * weights * FP32, kept, tokens * logits + copies)
 
 
 def _count(model: nn.Module) -> int:

@@ -1,0 +1,97 @@
+"""The kernels and matmuls that a job would get on its device, as far as shapes and memory depend on them."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from mlperf_train.backends.cuda_kernels import CudaKernels
+from mlperf_train.backends.cuda_matmuls import choose_recipe
+from mlperf_train.backends.hpu_fp8 import IntelMatmuls
+from mlperf_train.backends.hpu_kernels import HpuKernels
+from mlperf_train.backends.transformer_engine import MXFP8, NVFP4
+from mlperf_train.benchmark import Benchmark
+from mlperf_train.errors import InputError
+from mlperf_train.fp8 import TorchMatmuls
+from mlperf_train.kernels import Kernels
+from mlperf_train.llama_benchmark import LlamaBenchmark
+from mlperf_train.matmuls import Matmul, Matmuls
+from mlperf_train.models.bert import Bert, BertShape
+from mlperf_train.parallel.layout import Layout
+from mlperf_train.parallel.overlap import overlapped
+from mlperf_train.parallel.share import Axis, Share
+from mlperf_train.planning.devices import CAPABILITY, Device
+from mlperf_train.settings import Settings
+
+FP32 = 4
+_BLOCK_SCALED = {MXFP8: 1 + 1 / 32, NVFP4: 1 / 2 + 1 / 16}  # Bytes of a value, with its share of a block's scale.
+
+
+@dataclass(frozen=True)
+class Narrow:
+    """Bytes of a value under FP8 or FP4."""
+
+    stored: float  # In a frozen matrix that is not sharded.
+    copied: float  # In the copy of any other matrix, if one waits for the backward pass.
+    row: float  # In the input of a trained matrix.
+    scratch: float = 0  # While a tensor is being quantized, outside compiled code.
+
+
+@dataclass(frozen=True)
+class Precision:
+    kernels: Kernels
+    width: int  # Bytes of a value in the compute precision.
+    narrow: Narrow | None = None
+    one_graph: bool = False  # Whether inductor compiles a block whole, and so chooses what its backward pass keeps.
+
+
+class _Shapes(Matmuls):
+    """A provider's shape rules, without its library."""
+
+    traceable = False
+
+    def __init__(self, precision: str, alignment: int) -> None:
+        self.precision, self.alignment = precision, alignment
+
+    def new(self, inputs: int, outputs: int) -> Matmul:
+        for side in (inputs, outputs):
+            self.require_aligned(side, "each side of a matrix, after TP has split it,")
+        return Matmul()
+
+
+def planned_precision(settings: Settings, device: Device | None) -> Precision:
+    """Or say what the device lacks. One that is not known is taken for a Blackwell, which lacks nothing."""
+    name, asked = device.name if device else "", settings.takes_fp8 and (settings.fp8 or settings.fp4)
+    if settings.device == "hpu" or name == "Gaudi2":
+        kernels = Kernels(_Shapes(IntelMatmuls.precision, IntelMatmuls.alignment) if asked else None)
+        kernels.most_logits = HpuKernels.most_logits
+        return Precision(kernels, 2, Narrow(2, settings.sharding == "none", 1) if asked else None)
+    on_cpu, capability = settings.device == "cpu", CAPABILITY.get(name, CAPABILITY["B200"])
+    if asked and not on_cpu and (recipe := choose_recipe(settings, capability)):
+        size = _BLOCK_SCALED.get(recipe, 1)
+        stored = 2 * size if recipe in _BLOCK_SCALED else 1
+        narrow = Narrow(stored, stored if capability >= (10, 0) else 2, size)  # Hopper needs a transpose too.
+        return Precision(CudaKernels(_Shapes(recipe.precision, recipe.alignment)), 2, narrow)
+    matmuls = TorchMatmuls(settings, torch.bfloat16) if asked else None
+    one_graph = not on_cpu and settings.compile is not False and settings.sharding != "zero3"
+    narrow = Narrow(1, 0, 1, scratch=2 * FP32)
+    kernels = Kernels(matmuls) if on_cpu else CudaKernels(matmuls)
+    return Precision(kernels, FP32 if on_cpu else 2, narrow if asked else None, one_graph)
+
+
+def shape_faults(benchmark: Benchmark[Any, Any], layout: Layout, kernels: Kernels) -> list[str]:
+    """What a run would refuse while it builds its first block."""
+    shape, matmuls = benchmark.traits()["model"], kernels.matmuls
+    try:
+        benchmark.fit_to(kernels)
+        if isinstance(benchmark, LlamaBenchmark):
+            spec, share = benchmark.spec, Share(Axis(layout.tp), Axis(layout.cp))
+            if benchmark.settings.tp_comm_overlap:
+                overlapped(share, shape.heads, shape.kv_heads, spec.length, matmuls.alignment, matmuls.traceable)
+            spec.skeleton(kernels, torch.bfloat16, share, range(1))
+        elif isinstance(shape, BertShape):
+            with torch.device("meta"):
+                Bert(replace(shape, layers=1), 0, kernels)
+    except InputError as fault:
+        return [str(fault)]
+    return []
