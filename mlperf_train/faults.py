@@ -35,7 +35,8 @@ def _explanation(error: Exception, benchmark: Benchmark[Any, Any], backend: Back
             "or MBS, raise GRADIENT_STEPS, set RECOMPUTE=1, or use a larger device, as the benchmark allows."
         ) + " OVERWRITTEN_NUM_LAYERS keeps fewer layers, for `bench`." * sliceable
     if isinstance(error, BackendCompilerFailed | InductorError):
-        return f"torch.compile failed: {first_line(error)}. It needs a C and C++ compiler; COMPILE=0 does without."
+        cause = first_line(error.inner_exception)  # The outer first line names only the compiler.
+        return f"torch.compile failed: {cause}. It needs a C and C++ compiler; COMPILE=0 does without."
     if lost_a_rank(error):
         return f"rank {world.rank} stops, because another rank has"
     if isinstance(error, RuntimeError) and "DataLoader worker" in str(error):
