@@ -64,9 +64,9 @@ class Assumed:
 
         traits = BENCHMARK.mini_traits if self._settings.mini else BENCHMARK.official_traits
         usual = Checkpoint(Path(self._settings.model or traits["checkpoint"]), []), traits["model"]
-        weights = self._weights(find_weights, traits["checkpoint"]) or usual
-        longest = min(LONGEST, weights[1].positions) if self._settings.mini and not self._settings.datadir else None
-        inputs = BertInputs(*_counts(BENCHMARK.official_traits), *weights, longest)
+        checkpoint, shape = self._weights(find_weights, traits["checkpoint"]) or usual
+        longest = min(LONGEST, shape.positions) if self._settings.mini and not self._settings.datadir else None
+        inputs = BertInputs(*_counts(BENCHMARK.official_traits), checkpoint, shape, longest)
         return BENCHMARK(self._settings, inputs, self._replicas)
 
     def _lora(self) -> Benchmark[Any, Any]:
