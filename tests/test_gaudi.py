@@ -145,6 +145,8 @@ def the_stand_in_rejects_an_average():
     dist.all_reduce(torch.ones(2))
     with rejected("Unsupported ReduceOp"):
         dist.all_reduce(torch.ones(2), dist.ReduceOp.AVG)
+    with rejected("Unsupported ReduceOp"):
+        torch.ops._c10d_functional.all_reduce(torch.ones(2), "avg", dist.group.WORLD.group_name)
 
 
 @check

@@ -1,11 +1,13 @@
-"""The only places where the stand-in reaches into other code: to call the CPU a Gaudi, and to learn of the clock."""
+"""The only places where the stand-in reaches into other code: to call the CPU a Gaudi, and to watch a run."""
 
 import sys
+from functools import partial
 from importlib.machinery import PathFinder
 
 import torch
 from torch.nn.utils import clip_grad
 from torch.utils._foreach_utils import _device_has_foreach_support
+from torch.utils._python_dispatch import _disable_current_modes
 
 from mlperf_train.backends.hpu import HpuBackend
 from mlperf_train.mllog.writer import LogWriter
@@ -19,6 +21,7 @@ def install():
     foreach = _device_has_foreach_support(torch.device("hpu"))
     clip_grad._device_has_foreach_support = clip_grad._has_foreach_support = lambda *_: foreach
     sys.meta_path.insert(0, _DeepSpeedOnTheCpu())
+    torch.compile = partial(_compile_unwatched, torch.compile)
     write = LogWriter.write
 
     def write_and_watch(self, key, *value, **metadata):
@@ -30,6 +33,17 @@ def install():
         WATCH.clock_runs = {"run_start": True, "run_stop": False}.get(key, WATCH.clock_runs)
 
     LogWriter.write = write_and_watch
+
+
+def _compile_unwatched(compile_, function, **options):
+    """torch 2.9's guards never hold under a dispatch mode, so `hpu_backend` brings `Watch` back inside the graph."""
+    compiled = compile_(function, **options)
+
+    def call(*arguments, **keywords):
+        with _disable_current_modes():
+            return compiled(*arguments, **keywords)
+
+    return call
 
 
 class _DeepSpeedOnTheCpu:

@@ -3,7 +3,6 @@
 import sys
 
 import torch
-from torch.distributed import ReduceOp
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from stand_in import require
@@ -52,7 +51,7 @@ class Watch(TorchDispatchMode):
     def _on_the_card(self, call):
         leaves = set(_leaves(call))
         if "c10d" in str(call[0]):
-            require(not leaves & {"avg", "premul"}, "Unsupported ReduceOp for HCCL process group")
+            require("avg" not in leaves, "Unsupported ReduceOp for HCCL process group")
         if self.clock_runs and _called_from(*_HOST):
             return False
         # DeepSpeed asks for its norms in float64 on every device, and the plugin gives it float32.
@@ -68,8 +67,6 @@ def _describe(value):
         return value.shape, value.dtype
     if isinstance(value, _SEQUENCES):
         return tuple(map(_describe, value))
-    if isinstance(value, torch.ScriptObject) and "ReduceOp" in str(value._type()):
-        return {int(ReduceOp.AVG): "avg", int(ReduceOp.PREMUL_SUM): "premul"}.get(value.op())
     return value if isinstance(value, _CONSTANTS) else None
 
 

@@ -40,13 +40,26 @@ def _hccl(store, rank, size, timeout):
     return dist.ProcessGroupGloo(store, rank, size, timeout)
 
 
+def _without_averages(options):
+    """Every reduction that starts in Python names its operator in one of these. `Watch` sees the functional ones."""
+    field = options.reduceOp
+
+    def choose(self, operator):
+        known = (dist.ReduceOp.SUM, dist.ReduceOp.MIN, dist.ReduceOp.MAX, dist.ReduceOp.PRODUCT)
+        require(operator in known, "Unsupported ReduceOp for HCCL process group")
+        field.fset(self, operator)
+
+    options.reduceOp = property(field.fget, choose)
+
+
 def hpu_backend(graph, inputs):
     require(not any(isinstance(each, torch.SymInt) for each in inputs), "compile with dynamic=False")
     require(not WATCH.clock_runs, "compiled after the warm-up")
 
     def run(*arguments):
         used.add("hpu_backend")
-        return graph(*arguments)
+        with WATCH:
+            return graph(*arguments)
 
     return run
 
@@ -55,6 +68,8 @@ torch._register_device_module("hpu", hpu)
 torch.Tensor.record_stream = lambda tensor, stream: None
 dist.init_process_group, dist.new_group = init_process_group, new_group
 dist.Backend.register_backend("hccl", _hccl, devices=["cpu"])
+for _kind in ("Allreduce", "AllreduceCoalesced", "Reduce", "ReduceScatter"):
+    _without_averages(getattr(torch._C._distributed_c10d, f"{_kind}Options"))
 if core.LAZY:
     core.demand_marks()
 else:
