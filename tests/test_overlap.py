@@ -76,7 +76,7 @@ def block(overlap=True, recompute=False, traceable=True):
 
 def both_passes(module, inputs):
     with Order() as forward:
-        loss = module(*inputs).sum()
+        loss = module(*inputs).square().sum()
     with Order() as backward:
         loss.backward()
     return hidden(forward.events), hidden(backward.events)
