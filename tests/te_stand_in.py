@@ -89,7 +89,7 @@ def _modules():
     """Imported once, since it registers operators with torch."""
     absent = {name: MagicMock(__spec__=ModuleSpec(name, None)) for name in ("onnx", "onnx.defs", "onnxscript")}
     sys.modules.update(absent, transformer_engine_torch=te_kernels)
-    with patch.object(sys, "meta_path", [_Finder(), *sys.meta_path]):
+    with patch.object(sys, "meta_path", [_Finder(), *sys.meta_path]), patch.dict(os.environ, NVTE_TORCH_COMPILE="0"):
         import_module("transformer_engine.pytorch")
     for name in absent:
         del sys.modules[name]

@@ -171,7 +171,7 @@ def test_the_warm_up_leaves_no_scales_behind(on, train, models, monkeypatch):
 
 
 @pytest.mark.parametrize("recompute", [0, 1])
-def test_the_rest_of_a_block_is_compiled_before_the_clock(on, train, models, monkeypatch, on_marker, recompute):
+def test_the_rest_of_a_block_compiles_before_the_clock(on, train, models, monkeypatch, on_marker, recompute):
     on(HOPPER)
     settings, graphs = models["llama_lora"] | RECIPES["delayed"][0] | {"RECOMPUTE": recompute, "LORA_DROPOUT": 0}, []
     expected = curve(train("llama_lora", settings))
@@ -184,7 +184,7 @@ def test_the_rest_of_a_block_is_compiled_before_the_clock(on, train, models, mon
     on_marker("run_start", lambda: graphs.append("clock"))
     assert curve(train("llama_lora", settings | {"COMPILE": 1})) == pytest.approx(expected, rel=0.01)
     assert graphs.pop() == "clock"
-    assert sum(training and "silu" in code for training, code in graphs) == 1  # The layers share it.
+    assert sum(training and "silu" in code for training, code in graphs) == 1 - recompute  # Layers share it.
 
 
 def test_rows_and_gradients_that_are_still_in_flight_are_awaited(on):

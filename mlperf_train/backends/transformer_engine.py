@@ -39,7 +39,7 @@ NVFP4 = Recipe("NVFP4", "nvfp4", 128, "NVFP4BlockScaling", "is_nvfp4_available")
 
 
 class TeMatmuls(Matmuls):
-    traceable = False  # What lies between the matmuls is compiled, in pieces.
+    traceable = False  # What lies between the matmuls is compiled in pieces, unless it is recomputed.
 
     def __init__(self, recipe: Recipe) -> None:
         self.te, version = _load()
@@ -54,7 +54,6 @@ class TeMatmuls(Matmuls):
         self._recipe = recipe
         self._scaling = getattr(import_module("transformer_engine.common.recipe"), recipe.kind)(**options)
         self.linears: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._compiled_call = torch.compile(_call, dynamic=False)
         # One piece serves all of a block's matrices, in training and evaluation. Past the limit it would run eagerly.
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_COMPILATIONS)
 
@@ -67,9 +66,12 @@ class TeMatmuls(Matmuls):
         return self.te.autocast(recipe=self._scaling)
 
     def checkpoint(self, function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
-        """torch's would recompute outside FP8, and so would this one for a module in which it sees no `Linear`."""
-        call = self._compiled_call if torch.compiler.is_compiling() else _call  # It turns the compiler off.
-        return self.te.checkpoint(call, function, *arguments, use_reentrant=False)
+        """torch's would recompute outside FP8.
+
+        This one turns the compiler off, and it must stay off: the pieces of a broken graph can be compiled
+        differently in the two passes, which then disagree on what was saved.
+        """
+        return self.te.checkpoint(function, *arguments, use_reentrant=False)
 
     def reset(self) -> None:
         if self._recipe is DELAYED:
@@ -147,10 +149,6 @@ class _Arrived(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *upstream: Tensor) -> Tensor:
         return upstream[0]
-
-
-def _call(function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
-    return function(*arguments)
 
 
 def _load() -> tuple[Any, str]:
