@@ -4,6 +4,7 @@ Each tensor is scaled by its own largest value at the moment of use, so there is
 the casts with their neighbours.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +28,8 @@ class Scaled(NamedTuple):
 
 
 def scale_of(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    return matrix.abs().amax().float().clamp(min=_SMALLEST_RANGE) / torch.finfo(dtype).max
+    """Row by row first: the compiler fuses that with whatever makes the rows, and runs it several times faster."""
+    return matrix.abs().amax(1).amax().float().clamp(min=_SMALLEST_RANGE) / torch.finfo(dtype).max
 
 
 def cast(matrix: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
@@ -43,6 +45,9 @@ def cast_both_ways(matrix: Tensor, scale: Tensor, dtype: torch.dtype, straight: 
 
 def _saturate(values: Tensor, dtype: torch.dtype) -> Tensor:
     return values.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype)
+
+
+BothWays = Callable[[Tensor, Tensor, torch.dtype, bool], list[Tensor]]
 
 
 def multiply(left: Scaled, right: Scaled, dtype: torch.dtype, bias: Tensor | None = None, fast: bool = False) -> Tensor:
@@ -61,12 +66,18 @@ class _Product(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, stored_scale: Tensor | None) -> Tensor:
+    def forward(
+        context: Any,
+        rows: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        stored_scale: Tensor | None,
+        both_ways: BothWays,
+    ) -> Tensor:
+        context.both_ways = both_ways
         scale = scale_of(rows, E4M3)
         weight_scale = scale_of(weight, E4M3) if stored_scale is None else stored_scale
-        *columns, values = (
-            cast_both_ways(rows, scale, E4M3, True) if weight.requires_grad else [cast(rows, scale, E4M3)]
-        )
+        *columns, values = both_ways(rows, scale, E4M3, True) if weight.requires_grad else [cast(rows, scale, E4M3)]
         context.save_for_backward(weight, weight_scale, scale, *columns)
         narrow_weight = Scaled(cast(weight, weight_scale, E4M3), weight_scale)
         # Gradients sum over thousands of tokens, so only this product may use the cheaper accumulation.
@@ -75,12 +86,12 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         weight, weight_scale, rows_scale, *rows_columns = context.saved_tensors
-        for_rows, for_weight, for_bias, _ = context.needs_input_grad
+        for_rows, for_weight, for_bias = context.needs_input_grad[:3]
         errors, scale = upstream[0], scale_of(upstream[0], E5M2)
-        *columns, values = cast_both_ways(errors, scale, E5M2, True) if for_weight else [cast(errors, scale, E5M2)]
-        gradients: list[Tensor | None] = [None, None, errors.sum(0) if for_bias else None, None]
+        *columns, values = context.both_ways(errors, scale, E5M2, True) if for_weight else [cast(errors, scale, E5M2)]
+        gradients: list[Tensor | None] = [None, None, errors.sum(0) if for_bias else None, None, None]
         if for_rows:
-            transposed = Scaled(cast_both_ways(weight, weight_scale, E4M3, False)[0], weight_scale)
+            transposed = Scaled(context.both_ways(weight, weight_scale, E4M3, False)[0], weight_scale)
             gradients[0] = multiply(Scaled(values, scale), transposed, errors.dtype)
         if for_weight:
             gradients[1] = multiply(Scaled(columns[0], scale), Scaled(rows_columns[0], rows_scale), weight.dtype)
@@ -90,13 +101,14 @@ class _Product(torch.autograd.Function):
 class TorchMatmul(Matmul):
     scale: Tensor | None  # Of a stored weight.
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, both_ways: BothWays) -> None:
         super().__init__()
-        self.dtype = dtype
+        self.dtype, self.both_ways = dtype, both_ways
         self.register_buffer("scale", None, persistent=False)
 
     def forward(self, rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return _Product.apply(rows.to(self.dtype), weight, None if bias is None else bias.to(self.dtype), self.scale)
+        bias = None if bias is None else bias.to(self.dtype)
+        return _Product.apply(rows.to(self.dtype), weight, bias, self.scale, self.both_ways)
 
     def store(self, weight: nn.Parameter) -> nn.Parameter:
         self.scale = scale_of(weight, E4M3)
@@ -108,15 +120,15 @@ class TorchMatmuls(Matmuls):
     description = "torch, current scaling"
     alignment = ALIGNMENT
 
-    def __init__(self, settings: Settings, dtype: torch.dtype) -> None:
+    def __init__(self, settings: Settings, dtype: torch.dtype, both_ways: BothWays = cast_both_ways) -> None:
         if asked := settings.needs_transformer_engine():
             raise InputError(f"{asked} needs Transformer Engine on an NVIDIA GPU; torch has FP8 with current scaling")
-        self._dtype = dtype
+        self._dtype, self._both_ways = dtype, both_ways
 
     def new(self, inputs: int, outputs: int) -> Matmul:
         for side in (inputs, outputs):
             self.require_aligned(side, "each side of a matrix, after TP has split it,")
-        return TorchMatmul(self._dtype)
+        return TorchMatmul(self._dtype, self._both_ways)
 
 
 def swiglu(gate_up: Tensor) -> Tensor:

@@ -5,12 +5,18 @@ An FP8 provider extends both. The model keeps its weights, so that loading, shar
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from mlperf_train.errors import InputError
+
+
+def _keep_nothing() -> tuple[Any, Any]:
+    return create_selective_checkpoint_contexts([])
 
 
 class Matmul(nn.Module):
@@ -39,8 +45,10 @@ class Matmuls:
         return nullcontext()
 
     def checkpoint(self, function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
+        # Without a policy, the compiler of torch 2.11 would keep all that an autograd function makes.
+        policy = {"context_fn": _keep_nothing} if torch.compiler.is_compiling() else {}
         # The reentrant form would give the first adapters no gradient, since their input is frozen.
-        return checkpoint(function, *arguments, use_reentrant=False)
+        return checkpoint(function, *arguments, use_reentrant=False, **policy)
 
     def reset(self) -> None:
         """Forget what was learnt about scales, so that the warm-up leaves no trace."""

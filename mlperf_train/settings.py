@@ -119,6 +119,11 @@ class Settings:
             f"{name}=1 is not available for {self.family}, only for BERT and Llama. Set {name}=0." for name in asked
         ]
 
+    @property
+    def fp8_activations(self) -> bool:
+        """FP8=0 turns off all that a config says about FP8."""
+        return self.fp8_act and (self.fp8 or self.fp4)
+
     def needs_transformer_engine(self) -> str | None:
         """The setting that asks for more than torch's own FP8 has."""
         if self.fp4:

@@ -6,6 +6,7 @@ holds only one of them, so there each takes all its turns at once.
 
 import argparse
 import statistics
+import sys
 from contextlib import ExitStack, closing
 
 import torch
@@ -70,9 +71,16 @@ def main() -> None:
             names = *case.ours, *(() if arguments.alone else case.peers)
             return [stack.enter_context(closing(Contender(case, device, name))) for name in names]
 
+        failures = []
         # A GPU's host has cores to spare, so there all import at the start.
         for case, contenders in zip(cases, list(map(start, cases)) if cuda else map(start, cases), strict=True):
-            measure(case, contenders, not cuda, arguments.rounds or case.rounds, arguments.profile)
+            try:
+                measure(case, contenders, not cuda, arguments.rounds or case.rounds, arguments.profile)
+            except SystemExit as failure:  # The other cases are still worth their time.
+                failures.append(str(failure))
+                for contender in contenders:
+                    contender.close()
+    sys.exit("\n".join(failures) or None)
 
 
 if __name__ == "__main__":

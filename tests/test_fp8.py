@@ -10,6 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mlperf_train.errors import InputError
 from mlperf_train.fp8 import E4M3, E5M2, SwigluFromFp8, TorchMatmuls, swiglu
+from mlperf_train.kernels import Kernels
+from mlperf_train.models.llama import Linear
+from mlperf_train.parallel.share import Share
 
 FP8 = {"FP8": 1}
 
@@ -117,6 +120,21 @@ def test_a_count_of_rows_that_a_gpu_would_refuse_is_refused_here():
         product.sum().backward()
 
 
+def test_fp8_act_alone_changes_nothing(aligned, train):
+    assert train("llama31", aligned["llama31"] | {"FP8_ACT": 1}).curve() == train("llama31", aligned["llama31"]).curve()
+
+
+def test_a_thrifty_adapter_drops_out_like_a_plain_one():
+    linear, outputs = Linear(64, 8, "outputs", Kernels(), Share()).requires_grad_(False), []
+    linear.add_adapter(4, 8, 0.25, thrifty=False)
+    for parameter in linear.parameters():
+        torch.nn.init.normal_(parameter)
+    for linear.thrifty in (False, True):
+        torch.manual_seed(0)
+        outputs.append(linear(torch.randn(16, 64)))
+    assert relative_error(*outputs) < 1e-6
+
+
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
@@ -124,7 +142,8 @@ def test_a_count_of_rows_that_a_gpu_would_refuse_is_refused_here():
         ("bert", {}),
         ("bert", FP8),
         ("llama31", FP8),
-        ("llama_lora", FP8 | {"FP8_ACT": 1, "RECOMPUTE": 1}),
+        ("llama_lora", FP8 | {"RECOMPUTE": 1}),
+        ("llama_lora", FP8 | {"FP8_ACT": 1}),
     ],
 )
 def test_blocks_are_one_graph_each_and_none_compiles_on_the_clock(

@@ -5,6 +5,7 @@ from helpers import relative_error
 from mlperf_train.backends.cpu_kernels import CpuKernels
 from mlperf_train.backends.cuda_kernels import CudaKernels
 from mlperf_train.kernels import Kernels
+from mlperf_train.models.chunked_loss import TokenLosses
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5])
@@ -34,3 +35,12 @@ def test_packed_weights_give_the_same_product_and_go_with_their_model():
     assert relative_error(*(torch.autograd.grad(outputs[index].square().sum(), rows)[0] for index in (0, 2))) < 1e-6
     del weight, outputs
     assert not len(kernels._packing.packed)
+
+
+def test_inductor_compiles_the_token_losses():
+    logits, targets = torch.randn(6, 50).bfloat16().requires_grad_(), torch.randint(50, (6,))
+    expected = torch.nn.functional.cross_entropy(logits.float(), targets, reduction="none")
+    with torch.no_grad():
+        losses, errors = torch.compile(TokenLosses(), fullgraph=True)(logits, targets, True)
+    assert relative_error(losses, expected) < 1e-6
+    assert relative_error(errors, torch.autograd.grad(expected.sum(), logits)[0]) < 0.01

@@ -8,6 +8,8 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from mlperf_train import fp8
+
 pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
 BOUNDARIES = [0, 5, 5, 130, 131, 200]  # With an empty sequence, one of a single token, and ends inside a tile.
 
@@ -35,12 +37,28 @@ def attention_errors(device, dtype, size, rate):
     return [((ours - right).norm() / right.norm()).item() for ours, right in zip(*results, strict=True)]
 
 
-def test_attention_in_the_interpreter():
+def cast_mismatches(device):
+    """Powers of two, since the interpreter does not round as a GPU does. The sizes end inside a tile."""
+    from mlperf_train.backends import triton_fp8
+
+    matrix, scale = 2.0 ** torch.randint(-2, 9, (80, 144), device=device), torch.tensor(4.0, device=device)
+    calls = [
+        (matrix, scale, fp8.E4M3, True),
+        (-matrix, scale, fp8.E5M2, False),
+        (matrix.to(fp8.E4M3), scale, fp8.E4M3, False),
+    ]
+    if device == "cuda":  # Rounding, and saturation.
+        calls.append((1000 * torch.randn(80, 144, device=device).bfloat16(), scale, fp8.E4M3, True))
+    pairs = (zip(triton_fp8.cast_both_ways(*call), fp8.cast_both_ways(*call), strict=True) for call in calls)
+    return sum((ours.float() != right.float()).sum().item() for pair in pairs for ours, right in pair)
+
+
+def test_kernels_in_the_interpreter():
     """In a process of its own, since Triton reads the switch when it is imported."""
     pytest.importorskip("triton", "3.8")  # Older interpreters do not run with today's NumPy.
     output = subprocess.check_output([sys.executable, __file__], env=os.environ | {"TRITON_INTERPRET": "1"}, text=True)
     errors = list(map(float, output.split()))
-    assert len(errors) == 8 and all(error < 1e-5 for error in errors), errors
+    assert len(errors) == 9 and all(error < 1e-5 for error in errors), errors
 
 
 @pytest.mark.gpu
@@ -48,6 +66,11 @@ def test_attention_in_the_interpreter():
 def test_attention_on_a_gpu(size, rate):
     errors = attention_errors("cuda", torch.bfloat16, size, rate)
     assert all(error < 0.01 for error in errors), errors
+
+
+@pytest.mark.gpu
+def test_casts_on_a_gpu():
+    assert cast_mismatches("cuda") == 0
 
 
 def test_dropped_scores_look_independent():
@@ -63,4 +86,7 @@ def test_dropped_scores_look_independent():
 
 
 if __name__ == "__main__":
-    print(*(error for rate in (0.0, 0.25) for error in attention_errors("cpu", torch.float32, 16, rate)))
+    print(
+        *(error for rate in (0.0, 0.25) for error in attention_errors("cpu", torch.float32, 16, rate)),
+        cast_mismatches("cpu"),
+    )

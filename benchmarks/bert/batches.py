@@ -10,7 +10,7 @@ from mlperf_train.benchmarks.bert.shapes import ROW_COUNTS_AS, BatchShape, Grid,
 from mlperf_train.data.loader import Batch
 from mlperf_train.data.split import Sample
 
-IGNORED = -100  # The label of a slot that holds no word or no sample.
+IGNORED = -100  # The label of a slot that holds no word or no sample. torch's cross-entropy leaves it out.
 
 _Rows = list[list[int]]  # The numbers of the samples in each row.
 

@@ -136,7 +136,7 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
 
     def compile_regions(self, model: nn.Module) -> list[nn.Module]:
         assert isinstance(model, Bert)
-        return list(model.layers)
+        return [*model.layers, model.masked_word]
 
     def build_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         settings = self.settings
@@ -157,8 +157,7 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         """As in the reference, masked words are averaged within the micro-batch, and micro-batches weigh the same."""
-        word_logits, next_logits = _forward(model, batch)
-        words = F.cross_entropy(word_logits.float(), batch["labels"], ignore_index=IGNORED, reduction="sum")
+        words, next_logits = _forward(model, batch, batch["labels"])
         pairs = F.cross_entropy(next_logits.float(), batch["next_sentence"], ignore_index=IGNORED, reduction="sum")
         return words * batch["loss_weights"][0] + pairs * batch["loss_weights"][1]
 
@@ -211,8 +210,9 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
         weights.save(model, self.inputs.shape, folder)
 
 
-def _forward(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
-    return model(*(batch[name] for name in ("tokens", "positions", "segments", "boundaries", "masked", "firsts")))
+def _forward(model: nn.Module, batch: Batch, labels: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    names = "tokens", "positions", "segments", "boundaries", "masked", "firsts"
+    return model(*(batch[name] for name in names), labels)
 
 
 def _stated_lengths(*splits: Split) -> list[int | None]:

@@ -73,7 +73,7 @@ class Llama31Benchmark(LlamaBenchmark[Llama31Settings, Llama31Inputs]):
     def spec(self) -> LlamaSpec:
         inputs, settings = self.inputs, self.settings
         return LlamaSpec(
-            inputs.shape, settings.seq_length, settings.recompute, inputs.checkpoint, None, settings.fp8_act
+            inputs.shape, settings.seq_length, settings.recompute, inputs.checkpoint, None, settings.fp8_activations
         )
 
     def collate(self, samples: list[Sample], seeds: Sequence[int] | None) -> Batch:

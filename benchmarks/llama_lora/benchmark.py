@@ -78,7 +78,7 @@ class LlamaLoraBenchmark(LlamaBenchmark[LlamaLoraSettings, LlamaLoraInputs]):
     @property
     def spec(self) -> LlamaSpec:
         inputs, adapters = self.inputs, Adapters(_RANK, _ALPHA, self.settings.lora_dropout)
-        recompute, fp8_activations = self.settings.recompute, self.settings.fp8_act
+        recompute, fp8_activations = self.settings.recompute, self.settings.fp8_activations
         return LlamaSpec(self.shape, inputs.length, recompute, inputs.checkpoint, adapters, fp8_activations)
 
     def collate(self, samples: list[Sample], seeds: Sequence[int] | None) -> Batch:

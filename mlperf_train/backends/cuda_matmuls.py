@@ -12,7 +12,13 @@ from mlperf_train.settings import Settings
 def choose_matmuls(settings: Settings, capability: tuple[int, int]) -> Matmuls:
     if recipe := choose_recipe(settings, capability):
         return TeMatmuls(recipe)
-    return TorchMatmuls(settings, torch.bfloat16) if settings.fp8 else Matmuls()
+    if not settings.fp8:
+        return Matmuls()
+    if settings.compile is False:  # Triton needs a C compiler too.
+        return TorchMatmuls(settings, torch.bfloat16)
+    from mlperf_train.backends.triton_fp8 import cast_both_ways
+
+    return TorchMatmuls(settings, torch.bfloat16, cast_both_ways)
 
 
 def choose_recipe(settings: Settings, capability: tuple[int, int]) -> Recipe | None:

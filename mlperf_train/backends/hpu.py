@@ -126,7 +126,7 @@ def refusals(settings: Settings) -> list[str]:
     demands = [
         (settings.cuda_graphs, "CUDA_GRAPHS=1 needs DEVICE=cuda. On Gaudi, HPU_MODE=lazy runs whole graphs."),
         (settings.fp4, "FP4=1 is not available on Gaudi, which has FP8."),
-        (settings.fp8_act, "FP8_ACT=1 is not available on Gaudi. RECOMPUTE=1 saves more memory."),
+        (settings.fp8_activations, "FP8_ACT=1 is not available on Gaudi. RECOMPUTE=1 saves more memory."),
         (fp8 and settings.fp8_provider == "torch", "FP8_PROVIDER=torch is not available on Gaudi, only te."),
         (
             fp8 and settings.fp8_recipe not in ("auto", "delayed"),

@@ -13,8 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 HEAD_SIZES = (16, 32, 64, 128)
-# Tokens that a program owns, tokens that it takes in each turn, warps and pipeline stages.
-TILES = {"forward": (64, 64, 4, 3), "queries": (64, 64, 4, 3), "keys": (64, 64, 4, 3)}
+# Tokens that a program owns, tokens that it takes in each turn, warps and pipeline stages; tuned on an H100.
+TILES = {"forward": (64, 32, 4, 3), "queries": (64, 32, 4, 3), "keys": (128, 32, 4, 3)}
 
 
 def packed_attention(qkv: Tensor, boundaries: Tensor, longest: int, dropout: float) -> Tensor:

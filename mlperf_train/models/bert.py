@@ -59,12 +59,14 @@ class MaskedWordHead(nn.Module):
         self.norm = nn.LayerNorm(shape.hidden, _NORM_EPSILON)
         self.bias = nn.Parameter(torch.zeros(shape.vocabulary))
 
-    def forward(self, x: Tensor, words: Tensor) -> Tensor:
+    def forward(self, x: Tensor, words: Tensor, labels: Tensor | None) -> Tensor:
+        """Logits, or with `labels` their summed cross-entropy, which then compiles with them."""
         x = self.norm(F.gelu(self.transform(x), approximate="tanh"))
         # A width of 30,522 misses the fast matmul kernels, so columns are added for the product and cut off again.
         vocabulary = len(self.bias)
         extra = -vocabulary % _MATMUL_ALIGNMENT
-        return F.linear(x, F.pad(words, (0, 0, 0, extra)), F.pad(self.bias, (0, extra)))[:, :vocabulary]
+        logits = F.linear(x, F.pad(words, (0, 0, 0, extra)), F.pad(self.bias, (0, extra)))[:, :vocabulary]
+        return logits if labels is None else F.cross_entropy(logits.float(), labels, reduction="sum")
 
 
 class Bert(nn.Module):
@@ -81,14 +83,24 @@ class Bert(nn.Module):
         self.next_sentence = nn.Linear(shape.hidden, 2)
 
     def forward(
-        self, tokens: Tensor, positions: Tensor, segments: Tensor, boundaries: Tensor, masked: Tensor, firsts: Tensor
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        segments: Tensor,
+        boundaries: Tensor,
+        masked: Tensor,
+        firsts: Tensor,
+        labels: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Word logits for the tokens that `masked` indexes, and next-sentence logits for those that `firsts` does."""
+        """Word logits for the tokens that `masked` indexes, and next-sentence logits for those that `firsts` does.
+
+        With `labels`, the words' summed loss stands in place of their logits.
+        """
         x = self.embedding_norm(self.words(tokens) + self.positions(positions) + self.segments(segments))
         x = self.kernels.dropout(x, self.dropout if self.training else 0.0)
         if torch.is_autocast_enabled(x.device.type):  # Autocast would leave what passes between layers in fp32.
             x = x.to(torch.get_autocast_dtype(x.device.type))
         for layer in self.layers:
             x = layer(x, boundaries)
-        word_logits = self.masked_word(x.index_select(0, masked), self.words.weight)
+        word_logits = self.masked_word(x.index_select(0, masked), self.words.weight, labels)
         return word_logits, self.next_sentence(self.pooler(x.index_select(0, firsts)).tanh())

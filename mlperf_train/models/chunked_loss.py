@@ -19,7 +19,7 @@ class TokenLosses(nn.Module):
             if not differentiates:
                 return losses, None
             hits = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
-            return losses, log_probabilities.exp_().sub_(hits.view(torch.uint8)).to(logits.dtype)
+            return losses, log_probabilities.exp_().add_(hits, alpha=-1).to(logits.dtype)
 
 
 def chunked_cross_entropy(

@@ -5,12 +5,15 @@ are never split by that share; they see only the rank's own tokens.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from mlperf_train.fp8 import SwigluFromFp8, swiglu
 from mlperf_train.kernels import Kernels
@@ -64,10 +67,10 @@ class Linear(nn.Module):
         self.lora_a: nn.Parameter | None = None
         self.lora_b: nn.Parameter | None = None
 
-    def add_adapter(self, rank: int, alpha: float, dropout: float) -> None:
+    def add_adapter(self, rank: int, alpha: float, dropout: float, thrifty: bool) -> None:
         """A trainable low-rank update, with no values yet."""
         outputs, inputs = self.weight.shape
-        self.scale, self.dropout = alpha / rank, dropout
+        self.scale, self.dropout, self.thrifty = alpha / rank, dropout, thrifty
         self.lora_a = nn.Parameter(torch.empty(rank, inputs, device=self.weight.device))
         self.lora_b = nn.Parameter(torch.empty(outputs, rank, device=self.weight.device))
 
@@ -82,7 +85,12 @@ class Linear(nn.Module):
     def _adapted(self, y: Tensor, x: Tensor) -> Tensor:
         if self.lora_a is None or self.lora_b is None:
             return y
-        low_rank = F.linear(self.kernels.dropout(x, self.dropout if self.training else 0.0), self.lora_a)
+        rate = self.dropout if self.training else 0.0
+        if rate and self.thrifty:
+            kept = self.kernels.dropout(torch.ones_like(x), rate) != 0
+            low_rank = _again_in_backward(lambda x, kept, a: F.linear(x * kept, a), x, kept, self.lora_a) / (1 - rate)
+        else:
+            low_rank = F.linear(self.kernels.dropout(x, rate), self.lora_a)
         low_rank = self.share.gather_tokens(low_rank) if self.gathers else low_rank
         return torch.addmm(y, low_rank, self.lora_b.T, alpha=self.scale)
 
@@ -104,6 +112,8 @@ class Block(nn.Module):
         super().__init__()
         self.shape, self.kernels, self.share = shape, kernels, share
         self.recompute, self.fp8_activations = recompute, fp8_activations
+        # Where memory is short, cheap results are made again. A recomputed block does that for all of them.
+        self.thrifty = fp8_activations and not recompute and kernels.matmuls.traceable
         self.attention_norm = RmsNorm(shape, kernels)
         self.qkv = Linear(shape.hidden, sum(shape.qkv_sizes), "outputs", kernels, share)
         self.attention_output = Linear(shape.qkv_sizes[0], shape.hidden, "inputs", kernels, share)
@@ -124,7 +134,8 @@ class Block(nn.Module):
         qkv = self.qkv(self.attention_norm(x)).view(-1, len(cos) // share.cp.size, sum(heads), shape.head_size)
 
         def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            query, key = kernels.rotate(query, cos, sin), kernels.rotate(key, cos, sin)
+            rotate = partial(_again_in_backward, kernels.rotate) if self.thrifty else kernels.rotate
+            query, key = rotate(query, cos, sin), rotate(key, cos, sin)
             return kernels.causal_attention(*(part.transpose(1, 2) for part in (query, key, value))).transpose(1, 2)
 
         query, key, value = qkv.split(heads, dim=2)
@@ -163,8 +174,8 @@ class Llama(nn.Module):
         self.requires_grad_(False)
         for block in self.blocks:
             assert isinstance(block, Block)
-            block.qkv.add_adapter(rank, alpha, dropout)
-            block.attention_output.add_adapter(rank, alpha, dropout)
+            block.qkv.add_adapter(rank, alpha, dropout, block.thrifty)
+            block.attention_output.add_adapter(rank, alpha, dropout, block.thrifty)
 
     def hidden_states(self, tokens: Tensor, x: Tensor | None = None) -> Tensor:
         """`x` comes from the stage before."""
@@ -194,6 +205,12 @@ class Llama(nn.Module):
             hidden, head.weight, own(targets).clamp(min=0), own(weights), self.kernels, self.token_losses
         )
         return total, self.share.row_sums(losses, len(tokens))
+
+
+def _again_in_backward(function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        return checkpoint(function, *arguments, use_reentrant=False)
+    return function(*arguments)
 
 
 def _rotations(shape: LlamaShape, length: int, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -104,13 +104,14 @@ class _Rank:
         shape, width, narrow, compiled = self.shape, self.width, self.narrow, self.step.precision.one_graph
         query, key, _ = shape.qkv_sizes
         size: float = shape.intermediate * (2 if self.step.spec.fp8_activations else width * (2 if compiled else 3))
-        size += width * (sum(shape.qkv_sizes) + query + key + query)  # QKV, rotated, attended.
+        thrifty = compiled and self.step.spec.fp8_activations and not self.step.spec.recompute
+        size += width * (sum(shape.qkv_sizes) + (query + key) * (not thrifty) + query)  # QKV, rotated, attended.
         size += 2 * shape.hidden * (width if compiled else FP32 * (1 + self.trains_base))  # For the norms.
         if self.trains_base:  # The matrices' inputs.
             inputs = shape.intermediate + 2 * shape.hidden * self.layout.tp
             size += narrow.row * (inputs + query) if narrow else width * (inputs + query * (self.layout.cp > 1))
         else:  # Each adapter's input, and its dropout mask.
-            size += (width + (1 if compiled else width)) * (shape.hidden + query)
+            size += (width * (not thrifty) + (1 if compiled else width)) * (shape.hidden + query)
         return self.tokens * size + self.block * (narrow.copied * (not self.compact) if narrow else self.cast)
 
     def _activations(self) -> float:
