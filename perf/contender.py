@@ -1,5 +1,6 @@
 """One contender, in a process of its own, so that none gains from another's settings."""
 
+import gc
 import math
 import multiprocessing
 import resource
@@ -69,6 +70,9 @@ class _Worker:
         with suppress(torch.OutOfMemoryError):
             self._build(self._case.small())
             self._step()
+        self._step = None
+        gc.collect()
+        torch.cuda.empty_cache()
 
     def warm_up(self) -> float | None:
         """Ours knows the operations in a sample."""

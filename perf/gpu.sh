@@ -8,7 +8,7 @@ python3 -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "no 
 # Most of the time goes into compiling, so the contenders do that beside the tests, each on a core or two.
 status=0
 OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=2 python3 perf/throughput.py --device cuda --compile-only &
-OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 python3 -m pytest -m gpu -n 6 "$@" || status=1
+OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 python3 -m pytest -m gpu -n 10 --dist worksteal "$@" || status=1
 wait $! || status=1
 echo "tests and compiling: $SECONDS s"
 python3 perf/throughput.py --device cuda || status=1

@@ -148,7 +148,7 @@ def test_a_whole_run_makes_only_the_warm_ups_shapes(
     seen, warmed, forward = set(), set(), Bert.forward
 
     def watched(model, *tensors):
-        seen.add((model.training, *(len(tensor) for tensor in tensors)))
+        seen.add((model.training, *(len(tensor) for tensor in tensors if tensor is not None)))
         return forward(model, *tensors)
 
     monkeypatch.setattr(Bert, "forward", watched)

@@ -5,7 +5,6 @@
 ! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
 export BENCHMARK=llama_lora DGXSYSTEM=B200x1 DGXNNODES=1 DGXNGPU=1
 export MINIBS=8 MBS=1
-export RECOMPUTE=1
 export FP8=1 FP8_ACT=1
 export LR=0.00055 MAX_STEPS=800 WARMUP_STEPS=0
 export NEXP="${NEXP:-${DEFAULT_NEXP:=10}}" WALLTIME_RUNANDTIME=480

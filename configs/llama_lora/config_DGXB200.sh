@@ -1,12 +1,11 @@
 # shellcheck shell=bash disable=SC1091
 # Llama 2 70B LoRA on one node of eight B200, with the hyperparameters of NVIDIA's v5.0 entry. Needs DATADIR and MODEL.
-# Each GPU holds the whole base in FP8, and half a row: a whole row's activations would not fit beside it.
+# Each GPU holds the whole base in FP8.
 [ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
     source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
 ! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
 export BENCHMARK=llama_lora DGXSYSTEM=DGXB200 DGXNNODES=1 DGXNGPU=8
-export MINIBS=2 MBS=1
-export CP=2
+export MINIBS=1 MBS=1
 export FP8=1 FP8_ACT=1
 export LR=0.00055 MAX_STEPS=800 WARMUP_STEPS=0
 export NEXP="${NEXP:-${DEFAULT_NEXP:=10}}" WALLTIME_RUNANDTIME=90
