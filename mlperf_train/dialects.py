@@ -19,21 +19,18 @@ _SPELLINGS = {
     "llama_lora": _LAYOUT_SPELLINGS | {"FP8_ACTIVATION": "FP8_ACT"},
     "llama31": _LAYOUT_SPELLINGS | {"TARGET_LOG_PPL": "TARGET"},
 }
-_LLAMA_GRAPHS = ["MCORE_CUDA_GRAPH", "LAYER_CUDA_GRAPH"]
-_MXNET_GRAPHS = "MXNET_ENABLE_CUDA_GRAPHS"
 # The other names that the rules below read.
 _READ = {
-    "resnet": [_MXNET_GRAPHS],
     "bert": ["PACKING_FACTOR", "EXTRA_PARAMS", "WARMUP_PROPORTION", "EVAL_ITER_START_SAMPLES", "PHASE"],
-    "llama_lora": ["SP", "SEQ_PARALLEL", "WARMUP", "WARMUP_RATIO", "LOAD_CKPT", *_LLAMA_GRAPHS],
-    "llama31": ["SP", "SEQ_PARALLEL", "USE_DIST_OPTIMIZER", *_LLAMA_GRAPHS],
+    "llama_lora": ["SP", "SEQ_PARALLEL", "WARMUP", "WARMUP_RATIO", "LOAD_CKPT"],
+    "llama31": ["SP", "SEQ_PARALLEL", "USE_DIST_OPTIMIZER"],
 }
 # What we lack, and the names that ask for it unless they are off. None of these stops a run.
 _LACKING = {
     "attention in FP8": r"FP8_DPA|NVTE_(FP8_DPA|DPA_FP8)\w+",
     "a change from FP4 to FP8 during the run": r"HEALING_\w+|\w+_HEALING",
     "FP8 and FP4 options": r"(?!NVTE_NVFP4_)(NVTE_\w*|NV)?FP[48]\w+|PRE_QUANTIZED_MODEL|\w*LAYERS_\w*BF16",
-    "NVIDIA's CUDA graph options": r"\w*CUDA_GRAPH\w*|CG_WEIGHT_CACHING",
+    "NVIDIA's CUDA graphs (CUDA_GRAPHS=1 records whole steps)": r"\w*CUDA_GRAPH\w*|CG_WEIGHT_CACHING",
     "NVIDIA's overlap options": r"(MC_|MCORE_OPTIM_|NVTE_|DDP_)?(TP_(COMM_)?)?OVERLAP\w*|ALIGN_PARAM_GATHER"
     r"|DEFER_EMBEDDING_WGRAD_COMPUTE|WGRAD_DEFERRAL_LIMIT|BUCKET_SIZE|UB_SKIPMC|TE_UB_\w+|\w+_[DW]GRAD_SM",
     "NVIDIA's kernels": r"NVTE_(FLASH|FUSED|NORM|FWD|BWD|RS|UB|TORCH)_\w+|USE_TE_OPS|FUSED_\w*QKV_ROPE|CE_FUSION_IMPL"
@@ -142,34 +139,6 @@ def _recipe(config: Translation) -> None:
         config.texts["FP8_RECIPE"] = "current"
 
 
-def _graphs(config: Translation, name: str, written: str) -> None:
-    """`name` asks for CUDA graphs. NVIDIA has them in every layout, so here they must yield to the rest."""
-    if not config.is_open("CUDA_GRAPHS", to=name):
-        return
-    values = {each: config.get(each).lower() for each in ("DEVICE", "FP8_PROVIDER", "FP8_RECIPE")}
-    obstacles = [each for each in ("TP", "PP", "CP") if config.get(each) not in ("", "1")]
-    obstacles += [each for each in ("SHARDING", "FP4") if config.is_on(each)]
-    obstacles += ["DEVICE"] * (values["DEVICE"] in ("cpu", "hpu"))
-    if config.is_on("FP8"):
-        obstacles += [each for each in values if values[each] in ("te", "delayed", "mxfp8")]
-    if obstacles:
-        config.notes.append(f"{written} is not available with {obstacles[0]}={config.get(obstacles[0])}, and left out")
-    else:
-        config.texts["CUDA_GRAPHS"] = "1"
-        config.notes.append(f"{written} means CUDA_GRAPHS=1")
-
-
-def _llama_graphs(config: Translation) -> None:
-    if asking := [name for name in _LLAMA_GRAPHS if config.is_on(name)]:
-        name = max(asking, key=config.source)
-        _graphs(config, name, name)
-
-
-def _resnet_graphs(config: Translation) -> None:
-    if config.is_on(_MXNET_GRAPHS):
-        _graphs(config, _MXNET_GRAPHS, _MXNET_GRAPHS)
-
-
 def _llama_layout(config: Translation) -> None:
     if not config.is_on("INTERLEAVED_PIPELINE"):
         config.texts["INTERLEAVED_PIPELINE"] = ""
@@ -223,9 +192,7 @@ def _bert_flags(config: Translation) -> None:
     if "--use_transformer_engine2" in flags and config.is_open("FP8", to="EXTRA_PARAMS"):
         config.texts["FP8"] = "1"
         config.notes.append("--use_transformer_engine2 in EXTRA_PARAMS means FP8=1")
-    if "--use_cuda_graph" in flags:
-        _graphs(config, "EXTRA_PARAMS", "--use_cuda_graph in EXTRA_PARAMS")
-    read = "--packed_samples", "--average_packing_rate", "--use_transformer_engine2", "--use_cuda_graph"
+    read = "--packed_samples", "--average_packing_rate", "--use_transformer_engine2"
     if others := [flag for flag in flags if flag not in read]:
         config.notes.append(f"not available, and left out: the flags in EXTRA_PARAMS: {', '.join(others)}")
 
@@ -258,8 +225,7 @@ def _warmup_share(config: Translation, name: str, rounded: Callable[[float], int
 
 
 _RULES = {
-    "resnet": (_resnet_graphs,),
     "bert": (_bert_packing, _bert_flags, _bert_schedule),
-    "llama_lora": (_llama_layout, _lora_start, _llama_graphs),
-    "llama31": (_llama_layout, _pretraining, _llama_graphs),
+    "llama_lora": (_llama_layout, _lora_start),
+    "llama31": (_llama_layout, _pretraining),
 }

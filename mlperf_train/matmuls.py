@@ -14,6 +14,9 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from mlperf_train.errors import InputError
 
+# Without one, an older compiler keeps all that an autograd function makes, though the block is recomputed.
+_NEEDS_POLICY = torch.__version__ < "2.14"
+
 
 def _keep_nothing() -> tuple[Any, Any]:
     return create_selective_checkpoint_contexts([])
@@ -45,8 +48,9 @@ class Matmuls:
         return nullcontext()
 
     def checkpoint(self, function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
-        # Without a policy, the compiler of torch 2.11 would keep all that an autograd function makes.
-        policy = {"context_fn": _keep_nothing} if torch.compiler.is_compiling() else {}
+        policy: dict[str, Any] = (
+            {"context_fn": _keep_nothing} if _NEEDS_POLICY and torch.compiler.is_compiling() else {}
+        )
         # The reentrant form would give the first adapters no gradient, since their input is frozen.
         return checkpoint(function, *arguments, use_reentrant=False, **policy)
 

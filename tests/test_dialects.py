@@ -161,26 +161,9 @@ def test_set_turns_off_what_we_lack(from_file):
 
 def test_berts_flags_become_settings_or_are_named(load):
     text = "BATCHSIZE=8 EXTRA_PARAMS='--use_cuda_graph --use_transformer_engine2 --pad_fmha' EVAL_ITER_START_SAMPLES=5"
-    config, off = load("bert", text), load("bert", text, "FP8=0", "CUDA_GRAPHS=0").settings
-    assert config.settings.fp8 and config.settings.cuda_graphs and not (off.fp8 or off.cuda_graphs)
-    assert all(word in " ".join(config.notes) for word in ("EXTRA_PARAMS: --pad_fmha", "EVAL_ITER_START_SAMPLES=5"))
-
-
-@pytest.mark.parametrize(
-    ("text", "obstacle"),
-    [
-        ("CONTEXT_PARALLEL=2", "CP=2"),
-        ("USE_DIST_OPTIMIZER=True", "SHARDING=fsdp"),
-        ("FP4=True", "FP4=True"),
-        ("FP8=True FP8_RECIPE=delayed", "FP8_RECIPE=delayed"),
-        ("FP8=True FP8_PROVIDER=te", "FP8_PROVIDER=te"),
-        ("DEVICE=cpu", "DEVICE=cpu"),
-    ],
-)
-def test_graphs_yield_to_what_they_do_not_combine_with(from_file, text, obstacle):
-    config = from_file("llama31", f"MCORE_CUDA_GRAPH=1 {text}")
-    assert not config.settings.cuda_graphs
-    assert f"MCORE_CUDA_GRAPH is not available with {obstacle}, and left out" in config.notes
+    config, off = load("bert", text), load("bert", text, "FP8=0").settings
+    assert config.settings.fp8 and not off.fp8
+    assert all(word in " ".join(config.notes) for word in ("--use_cuda_graph, --pad_fmha", "EVAL_ITER_START_SAMPLES=5"))
 
 
 @pytest.mark.parametrize(
@@ -198,9 +181,7 @@ def test_graphs_yield_to_what_they_do_not_combine_with(from_file, text, obstacle
         ("llama31", "USE_DIST_OPTIMIZER=True SHARDING=zero1", "sharding", "zero1"),
         ("llama31", "FP8=True FP8_RECIPE=tensorwise", "fp8_recipe", "current"),
         ("llama_lora", "FP8_ACTIVATION=True", "fp8_act", True),
-        ("llama_lora", "LAYER_CUDA_GRAPH=1 TP=1 FP8=True FP8_RECIPE=tensorwise", "cuda_graphs", True),
-        ("llama_lora", "MCORE_CUDA_GRAPH=1 CUDA_GRAPHS=0", "cuda_graphs", False),
-        ("resnet", "MXNET_ENABLE_CUDA_GRAPHS=1", "cuda_graphs", True),
+        ("llama_lora", "MCORE_CUDA_GRAPH=1", "cuda_graphs", False),
         ("llama31", "SEED_BASE=7", "seed", 7),
         ("llama31", "SEED_BASE=7 SEED=9", "seed", 9),
     ],

@@ -114,6 +114,12 @@ def test_what_cannot_be_had_is_refused_before_the_clock(aligned, train, family, 
     train(family, aligned[family] | FP8 | settings).assert_refused(*words)
 
 
+def test_graphs_are_refused_for_a_mix_of_sizes(aligned):
+    benchmark = make_benchmark("bert", aligned["bert"] | {"CUDA_GRAPHS": 1, "GRADIENT_STEPS": 2})
+    with pytest.raises(InputError, match="needs packed rows"):
+        benchmark.fit_to(Kernels())
+
+
 def test_a_count_of_rows_that_a_gpu_would_refuse_is_refused_here():
     product = new_matmul()(torch.randn(24, 48), torch.randn(32, 48, requires_grad=True))
     with pytest.raises(InputError, match="multiples of 16"):

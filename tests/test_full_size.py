@@ -165,14 +165,11 @@ def stop_at_the_forward_graph(graph, *_, **__):
     raise Partitioned(*(node.meta["val"] for node in output.args[0] if node is not None))
 
 
-@pytest.mark.parametrize(
-    ("adapters", "fp8_activations", "most_spare"), [(Adapters(16, 32, 0.1), True, 0.05), (None, False, 0.3)]
-)
+NARROW_70B = LlamaShape(1, 256, 8, 1, 32, 896, 64)  # Its proportions, at a 32nd of its width.
+
+
 @torch._inductor.config.patch(force_disable_caches=True)
-def test_a_compiled_block_keeps_what_the_estimate_counts(adapters, fp8_activations, most_spare):
-    """70B's proportions at a 32nd of its width. The compiler may cast a trained matrix's input again, or keep it."""
-    spec = LlamaSpec(LlamaShape(1, 256, 8, 1, 32, 896, 64), 48, False, None, adapters, fp8_activations)
-    precision = planned_precision(settings_of("llama31", {"FP8": 1}), None)
+def kept_by_a_compiled_block(spec, precision):
     model = spec.skeleton(Kernels(precision.kernels.matmuls), torch.bfloat16)
     StartingWeights(spec).load(model, torch.device("cpu"), compact=True)
     torch.compiler.reset()
@@ -181,6 +178,21 @@ def test_a_compiled_block_keeps_what_the_estimate_counts(adapters, fp8_activatio
     with torch.autocast("cpu", torch.bfloat16), pytest.raises(Partitioned) as partitioned:
         model.blocks[0](x, angles, angles)
     storages = {tensor.untyped_storage() for tensor in partitioned.value.args if spec.length in tensor.shape}
-    rows = 64  # So many that the step outweighs the loading.
+    return sum(storage.nbytes() for storage in storages)
+
+
+@pytest.mark.parametrize(
+    ("adapters", "fp8_activations", "most_spare"), [(Adapters(16, 32, 0.1), True, 0.05), (None, False, 0.3)]
+)
+def test_a_compiled_block_keeps_what_the_estimate_counts(adapters, fp8_activations, most_spare):
+    """The compiler may cast a trained matrix's input again, or keep it."""
+    spec = LlamaSpec(NARROW_70B, 48, False, None, adapters, fp8_activations)
+    precision, rows = planned_precision(settings_of("llama31", {"FP8": 1}), None), 64  # The step outweighs the loading.
     estimate = llama_memory(LlamaStep(spec, rows, 1, precision), Layout()).activations / rows
-    assert 0.95 < estimate / sum(storage.nbytes() for storage in storages) < 1 + most_spare
+    assert 0.95 < estimate / kept_by_a_compiled_block(spec, precision) < 1 + most_spare
+
+
+def test_a_recomputed_block_in_fp8_keeps_little_but_its_input():
+    spec, settings = LlamaSpec(NARROW_70B, 48, True, None, None, True), settings_of("llama31", {"FP8": 1})
+    input_and_output = 2 * 48 * 256 * 2
+    assert kept_by_a_compiled_block(spec, planned_precision(settings, None)) < 1.2 * input_and_output

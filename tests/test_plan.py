@@ -93,10 +93,10 @@ def test_memory_agrees_with_the_peak_measured_on_an_h100(plan):
     ("settings", "bytes_each"),
     [
         ({}, 1),
-        ({"FP8_RECIPE": "delayed"}, 1),
-        ({"FP8_RECIPE": "mxfp8"}, 2 + 2 / 32),
-        ({"FP4": 1}, 1 + 2 / 16),
-        ({"FP8": 0}, 2),
+        ({"FP8_RECIPE": "delayed", "RECOMPUTE": 1}, 1),
+        ({"FP8_RECIPE": "mxfp8", "RECOMPUTE": 1}, 2 + 2 / 32),
+        ({"FP4": 1, "RECOMPUTE": 1}, 1 + 2 / 16),
+        ({"FP8": 0, "RECOMPUTE": 1}, 2),
         ({"DGXNGPU": 2, "SHARDING": "fsdp"}, 2 / 2),
     ],
 )

@@ -94,6 +94,12 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
         return self.inputs.longest or self.inputs.shape.positions
 
     def fit_to(self, kernels: Kernels) -> None:
+        train, steps = self.inputs.train, self.settings.gradient_steps
+        if self.settings.cuda_graphs and steps > 1 and train.shards and not is_packed(train):
+            raise InputError(
+                f"CUDA_GRAPHS=1 with GRADIENT_STEPS={steps} needs packed rows: otherwise each mix of the "
+                "micro-batches' sizes would be a graph of its own"
+            )
         self._grid = Grid(self.inputs.shape.positions, kernels.whole_rows, kernels.matmuls.alignment)
 
     def collate(self, samples: list[Sample], seeds: Sequence[int] | None) -> Batch:
