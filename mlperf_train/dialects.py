@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 
 from mlperf_train.errors import InputError
+from mlperf_train.settings import FP8_RECIPES
 
 _LAYOUT_SPELLINGS = {
     "TENSOR_MODEL_PARALLEL": "TP",
@@ -16,13 +17,13 @@ _LAYOUT_SPELLINGS = {
 }
 _SPELLINGS = {
     "bert": {"TARGET_MLM_ACCURACY": "TARGET"},
-    "llama_lora": _LAYOUT_SPELLINGS | {"FP8_ACTIVATION": "FP8_ACT"},
+    "llama_lora": _LAYOUT_SPELLINGS,
     "llama31": _LAYOUT_SPELLINGS | {"TARGET_LOG_PPL": "TARGET"},
 }
 # The other names that the rules below read.
 _READ = {
     "bert": ["PACKING_FACTOR", "EXTRA_PARAMS", "WARMUP_PROPORTION", "EVAL_ITER_START_SAMPLES", "PHASE"],
-    "llama_lora": ["SP", "SEQ_PARALLEL", "WARMUP", "WARMUP_RATIO", "LOAD_CKPT"],
+    "llama_lora": ["SP", "SEQ_PARALLEL", "WARMUP", "WARMUP_RATIO", "LOAD_CKPT", "FP8_ACTIVATION"],
     "llama31": ["SP", "SEQ_PARALLEL", "USE_DIST_OPTIMIZER"],
 }
 # What we lack, and the names that ask for it unless they are off. None of these stops a run.
@@ -102,7 +103,7 @@ def translate(family: str, settings: list[str], texts: Mapping[str, str], source
     config = Translation(dict(texts), sources)
     for theirs, ours in _SPELLINGS.get(family, {}).items():
         _respell(config, theirs, ours)
-    for rule in (_launch_defaults, _recipe, *_RULES.get(family, ())):
+    for rule in (_launch_defaults, *_RULES.get(family, ()), _recipe):
         rule(config)
     others = sorted(name for name in texts.keys() - {*settings, *translated_names(family)} if config.is_on(name))
     asked = {name: lacking_feature(name) for name in others if (name, config.get(name).lower()) not in _AS_IT_IS_HERE}
@@ -137,6 +138,15 @@ def _launch_defaults(config: Translation) -> None:
 def _recipe(config: Translation) -> None:
     if config.get("FP8_RECIPE").lower() == "tensorwise":
         config.texts["FP8_RECIPE"] = "current"
+    if not config.is_on("FP8") and config.get("FP8_RECIPE").lower() not in FP8_RECIPES:
+        config.texts["FP8_RECIPE"] = ""
+
+
+def _lora_activations(config: Translation) -> None:
+    """Some of NVIDIA's configs have both names."""
+    if config.get("FP8_ACTIVATION") and config.is_open("FP8_ACT", to="FP8_ACTIVATION"):
+        config.texts["FP8_ACT"] = config.get("FP8_ACTIVATION")
+        config.respelled["FP8_ACT"] = "FP8_ACTIVATION"
 
 
 def _llama_layout(config: Translation) -> None:
@@ -226,6 +236,6 @@ def _warmup_share(config: Translation, name: str, rounded: Callable[[float], int
 
 _RULES = {
     "bert": (_bert_packing, _bert_flags, _bert_schedule),
-    "llama_lora": (_llama_layout, _lora_start),
+    "llama_lora": (_llama_layout, _lora_start, _lora_activations),
     "llama31": (_llama_layout, _pretraining),
 }

@@ -12,6 +12,7 @@ from mlperf_train.errors import InputError
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.rules.facts import FACTS
 
+FP8_RECIPES = ("auto", "current", "delayed", "mxfp8")
 _BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 _LARGEST_COUNT = 10**9
 _OUTPUT_PLACES = ("logdir", "save_dir")
@@ -72,7 +73,7 @@ class Settings:
     fp8: bool = False
     fp4: bool = False
     fp8_provider: str = setting("auto", choices=("auto", "torch", "te"))
-    fp8_recipe: str = setting("auto", choices=("auto", "current", "delayed", "mxfp8"))
+    fp8_recipe: str = setting("auto", choices=FP8_RECIPES)
     fp8_act: bool = False
 
     dgxsystem: str = "unknown"
