@@ -66,7 +66,7 @@ class Run:
         self.clock_started = False
 
     def execute(self) -> Outcome:
-        """However the run ends, short of SIGKILL, its log ends in `run_stop`."""
+        """However the run ends, short of SIGKILL, its log gets a `run_stop`."""
         with ExitStack() as resources:
             resources.enter_context(on_stop_signal(self._abort))
             try:

@@ -108,6 +108,7 @@ class TorchMatmul(Matmul):
 
     def forward(self, rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         bias = None if bias is None else bias.to(self.dtype)
+        weight = weight if torch.is_grad_enabled() else weight.detach()
         return _Product.apply(rows.to(self.dtype), weight, bias, self.scale, self.both_ways)
 
     def store(self, weight: nn.Parameter) -> nn.Parameter:
@@ -126,8 +127,7 @@ class TorchMatmuls(Matmuls):
         self._dtype, self._both_ways = dtype, both_ways
 
     def new(self, inputs: int, outputs: int) -> Matmul:
-        for side in (inputs, outputs):
-            self.require_aligned(side, "each side of a matrix, after TP has split it,")
+        self.require_aligned_sides(inputs, outputs)
         return TorchMatmul(self._dtype, self._both_ways)
 
 

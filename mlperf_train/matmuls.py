@@ -57,6 +57,10 @@ class Matmuls:
     def reset(self) -> None:
         """Forget what was learnt about scales, so that the warm-up leaves no trace."""
 
+    def require_aligned_sides(self, inputs: int, outputs: int) -> None:
+        for side in (inputs, outputs):
+            self.require_aligned(side, "each side of a matrix, after TP has split it,")
+
     def require_aligned(self, count: int, what: str) -> None:
         if count % self.alignment:
             raise InputError(

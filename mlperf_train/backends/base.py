@@ -66,6 +66,7 @@ class Backend(ABC):
     def compile(self, region: nn.Module, one_shape: bool) -> None:
         """In place. Without `one_shape`, the count of tokens takes a few values."""
         torch._dynamo.config.specialize_float = True  # Ours are constants, even where shapes are not.
+        torch._dynamo.config.optimize_ddp = False  # It would cut a block in pieces, and DDP overlaps between blocks.
         region.compile(fullgraph=self.kernels.matmuls.traceable, dynamic=not one_shape)
 
     def fused(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
@@ -100,4 +101,4 @@ class Backend(ABC):
 
     def open_power_meter(self) -> AbstractContextManager[Callable[[], float]]:
         """Gives a function that reads this rank's device, in watts, from any thread."""
-        raise InputError(f"ENERGY=1 needs a device that reports its power, and DEVICE={self.name} does not")
+        raise InputError(f"DEVICE={self.name} has no meter")

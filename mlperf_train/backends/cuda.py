@@ -107,14 +107,14 @@ class CudaBackend(Backend):
         try:
             import pynvml
         except ImportError:
-            raise InputError("ENERGY=1 needs NVML's binding: pip install nvidia-ml-py") from None
+            raise InputError("NVML's binding is missing: pip install nvidia-ml-py") from None
         try:
             pynvml.nvmlInit()
             # NVML counts all of the machine's GPUs, and CUDA only the visible ones.
             handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(self.device).uuid}")
             pynvml.nvmlDeviceGetPowerUsage(handle)
         except pynvml.NVMLError as error:
-            raise InputError(f"ENERGY=1 cannot read the power of {self.describe()}: {first_line(error)}") from error
+            raise InputError(f"NVML cannot read {self.describe()}: {first_line(error)}") from error
         try:
             yield lambda: pynvml.nvmlDeviceGetPowerUsage(handle) / 1000
         finally:

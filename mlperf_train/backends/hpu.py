@@ -76,6 +76,7 @@ class HpuBackend(Backend):
 
     def compile(self, region: nn.Module, one_shape: bool) -> None:
         torch._dynamo.config.recompile_limit = _MOST_COMPILED_SHAPES
+        torch._dynamo.config.optimize_ddp = False
         region.compile(backend="hpu_backend", dynamic=False)
 
     def fused(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
@@ -104,14 +105,14 @@ class HpuBackend(Backend):
         try:
             import pyhlml
         except ImportError:
-            raise InputError("ENERGY=1 needs HLML's binding: pip install habana-pyhlml") from None
+            raise InputError("HLML's binding is missing: pip install habana-pyhlml") from None
         try:
             with redirect_stdout(sys.stderr):  # It prints its complaints, and standard output is for results.
                 pyhlml.hlmlInit()
             card = _own_card(pyhlml)
             pyhlml.hlmlDeviceGetPowerUsage(card)
         except pyhlml.HLMLError as error:
-            raise InputError(f"ENERGY=1 cannot read the power of {self.describe()}: {type(error).__name__}") from error
+            raise InputError(f"HLML cannot read {self.describe()}: {type(error).__name__}") from error
         try:
             yield lambda: pyhlml.hlmlDeviceGetPowerUsage(card) / 1000
         finally:
@@ -157,5 +158,5 @@ def _own_card(hlml: Any) -> Any:
     if len(cards) > 1:
         cards = [card for card in cards if str(hlml.hlmlDeviceGetModuleID(card)) == os.environ.get(MODULE_VARIABLE)]
     if not cards:
-        raise InputError("ENERGY=1 cannot tell which card this rank has: export HABANA_VISIBLE_MODULES")
+        raise InputError("it is not known which card this rank has: export HABANA_VISIBLE_MODULES")
     return cards[0]

@@ -56,8 +56,7 @@ class IntelMatmuls(Matmuls):
         self._matmuls: WeakSet[IntelMatmul] = WeakSet()
 
     def new(self, inputs: int, outputs: int) -> Matmul:
-        for side in (inputs, outputs):
-            self.require_aligned(side, "each side of a matrix, after TP has split it,")
+        self.require_aligned_sides(inputs, outputs)
         self._matmuls.add(matmul := IntelMatmul(partial(self._new_layer, inputs, outputs), self._in_fp8))
         return matmul
 

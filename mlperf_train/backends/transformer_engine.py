@@ -58,8 +58,7 @@ class TeMatmuls(Matmuls):
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_COMPILATIONS)
 
     def new(self, inputs: int, outputs: int) -> Matmul:
-        for side in (inputs, outputs):
-            self.require_aligned(side, "each side of a matrix, after TP has split it,")
+        self.require_aligned_sides(inputs, outputs)
         return _TeMatmul(self)
 
     def forward_pass(self) -> AbstractContextManager[object]:

@@ -52,12 +52,12 @@ def model_checks(machine: Machine) -> Iterator[Check]:
         for family in ("bert", "llama_lora", "llama31"):
             yield Check("model", f"{name}: {family}", partial(_model, machine, family, {**asked, **_EAGER}))
     narrow_activations = {"FP8": 1, "FP8_ACT": 1, "RECOMPUTE": 0}
-    yield Check(
-        "model", "FP8_ACT: llama_lora", partial(_model, machine, "llama_lora", {**narrow_activations, **_EAGER})
-    )
+    narrow_name = "FP8_ACT: llama_lora"
+    yield Check("model", narrow_name, partial(_model, machine, "llama_lora", {**narrow_activations, **_EAGER}))
     # Each of these takes seconds, so they are few.
-    yield Check("compiled", "bert", partial(_compiled, machine, "bert", {}))
-    yield Check("compiled", "llama_lora", partial(_compiled, machine, "llama_lora", {}))
+    for family in ("bert", "llama_lora"):
+        yield Check("compiled", family, partial(_compiled, machine, family, {}))
+    yield Check("compiled", narrow_name, partial(_compiled, machine, "llama_lora", narrow_activations))
     for name in ("FP8 torch", "FP8 te current"):
         yield Check("compiled", f"{name}: llama31", partial(_compiled, machine, "llama31", LOW_PRECISIONS[name]))
 

@@ -1,5 +1,6 @@
 """The ranks of a run, and the few collectives that the engine needs. With one rank they do nothing."""
 
+import gc
 import os
 import socket
 from collections.abc import Callable, Iterator
@@ -91,6 +92,7 @@ def connected(placement: Placement, collectives: str, device: torch.device) -> I
         raise InputError(f"rank {placement.rank} cannot join the others: {first_line(error)}") from error
     host_group = dist.new_group(backend="gloo", timeout=_HOST_PATIENCE)
     yield World(replace(placement, counted_cores=_count_cores(placement, host_group)), host_group)
+    gc.collect()  # NCCL would wait for ever for a CUDA graph that still holds its collectives.
     dist.destroy_process_group()  # Not after a failure, when it would wait for ranks that are gone.
 
 

@@ -54,8 +54,7 @@ class _Shapes(Matmuls):
         self.precision, self.alignment = precision, alignment
 
     def new(self, inputs: int, outputs: int) -> Matmul:
-        for side in (inputs, outputs):
-            self.require_aligned(side, "each side of a matrix, after TP has split it,")
+        self.require_aligned_sides(inputs, outputs)
         return Matmul()
 
 
