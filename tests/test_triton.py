@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from importlib.util import find_spec
+from itertools import product
 
 import pytest
 import torch
@@ -48,7 +49,8 @@ def cast_mismatches(device):
         (matrix.to(fp8.E4M3), scale, fp8.E4M3, False),
     ]
     if device == "cuda":  # Rounding, and saturation.
-        calls.append((1000 * torch.randn(80, 144, device=device).bfloat16(), scale, fp8.E4M3, True))
+        wide = 1000 * torch.randn(80, 144, device=device).bfloat16()
+        calls += product((wide, wide.float()), [scale], (fp8.E4M3, fp8.E5M2), (True, False))
     pairs = (zip(triton_fp8.cast_both_ways(*call), fp8.cast_both_ways(*call), strict=True) for call in calls)
     return sum((ours.float() != right.float()).sum().item() for pair in pairs for ours, right in pair)
 

@@ -30,8 +30,11 @@ def _cast(matrix, scale, transposed, straight, row_count, column_count, HIGH: tl
     columns = (tl.program_id(0).to(tl.int64) * WIDE + tl.arange(0, WIDE))[None, :]
     inside = (rows < row_count) & (columns < column_count)
     values = tl.load(matrix + rows * column_count + columns, inside)
+    for_transposed = values
     if scale is not None:  # Triton's cast saturates.
-        values = (values.to(tl.float32) * (1 / tl.load(scale))).to(transposed.dtype.element_ty)
+        scaled = values.to(tl.float32) * (1 / tl.load(scale))
+        # The 0 keeps the two casts apart: ptxas 12.8 garbles a result that is stored both in words and in bytes.
+        values, for_transposed = scaled.to(transposed.dtype.element_ty), (scaled + 0.0).to(transposed.dtype.element_ty)
     if straight is not None:
         tl.store(straight + rows * column_count + columns, values, inside)
-    tl.store(transposed + columns * row_count + rows, values, inside)
+    tl.store(transposed + columns * row_count + rows, for_transposed, inside)
