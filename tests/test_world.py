@@ -1,13 +1,22 @@
 import gc
+import os
 import weakref
 
+import pytest
 import torch
 
 from mlperf_train.parallel import world
-from mlperf_train.parallel.placement import RENDEZVOUS_VARIABLE, Placement
+from mlperf_train.parallel.placement import Placement
 
 
-def test_a_stepper_is_freed_before_the_collectives_close(monkeypatch):
+@pytest.fixture
+def connected(monkeypatch):
+    monkeypatch.setattr(world, "_join", lambda *_: None)
+    monkeypatch.setattr(world.dist, "destroy_process_group", lambda: None)
+    return world.connected(Placement(size=2), "gloo", torch.device("cpu"))
+
+
+def test_a_stepper_is_freed_before_the_collectives_close(connected, monkeypatch):
     """It refers to itself through its CUDA graphs, and NCCL waits for those."""
 
     class Stepper:
@@ -15,15 +24,19 @@ def test_a_stepper_is_freed_before_the_collectives_close(monkeypatch):
             self.replayer = self
 
     alive_at_the_end = []
-    monkeypatch.setattr(world.os, "environ", {RENDEZVOUS_VARIABLE: "unused"})
-    monkeypatch.setattr(world, "_count_cores", lambda *_: 1)
-    for name in ("init_process_group", "new_group"):
-        monkeypatch.setattr(world.dist, name, lambda *_, **__: None)
     monkeypatch.setattr(world.dist, "destroy_process_group", lambda: alive_at_the_end.append(bool(stepper())))
     gc.disable()
     try:
-        with world.connected(Placement(size=2), "gloo", torch.device("cpu")):
+        with connected:
             stepper = weakref.ref(Stepper())
     finally:
         gc.enable()
     assert alive_at_the_end == [False]
+
+
+def test_a_librarys_output_stays_out_of_the_results(connected, capfd):
+    with connected:
+        os.write(1, b"connected to 1 peer\n")
+        print("a row")
+    os.write(1, b"the score\n")
+    assert capfd.readouterr() == ("a row\nthe score\n", "connected to 1 peer\n")

@@ -3,8 +3,9 @@
 import gc
 import os
 import socket
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -74,6 +75,25 @@ def connected(placement: Placement, collectives: str, device: torch.device) -> I
     if placement.size == 1:
         yield World(placement)
         return
+    with _libraries_on_standard_error():
+        yield _join(placement, collectives, device)
+        gc.collect()  # NCCL would wait for ever for a CUDA graph that still holds its collectives.
+        dist.destroy_process_group()  # Not after a failure, when it would wait for ranks that are gone.
+
+
+@contextmanager
+def _libraries_on_standard_error() -> Iterator[None]:
+    """gloo and NCCL write to standard output, which is for results. What Python prints still goes there."""
+    sys.stdout.flush()
+    with os.fdopen(os.dup(1), "w", 1, sys.stdout.encoding, sys.stdout.errors) as results, redirect_stdout(results):
+        os.dup2(2, 1)
+        try:
+            yield
+        finally:
+            os.dup2(results.fileno(), 1)
+
+
+def _join(placement: Placement, collectives: str, device: torch.device) -> World:
     os.environ.update(placement.as_variables())
     if RENDEZVOUS_VARIABLE not in os.environ:
         os.environ.update(meeting_point(placement))
@@ -91,9 +111,7 @@ def connected(placement: Placement, collectives: str, device: torch.device) -> I
     except (ValueError, RuntimeError) as error:
         raise InputError(f"rank {placement.rank} cannot join the others: {first_line(error)}") from error
     host_group = dist.new_group(backend="gloo", timeout=_HOST_PATIENCE)
-    yield World(replace(placement, counted_cores=_count_cores(placement, host_group)), host_group)
-    gc.collect()  # NCCL would wait for ever for a CUDA graph that still holds its collectives.
-    dist.destroy_process_group()  # Not after a failure, when it would wait for ranks that are gone.
+    return World(replace(placement, counted_cores=_count_cores(placement, host_group)), host_group)
 
 
 def _count_cores(placement: Placement, host_group: Any) -> int:
