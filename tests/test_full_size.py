@@ -122,6 +122,7 @@ def traced_gib(benchmark, layout, stage, monkeypatch):
         # Module.to swaps fake parameters in place, and would refuse because the fake mode remembers them.
         patch.setattr(torch.utils, "weakref", SimpleNamespace(getweakrefs=lambda _: []))
         patch.setattr(Checkpoint, "load", lambda *_: None)
+        patch.setattr(World, "barrier", lambda _: None)  # torch 2.9 cannot fake it.
         mesh, backend = build_mesh(layout, rank, "cpu"), Bf16Backend(planned_precision(benchmark.settings, None))
         benchmark.fit_to(backend.kernels)
         batch = next(benchmark.warm_up_batches(benchmark.batching.micro, torch.Generator()))

@@ -3,6 +3,7 @@
 import json
 import shutil
 from itertools import islice
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -196,17 +197,19 @@ def test_rope_scaling_is_refused(tiny, train, tmp_path, key):
     train("llama_lora", tiny["llama_lora"] | {"MODEL": path.parent}).assert_refused(path, "RoPE scaling")
 
 
+def without_data(config, values, replicas):
+    return LlamaLoraBenchmark(settings_of(config, values), SimpleNamespace(shape=LlamaShape()), replicas)
+
+
 @pytest.mark.parametrize("warmup", [0, 5])
 def test_schedule_matches_transformers(warmup):
-    benchmark = LlamaLoraBenchmark(
-        settings_of("llama_lora", {"LR": 1, "MAX_STEPS": 40, "WARMUP_STEPS": warmup}), None, 1
-    )
+    benchmark = without_data("llama_lora", {"LR": 1, "MAX_STEPS": 40, "WARMUP_STEPS": warmup}, 1)
     [stock] = transformers.get_cosine_schedule_with_warmup(torch.optim.SGD([torch.ones(1)]), warmup, 40).lr_lambdas
     assert list(map(benchmark.learning_rate, range(40))) == pytest.approx(list(map(stock, range(40))))
 
 
 def test_the_shipped_schedule_runs_on_past_convergence():
-    benchmark = LlamaLoraBenchmark(settings_of("llama_lora/DGXB200", {}), None, 8)
+    benchmark = without_data("llama_lora/DGXB200", {}, 8)
     assert benchmark.learning_rate(3168 // 8) > 0.5 * benchmark.settings.lr
 
 
@@ -214,5 +217,5 @@ def test_the_shipped_schedule_runs_on_past_convergence():
     ("batch", "first", "interval"), [(8, 1536, 384), (9, 1548, 387), (16, 1920, 384), (64, 4224, 384), (128, 7296, 384)]
 )
 def test_cadence(batch, first, interval):
-    steps = islice(LlamaLoraBenchmark(settings_of("llama_lora", {}), None, batch).evaluation_steps(), 3)
+    steps = islice(without_data("llama_lora", {}, batch).evaluation_steps(), 3)
     assert [step * batch for step in steps] == [first, first + interval, first + 2 * interval]
