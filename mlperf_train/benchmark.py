@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mlperf_train.backends.base import Backend
+from mlperf_train.data.image_pipeline import ImagePipeline
 from mlperf_train.data.loader import Batch
 from mlperf_train.data.order import Batching
 from mlperf_train.data.split import Sample, Split
@@ -42,6 +43,11 @@ class Benchmark(ABC, Generic[SettingsT, InputsT]):
         self.batching = Batching(*self.batch_sizes(), replicas)
 
     # Data and weights
+
+    @property
+    def images(self) -> ImagePipeline | None:
+        """What `collate` hands its images to, if the samples have any."""
+        return None
 
     @staticmethod
     @abstractmethod

@@ -16,13 +16,13 @@ import torch
 
 from mlperf_train.backends.base import Backend
 from mlperf_train.benchmark import Benchmark
-from mlperf_train.data.loader import Batch, Loader
+from mlperf_train.data.loader import Batch
 from mlperf_train.data.order import Shuffle, evaluation_requests, training_requests
-from mlperf_train.data.split import Split
 from mlperf_train.data.verify import Fingerprint
 from mlperf_train.disclosure import disclosure
 from mlperf_train.energy import Recorder, recording, total
 from mlperf_train.errors import first_line
+from mlperf_train.feed import Feed
 from mlperf_train.mllog.writer import LogWriter
 from mlperf_train.page_cache import clear_page_cache
 from mlperf_train.parallel.mesh import Mesh
@@ -88,7 +88,11 @@ class Run:
 
         benchmark.fit_to(job.backend.kernels)
         samples = benchmark.training_split(self._seed)
-        training, evaluation = (resources.enter_context(loader) for loader in self._start_loaders(samples))
+        cores = job.world.placement.cores
+        training = resources.enter_context(Feed(benchmark, job.backend, samples, cores, training=True))
+        evaluation = resources.enter_context(
+            Feed(benchmark, job.backend, benchmark.inputs.evaluation, cores, training=False)
+        )
         shuffle = Shuffle(len(samples), benchmark.shuffle_run, self._seed)
         torch.manual_seed(_derived_seed(self._seed))  # The same weights on every rank.
         stepper = open_stepper(benchmark, job.backend, job.world, job.mesh)
@@ -135,14 +139,6 @@ class Run:
                 method = clear_page_cache(file for shard in shards for file in shard.files())
             self._job.world.barrier()
         return method
-
-    def _start_loaders(self, training: Split) -> Iterator[Loader]:
-        benchmark = self._job.benchmark
-        workers = benchmark.settings.num_workers
-        if workers is None:
-            workers = max(1, min(benchmark.useful_workers, self._job.world.placement.cores - 1))
-        for split in (training, benchmark.inputs.evaluation):
-            yield Loader(split, benchmark.collate, workers, self._job.backend.pins_memory)
 
     def _train_block(self, stepper: Stepper, batches: Iterator[list[Batch]], block_end: int) -> None:
         benchmark, first_step, began = self._job.benchmark, self._step, time.perf_counter()

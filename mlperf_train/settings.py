@@ -148,6 +148,11 @@ class Settings:
         return "".join(f"export {name.upper()}={shlex.quote(_as_text(value))}\n" for name, value in values.items())
 
 
+@dataclass(frozen=True)
+class ImageSettings(Settings):
+    decoder: str = setting("host", choices=("host", "device"))
+
+
 SettingsT = TypeVar("SettingsT", bound=Settings)
 
 

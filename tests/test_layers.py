@@ -16,7 +16,7 @@ LAYERS = [
     "prepare config outputs score",
     "benchmarks shell dialects",
     "engine faults flops",
-    "progress disclosure warm_up energy",
+    "progress disclosure warm_up energy feed",
     "plan steppers",
     "llama_benchmark",
     "benchmark",

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from random import Random
 from typing import Any, ClassVar
 
 import torch
@@ -17,16 +16,18 @@ from mlperf_train.benchmark import Benchmark, Inputs
 from mlperf_train.benchmarks.resnet.data import find_images
 from mlperf_train.benchmarks.resnet.mini import write_digits
 from mlperf_train.benchmarks.resnet.settings import ResNetSettings
-from mlperf_train.data import images
+from mlperf_train.data.image_pipeline import ImagePipeline
 from mlperf_train.data.loader import Batch
 from mlperf_train.data.split import Sample
-from mlperf_train.errors import InputError, reading
+from mlperf_train.data.views import CenterCrop, RandomCrop
+from mlperf_train.errors import InputError
 from mlperf_train.models.resnet import ResNet, ResNetShape
 from mlperf_train.optim import Lars
 from mlperf_train.weights.save import save_weights
 
 _CHANNEL_MEANS = (123.68, 116.78, 103.94)
 _BLOCKS = {"14": (1, 1, 1, 1), "26": (2, 2, 2, 2), "50": (3, 4, 6, 3)}
+_EVALUATION_MARGIN = 256 / 224
 _END_RATE = 1e-4
 _DECAY_POWER = 2
 
@@ -82,21 +83,17 @@ class ResNetBenchmark(Benchmark[ResNetSettings, ResNetInputs]):
     def shape(self) -> ResNetShape:
         return ResNetShape(_BLOCKS[self.settings.resnet_depth], self.settings.resnet_width, len(self.inputs.classes))
 
-    def collate(self, samples: list[Sample], seeds: Sequence[int] | None) -> Batch:
+    @property
+    def images(self) -> ImagePipeline:
         settings, size = self.settings, self.settings.image_size
-        pixels = torch.empty(len(samples), size, size, 3, dtype=torch.uint8)
-        for index, sample in enumerate(samples):
+        training = RandomCrop(size, "bilinear", settings.crop_min_area, settings.flip)
+        return ImagePipeline(settings.decoder, training, CenterCrop(size, "bilinear", round(size * _EVALUATION_MARGIN)))
+
+    def collate(self, samples: list[Sample], seeds: Sequence[int] | None) -> Batch:
+        for sample in samples:
             if not 0 <= sample["label"] < len(self.inputs.classes):
                 raise InputError(f"{sample['origin']} has label {sample['label'] + 1}, and labels must be 1 to 1000")
-            with reading(sample["origin"]):
-                image = images.decode(sample["image"])
-            if seeds is None:
-                pixels[index] = images.evaluation_view(image, size)
-            else:
-                pixels[index] = images.training_view(
-                    image, size, settings.crop_min_area, settings.flip, sample["objects"], Random(seeds[index])
-                )
-        return {"pixels": pixels, "labels": torch.tensor([sample["label"] for sample in samples])}
+        return self.images.collate(samples, seeds) | {"labels": torch.tensor([sample["label"] for sample in samples])}
 
     def synthetic_batch(self, size: int, generator: torch.Generator) -> Batch:
         side = self.settings.image_size

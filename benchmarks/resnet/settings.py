@@ -1,11 +1,11 @@
 from dataclasses import dataclass
 
 from mlperf_train.errors import InputError
-from mlperf_train.settings import Settings, setting
+from mlperf_train.settings import ImageSettings, setting
 
 
 @dataclass(frozen=True)
-class ResNetSettings(Settings):
+class ResNetSettings(ImageSettings):
     """The defaults are the official model, with the hyperparameters of NVIDIA's v4.0 entry for eight H100."""
 
     family = "resnet"
