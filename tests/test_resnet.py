@@ -20,6 +20,7 @@ from safetensors.torch import load_file
 from mlperf_train.benchmarks.resnet.benchmark import ResNetBenchmark, ResNetInputs
 from mlperf_train.benchmarks.resnet.data import find_images
 from mlperf_train.data import images
+from mlperf_train.data.views import CenterCrop, RandomCrop, random_crop
 from mlperf_train.errors import InputError
 from mlperf_train.kernels import Kernels
 from mlperf_train.models.resnet import ResNet, ResNetShape
@@ -34,6 +35,10 @@ def encoded(image, file_format):
     buffer = io.BytesIO()
     image.save(buffer, file_format)
     return buffer.getvalue()
+
+
+def view_of(image, view, seed=None):
+    return images.reference_view(image, view, view.cut(*image.shape[:2], [], seed))
 
 
 def test_outputs_gradients_and_statistics_match_torchvision():
@@ -107,7 +112,7 @@ def test_schedule_and_cadence():
 def test_crops_are_distributed_as_tensorflows(expected):
     rng, smallest = Random(0), official().settings.crop_min_area
     top, left, bottom, right = np.array(
-        [images.random_crop(375, 500, smallest, expected["boxes"], rng) for _ in range(20_000)]
+        [random_crop(375, 500, smallest, expected["boxes"], rng) for _ in range(20_000)]
     ).T
     for name, values in {"top": top, "left": left, "height": bottom - top, "width": right - left}.items():
         assert np.quantile(values, [0.02, 0.25, 0.5, 0.75, 0.98]) == pytest.approx(expected[name], abs=6), name
@@ -117,11 +122,12 @@ def test_crops_are_distributed_as_tensorflows(expected):
 
 def test_half_the_training_views_are_flipped_and_evaluation_is_the_central_crop():
     ramp = torch.arange(250, dtype=torch.uint8)[None, :, None].expand(190, 250, 3)
-    views = [images.training_view(ramp, 16, 0.05, True, [], Random(seed)) for seed in range(400)]
+    views = [view_of(ramp, RandomCrop(16, "bilinear", 0.05, True), seed) for seed in range(400)]
     assert 160 < sum(view[0, 0, 0] > view[0, -1, 0] for view in views) < 240
     photo = torch.randint(256, (375, 500, 3), dtype=torch.uint8)
     resized = torchvision.transforms.functional.resize(photo.permute(2, 0, 1).float(), [256], antialias=False)
-    assert (images.evaluation_view(photo, 224).permute(2, 0, 1) - resized[:, 16:240, 58:282]).abs().max() < 1.5
+    view = view_of(photo, official().images.evaluation)
+    assert (view.permute(2, 0, 1) - resized[:, 16:240, 58:282]).abs().max() < 1.5
 
 
 @pytest.mark.parametrize(
@@ -206,9 +212,9 @@ def test_torchvision_loads_the_saved_weights_and_finds_the_logged_accuracy(tiny,
         torchvision.models.resnet.Bottleneck, config.layers, len(config.classes), width_per_group=config.width_per_group
     )
     stock.load_state_dict(load_file(tmp_path / "saved/model.safetensors"))
-    correct = []
+    correct, central = [], CenterCrop(config.image_size, "bilinear", round(config.image_size / 0.875))
     for path, label in torchvision.datasets.ImageFolder(tiny["resnet"]["DATADIR"] / "val").samples:
-        view = images.evaluation_view(torch.tensor(np.array(Image.open(path))), config.image_size)
+        view = view_of(torch.tensor(np.array(Image.open(path))), central)
         correct.append(
             stock.eval()((view - torch.tensor(config.channel_means)).permute(2, 0, 1)[None]).argmax() == label
         )
