@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -18,6 +18,7 @@ from mlperf_train.kernels import Kernels
 from mlperf_train.settings import SettingsT
 
 InputsT = TypeVar("InputsT", bound="Inputs")
+_Self = TypeVar("_Self", bound="Benchmark[Any, Any]")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Benchmark(ABC, Generic[SettingsT, InputsT]):
     useful_workers: ClassVar[int] = 1
     one_shape: ClassVar[bool] = True  # Otherwise a batch has one of the few shapes in `warm_up_batches`.
     clip_norm: ClassVar[float | None] = None
+    needs_whole_set: ClassVar[bool] = False  # Whether the metric is `metric`, and not a ratio of sums.
 
     # The traits of each named tier. A run that differs from both is custom.
     official_traits: ClassVar[dict[str, Any]]
@@ -41,6 +43,9 @@ class Benchmark(ABC, Generic[SettingsT, InputsT]):
     def __init__(self, settings: SettingsT, inputs: InputsT, replicas: int) -> None:
         self.settings, self.inputs = settings, inputs
         self.batching = Batching(*self.batch_sizes(), replicas)
+
+    def variant(self: _Self, settings: Any = None, **changed_inputs: Any) -> _Self:
+        return type(self)(settings or self.settings, replace(self.inputs, **changed_inputs), self.batching.replicas)
 
     # Data and weights
 
@@ -114,8 +119,15 @@ class Benchmark(ABC, Generic[SettingsT, InputsT]):
         """After how many steps each evaluation comes, without end."""
 
     @abstractmethod
-    def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
-        """A numerator and a denominator for each sample. The metric is the ratio of their sums over the whole set."""
+    def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, ...]:
+        """A numerator and a denominator for each sample. The metric is the ratio of their sums over the whole set.
+
+        With `needs_whole_set`, whatever `metric` takes, each with a row for each sample.
+        """
+
+    def metric(self, *terms: Tensor) -> Tensor:
+        """From what `evaluate` gave for the whole set, in its order, on the host, as floats of 32 bits or more."""
+        raise NotImplementedError
 
     # The record
 

@@ -26,6 +26,13 @@ _READ = {
     "llama_lora": ["SP", "SEQ_PARALLEL", "WARMUP", "WARMUP_RATIO", "LOAD_CKPT", "FP8_ACTIVATION"],
     "llama31": ["SP", "SEQ_PARALLEL", "USE_DIST_OPTIMIZER"],
 }
+# Variables that, among the configs of NVIDIA's submissions, only one benchmark's export.
+_SIGNS = {
+    "resnet": ("LARSETA", "LRSCHED", "EVAL_OFFSET", "EVAL_PERIOD"),
+    "bert": ("OPT_LAMB_BETA_1", "EVAL_ITER_SAMPLES", "MAX_SAMPLES_TERMINATION"),
+    "llama_lora": ("MBS", "TP", "SKIP_EVALS"),
+    "llama31": ("MODEL_SIZE",),
+}
 # What we lack, and the names that ask for it unless they are off. None of these stops a run.
 _LACKING = {
     "attention in FP8": r"FP8_DPA|NVTE_(FP8_DPA|DPA_FP8)\w+",
@@ -88,6 +95,11 @@ class Translation:
     def is_open(self, name: str, to: str) -> bool:
         """Whether `name` may be derived from `to`: nothing of the same or a higher rank sets it."""
         return not self.get(name) or self.source(name) < self.source(to)
+
+
+def benchmarks_suggested_by(variables: Mapping[str, str]) -> list[str]:
+    """NVIDIA's configs do not name their benchmark. Ours export BENCHMARK."""
+    return [family for family, signs in _SIGNS.items() if any(map(variables.get, signs))]
 
 
 def translated_names(family: str) -> list[str]:

@@ -29,6 +29,7 @@ from mlperf_train.parallel.mesh import Mesh
 from mlperf_train.parallel.world import World
 from mlperf_train.plan import Plan
 from mlperf_train.progress import Progress
+from mlperf_train.rules.facts import UNCOUNTED_STEPS
 from mlperf_train.signals import on_stop_signal
 from mlperf_train.steppers.base import Stepper
 from mlperf_train.steppers.choose import open_stepper
@@ -54,7 +55,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Outcome:
-    reached_target: bool
+    succeeded: bool
     quality: float
     stepper: Stepper
 
@@ -109,20 +110,24 @@ class Run:
         job.world.barrier()  # No rank opens the data before the marker is written.
 
         resources.enter_context(self._progress)
+        target = job.plan.target
         batches = training.load(training_requests(shuffle, benchmark.batching, replica, job.plan.evaluation_steps[-1]))
         for block_end in job.plan.evaluation_steps:
             held_out = evaluation.load(
                 evaluation_requests(len(benchmark.inputs.evaluation), benchmark.batching, replica)
             )
+            if target is None and self._step < UNCOUNTED_STEPS < block_end:  # Throughput is counted from a marker.
+                self._train_block(stepper, batches, UNCOUNTED_STEPS)
             self._train_block(stepper, batches, block_end)
             quality = self._evaluate(stepper, chain.from_iterable(held_out))
-            if reached := job.plan.facts.reached(quality, job.plan.target):
+            if reached := target is not None and job.plan.facts.reached(quality, target):
                 break
-        ending = {"status": "success"} if reached else {"status": "aborted", "reason": "target missed"}
+        succeeded = reached or target is None
+        ending = {"status": "success"} if succeeded else {"status": "aborted", "reason": "target missed"}
         log.write("run_stop", **ending, **self._position())
         if recorder:
             self._log_energy(recorder)
-        return Outcome(reached, quality, stepper)
+        return Outcome(succeeded, quality, stepper)
 
     def _log_energy(self, recorder: Recorder) -> None:
         """After `run_stop`, so that the sum over the ranks is off the clock and cannot cost the run."""

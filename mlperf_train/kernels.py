@@ -37,6 +37,13 @@ class Kernels:
         first, second = x.chunk(2, dim=-1)
         return torch.cat([(first * cos - second * sin).to(x.dtype), (second * cos + first * sin).to(x.dtype)], dim=-1)
 
+    def attention(
+        self, query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor | None = None, dropout: float = 0.0
+    ) -> Tensor:
+        """Each is [rows, heads, length, size]. A query sees the keys for which `key_mask`, [rows, keys], is true."""
+        mask = None if key_mask is None else key_mask[:, None, None]
+        return F.scaled_dot_product_attention(query, key, value, mask, dropout)
+
     def causal_attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Each is [rows, heads, length, size], and `key` and `value` may have fewer heads."""
         return F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)

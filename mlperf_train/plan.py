@@ -14,7 +14,7 @@ class Plan:
     facts: Facts
     tier: Tier
     departures: list[str]  # Why the run is custom, or, if it is official, why it is not closed.
-    target: float
+    target: float | None
     evaluation_steps: list[int]
 
     @property
@@ -25,12 +25,16 @@ class Plan:
     def wrong_counts(self) -> list[str]:
         """A run that aims at the official target on other data most likely has half a download."""
         counts = [departure for departure in self.departures if departure.partition(":")[0].endswith(" samples")]
-        return counts if self.target == self.facts.official_target else []
+        return counts if self.target and self.target == self.facts.official_target else []
+
+    @property
+    def is_mlperf(self) -> bool:
+        return self.tier == "official" and self.facts.ruleset is not None
 
     @property
     def division(self) -> str:
-        """Mini and custom runs belong to neither division, but the common rules want one named."""
-        return "closed" if self.tier == "official" and not self.departures else "open"
+        """Runs that are not MLPerf's belong to neither division, but the common rules want one named."""
+        return "closed" if self.is_mlperf and not self.departures else "open"
 
 
 def make_plan(benchmark: Benchmark[Any, Any], built_in_data: bool) -> Plan:
@@ -43,7 +47,8 @@ def make_plan(benchmark: Benchmark[Any, Any], built_in_data: bool) -> Plan:
         "evaluation samples": len(benchmark.inputs.evaluation),
         "steps": benchmark.last_step,
     }
-    rules = {"target": facts.official_target, "steps": range(next(benchmark.evaluation_steps()), sys.maxsize)}
+    fewest_steps = next(benchmark.evaluation_steps()) if facts.has_target else 1
+    rules = {"target": facts.official_target, "steps": range(fewest_steps, sys.maxsize)}
     not_official = _differences(found, benchmark.rules_traits() | rules, "official")
     not_mini = _differences(found, benchmark.mini_traits | {"target": facts.mini_target, "data": "built-in"}, "mini")
     tier: Tier = "official" if not not_official else "mini" if not not_mini else "custom"
@@ -52,7 +57,8 @@ def make_plan(benchmark: Benchmark[Any, Any], built_in_data: bool) -> Plan:
         "mini": [],
         "custom": not_mini if settings.mini else not_official,
     }[tier]
-    return Plan(facts, tier, departures, settings.quality_target, _evaluation_steps(benchmark, tier))
+    steps = _evaluation_steps(benchmark, on_cadence_only=tier == "official" and facts.has_target)
+    return Plan(facts, tier, departures, settings.quality_target, steps)
 
 
 def _differences(found: dict[str, Any], wanted: dict[str, Any], tier: str) -> list[str]:
@@ -70,11 +76,11 @@ def _differences(found: dict[str, Any], wanted: dict[str, Any], tier: str) -> li
     return differences
 
 
-def _evaluation_steps(benchmark: Benchmark[Any, Any], tier: Tier) -> list[int]:
-    """An official run evaluates on the rules' cadence only, or a schedule cut to fit could stop the clock early.
+def _evaluation_steps(benchmark: Benchmark[Any, Any], on_cadence_only: bool) -> list[int]:
+    """An official run to a target evaluates on the rules' cadence only, or a shorter schedule could stop its clock.
 
     Other runs also evaluate after their last step.
     """
     last = benchmark.last_step
     steps = set(takewhile(lambda step: step <= last, benchmark.evaluation_steps()))
-    return sorted(steps if tier == "official" else steps | {last})
+    return sorted(steps if on_cadence_only else steps | {last})

@@ -55,7 +55,8 @@ class Progress:
 
     def _status(self) -> str:
         plan = self._plan
+        target = f" (target {plan.target:g})" if plan.target else ""
         return (
             f"step {self._step}/{plan.evaluation_steps[-1]}  loss {self._loss}  {self._rate} samples/s  "
-            f"eval {self._quality} (target {plan.target:g})"
+            f"eval {self._quality}{target}"
         )

@@ -24,7 +24,7 @@ from mlperf_train.progress import Progress
 
 
 def run_all(config: Config, placement: Placement) -> tuple[Path, bool]:
-    """The folder of the logs, and whether every run reached its target."""
+    """The folder of the logs, and whether every run reached its target, or without one its end."""
     settings = config.settings
     layout = settings.layout(placement.size)
     backend = open_backend(settings, placement)
@@ -46,9 +46,11 @@ def run_all(config: Config, placement: Placement) -> tuple[Path, bool]:
 
 def _introduce(job: Job, logdir: Path) -> None:
     plan = job.plan
+    goal = f"to {plan.facts.metric} {plan.target:g}" if plan.target else f"for {job.benchmark.last_step:,} steps"
     note(
-        f"{plan.name}: train to {plan.facts.metric} {plan.target:g} on {job.world.size} x {job.backend.describe()}, "
-        f"global batch {job.benchmark.batching.global_size}; logs in {logdir}"
+        f"{plan.name}{'' if plan.facts.ruleset else ' (not an MLPerf benchmark)'}: train {goal} "
+        f"on {job.world.size} x {job.backend.describe()}, global batch {job.benchmark.batching.global_size}; "
+        f"logs in {logdir}"
     )
     if plan.departures:
         note(
@@ -71,14 +73,14 @@ def _run_one(job: Job, number: int, logdir: Path) -> bool:
         if first:
             note(f"{label}: aborted, because {fault}")
         return False
-    if first and not outcome.reached_target:
+    if first and not outcome.succeeded:
         note(f"{label}: aborted, because {job.plan.facts.metric} {outcome.quality:.4f} misses {job.plan.target:g}")
     if settings.save_dir:
         folder = settings.save_dir / f"run_{files.index}" if settings.nexp > 1 else settings.save_dir
         outcome.stepper.save(folder)
         if first:
             note(f"{label}: saved the weights in {folder}")
-    return outcome.reached_target
+    return outcome.succeeded
 
 
 def _execute(job: Job, seed: int, files: RunFiles, progress: Progress) -> Outcome:

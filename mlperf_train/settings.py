@@ -84,21 +84,23 @@ class Settings:
         split = [f"{name.upper()}={getattr(self, name)}" for name in ("tp", "pp", "cp") if getattr(self, name) > 1]
         asked = split + [f"SHARDING={self.sharding}"] * (self.sharding != "none")
         if asked and not self.splits_model:
-            raise InputError(
-                f"{asked[0]} is not available for {self.family}: its optimizer needs the norm of each whole tensor, "
-                "so it trains with data parallelism alone"
-            )
+            raise InputError(f"{asked[0]} is not available for {self.family}, which trains with data parallelism alone")
         if split and self.sharding.startswith("zero"):
             raise InputError(f"SHARDING={self.sharding} does not combine with {split[0]}; SHARDING=fsdp does")
         if self.shard_size and self.sharding != "fsdp":
             raise InputError(f"SHARD_SIZE={self.shard_size} needs SHARDING=fsdp")
         if asked and self.cuda_graphs:
             raise InputError(f"CUDA_GRAPHS=1 does not combine with {asked[0]}, only with plain data parallelism")
-        if FACTS[self.family].higher_is_better and self.quality_target > 1:
-            raise InputError(f"TARGET={self.quality_target:g} cannot be reached: accuracy is a fraction, such as 0.9")
+        if self.target and not FACTS[self.family].has_target:
+            raise InputError(
+                f"TARGET={self.target:g} does not apply to {self.family}, which has no target and trains for a fixed "
+                "number of epochs. Unset TARGET."
+            )
+        if self.target and self.target > 1 and FACTS[self.family].higher_is_better:
+            raise InputError(f"TARGET={self.target:g} cannot be reached: accuracy is a fraction, such as 0.9")
 
     @property
-    def quality_target(self) -> float:
+    def quality_target(self) -> float | None:
         facts = FACTS[self.family]
         return self.target or (facts.mini_target if self.mini else facts.official_target)
 

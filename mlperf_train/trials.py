@@ -16,7 +16,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from mlperf_train.config import load_config
-from mlperf_train.dialects import translated_names
+from mlperf_train.dialects import benchmarks_suggested_by, translated_names
 from mlperf_train.errors import InputError, note, printable, reading
 from mlperf_train.outputs import TRIAL_VARIABLE, files_of_trial, open_logdir
 from mlperf_train.parallel.placement import job_port
@@ -25,13 +25,6 @@ from mlperf_train.score import check, read_log
 from mlperf_train.score.text import as_text, described
 from mlperf_train.settings import Settings
 
-# Variables that, among the configs of NVIDIA's submissions, only one benchmark's export.
-_SIGNS = {
-    "resnet": ("LARSETA", "LRSCHED", "EVAL_OFFSET", "EVAL_PERIOD"),
-    "bert": ("OPT_LAMB_BETA_1", "EVAL_ITER_SAMPLES", "MAX_SAMPLES_TERMINATION"),
-    "llama_lora": ("MBS", "TP", "SKIP_EVALS"),
-    "llama31": ("MODEL_SIZE",),
-}
 _OWN_ENDS = ("target missed", "the loss is", "the evaluation gives")  # The engine's reasons that no cut causes.
 _CUT_FOLDER = ".cut"  # Hidden, so that the scorer does not enter it.
 
@@ -106,7 +99,7 @@ def exported_benchmark() -> str:
         if name not in FACTS:
             raise InputError(f"BENCHMARK={name} must be one of {', '.join(FACTS)}")
         return name
-    matches = [name for name, signs in _SIGNS.items() if any(map(os.environ.get, signs))]
+    matches = benchmarks_suggested_by(os.environ)
     if len(matches) != 1:
         found = f"fit {' and '.join(matches)}" if matches else "do not tell the benchmark"
         raise InputError(f"the exported variables {found}: export BENCHMARK as one of {', '.join(FACTS)}")

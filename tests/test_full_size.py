@@ -23,14 +23,14 @@ from torch.utils._pytree import tree_leaves
 
 from mlperf_train.backends.cpu import CpuBackend
 from mlperf_train.kernels import Kernels
+from mlperf_train.llama_memory import LlamaStep, llama_memory
 from mlperf_train.models.llama import LlamaShape
+from mlperf_train.outline import outline_of
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.parallel.mesh import build_mesh
 from mlperf_train.parallel.placement import Placement
 from mlperf_train.parallel.world import World
 from mlperf_train.planning.assumed import Assumed
-from mlperf_train.planning.llama_memory import LlamaStep, llama_memory
-from mlperf_train.planning.memory import estimate_memory
 from mlperf_train.planning.precision import planned_precision
 from mlperf_train.steppers.choose import open_stepper
 from mlperf_train.weights.checkpoint import Checkpoint
@@ -98,7 +98,7 @@ def cut(name, settings, layers):
 
 
 def estimated_gib(benchmark, layout):
-    return estimate_memory(benchmark, layout, planned_precision(benchmark.settings, None)).gib
+    return outline_of(benchmark).memory(layout, planned_precision(benchmark.settings, None)).gib
 
 
 def traced_gib(benchmark, layout, stage, monkeypatch):

@@ -144,8 +144,10 @@ def places(tmp_path_factory):
         path.unlink()  # A backup tool would see a terabyte.
 
 
-class NoLoader(nullcontext):
-    def __init__(self, *_):
+class NoFeed(nullcontext):
+    workers, host_fallbacks = 1, 0
+
+    def __init__(self, *_, training):
         super().__init__(self)
 
     def load(self, _):
@@ -174,7 +176,7 @@ def scripted_log(name, settings, misses, path, monkeypatch):
     qualities = [miss] * misses + [hit]
     backend = open_backend(replace(settings, device="cpu", cuda_graphs=False), Placement())
     job = engine.Job(prepared.benchmark, prepared.plan, prepared.fingerprint, "config.sh", backend, World())
-    monkeypatch.setattr(engine, "Loader", NoLoader)
+    monkeypatch.setattr(engine, "Feed", NoFeed)
     monkeypatch.setattr(engine, "open_stepper", lambda *_: ScriptedStepper(qualities))
     engine.Run(job, 1, LogWriter(path), Progress("", job.plan, shown=False)).execute()
     return read_log(path)

@@ -64,7 +64,7 @@ class Llama31Settings(Settings):
             raise InputError(f"NUM_HEADS={heads} is not a multiple of NUM_KV_HEADS={kv_heads}")
 
     @property
-    def quality_target(self) -> float:
+    def quality_target(self) -> float | None:
         facts = facts_for(self.family, self.model_size)
         return self.target or (facts.mini_target if self.mini else facts.official_target)
 

@@ -1,11 +1,11 @@
 """From the step of a slice on one device to the step of the whole model on the config's devices."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from mlperf_train.benchmarks.llama31.settings import SIZES
-from mlperf_train.flops import llama_flops
 from mlperf_train.llama_benchmark import LlamaBenchmark
+from mlperf_train.llama_outline import LlamaOutline
+from mlperf_train.outline import outline_of
 from mlperf_train.parallel.layout import Layout
 
 LEFT_OUT = "communication, pipeline bubbles, the smaller matmuls of a split model, and whether the whole model fits"
@@ -25,12 +25,9 @@ class Projection:
 
 def project(benchmark: LlamaBenchmark[Any, Any], layout: Layout, seconds_by_depth: dict[int, float]) -> Projection:
     """`seconds_by_depth` has the step of the slice, and of a shallower one if there is one."""
-    spec, settings = benchmark.spec, benchmark.settings
-    whole = SIZES[settings.model_size]["layers"] if settings.family == "llama31" else benchmark.inputs.shape.layers
-
-    def flops(layers: int) -> float:
-        return llama_flops(replace(spec.shape, layers=layers), spec.length, frozen=spec.adapters is not None)
-
+    outline = outline_of(benchmark)
+    assert isinstance(outline, LlamaOutline)
+    whole, flops = outline.whole_depth, outline.flops_at_depth
     deep, shallow = max(seconds_by_depth), min(seconds_by_depth)
     seconds = seconds_by_depth[deep]
     layer = (seconds - seconds_by_depth[shallow]) / max(1, deep - shallow)

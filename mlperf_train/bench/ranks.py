@@ -7,7 +7,6 @@ of the model by itself, on the same batch, with no collective to wait in.
 import gc
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from statistics import median, quantiles
 from typing import Any
 
@@ -15,22 +14,21 @@ import torch
 
 from mlperf_train.backends.base import Backend
 from mlperf_train.bench.slices import on_one_device
-from mlperf_train.bench.synthetic import synthetic_batches, variant
+from mlperf_train.bench.synthetic import synthetic_batches
 from mlperf_train.benchmark import Benchmark
-from mlperf_train.llama_benchmark import LlamaBenchmark
+from mlperf_train.outline import outline_of
 from mlperf_train.parallel.mesh import Mesh
 from mlperf_train.parallel.world import World
 from mlperf_train.steppers.choose import open_stepper
 
 SLOW = 1.1  # Times the median of the other ranks.
 _SETTLING_STEPS, _TIMED_STEPS = 3, 20
-_LARGEST_VOCABULARY = 4096
 
 
 def time_alone(benchmark: Benchmark[Any, Any], backend: Backend, world: World) -> list[float]:
     """Seconds for each step of one micro-batch."""
     gc.collect()
-    probe, seconds = _shallow_copy(benchmark), []
+    probe, seconds = outline_of(benchmark).shallow_copy(on_one_device(benchmark.settings)), []
     probe.fit_to(backend.kernels)
     torch.manual_seed(0)
     stepper, batch = open_stepper(probe, backend, World(), Mesh()), synthetic_batches(probe, backend, seed=0)[0]
@@ -50,17 +48,3 @@ def slow_ranks(seconds_of_ranks: Sequence[Sequence[float]]) -> list[int]:
         for rank, seconds in enumerate(seconds_of_ranks)
         if quantiles(seconds, n=4)[0] > SLOW * median(medians[:rank] + medians[rank + 1 :])
     ]
-
-
-def _shallow_copy(benchmark: Benchmark[Any, Any]) -> Benchmark[Any, Any]:
-    """It must fit one device, also where the model is spread over many."""
-    settings = on_one_device(benchmark.settings)
-    if isinstance(benchmark, LlamaBenchmark):
-        shape = benchmark.spec.shape
-        share = {name: getattr(shape, name) // benchmark.settings.tp for name in ("heads", "kv_heads", "intermediate")}
-        shape = replace(shape, layers=1, vocabulary=min(shape.vocabulary, _LARGEST_VOCABULARY), **share)
-        return variant(benchmark, replace(settings, overwritten_num_layers=1), shape=shape)
-    if settings.family == "bert":
-        shape = benchmark.inputs.shape
-        return variant(benchmark, settings, shape=replace(shape, layers=min(shape.layers, 4)))
-    return variant(benchmark, replace(settings, resnet_depth="14"))

@@ -8,9 +8,9 @@ from typing import Any
 from mlperf_train.benchmark import Benchmark
 from mlperf_train.errors import InputError
 from mlperf_train.llama_benchmark import LlamaBenchmark
+from mlperf_train.outline import outline_of
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.planning.devices import Device
-from mlperf_train.planning.memory import estimate_memory
 from mlperf_train.planning.precision import planned_precision, shape_faults
 
 USABLE = 0.9  # The rest is for the runtime, the collectives' buffers and the allocator's gaps.
@@ -36,7 +36,7 @@ def fitting_settings(benchmark: Benchmark[Any, Any], device: Device) -> tuple[Ch
             continue
         other = type(benchmark)(changed, benchmark.inputs, layout.dp)
         precision = planned_precision(changed, device)
-        if misfits(other, layout) or (gib := estimate_memory(other, layout, precision).gib) > room:
+        if misfits(other, layout) or (gib := outline_of(other).memory(layout, precision).gib) > room:
             continue
         if not shape_faults(other, layout, precision.kernels):
             new = {name: value for name, value in changes.items() if value != getattr(settings, name)}
@@ -49,6 +49,8 @@ def _as_setting(value: object) -> object:
 
 
 def _accumulations(settings: Any) -> Iterator[Changes]:
+    if not hasattr(settings, "gradient_steps"):
+        return iter(())
     counts = range(settings.gradient_steps + 1, min(settings.batchsize, _MOST_DEVICES) + 1)
     return ({"gradient_steps": count} for count in counts if settings.batchsize % count == 0)
 

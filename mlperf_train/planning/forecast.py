@@ -7,6 +7,8 @@ from mlperf_train.backends import hpu
 from mlperf_train.benchmark import Benchmark
 from mlperf_train.config import Config
 from mlperf_train.errors import InputError
+from mlperf_train.memory import Precision
+from mlperf_train.outline import outline_of
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.plan import Plan, make_plan
 from mlperf_train.planning.assumed import Assumed
@@ -14,8 +16,7 @@ from mlperf_train.planning.devices import Device, Rate, published_rate
 from mlperf_train.planning.findings import Finding, error, warning
 from mlperf_train.planning.fitting import USABLE, fitting_settings, misfits
 from mlperf_train.planning.legality import convergence_findings, expectation, rule_findings
-from mlperf_train.planning.memory import estimate_memory
-from mlperf_train.planning.precision import Precision, planned_precision, shape_faults
+from mlperf_train.planning.precision import planned_precision, shape_faults
 from mlperf_train.planning.submission import Submission
 from mlperf_train.settings import Settings
 
@@ -68,7 +69,7 @@ def make_forecast(config: Config, submission: Submission, device: Device | None,
     else:
         benchmark = assumed.benchmark
         plan = make_plan(benchmark, built_in_data=settings.mini and not settings.datadir)
-        forecast.benchmark, forecast.division = plan.name, plan.division if plan.tier == "official" else None
+        forecast.benchmark, forecast.division = plan.name, plan.division if plan.is_mlperf else None
         forecast.global_batch_size, forecast.micro_batch_size = benchmark.batching.global_size, benchmark.batching.micro
         forecast.findings += [*assumed.findings, *rule_findings(benchmark, plan)]
         faults = _add_memory(forecast, benchmark, layout, precision) if precision else []
@@ -97,7 +98,7 @@ def _add_memory(
         return [error("layout", message) for message in broken]
     if broken := shape_faults(benchmark, layout, precision.kernels):
         return [error("shape", message) for message in broken]
-    memory, device = estimate_memory(benchmark, layout, precision), forecast.device
+    memory, device = outline_of(benchmark).memory(layout, precision), forecast.device
     forecast.memory_gib = round(memory.gib, 2)
     forecast.memory_parts_gib = {part: round(size / 2**30, 2) for part, size in memory._asdict().items()}
     forecast.methods["memory_gib"] = _MEMORY_METHOD

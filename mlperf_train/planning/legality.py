@@ -25,6 +25,7 @@ class Expectation:
 
 
 def ruleset_of(plan: Plan) -> Ruleset:
+    assert plan.facts.ruleset
     return Ruleset("training", plan.facts.ruleset)
 
 
@@ -34,7 +35,7 @@ def rule_findings(benchmark: Benchmark[Any, Any], plan: Plan) -> Iterator[Findin
             yield from (warning("closed-division", f"open division, because of {why}") for why in plan.departures)
         else:
             yield warning("tier", f"custom tier, because of {'; '.join(plan.departures)}")
-    elif plan.tier == "official":  # It would be logged as closed, so whatever the checker finds spoils every run.
+    elif plan.is_mlperf:  # It would be logged as closed, so whatever the checker finds spoils every run.
         yield from (error("closed-division", message) for message in _checker_complaints(benchmark, plan))
 
 
@@ -53,6 +54,8 @@ def _checker_complaints(benchmark: Benchmark[Any, Any], plan: Plan) -> list[str]
 
 
 def expectation(benchmark: Benchmark[Any, Any], plan: Plan) -> Expectation | None:
+    if not plan.is_mlperf:
+        return None
     batch, ruleset = benchmark.batching.global_size, ruleset_of(plan)
     points = reference_points(ruleset, plan.name)
     if not points:
@@ -72,7 +75,8 @@ def expectation(benchmark: Benchmark[Any, Any], plan: Plan) -> Expectation | Non
 
 
 def convergence_findings(benchmark: Benchmark[Any, Any], plan: Plan, expected: Expectation | None) -> Iterator[Finding]:
-    batch, points = benchmark.batching.global_size, reference_points(ruleset_of(plan), plan.name)
+    batch = benchmark.batching.global_size
+    points = reference_points(ruleset_of(plan), plan.name) if plan.is_mlperf else None
     if not points:
         return
     if expected is None:

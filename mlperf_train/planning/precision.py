@@ -1,6 +1,5 @@
 """The kernels and matmuls that a job would get on its device, as far as shapes and memory depend on them."""
 
-from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,35 +13,14 @@ from mlperf_train.benchmark import Benchmark
 from mlperf_train.errors import InputError
 from mlperf_train.fp8 import TorchMatmuls
 from mlperf_train.kernels import Kernels
-from mlperf_train.llama_benchmark import LlamaBenchmark
 from mlperf_train.matmuls import Matmul, Matmuls
-from mlperf_train.models.bert import Bert, BertShape
+from mlperf_train.memory import FP32, Narrow, Precision
+from mlperf_train.outline import outline_of
 from mlperf_train.parallel.layout import Layout
-from mlperf_train.parallel.overlap import overlapped
-from mlperf_train.parallel.share import Axis, Share
 from mlperf_train.planning.devices import CAPABILITY, Device
 from mlperf_train.settings import Settings
 
-FP32 = 4
 _BLOCK_SCALED = {MXFP8: 1 + 1 / 32, NVFP4: 1 / 2 + 1 / 16}  # Bytes of a value, with its share of a block's scale.
-
-
-@dataclass(frozen=True)
-class Narrow:
-    """Bytes of a value under FP8 or FP4."""
-
-    stored: float  # In a frozen matrix that is not sharded.
-    copied: float  # In the copy of any other matrix, if one waits for the backward pass.
-    row: float  # In the input of a trained matrix.
-    scratch: float = 0  # While a tensor is being quantized, outside compiled code.
-
-
-@dataclass(frozen=True)
-class Precision:
-    kernels: Kernels
-    width: int  # Bytes of a value in the compute precision.
-    narrow: Narrow | None = None
-    one_graph: bool = False  # Whether inductor compiles a block whole, and so chooses what its backward pass keeps.
 
 
 class _Shapes(Matmuls):
@@ -80,17 +58,9 @@ def planned_precision(settings: Settings, device: Device | None) -> Precision:
 
 def shape_faults(benchmark: Benchmark[Any, Any], layout: Layout, kernels: Kernels) -> list[str]:
     """What a run would refuse while it builds its first block."""
-    shape, matmuls = benchmark.traits()["model"], kernels.matmuls
     try:
         benchmark.fit_to(kernels)
-        if isinstance(benchmark, LlamaBenchmark):
-            spec, share = benchmark.spec, Share(Axis(layout.tp), Axis(layout.cp))
-            if benchmark.settings.tp_comm_overlap:
-                overlapped(share, shape.heads, shape.kv_heads, spec.length, matmuls.alignment, matmuls.traceable)
-            spec.skeleton(kernels, torch.bfloat16, share, range(1))
-        elif isinstance(shape, BertShape):
-            with torch.device("meta"):
-                Bert(replace(shape, layers=1), 0, kernels)
+        outline_of(benchmark).check_shapes(layout, kernels)
     except InputError as fault:
         return [str(fault)]
     return []

@@ -5,17 +5,24 @@ from typing import Literal
 
 Tier = Literal["official", "mini", "custom"]
 
+UNCOUNTED_STEPS = 3  # The throughput of a benchmark without a target leaves out the first steps of a run.
+
 
 @dataclass(frozen=True)
 class Facts:
     family: str
     official_name: str
-    ruleset: str  # The last one that holds the benchmark.
+    ruleset: str | None  # The last one that holds the benchmark. None if it is not MLPerf's.
     metric: str
     higher_is_better: bool
-    official_target: float
-    mini_target: float
+    official_target: float | None = None
+    mini_target: float | None = None
     model_size: str = ""  # The MODEL_SIZE that chooses this row, in a family with several.
+
+    @property
+    def has_target(self) -> bool:
+        """A benchmark without one trains to its last step, and is scored by its throughput."""
+        return self.official_target is not None
 
     def log_name(self, tier: Tier) -> str:
         return self.official_name if tier == "official" else f"{self.family}_{tier}"

@@ -47,11 +47,34 @@ class Stepper(ABC):
 
     def _metric(self, model: nn.Module, batches: Iterator[Batch]) -> Tensor:
         """Where each rank evaluates whole samples."""
+        if self._benchmark.needs_whole_set:
+            return self._metric_of_whole_set(model, batches)
         totals = torch.zeros(2, dtype=self._backend.widest_float, device=self._backend.device)
-        for batch in map(self._backend.upload, batches):
-            with self._backend.autocast():
-                terms = torch.stack([term.to(totals.dtype) for term in self._benchmark.evaluate(model, batch)])
-            totals += terms.where(batch["real"], 0).sum(1)
+        for batch in batches:
+            real, *terms = self._terms(model, batch)
+            totals += torch.stack(terms).where(real, 0).sum(1)
             self._backend.mark_step()
         numerator, denominator = self._world.sum(totals)
         return numerator / denominator
+
+    def _metric_of_whole_set(self, model: nn.Module, batches: Iterator[Batch]) -> Tensor:
+        """The filler is dropped on the host, so that no shape on the device depends on values."""
+        evaluated = []
+        for batch in batches:
+            evaluated.append(self._terms(model, batch))
+            self._backend.mark_step()
+        real, *terms = (self._from_all_ranks(torch.stack(parts)) for parts in zip(*evaluated, strict=True))
+        return self._benchmark.metric(*(term[real.bool()] for term in terms))
+
+    def _terms(self, model: nn.Module, batch: Batch) -> list[Tensor]:
+        """Which samples are real, and then what the benchmark makes of each."""
+        batch = self._backend.upload(batch)
+        with self._backend.autocast():
+            terms = self._benchmark.evaluate(model, batch)
+        return [batch["real"], *(term.to(self._backend.widest_float) for term in terms)]
+
+    def _from_all_ranks(self, own: Tensor) -> Tensor:
+        """From [batches, size, ...] to the samples in the set's order. A sum gathers, as every device has one."""
+        own = own.to(self._backend.widest_float)
+        slots = [own if rank == self._world.rank else torch.zeros_like(own) for rank in range(self._world.size)]
+        return self._world.sum(torch.stack(slots, dim=1)).cpu().flatten(0, 2)

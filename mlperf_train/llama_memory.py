@@ -1,28 +1,13 @@
 """The tensors that a Llama step holds on one rank. tests/test_full_size.py holds this against traces of the step."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
+from mlperf_train.memory import FP32, Memory, Precision
 from mlperf_train.models.chunked_loss import chunk_tokens
 from mlperf_train.parallel.deepspeed import LARGEST_BUCKET
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.parallel.schedule import timetable
-from mlperf_train.planning.precision import FP32, Precision
 from mlperf_train.weights.llama import LlamaSpec
-
-
-class Memory(NamedTuple):
-    """Bytes at the peak of a step."""
-
-    weights: float
-    gradients: float
-    optimizer: float
-    activations: float
-    working: float  # Gathered and cast weights, communication buffers, logits, and the block being computed.
-
-    @property
-    def gib(self) -> float:
-        return sum(self) / 2**30
 
 
 @dataclass(frozen=True)

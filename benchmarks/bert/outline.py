@@ -1,0 +1,83 @@
+"""BERT for `plan` and `bench`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+
+import torch
+
+from mlperf_train.benchmarks.bert.benchmark import BertBenchmark, BertInputs
+from mlperf_train.benchmarks.bert.mini import LONGEST
+from mlperf_train.benchmarks.bert.settings import BertSettings
+from mlperf_train.benchmarks.bert.weights import find_weights
+from mlperf_train.data.loader import Batch
+from mlperf_train.kernels import Kernels
+from mlperf_train.memory import FP32, Memory, Precision, count_parameters
+from mlperf_train.models.bert import Bert, BertShape
+from mlperf_train.outline import AtHand, Outline, counted_splits
+from mlperf_train.parallel.layout import Layout
+from mlperf_train.weights.checkpoint import Checkpoint
+
+_MASKED = 0.15
+_SHALLOW_LAYERS = 4
+
+
+class BertOutline(Outline[BertBenchmark]):
+    @staticmethod
+    def assume(settings: BertSettings, replicas: int, at_hand: AtHand) -> BertBenchmark:
+        traits = BertBenchmark.mini_traits if settings.mini else BertBenchmark.official_traits
+        usual = Checkpoint(Path(settings.model or traits["checkpoint"]), []), traits["model"]
+        checkpoint, shape = at_hand.weights(find_weights, traits["checkpoint"]) or usual
+        longest = min(LONGEST, shape.positions) if settings.mini and not settings.datadir else None
+        inputs = BertInputs(*counted_splits(BertBenchmark.official_traits), checkpoint, shape, longest)
+        return BertBenchmark(settings, inputs, replicas)
+
+    def flops_per_sample(self, batches: Sequence[Batch]) -> float:
+        return bert_flops(self.benchmark.inputs.shape, sample_lengths(batches))
+
+    def tokens_per_sample(self, batches: Sequence[Batch]) -> float:
+        return fmean(sample_lengths(batches))
+
+    def memory(self, layout: Layout, precision: Precision) -> Memory:
+        benchmark, shape = self.benchmark, self.benchmark.inputs.shape
+        with torch.device("meta"):
+            weights = count_parameters(Bert(shape, 0, Kernels()))
+        # The warm-up has a micro-batch of the longest samples, though the data's fill half of their rows.
+        tokens = benchmark.batching.micro * (benchmark.inputs.longest or shape.positions)
+        width, narrow, masks = precision.width, precision.narrow, 2 * bool(benchmark.settings.dropout)
+        # The norms' inputs stay in fp32. Then come QKV, the attended values, dropout's masks, and GELU's input.
+        layer: float = shape.hidden * (2 * FP32 + 4 * width + masks) + shape.intermediate * width
+        inputs = 2 * shape.hidden + shape.intermediate  # Of the matmuls, but for the attended values.
+        layer += (inputs + shape.hidden) * narrow.row if narrow else inputs * width
+        logits = _MASKED * shape.vocabulary * (width + 3 * FP32)
+        kept = tokens * shape.layers * layer
+        copies = weights * (narrow.copied if narrow else width)
+        return Memory(weights * FP32, weights * FP32, 2 * weights * FP32, kept, tokens * logits + copies)
+
+    def check_shapes(self, layout: Layout, kernels: Kernels) -> None:
+        with torch.device("meta"):
+            Bert(replace(self.benchmark.inputs.shape, layers=1), 0, kernels)
+
+    def shallow_copy(self, settings: BertSettings) -> BertBenchmark:
+        shape = self.benchmark.inputs.shape
+        return self.benchmark.variant(settings, shape=replace(shape, layers=min(shape.layers, _SHALLOW_LAYERS)))
+
+
+def sample_lengths(batches: Sequence[Batch]) -> list[int]:
+    """The real tokens of each sample. Padding is a sequence too, but no sample begins there."""
+    lengths = []
+    for batch in batches:
+        boundaries, firsts = batch["boundaries"].long(), batch["firsts"][batch["next_sentence"] >= 0]
+        lengths += (boundaries[torch.searchsorted(boundaries, firsts, right=True)] - firsts).tolist()
+    return lengths
+
+
+def bert_flops(shape: BertShape, lengths: Sequence[int]) -> float:
+    """The encoder alone."""
+    weights = shape.layers * shape.hidden * (4 * shape.hidden + 2 * shape.intermediate)
+    attention = 12 * shape.layers * shape.hidden
+    return sum(6 * weights * length + attention * length**2 for length in lengths) / len(lengths)
+
+
+OUTLINE = BertOutline
