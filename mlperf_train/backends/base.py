@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from mlperf_train.data.device_decoder import DeviceDecoder
+from mlperf_train.data.views import View
 from mlperf_train.errors import InputError
 from mlperf_train.kernels import Kernels
 from mlperf_train.parallel.placement import Placement
@@ -84,7 +86,10 @@ class Backend(ABC):
 
     @abstractmethod
     def upload(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Start copying a batch to the device, without waiting for it."""
+        """Start copying a batch to the device, without waiting for it. A decoder's pixels are there already."""
+
+    def open_decoder(self, view: View, batch_size: int) -> DeviceDecoder:
+        raise InputError(f"DECODER=device needs a GPU or a Gaudi, and this run has DEVICE={self.name}. Set DECODER=host.")
 
     @abstractmethod
     def read_later(self, scalar: Tensor) -> Callable[[], float]:

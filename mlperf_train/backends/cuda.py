@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 
 from mlperf_train.backends.base import Backend, Step
+from mlperf_train.backends.cuda_decoder import CudaDecoder
 from mlperf_train.backends.cuda_graphs import Replayer
 from mlperf_train.backends.cuda_kernels import CudaKernels
 from mlperf_train.backends.cuda_matmuls import choose_matmuls
+from mlperf_train.data.device_decoder import DeviceDecoder
+from mlperf_train.data.views import View
 from mlperf_train.errors import InputError, first_line
 from mlperf_train.optim import Lamb
 from mlperf_train.parallel.placement import Placement
@@ -85,6 +88,9 @@ class CudaBackend(Backend):
         for tensor in batch.values():
             tensor.record_stream(compute)
         return batch
+
+    def open_decoder(self, view: View, batch_size: int) -> DeviceDecoder:
+        return CudaDecoder(view, batch_size, self.device)
 
     def read_later(self, scalar: Tensor) -> Callable[[], float]:
         copy = torch.empty((), dtype=scalar.dtype, pin_memory=True).copy_(scalar, non_blocking=True)

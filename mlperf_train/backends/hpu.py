@@ -16,6 +16,8 @@ from mlperf_train.backends.hpu_fp8 import IntelMatmuls
 from mlperf_train.backends.hpu_kernels import HpuKernels
 from mlperf_train.backends.hpu_optimizers import for_gaudi
 from mlperf_train.before_import import GAUDI_PLUGIN, MODULE_VARIABLE, has_gaudi_software
+from mlperf_train.data.device_decoder import HOST_ADVICE, DeviceDecoder
+from mlperf_train.data.views import View
 from mlperf_train.errors import InputError, first_line
 from mlperf_train.parallel.placement import Placement
 from mlperf_train.settings import Settings
@@ -62,7 +64,7 @@ class HpuBackend(Backend):
 
     def versions(self) -> dict[str, str]:
         found = {}
-        for package in ("habana-torch-plugin", "intel-transformer-engine", "habana-pyhlml"):
+        for package in ("habana-torch-plugin", "intel-transformer-engine", "habana-media-loader", "habana-pyhlml"):
             with suppress(metadata.PackageNotFoundError):
                 found[package] = metadata.version(package)
         return found
@@ -88,6 +90,16 @@ class HpuBackend(Backend):
 
     def upload(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         return {name: tensor.to(self.device, non_blocking=True) for name, tensor in batch.items()}
+
+    def open_decoder(self, view: View, batch_size: int) -> DeviceDecoder:
+        try:
+            from mlperf_train.backends.hpu_decoder import HpuDecoder
+
+            return HpuDecoder(view, batch_size, self.device, self.mark_step)
+        except (ImportError, OSError, RuntimeError) as error:
+            raise InputError(
+                f"DECODER=device needs Intel's media pipe (habana-media-loader): {first_line(error)}. {HOST_ADVICE}"
+            ) from error
 
     def read_later(self, scalar: Tensor) -> Callable[[], float]:
         self.mark_step()  # Or what is left of this step would join the next one's graph, and make it a new one.

@@ -34,6 +34,15 @@ class HpuKernels(Kernels):
         cos, sin = (torch.cat([half, half], dim=-1).to(x.dtype).unsqueeze(1) for half in (cos, sin))
         return self._rope.apply(x.transpose(0, 1), cos, sin, 0).transpose(0, 1)
 
+    def attention(
+        self, query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor | None = None, dropout: float = 0.0
+    ) -> Tensor:
+        mask = None
+        if key_mask is not None:  # With a row for each query, as in Intel's own tests of the kernel.
+            mask = (~key_mask[:, None, None].expand(-1, 1, query.shape[2], -1)).to(query.dtype) * _MASKED
+        causal = recomputes = False
+        return self._attention.apply(query, key, value, mask, float(dropout), causal, None, _EXACT_SOFTMAX, recomputes)
+
     def causal_attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         causal = recomputes = True  # Or it keeps length x length probabilities: 8 GiB for each row of Llama 2 70B.
         return self._attention.apply(query, key, value, None, 0.0, causal, None, _EXACT_SOFTMAX, recomputes)

@@ -14,16 +14,20 @@ from mlperf_train.errors import reading
 
 @dataclass(frozen=True)
 class ImagePipeline:
-    decoder: str
+    decoder: str  # For the feed, which alone reaches a device's decoder.
     training: View
     evaluation: View
 
     def collate(self, samples: list[Sample], seeds: Sequence[int] | None) -> Batch:
-        """From each sample's "image" and, if it has them, "objects". The model gets "pixels": uint8 [n, h, w, 3]."""
+        """From each sample's "image" and, if it has them, "objects". The model gets "pixels": uint8 [n, h, w, 3].
+
+        Samples that the feed has marked "on_device" are left out here, and get their rows on the device.
+        """
         view = self.evaluation if seeds is None else self.training
-        pixels = torch.empty(len(samples), view.size, view.size, 3, dtype=torch.uint8)
-        for index, sample in enumerate(samples):
+        rows = [row for row, sample in enumerate(samples) if not sample.get("on_device")]
+        pixels = torch.empty(len(rows), view.size, view.size, 3, dtype=torch.uint8)
+        for row, out in zip(rows, pixels, strict=True):
+            sample, seed = samples[row], None if seeds is None else seeds[row]
             with reading(sample["origin"]):
-                seed = None if seeds is None else seeds[index]
-                images.decode_view(sample["image"], view, sample.get("objects", ()), seed, pixels[index])
+                images.decode_view(sample["image"], view, sample.get("objects", ()), seed, out)
         return {"pixels": pixels}
