@@ -1,5 +1,6 @@
 """What the engine and the steppers need from a device."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -89,7 +90,7 @@ class Backend(ABC):
         """Start copying a batch to the device, without waiting for it. A decoder's pixels are there already."""
 
     def open_decoder(self, view: View, batch_size: int) -> DeviceDecoder:
-        raise InputError(f"DECODER=device needs a GPU or a Gaudi, and this run has DEVICE={self.name}. Set DECODER=host.")
+        raise InputError(f"DECODER=device needs a GPU or a Gaudi, and not DEVICE={self.name}. Set DECODER=host.")
 
     @abstractmethod
     def read_later(self, scalar: Tensor) -> Callable[[], float]:
@@ -99,6 +100,14 @@ class Backend(ABC):
     def synchronize(self) -> None: ...
 
     # Telemetry
+
+    def timestamp(self) -> Any:
+        """The moment at which the device gets to this point of its queue, or else the host's. Does not wait."""
+        return time.perf_counter()
+
+    def seconds_between(self, earlier: Any, later: Any) -> float:
+        """Of two timestamps. Waits until the device has passed the later."""
+        return later - earlier
 
     @abstractmethod
     def peak_memory(self) -> int:

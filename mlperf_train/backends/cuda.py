@@ -105,6 +105,13 @@ class CudaBackend(Backend):
     def synchronize(self) -> None:
         torch.cuda.synchronize()
 
+    def timestamp(self) -> Any:
+        return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+
+    def seconds_between(self, earlier: Any, later: Any) -> float:
+        later.synchronize()
+        return earlier.elapsed_time(later) / 1000
+
     def peak_memory(self) -> int:
         return torch.cuda.max_memory_allocated(self.device)
 

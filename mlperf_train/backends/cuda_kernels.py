@@ -28,6 +28,16 @@ class CudaKernels(Kernels):
         layout = torch.channels_last
         return F.conv2d(images.contiguous(memory_format=layout), weight.contiguous(memory_format=layout))
 
+    def attention(
+        self, query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor | None = None, dropout: float = 0.0
+    ) -> Tensor:
+        """Flash attention takes no mask. The plain form is left for heads of a size that no kernel has."""
+        kinds = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+        if key_mask is None and not dropout and query.shape == key.shape:
+            kinds = [SDPBackend.CUDNN_ATTENTION, *kinds]
+        with sdpa_kernel(kinds, set_priority=True):
+            return super().attention(query, key, value, key_mask, dropout)
+
     def causal_attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Never the plain form, which would hold length x length scores for each head."""
         with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):

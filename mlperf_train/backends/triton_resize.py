@@ -32,8 +32,9 @@ def _resize(
     height, width = tl.load(place + 1).to(tl.int32), tl.load(place + 2).to(tl.int32)
     ys = (tl.program_id(1) * HIGH + tl.arange(0, HIGH))[:, None]
     xs = (tl.program_id(2) * WIDE + tl.arange(0, WIDE))[None, :]
-    y, first_y, end_y, y_taps, y_stretch = _axis(ys, tl.load(cut), tl.load(cut + 2), height, SIZE, CUBIC, CROPS_FIRST)
-    x, first_x, end_x, x_taps, x_stretch = _axis(xs, tl.load(cut + 1), tl.load(cut + 3), width, SIZE, CUBIC, CROPS_FIRST)
+    top, left, bottom, right = tl.load(cut), tl.load(cut + 1), tl.load(cut + 2), tl.load(cut + 3)
+    y, first_y, end_y, y_taps, y_stretch = _axis(ys, top, bottom, height, SIZE, CUBIC, CROPS_FIRST)
+    x, first_x, end_x, x_taps, x_stretch = _axis(xs, left, right, width, SIZE, CUBIC, CROPS_FIRST)
 
     plane, nothing = height * width, tl.zeros((HIGH, WIDE), tl.float32)
     red, green, blue, total = nothing, nothing, nothing, tl.zeros((HIGH, 1), tl.float32)

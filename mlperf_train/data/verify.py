@@ -40,7 +40,9 @@ def verify(train: Split, evaluation: Split, collate: Collate, limits: str) -> Fi
     digests = map_files(partial(_read_whole, collate), shards, size, "verifying")
     first_with: dict[str, Shard] = {}
     for shard, digest in zip(shards, digests, strict=True):
-        if shard.count and (twin := first_with.setdefault(digest, shard)) is not shard:
+        if not shard.count or (twin := first_with.setdefault(digest, shard)) is shard:
+            continue
+        if twin.path != shard.path or twin.origin(0) == shard.origin(0):  # Or they are different rows of one file.
             raise InputError(f"{twin.path} and {shard.path} are identical, so their samples would be used twice")
     fingerprint = Fingerprint(_digest(digests), verified=True)
     remember(entry, fingerprint.digest.encode())
