@@ -4,6 +4,7 @@ The loaders are given nothing to read until `run_start` is written, so no benchm
 """
 
 import math
+import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -31,6 +32,7 @@ from mlperf_train.plan import Plan
 from mlperf_train.progress import Progress
 from mlperf_train.rules.facts import UNCOUNTED_STEPS
 from mlperf_train.signals import on_stop_signal
+from mlperf_train.stall import RankInput, TimedBatches
 from mlperf_train.steppers.base import Stepper
 from mlperf_train.steppers.choose import open_stepper
 from mlperf_train.warm_up import warm_up
@@ -58,12 +60,14 @@ class Outcome:
     succeeded: bool
     quality: float
     stepper: Stepper
+    inputs: list[RankInput]
+    host_fallbacks: int  # Of all ranks.
 
 
 class Run:
     def __init__(self, job: Job, seed: int, log: LogWriter, progress: Progress) -> None:
         self._job, self._seed, self._log, self._progress = job, seed, log, progress
-        self._step = 0
+        self._step, self._training_seconds = 0, 0.0
         self.clock_started = False
 
     def execute(self) -> Outcome:
@@ -94,10 +98,13 @@ class Run:
         evaluation = resources.enter_context(
             Feed(benchmark, job.backend, benchmark.inputs.evaluation, cores, training=False)
         )
+        decoder = {"decoder": benchmark.images.decoder} if benchmark.images else {}
+        log.write("data_loader", {"workers": training.workers, **decoder})
         shuffle = Shuffle(len(samples), benchmark.shuffle_run, self._seed)
         torch.manual_seed(_derived_seed(self._seed))  # The same weights on every rank.
         stepper = open_stepper(benchmark, job.backend, job.world, job.mesh)
         warm_up(benchmark, stepper, job.backend)
+        self._of_each_rank(0)  # Nor may this exchange be new on the clock.
         torch.manual_seed(_derived_seed(self._seed, rank))  # Its own dropout on each.
         recorder = resources.enter_context(recording(job.backend)) if benchmark.settings.energy else None
         job.backend.synchronize()
@@ -110,24 +117,35 @@ class Run:
         job.world.barrier()  # No rank opens the data before the marker is written.
 
         resources.enter_context(self._progress)
-        target = job.plan.target
-        batches = training.load(training_requests(shuffle, benchmark.batching, replica, job.plan.evaluation_steps[-1]))
-        for block_end in job.plan.evaluation_steps:
-            held_out = evaluation.load(
-                evaluation_requests(len(benchmark.inputs.evaluation), benchmark.batching, replica)
-            )
-            if target is None and self._step < UNCOUNTED_STEPS < block_end:  # Throughput is counted from a marker.
-                self._train_block(stepper, batches, UNCOUNTED_STEPS)
-            self._train_block(stepper, batches, block_end)
-            quality = self._evaluate(stepper, chain.from_iterable(held_out))
-            if reached := target is not None and job.plan.facts.reached(quality, target):
-                break
-        succeeded = reached or target is None
+        requests = training_requests(shuffle, benchmark.batching, replica, job.plan.evaluation_steps[-1])
+        batches = TimedBatches(training.load(requests), job.backend)
+        succeeded, quality = self._train(stepper, batches, evaluation)
+        fallbacks = 0
+        if benchmark.images:
+            fallbacks = round(sum(self._of_each_rank(training.host_fallbacks + evaluation.host_fallbacks)))
+            log.write("host_fallbacks", fallbacks)
         ending = {"status": "success"} if succeeded else {"status": "aborted", "reason": "target missed"}
         log.write("run_stop", **ending, **self._position())
         if recorder:
             self._log_energy(recorder)
-        return Outcome(succeeded, quality, stepper)
+        shares = (seconds / self._training_seconds for seconds in (batches.seconds_waited(), batches.first_wait or 0))
+        inputs = job.world.gather(RankInput(socket.gethostname(), cores, training.workers, *shares))
+        return Outcome(succeeded, quality, stepper, inputs, fallbacks)
+
+    def _train(self, stepper: Stepper, batches: TimedBatches, evaluation: Feed) -> tuple[bool, float]:
+        """To the target, or without one to the last step. Whether it got there, and the last quality."""
+        benchmark, plan, replica = self._job.benchmark, self._job.plan, self._job.mesh.replica
+        for block_end in plan.evaluation_steps:
+            held_out = evaluation.load(
+                evaluation_requests(len(benchmark.inputs.evaluation), benchmark.batching, replica)
+            )
+            if plan.target is None and self._step < UNCOUNTED_STEPS < block_end:  # Throughput counts from a marker.
+                self._train_block(stepper, batches, UNCOUNTED_STEPS)
+            self._train_block(stepper, batches, block_end)
+            quality = self._evaluate(stepper, chain.from_iterable(held_out))
+            if plan.target is not None and plan.facts.reached(quality, plan.target):
+                return True, quality
+        return plan.target is None, quality
 
     def _log_energy(self, recorder: Recorder) -> None:
         """After `run_stop`, so that the sum over the ranks is off the clock and cannot cost the run."""
@@ -145,9 +163,10 @@ class Run:
             self._job.world.barrier()
         return method
 
-    def _train_block(self, stepper: Stepper, batches: Iterator[list[Batch]], block_end: int) -> None:
-        benchmark, first_step, began = self._job.benchmark, self._step, time.perf_counter()
+    def _train_block(self, stepper: Stepper, batches: TimedBatches, block_end: int) -> None:
+        benchmark, first_step, waited = self._job.benchmark, self._step, batches.seconds_waited()
         self._log.write("block_start", **self._position())
+        began = time.perf_counter()
 
         def report(step: int, read_loss: Callable[[], float]) -> dict[str, float]:
             loss = read_loss()
@@ -166,10 +185,23 @@ class Run:
             previous = latest
             self._step += 1
         statistics = report(self._step, latest)
+        seconds = time.perf_counter() - began
+        self._training_seconds += seconds
+        shares = self._of_each_rank((batches.seconds_waited() - waited) / seconds)
+        statistics |= {"data_wait": round(max(shares), 4), "data_wait_rank": shares.index(max(shares))}
         if stepper.gradient_norm is not None:
             statistics["gradient_norm"] = stepper.gradient_norm.item()
         self._log.write("tracked_stats", statistics, step=self._step, **self._position())
         self._log.write("block_stop", **self._position())
+
+    def _of_each_rank(self, own: float) -> list[float]:
+        """By one small sum on the devices. The hosts' gather would show on the clock of a thousand ranks."""
+        world = self._job.world
+        if world.size == 1:
+            return [own]
+        slots = np.zeros(world.size, np.float32)
+        slots[world.rank] = own
+        return world.sum(self._job.backend.upload({"slots": torch.from_numpy(slots)})["slots"]).tolist()
 
     def _evaluate(self, stepper: Stepper, batches: Iterator[Batch]) -> float:
         self._log.write("eval_start", **self._position())

@@ -2,6 +2,7 @@
 
 import gc
 import secrets
+import shlex
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -21,6 +22,7 @@ from mlperf_train.parallel.placement import Placement
 from mlperf_train.parallel.world import connected
 from mlperf_train.prepare import prepare
 from mlperf_train.progress import Progress
+from mlperf_train.stall import verdict
 
 
 def run_all(config: Config, placement: Placement) -> tuple[Path, bool]:
@@ -73,6 +75,8 @@ def _run_one(job: Job, number: int, logdir: Path) -> bool:
         if first:
             note(f"{label}: aborted, because {fault}")
         return False
+    if first:
+        _tell_of_input(job, outcome, files, label)
     if first and not outcome.succeeded:
         note(f"{label}: aborted, because {job.plan.facts.metric} {outcome.quality:.4f} misses {job.plan.target:g}")
     if settings.save_dir:
@@ -81,6 +85,15 @@ def _run_one(job: Job, number: int, logdir: Path) -> bool:
         if first:
             note(f"{label}: saved the weights in {folder}")
     return outcome.succeeded
+
+
+def _tell_of_input(job: Job, outcome: Outcome, files: RunFiles, label: str) -> None:
+    settings = job.benchmark.settings
+    command = ["mlperf-train", "bench", settings.family, "--config", str(files.config), "--part", "input"]
+    command += ["--set", "DGXNNODES=1"] * (settings.dgxnnodes > 1)
+    note(f"{label}: {verdict(outcome.inputs, settings, job.backend.name != 'cpu', shlex.join(command))}")
+    if job.benchmark.images and job.benchmark.images.decoder == "device":
+        note(f"{label}: {outcome.host_fallbacks:,} image(s) went through the host, as the device cannot decode them")
 
 
 def _execute(job: Job, seed: int, files: RunFiles, progress: Progress) -> Outcome:

@@ -22,7 +22,7 @@ from mlperf_train.outputs import TRIAL_VARIABLE, files_of_trial, open_logdir
 from mlperf_train.parallel.placement import job_port
 from mlperf_train.rules.facts import FACTS
 from mlperf_train.score import check, read_log
-from mlperf_train.score.text import as_text, described
+from mlperf_train.score.text import as_text, described, figures
 from mlperf_train.settings import Settings
 
 _OWN_ENDS = ("target missed", "the loss is", "the evaluation gives")  # The engine's reasons that no cut causes.
@@ -162,6 +162,7 @@ def _judge(trial: Trial, logdir: Path, status: int) -> None:
             if run.converged and run.compliant and status == 0:
                 trial.state = "passed"
             time = f" after {run.minutes:.3f} min" if run.minutes else ""
+            time += f", {words}" if (words := figures(run, result.metric)) else ""
             compliance = "compliant" if run.compliant else "not compliant"
             lines = [f"{run.status}{time}, {compliance}, exit status {status}"]
             lines += [f"  {described(finding, result)}" for finding in run.findings]

@@ -17,7 +17,7 @@ LAYERS = [
     "flops",
     "benchmarks shell dialects",
     "engine faults llama_outline",
-    "progress disclosure warm_up energy feed outline llama_memory",
+    "progress disclosure warm_up energy feed stall outline llama_memory",
     "plan steppers",
     "llama_benchmark",
     "benchmark",

@@ -52,6 +52,10 @@ def facts_of(log_name: str) -> Facts | None:
     return next((facts for facts in _ROWS if facts.log_name(tier) == log_name), None)
 
 
+def scored_by_throughput(log_name: str) -> bool:
+    return bool((facts := facts_of(log_name)) and not facts.has_target)
+
+
 def tier_of(log_name: str) -> Tier:
     if log_name.endswith("_mini"):
         return "mini"

@@ -12,6 +12,7 @@ from mlperf_logging.benchmark_meta import get_allowed_benchmarks, get_result_fil
 
 from mlperf_train.errors import InputError
 from mlperf_train.mllog.records import Log
+from mlperf_train.rules.facts import scored_by_throughput
 from mlperf_train.rules.findings import shown
 
 INSTALLED = Path(mlperf_logging.__file__).parent
@@ -65,6 +66,8 @@ def rulesets_of(benchmark: str) -> list[Ruleset]:
 
 
 def required_runs(benchmark: str) -> int:
+    if scored_by_throughput(benchmark):
+        return 1
     counts = get_result_file_counts("training") | get_result_file_counts("hpc")
     return counts.get(benchmark, _FEWEST_UNOFFICIAL_RUNS)
 

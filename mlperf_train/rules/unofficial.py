@@ -1,4 +1,4 @@
-"""The rules of the mini and custom tiers: the clock and keys of MLPerf, with the run's own target."""
+"""The rules of the runs that are not MLPerf's: its clock and keys, with the run's own target if it has one."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -70,7 +70,7 @@ def _quality(log: Log, facts: Facts) -> Iterator[_Breach]:
     evaluations, stop, target = log.all("eval_accuracy"), log.first("run_stop"), log.value("quality_target")
     if record := next((record for record in evaluations if not _POSITIONS & record.metadata.keys()), None):
         yield "missing-metadata", record.line, "eval_accuracy has no epoch_num or samples_count in its metadata"
-    if not (stop and stop.metadata.get("status") == "success"):
+    if not (facts.has_target and stop and stop.metadata.get("status") == "success"):
         return
     if not is_number(target):
         yield "missing-key", None, "there is no quality_target record with a number; expected one in this tier"

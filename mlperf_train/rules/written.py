@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from mlperf_train.mllog.records import Log, is_number
 from mlperf_train.rules.convergence import position_field
-from mlperf_train.rules.facts import facts_of, tier_of
+from mlperf_train.rules.facts import facts_of, scored_by_throughput, tier_of
 from mlperf_train.rules.findings import UNCHANGED, Finding, error, shown, warning
 from mlperf_train.rules.rulesets import Ruleset
+from mlperf_train.rules.throughput import overstated_blocks
 
 _Breach = tuple[str, int, str]  # rule, line, message
 
@@ -42,10 +43,11 @@ class _Cadence(NamedTuple):
 
 
 def check_written_rules(log: Log, benchmark: str, ruleset: Ruleset | None) -> list[Finding]:
-    """Without a ruleset, the run is of the mini or custom tier."""
+    """Without a ruleset, the run is not MLPerf's."""
     if ruleset is None:
         findings = [warning(rule, log.path, line, message) for rule, line, message in _cache(log)]
-        return findings + [error(rule, log.path, line, text, UNCHANGED) for rule, line, text in _mini(log, benchmark)]
+        own = overstated_blocks(log) if scored_by_throughput(benchmark) else _mini(log, benchmark)
+        return findings + [error(rule, log.path, line, text, UNCHANGED) for rule, line, text in own]
     breaches = [*_cache(log), *_evaluation_size(log, benchmark)]
     if log.value("submission_division") == "closed":
         breaches += [*_hyperparameters(log, benchmark), *_evaluations(log, benchmark, ruleset)]

@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 
 from mlperf_train.rules.findings import FILED_FACTOR, UNCHANGED, Finding
 from mlperf_train.score.results import ResultSet
-from mlperf_train.score.text import as_text, described, one_line, outcome, sentence, summary, title
+from mlperf_train.score.text import as_text, caveat, described, figures, one_line, outcome, sentence, summary, title
 
 _SET_FIELDS = (
     *(
@@ -29,9 +29,11 @@ _SET_FIELDS = (
     *("minutes", "minutes_unscaled", "scaling_factor", "scaling_source", "estimate_minutes", "energy_joules"),
     "device_energy_joules",
 )
+_FIGURES = ("samples_per_second", "samples_per_second_per_device", "quality")
+_THROUGHPUT_FIELDS = ("mlperf_benchmark", *_FIGURES, "metric")
 _RUN_FIELDS = (
     *("file", "minutes", "status", "converged", "compliant", "counted", "to_converge"),
-    *("energy_joules", "device_energy_joules"),
+    *("energy_joules", "device_energy_joules", *_FIGURES),
 )
 
 
@@ -41,7 +43,7 @@ def as_json(sets: Sequence[ResultSet], checking: bool = False) -> str:
 
 def _fields(result: ResultSet) -> dict[str, Any]:
     convergence = result.convergence
-    return {name: getattr(result, name) for name in _SET_FIELDS} | {
+    return {name: getattr(result, name) for name in _SET_FIELDS + _THROUGHPUT_FIELDS} | {
         "convergence": convergence and asdict(convergence) | {"factor": convergence.factor},
         "weak_scaling": result.weak_scaling and asdict(result.weak_scaling),
         "runs": [{name: getattr(run, name) for name in _RUN_FIELDS} for run in result.runs],
@@ -52,11 +54,17 @@ def _fields(result: ResultSet) -> dict[str, Any]:
 def as_csv(sets: Sequence[ResultSet], checking: bool) -> str:
     table = io.StringIO()
     writer = csv.writer(table, lineterminator="\n")
-    writer.writerow([*_SET_FIELDS, "runs", "findings"])
+    writer.writerow([*_SET_FIELDS, "runs", "findings", *_THROUGHPUT_FIELDS, "run_figures"])
     for result in sets:
         findings = " | ".join(described(finding, result) for finding in result.findings)
-        writer.writerow(map(_cell, [*(getattr(result, name) for name in _SET_FIELDS), len(result.runs), findings]))
+        cells = [*(getattr(result, name) for name in _SET_FIELDS), len(result.runs), findings]
+        cells += [*(getattr(result, name) for name in _THROUGHPUT_FIELDS), " | ".join(_run_figures(result))]
+        writer.writerow(map(_cell, cells))
     return table.getvalue().removesuffix("\n")
+
+
+def _run_figures(result: ResultSet) -> list[str]:
+    return [f"{run.file.name}: {words}" for run in result.runs if (words := figures(run, result.metric))]
 
 
 def _cell(value: object) -> object:
@@ -70,19 +78,19 @@ def as_markdown(sets: Sequence[ResultSet], checking: bool) -> str:
     lines = ["| Set | Ruleset | Runs | Raw score, min | Factor | Score, min | Energy, kJ | Verdict |"]
     lines.append("|---|---|--:|--:|--:|--:|--:|---|")
     for result in sets:
-        figures = (
+        minutes = (
             [f"{result.minutes_unscaled:.3f}", f"{result.scaling_factor:.4f}", f"{result.minutes:.3f}"]
-            if result.valid
+            if result.valid and not result.metric
             else [""] * 3
         )
         energies = (result.energy_joules, ""), (result.device_energy_joules, " (devices only)")
         energy = "; ".join(f"{joules / 1000:.1f}{scope}" for joules, scope in energies if joules is not None)
-        cells = [_escaped(title(result)), result.ruleset or "", str(len(result.runs)), *figures, energy]
+        cells = [_escaped(title(result)), result.ruleset or "", str(len(result.runs)), *minutes, energy]
         lines.append(f"| {' | '.join(cells)} | {_verdict(result, checking)} |")
     for result in sets:
-        if result.findings:
+        if remarks := _run_figures(result) + [described(finding, result) for finding in result.findings]:
             lines += ["", f"### {_escaped(title(result))}", ""]
-            lines += [f"- {_escaped(described(finding, result))}" for finding in result.findings]
+            lines += [f"- {_escaped(remark)}" for remark in remarks]
     return "\n".join([*lines, "", summary(sets, checking)])
 
 
@@ -90,7 +98,8 @@ def _verdict(result: ResultSet, checking: bool) -> str:
     words = (
         outcome(result) if not result.valid else ("passed" if result.passed else "**failed**") if checking else "valid"
     )
-    return words if result.tier == "official" else f"{words}; {result.tier} tier, not comparable with MLPerf results"
+    score = outcome(result) if result.valid and result.metric else ""  # The columns are for minutes.
+    return "; ".join(filter(None, (words, score, caveat(result).replace(":", ","))))
 
 
 def _escaped(text: str) -> str:
@@ -103,12 +112,12 @@ def as_junit(sets: Sequence[ResultSet], checking: bool) -> str:
     root = ElementTree.Element("testsuites", name="mlperf-score")
     for result in sets:
         suite = ElementTree.SubElement(root, "testsuite", name=one_line(title(result)))
-        for name, findings in _cases(result):
+        for name, findings, remark in _cases(result):
             case = ElementTree.SubElement(suite, "testcase", classname=suite.attrib["name"], name=one_line(name))
             if failures := [one_line(described(each, result)) for each in findings if _fails(each, result, checking)]:
                 ElementTree.SubElement(case, "failure", message=failures[0]).text = "\n".join(failures)
             notes = [described(each, result) for each in findings if not _fails(each, result, checking)]
-            if notes := notes + [_scored(result)] * (name == "score"):
+            if notes := notes + [remark] * bool(remark):
                 ElementTree.SubElement(case, "system-out").text = "\n".join(map(one_line, notes))
     for element in (root, *root):
         element.set("tests", str(len(element.findall(".//testcase"))))
@@ -117,10 +126,10 @@ def as_junit(sets: Sequence[ResultSet], checking: bool) -> str:
     return ElementTree.tostring(root, encoding="us-ascii", xml_declaration=True).decode()
 
 
-def _cases(result: ResultSet) -> Iterator[tuple[str, list[Finding]]]:
+def _cases(result: ResultSet) -> Iterator[tuple[str, list[Finding], str]]:
     of_runs = {finding for run in result.runs for finding in run.findings}
-    yield from ((run.file.name, run.findings) for run in result.runs)
-    yield "score", [finding for finding in result.findings if finding not in of_runs]
+    yield from ((run.file.name, run.findings, figures(run, result.metric)) for run in result.runs)
+    yield "score", [finding for finding in result.findings if finding not in of_runs], _scored(result)
 
 
 def as_github(sets: Sequence[ResultSet], checking: bool) -> str:
@@ -130,7 +139,8 @@ def as_github(sets: Sequence[ResultSet], checking: bool) -> str:
             level = "error" if _fails(finding, result, checking) else "warning"
             words = sentence(finding) if finding.file else f"{title(result)}: {sentence(finding)}"
             lines.append(_annotation(level, words, file=finding.file, line=finding.line, title=finding.rule))
-        lines.append(_annotation("notice", f"{title(result)}: {_scored(result)}", title="mlperf-score"))
+        for remark in (*_run_figures(result), _scored(result)):
+            lines.append(_annotation("notice", f"{title(result)}: {remark}", title="mlperf-score"))
     return "\n".join([*lines, summary(sets, checking)])
 
 
@@ -155,9 +165,7 @@ def _scored(result: ResultSet) -> str:
         words.append(f"raw score {result.minutes_unscaled:.3f} min, scaling factor {result.scaling_factor:.4f}")
     if result.ruleset_reason:
         words.append(f"ruleset {result.ruleset} ({result.ruleset_reason})")
-    if result.tier != "official":
-        words.append(f"{result.tier} tier: not comparable with MLPerf results")
-    return "; ".join(words)
+    return "; ".join(filter(None, (*words, caveat(result))))
 
 
 FORMATS: dict[str, Callable[[Sequence[ResultSet], bool], str]] = {

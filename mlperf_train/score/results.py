@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlperf_train.rules.convergence import Convergence
-from mlperf_train.rules.facts import Tier, tier_of
+from mlperf_train.rules.facts import Tier, facts_of, tier_of
 from mlperf_train.rules.findings import Finding
+from mlperf_train.rules.rulesets import rulesets_of
 from mlperf_train.score.runs import Run
 
 
@@ -34,10 +35,21 @@ class ResultSet:
     device_energy_joules: float | None = None
     convergence: Convergence | None = None
     weak_scaling: WeakScaling | None = None
+    # Of a benchmark without a target: the means over the counted runs, and the name of the quality.
+    samples_per_second: float | None = None
+    samples_per_second_per_device: float | None = None
+    quality: float | None = None
+    metric: str | None = None
 
     @property
     def tier(self) -> Tier:
         return tier_of(self.benchmark)
+
+    @property
+    def mlperf_benchmark(self) -> bool:
+        """Whether the benchmark is MLPerf's, whatever the tier of these runs."""
+        facts = facts_of(self.benchmark)
+        return facts.ruleset is not None if facts else bool(rulesets_of(self.benchmark))
 
     @property
     def minutes(self) -> float | None:

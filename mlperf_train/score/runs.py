@@ -11,6 +11,7 @@ from mlperf_train.rules.findings import SLOWEST, UNCHANGED, Finding, error, show
 from mlperf_train.rules.integrity import check_integrity
 from mlperf_train.rules.rule_files import run_rule_files
 from mlperf_train.rules.rulesets import Ruleset
+from mlperf_train.rules.throughput import Throughput, count_throughput
 from mlperf_train.rules.unofficial import check_unofficial
 from mlperf_train.rules.written import check_written_rules
 
@@ -29,6 +30,10 @@ class Run:
     energy_joules: float | None = None
     device_energy_joules: float | None = None
     counted: bool = False  # Whether its time is one of those that make the score.
+    # Of a benchmark without a target.
+    samples_per_second: float | None = None
+    samples_per_second_per_device: float | None = None
+    quality: float | None = None  # At the last evaluation.
 
     @property
     def converged(self) -> bool:
@@ -54,7 +59,7 @@ def time_run(log: Log) -> Run:
 
 
 def judge_run(log: Log, benchmark: str, ruleset: Ruleset | None, strict: bool) -> Run:
-    """Without a ruleset, the run is of the mini or custom tier."""
+    """Without a ruleset, the run is not MLPerf's."""
     run, facts = time_run(log), facts_of(benchmark)
     if ruleset:
         breaches = run_rule_files(log, ruleset)
@@ -64,11 +69,20 @@ def judge_run(log: Log, benchmark: str, ruleset: Ruleset | None, strict: bool) -
     else:
         assert facts is not None
         breaches = check_unofficial(log, facts)
+        if run.converged and not facts.has_target and not breaches:
+            throughput, breaches = count_throughput(log, facts)
+            run = _with_figures(run, log, throughput) if all(f.severity != "error" for f in breaches) else run
     findings = _without_echoes([*check_integrity(log), *breaches])
     if strict:
         findings += check_written_rules(log, benchmark, ruleset)
     compliant = not any(finding.severity == "error" for finding in findings)
     return replace(run, compliant=compliant, findings=_with_outcome(findings, run, log))
+
+
+def _with_figures(run: Run, log: Log, throughput: Throughput | None) -> Run:
+    if throughput:
+        run = replace(run, samples_per_second=throughput.total, samples_per_second_per_device=throughput.per_device)
+    return replace(run, quality=log.all("eval_accuracy")[-1].value)
 
 
 def _by_saved_model(run: Run, log: Log) -> Run:

@@ -15,12 +15,15 @@ from mlperf_train.score.scaling import convergence_findings, convergence_of, sca
 from mlperf_train.score.selection import choose_runs, estimate, mixed_runs
 from mlperf_train.score.submission import Submission, read_submission
 
+_SAME_IN_WEAK_SCALING = ("number_of_nodes", "accelerators_per_node")
+
 
 def score_group(group: Group, ruleset: Ruleset | None, strict: bool) -> ResultSet:
     """Without a ruleset, the runs are of the mini or custom tier."""
     submission, benchmark = read_submission(group, ruleset), group.benchmark
     runs = [judge_run(log, benchmark, ruleset, strict) for log in group.logs]
-    findings = [*mixed_runs(group.logs, submission.weak_scaling), *_independence(group, ruleset, submission)]
+    further_keys = _SAME_IN_WEAK_SCALING if submission.weak_scaling else ()
+    findings = [*mixed_runs(group.logs, further_keys), *_independence(group, ruleset, submission)]
     findings += submission.findings + group.skipped
     coherent = not any(finding.effect == NO_SCORE for finding in findings)
 

@@ -14,7 +14,6 @@ from mlperf_train.rules.rulesets import dropped_at_each_end, required_runs
 from mlperf_train.score.runs import Run, scored_minutes
 
 _SAME_IN_EVERY_RUN = ("global_batch_size", "quality_target", "data_fingerprint", "submission_division")
-_SAME_IN_WEAK_SCALING = ("number_of_nodes", "accelerators_per_node")
 _FILES_NAMED = 10
 
 
@@ -67,10 +66,10 @@ def _failed_runs(runs: Sequence[Run], allowed: int) -> Finding:
     )
 
 
-def mixed_runs(logs: Sequence[Log], weak_scaling: bool) -> Iterator[Finding]:
+def mixed_runs(logs: Sequence[Log], further_keys: tuple[str, ...]) -> Iterator[Finding]:
     # A fingerprint from before `prepare` has verified the data is of another kind than one from after.
     kinds: dict[tuple[str, bool], dict[str, list[tuple[Log, Record]]]] = defaultdict(lambda: defaultdict(list))
-    for key, log in product(_SAME_IN_EVERY_RUN + (_SAME_IN_WEAK_SCALING if weak_scaling else ()), logs):
+    for key, log in product(_SAME_IN_EVERY_RUN + further_keys, logs):
         if record := log.first(key):
             whole = isinstance(record.value, float) and record.value.is_integer()
             value = shown(int(record.value) if whole else record.value)

@@ -16,6 +16,7 @@ from mlperf_train.score.results import ResultSet
 from mlperf_train.score.runs import Run, judge_run, time_run
 from mlperf_train.score.scoring import score_group
 from mlperf_train.score.selection import good_runs
+from mlperf_train.score.throughput import score_throughput
 
 
 def score(*paths: str | PathLike[str], ruleset: str | None = None) -> list[ResultSet]:
@@ -37,7 +38,9 @@ def check(*paths: str | PathLike[str], ruleset: str | None = None, strict: bool 
 
 
 def _result_set(group: Group, version: str | None, strict: bool) -> ResultSet:
-    if facts_of(group.benchmark) and tier_of(group.benchmark) != "official":
+    if (facts := facts_of(group.benchmark)) and not facts.has_target:
+        return score_throughput(group, facts, strict)
+    if facts and tier_of(group.benchmark) != "official":
         return replace(score_group(group, None, strict), ruleset=recorded_version(group.logs))
     if not (holders := rulesets_of(group.benchmark)):
         named = any(log.first("submission_benchmark") for log in group.logs)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from mlperf_train.errors import printable
+from mlperf_train.rules.facts import UNCOUNTED_STEPS
 from mlperf_train.rules.findings import Finding, shown
 from mlperf_train.score.results import ResultSet
 from mlperf_train.score.runs import Run
@@ -38,12 +39,35 @@ def outcome(result: ResultSet) -> str:
     if result.minutes is None:
         estimate = "" if result.estimate_minutes is None else f"; estimate: {result.estimate_minutes:.3f} min"
         return f"no valid score{estimate}"
+    if result.metric:
+        counted = sum(run.counted for run in result.runs)
+        mean = f"mean of {counted} runs; " * (counted > 1)
+        return f"throughput: {figures(result, result.metric)} ({mean}without the first {UNCOUNTED_STEPS} steps)"
     if weak := result.weak_scaling:
         each = f", each on {weak.accelerators_per_model} accelerators" if weak.accelerators_per_model else ""
         return f"time to train: {result.minutes:.3f} min (weak scaling: all {weak.models} models{each})"
     windowed = result.tier == "official" and len(result.runs) != result.required_runs
     window = f" of the median {result.required_runs} consecutive runs" if windowed else ""
     return f"time to train: {result.minutes:.3f} min (olympic score{window})"
+
+
+def figures(of: Run | ResultSet, metric: str | None) -> str:
+    """Empty, unless the benchmark has no target."""
+    words = [] if of.quality is None else [f"{metric} {of.quality:.4f}"]
+    if of.samples_per_second and of.samples_per_second_per_device:
+        total, each = (
+            f"{r:,.{1 if r >= 10 else 3}f}" for r in (of.samples_per_second, of.samples_per_second_per_device)
+        )
+        words.insert(0, f"{total} samples/s, {each} per device")
+    return ", ".join(words)
+
+
+def caveat(result: ResultSet) -> str:
+    """Why a score is not to be held against MLPerf's, if it is not."""
+    if result.metric and not result.mlperf_benchmark:
+        unlike = f"; {result.tier} tier: not comparable with published figures" * (result.tier != "official")
+        return f"not an MLPerf benchmark{unlike}"
+    return "" if result.tier == "official" else f"{result.tier} tier: not comparable with MLPerf results"
 
 
 def sentence(finding: Finding) -> str:
@@ -72,14 +96,15 @@ def _lines(result: ResultSet, checking: bool) -> Iterator[str]:
     for run in result.runs:
         time = f"{run.minutes:.3f} min" if run.minutes else "no time"
         energy = "" if run.device_energy_joules is None else f", {run.device_energy_joules:,.0f} J (devices only)"
-        yield f"  {run.file.name:<{width}}  {time:>12}  {_state(run)}{energy}"
+        state = ", ".join(filter(None, (_state(run), figures(run, result.metric))))
+        yield f"  {run.file.name:<{width}}  {time:>12}  {state}{energy}"
     yield from (f"  {line}" for line in _findings(result, checking))
     if (convergence := result.convergence) and convergence.reference_mean and result.division == "closed":
         reference = (
             f"the reference takes {convergence.reference_mean:,.7g}, the limit is {convergence.lowest_mean:,.7g}"
         )
         yield f"  convergence: {'passed' if convergence.passed else 'FAILED'} at {convergence.mean:,.7g}; {reference}"
-    if result.valid and not result.weak_scaling and (result.tier == "official" or result.scaling_source):
+    if result.valid and not result.weak_scaling and (result.ruleset_reason or result.scaling_source):
         yield f"  raw score: {result.minutes_unscaled:.3f} min"
         yield f"  scaling factor: {result.scaling_factor:.4f} ({result.scaling_source or 'none applies'})"
     yield f"  {outcome(result)}"
@@ -87,8 +112,8 @@ def _lines(result: ResultSet, checking: bool) -> Iterator[str]:
         yield f"  energy: {result.energy_joules / 1000:,.1f} kJ{' for each model' if result.weak_scaling else ''}"
     if result.device_energy_joules is not None:
         yield f"  energy of the devices only: {result.device_energy_joules:,.0f} J (not an MLPerf Power result)"
-    if result.tier != "official":
-        yield f"  {result.tier} tier: not comparable with MLPerf results"
+    if caveat(result):
+        yield f"  {caveat(result)}"
 
 
 def _state(run: Run) -> str:

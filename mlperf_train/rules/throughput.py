@@ -1,0 +1,140 @@
+"""A run without a target: what its markers must say, and the throughput that follows from them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TypeGuard
+
+from mlperf_train.mllog.records import Log, Record, is_number
+from mlperf_train.rules.facts import UNCOUNTED_STEPS, Facts
+from mlperf_train.rules.findings import LEFT_OUT, Finding, error, shown, warning
+
+_Breach = tuple[str, int | None, str]  # rule, line, message
+
+_FOLLOWERS = {
+    "run_start": ("block_start",),
+    "block_start": ("block_stop",),
+    "block_stop": ("block_start", "eval_start"),
+    "eval_start": ("eval_accuracy",),
+    "eval_accuracy": ("eval_stop",),
+    "eval_stop": ("block_start", "run_stop"),
+    "run_stop": (),
+}
+_CLOCK_DRIFT, _ROUNDING_MS = 0.01, 2  # Between the markers' clock and the one by which a block times itself.
+
+
+@dataclass(frozen=True)
+class Throughput:
+    total: float  # In samples/s.
+    per_device: float
+
+
+def count_throughput(log: Log, facts: Facts) -> tuple[Throughput | None, list[Finding]]:
+    """Of a finished run, or why there is none. From the first counted step to the last, less the evaluations between."""
+    markers = [record for record in log.records if record.key in _FOLLOWERS]
+    breaches = [*_sizes(log), *_claims(log, facts), *_order(markers)] or list(_positions(log, markers))
+    if breaches:
+        return None, [error(rule, log.path, line, message) for rule, line, message in breaches]
+    steps, batch, last = log.value("planned_steps"), log.value("global_batch_size"), log.all("block_stop")[-1]
+    if steps <= UNCOUNTED_STEPS:
+        why = f"the run has {steps} step(s), and its first {UNCOUNTED_STEPS} are not counted; expected more"
+        return None, [warning("throughput", log.path, last.line, f"there is no throughput: {why}", LEFT_OUT)]
+    first = next((start for start in log.all("block_start") if _samples(start) == UNCOUNTED_STEPS * batch), None)
+    if first is None:
+        message = f"there is no block_start after step {UNCOUNTED_STEPS}; expected one, where the count begins"
+        return None, [error("missing-key", log.path, None, message)]
+    pauses = (pair for pair in _pairs(log, "eval") if _samples(first) < _samples(pair[0]) < _samples(last))
+    milliseconds = last.time_ms - first.time_ms - sum(stop.time_ms - start.time_ms for start, stop in pauses)
+    if milliseconds < 1:
+        return None, [error("clock-order", log.path, last.line, "the counted steps take no time; expected some")]
+    rate = (steps - UNCOUNTED_STEPS) * batch / milliseconds * 1000
+    return Throughput(rate, rate / _devices(log)), []
+
+
+def overstated_blocks(log: Log) -> Iterator[_Breach]:
+    """A block times itself between its markers, so they cannot be closer than that time."""
+    for (start, stop), report in zip(_pairs(log, "block"), log.all("tracked_stats"), strict=False):
+        rate = report.value.get("throughput") if isinstance(report.value, dict) else None
+        if is_number(rate) and rate > 0:
+            own_ms, marked_ms = (_samples(stop) - _samples(start)) / rate * 1000, stop.time_ms - start.time_ms
+            if marked_ms < own_ms * (1 - _CLOCK_DRIFT) - _ROUNDING_MS:
+                found = f"this block's markers are {marked_ms / 1000:.3f} s apart"
+                yield (
+                    "throughput",
+                    stop.line,
+                    f"{found}; expected the {own_ms / 1000:.3f} s that its tracked_stats give",
+                )
+                return
+
+
+def _sizes(log: Log) -> Iterator[_Breach]:
+    for key in ("global_batch_size", "planned_steps", "devices"):
+        if not (record := log.first(key)):
+            yield "missing-key", None, f"there is no {key} record; expected one"
+        elif not _is_count(_devices(log) if key == "devices" else record.value):
+            yield "bad-value", record.line, f"{key} is {shown(record.value)}; expected a count of at least 1"
+
+
+def _claims(log: Log, facts: Facts) -> Iterator[_Breach]:
+    if record := log.first("quality_target"):
+        yield "bad-value", record.line, f"quality_target is {shown(record.value)}; expected none for {facts.family}"
+    if (record := log.first("submission_division")) and record.value == "closed":
+        yield "bad-value", record.line, "submission_division is 'closed'; expected open, as this is not MLPerf's"
+    for record in log.all("eval_accuracy"):
+        if not is_number(record.value) or (facts.higher_is_better and not 0 <= record.value <= 1):
+            wanted = "from 0 to 1" if facts.higher_is_better else "as a number"
+            yield (
+                "bad-quality",
+                record.line,
+                f"eval_accuracy is {shown(record.value)}; expected {facts.metric} {wanted}",
+            )
+            return
+
+
+def _order(markers: list[Record]) -> Iterator[_Breach]:
+    if markers[0].key != "run_start":
+        yield "clock-order", markers[0].line, f"{markers[0].key} is the first marker; expected run_start"
+        return
+    for before, record in pairwise(markers):
+        if record.key not in _FOLLOWERS[before.key]:
+            wanted = " or ".join(_FOLLOWERS[before.key]) or "no marker"
+            yield "clock-order", record.line, f"{record.key} follows {before.key}; expected {wanted}"
+            return
+        if record.time_ms < before.time_ms:
+            early = f"{(before.time_ms - record.time_ms) / 1000:.3f} s before {before.key}"
+            yield "clock-order", record.line, f"the time of {record.key} is {early}; expected after it"
+            return
+
+
+def _positions(log: Log, markers: list[Record]) -> Iterator[_Breach]:
+    """Only a block moves the position, by whole batches, and the last one to the end of the schedule."""
+    batch, position = log.value("global_batch_size"), 0.0
+    for record in markers[1:]:
+        moved = _samples(record) - position
+        if (moved <= 0 or moved % batch) if record.key == "block_stop" else moved:
+            wanted = f"whole batches of {batch} after " * (record.key == "block_stop") + f"{position:.0f}"
+            found = f"samples_count is {shown(record.metadata.get('samples_count'))} at {record.key}"
+            yield "throughput", record.line, f"{found}; expected {wanted}"
+            return
+        position += moved
+    if position != (planned := log.value("planned_steps") * batch):
+        found = f"run_stop says success after {position:.0f} samples"
+        yield "throughput", markers[-1].line, f"{found}; expected the {planned} of planned_steps"
+
+
+def _pairs(log: Log, name: str) -> Iterator[tuple[Record, Record]]:
+    return zip(log.all(f"{name}_start"), log.all(f"{name}_stop"), strict=False)
+
+
+def _samples(record: Record) -> float:
+    """-1, which no position is, if the record has none."""
+    return count if is_number(count := record.metadata.get("samples_count")) else -1
+
+
+def _devices(log: Log) -> int:
+    devices = log.value("devices")
+    return count if isinstance(devices, dict) and _is_count(count := devices.get("count")) else 0
+
+
+def _is_count(value: object) -> TypeGuard[int]:
+    return is_number(value) and value >= 1 and value % 1 == 0

@@ -1,0 +1,50 @@
+"""From the logs of a benchmark without a target to its score: the mean throughput of its good runs."""
+
+from dataclasses import replace
+from statistics import fmean
+
+from mlperf_train.rules.facts import Facts
+from mlperf_train.rules.findings import LEFT_OUT, NO_SCORE, SLOWEST, Finding, error
+from mlperf_train.rules.seeds import copied_runs
+from mlperf_train.score.discovery import Group
+from mlperf_train.score.energy import add_device_energy, mean_joules
+from mlperf_train.score.results import ResultSet
+from mlperf_train.score.runs import Run, judge_run
+from mlperf_train.score.selection import good_runs, mixed_runs
+
+_ALSO_THE_SAME = ("devices", "planned_steps", "data_loader")
+
+
+def score_throughput(group: Group, facts: Facts, strict: bool) -> ResultSet:
+    """Runs may share a seed, since their speed does not depend on it."""
+    runs = [judge_run(log, group.benchmark, None, strict) for log in group.logs]
+    good = {run.file for run in good_runs(runs)}
+    logs = [log for log in group.logs if log.path in good]
+    findings = [*mixed_runs(logs, _ALSO_THE_SAME), *copied_runs(logs), *group.skipped]
+    if not good:
+        findings.append(error("run-count", None, None, "a score needs a run with a throughput", NO_SCORE))
+    coherent = not any(finding.effect == NO_SCORE for finding in findings)
+    runs = [replace(run, counted=coherent and run.file in good, findings=_left_out(run.findings)) for run in runs]
+    runs, sensor_findings = add_device_energy(group, runs)
+    counted = [run for run in runs if run.counted]
+    return ResultSet(
+        group.path,
+        group.benchmark,
+        runs,
+        findings=[finding for run in runs for finding in run.findings] + findings + sensor_findings,
+        required_runs=1,
+        minutes_unscaled=_mean(counted, "minutes"),
+        device_energy_joules=mean_joules([run.device_energy_joules for run in counted], 1),
+        samples_per_second=_mean(counted, "samples_per_second"),
+        samples_per_second_per_device=_mean(counted, "samples_per_second_per_device"),
+        quality=_mean(counted, "quality"),
+        metric=facts.metric,
+    )
+
+
+def _left_out(findings: list[Finding]) -> list[Finding]:
+    return [replace(finding, effect=LEFT_OUT) if finding.effect == SLOWEST else finding for finding in findings]
+
+
+def _mean(runs: list[Run], figure: str) -> float | None:
+    return fmean(getattr(run, figure) for run in runs) if runs else None
