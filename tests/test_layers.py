@@ -57,5 +57,12 @@ def test_only_back_ends_call_a_vendors_interface():
     assert {owner for path, owner in SOURCES.items() if calls.search(path.read_text())} == {"backends"}
 
 
+def test_a_benchmark_needs_only_its_folder_its_model_its_configs_and_its_row_of_facts():
+    files = [*SOURCES, *(path for folder in ("configs", "slurm", "scripts") for path in (ROOT / folder).rglob("*.*"))]
+    naming = {path.relative_to(ROOT) for path in files if "bridgetower" in path.read_text().lower()}
+    others = {str(path) for path in naming if path.parts[1] != "bridgetower"}
+    assert others == {"mlperf_train/models/bridgetower.py", "mlperf_train/rules/facts.py"}
+
+
 def test_only_the_engine_writes_markers():
     assert {owner for path, owner in SOURCES.items() if "log.write(" in path.read_text()} == {"engine"}

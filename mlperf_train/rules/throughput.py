@@ -30,7 +30,7 @@ class Throughput:
 
 
 def count_throughput(log: Log, facts: Facts) -> tuple[Throughput | None, list[Finding]]:
-    """Of a finished run, or why there is none. From the first counted step to the last, less the evaluations between."""
+    """Of a finished run, or why it has none. From the first counted step to the last, less any evaluations."""
     markers = [record for record in log.records if record.key in _FOLLOWERS]
     breaches = [*_sizes(log), *_claims(log, facts), *_order(markers)] or list(_positions(log, markers))
     if breaches:
