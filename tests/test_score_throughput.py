@@ -8,7 +8,7 @@ import sys
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_score_unofficial import JSON_VALUES
+from made_logs import JSON_VALUES
 
 from mlperf_train.score.cli import main
 from mlperf_train.score.formats import FORMATS
