@@ -5,7 +5,6 @@ import shlex
 import time
 from dataclasses import replace
 from functools import partial
-from itertools import repeat
 from types import SimpleNamespace
 
 import pytest
@@ -29,7 +28,7 @@ class ScriptedDevice:
 
     def __init__(self, fetch, launch, work, decode):
         self.fetch, self.launch, self.work, self.decode = fetch, launch, work, decode
-        self.now = self.busy_until = self.blocked_on_timestamps = 0.0
+        self.now = self.busy_until = self.decoded = self.blocked_on_timestamps = 0.0
 
     def __enter__(self):
         return self
@@ -38,9 +37,10 @@ class ScriptedDevice:
         pass
 
     def load(self, _):
-        for _ in repeat(None):
+        while True:
             self.now += self.fetch
-            self.busy_until = max(self.busy_until, self.now + self.decode)
+            self.decoded = max(self.decoded, self.now) + self.decode
+            self.busy_until = max(self.busy_until, self.decoded)
             yield []
 
     def step(self, *_):
@@ -94,7 +94,7 @@ def test_only_an_idle_device_counts(
 
 
 def slow_storage(patch=setattr, rank=None):
-    """A twentieth of a second for each image, which no load on this machine can make shorter."""
+    """A twentieth of a second for each image, which is far more than a tiny step takes."""
     original = ClassFolder.open
 
     def opened(shard):
