@@ -9,6 +9,7 @@ import torch
 from assets import llama_rows, write_parquet
 from gaudi_processes import STAND_IN, install
 from helpers import FAMILIES, NO_DROPOUT, flags, run_process
+from image_files import FOR_THE_HOST, truncated, without_its_tables, write_pictures
 from ranks import run_ranks
 
 from mlperf_train.backends.hpu import HpuBackend
@@ -74,6 +75,39 @@ def test_each_benchmark_trains_as_on_the_cpu(gaudi, family, mode):
     assert ran(found) == FUSED[family] | {"hpu_backend" if mode == "eager" else "mark_step"}
     assert f"GAUDI2 ({mode})" in found.err
     assert_trains_alike(found, gaudi(family, {"DEVICE": "cpu"}), family, BF16)
+
+
+@pytest.fixture
+def media_pipe(tmp_path_factory):
+    """The images are enlarged, where the stand-in's filter is the reference's."""
+    pictures = write_pictures(tmp_path_factory.mktemp("pictures"), lambda number: (64 - number % 3, 60 + number % 4))
+    return {"DATADIR": pictures, "DECODER": "device", "BATCHSIZE": 6, "CROP_MIN_AREA": 0.85, "IMAGE_SIZE": 64}
+
+
+@pytest.mark.parametrize(("mode", "workers", "epochs"), [("eager", 0, 1), ("lazy", 1, 2)])
+def test_resnet_trains_through_the_media_pipe(gaudi, media_pipe, mode, workers, epochs):
+    settings = media_pipe | {"HPU_MODE": mode, "NUM_WORKERS": workers, "NUMEPOCHS": epochs}
+    found = gaudi("resnet", settings)
+    assert "MediaPipe" in ran(found) and "MediaPipe" not in found.out
+    assert_trains_alike(found, gaudi("resnet", settings | {"DEVICE": "cpu", "DECODER": "host"}), "resnet", 3 * BF16)
+    assert found.log().value("host_fallbacks") == epochs * 3 * len(FOR_THE_HOST)
+
+
+@pytest.mark.parametrize("damage", [truncated, without_its_tables])
+def test_an_image_that_the_media_pipe_would_fill_in_or_fails_on_is_named(gaudi, media_pipe, damage):
+    path = media_pipe["DATADIR"] / "train/a/00_420.JPEG"
+    path.write_bytes(damage(path.read_bytes()))
+    result = gaudi("resnet", media_pipe | {"HPU_MODE": "lazy"})
+    assert result.status == 2 and f"cannot read {path}" in result.err and "Traceback" not in result.err, result.err
+
+
+def install_without_the_media_pipe():
+    install()
+    sys.modules["habana_frameworks.mediapipe"] = None
+
+
+def test_a_missing_media_pipe_is_refused(gaudi, media_pipe):
+    gaudi("resnet", media_pipe, before=install_without_the_media_pipe).assert_refused("habana-media-loader")
 
 
 @pytest.mark.parametrize("name", LAYOUTS)

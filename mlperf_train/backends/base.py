@@ -102,7 +102,7 @@ class Backend(ABC):
     # Telemetry
 
     def timestamp(self) -> Any:
-        """The moment at which the device gets to this point of its queue, or else the host's. Does not wait."""
+        """The moment at which the device gets to this point of its queue. Does not wait."""
         return time.perf_counter()
 
     def seconds_between(self, earlier: Any, later: Any) -> float:

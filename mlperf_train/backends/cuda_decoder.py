@@ -82,7 +82,8 @@ class CudaDecoder(DeviceDecoder):
 
     def _nvjpeg(self, files: list[np.ndarray]) -> list[Tensor]:
         """Releases the GIL, and returns when the pixels are there. Grey images get three planes too."""
-        return self._decode_jpeg([torch.from_numpy(file) for file in files], mode=self._rgb, device=self._device)
+        images = self._decode_jpeg([torch.from_numpy(file) for file in files], mode=self._rgb, device=self._device)
+        return [image.contiguous() for image in images]
 
 
 @cache

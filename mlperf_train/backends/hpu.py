@@ -109,6 +109,15 @@ class HpuBackend(Backend):
         self.mark_step()
         self._hpu.synchronize()
 
+    def timestamp(self) -> Any:
+        event = self._hpu.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def seconds_between(self, earlier: Any, later: Any) -> float:
+        later.synchronize()
+        return earlier.elapsed_time(later) / 1000
+
     def peak_memory(self) -> int:
         return self._hpu.max_memory_allocated()
 

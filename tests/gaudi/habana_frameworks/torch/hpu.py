@@ -1,6 +1,7 @@
 """`torch.hpu`, as far as we and DeepSpeed use it."""
 
 import os
+import time
 from contextlib import nullcontext
 
 from stand_in import cards, require
@@ -69,6 +70,21 @@ max_memory_reserved = memory_reserved
 
 def reset_peak_memory_stats(device=None):
     pass
+
+
+class Event:
+    def __init__(self, enable_timing=False):
+        self._timed, self._seconds = enable_timing, None
+
+    def record(self, stream=None):
+        self._seconds = time.perf_counter()
+
+    def synchronize(self):
+        pass
+
+    def elapsed_time(self, end_event):
+        require(all(each._timed and each._seconds for each in (self, end_event)), "record both events, with timing")
+        return 1000 * (end_event._seconds - self._seconds)
 
 
 class Stream:

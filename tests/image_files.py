@@ -1,0 +1,51 @@
+"""Image files of every kind that a device's decoder must take, or leave to the host."""
+
+import io
+
+import numpy as np
+from PIL import Image
+
+# Kind: colour mode, format and Pillow's options.
+FOR_THE_DEVICE = {
+    "420": ("RGB", "JPEG", {}),
+    "422": ("RGB", "JPEG", {"subsampling": "4:2:2"}),
+    "444": ("RGB", "JPEG", {"subsampling": "4:4:4", "optimize": True}),
+    "grey": ("L", "JPEG", {}),
+    "restarts": ("RGB", "JPEG", {"restart_marker_rows": 1}),
+}
+FOR_THE_HOST = {
+    "png": ("RGB", "PNG", {}),
+    "cmyk": ("CMYK", "JPEG", {}),
+    "progressive": ("RGB", "JPEG", {"progressive": True}),
+    "rgb": ("RGB", "JPEG", {"keep_rgb": True}),
+}
+KINDS = FOR_THE_DEVICE | FOR_THE_HOST
+
+
+def picture(seed, width, height, kind="420", grain=24):
+    """Blotches of about `grain` pixels, with less contrast in colour than in brightness."""
+    rng, shape = np.random.default_rng(seed), (height // grain + 2, width // grain + 2)
+    coarse = (rng.integers(0, 196, (*shape, 1)) + rng.integers(0, 60, (*shape, 3))).astype(np.uint8)
+    mode, file_format, options = KINDS[kind]
+    image, file = Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC), io.BytesIO()
+    image.convert(mode).save(file, file_format, quality=92, **options)
+    return file.getvalue()
+
+
+def write_pictures(root, size=lambda number: (280 + 3 * number, 331 - 4 * number)):
+    """Two classes. Training has each kind twice, and evaluation once."""
+    for part, repeats in (("train", 2), ("val", 1)):
+        for number, kind in enumerate(list(KINDS) * repeats):
+            path = root / part / "ab"[number % 2] / f"{number:02}_{kind}.JPEG"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(picture(number + 100 * repeats, *size(number), kind))
+    return root
+
+
+def without_its_tables(file):
+    """The header and the end are in order, so the file reaches the device."""
+    return file.replace(b"\xff\xdb", b"\xff\xe5")
+
+
+def truncated(file):
+    return file[: len(file) // 2]
