@@ -30,7 +30,10 @@ from mlperf_train.score.text import as_text
 from mlperf_train.settings import parse_settings
 from mlperf_train.signals import Stopped, raising_stopped
 
-_TRAIN_MODULES = "torch filelock google_crc32c h5py huggingface_hub PIL pyarrow rich safetensors sklearn tokenizers"
+_TRAIN_MODULES = (
+    "torch filelock google_crc32c h5py huggingface_hub PIL psutil pyarrow rich safetensors simplejpeg sklearn "
+    "tokenizers"
+)
 _SECONDS_FOR_FIRST_RANK = 5
 _DOCTOR_SETTINGS = ("DEVICE", "HPU_MODE", "COMPILE")
 

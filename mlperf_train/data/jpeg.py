@@ -1,11 +1,22 @@
-"""What a JPEG's header says, read without decoding anything."""
+"""Read a JPEG's header, and decode as much of it as is wanted, with libjpeg-turbo."""
 
+import re
 import struct
 from typing import NamedTuple
 
+import numpy as np
+import simplejpeg
+
 _START_OF_IMAGE = b"\xff\xd8"
 _FRAME_MARKERS = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
-_HUFFMAN_SEQUENTIAL, _HUFFMAN_PROGRESSIVE, _START_OF_SCAN, _FILL = (0xC0, 0xC1), 0xC2, 0xDA, 0xFF
+_HUFFMAN_SEQUENTIAL, _HUFFMAN_PROGRESSIVE = (0xC0, 0xC1), 0xC2
+_START_OF_SCAN, _RESTART_INTERVAL, _FILL = 0xDA, 0xDD, 0xFF
+_END_OF_IMAGE = b"\xff\xd9"
+
+_BLANK_SECTOR = bytes(256)
+_MOST_PADDING = 16  # Bytes. Some cameras leave a few before a marker.
+_LEFT_OVER = re.compile(r"(\d+) extraneous bytes before marker")
+_BROKEN = re.compile("premature end of data segment|bad Huffman code|instead of RST")
 
 
 class Header(NamedTuple):
@@ -13,6 +24,7 @@ class Header(NamedTuple):
     width: int
     sampling: tuple[tuple[int, int], ...]  # Each component's factors across and down: 4:2:0 is (2, 2), (1, 1), (1, 1).
     progressive: bool
+    one_pass: bool  # The rows lie in the file from top to bottom, with no marker between them.
     height_at: int  # Offsets into the file.
     scan_at: int
 
@@ -26,30 +38,76 @@ def read_header(encoded: bytes) -> Header | None:
     """None for anything but an 8-bit, Huffman-coded JPEG with a tidy header."""
     if not encoded.startswith(_START_OF_IMAGE):
         return None
-    at, frame = len(_START_OF_IMAGE), None
+    at, frame, restarts = len(_START_OF_IMAGE), None, False
     try:
         while encoded[at] == _FILL:
             marker = encoded[at + 1]
             if marker == _FILL:
                 at += 1
             elif marker == _START_OF_SCAN:
-                return _read_frame(encoded, frame, at) if frame else None
+                return _read_frame(encoded, frame, at, restarts) if frame else None
             else:
                 frame = frame or (at if marker in _FRAME_MARKERS else None)
+                restarts |= marker == _RESTART_INTERVAL
                 at += 2 + struct.unpack_from(">H", encoded, at + 2)[0]
     except (IndexError, struct.error):
         pass
     return None
 
 
-def _read_frame(encoded: bytes, at: int, scan_at: int) -> Header | None:
+def _read_frame(encoded: bytes, at: int, scan_at: int, restarts: bool) -> Header | None:
     marker, _, bits, height, width, components = struct.unpack_from(">xBHBHHB", encoded, at)
     if marker not in (*_HUFFMAN_SEQUENTIAL, _HUFFMAN_PROGRESSIVE) or bits != 8 or not (height and width):
         return None
     sampling = tuple(divmod(encoded[at + 11 + 3 * component], 16) for component in range(components))
-    return Header(height, width, sampling, marker == _HUFFMAN_PROGRESSIVE, at + 5, scan_at)
+    progressive = marker == _HUFFMAN_PROGRESSIVE
+    one_pass = not progressive and not restarts and encoded[scan_at + 4] == components
+    return Header(height, width, sampling, progressive, one_pass, at + 5, scan_at)
 
 
 def is_whole(encoded: bytes, header: Header) -> bool:
     """Whether the end marker follows the pixels. A file that was cut short lacks it."""
-    return encoded.rfind(b"\xff\xd9", header.scan_at) >= 0
+    return encoded.rfind(_END_OF_IMAGE, header.scan_at) >= 0
+
+
+def decode(encoded: bytes, header: Header, rows: int, shrink: int) -> np.ndarray | None:
+    """RGB, with each side divided by `shrink` (1, 2, 4 or 8) and rounded up. Below the first `rows` of the stored
+    image the pixels may be undefined. None for a file that is odd but shows no damage; damage is a ValueError.
+    """
+    if not is_whole(encoded, header):
+        raise ValueError("the JPEG is truncated")
+    pixels = np.empty((-(-header.height // shrink), -(-header.width // shrink), 3), np.uint8)
+    may_stop = header.one_pass and header.components < 4 and encoded.find(_BLANK_SECTOR, header.scan_at) < 0
+    if may_stop and (rows := _with_margin(rows, shrink)) < header.height:
+        # Told that the image ends here, libjpeg only searches the rest for markers, and warns of the first.
+        shortened = bytearray(encoded)
+        struct.pack_into(">H", shortened, header.height_at, rows)
+        warning = _decode_into(pixels[: rows // shrink], shortened)
+        if not warning or warning.endswith("extraneous bytes before marker 0xd9"):
+            return pixels
+    warning = _decode_into(pixels, encoded)
+    if warning and _is_damage(warning, encoded):
+        raise ValueError(warning)
+    return None if warning else pixels
+
+
+def _with_margin(rows: int, shrink: int) -> int:
+    """Colour is interpolated from the rows below. Whole blocks also leave no doubt about the scale."""
+    return (rows + 2 * shrink + 7) // 8 * 8
+
+
+def _decode_into(pixels: np.ndarray, encoded: bytes | bytearray) -> str | None:
+    """libjpeg's error, or its first warning. After a warning it has still decoded to the end."""
+    try:
+        simplejpeg.decode_jpeg(encoded, min_height=pixels.shape[0], min_width=pixels.shape[1], buffer=pixels)
+    except ValueError as error:
+        return str(error)
+    return None
+
+
+def _is_damage(warning: str, encoded: bytes) -> bool:
+    """Most damage shows only in that the pixels end before the data does, or after it."""
+    if left_over := _LEFT_OVER.search(warning):
+        count = int(left_over[1]) - _MOST_PADDING
+        return count > 0 and not encoded.endswith(bytes(count) + _END_OF_IMAGE)
+    return bool(_BROKEN.search(warning))

@@ -1,22 +1,41 @@
 """Worker processes that read and collate batches ahead of the device."""
 
+import gc
+import math
+import pickle
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from multiprocessing.reduction import ForkingPickler
 from types import TracebackType
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from mlperf_train.data.order import Request
 from mlperf_train.data.split import Reader, Sample, Split
-from mlperf_train.errors import InputError
+from mlperf_train.errors import InputError, first_line
 from mlperf_train.signals import STOP_SIGNALS
 
 Batch = dict[str, Tensor]
 Collate = Callable[[list[Sample], Sequence[int] | None], Batch]
 _Step = dict[str, tuple[Tensor, list[int]]]
+
+_ADVICE = "Check host memory and /dev/shm, or lower NUM_WORKERS."
+
+
+def empty_batch(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """For `collate` to fill. In a worker it lies in shared memory, and so reaches the rank without a copy."""
+    if get_worker_info() is None or not math.prod(shape):
+        return torch.empty(shape, dtype=dtype)
+    try:
+        storage = torch.UntypedStorage._new_shared(math.prod(shape) * dtype.itemsize)
+    except RuntimeError as error:
+        raise _cannot_hand_over(error) from error
+    return torch.empty(0, dtype=dtype).set_(storage).view(*shape)
 
 
 class Loader:
@@ -24,14 +43,14 @@ class Loader:
 
     def __init__(self, split: Split, collate: Collate, workers: int, pin_memory: bool) -> None:
         self._queue = _Queue()
-        self._loader: DataLoader[_Step | InputError] | None = DataLoader(
+        self._loader: DataLoader[Any] | None = DataLoader(
             _Batches(split, collate),
             batch_size=None,
             sampler=self._queue,
             num_workers=workers,
             persistent_workers=workers > 0,
             pin_memory=pin_memory,
-            worker_init_fn=_leave_signals_to_the_rank,
+            worker_init_fn=_start_worker,
             generator=torch.Generator(),  # Or it would draw from the generator that dropout uses.
         )
         for _ in range(2):  # The first pass starts the workers, and the second waits for their answer.
@@ -47,10 +66,18 @@ class Loader:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        # torch stops workers only when the iterator is collected, which an exception's traceback would delay.
-        if self._loader is not None and self._loader._iterator is not None:
-            self._loader._iterator._shutdown_workers()  # type: ignore[attr-defined]
+        """A worker's death raises an error wherever the rank happens to be. Here it gets its explanation."""
+        iterator: Any = self._loader._iterator if self._loader is not None else None
         self._loader = None
+        if iterator is None:
+            return
+        deaths = [worker.exitcode for worker in iterator._workers if worker.exitcode is not None]
+        # torch stops workers only when the iterator is collected, which an exception's traceback would delay.
+        iterator._shutdown_workers()
+        for worker in iterator._workers:
+            worker.kill()  # One that is stuck has ignored torch's SIGTERM, and Python would wait for it at exit.
+        if deaths and isinstance(error, Exception):
+            raise InputError(f"a loader worker {_fate(deaths[0])}. {_ADVICE}") from error
 
 
 class _Queue:
@@ -60,14 +87,32 @@ class _Queue:
         return iter(self.requests)
 
 
-class _Batches(Dataset[_Step | InputError]):
+@dataclass(frozen=True)
+class _Parcel:
+    """A step that is pickled already. A queue pickles in a thread, where a failure would leave the rank waiting."""
+
+    pickled: bytes
+
+    @staticmethod
+    def of(step: _Step) -> "_Parcel":
+        try:
+            return _Parcel(bytes(ForkingPickler.dumps(step)))
+        except (RuntimeError, OSError) as error:
+            raise _cannot_hand_over(error) from error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpack, (self.pickled,)
+
+
+class _Batches(Dataset[_Step | _Parcel | InputError]):
     def __init__(self, split: Split, collate: Collate) -> None:
         self._split, self._collate = split, collate
         self._reader: Reader | None = None
 
-    def __getitem__(self, requests: list[Request]) -> _Step | InputError:
+    def __getitem__(self, requests: list[Request]) -> _Step | _Parcel | InputError:
         try:
-            return _join([self._batch(request) for request in requests])
+            step = _join([self._batch(request) for request in requests])
+            return step if get_worker_info() is None else _Parcel.of(step)
         except InputError as error:
             return error  # Raised in a worker, it would arrive wrapped in a traceback.
 
@@ -80,10 +125,20 @@ class _Batches(Dataset[_Step | InputError]):
 def _join(batches: list[Batch]) -> _Step:
     """Every tensor that leaves a worker holds a file descriptor, so a step travels as one tensor for each field."""
     fields = {name: [batch[name] for batch in batches] for name in batches[0]}
-    return {
-        name: (torch.cat(parts) if len(parts) > 1 else parts[0], list(map(len, parts)))
-        for name, parts in fields.items()
-    }
+    return {name: (_concatenate(parts), list(map(len, parts))) for name, parts in fields.items()}
+
+
+def _concatenate(parts: list[Tensor]) -> Tensor:
+    if len(parts) == 1:
+        return parts[0]
+    return torch.cat(parts, out=empty_batch((sum(map(len, parts)), *parts[0].shape[1:]), parts[0].dtype))
+
+
+def _unpack(pickled: bytes) -> _Step | InputError:
+    try:
+        return pickle.loads(pickled)  # It fetches each tensor's file descriptor from the worker.
+    except (RuntimeError, OSError, EOFError) as error:
+        return _cannot_hand_over(error)
 
 
 def _split_or_raise(step: _Step | InputError) -> list[Batch]:
@@ -93,8 +148,21 @@ def _split_or_raise(step: _Step | InputError) -> list[Batch]:
     return [dict(zip(step, tensors, strict=True)) for tensors in parts]
 
 
-def _leave_signals_to_the_rank(_: int) -> None:
-    """A terminal or a scheduler signals every process. A worker that died of it would look like a crash."""
+def _cannot_hand_over(error: Exception) -> InputError:
+    return InputError(f"a loader worker cannot hand over its batch: {first_line(error).rstrip('.')}. {_ADVICE}")
+
+
+def _fate(exit_code: int) -> str:
+    if exit_code >= 0:
+        return f"ended with status {exit_code}"
+    usual_cause = {"SIGKILL": ", as when memory runs out", "SIGBUS": ", as when /dev/shm is full"}
+    name = {number.value: number.name for number in signal.Signals}.get(-exit_code, f"signal {-exit_code}")
+    return f"was killed by {name}{usual_cause.get(name, '')}"
+
+
+def _start_worker(_: int) -> None:
+    gc.freeze()  # A collection would write to every object inherited from the rank, and so copy its page.
+    # A terminal or a scheduler signals every process. A worker that died of it would look like a crash.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     signal.set_wakeup_fd(-1)

@@ -45,11 +45,15 @@ class CenterCrop(View):
     def cut(self, height: int, width: int, objects: Sequence[Box], seed: int | None) -> Cut:
         def span(side: int) -> tuple[float, float]:
             resized = side * self.short_side // min(height, width)
-            start = (resized - self.size) // 2
+            start = self.margin(resized)
             return start * side / resized, (start + self.size) * side / resized
 
         (top, bottom), (left, right) = span(height), span(width)
         return Cut(top, left, bottom, right)
+
+    def margin(self, resized: int) -> int:
+        """Before the crop. An odd one is rounded as by TensorFlow for bilinear, and as by torchvision for bicubic."""
+        return round((resized - self.size) / 2) if self.filter == "bicubic" else (resized - self.size) // 2
 
 
 @dataclass(frozen=True)

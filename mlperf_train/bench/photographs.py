@@ -1,0 +1,31 @@
+"""Stand-ins for ImageNet's photographs. A JPEG's cost to decode follows from its pixels and bytes, so those match."""
+
+import io
+from collections.abc import Iterator
+from itertools import cycle, islice
+
+import numpy as np
+from PIL import Image
+
+WIDTH, HEIGHT = 500, 375
+_DIFFERENT = 64
+_QUALITY = 92
+_DETAIL = (0.85, 1.2)  # How fast amplitude falls with frequency. Natural scenes lie around 1.
+_CONTRASTS = (50, 8, 8)  # Of brightness and of the two colour differences.
+
+
+def photographs(count: int) -> Iterator[bytes]:
+    return islice(cycle(map(photograph, range(_DIFFERENT))), count)
+
+
+def photograph(seed: int) -> bytes:
+    """Noise with the spectrum of a natural scene. Every other one has its colour at half the resolution."""
+    rng = np.random.default_rng(seed)
+    frequency = np.hypot(np.fft.fftfreq(HEIGHT)[:, None], np.fft.rfftfreq(WIDTH)).clip(min=1 / WIDTH)
+    spectrum = np.fft.rfft2(rng.standard_normal((3, HEIGHT, WIDTH), np.float32)) / frequency ** rng.uniform(*_DETAIL)
+    planes = np.fft.irfft2(spectrum).transpose(1, 2, 0)
+    pixels = (128 + planes / planes.std((0, 1)) * _CONTRASTS).clip(0, 255).astype(np.uint8)
+    file = io.BytesIO()
+    image = Image.frombytes("YCbCr", (WIDTH, HEIGHT), pixels.tobytes())
+    image.save(file, "JPEG", quality=_QUALITY, subsampling="4:2:0" if seed % 2 else "4:4:4")
+    return file.getvalue()
