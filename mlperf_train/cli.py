@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from mlperf_train import __version__
 from mlperf_train.before_import import prepare_environment
@@ -27,7 +28,7 @@ from mlperf_train.planning.submission import Submission
 from mlperf_train.score.formats import as_json
 from mlperf_train.score.sets import score
 from mlperf_train.score.text import as_text
-from mlperf_train.settings import parse_settings
+from mlperf_train.settings import ImageSettings, parse_settings
 from mlperf_train.signals import Stopped, raising_stopped
 
 _TRAIN_MODULES = (
@@ -54,6 +55,9 @@ def main(argv: Sequence[str] | None = None) -> int:
                 return _prepare(config, arguments.json)
             if arguments.command == "plan":
                 return _plan(config, arguments)
+            if arguments.command == "bench" and arguments.part == "input":
+                work = partial(_bench_input, arguments=arguments, sweep=_sweep(config, arguments))
+                return _as_ranks(config, placement, arguments.devices, argv, work)
             if arguments.command == "bench":
                 return _start_bench(config, placement, arguments, argv)
             return _as_ranks(config, placement, arguments.devices, argv, partial(_run, wants_json=arguments.json))
@@ -70,8 +74,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="mlperf-train",
         description="Train a benchmark to its quality target, and write :::MLLOG logs.",
-        epilog="Exit status: 0 every run reached its target; 1 one did not, or `plan` or `doctor` found a fault; "
-        "2 bad settings, data, weights or device.",
+        epilog="Exit status: 0 every run reached its target, or has none and finished; 1 one did not, or `plan` or "
+        "`doctor` found a fault; 2 bad settings, data, weights or device.",
     )
     parser.add_argument("--version", action="version", version=__version__)
     shared = argparse.ArgumentParser(add_help=False)
@@ -97,10 +101,20 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument(
         "--throughput", type=_positive, metavar="RATE", help="samples/s of one device (default: a published figure)"
     )
-    bench = commands.add_parser("bench", parents=[shared], help="time the training step, with no data or weights")
+    bench = commands.add_parser(
+        "bench", parents=[shared], help="time the training step or the loader, with no gated data"
+    )
     bench.add_argument("--devices", type=int, metavar="N", help="ranks on this machine (DGXNGPU)")
-    bench.add_argument("--steps", type=_count, metavar="N", help="timed steps (default: 20, or fewer long ones)")
-    bench.add_argument("--part", choices=["model"], default="model", help="what to time: the step on synthetic batches")
+    bench.add_argument("--steps", type=_count, metavar="N", help="timed steps (default: up to 20; the loader, 5 s)")
+    bench.add_argument(
+        "--part",
+        choices=["model", "input"],
+        default="model",
+        help="the step on synthetic batches (default), or the loader alone, on DATADIR or generated photographs",
+    )
+    bench.add_argument("--workers", type=_list, metavar="N,N", help="with --part input: values of NUM_WORKERS to try")
+    bench.add_argument("--decoders", type=_list, metavar="A,B", help="with --part input: values of DECODER to try")
+    bench.add_argument("--no-model", action="store_true", help="with --part input: leave out the model's own rate")
     bench.add_argument("--trace", type=Path, metavar="DIR", help="write a profiler trace of each rank there")
     doctor = commands.add_parser("doctor", help="check each precision, kernel and collective of this machine")
     doctor.add_argument("--devices", type=int, metavar="N", help="ranks on this machine; collectives need two")
@@ -113,6 +127,12 @@ def _count(text: str) -> int:
     if text.isdecimal() and len(text) < 7 and int(text) > 0:
         return int(text)
     raise argparse.ArgumentTypeError(f"{text} is not a whole number from 1 to 999999")
+
+
+def _list(text: str) -> list[str]:
+    if values := [value.strip() for value in text.split(",") if value.strip()]:
+        return values
+    raise argparse.ArgumentTypeError("give one value, or several with commas between them")
 
 
 def _positive(text: str) -> float:
@@ -195,6 +215,8 @@ def _start_bench(
     config: Config, placement: Placement | None, arguments: argparse.Namespace, argv: Sequence[str]
 ) -> int:
     """A slice runs on one device, unless the user has asked for more. The config's devices are then projected."""
+    if arguments.workers or arguments.decoders or arguments.no_model:
+        raise InputError("--workers, --decoders and --no-model go with --part input")
     project_to = None
     if is_slice(config.settings) and (placement.size if placement else arguments.devices or 1) == 1:
         whole = _load(argparse.Namespace(**vars(arguments) | {"devices": None})).settings
@@ -216,6 +238,32 @@ def _bench(config: Config, placement: Placement, arguments: argparse.Namespace, 
         if not found.loss_is_finite:
             note("mlperf-train: the loss is not finite, so these figures do not hold for real training. Lower LR.")
     return 0 if found.loss_is_finite else 1
+
+
+def _sweep(config: Config, arguments: argparse.Namespace) -> list[dict[str, Any]]:
+    """The settings that each measurement changes. Their values are read as `--set` would read them."""
+    if arguments.trace:
+        raise InputError("--trace goes with --part model")
+    if arguments.decoders and not isinstance(config.settings, ImageSettings):
+        raise InputError(f"--decoders: {config.settings.family} has no images")
+    sweep: list[dict[str, Any]] = [{}]
+    for name, texts in {"decoder": arguments.decoders, "num_workers": arguments.workers}.items():
+        if texts:
+            values = [getattr(parse_settings(type(config.settings), {name.upper(): text}), name) for text in texts]
+            sweep = [changes | {name: value} for changes in sweep for value in dict.fromkeys(values)]
+    return sweep
+
+
+def _bench_input(
+    config: Config, placement: Placement, arguments: argparse.Namespace, sweep: list[dict[str, Any]]
+) -> int:
+    from mlperf_train.bench import input_report
+    from mlperf_train.bench.input import bench_input
+
+    found = bench_input(config.settings, placement, sweep, arguments.steps, with_model=not arguments.no_model)
+    if placement.rank == 0:
+        print(input_report.as_json(found) if arguments.json else input_report.as_text(found))
+    return 0
 
 
 def _doctor(config: Config, placement: Placement, wants_json: bool) -> int:

@@ -50,4 +50,4 @@ class Feed:
         return self
 
     def __exit__(self, *error: Any) -> None:
-        self._resources.close()
+        self._resources.__exit__(*error)

@@ -18,14 +18,16 @@ from mlperf_train.bench.projection import project
 from mlperf_train.bench.ranks import slow_ranks
 from mlperf_train.bench.slices import is_slice
 from mlperf_train.bench.synthetic import synthetic_benchmark
+from mlperf_train.benchmarks.bert.outline import bert_flops
 from mlperf_train.benchmarks.bert.synthetic import Synthetic
 from mlperf_train.benchmarks.llama31.settings import SIZES
+from mlperf_train.benchmarks.resnet.outline import resnet_flops
 from mlperf_train.config import shipped_configs
-from mlperf_train.flops import bert_flops, flops_per_sample, resnet_flops
 from mlperf_train.kernels import Kernels
 from mlperf_train.models.bert import BertShape
 from mlperf_train.models.llama import Block
 from mlperf_train.models.resnet import ResNet, ResNetShape
+from mlperf_train.outline import outline_of
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.plan import make_plan
 from mlperf_train.steppers.torch_stepper import TorchStepper
@@ -56,6 +58,10 @@ def clock(monkeypatch):
 
     monkeypatch.setattr(TorchStepper, "step", timed_step)
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: now.seconds))
+
+
+def flops_per_sample(benchmark, batches):
+    return outline_of(benchmark).flops_per_sample(batches)
 
 
 def assumed(name, settings=None):
@@ -127,7 +133,7 @@ def test_it_reads_no_sample_or_weight_and_leaves_no_file(tiny, bench, tmp_path, 
     found = json.loads(result.out)
     assert result.status == 0 and found["samples_per_second"] > 0 and found["peak_memory_gib"] > 0.1
     assert found["global_batch_size"] == make_benchmark(family, tiny[family]).batching.global_size
-    assert (found["sequence_length"] is None) == (family == "resnet") and found["projection"] is None
+    assert (found["sequence_length"] is None) == (family in ("resnet", "bridgetower")) and found["projection"] is None
     assert not list(tmp_path.iterdir()) and "MLLOG" not in result.out + result.err
 
 
@@ -219,7 +225,7 @@ def test_bad_input(tiny, bench, tmp_path, monkeypatch):
     bench("bert/GB200x64", {}).assert_refused("DGXNNODES", "launcher")
     bench("bert/mini", {"MODEL": tmp_path}).assert_refused(tmp_path)
     bench("llama31/mini", {}, "--trace", ROOT / "README.md").assert_refused("cannot write", "README.md")
-    for wrong in (["--steps", 0], ["--part", "input"]):
+    for wrong in (["--steps", 0], ["--part", "output"]):
         with pytest.raises(SystemExit, match="2"):
             bench("llama31/mini", {}, *wrong)
     monkeypatch.setattr(TorchStepper, "step", lambda *_: torch.empty(2**60, dtype=torch.uint8))

@@ -14,7 +14,6 @@ LAYERS = [
     "bench",
     "session planning trials",
     "prepare config outputs score",
-    "flops",
     "benchmarks shell dialects",
     "engine faults llama_outline",
     "progress disclosure warm_up energy feed stall outline llama_memory",

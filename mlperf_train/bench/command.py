@@ -19,8 +19,8 @@ from mlperf_train.bench.timing import Timing, time_steps
 from mlperf_train.benchmark import Benchmark
 from mlperf_train.errors import note
 from mlperf_train.faults import explained
-from mlperf_train.flops import flops_per_sample, sample_lengths
 from mlperf_train.llama_benchmark import LlamaBenchmark
+from mlperf_train.outline import outline_of
 from mlperf_train.outputs import make_writable
 from mlperf_train.parallel.binding import bind_near
 from mlperf_train.parallel.layout import Layout
@@ -42,7 +42,7 @@ def bench(
     with connected(placement, backend.collectives, backend.device) as world:
         benchmark, warnings = world.share(lambda: synthetic_benchmark(settings, layout.dp))
         traces = world.share(lambda: _trace_files(trace_dir, world.size))
-        steps = steps or max(_FEWEST_STEPS, min(_MOST_STEPS, _ENOUGH_MICRO_BATCHES // benchmark.batching.accumulation))
+        steps = steps or usual_steps(benchmark)
         if world.rank == 0:
             for warning in warnings:
                 note(f"warning: {warning}")
@@ -54,6 +54,10 @@ def bench(
             ranks = _compare_ranks(benchmark, backend, world) if world.size > 1 else []
             projection = _project(benchmark, backend, project_to, timing) if project_to else None
     return replace(report, ranks=ranks, projection=projection, traces=list(map(str, traces)))
+
+
+def usual_steps(benchmark: Benchmark[Any, Any]) -> int:
+    return max(_FEWEST_STEPS, min(_MOST_STEPS, _ENOUGH_MICRO_BATCHES // benchmark.batching.accumulation))
 
 
 def _trace_files(folder: Path | None, ranks: int) -> list[Path]:
@@ -69,7 +73,8 @@ def _summarise(
 ) -> Report:
     """Times are this rank's, since the ranks keep in step. Memory is the fullest rank's."""
     settings, batch = benchmark.settings, benchmark.batching.global_size
-    own = flops_per_sample(benchmark, timing.batches), _tokens(benchmark, timing), timing.peak_bytes
+    outline = outline_of(benchmark)
+    own = outline.flops_per_sample(timing.batches), outline.tokens_per_sample(timing.batches), timing.peak_bytes
     flops, tokens, peaks = zip(*world.gather(own), strict=True)
     step_seconds, rates = fmean(timing.step_seconds), [batch / seconds for seconds in timing.step_seconds]
     tflops = batch / step_seconds * fmean(flops) / world.size / 1e12
@@ -85,7 +90,7 @@ def _summarise(
         layout=layout,
         global_batch_size=batch,
         micro_batch_size=benchmark.batching.micro,
-        sequence_length=fmean(tokens) if settings.family == "bert" else tokens[0],
+        sequence_length=tokens[0] if len(set(tokens)) == 1 else fmean(tokens),
         steps=len(rates),
         step_seconds=step_seconds,
         samples_per_second=batch / step_seconds,
@@ -102,12 +107,6 @@ def _summarise(
         projection=None,
         traces=[],
     )
-
-
-def _tokens(benchmark: Benchmark[Any, Any], timing: Timing) -> float | None:
-    if isinstance(benchmark, LlamaBenchmark):
-        return benchmark.spec.length
-    return fmean(sample_lengths(timing.batches)) if benchmark.settings.family == "bert" else None
 
 
 def _compare_ranks(benchmark: Benchmark[Any, Any], backend: Backend, world: World) -> list[Rank]:

@@ -1,7 +1,6 @@
 """Stand-ins for ImageNet's photographs. A JPEG's cost to decode follows from its pixels and bytes, so those match."""
 
 import io
-from collections.abc import Iterator
 from itertools import cycle, islice
 
 import numpy as np
@@ -9,13 +8,14 @@ from PIL import Image
 
 WIDTH, HEIGHT = 500, 375
 _DIFFERENT = 64
-_QUALITY = 92
+_QUALITY = 87
 _DETAIL = (0.85, 1.2)  # How fast amplitude falls with frequency. Natural scenes lie around 1.
 _CONTRASTS = (50, 8, 8)  # Of brightness and of the two colour differences.
 
 
-def photographs(count: int) -> Iterator[bytes]:
-    return islice(cycle(map(photograph, range(_DIFFERENT))), count)
+def photographs(count: int) -> list[bytes]:
+    """They repeat, which makes none cheaper to decode."""
+    return list(islice(cycle(map(photograph, range(_DIFFERENT))), count))
 
 
 def photograph(seed: int) -> bytes:

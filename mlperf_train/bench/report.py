@@ -79,21 +79,21 @@ def _rows(report: Report) -> Iterator[tuple[str, str]]:
         sharding = f", {layout.sharding} over {layout.shard_size}" * (layout.sharding != "none")
         yield "layout", f"DP {layout.dp} x TP {layout.tp} x PP {layout.pp} x CP {layout.cp}{sharding}"
     yield "batch", f"{report.global_batch_size}, in micro-batches of {report.micro_batch_size}"
-    mean = f"{_figure(report.samples_per_second)} samples/s, {_figure(report.step_seconds)} s a step"
+    mean = f"{figure(report.samples_per_second)} samples/s, {figure(report.step_seconds)} s a step"
     yield "throughput", f"{mean}, over {report.steps} step(s)"
-    steps = f"{_figure(spread.lowest)} to {_figure(spread.highest)}, median {_figure(spread.median)}"
-    yield "", f"single steps: {steps}, standard deviation {_figure(spread.deviation)}"
+    steps = f"{figure(spread.lowest)} to {figure(spread.highest)}, median {figure(spread.median)}"
+    yield "", f"single steps: {steps}, standard deviation {figure(spread.deviation)}"
     share = "no peak is known for this device and precision"
     if report.peak_tflops:
         share = f"{report.share_of_peak:.1%} of its dense {report.precision} peak of {report.peak_tflops:,.0f}"
-    yield "compute", f"{_figure(report.tflops_per_device)} TFLOP/s on each device; {share}"
+    yield "compute", f"{figure(report.tflops_per_device)} TFLOP/s on each device; {share}"
     yield "memory", f"{report.peak_memory_gib:.2f} GiB at the peak, on the fullest device"
     yield "untimed", f"{report.build_seconds:.1f} s to build, {report.warm_up_seconds:.1f} s to compile and warm up"
     yield from _rank_rows(report.ranks)
     if projection := report.projection:
         whole = f"{projection.layers} layers on {projection.devices} device(s), batch {projection.global_batch_size}"
-        rates = f"{_figure(projection.samples_per_second)} samples/s, {_figure(projection.step_seconds)} s a step"
-        yield "projection", f"not measured: {whole}: {rates}, {_figure(projection.tflops_per_device)} TFLOP/s on each"
+        rates = f"{figure(projection.samples_per_second)} samples/s, {figure(projection.step_seconds)} s a step"
+        yield "projection", f"not measured: {whole}: {rates}, {figure(projection.tflops_per_device)} TFLOP/s on each"
         yield "", f"method: {projection.method}"
         yield "", f"left out: {projection.left_out}"
     if report.traces:
@@ -105,11 +105,11 @@ def _rank_rows(ranks: list[Rank]) -> Iterator[tuple[str, str]]:
         return
     usual, slow = median(rank.compute_seconds for rank in ranks), sum(rank.slow for rank in ranks)
     verdict = f"{slow} of {len(ranks)} slow" if slow else "none is slow"
-    yield "ranks", f"{verdict}; alone on a shallow copy of the model, a step takes {_figure(usual * 1000)} ms"
+    yield "ranks", f"{verdict}; alone on a shallow copy of the model, a step takes {figure(usual * 1000)} ms"
     slowest = sorted(ranks, key=lambda rank: (not rank.slow, -rank.compute_seconds))
     for rank in slowest[: max(slow, _RANKS_LISTED)]:
-        yield "", f"rank {rank.rank} on {rank.host}: {_figure(rank.compute_seconds * 1000)} ms{'  SLOW' * rank.slow}"
+        yield "", f"rank {rank.rank} on {rank.host}: {figure(rank.compute_seconds * 1000)} ms{'  SLOW' * rank.slow}"
 
 
-def _figure(number: float) -> str:
+def figure(number: float) -> str:
     return f"{number:,.0f}" if number >= 1000 else f"{number:.4g}"

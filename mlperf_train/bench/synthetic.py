@@ -1,7 +1,6 @@
 """A config's benchmark with random weights, and batches for it. Nothing is downloaded, and no sample is read."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +26,7 @@ class RandomWeights(Checkpoint):
     @torch.no_grad()
     def load_parts(self, parts: Iterable[Part]) -> None:
         for name, _, destination in parts:
-            destination.normal_(mean=float(name.lower().endswith("norm.weight")), std=0.02)
+            destination.normal_(mean=float(destination.ndim == 1 and name.endswith("weight")), std=0.02)
 
 
 def synthetic_benchmark(settings: Settings, replicas: int) -> tuple[Benchmark[Any, Any], list[str]]:
@@ -37,11 +36,7 @@ def synthetic_benchmark(settings: Settings, replicas: int) -> tuple[Benchmark[An
         raise InputError(faults[0])
     guess = f"MODEL={getattr(settings, 'model', '')} is not on this machine, so the benchmark's usual model is timed"
     weights = {"checkpoint": RandomWeights()} if hasattr(assumed.benchmark.inputs, "checkpoint") else {}
-    return variant(assumed.benchmark, settings, **weights), [guess] * assumed.guessed
-
-
-def variant(benchmark: Benchmark[Any, Any], settings: Settings, **changed_inputs: Any) -> Benchmark[Any, Any]:
-    return type(benchmark)(settings, replace(benchmark.inputs, **changed_inputs), benchmark.batching.replicas)
+    return assumed.benchmark.variant(settings, **weights), [guess] * assumed.guessed
 
 
 def synthetic_batches(benchmark: Benchmark[Any, Any], backend: Backend, seed: int) -> list[Batch]:

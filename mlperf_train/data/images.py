@@ -14,6 +14,7 @@ from mlperf_train.data import jpeg
 from mlperf_train.data.views import Box, CenterCrop, Cut, Filter, View
 
 MOST_PIXELS = 178_956_970  # Where Pillow, too, takes a file for a decompression bomb.
+TOLERANCE = 1  # Levels between `decode_view` and `reference_view`, unless libjpeg has shrunk the image.
 
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _LEFT_TO_FILTER = 3  # libjpeg may shrink an image as long as bicubic then shrinks it this much further.

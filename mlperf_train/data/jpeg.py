@@ -88,7 +88,7 @@ def decode(encoded: bytes, header: Header, rows: int, shrink: int) -> np.ndarray
     warning = _decode_into(pixels, encoded)
     if warning and _is_damage(warning, encoded):
         raise ValueError(warning)
-    return None if warning else pixels
+    return None if warning or header.components == 4 else pixels  # Pillow rounds CMYK's colours another way.
 
 
 def _with_margin(rows: int, shrink: int) -> int:

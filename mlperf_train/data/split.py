@@ -11,7 +11,7 @@ import numpy as np
 
 from mlperf_train.errors import reading
 
-Sample = dict[str, Any]  # The reader adds "origin", which names the sample in a message.
+Sample = dict[str, Any]  # The reader adds "origin", which names the sample in a message, if it is missing.
 Read = Callable[[int, int], list[Sample]]  # The samples from `start` up to `stop`.
 
 _OPEN_SHARDS = 16
@@ -60,5 +60,5 @@ class Reader:
             start = int(indices[first] - self._split.starts[numbers[first]])
             with reading(shard.path):
                 fetched = self._open(numbers[first])(start, start + int(end - first))
-            samples += [{**sample, "origin": shard.origin(index)} for index, sample in enumerate(fetched, start)]
+            samples += [{"origin": shard.origin(index), **sample} for index, sample in enumerate(fetched, start)]
         return samples

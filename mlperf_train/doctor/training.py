@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mlperf_train.backends.base import Backend
-from mlperf_train.bench.synthetic import synthetic_benchmark, variant
+from mlperf_train.bench.synthetic import synthetic_benchmark
 from mlperf_train.benchmark import Benchmark
 from mlperf_train.doctor.checks import (
     LOW_PRECISIONS,
@@ -83,7 +83,7 @@ def _small(machine: Machine, family: str, asked: Texts) -> Benchmark[Any, Any]:
     texts, inputs = _SMALL[family]
     settings = machine.settings(family, {**texts, **asked})
     weights = {} if family == "resnet" else {"checkpoint": _SeededWeights(Path(), [])}
-    return variant(synthetic_benchmark(settings, replicas=1)[0], settings, **inputs, **weights)
+    return synthetic_benchmark(settings, replicas=1)[0].variant(settings, **inputs, **weights)
 
 
 def _stepper(benchmark: Benchmark[Any, Any], backend: Backend) -> TorchStepper:

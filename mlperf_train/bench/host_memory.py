@@ -1,0 +1,38 @@
+"""The memory of this process and its children."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import psutil
+
+_SECONDS_BETWEEN_READINGS = 0.02
+
+
+def peak_during(work: Callable[[], object]) -> int:
+    """In bytes. The readings slow `work`, so it must not be timed."""
+    done = threading.Event()
+
+    def watch() -> int:
+        peak = _in_use()
+        while not done.wait(_SECONDS_BETWEEN_READINGS):
+            peak = max(peak, _in_use())
+        return peak
+
+    with ThreadPoolExecutor(1) as thread:
+        watching = thread.submit(watch)
+        try:
+            work()
+        finally:
+            done.set()
+    return watching.result()
+
+
+def _in_use() -> int:
+    """Linux divides a shared page among the processes that map it. Elsewhere it counts in each."""
+    own, total = psutil.Process(), 0
+    for process in (own, *own.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            total += process.memory_full_info().pss if psutil.LINUX else process.memory_info().rss
+    return total
