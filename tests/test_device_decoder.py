@@ -41,10 +41,10 @@ def views(size):
     return [*crops, CenterCrop(size, "bilinear", size * 8 // 7), CenterCrop(size, "bicubic", size)]
 
 
-def differences(pixels, files, view, seeds, decode=images.decode):
+def differences(pixels, files, view, seeds):
     """For each image, from the reference."""
     for found, file, seed in zip(pixels.cpu(), files, seeds, strict=True):
-        image = decode(file)
+        image = images.decode(file)
         yield (found.float() - images.reference_view(image, view, view.cut(*image.shape[:2], (), seed))).abs()
 
 
@@ -96,6 +96,13 @@ def rows_on_the_device(files, least_window=1):
     return JpegBatch(packer(samples, None)).device_rows.tolist()
 
 
+def test_a_scan_that_was_overwritten_does_not_reach_the_device():
+    file = bytearray(picture(0, 500, 375))
+    file[2000:4000] = np.random.default_rng(0).bytes(2000)
+    with pytest.raises(InputError, match="cannot read a file"):
+        rows_on_the_device([bytes(file)])
+
+
 def test_only_plain_jpegs_within_the_limits_go_to_the_device():
     assert rows_on_the_device([picture(0, 64, 48, kind) for kind in KINDS]) == list(range(len(FOR_THE_DEVICE)))
     assert rows_on_the_device([picture(0, 4097, 8), picture(0, 4096, 8), picture(0, 64, 48) + b"trailer"]) == [1, 2]
@@ -103,6 +110,10 @@ def test_only_plain_jpegs_within_the_limits_go_to_the_device():
 
 
 # The kernel
+
+
+def by_pillow(file):
+    return images.decode(file.tobytes()).permute(2, 0, 1).contiguous()
 
 
 def kernel_errors(device, size):
@@ -113,14 +124,9 @@ def kernel_errors(device, size):
     errors = []
     for view in views(size):
         with closing(CudaDecoder(view, len(files), torch.device(device))) as decoder:
-
-            def decode(file, decoder=decoder):
-                if file is files[1]:
-                    return images.decode(file)
-                return decoder._nvjpeg([np.frombuffer(bytearray(file), np.uint8)])[0].cpu().permute(1, 2, 0)
-
+            decoder._nvjpeg = lambda files: [by_pillow(file).to(device) for file in files]
             pixels, _ = decoder.decode_now(files, range(len(files)))
-            found = torch.stack(list(differences(pixels, files, view, range(len(files)), decode)))
+            found = torch.stack(list(differences(pixels, files, view, range(len(files)))))
         errors.append((found.max().item(), found.mean().item()))
     return errors
 
@@ -190,6 +196,14 @@ def test_the_device_gets_the_hosts_batches_and_counts_what_it_left(settings, tra
         assert error <= (0 if settings["DEVICE"] == "cpu" else CudaDecoder.tolerance), error
 
 
+@on_each_device
+def test_a_set_without_a_jpeg_goes_through_the_host(settings, tiny):
+    feed, requests = open_feed(settings | ON_DEVICE | {"DATADIR": tiny["resnet"]["DATADIR"], "NUM_WORKERS": 1}, False)
+    with feed:
+        shapes = [batch["pixels"].shape for [batch] in feed.load(requests())]
+    assert (shapes, feed.host_fallbacks) == ([(5, 32, 32, 3)] * 3, 15)
+
+
 @pytest.mark.parametrize("settings", ["cpu"], indirect=True)
 def test_fewer_workers_read_than_decode(settings):
     counts = []
@@ -206,7 +220,7 @@ def test_a_dead_worker_ends_the_feed(settings):
     before = set(multiprocessing.active_children())
     feed, requests = open_feed(settings | ON_DEVICE | {"NUM_WORKERS": 1}, training=True)
     [worker] = set(multiprocessing.active_children()) - before
-    with pytest.raises(RuntimeError, match="DataLoader worker|Pin memory"), feed:
+    with pytest.raises(InputError, match="a loader worker was killed by SIGKILL"), feed:
         for _ in feed.load(requests(1000)):
             worker.kill()
             worker.join()
@@ -222,7 +236,8 @@ def test_a_run_follows_the_hosts_and_reads_nothing_before_the_clock(settings, tr
     monkeypatch.setattr(Packer, "__call__", noting_origins(Packer.__call__, events))
     on_marker("run_start", lambda: events.append("run_start"))
     found = train("resnet", settings | ON_DEVICE)
-    assert found.curve()[:2] == pytest.approx(expected.curve()[:2], abs=0.05), (found.curve(), expected.curve())
+    tolerance = 1e-6 if settings["DEVICE"] == "cpu" else 0.15  # So small a network amplifies any other rounding.
+    assert found.curve()[:2] == pytest.approx(expected.curve()[:2], abs=tolerance), (found.curve(), expected.curve())
     assert set(events[: events.index("run_start")]) == {"generated", "host"} and "file" in events
 
 

@@ -1,9 +1,10 @@
 """`mlperf-train doctor` passes a sound machine, and fails each thing that is sabotaged."""
 
+import io
 import json
 import os
 import subprocess
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stdout
 from dataclasses import replace
 from importlib import import_module
 
@@ -18,6 +19,7 @@ from mlperf_train import fp8
 from mlperf_train.backends.cpu import CpuBackend
 from mlperf_train.backends.cpu_kernels import CpuKernels
 from mlperf_train.cli import main
+from mlperf_train.data import images
 from mlperf_train.doctor import command
 from mlperf_train.doctor.report import Row
 from mlperf_train.kernels import Kernels
@@ -66,11 +68,13 @@ def test_a_sound_machine_passes_whatever_config_is_exported(doctor, monkeypatch)
         "kernel packed attention",
         "model FP8_ACT: llama_lora",
         "optimizer LAMB",
+        "decoder host: centre, bicubic",
     ):
         assert rows[name].startswith("pass")
     for name, reason in {
         "precision FP4 te: matmul": "Transformer Engine",
         "collective all-reduce": "--devices",
+        "decoder device: random crop, bilinear": "DEVICE=cpu",
     }.items():
         assert rows[name].startswith("not offered") and reason in rows[name]
 
@@ -139,6 +143,29 @@ def test_an_optimizer_with_other_maths_and_a_stale_graph_fail(failing, monkeypat
     assert {"LAMB", "AdamW", "CUDA graph: llama31"} <= set(failing("optimizer", "step")) - {"llama31"}
 
 
+def test_a_decoder_that_is_off_by_a_pixel_fails(failing, monkeypatch):
+    def shifted(encoded, view, objects, seed, out, decode=images.decode_view):
+        decode(encoded, view, objects, seed, out)
+        if view.filter == "bicubic":
+            out.copy_(out.roll(1, 0))
+
+    monkeypatch.setattr(images, "decode_view", shifted)
+    assert list(failing("decoder")) == ["host: random crop, bicubic", "host: centre, bicubic"]
+
+
+def gaudi_that_does_not_flip():
+    import_module("habana_frameworks.mediapipe.fn").RandomFlip.compute = lambda _, images, flips: images
+    command.all_checks = only("decoder")
+    with redirect_stdout(io.StringIO()) as out:
+        status = main(["doctor", "--set", "DEVICE=hpu", "--json"])
+    failed = failures(Result(status, out.getvalue(), "", None))
+    assert list(failed) == ["device: random crop, bilinear", "device: random crop, bicubic"], failed
+
+
+def test_a_devices_decoder_that_does_not_flip_fails():
+    assert passes(gaudi_that_does_not_flip)
+
+
 @pytest.mark.parametrize(("watts", "failed"), [(310.0, {}), (310_000.0, {"meter": "it reads 310000.0 W"})])
 def test_a_meter_must_read_plausibly(failing, monkeypatch, watts, failed):
     monkeypatch.setattr(CpuBackend, "open_power_meter", lambda _: nullcontext(lambda: watts))
@@ -171,7 +198,7 @@ def test_a_path_that_only_some_ranks_offer_fails():
 def gaudi_passes(mode):
     """The stand-in takes the host's tensors for its own, so the reference must mark its steps too."""
     gaudi = ["doctor", "--set", "DEVICE=hpu", "--set", f"HPU_MODE={mode}", "--set", "COMPILE=0"]
-    command.all_checks = only("precision", "kernel", "optimizer")
+    command.all_checks = only("precision", "kernel", "optimizer", *["decoder"] * (mode == "lazy"))
     attempt = command._attempt
 
     def mark_step(*_):

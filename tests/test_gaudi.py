@@ -198,6 +198,7 @@ def the_fused_kernels_equal_the_portable_ones_with_their_gradients():
         ("rotate", [(2, 6, 4, 8)], [cos, sin]),
         ("causal_attention", [(2, 4, 6, 8), (2, 2, 6, 8), (2, 2, 6, 8)], []),
         ("packed_attention", [(16, 3, 2, 8)], [boundaries, 8, 0.0]),
+        ("attention", [(2, 2, 5, 8), (2, 2, 7, 8), (2, 2, 7, 8)], [torch.arange(7) < torch.tensor([[7], [3]])]),
         ("stem_convolution", [(2, 3, 9, 9), (4, 3, 7, 7)], []),
     ]:
         inputs = [torch.randn(size, requires_grad=True) for size in sizes]

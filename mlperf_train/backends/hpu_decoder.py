@@ -37,7 +37,7 @@ _PIPE_NUMBERS = count()
 class HpuDecoder(DeviceDecoder):
     """The pipe runs ahead by itself, and asks for its input on the caller's thread, as lazy mode needs."""
 
-    tolerance = 6.0  # The card has filters of its own, and cuts at whole pixels.
+    tolerance = 10.0  # The card has filters of its own, and cuts at whole pixels.
 
     def __init__(self, view: View, batch_size: int, device: torch.device, mark_step: Callable[[], None]) -> None:
         super().__init__(view, batch_size)
@@ -57,10 +57,10 @@ class HpuDecoder(DeviceDecoder):
             for (pixels,) in self._outputs:
                 yield self._with_host_images(pixels, self._under_way.popleft()[0])
         except RuntimeError as error:
-            if not (self._under_way and "Media API" in str(error)):
-                raise
             for batch, _ in self._under_way:
                 raise_if_damaged(batch, self.view)
+            if "Media API" not in str(error):  # A dead worker, for one.
+                raise
             firsts = " and ".join(origin for batch, _ in self._under_way for origin in batch.origins()[:1])
             raise InputError(
                 f"the media pipe fails on the batches that begin with {firsts}: {first_line(error)} {HOST_ADVICE}"

@@ -17,6 +17,7 @@ from mlperf_train.backends.base import Backend
 from mlperf_train.doctor import report
 from mlperf_train.doctor.checks import Check, Machine, Measured, NotOffered, Wrong
 from mlperf_train.doctor.collectives import collective_checks
+from mlperf_train.doctor.decoders import decoder_checks
 from mlperf_train.doctor.operations import kernel_checks, precision_checks
 from mlperf_train.doctor.report import Row
 from mlperf_train.doctor.training import model_checks, step_checks
@@ -25,7 +26,7 @@ from mlperf_train.parallel.placement import Placement
 from mlperf_train.parallel.world import World, connected
 from mlperf_train.settings import Settings
 
-_PACKAGES = ("triton", "transformer-engine", "deepspeed", "habana-torch-plugin", "mlperf-logging")
+_PACKAGES = ("triton", "torchvision", "transformer-engine", "deepspeed", "habana-torch-plugin", "mlperf-logging")
 _MOST_WATTS = 3000
 _RANKS_NAMED = 8
 
@@ -57,6 +58,7 @@ def doctor(settings: Settings, placement: Placement, as_json: bool) -> bool:
 def all_checks(machine: Machine, backend: Backend, world: World) -> Iterator[Check]:
     yield from precision_checks(machine)
     yield from kernel_checks(machine, backend)
+    yield from decoder_checks(backend)
     yield from model_checks(machine)
     yield from collective_checks(backend, world)
     yield Check("power", "meter", partial(_power, backend))

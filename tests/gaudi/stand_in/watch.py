@@ -12,7 +12,7 @@ used = set()  # Names of what has run since the clock started.
 _FREE = ("aten._local_scalar_dense", "aten.lift_fresh", "aten.detach", "profiler.")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _SEQUENCES, _CONSTANTS = (list, tuple), (int, float, str, torch.dtype)
-_HOST = ("/mlperf_train/data/", "/torch/utils/data/")
+_HOST = ("/mlperf_train/data/", "/torch/utils/data/", "/bridgetower/retrieval.py")
 
 
 @torch.library.custom_op("stand_in::ran", mutates_args=())

@@ -1,7 +1,6 @@
+import torch
 from stand_in import require
 from stand_in.watch import WATCH, used
-
-import torch
 
 
 class HPUGenericPytorchIterator:
