@@ -107,7 +107,7 @@ class Checkpoint:
             raise InputError(f"{self.location} holds {extra[0]}, which has no place in the model its config describes")
 
     def load(self, destinations: Mapping[str, Tensor]) -> None:
-        self.load_parts(Part(name, (slice(len(tensor)),), tensor) for name, tensor in destinations.items())
+        self.load_parts(Part(name, tuple(map(slice, tensor.shape)), tensor) for name, tensor in destinations.items())
 
     @torch.no_grad()
     def load_parts(self, parts: Iterable[Part]) -> None:

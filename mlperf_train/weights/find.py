@@ -18,7 +18,9 @@ _READERS: dict[str, type[WeightFile]] = {
     ".bin": TorchFile,
 }
 _SHARD_INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
-_HUB_FILES = ["config.json", "model*.safetensors", "model.safetensors.index.json", "tokenizer.json", "vocab.txt"]
+_VOCABULARIES = ["tokenizer.json", "vocab.txt", "vocab.json"]
+_HUB_FILES = ["config.json", "model*.safetensors", _SHARD_INDEXES[0], "preprocessor_config.json", "merges.txt"]
+_OLDER_HUB_WEIGHTS = ["pytorch_model*.bin", _SHARD_INDEXES[1]]
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -81,8 +83,10 @@ def _from_hub(name: str, advice: str) -> Checkpoint:
 
 
 def _hub_folder(name: str, advice: str, local_files_only: bool) -> Checkpoint:
-    folder = Path(snapshot_download(name, allow_patterns=_HUB_FILES, local_files_only=local_files_only))
+    folder = Path(snapshot_download(name, allow_patterns=_HUB_FILES + _VOCABULARIES, local_files_only=local_files_only))
     read_json(folder / "config.json")
-    if local_files_only and not any((folder / file).exists() for file in ("tokenizer.json", "vocab.txt")):
+    if not local_files_only and not any(folder.glob("model*.safetensors")):
+        snapshot_download(name, allow_patterns=_OLDER_HUB_WEIGHTS)
+    if local_files_only and not any((folder / file).exists() for file in _VOCABULARIES):
         raise FileNotFoundError  # Another program fetched only the weights.
     return _in_folder(folder, advice)
