@@ -37,6 +37,7 @@ _ROWS = (
     Facts("llama_lora", "llama2_70b_lora", "6.1.0", "loss", False, official_target=0.925, mini_target=3.15),
     Facts("llama31", "llama31_8b", "6.1.0", "loss", False, official_target=3.3, mini_target=2.35, model_size="8b"),
     Facts("llama31", "llama31_405b", "6.0.0", "loss", False, official_target=5.6, mini_target=2.35, model_size="405b"),
+    Facts("bridgetower", "bridgetower", None, "retrieval accuracy", True),
 )
 # Each family's first row. Its others differ only in what an official run needs.
 FACTS = {row.family: next(first for first in _ROWS if first.family == row.family) for row in _ROWS}

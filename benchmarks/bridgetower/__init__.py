@@ -1,0 +1,1 @@
+"""BridgeTower fine-tuning on pairs of images and texts."""

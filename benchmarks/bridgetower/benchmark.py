@@ -1,0 +1,189 @@
+"""BridgeTower's batches, loss, schedule, metric and log keys."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor, nn
+
+from mlperf_train.backends.base import Backend
+from mlperf_train.benchmark import Benchmark, Inputs
+from mlperf_train.benchmarks.bridgetower import mini, text, weights
+from mlperf_train.benchmarks.bridgetower.data import find_pairs
+from mlperf_train.benchmarks.bridgetower.retrieval import image_key, retrieval_accuracy
+from mlperf_train.benchmarks.bridgetower.settings import BridgeTowerSettings
+from mlperf_train.benchmarks.bridgetower.tables import Columns
+from mlperf_train.data.image_pipeline import ImagePipeline
+from mlperf_train.data.loader import Batch
+from mlperf_train.data.split import Sample, Split
+from mlperf_train.data.views import CenterCrop
+from mlperf_train.errors import InputError
+from mlperf_train.models.bridgetower import BridgeTower, BridgeTowerShape
+from mlperf_train.weights.checkpoint import Checkpoint
+
+_BETAS = (0.9, 0.999)
+
+
+@dataclass(frozen=True)
+class BridgeTowerInputs(Inputs):
+    checkpoint: Checkpoint | None  # Without one the weights are random.
+    shape: BridgeTowerShape
+    tokenizer: Tokenizer
+
+
+class BridgeTowerBenchmark(Benchmark[BridgeTowerSettings, BridgeTowerInputs]):
+    useful_workers = 8
+    clip_norm = 1.0
+    needs_whole_set = True
+    official_traits: ClassVar[dict[str, Any]] = {
+        "model": BridgeTowerShape(),
+        "training samples": 9792,
+        "evaluation samples": 531,
+        "MAX_SEQ_LENGTH": 128,
+        "DROPOUT": 0.1,
+        "NUMEPOCHS": 5,
+        "micro-batch": 48,
+    }
+    mini_traits: ClassVar[dict[str, Any]] = {"model": mini.SHAPE, "MAX_SEQ_LENGTH": 16, "DROPOUT": 0.1}
+
+    def __init__(self, settings: BridgeTowerSettings, inputs: BridgeTowerInputs, replicas: int) -> None:
+        super().__init__(settings, inputs, replicas)
+        if settings.max_seq_length > (longest := inputs.shape.longest_text):
+            raise InputError(f"MAX_SEQ_LENGTH={settings.max_seq_length} is more than the model's {longest} positions")
+
+    @staticmethod
+    def find_inputs(settings: BridgeTowerSettings, datadir: Path | None) -> BridgeTowerInputs:
+        splits = find_splits(settings, datadir)
+        if settings.mini and not settings.model:
+            return BridgeTowerInputs(*splits, None, mini.SHAPE, text.byte_tokenizer())
+        checkpoint, shape = weights.find_weights(settings.model)
+        return BridgeTowerInputs(*splits, checkpoint, shape, text.read_tokenizer(checkpoint.folder, shape))
+
+    @staticmethod
+    def build_mini_data(settings: BridgeTowerSettings, folder: Path) -> None:
+        mini.write_digits(folder)
+
+    def verify_weights(self) -> None:
+        if self.inputs.checkpoint:
+            weights.load(weights.skeleton(self.inputs.shape), self.inputs.checkpoint)
+
+    @property
+    def images(self) -> ImagePipeline:
+        view = CenterCrop(self.inputs.shape.image_size, "bicubic", self.inputs.shape.image_size)
+        return ImagePipeline(self.settings.decoder, view, view)
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return text.truncating(self.inputs.tokenizer, self.settings.max_seq_length)
+
+    def collate(self, samples: list[Sample], seeds: Sequence[int] | None) -> Batch:
+        pad, length = self.inputs.shape.pad_token, self.settings.max_seq_length
+        # The model takes that token for padding, so a text that spells it out loses it.
+        rows = ([token for token in self._tokenizer.encode(sample["text"]).ids if token != pad] for sample in samples)
+        return self.images.collate(samples, seeds) | {
+            "tokens": torch.tensor([row + [pad] * (length - len(row)) for row in rows]),
+            "image_keys": torch.tensor([image_key(sample["image"]) for sample in samples]),
+        }
+
+    def synthetic_batch(self, size: int, generator: torch.Generator) -> Batch:
+        shape, length = self.inputs.shape, self.settings.max_seq_length
+        tokens = torch.randint(shape.pad_token + 1, shape.vocabulary, (size, length), generator=generator)
+        padding = torch.arange(length) > torch.randint(length, (size, 1), generator=generator)
+        pixels = (size, shape.image_size, shape.image_size, 3)
+        return {
+            "pixels": torch.randint(256, pixels, dtype=torch.uint8, generator=generator),
+            "tokens": tokens.masked_fill(padding, shape.pad_token),
+            "image_keys": torch.tensor([image_key(str(row).encode()) for row in range(size)]),
+        }
+
+    def batch_sizes(self) -> tuple[int, int, int]:
+        micro = self.settings.batchsize // self.settings.gradient_steps
+        return self.settings.batchsize, micro, micro
+
+    def build_model(self, backend: Backend) -> nn.Module:
+        model = weights.skeleton(self.inputs.shape, self.settings.dropout, backend.kernels)
+        model.to_empty(device=backend.device)
+        if self.inputs.checkpoint:
+            weights.load(model, self.inputs.checkpoint)
+        else:
+            model.randomize()
+        return model
+
+    def compile_regions(self, model: nn.Module) -> list[nn.Module]:
+        """The last cross-modal layer makes one token, and has too little to fuse."""
+        assert isinstance(model, BridgeTower)
+        crossing = [*model.cross_text_layers[:-1], *model.cross_image_layers[:-1]]
+        return [*model.text_layers, *model.vision_layers, model.projection, *model.bridges, *crossing]
+
+    def build_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        settings = self.settings
+        groups = [
+            {"params": [parameter for parameter in parameters if parameter.ndim > 1], "weight_decay": settings.wd},
+            {"params": [parameter for parameter in parameters if parameter.ndim <= 1], "weight_decay": 0.0},
+        ]
+        return torch.optim.AdamW(groups, settings.lr, _BETAS, settings.adam_epsilon, fused=True)
+
+    def _steps_for(self, epochs: int) -> int:
+        """Every batch is full, so one may hold the end of an epoch and the start of the next."""
+        return -(-epochs * len(self.inputs.train) // self.batching.global_size)
+
+    @property
+    def last_step(self) -> int:
+        return self._steps_for(self.settings.numepochs)
+
+    def learning_rate(self, step: int) -> float:
+        warm_up = self.settings.warmup_steps
+        share = step / warm_up if step < warm_up else (self.last_step - step) / max(1, self.last_step - warm_up)
+        return self.settings.lr * max(0, share)
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        return model(batch["pixels"], batch["tokens"])
+
+    def evaluation_steps(self) -> Iterator[int]:
+        period = self.settings.eval_period or self.settings.numepochs
+        return map(self._steps_for, count(period, period))
+
+    def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, ...]:
+        assert isinstance(model, BridgeTower)
+        return *model.embed(batch["pixels"], batch["tokens"]), batch["tokens"], batch["image_keys"]
+
+    def metric(self, *terms: Tensor) -> Tensor:
+        return retrieval_accuracy(*terms)
+
+    def epoch_num(self, step: int) -> float:
+        return step * self.batching.global_size // len(self.inputs.train)
+
+    def hyperparameters(self) -> dict[str, Any]:
+        settings = self.settings
+        return {
+            "opt_name": "adamw",
+            "opt_base_learning_rate": settings.lr,
+            "opt_learning_rate_warmup_steps": settings.warmup_steps,
+            "opt_learning_rate_training_steps": self.last_step,
+            "opt_adamw_beta_1": _BETAS[0],
+            "opt_adamw_beta_2": _BETAS[1],
+            "opt_adamw_epsilon": settings.adam_epsilon,
+            "opt_adamw_weight_decay": settings.wd,
+            "opt_gradient_clip_norm": self.clip_norm,
+            "max_sequence_length": settings.max_seq_length,
+        }
+
+    def traits(self) -> dict[str, Any]:
+        named = {name: getattr(self.settings, name.lower()) for name in ("MAX_SEQ_LENGTH", "DROPOUT", "NUMEPOCHS")}
+        return {"model": self.inputs.shape, "micro-batch": self.batching.micro} | named
+
+    def save(self, model: nn.Module, folder: Path) -> None:
+        weights.save(model.state_dict(), self.inputs.shape, self.settings.dropout, folder)
+        text.save_tokenizer(self.inputs.tokenizer, folder)
+
+
+def find_splits(settings: BridgeTowerSettings, datadir: Path | None) -> tuple[Split, Split]:
+    return find_pairs(datadir, Columns(settings.image_column, settings.text_column), settings.held_out)
+
+
+BENCHMARK = BridgeTowerBenchmark

@@ -1,0 +1,32 @@
+"""How often a text finds its image, and an image its text, among all held-out pairs."""
+
+import hashlib
+
+import torch
+from torch import Tensor
+
+_KEY_PARTS, _PART_BYTES = 3, 3  # A float of 32 bits holds each part exactly.
+_QUERIES_AT_ONCE = 256
+
+
+def image_key(encoded: bytes) -> list[int]:
+    """Equal for copies of one file."""
+    digest = hashlib.sha256(encoded).digest()
+    return [int.from_bytes(digest[part * _PART_BYTES :][:_PART_BYTES], "big") for part in range(_KEY_PARTS)]
+
+
+def retrieval_accuracy(texts: Tensor, images: Tensor, text_keys: Tensor, image_keys: Tensor) -> Tensor:
+    """Recall at 1, as the mean of both directions. Each argument has a row for each pair.
+
+    Rows with equal keys hold the same text or image, and an answer is right if any row pairs it with the query.
+    """
+    text_ids, image_ids = (keys.unique(dim=0, return_inverse=True)[1] for keys in (text_keys, image_keys))
+    if not (texts.isfinite().all() and images.isfinite().all()):
+        return torch.tensor(torch.nan)
+    return (_recall(texts, images, text_ids, image_ids) + _recall(images, texts, image_ids, text_ids)) / 2
+
+
+def _recall(queries: Tensor, answers: Tensor, query_ids: Tensor, answer_ids: Tensor) -> Tensor:
+    nearest = torch.cat([(some @ answers.T).argmax(1) for some in queries.split(_QUERIES_AT_ONCE)])
+    first_pair = query_ids * len(queries)
+    return torch.isin(first_pair + answer_ids[nearest], first_pair + answer_ids).to(queries.dtype).mean()

@@ -1,0 +1,177 @@
+"""Tables of images and texts: parquet, CSV, TSV and JSON lines. Each gives its rows in order, a group at a time."""
+
+import csv
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from mlperf_train.errors import InputError, reading
+
+SUFFIXES = (".parquet", ".csv", ".tsv", ".jsonl")
+_IMAGE_COLUMNS = ("image", "file_name", "image_path", "filename", "filepath", "path")
+_TEXT_COLUMNS = ("image_description", "text", "caption", "description")
+_DELIMITERS = ",\t;|"
+_ROWS_AT_ONCE = 32
+_READ_BUFFER = 1 << 20
+
+
+class Columns(NamedTuple):
+    image: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Table(ABC):
+    path: Path
+    columns: Columns
+    starts: tuple[int, ...]  # The first row of each group, then the count of rows.
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    @abstractmethod
+    def rows(self, group: int) -> Iterator[tuple[Any, Any]]:
+        """The two cells of each row, unchecked."""
+
+    @abstractmethod
+    def image_names(self) -> list[Any] | None:
+        """The image column, if it holds paths."""
+
+
+class ParquetTable(Table):
+    def rows(self, group: int) -> Iterator[tuple[Any, Any]]:
+        # With a buffer, a page is in memory at a time, and not the whole group.
+        with pq.ParquetFile(self.path, buffer_size=_READ_BUFFER, pre_buffer=False) as file:
+            for batch in file.iter_batches(_ROWS_AT_ONCE, [group], list(self.columns), use_threads=False):
+                yield from zip(*(batch[name].to_pylist() for name in self.columns), strict=True)
+
+    def image_names(self) -> list[Any] | None:
+        with reading(self.path), pq.ParquetFile(self.path) as file:
+            if not _is_text(file.schema_arrow.field(self.columns.image).type):
+                return None
+            return file.read([self.columns.image], use_threads=False)[0].to_pylist()
+
+
+class TextTable(Table):
+    def rows(self, group: int) -> Iterator[tuple[Any, Any]]:
+        return ((row.get(self.columns.image), row.get(self.columns.text)) for row in _records(self.path, self.columns))
+
+    def image_names(self) -> list[Any]:
+        with reading(self.path):
+            return [image for image, _ in self.rows(0)]
+
+
+def open_table(path: Path, wanted: Columns) -> Table:
+    """An empty name in `wanted` stands for the usual ones. Rows are counted, and none is kept."""
+    with reading(path):
+        table = _open_parquet(path, wanted) if path.suffix.lower() == ".parquet" else _open_text(path, wanted)
+    if not len(table):
+        raise InputError(f"{path} holds no rows")
+    return table
+
+
+def _open_parquet(path: Path, wanted: Columns) -> Table:
+    with pq.ParquetFile(path) as file:
+        schema, footer = file.schema_arrow, file.metadata
+    columns = _choose(path, schema.names, wanted)
+    image, text = (schema.field(name).type for name in columns)
+    is_struct = pa.types.is_struct(image) and {"bytes", "path"} & {field.name for field in image}
+    if not (is_struct or _is_text(image) or "binary" in str(image).partition("<")[0]):
+        raise InputError(f"{path}: column {columns.image} holds {image}, and must hold images' bytes or paths")
+    if not _is_text(text):
+        raise InputError(f"{path}: column {columns.text} holds {text}, and must hold one text in each row")
+    sizes = (footer.row_group(group).num_rows for group in range(footer.num_row_groups))
+    return ParquetTable(path, columns, (0, *accumulate(sizes)))
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    return str(kind.value_type if pa.types.is_dictionary(kind) else kind) in ("string", "large_string", "string_view")
+
+
+def _open_text(path: Path, wanted: Columns) -> Table:
+    records = _records(path, wanted)
+    if (first := next(records, None)) is None:
+        return TextTable(path, wanted, (0,))
+    return TextTable(path, _choose(path, list(first), wanted), (0, 1 + sum(1 for _ in records)))
+
+
+def _choose(path: Path, names: Sequence[str], wanted: Columns) -> Columns:
+    found = _match(names, wanted)
+    for name, asked, usual, kind in zip(found, wanted, (_IMAGE_COLUMNS, _TEXT_COLUMNS), Columns._fields, strict=True):
+        if not name:
+            missing = f"{path} has no column {asked or ' or '.join(usual)}"
+            raise InputError(f"{missing}: set {kind.upper()}_COLUMN to one of {', '.join(names)[:300]}")
+    if found.image == found.text:
+        raise InputError(f"{path}: IMAGE_COLUMN and TEXT_COLUMN are both {found.image}")
+    return found
+
+
+def _match(names: Sequence[str], wanted: Columns) -> Columns:
+    """The table's own spellings, or empty where it has no such column."""
+    spellings = {_plain(name): name for name in reversed(names)}
+
+    def find(asked: str, usual: Sequence[str]) -> str:
+        if asked and asked in names:
+            return asked
+        return next((spellings[name] for name in ([_plain(asked)] if asked else usual) if name in spellings), "")
+
+    return Columns(find(wanted.image, _IMAGE_COLUMNS), find(wanted.text, _TEXT_COLUMNS))
+
+
+def _plain(name: str) -> str:
+    return "_".join(name.lower().replace("-", " ").split())
+
+
+def _records(path: Path, wanted: Columns) -> Iterator[dict[str, Any]]:
+    with path.open("rb") as raw:
+        encoding = "utf-16" if raw.read(2) in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    with path.open(encoding=encoding, newline="") as lines:
+        try:
+            yield from (
+                _json_records(path, lines) if path.suffix.lower() == ".jsonl" else _csv_records(path, lines, wanted)
+            )
+        except UnicodeDecodeError:
+            raise InputError(f"{path} is not UTF-8: save it in that encoding") from None
+
+
+def _json_records(path: Path, lines: Iterator[str]) -> Iterator[dict[str, Any]]:
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            with reading(f"{path}, line {number}"):
+                record = json.loads(line)
+            if not isinstance(record, dict):
+                raise InputError(f"{path}, line {number} must hold a JSON object")
+            yield record
+
+
+def _csv_records(path: Path, lines: Iterator[str], wanted: Columns) -> Iterator[dict[str, Any]]:
+    above, delimiter, names = _header(path, lines, wanted)
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    for cells in rows:
+        if any(cell.strip() for cell in cells) and cells != names:
+            place = f"{path}, line {above + rows.line_num}"
+            if len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
+                advice = f": put quotes around a text that holds {delimiter!r}" * (len(cells) > len(names))
+                raise InputError(f"{place} has {len(cells)} cell(s), and the header {len(names)}{advice}")
+            yield dict(zip(names, cells, strict=False))
+
+
+def _header(path: Path, lines: Iterator[str], wanted: Columns) -> tuple[int, str, list[str]]:
+    """The first line that names both columns: its number, its delimiter and its names. A title may come before it."""
+    widest: list[str] = []
+    for number, line in zip(range(1, 21), lines, strict=False):
+        for delimiter in _DELIMITERS:
+            names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            if all(_match(names, wanted)):
+                return number, delimiter, names
+            widest = names if len(widest) < 2 and len(names) > len(widest) else widest
+    if widest:
+        _choose(path, widest, wanted)
+    raise InputError(f"{path} holds no rows")

@@ -1,0 +1,11 @@
+# shellcheck shell=bash disable=SC1091
+# A small BridgeTower from random weights, on scikit-learn's digits with captions made from their labels.
+[ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
+    source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
+! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
+export BENCHMARK=bridgetower DGXSYSTEM=mini DGXNNODES=1 DGXNGPU=1 MINI=1
+export BATCHSIZE=48 GRADIENT_STEPS=1 MAX_SEQ_LENGTH=16
+export LR=0.002 WARMUP_STEPS=10 EVAL_PERIOD=1
+export NUMEPOCHS="${NUMEPOCHS:-${DEFAULT_NUMEPOCHS:=5}}"
+export NEXP="${NEXP:-${DEFAULT_NEXP:=3}}" WALLTIME_RUNANDTIME=15
+export WALLTIME=$((5 + NEXP * (WALLTIME_RUNANDTIME + 5)))
