@@ -1,5 +1,7 @@
 """Small data and checkpoints in the official formats. The checkpoints are written by transformers."""
 
+import io
+import json
 import struct
 
 import h5py
@@ -42,6 +44,53 @@ def stock_bert(**changes):
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
     sizes |= {"vocab_size": VOCABULARY, "max_position_embeddings": POSITIONS, "hidden_act": "gelu_pytorch_tanh"}
     return _randomised(BertForPreTraining(BertConfig(**sizes | changes)))
+
+
+def stock_bridgetower(**changes):
+    from transformers import BridgeTowerConfig, BridgeTowerForContrastiveLearning
+
+    torch.manual_seed(0)
+    text = {"vocab_size": 300, "hidden_size": 128, "num_hidden_layers": 3, "num_attention_heads": 4}
+    text |= {"intermediate_size": 48, "max_position_embeddings": POSITIONS}
+    vision = {"hidden_size": 128, "num_hidden_layers": 3, "patch_size": 4, "image_size": 12}
+    sizes = {"hidden_size": 128, "num_attention_heads": 4, "num_hidden_layers": 2, "contrastive_hidden_size": 16}
+    sizes |= {"text_config": text, "vision_config": vision, "logit_scale_init_value": 2.6592}
+    model = _randomised(BridgeTowerForContrastiveLearning(BridgeTowerConfig(**sizes | changes)))
+    for module in model.modules():
+        if isinstance(module, torch.nn.LayerNorm):
+            module.weight.data.normal_(1, 0.15)
+        elif isinstance(module, torch.nn.Linear):  # Wider than the others, and would saturate.
+            module.weight.data /= 2
+    model.logit_scale.data.fill_(1.5)
+    return model
+
+
+def write_bridgetower(folder):
+    """With a vocabulary in RoBERTa's two files."""
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    stock_bridgetower().save_pretrained(folder)
+    merges = ["Ġ c", "a t", "Ġc at", "d o", "do g"]
+    tokens = ["<s>", "<pad>", "</s>", "<unk>", *sorted(ByteLevel.alphabet()), *(m.replace(" ", "") for m in merges)]
+    (folder / "vocab.json").write_text(json.dumps({token: n for n, token in enumerate([*tokens, "<mask>"])}))
+    (folder / "merges.txt").write_text("\n".join(["#version: 0.2", *merges, ""]), encoding="utf-8")
+
+
+def cartoon_rows(count, seed):
+    """In the columns of the New Yorker Caption Contest. Every third image is grey."""
+    rng, rows = np.random.default_rng(seed), []
+    for index in range(count):
+        image, file = Image.fromarray(rng.integers(0, 256, (20 + index % 7, 24, 3), np.uint8)), io.BytesIO()
+        image.convert("RGB" if index % 3 else "L").save(file, "JPEG")
+        text = f"{seed}.{index} cat{' dog' * (index % 5)}"
+        cells = {"image": {"bytes": file.getvalue(), "path": None}, "contest_number": index, "image_description": text}
+        rows.append(cells | {"caption_choices": ["A", "B"], "label": "A"})
+    return rows
+
+
+def write_cartoons(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.Table.from_pylist(rows), path, row_group_size=5)
 
 
 def padded(rows):
@@ -196,6 +245,9 @@ def write_tiny_benchmarks(root):
     write_documents(root / "c4/validation.idx", random_documents(20, 1))
     stock_bert().save_pretrained(root / "bert")
     stock_llama().save_pretrained(root / "llama", max_shard_size="60KB")
+    write_bridgetower(root / "bridgetower")
+    write_cartoons(root / "cartoons/matching/train-00000-of-00001.parquet", cartoon_rows(13, 0))
+    write_cartoons(root / "cartoons/matching/validation-00000-of-00001.parquet", cartoon_rows(7, 1))
     shared = {"DEVICE": "cpu", "SEED": 7, "NUM_WORKERS": 0}
     resnet = {"RESNET_DEPTH": 14, "RESNET_WIDTH": 2, "IMAGE_SIZE": 16, "NUMEPOCHS": 2, "WARMUP_EPOCHS": 0, "LR": 0.01}
     resnet |= {"DATADIR": root / "images", "BATCHSIZE": 16, "EVAL_OFFSET": 0, "EVAL_PERIOD": 1, "TARGET": 1}
@@ -206,5 +258,7 @@ def write_tiny_benchmarks(root):
     scratch = {"OVERWRITTEN_NUM_LAYERS": 4, "HIDDEN_SIZE": 64, "NUM_HEADS": 8, "NUM_KV_HEADS": 4, "FFN_SIZE": 80}
     scratch |= {"VOCAB_SIZE": 96, "SEQ_LENGTH": ROW_LENGTH, "DATADIR": root / "c4", "VAL_SAMPLES": 7, "TARGET": 0.01}
     scratch |= {"MINIBS": 4, "MBS": 2, "LR": 0.01, "WARMUP_STEPS": 1, "MAX_STEPS": 4, "VAL_CHECK_INTERVAL": 2}
-    families = {"resnet": resnet, "bert": bert, "llama_lora": llama, "llama31": scratch}
+    tower = {"DATADIR": root / "cartoons", "MODEL": root / "bridgetower", "BATCHSIZE": 8, "MAX_SEQ_LENGTH": 12}
+    tower |= {"NUMEPOCHS": 2, "EVAL_PERIOD": 1, "LR": 0.001}
+    families = {"resnet": resnet, "bert": bert, "llama_lora": llama, "llama31": scratch, "bridgetower": tower}
     return {family: shared | settings for family, settings in families.items()}

@@ -18,8 +18,10 @@ from mlperf_train.steppers.torch_stepper import TorchStepper
 
 ROOT = Path(__file__).parents[1]
 TENSORFLOW = ROOT / "tests/fixtures/tensorflow"
-FAMILIES = ("resnet", "bert", "llama_lora", "llama31")
+FP8_FAMILIES = ("bert", "llama_lora", "llama31")
+FAMILIES = ("resnet", *FP8_FAMILIES, "bridgetower")
 NO_DROPOUT = {"resnet": {}, "bert": {"DROPOUT": 0}, "llama_lora": {"LORA_DROPOUT": 0}, "llama31": {}}
+NO_DROPOUT["bridgetower"] = {"DROPOUT": 0}
 COMMAND = [sys.executable, "-m", "mlperf_train"]
 
 

@@ -14,10 +14,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mlperf_train import page_cache
 from mlperf_train.benchmarks.bert.data import Hdf5Shard
+from mlperf_train.benchmarks.bridgetower.data import Pairs
 from mlperf_train.benchmarks.llama_lora.benchmark import LlamaLoraBenchmark
 from mlperf_train.benchmarks.llama_lora.data import ParquetShard
 from mlperf_train.benchmarks.resnet.data import ClassFolder
 from mlperf_train.data.megatron import TokenShard
+from mlperf_train.rules.facts import FACTS
 from mlperf_train.score import check
 from mlperf_train.steppers.torch_stepper import TorchStepper
 
@@ -25,7 +27,7 @@ each_family = pytest.mark.parametrize("family", FAMILIES)
 BLOCK = ["block_start", "block_stop", "eval_start", "eval_accuracy", "eval_stop"]
 
 
-@each_family
+@pytest.mark.parametrize("family", [family for family in FAMILIES if FACTS[family].has_target])
 def test_markers_come_in_order_and_a_miss_is_aborted(tiny, train, family):
     result = train(family, tiny[family])
     log, clock = result.log(), ["cache_clear", "init_start", "init_stop", "run_start"]
@@ -57,7 +59,7 @@ def test_no_shard_is_opened_for_samples_before_run_start(
         with events.open("a") as file:  # Workers are other processes.
             file.write(f"{event}\n")
 
-    for kind in (ClassFolder, Hdf5Shard, ParquetShard, TokenShard):
+    for kind in (ClassFolder, Hdf5Shard, ParquetShard, TokenShard, Pairs):
         monkeypatch.setattr(kind, "open", lambda shard, original=kind.open: record("read") or original(shard))
     on_marker("init_start", lambda: record("init_start"))
     on_marker("run_start", lambda: record("run_start"))

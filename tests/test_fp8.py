@@ -5,7 +5,7 @@ from functools import partialmethod
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import FAMILIES, NO_DROPOUT, make_benchmark, make_stepper, relative_error, settings_of
+from helpers import FP8_FAMILIES, NO_DROPOUT, make_benchmark, make_stepper, relative_error, settings_of
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mlperf_train.errors import InputError
@@ -76,7 +76,7 @@ def test_swiglu_keeps_one_byte_for_each_value():
     assert torch.autograd.grad(SwigluFromFp8.apply(huge), huge)[0].isfinite().all()
 
 
-@pytest.mark.parametrize("family", FAMILIES[1:])
+@pytest.mark.parametrize("family", FP8_FAMILIES)
 def test_a_run_multiplies_in_fp8_and_follows_fp32(aligned, train, family):
     settings = aligned[family] | NO_DROPOUT[family]
     with Products() as products:

@@ -20,6 +20,7 @@ FUSED = {
     "bert": {"FusedSDPA", "FusedLamb"},
     "llama_lora": LLAMA,
     "llama31": LLAMA,
+    "bridgetower": {"FusedSDPA"},
 }
 BF16, FP8 = 0.01, 0.02
 ZERO3 = {"SHARDING": "zero3", "RECOMPUTE": 1, "FP8": 1}
@@ -56,14 +57,14 @@ def gaudi(short, tmp_path):
 
 
 def ran(result):
-    """What the first rank ran on the clock. No tiny run reaches its target."""
-    assert result.status == 1 and "Traceback" not in result.err, result.err
+    """What the first rank ran on the clock. No tiny run reaches its target, if it has one."""
+    assert result.status == bool(result.log().first("quality_target")) and "Traceback" not in result.err, result.err
     return set(result.err.partition("the stand-in ran:")[2].splitlines()[0].split())
 
 
 def assert_trains_alike(found, expected, family, tolerance):
     """Accuracy on a few samples moves in jumps, so the classifiers are held by their losses."""
-    count = len(expected.log().all("tracked_stats")) if family in ("resnet", "bert") else None
+    count = len(expected.log().all("tracked_stats")) if "llama" not in family else None
     assert len(found.curve()) == len(expected.curve())
     assert found.curve()[:count] == pytest.approx(expected.curve()[:count], rel=tolerance)
 
@@ -91,6 +92,16 @@ def test_resnet_trains_through_the_media_pipe(gaudi, media_pipe, mode, workers, 
     assert "MediaPipe" in ran(found) and "MediaPipe" not in found.out
     assert_trains_alike(found, gaudi("resnet", settings | {"DEVICE": "cpu", "DECODER": "host"}), "resnet", 3 * BF16)
     assert found.log().value("host_fallbacks") == epochs * 3 * len(FOR_THE_HOST)
+
+
+def test_bridgetower_trains_through_the_media_pipe(gaudi, tmp_path_factory):
+    pictures = write_pictures(tmp_path_factory.mktemp("pairs"), lambda number: (64 + number, 60))
+    rows = [f"{path.relative_to(pictures)},{path.stem}" for path in sorted(pictures.glob("train/*/*"))]
+    for part in ("train", "validation"):
+        (pictures / f"{part}.csv").write_text("\n".join(["image,text", *rows]))
+    found = gaudi("bridgetower", {"DATADIR": pictures, "DECODER": "device", "HPU_MODE": "lazy", "BATCHSIZE": 6})
+    assert "MediaPipe" in ran(found) and found.log().value("host_fallbacks") == 2 * 2 * 2 * len(FOR_THE_HOST)
+    assert_trains_alike(found, gaudi("bridgetower", {"DATADIR": pictures, "DEVICE": "cpu", "BATCHSIZE": 6}), "", 0.05)
 
 
 @pytest.mark.parametrize("damage", [truncated, without_its_tables])

@@ -33,7 +33,7 @@ from mlperf_train.prepare import prepare
 from mlperf_train.progress import Progress
 from mlperf_train.score import check
 
-OFFICIAL = [name for name in shipped_configs() if not name.endswith("/mini")]
+OFFICIAL = [name for name in shipped_configs() if not name.endswith("/mini") and "bridgetower" not in name]
 # A value that misses each target, and one that just reaches it.
 QUALITIES = {
     "resnet": (0.5, 0.7595),

@@ -28,7 +28,7 @@ def test_two_ranks_give_the_losses_metric_and_weights_of_one(tiny, train, tmp_pa
     one = train(family, settings | whole | {"SAVE_DIR": tmp_path / "one"})
     halved = settings | half | {size: settings[size] // 2, "SAVE_DIR": tmp_path / "two", "NUM_WORKERS": 1}
     two = run_process([family, *flags(halved), "--devices", 2], tmp_path / "logs")
-    assert two.status == 1 and two.out.count("not comparable") == 1, two.err
+    assert two.status == (family != "bridgetower") and two.out.count("not comparable") == 1, two.err
     assert two.log().value("eval_samples") % 2 and two.log().value("devices")["count"] == 2
     assert two.curve() == pytest.approx(one.curve(), rel=1e-4)
     expected, found = (load_file(next((tmp_path / name).glob("*.safetensors"))) for name in ("one", "two"))
