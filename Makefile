@@ -29,4 +29,5 @@ lint: install
 
 perf: install
 	$(BIN)/python perf/scorer.py
+	$(BIN)/python perf/loader.py
 	$(BIN)/python perf/throughput.py

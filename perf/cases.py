@@ -7,6 +7,7 @@ import numpy as np
 from mlperf_train.benchmarks.llama31.settings import SIZES
 from mlperf_train.benchmarks.llama31.shape import llama31_shape
 from mlperf_train.models.bert import BertShape
+from mlperf_train.models.bridgetower import BridgeTowerShape
 from mlperf_train.models.llama import LlamaShape
 
 BATCHES = 4  # Steps rotate through this many different batches.
@@ -19,13 +20,15 @@ class Case:
     description: str
     batch: int
     peers: tuple[str, ...]
-    shape: BertShape | LlamaShape | None = None
+    shape: BertShape | BridgeTowerShape | LlamaShape | None = None
     length: int = 0
     ours: dict[str, str] = field(default_factory=lambda: {"ours": ""})  # Contenders, and their settings.
     rounds: int = 5
 
     def small(self) -> "Case":
         """With the same blocks to compile. In LoRA the first differs from the second."""
+        if isinstance(self.shape, BridgeTowerShape):
+            return replace(self, shape=replace(self.shape, layers=3, cross_layers=3))
         return replace(self, shape=self.shape and replace(self.shape, layers=2, vocabulary=1024))
 
 
@@ -70,6 +73,7 @@ CASES = {
             fp8="FP8=1",
             bf16="",
         ),
+        Case("bridgetower", "BridgeTower-large, 48 pairs", 48, ("stock",), BridgeTowerShape(), 128, rounds=3),
     ],
 }
 

@@ -12,5 +12,6 @@ OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 python3 -m pytest -m gpu -n 10
 wait $! || status=1
 echo "tests and compiling: $SECONDS s"
 python3 perf/throughput.py --device cuda || status=1
+python3 perf/with_input.py bridgetower || status=1
 echo "in all: $SECONDS s"
 exit $status

@@ -7,9 +7,9 @@ import torch
 from cases import BATCHES, Case, half_filled_samples
 
 from mlperf_train.backends import open_backend
-from mlperf_train.bench.synthetic import synthetic_benchmark, variant
+from mlperf_train.bench.synthetic import synthetic_benchmark
 from mlperf_train.config import load_config
-from mlperf_train.flops import flops_per_sample
+from mlperf_train.outline import outline_of
 from mlperf_train.parallel.placement import Placement
 from mlperf_train.parallel.world import World
 from mlperf_train.steppers.torch_stepper import TorchStepper
@@ -21,7 +21,7 @@ def build_step(case: Case, device: str, settings: str) -> tuple[Callable[[], tor
     parsed = load_config(case.benchmark, None, [f"DEVICE={device}", size, *settings.split()]).settings
     inputs = {"shape": case.shape} if case.shape else {}
     inputs |= {"length": case.length} if case.benchmark == "llama_lora" else {}
-    backend, benchmark = open_backend(parsed, Placement()), variant(synthetic_benchmark(parsed, 1)[0], parsed, **inputs)
+    backend, benchmark = open_backend(parsed, Placement()), synthetic_benchmark(parsed, 1)[0].variant(parsed, **inputs)
     benchmark.fit_to(backend.kernels)
     stepper, batching = TorchStepper(benchmark, backend, World()), benchmark.batching
     if case.benchmark == "bert":
@@ -35,4 +35,4 @@ def build_step(case: Case, device: str, settings: str) -> tuple[Callable[[], tor
     def step() -> torch.Tensor:
         return stepper.step([next(stream) for _ in range(batching.accumulation)], 1e-4)
 
-    return step, flops_per_sample(benchmark, batches)
+    return step, outline_of(benchmark).flops_per_sample(batches)

@@ -18,7 +18,8 @@ from cases import BATCHES, Case, half_filled_samples
 def build_step(case: Case, device: str, variant: str) -> tuple[Callable[[], torch.Tensor], None]:
     torch.backends.cudnn.benchmark = True
     with torch.device(device):
-        build = {"resnet": _resnet, "bert": _bert, "llama_lora": _llama_lora, "llama31": _llama31}[case.benchmark]
+        builders = {"resnet": _resnet, "bert": _bert, "llama_lora": _llama_lora, "llama31": _llama31}
+        build = (builders | {"bridgetower": _bridgetower})[case.benchmark]
         model, regions, loss_of, batches, clip_norm = build(case, device, variant)
     if "compiled" in variant:
         for region in regions:
@@ -80,6 +81,30 @@ def _padded(case: Case, samples: list[dict]) -> dict[str, torch.Tensor]:
         labels[row, sample["masked"]] = torch.tensor(sample["labels"])
     inputs = {"input_ids": tokens, "token_type_ids": segments, "attention_mask": mask, "labels": labels}
     return inputs | {"next_sentence_label": torch.zeros(case.batch, dtype=torch.long)}
+
+
+def _bridgetower(case: Case, device: str, variant: str) -> tuple:
+    shape = case.shape
+    width = {"hidden_size": shape.hidden, "num_attention_heads": shape.heads}
+    vision = {"hidden_size": shape.vision_hidden, "image_size": shape.image_size, "patch_size": shape.patch_size}
+    config = transformers.BridgeTowerConfig(
+        text_config=width | {"num_hidden_layers": shape.layers, "intermediate_size": shape.intermediate},
+        vision_config=vision | {"num_hidden_layers": shape.layers},
+        num_hidden_layers=shape.cross_layers,
+        contrastive_hidden_size=shape.contrastive,
+        logit_scale_init_value=shape.start_scale,
+        **width,
+    )
+    model = transformers.BridgeTowerForContrastiveLearning(config)
+    batches = [
+        {
+            "input_ids": torch.randint(2, shape.vocabulary, (case.batch, case.length)),
+            "attention_mask": (torch.arange(case.length) <= torch.randint(case.length, (case.batch, 1))).long(),
+            "pixel_values": torch.randn(case.batch, 3, shape.image_size, shape.image_size),
+        }
+        for _ in range(BATCHES)
+    ]
+    return model, [], lambda batch: model(**batch, return_loss=True).loss, batches, 1.0
 
 
 def _llama_lora(case: Case, device: str, variant: str) -> tuple:

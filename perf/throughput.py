@@ -38,7 +38,8 @@ def measure(case: Case, contenders: list[Contender], together: bool, rounds: int
 
 def compile_all(cases: list[Case], alone: bool) -> None:
     with ExitStack() as stack:
-        names = [(case, name) for case in cases for name in (*case.ours, *["stock compiled"] * (not alone))]
+        names = [(case, name) for case in cases for name in (*case.ours, *(() if alone else case.peers))]
+        names = [(case, name) for case, name in names if name != "stock"]
         contenders = [stack.enter_context(closing(Contender(case, "cuda", name))) for case, name in names]
         for contender in contenders:
             contender.tell("compile")
@@ -49,7 +50,7 @@ def compile_all(cases: list[Case], alone: bool) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("benchmarks", nargs="*", help="resnet, bert, llama_lora or, on a GPU, llama31 (default: all)")
+    parser.add_argument("benchmarks", nargs="*", help="such as resnet or llama_lora (default: all for the device)")
     parser.add_argument("--device", choices=CASES, default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--rounds", type=int, help="turns for each contender (default: 3 to 15, by case)")
     parser.add_argument("--profile", action="store_true", help="also print where our step spends its time")
