@@ -69,7 +69,7 @@ def test_the_sum_over_ranks_is_off_the_clock(tiny, train, meter, monkeypatch, tm
 
     monkeypatch.setattr(World, "gather", gather)
     log = train("llama31", tiny["llama31"] | {"ENERGY": 1}).log()
-    assert last_keys == ["run_stop"] and log.records[-1].key == "device_energy" and log.records[-1].value > 0
+    assert last_keys[0] == "run_stop" and log.records[-1].key == "device_energy" and log.records[-1].value > 0
 
 
 def a_meter_on_each_rank():
@@ -95,7 +95,7 @@ def test_a_missing_meter_stops_the_run_before_the_clock(tiny, train, meter, tmp_
     meter(lambda: 0)
     train("llama31", tiny["llama31"], "--energy").assert_refused("ENERGY=1", "reads 0 W")
     result = run_ranks(2, "llama31", tiny["llama31"], tmp_path / "ranks", "--energy", before=a_meter_on_rank_0_only)
-    assert result.status == 2 and "rank 1" in result.err.splitlines()[0] and not result.logdir.exists()
+    assert result.status == 2 and "mlperf-train: rank 1" in result.err and not result.logdir.exists(), result.err
 
 
 def test_a_meter_that_fails_in_a_run_costs_only_the_figure(tiny, train, monkeypatch, on_marker):

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from helpers import settings_of
 from torch._inductor.compile_fx import compile_fx
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed._tools import fake_collectives  # noqa: F401  torch 2.9 fakes none without it.
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -122,7 +123,6 @@ def traced_gib(benchmark, layout, stage, monkeypatch):
         # Module.to swaps fake parameters in place, and would refuse because the fake mode remembers them.
         patch.setattr(torch.utils, "weakref", SimpleNamespace(getweakrefs=lambda _: []))
         patch.setattr(Checkpoint, "load", lambda *_: None)
-        patch.setattr(World, "barrier", lambda _: None)  # torch 2.9 cannot fake it.
         mesh, backend = build_mesh(layout, rank, "cpu"), Bf16Backend(planned_precision(benchmark.settings, None))
         benchmark.fit_to(backend.kernels)
         batch = next(benchmark.warm_up_batches(benchmark.batching.micro, torch.Generator()))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from functools import partialmethod
 from itertools import product
 
@@ -178,7 +179,8 @@ def report_loaded_elements():
 
     def counting(self, parts):
         parts = list(parts)
-        print("loaded", sum(part.destination.numel() for part in parts if "_proj" in part.name), flush=True)
+        count = sum(part.destination.numel() for part in parts if "_proj" in part.name)
+        print(f"loaded by {os.environ['RANK']}: {count}", flush=True)
         load(self, parts)
 
     Checkpoint.load_parts = counting
@@ -189,7 +191,8 @@ def test_each_rank_loads_only_its_shard(models, tmp_path, settings):
     result = train_on(4, "llama_lora", models["llama_lora"] | settings, tmp_path / "run", before=report_loaded_elements)
     files = models["llama_lora"]["MODEL"].glob("*.safetensors")
     whole = sum(tensor.numel() for path in files for name, tensor in load_file(path).items() if "_proj" in name)
-    assert [int(line.split()[1]) for line in result.out.splitlines() if line.startswith("loaded")] == [whole // 4] * 4
+    loaded = [sum(map(int, re.findall(rf"loaded by {rank}: (\d+)", result.out))) for rank in range(4)]
+    assert loaded == [whole // 4] * 4
 
 
 @pytest.mark.parametrize(
