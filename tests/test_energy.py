@@ -95,7 +95,7 @@ def test_a_missing_meter_stops_the_run_before_the_clock(tiny, train, meter, tmp_
     meter(lambda: 0)
     train("llama31", tiny["llama31"], "--energy").assert_refused("ENERGY=1", "reads 0 W")
     result = run_ranks(2, "llama31", tiny["llama31"], tmp_path / "ranks", "--energy", before=a_meter_on_rank_0_only)
-    assert result.status == 2 and "mlperf-train: rank 1" in result.err and not result.logdir.exists(), result.err
+    assert result.status == 2 and "power of rank 1" in result.err and not result.logdir.exists(), result.err
 
 
 def test_a_meter_that_fails_in_a_run_costs_only_the_figure(tiny, train, monkeypatch, on_marker):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from mlperf_train.data import images
-from mlperf_train.data.loader import Batch
+from mlperf_train.data.loader import Batch, empty_batch
 from mlperf_train.data.split import Sample
 from mlperf_train.data.views import View
 from mlperf_train.errors import reading
@@ -25,7 +25,7 @@ class ImagePipeline:
         """
         view = self.evaluation if seeds is None else self.training
         rows = [row for row, sample in enumerate(samples) if not sample.get("on_device")]
-        pixels = torch.empty(len(rows), view.size, view.size, 3, dtype=torch.uint8)
+        pixels = empty_batch((len(rows), view.size, view.size, 3), torch.uint8)
         for row, out in zip(rows, pixels, strict=True):
             sample, seed = samples[row], None if seeds is None else seeds[row]
             with reading(sample["origin"]):
