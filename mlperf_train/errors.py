@@ -9,6 +9,10 @@ class InputError(Exception):
     """The user's settings, data, weights or machine cannot do what was asked."""
 
 
+class NoAnswer(Exception):
+    """The input was read, and does not allow what was asked."""
+
+
 @contextmanager
 def reading(what: object) -> Iterator[None]:
     """Name the file when a library fails on it. Each parser has its own exception types for damaged input."""

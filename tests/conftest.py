@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 import torch
 from assets import llama_rows, stock_bert, write_parquet, write_tiny_benchmarks
-from helpers import FAMILIES, ROOT, Result, flags
+from helpers import FAMILIES, ROOT, Answer, Result, flags
 
 from mlperf_train.cli import main
 from mlperf_train.score.cli import main as score_main
@@ -24,6 +24,7 @@ def clean_environment(tmp_path_factory):
         for family in FAMILIES:
             for name in import_module(f"mlperf_train.benchmarks.{family}.settings").SETTINGS.names():
                 patch.delenv(name, raising=False)
+        patch.delenv("MLPERF_TRAIN_PUBLISHED", raising=False)
         patch.setenv("MLPERF_TRAIN_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
         yield
@@ -91,3 +92,15 @@ def on_marker(monkeypatch):
         monkeypatch.setattr(LogWriter, "write", write_and_react)
 
     return register
+
+
+@pytest.fixture
+def ask(capsys):
+    """Any command of `mlperf-score` in this process."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = score_main(list(map(str, arguments)))
+        return Answer(status, *capsys.readouterr())
+
+    return run

@@ -1,5 +1,6 @@
 """Ways to drive the product from a test."""
 
+import json
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -49,6 +50,21 @@ class Result:
         assert not list(self.logdir.glob("result_*"))
 
 
+@dataclass
+class Answer:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    def assert_refused(self, status, *words):
+        assert (self.status, self.out) == (status, "") and self.err.count("mlperf-score: ") == 1, self
+        assert all(str(word) in self.err for word in words), self.err
+
+
 def flags(settings):
     return [part for name, value in settings.items() for part in ("--set", f"{name}={value}")]
 
@@ -80,3 +96,9 @@ def read_all(split):
 def relative_error(found, expected):
     found, expected = found.detach().cpu().double(), expected.detach().cpu().double()
     return float((found - expected).norm() / expected.norm())
+
+
+def package_checker(tree, ruleset, usage="training"):
+    """What MLCommons' checker says. Its exit status is 0 whatever it finds."""
+    command = [sys.executable, "-m", "mlperf_logging.package_checker", tree, usage, ruleset]
+    return subprocess.run(command, cwd=tree.parent, capture_output=True, text=True).stderr[-3000:]

@@ -89,3 +89,33 @@ def findings(result, rule=None, severity=None):
         for finding in result["findings"]
         if rule in (None, finding["rule"]) and severity in (None, finding["severity"])
     ]
+
+
+B200 = {"accelerator_model_name": "NVIDIA B200", "number_of_nodes": "1", "accelerators_per_node": "8"}
+TO_CONVERGE = [3072, 3456, 3072, 3072, 2688, 3840, 3072, 3072, 3456, 3456]
+
+
+def paced_log(rate, index=0, samples=3072, **options):
+    """Trains at `rate` samples/s, after two minutes of initialisation. Each evaluation takes 12 seconds."""
+    made, log, paused = lora_log(1, index, samples, **options), MadeLog(), 0
+    start = now = made.find("run_start")["time_ms"]
+    made.find("init_start")["time_ms"] -= 120_000
+    for record in made:
+        key, position = record["key"], record["metadata"].get("samples_count")
+        if key == "block_stop":
+            now = start + round(position / rate * 1000) + paused
+        if key == "eval_accuracy":
+            log.add("eval_start", None, now, samples_count=position)
+            now, paused = now + 12_000, paused + 12_000
+        log.append(record | {"time_ms": now} if position is not None or key == "run_stop" else record)
+        if key == "eval_accuracy":
+            log.add("eval_stop", None, now, samples_count=position)
+    return log
+
+
+def write_paced(root, rate, later=0, runs=10, system=B200, **options):
+    """A submission. Returns the set's folder."""
+    folder = write_submission(root, system, times=[])
+    for index, samples in enumerate((TO_CONVERGE * 2)[:runs]):
+        (folder / f"result_{index}.txt").write_text(paced_log(rate, index, samples + later, **options).text())
+    return folder

@@ -18,7 +18,6 @@ from mlperf_train.bench import photographs
 from mlperf_train.bench.command import usual_steps
 from mlperf_train.bench.host_memory import peak_during
 from mlperf_train.bench.input_report import InputReport, LoaderRate
-from mlperf_train.bench.report import figure
 from mlperf_train.bench.synthetic import synthetic_benchmark
 from mlperf_train.bench.timing import time_steps
 from mlperf_train.benchmark import Benchmark
@@ -33,6 +32,7 @@ from mlperf_train.parallel.mesh import Mesh, build_mesh
 from mlperf_train.parallel.placement import Placement
 from mlperf_train.parallel.world import World, connected
 from mlperf_train.prepare import prepare
+from mlperf_train.score.text import figure
 from mlperf_train.settings import Settings
 
 _SECONDS = 5

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
-from mlperf_train.bench.report import figure
 from mlperf_train.errors import printable
+from mlperf_train.score.text import figure
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from statistics import median
 from mlperf_train.bench.projection import Projection
 from mlperf_train.errors import printable
 from mlperf_train.parallel.layout import Layout
+from mlperf_train.score.text import figure
 
 _RANKS_LISTED = 16
 
@@ -109,7 +110,3 @@ def _rank_rows(ranks: list[Rank]) -> Iterator[tuple[str, str]]:
     slowest = sorted(ranks, key=lambda rank: (not rank.slow, -rank.compute_seconds))
     for rank in slowest[: max(slow, _RANKS_LISTED)]:
         yield "", f"rank {rank.rank} on {rank.host}: {figure(rank.compute_seconds * 1000)} ms{'  SLOW' * rank.slow}"
-
-
-def figure(number: float) -> str:
-    return f"{number:,.0f}" if number >= 1000 else f"{number:.4g}"

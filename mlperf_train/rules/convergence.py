@@ -90,12 +90,12 @@ def olympic_mean(values: Sequence[float], dropped: int = 1) -> float:
 
 
 @cache
-def t_quantile(freedom: int) -> float:
+def t_quantile(freedom: int, confidence: float = _CONFIDENCE) -> float:
     """Student's one-sided bound. Importing scipy for it would take longer than all the scoring."""
     low, high = 0.0, math.pi / 2  # The angle whose tangent is t / sqrt(freedom).
     for _ in range(60):
         angle = (low + high) / 2
-        low, high = (angle, high) if _t_share_within(angle, freedom) < 2 * _CONFIDENCE - 1 else (low, angle)
+        low, high = (angle, high) if _t_share_within(angle, freedom) < 2 * confidence - 1 else (low, angle)
     return math.sqrt(freedom) * math.tan(low)
 
 

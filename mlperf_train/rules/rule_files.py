@@ -49,6 +49,13 @@ def run_rule_files(log: Log, ruleset: Ruleset) -> list[Finding]:
     return [finding for _, finding in findings]
 
 
+def target_test(ruleset: Ruleset, benchmark: str) -> str:
+    """The expression that an evaluation must meet in the closed division. Empty if there is none."""
+    path = _installed_files().get(f"{ruleset.folder}/closed_{benchmark}.yaml")
+    rules = _load(path)[1].values() if path else ()
+    return next((rule["ATLEAST_ONE_CHECK"] for rule in rules if "ATLEAST_ONE_CHECK" in rule), "")
+
+
 @cache
 def _installed_files() -> dict[str, Path]:
     """Those of all rulesets, since one may borrow a file from another."""

@@ -22,7 +22,14 @@ REQUIRED_FIELDS = (
     *("accelerator_interconnect", "accelerator_interconnect_topology", "cooling", "hw_notes"),
     *("other_software_stack", "operating_system", "sw_notes"),
 )
-_STATUSES = ("Available on-premise", "Available cloud", "Research, Development, or Internal (RDI)", "Preview")
+# A log's words, and the system file's.
+STATUSES = {"onprem": "Available on-premise", "cloud": "Available cloud"}
+STATUSES |= {"research": "Research, Development, or Internal (RDI)", "preview": "Preview"}
+_STATUSES = list(STATUSES.values())
+
+
+def lists_statuses(ruleset: Ruleset) -> bool:
+    return ruleset.usage == "training" and ruleset.round >= (4, 0)
 
 
 def check_system(path: Path, system: dict[str, Any], lines: dict[str, int], ruleset: Ruleset) -> Iterator[Finding]:
@@ -30,8 +37,8 @@ def check_system(path: Path, system: dict[str, Any], lines: dict[str, int], rule
         message = f"the system file lacks {', '.join(missing)}; expected all {len(REQUIRED_FIELDS)} fields"
         yield error("system-file", path, None, message, UNCHANGED)
     wanted = {field: "text, in quotes" for field in _TEXT_FIELDS if not isinstance(system.get(field, ""), str)}
-    if ruleset.usage == "training" and ruleset.round >= (4, 0) and system.get("status", _STATUSES[0]) not in _STATUSES:
-        wanted["status"] = f"one of {shown(list(_STATUSES))}"
+    if lists_statuses(ruleset) and system.get("status", _STATUSES[0]) not in _STATUSES:
+        wanted["status"] = f"one of {shown(_STATUSES)}"
     for field, words in wanted.items():
         message = f"{field} is {shown(system[field])}; expected {words}"
         yield error("system-file", path, lines.get(field), message, UNCHANGED)

@@ -31,9 +31,11 @@ _SET_FIELDS = (
 )
 _FIGURES = ("samples_per_second", "samples_per_second_per_device", "quality")
 _THROUGHPUT_FIELDS = ("mlperf_benchmark", *_FIGURES, "metric")
+_TIMES = ("init_minutes", "training_minutes", "evaluation_minutes", "samples_to_converge")
+_BREAKDOWN_FIELDS = ("accelerator", "accelerators", "global_batch_size", "precision", *_TIMES)
 _RUN_FIELDS = (
     *("file", "minutes", "status", "converged", "compliant", "counted", "to_converge"),
-    *("energy_joules", "device_energy_joules", *_FIGURES),
+    *("energy_joules", "device_energy_joules", *_FIGURES, *_TIMES, "unknown"),
 )
 
 
@@ -43,7 +45,9 @@ def as_json(sets: Sequence[ResultSet], checking: bool = False) -> str:
 
 def _fields(result: ResultSet) -> dict[str, Any]:
     convergence = result.convergence
-    return {name: getattr(result, name) for name in _SET_FIELDS + _THROUGHPUT_FIELDS} | {
+    return {
+        name: getattr(result, name) for name in (*_SET_FIELDS, *_THROUGHPUT_FIELDS, *_BREAKDOWN_FIELDS, "unknown")
+    } | {
         "convergence": convergence and asdict(convergence) | {"factor": convergence.factor},
         "weak_scaling": result.weak_scaling and asdict(result.weak_scaling),
         "runs": [{name: getattr(run, name) for name in _RUN_FIELDS} for run in result.runs],
@@ -54,12 +58,12 @@ def _fields(result: ResultSet) -> dict[str, Any]:
 def as_csv(sets: Sequence[ResultSet], checking: bool) -> str:
     table = io.StringIO()
     writer = csv.writer(table, lineterminator="\n")
-    writer.writerow([*_SET_FIELDS, "runs", "findings", *_THROUGHPUT_FIELDS, "run_figures"])
+    writer.writerow([*_SET_FIELDS, "runs", "findings", *_THROUGHPUT_FIELDS, "run_figures", *_BREAKDOWN_FIELDS])
     for result in sets:
         findings = " | ".join(described(finding, result) for finding in result.findings)
         cells = [*(getattr(result, name) for name in _SET_FIELDS), len(result.runs), findings]
         cells += [*(getattr(result, name) for name in _THROUGHPUT_FIELDS), " | ".join(_run_figures(result))]
-        writer.writerow(map(_cell, cells))
+        writer.writerow(map(csv_cell, cells + [getattr(result, name) for name in _BREAKDOWN_FIELDS]))
     return table.getvalue().removesuffix("\n")
 
 
@@ -67,7 +71,7 @@ def _run_figures(result: ResultSet) -> list[str]:
     return [f"{run.file.name}: {words}" for run in result.runs if (words := figures(run, result.metric))]
 
 
-def _cell(value: object) -> object:
+def csv_cell(value: object) -> object:
     if value is None or isinstance(value, int | float):
         return str(value).lower() if isinstance(value, bool) else value
     # A spreadsheet runs a cell that starts like a formula, and in many locales a semicolon starts a cell.

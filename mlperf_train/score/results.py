@@ -6,7 +6,8 @@ from pathlib import Path
 from mlperf_train.rules.convergence import Convergence
 from mlperf_train.rules.facts import Tier, facts_of, tier_of
 from mlperf_train.rules.findings import Finding
-from mlperf_train.rules.rulesets import rulesets_of
+from mlperf_train.rules.rulesets import Ruleset, rulesets_of
+from mlperf_train.score.breakdown import Breakdown
 from mlperf_train.score.runs import Run
 
 
@@ -17,7 +18,7 @@ class WeakScaling:
 
 
 @dataclass(frozen=True)
-class ResultSet:
+class ResultSet(Breakdown):
     path: Path
     benchmark: str
     runs: list[Run]
@@ -35,15 +36,22 @@ class ResultSet:
     device_energy_joules: float | None = None
     convergence: Convergence | None = None
     weak_scaling: WeakScaling | None = None
-    # Of a benchmark without a target: the means over the counted runs, and the name of the quality.
-    samples_per_second: float | None = None
-    samples_per_second_per_device: float | None = None
+    accelerator: str | None = None
+    accelerators: int | None = None
+    global_batch_size: float | None = None
+    precision: str | None = None
+    # Of a benchmark without a target: the mean over the counted runs, and its name.
     quality: float | None = None
     metric: str | None = None
 
     @property
     def tier(self) -> Tier:
         return tier_of(self.benchmark)
+
+    @property
+    def rules(self) -> Ruleset | None:
+        """MLCommons' rules that the set was judged by."""
+        return Ruleset(self.usage, self.ruleset) if self.usage and self.ruleset else None
 
     @property
     def mlperf_benchmark(self) -> bool:

@@ -14,12 +14,13 @@ from mlperf_train.rules.rulesets import Ruleset
 from mlperf_train.rules.throughput import Throughput, count_throughput
 from mlperf_train.rules.unofficial import check_unofficial
 from mlperf_train.rules.written import check_written_rules
+from mlperf_train.score.breakdown import Breakdown
 
 _MISSED_TARGET = ("target", "bad-quality")
 
 
 @dataclass(frozen=True)
-class Run:
+class Run(Breakdown):
     file: Path
     status: str  # As run_stop gives it; without one, `unfinished` or `damaged`.
     start_ms: float | None
@@ -30,10 +31,7 @@ class Run:
     energy_joules: float | None = None
     device_energy_joules: float | None = None
     counted: bool = False  # Whether its time is one of those that make the score.
-    # Of a benchmark without a target.
-    samples_per_second: float | None = None
-    samples_per_second_per_device: float | None = None
-    quality: float | None = None  # At the last evaluation.
+    quality: float | None = None  # At the last evaluation, of a benchmark without a target.
 
     @property
     def converged(self) -> bool:

@@ -1,6 +1,6 @@
 """Score and check every result set under some paths, each by its own rules."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -16,6 +16,7 @@ from mlperf_train.score.results import ResultSet
 from mlperf_train.score.runs import Run, judge_run, time_run
 from mlperf_train.score.scoring import score_group
 from mlperf_train.score.selection import good_runs
+from mlperf_train.score.summary import with_breakdown
 from mlperf_train.score.throughput import score_throughput
 
 
@@ -27,17 +28,25 @@ def score(*paths: str | PathLike[str], ruleset: str | None = None) -> list[Resul
 def check(*paths: str | PathLike[str], ruleset: str | None = None, strict: bool = False) -> list[ResultSet]:
     """As `score`; the verdict is each set's `passed`. `strict` adds the rules that MLCommons' checker skips."""
     version = None if ruleset is None else parse_version(ruleset)
-    sets, any_record = [], False
-    for folder in find_folders(map(Path, paths)):
-        for group in read_groups(folder):  # Only one folder's records are held at a time.
-            sets.append(_result_set(group, version, strict))
+    return [result_set(group, version, strict) for group in groups_under(list(map(Path, paths)))]
+
+
+def groups_under(paths: Sequence[Path]) -> Iterator[Group]:
+    """One by one, so that only one folder's records need be held."""
+    any_record = False
+    for folder in find_folders(paths):
+        for group in read_groups(folder):
             any_record = any_record or any(log.records or log.damage for log in group.logs)
+            yield group
     if not any_record:
         raise InputError(f"there is no :::MLLOG record of a run in {', '.join(map(str, paths))}")
-    return sets
 
 
-def _result_set(group: Group, version: str | None, strict: bool) -> ResultSet:
+def result_set(group: Group, version: str | None, strict: bool) -> ResultSet:
+    return with_breakdown(_scored(group, version, strict), group)
+
+
+def _scored(group: Group, version: str | None, strict: bool) -> ResultSet:
     if (facts := facts_of(group.benchmark)) and not facts.has_target:
         return score_throughput(group, facts, strict)
     if facts and tier_of(group.benchmark) != "official":

@@ -4,6 +4,7 @@ import math
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from mlperf_train.errors import InputError
 from mlperf_train.mllog.records import is_number
@@ -13,6 +14,7 @@ from mlperf_train.rules.systems import check_system
 from mlperf_train.score.discovery import Group, submission_root
 from mlperf_train.score.files import absolute
 
+WAIVER_FILE = "package_checker_params"
 _WAIVERS = {"rcp-bypass": "convergence", "seed-checker-bypass": "seed"}
 
 
@@ -28,8 +30,7 @@ class Submission:
 
 
 def read_submission(group: Group, ruleset: Ruleset | None) -> Submission:
-    place, root = absolute(group.path), submission_root(group.files, group.path)
-    system = root / "results" / place.relative_to(root / "results").parts[0] if root else None
+    place, system = absolute(group.path), system_folder(group)
     divisions = [log.value("submission_division") for log in group.logs]
     logged = next((name for name in ("closed", "open") if name in divisions), None)
     division = logged
@@ -42,8 +43,32 @@ def read_submission(group: Group, ruleset: Ruleset | None) -> Submission:
     except InputError as cause:
         findings.append(error("scaling", scaling_file, None, str(cause), NO_SCORE))
     weak = bool(ruleset and ruleset.usage == "hpc") and _is_weak_scaling(group, place)
-    waived = {rule for folder in filter(None, (system, place)) for rule in _waived_rules(group, folder)}
+    waived = {_WAIVERS[word] for word in waivers_of(group)}
     return Submission(division, weak, scaling_file, line, factor, waived, findings)
+
+
+def system_folder(group: Group) -> Path | None:
+    """`results/<system>`, if the set lies in a submission."""
+    root = submission_root(group.files, group.path)
+    return root / "results" / absolute(group.path).relative_to(root / "results").parts[0] if root else None
+
+
+def system_fields(group: Group) -> dict[str, Any]:
+    """Empty without a readable system file."""
+    system = system_folder(group)
+    with suppress(InputError):
+        if system and (path := group.files.find(system.parents[1] / "systems", f"{system.name}.json")):
+            return group.files.read_object(path)[0]
+    return {}
+
+
+def waivers_of(group: Group) -> list[str]:
+    words: set[str] = set()
+    for folder in filter(None, (system_folder(group), absolute(group.path))):
+        with suppress(InputError):
+            if path := group.files.find(folder, WAIVER_FILE):
+                words.update(group.files.read_text(path).split())
+    return [word for word in _WAIVERS if word in words]
 
 
 def _is_weak_scaling(group: Group, place: Path) -> bool:
@@ -86,10 +111,3 @@ def _filed_factor(group: Group, path: Path) -> tuple[float, int | None]:
     if not (is_number(factor) and factor > 0):
         raise InputError(f"scaling_factor is {shown(factor)}; expected a number above 0")
     return factor, lines.get("scaling_factor")
-
-
-def _waived_rules(group: Group, folder: Path) -> list[str]:
-    with suppress(InputError):
-        if path := group.files.find(folder, "package_checker_params"):
-            return [_WAIVERS[word] for word in group.files.read_text(path).split() if word in _WAIVERS]
-    return []

@@ -11,16 +11,25 @@ from mlperf_train.score.results import ResultSet
 from mlperf_train.score.runs import Run
 
 _PLACES_NAMED = 3
+_BREAKDOWN_COLUMNS = {
+    **{"init_minutes": "init min", "training_minutes": "training min", "evaluation_minutes": "evaluation min"},
+    **{"samples_to_converge": "samples", "samples_per_second": "samples/s"},
+    "samples_per_second_per_device": "per device",
+}
 
 
-def as_text(sets: Sequence[ResultSet], checking: bool = False) -> str:
-    blocks = ["\n".join(map(one_line, _lines(result, checking))) for result in sets]
+def as_text(sets: Sequence[ResultSet], checking: bool = False, breakdown: bool = False) -> str:
+    blocks = ["\n".join(map(one_line, _lines(result, checking, breakdown))) for result in sets]
     return "\n\n".join([*blocks, summary(sets, checking)] if checking or len(sets) > 1 else blocks)
 
 
 def one_line(text: str) -> str:
     """Users' text cannot start a line or steer a terminal."""
     return printable(text).replace("\n", "\\n")
+
+
+def figure(number: float | None) -> str:
+    return "-" if number is None else f"{number:,.0f}" if number >= 1000 else f"{number:.4g}"
 
 
 def summary(sets: Sequence[ResultSet], checking: bool) -> str:
@@ -54,7 +63,7 @@ def outcome(result: ResultSet) -> str:
 def figures(of: Run | ResultSet, metric: str | None) -> str:
     """Empty, unless the benchmark has no target."""
     words = [] if of.quality is None else [f"{metric} {of.quality:.4f}"]
-    if of.samples_per_second and of.samples_per_second_per_device:
+    if metric and of.samples_per_second and of.samples_per_second_per_device:
         total, each = (
             f"{r:,.{1 if r >= 10 else 3}f}" for r in (of.samples_per_second, of.samples_per_second_per_device)
         )
@@ -87,7 +96,7 @@ def described(finding: Finding, result: ResultSet) -> str:
     return ": ".join(filter(None, (finding.severity, place(finding, result), sentence(finding))))
 
 
-def _lines(result: ResultSet, checking: bool) -> Iterator[str]:
+def _lines(result: ResultSet, checking: bool, breakdown: bool) -> Iterator[str]:
     yield title(result)
     if result.ruleset_reason:
         facts = [f"ruleset {result.ruleset} ({result.ruleset_reason})", "HPC" if result.usage == "hpc" else ""]
@@ -98,7 +107,7 @@ def _lines(result: ResultSet, checking: bool) -> Iterator[str]:
         energy = "" if run.device_energy_joules is None else f", {run.device_energy_joules:,.0f} J (devices only)"
         state = ", ".join(filter(None, (_state(run), figures(run, result.metric))))
         yield f"  {run.file.name:<{width}}  {time:>12}  {state}{energy}"
-    yield from (f"  {line}" for line in _findings(result, checking))
+    yield from (f"  {line}" for line in findings_lines(result, checking))
     if (convergence := result.convergence) and convergence.reference_mean and result.division == "closed":
         reference = (
             f"the reference takes {convergence.reference_mean:,.7g}, the limit is {convergence.lowest_mean:,.7g}"
@@ -112,8 +121,40 @@ def _lines(result: ResultSet, checking: bool) -> Iterator[str]:
         yield f"  energy: {result.energy_joules / 1000:,.1f} kJ{' for each model' if result.weak_scaling else ''}"
     if result.device_energy_joules is not None:
         yield f"  energy of the devices only: {result.device_energy_joules:,.0f} J (not an MLPerf Power result)"
+    if result.samples_per_second and not result.metric:
+        yield f"  {_throughput(result)}"
     if caveat(result):
         yield f"  {caveat(result)}"
+    if breakdown:
+        yield from _breakdown(result, max(width, len("the set")))
+
+
+def _throughput(result: ResultSet) -> str:
+    scope = " with evaluation" * (result.evaluation_minutes is None)
+    words = f"throughput: {figure(result.samples_per_second)} samples/s{scope}"
+    if result.samples_per_second_per_device and (result.accelerators or 0) > 1:
+        words += f", {figure(result.samples_per_second_per_device)} for each of {result.accelerators:,}"
+        words += f" {result.accelerator or 'accelerators'}"
+    return words + f"; {figure(result.samples_to_converge)} samples to converge" * bool(result.samples_to_converge)
+
+
+def _breakdown(result: ResultSet, width: int) -> Iterator[str]:
+    yield ""
+    yield f"  {'':<{width}}" + "".join(f"{heading:>15}" for heading in _BREAKDOWN_COLUMNS.values())
+    for label, row in [*((run.file.name, run) for run in result.runs), ("the set", result)]:
+        values = {name: getattr(row, name) for name in _BREAKDOWN_COLUMNS}
+        cells = (f"{v:.3f}" if "minutes" in name and v is not None else figure(v) for name, v in values.items())
+        yield f"  {label:<{width}}" + "".join(f"{cell:>15}" for cell in cells)
+    yield from (f"  {words}" for words in gaps(result.runs))
+
+
+def gaps(runs: Sequence[Run]) -> Iterator[str]:
+    """Which figures of the breakdown some run lacks, and why."""
+    columns: dict[str, dict[str, None]] = defaultdict(dict)
+    for run in runs:
+        for name, why in run.unknown.items():
+            columns[why][_BREAKDOWN_COLUMNS[name].removesuffix(" min")] = None
+    return (f"not known ({', '.join(names)}): {why}" for why, names in columns.items())
 
 
 def _state(run: Run) -> str:
@@ -124,7 +165,7 @@ def _state(run: Run) -> str:
     return status
 
 
-def _findings(result: ResultSet, checking: bool) -> Iterator[str]:
+def findings_lines(result: ResultSet, checking: bool) -> Iterator[str]:
     """`check` lists every error. Otherwise, what several files share is said once."""
     places = defaultdict(list)
     for index, finding in enumerate(result.findings):

@@ -35,8 +35,6 @@ def score_throughput(group: Group, facts: Facts, strict: bool) -> ResultSet:
         required_runs=1,
         minutes_unscaled=_mean(counted, "minutes"),
         device_energy_joules=mean_joules([run.device_energy_joules for run in counted], 1),
-        samples_per_second=_mean(counted, "samples_per_second"),
-        samples_per_second_per_device=_mean(counted, "samples_per_second_per_device"),
         quality=_mean(counted, "quality"),
         metric=facts.metric,
     )

@@ -1,0 +1,57 @@
+"""How many samples a logged position stands for, and which names are one benchmark."""
+
+from typing import NamedTuple
+
+from mlperf_train.mllog.records import Log, is_number
+from mlperf_train.rules.convergence import position_field
+from mlperf_train.rules.facts import facts_of, tier_of
+from mlperf_train.rules.rulesets import Ruleset
+
+# Several of these log batches or steps as `train_samples`.
+_EPOCHS = {"resnet": 1_281_167, "retinanet": 1_170_301, "ssd": 117_266, "maskrcnn": 117_266, "rgat": 94_605_581}
+_EPOCHS |= {"unet3d": 168, "dlrm": 4_195_197_692, "dlrm_dcnv2": 4_195_197_692}
+_EPOCHS_AS_LOGGED = ("rnnt", "cosmoflow", "deepcam", "oc20")
+_GPT3_TOKENS = 2048
+
+
+class Positions(NamedTuple):
+    """Where a log's evaluations say how far training has come."""
+
+    field: str
+    samples_each: float | None = 1  # None if only the field's own unit is known.
+    origin: float = 0
+
+    def samples(self, position: object) -> float | None:
+        if self.samples_each and is_number(position) and position >= self.origin:
+            return (position - self.origin) * self.samples_each
+        return None
+
+
+def positions_of(log: Log, benchmark: str, ruleset: Ruleset | None) -> Positions:
+    """Without a ruleset, the run is one of ours."""
+    field = position_field(ruleset, benchmark) if ruleset else "samples_count"
+    if not ruleset or field == "samples_count" or benchmark == "bert":
+        return Positions(field)
+    if benchmark == "gpt3":
+        return Positions(field, 1 / _GPT3_TOKENS)
+    if benchmark == "unet3d" and ruleset.round >= (4, 0):
+        return Positions(field)
+    if field == "step_num" or benchmark in _EPOCHS_AS_LOGGED:
+        size = log.value("global_batch_size" if field == "step_num" else "train_samples")
+        return Positions(field, size if is_number(size) and size > 0 else None)
+    return Positions(field, _EPOCHS.get(present_name(benchmark, ruleset.version)), origin=benchmark == "dlrm")
+
+
+def present_name(benchmark: str, version: str | None) -> str:
+    """`ssd` has been RetinaNet since round 2.0, and was another model before."""
+    if benchmark == "ssd" and not (version or "").startswith(("0.", "1.")):
+        return "retinanet"
+    return "rgat" if benchmark == "gnn" else benchmark
+
+
+def same_benchmark(first: str, second: str) -> bool:
+    """Of two present names. A mini or custom run goes with every official model of its family."""
+    if "official" == tier_of(first) == tier_of(second):
+        return first == second
+    families = [facts.family if (facts := facts_of(name)) else name for name in (first, second)]
+    return families[0] == families[1]

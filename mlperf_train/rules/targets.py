@@ -1,0 +1,19 @@
+"""The quality that a benchmark must reach, as its installed rule file states it."""
+
+import re
+from functools import cache
+
+from mlperf_train.rules.rule_files import target_test
+from mlperf_train.rules.rulesets import Ruleset
+
+_VALUE = r"v\['value'\](?:\['(\w+)'\])?"
+
+
+@cache
+def targets(ruleset: Ruleset, benchmark: str) -> dict[str, float]:
+    """By the metric's name, which is empty where there is only one. A target that depends on the run is left out."""
+    test = target_test(ruleset, benchmark)
+    bounds = re.findall(rf"{_VALUE} *[<>]= *(\d+\.?\d*)", test)
+    bounds += [(name, bound) for bound, name in re.findall(rf"(\d+\.?\d*) *<= *{_VALUE}", test)]
+    real = [(name, float(bound)) for name, bound in bounds if float(bound) not in (0, 1)]  # Those only end the scale.
+    return {name: bound for name, bound in real if [other for other, _ in real].count(name) == 1}

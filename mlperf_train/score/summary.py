@@ -1,0 +1,94 @@
+"""Give each run of a scored set its breakdown, and the set that of the runs which stand for it."""
+
+from dataclasses import fields, replace
+from statistics import fmean
+from typing import Any
+
+from mlperf_train.mllog.records import Log, is_number
+from mlperf_train.rules.findings import NO_SCORE
+from mlperf_train.rules.samples import positions_of
+from mlperf_train.score.accelerators import accelerators_of
+from mlperf_train.score.breakdown import Breakdown, break_down, evaluations
+from mlperf_train.score.discovery import Group
+from mlperf_train.score.results import ResultSet
+from mlperf_train.score.runs import Run
+from mlperf_train.score.selection import good_runs
+from mlperf_train.score.submission import system_fields
+
+_RATES = ("samples_per_second", "samples_per_second_per_device")
+_FIGURES = [each.name for each in fields(Breakdown) if each.name != "unknown"]
+# A run that breaks another rule, such as one on a hyperparameter, still shows how fast its system is.
+_UNTRUSTED = ("target", "bad-quality", "clock-order", "appended-runs", "damaged-record", "throughput")
+
+
+def with_breakdown(result: ResultSet, group: Group) -> ResultSet:
+    system = system_fields(group)
+    hardware = [accelerators_of(log, system) for log in group.logs]
+    parts = zip(result.runs, group.logs, hardware, strict=True)
+    result = replace(result, runs=[_of_run(run, log, result, each.number) for run, log, each in parts])
+    files = {run.file for run in typical_runs(result)}
+    logs = [log for log in group.logs if log.path in files] or group.logs
+    batch, precision = (
+        _shared([log.value(key) for log in logs])
+        for key in ("global_batch_size", "lowest_numerical_precision_in_linear")
+    )
+    found = [accelerators_of(log, system) for log in logs]
+    return replace(
+        result,
+        accelerator=_shared([each.model for each in found]),
+        accelerators=_shared([each.number for each in found]),
+        global_batch_size=batch if is_number(batch) else None,
+        precision=precision if isinstance(precision, str) else None,
+        **_of_set(result),
+    )
+
+
+def typical_runs(result: ResultSet) -> list[Run]:
+    """Those that make the score. Without a score, the good ones but the fastest and the slowest."""
+    if result.valid or result.metric:
+        return [run for run in result.runs if run.counted]
+    if any((finding.rule, finding.effect) == ("mixed-runs", NO_SCORE) for finding in result.findings):
+        return []
+    runs = sorted(sound_runs(result), key=lambda run: run.minutes or 0)
+    return runs[1:-1] or runs
+
+
+def sound_runs(result: ResultSet) -> list[Run]:
+    def is_trusted(run: Run) -> bool:
+        return not any(finding.rule in _UNTRUSTED and finding.severity == "error" for finding in run.findings)
+
+    return good_runs(result.runs) or [run for run in result.runs if run.converged and run.minutes and is_trusted(run)]
+
+
+def _of_run(run: Run, log: Log, result: ResultSet, devices: int | None) -> Run:
+    positions, converged_at = positions_of(log, result.benchmark, result.rules), run.to_converge
+    if run.converged and not result.rules and not result.metric and evaluations(log):
+        converged_at = evaluations(log)[-1].metadata.get(positions.field)
+    found = vars(break_down(log, positions, converged_at, devices))
+    if result.metric:  # Its rate is its score, which is counted in a way of its own.
+        unknown = {name: why for name, why in found["unknown"].items() if name not in _RATES}
+        unknown |= {name: "the run has no throughput" for name in _RATES if getattr(run, name) is None}
+        unknown["samples_to_converge"] = "the benchmark has no target"
+        found = found | {name: getattr(run, name) for name in _RATES} | {"unknown": unknown}
+    return replace(run, **found)
+
+
+def _of_set(result: ResultSet) -> dict[str, Any]:
+    """Means. A rate is all samples over all time, so that it and the samples to converge explain the score."""
+    runs, figures, unknown = typical_runs(result), {}, {}
+    for name in _FIGURES:
+        values = [getattr(run, name) for run in runs]
+        if not runs or None in values:
+            reasons = (run.unknown[name] for run in runs if name in run.unknown)
+            unknown[name] = next(reasons, "no runs that are alike reached their end")
+        elif name in _RATES:
+            seconds = [(run.samples_to_converge or 0) / rate or 1 for run, rate in zip(runs, values, strict=True)]
+            figures[name] = sum(rate * time for rate, time in zip(values, seconds, strict=True)) / sum(seconds)
+        else:
+            figures[name] = fmean(values)
+    return figures | {"unknown": unknown}
+
+
+def _shared(values: list[Any]) -> Any:
+    known = [value for value in values if value is not None]
+    return known[0] if known and all(value == known[0] for value in known) else None
