@@ -1,9 +1,11 @@
 """The devices that a job may be planned for, and what MLPerf entries reached on them."""
 
 from dataclasses import dataclass
+from statistics import median
 from typing import NamedTuple
 
 from mlperf_train.errors import InputError
+from mlperf_train.score.published.table import all_entries, nearest_round, read_table
 from mlperf_train.settings import Settings
 
 # In GiB. A name comes before those that it contains.
@@ -18,31 +20,6 @@ CAPABILITY |= dict.fromkeys(("B300", "GB300"), (10, 3))
 class Rate(NamedTuple):
     per_device: float  # Samples a second.
     source: str
-
-
-_PUBLISHED = {  # Samples a second on each device, the round, the number of devices, the precision.
-    ("resnet", "Gaudi2"): (5423, "2.1", 8, "bf16"),
-    ("resnet", "H100"): (7160, "4.0", 8, "fp16"),
-    ("resnet", "H200"): (7950, "4.0", 8, "fp16"),
-    ("bert", "Gaudi2"): (307, "2.1", 8, "bf16"),
-    ("bert", "H100"): (970, "4.0", 8, "FP8"),
-    ("bert", "B200"): (1448, "5.0", 8, "FP8"),
-    ("bert", "GB200"): (1490, "5.0", 8, "FP8 (unconfirmed)"),
-    ("llama2_70b_lora", "Gaudi2"): (0.085, "4.0", 8, "FP8"),
-    ("llama2_70b_lora", "H100"): (0.269, "4.0", 8, "FP8"),
-    ("llama2_70b_lora", "H200"): (0.310, "4.0", 8, "FP8"),
-    ("llama2_70b_lora", "B200"): (0.661, "5.0", 8, "FP8"),
-    ("llama2_70b_lora", "GB200"): (0.673, "5.0", 8, "FP8"),
-    ("llama2_70b_lora", "GB300"): (1.341, "5.1", 8, "NVFP4"),
-    ("llama31_8b", "H100"): (1.347, "5.1", 64, "FP8"),
-    ("llama31_8b", "H200"): (1.416, "5.1", 64, "FP8"),
-    ("llama31_8b", "B200"): (4.388, "5.1", 8, "NVFP4"),
-    ("llama31_8b", "GB200"): (4.925, "5.1", 8, "NVFP4"),
-    ("llama31_8b", "GB300"): (5.795, "5.1", 8, "NVFP4"),
-    ("llama31_405b", "H100"): (0.0408, "5.0", 512, "FP8"),
-    ("llama31_405b", "GB200"): (0.0901, "5.0", 512, "FP8"),
-    ("llama31_405b", "GB300"): (0.1712, "5.1", 512, "NVFP4"),
-}
 
 
 @dataclass(frozen=True)
@@ -67,8 +44,24 @@ def _named_in(text: str) -> str | None:
     return next((name for name in MEMORY if name.lower() in text.lower()), None)
 
 
-def published_rate(benchmark: str, device: Device | None) -> Rate | None:
-    if device is None or (benchmark, device.name) not in _PUBLISHED:
+def published_rate(benchmark: str, device: Device | None, count: int) -> Rate | None:
+    """Of the closed entries on this device that are nearest in size, and among those of the latest round."""
+    entries = [
+        entry
+        for entry in (all_entries(read_table()) if device else ())
+        if device and (entry.benchmark, entry.accelerator, entry.division) == (benchmark, device.name, "closed")
+    ]
+    sizes = sorted({entry.accelerators for entry in entries if entry.accelerators and entry.samples_per_second})
+    if not sizes:
         return None
-    rate, version, count, precision = _PUBLISHED[benchmark, device.name]
-    return Rate(rate, f"the MLPerf v{version} entry on {count} {device.name} in {precision}, with its vendor's code")
+    size = min(sizes, key=lambda size: max(size / count, count / size))
+    chosen = nearest_round(
+        [entry for entry in entries if entry.accelerators == size and entry.samples_per_second], None
+    )
+    which = (
+        f"the median of {len(chosen)} MLPerf {chosen[0].round} entries"
+        if chosen[1:]
+        else f"the MLPerf {chosen[0].round} entry"
+    )
+    rate = median(entry.samples_per_second or 0 for entry in chosen) / size
+    return Rate(float(f"{rate:.4g}"), f"{which} on {chosen[0].hardware}, with a vendor's code")

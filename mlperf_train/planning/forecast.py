@@ -122,7 +122,11 @@ def _add_memory(
 def _add_time(forecast: Forecast, benchmark: Benchmark[Any, Any], plan: Plan, throughput: float | None) -> None:
     expected = expectation(benchmark, plan)
     forecast.findings += convergence_findings(benchmark, plan, expected)
-    if rate := Rate(throughput, "--throughput") if throughput else published_rate(plan.name, forecast.device):
+    if (
+        rate := Rate(throughput, "--throughput")
+        if throughput
+        else published_rate(plan.name, forecast.device, forecast.world_size)
+    ):
         forecast.samples_per_second_per_device = rate.per_device
         forecast.methods["samples_per_second_per_device"] = rate.source
     if expected:

@@ -1,0 +1,153 @@
+"""Is a system as fast as others like it? The fields of `Verdict` are those of each set in `accept --json`."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import median
+
+from mlperf_train.score.entries import Entry, differences, entry_of
+from mlperf_train.score.published.table import nearest_round, peers
+from mlperf_train.score.results import ResultSet
+from mlperf_train.score.summary import sound_runs
+from mlperf_train.score.text import figure
+
+TOLERANCE = 0.05
+_SUSPICIOUSLY_FAST = 1.25
+_OWN_BASELINE = "give --baseline"
+
+
+@dataclass(frozen=True)
+class Criteria:
+    candidates: Sequence[Entry]  # The published results, or the baseline's.
+    is_baseline: bool = False
+    tolerance: float = TOLERANCE
+    round: str | None = None
+    accelerator: str | None = None  # These two stand in for what the logs say.
+    accelerators: int | None = None
+
+
+@dataclass(frozen=True)
+class Comparator:
+    name: str
+    accelerators: int | None
+    global_batch_size: float | None
+    samples_per_second: float  # Scaled to the judged set's number of accelerators.
+
+
+@dataclass(frozen=True)
+class Verdict:
+    path: str
+    benchmark: str
+    accelerator: str | None
+    accelerators: int | None
+    tolerance: float
+    passed: bool = False
+    reason: str = ""
+    samples_per_second: float | None = None
+    expected_samples_per_second: float | None = None
+    ratio: float | None = None
+    includes_evaluation: bool | None = None
+    comparators: list[Comparator] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def accept(result: ResultSet, criteria: Criteria) -> Verdict:
+    own = entry_of(result)
+    own = replace(own, accelerator=criteria.accelerator or own.accelerator)
+    own = replace(own, accelerators=criteria.accelerators or own.accelerators)
+    verdict = Verdict(own.name, own.benchmark, own.accelerator, own.accelerators, criteria.tolerance)
+    if not own.samples_per_second:
+        return replace(verdict, reason=f"there is no throughput to judge: {result.unknown['samples_per_second']}")
+    others, why_none = _from_baseline(own, criteria) if criteria.is_baseline else _from_published(own, criteria)
+    if not others:
+        return replace(verdict, samples_per_second=own.samples_per_second, reason=f"no comparator: {why_none}")
+    on_the_clock = any(entry.evaluation_share is None for entry in (own, *others))
+
+    def rate(entry: Entry) -> float:
+        scale = own.accelerators / entry.accelerators if own.accelerators and entry.accelerators else 1
+        return ((entry.rate_on_the_clock if on_the_clock else entry.samples_per_second) or 0) * scale
+
+    expected = median(map(rate, others))
+    ratio = rate(own) / expected
+    passed = ratio >= 1 - criteria.tolerance
+    reason = f"{ratio:.1%} of the expected throughput; {1 - criteria.tolerance:.1%} is needed"
+    return replace(
+        verdict,
+        passed=passed,
+        reason=reason,
+        samples_per_second=rate(own),
+        expected_samples_per_second=expected,
+        ratio=ratio,
+        includes_evaluation=on_the_clock,
+        comparators=[Comparator(each.name, each.accelerators, each.global_batch_size, rate(each)) for each in others],
+        warnings=[*_about_runs(result, criteria.tolerance), *_about_comparators(own, others, ratio, criteria)],
+    )
+
+
+def _from_baseline(own: Entry, criteria: Criteria) -> tuple[list[Entry], str]:
+    """Another tier trains another model, whose samples cost something else."""
+    alike = [entry for entry in criteria.candidates if entry.present_name == own.present_name]
+    lack = (
+        "with a throughput"
+        if alike
+        else f"(it has {', '.join(dict.fromkeys(e.benchmark for e in criteria.candidates))})"
+    )
+    return [entry for entry in alike if entry.samples_per_second], f"the baseline has no {own.benchmark} set {lack}"
+
+
+def _from_published(own: Entry, criteria: Criteria) -> tuple[list[Entry], str]:
+    """The comparators, and what to say if there are none."""
+    found = [entry for entry in peers(criteria.candidates, own) if entry.samples_per_second]
+    found = [entry for entry in found if criteria.round in (None, entry.round)]
+    where = f" in {criteria.round}" if criteria.round else ""
+    if not found:
+        return [], f"the table has no published {own.benchmark} result{where}; {_OWN_BASELINE}"
+    if not (own.accelerator and own.accelerators):
+        return [], "the logs do not say what they ran on; give --accelerator and --accelerators"
+    alike = [entry for entry in found if (entry.accelerator or "").lower() == own.accelerator.lower()]
+    sizes = sorted({entry.accelerators for entry in alike if entry.accelerators})
+    others = map(str, sizes) if alike else sorted({entry.accelerator or "" for entry in found})
+    lack = f"no published {own.benchmark} result{where} is on {own.hardware}, only on {', '.join(others)}"
+    same_size = [entry for entry in alike if entry.accelerators == own.accelerators]
+    return nearest_round(same_size, own.round), f"{lack}; {_OWN_BASELINE}"
+
+
+def _about_runs(result: ResultSet, tolerance: float) -> Iterator[str]:
+    sound = sound_runs(result)
+    if left_out := len(result.runs) - len(sound):
+        yield f"{left_out} of the {len(result.runs)} runs failed, and are not judged"
+    if not all(run.compliant for run in sound):
+        yield "some runs break a rule; `mlperf-score check` names it"
+    for run in sound:
+        if (share := (run.samples_per_second or 0) / (result.samples_per_second or 1)) < 1 - tolerance:
+            yield f"{run.file.name} has only {share:.1%} of this set's throughput"
+
+
+def _about_comparators(own: Entry, others: Sequence[Entry], ratio: float, criteria: Criteria) -> Iterator[str]:
+    unlike = [differences(own, other) for other in others]
+    if criteria.is_baseline:
+        yield from dict.fromkeys(words for each in unlike for words in each)
+    else:
+        if own.round != others[0].round:
+            yield f"the comparators are of {others[0].round}, and the logs of {own.round}"
+        if own.global_batch_size and all(other.global_batch_size != own.global_batch_size for other in others):
+            yield f"no comparator has the global batch {own.global_batch_size:,.10g}"
+        if own.precision and all(other.precision != own.precision for other in others):
+            yield f"the runs are in {own.precision}; published ones use their vendors' code, often in a narrower type"
+    for hardware in dict.fromkeys(other.hardware for other in others if other.hardware.lower() != own.hardware.lower()):
+        yield f"the baseline is on {hardware}; where both counts are known, its rate is scaled to this system's"
+    if ratio > _SUSPICIOUSLY_FAST:
+        yield "this is much faster than expected: check that the accelerators and the work are the same"
+
+
+def as_lines(verdict: Verdict) -> Iterator[str]:
+    word = "PASS" if verdict.passed else "FAIL" if verdict.comparators else "NOT JUDGED"
+    yield f"{word}  {verdict.benchmark} in {verdict.path}: {verdict.reason}"
+    if verdict.comparators:
+        scope = "with" if verdict.includes_evaluation else "without"
+        hardware = f"{verdict.accelerators or '?'} x {verdict.accelerator or 'unknown accelerator'}"
+        yield f"  {figure(verdict.samples_per_second):>12}  samples/s on {hardware}, {scope} evaluation"
+        yield f"  {figure(verdict.expected_samples_per_second):>12}  expected: the median of {len(verdict.comparators)}"
+    for each in sorted(verdict.comparators, key=lambda each: -each.samples_per_second):
+        batch = f", batch {each.global_batch_size:,.10g}" if each.global_batch_size else ""
+        yield f"  {figure(each.samples_per_second):>12}    {each.name}{batch}"
+    yield from (f"  warning: {warning}" for warning in verdict.warnings)

@@ -1,0 +1,1 @@
+"""Figures that our scorer derives from MLCommons' published logs."""

@@ -1,0 +1,82 @@
+"""`mlperf-score published`: choose entries of the table, and print them."""
+
+import csv
+import io
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mlperf_train.rules.samples import present_name
+from mlperf_train.score.entries import Entry
+from mlperf_train.score.formats import csv_cell
+from mlperf_train.score.published.table import Round, submitter_and_system
+from mlperf_train.score.text import figure
+
+
+@dataclass(frozen=True)
+class Filter:
+    words: Sequence[str] = ()
+    round: str | None = None
+    benchmark: str | None = None
+    submitter: str | None = None
+    accelerator: str | None = None
+    accelerators: int | None = None
+    division: str | None = None
+
+    def keeps(self, entry: Entry) -> bool:
+        pairs = (
+            (self.round, entry.round),
+            (self.benchmark and present_name(self.benchmark, None), entry.present_name),
+            (self.submitter, submitter_and_system(entry)[0]),
+            (self.accelerator, entry.accelerator),
+            (self.accelerators, entry.accelerators),
+            (self.division, entry.division),
+        )
+        named = all(word.lower() in f"{entry.name} {entry.accelerator}".lower() for word in self.words)
+        return named and all(wanted is None or str(wanted).lower() == str(found).lower() for wanted, found in pairs)
+
+
+def chosen_rounds(rounds: Sequence[Round], wanted: Filter) -> list[Round]:
+    return [
+        Round(each.name, each.source, each.commit, each.left_out, list(filter(wanted.keeps, each.entries)))
+        for each in rounds
+        if wanted.round in (None, each.name)
+    ]
+
+
+def _rows(rounds: Sequence[Round]) -> Iterator[dict[str, Any]]:
+    for each in rounds:
+        for entry in each.entries:
+            submitter, system = submitter_and_system(entry)
+            figures = {name: value for name, value in vars(entry).items() if name != "valid"}
+            yield figures | {"submitter": submitter, "system": system, "source": each.source, "commit": each.commit}
+
+
+def as_json(rounds: Sequence[Round]) -> str:
+    sources = [{"round": r.name, "source": r.source, "commit": r.commit, "left_out": r.left_out} for r in rounds]
+    return json.dumps({"entries": list(_rows(rounds)), "rounds": sources}, indent=2)
+
+
+def as_csv(rounds: Sequence[Round]) -> str:
+    rows, table = list(_rows(rounds)), io.StringIO()
+    cells = (map(csv_cell, row.values()) for row in rows)
+    csv.writer(table, lineterminator="\n").writerows([*rows[:1], *cells])
+    return table.getvalue().removesuffix("\n")
+
+
+def as_lines(rounds: Sequence[Round]) -> Iterator[str]:
+    entries = [entry for each in rounds for entry in each.entries]
+    if entries:
+        width = max(len(entry.hardware) for entry in entries)
+        yield f"{'minutes':>9} {'samples/s':>12} {'batch':>8}  {'division':<8}  {'accelerators':<{width}}  entry"
+        for e in sorted(entries, key=lambda entry: (entry.present_name, entry.minutes)):
+            figures = f"{e.minutes:9.3f} {figure(e.samples_per_second):>12} {figure(e.global_batch_size):>8}"
+            yield f"{figures}  {e.division or '-':<8}  {e.hardware:<{width}}  {e.name}"
+    yield from summary(rounds)
+
+
+def summary(rounds: Sequence[Round]) -> Iterator[str]:
+    for each in rounds:
+        counts = f"{len(each.entries)} entries; {len(each.left_out)} set(s) of the round left out"
+        yield f"{each.name}: {counts}; from {each.source} at {each.commit or 'an unknown commit'}"

@@ -1,0 +1,63 @@
+"""Derive the table of published results from clones of MLCommons' results repositories."""
+
+import re
+import subprocess
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+from mlperf_train.errors import InputError, note
+from mlperf_train.rules.findings import NO_SCORE
+from mlperf_train.score.entries import entry_of
+from mlperf_train.score.files import absolute
+from mlperf_train.score.published.table import Round
+from mlperf_train.score.sets import score
+
+_RUN = re.compile(r"[^/]+/results/[^/]+/[^/]+/result_[^/]*\.txt")
+
+
+def round_of_clone(clone: Path) -> str:
+    if not clone.is_dir():
+        raise InputError(f"{clone} is not a folder")
+    if not (match := re.fullmatch(r"(?:training_results_)?(v\d+\.\d+)(?:-\w+)?", absolute(clone).name)):
+        raise InputError(f"{clone} must be named after its round, as training_results_v5.1 is")
+    return match[1]
+
+
+def rebuild_round(clone: Path) -> Round:
+    name = round_of_clone(clone)
+    note(f"scoring {clone}")
+    entries, left_out = [], _incomplete(clone)
+    for result in score(clone, ruleset=name):
+        parts = result.path.relative_to(clone).parts
+        place = "/".join(parts)
+        if len(parts) != 4 or parts[1] != "results" or place in left_out:
+            continue
+        if result.valid:
+            entries.append(replace(entry_of(result), name=f"{name}/{parts[0]}/{parts[2]}/{result.benchmark}"))
+        else:
+            left_out[place] = next(f"no score ({each.rule})" for each in result.findings if each.effect == NO_SCORE)
+    if not entries:
+        raise InputError(f"{clone} holds no set with a score under <submitter>/results/<system>/<benchmark>")
+    commit = _git(clone, "rev-parse", "HEAD").strip() or None
+    return Round(name, f"mlcommons/training_results_{name}", commit, dict(sorted(left_out.items())), entries)
+
+
+def _incomplete(clone: Path) -> dict[str, str]:
+    """Sets of which the commit has logs that the clone lacks."""
+    missing = defaultdict(list)
+    for file in filter(_RUN.fullmatch, _git(clone, "ls-tree", "-r", "-z", "--name-only", "HEAD").split("\0")):
+        if not (clone / file).exists():
+            missing[str(PurePosixPath(file).parent)].append(file)
+    return {folder: f"{len(files)} of its logs were not at hand" for folder, files in missing.items()}
+
+
+def _git(clone: Path, *arguments: str) -> str:
+    """Empty for a download that is no clone."""
+    if not (clone / ".git").exists():
+        return ""
+    try:
+        output = subprocess.run(["git", "-C", clone, *arguments], capture_output=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise InputError(f"git cannot read the commit of {clone}") from error
+    return output.decode(errors="surrogateescape")

@@ -1,0 +1,124 @@
+"""The table of published results: the one that we ship, with the rounds of a user's own table laid over it."""
+
+import difflib
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, get_args, get_type_hints
+
+from mlperf_train.errors import InputError, reading
+from mlperf_train.mllog.records import is_number
+from mlperf_train.rules.findings import shown
+from mlperf_train.score.entries import Entry, round_number
+
+SHIPPED = Path(__file__).with_name("table.json")
+TABLE_VARIABLE = "MLPERF_TRAIN_PUBLISHED"
+FORMAT = "mlperf-train published results 1"
+_FIGURES = [field.name for field in fields(Entry) if field.name not in ("name", "round", "valid")]
+_DIGITS = 7
+_LARGEST_TABLE = 50 * 10**6
+
+
+@dataclass(frozen=True)
+class Round:
+    name: str
+    source: str
+    commit: str | None
+    left_out: dict[str, str]  # A set's folder, and why.
+    entries: list[Entry]
+
+
+def read_table(own: Path | None = None) -> list[Round]:
+    """From the oldest round to the newest."""
+    paths = [SHIPPED, *filter(None, [own or os.environ.get(TABLE_VARIABLE)])]
+    rounds = {each.name: each for path in paths for each in read_file(Path(path))}
+    return sorted(rounds.values(), key=lambda each: round_number(each.name))
+
+
+def all_entries(rounds: Iterable[Round]) -> list[Entry]:
+    return [entry for each in rounds for entry in each.entries]
+
+
+def submitter_and_system(entry: Entry) -> list[str]:
+    return entry.name.split("/")[1:3]
+
+
+def named(entries: Sequence[Entry], name: str) -> list[Entry]:
+    """By round/submitter/system, with or without the benchmark. A path in a results repository also names one."""
+    parts = [part for part in name.lower().removeprefix("training_results_").split("/") if part not in ("", "results")]
+    if found := [entry for entry in entries if len(parts) > 2 and entry.name.lower().split("/")[: len(parts)] == parts]:
+        return found
+    close = difflib.get_close_matches(name[:200], [entry.name for entry in entries], 1, 0.8)
+    hint = f"did you mean {close[0]}?" if close else "`mlperf-score published` lists those"
+    raise InputError(f"{name} is neither a path nor a published entry; {hint}")
+
+
+def peers(entries: Sequence[Entry], of: Entry) -> list[Entry]:
+    """Closed results of the same benchmark. The open division may change the model."""
+    return [entry for entry in entries if entry.present_name == of.present_name and entry.division == "closed"]
+
+
+def nearest_round(entries: Sequence[Entry], wanted: str | None) -> list[Entry]:
+    """Those of the last round up to `wanted`, or else of the first after it. Software gets faster with each round."""
+    rounds = {round_number(entry.round) for entry in entries}
+    earlier = [each for each in rounds if not wanted or each <= round_number(wanted)]
+    chosen = max(earlier) if earlier else min(rounds, default=None)
+    return [entry for entry in entries if round_number(entry.round) == chosen]
+
+
+def table_text(rounds: Iterable[Round]) -> str:
+    """JSON with a line for each entry, so that a change to it can be read."""
+
+    def line(value: object) -> str:
+        return json.dumps(value, separators=(",", ":"))
+
+    def row(entry: Entry) -> str:
+        values = (getattr(entry, name) for name in _FIGURES)
+        rounded = (float(f"{value:.{_DIGITS}g}") if isinstance(value, float) else value for value in values)
+        return line([*submitter_and_system(entry), *rounded])
+
+    def block(each: Round) -> str:
+        head = {"round": each.name, "source": each.source, "commit": each.commit, "left_out": each.left_out}
+        return line(head)[:-1] + ',"rows":[\n' + ",\n".join(map(row, each.entries)) + "]}"
+
+    head = line({"format": FORMAT, "columns": ["submitter", "system", *_FIGURES]})
+    return head[:-1] + ',"rounds":[\n' + ",\n".join(map(block, rounds)) + "]}\n"
+
+
+def read_file(path: Path) -> list[Round]:
+    with reading(path):
+        if path.stat().st_size > _LARGEST_TABLE:
+            raise ValueError("it is larger than 50 MB")
+        table = json.loads(path.read_bytes())
+        if not isinstance(table, dict) or table.get("format") != FORMAT:
+            raise ValueError("it is not a table from `mlperf-score published --rebuild`")
+        try:
+            return [_round(each, table["columns"]) for each in table["rounds"]]
+        except KeyError as key:
+            raise ValueError(f"it lacks {key}") from None
+
+
+def _round(stored: dict[str, Any], columns: list[str]) -> Round:
+    name, kinds = stored["round"], get_type_hints(Entry)
+    if not re.fullmatch(r"v\d{1,3}\.\d{1,3}", name):
+        raise ValueError(f"{shown(name)} is not a round, such as v5.0")
+    entries = []
+    for values in stored["rows"]:
+        row = dict(zip(columns, values, strict=True))
+        title = f"{name}/{row['submitter']}/{row['system']}/{row['benchmark']}"
+        for figure in _FIGURES:
+            if not _fits(figure, row[figure], get_args(kinds[figure]) or (kinds[figure],)):
+                raise ValueError(f"{title} has {figure} = {shown(row[figure])}")
+        entries.append(Entry(title, name, **{figure: row[figure] for figure in _FIGURES}))
+    return Round(name, str(stored["source"]), stored["commit"], dict(stored["left_out"]), entries)
+
+
+def _fits(figure: str, value: object, kinds: tuple[type, ...]) -> bool:
+    if not is_number(value) or str in kinds:
+        return isinstance(value, kinds) and not isinstance(value, int | float) and (figure, value) != ("minutes", None)
+    if figure in ("deviation", "evaluation_share"):
+        return 0 <= value < (1 if figure == "evaluation_share" else 100)
+    return value > 0 and (float in kinds or isinstance(value, int))
