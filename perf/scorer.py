@@ -73,6 +73,15 @@ def large_log(scratch: Path, megabytes: int, newlines: bool) -> None:
     )
 
 
+def report(corpus: Path, scratch: Path) -> None:
+    shutil.copytree(corpus, scratch / "again")
+    scoring = measure([*OURS, corpus, scratch / "again"], scratch).wall
+    seconds = measure([*OURS, "report", corpus, scratch / "again", "-o", "page.html"], scratch).wall
+    page = (scratch / "page.html").read_text()
+    size = f"{page.count('<section')} sets, {len(page) / 1e6:.1f} MB"
+    print(f"A report on {size}: {seconds:.1f} s; scoring them alone: {scoring:.1f} s: {seconds / scoring:.1f}x")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", nargs="?", type=Path, default=ROOT.parent / "shared/corpus", help="of *.tar.xz")
@@ -90,6 +99,7 @@ def main() -> None:
                 file.extractall(scratch / "corpus", filter="data")
         cold_start(scratch / "corpus" / TEN_LOGS, scratch)
         whole_corpus(scratch / "corpus", scratch)
+        report(scratch / "corpus", scratch)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""`mlperf-score report`: one HTML page that needs no network."""

@@ -1,0 +1,81 @@
+"""Each run's quality, against its samples and its time."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from mlperf_train.mllog.records import Log, Record, is_number
+from mlperf_train.rules.facts import facts_of
+from mlperf_train.rules.samples import positions_of
+from mlperf_train.rules.targets import targets
+from mlperf_train.score.breakdown import evaluations
+from mlperf_train.score.results import ResultSet
+from mlperf_train.score.runs import Run
+from mlperf_train.score.summary import sound_runs
+
+Standing = Literal["counted", "dropped", "failed"]
+
+_MOST_METRICS = 2
+_MOST_POINTS = 120
+
+
+class Point(NamedTuple):
+    samples: float | None
+    minutes: float | None
+    quality: float
+
+
+@dataclass
+class Metric:
+    name: str
+    target: float | None
+    runs: list[tuple[Standing, list[Point]]] = field(default_factory=list)
+
+
+def standings(result: ResultSet) -> list[Standing]:
+    """Without a score, no run has been dropped."""
+    sound = {run.file for run in sound_runs(result)}
+    return [
+        "failed" if run.file not in sound else "counted" if run.counted or not result.valid else "dropped"
+        for run in result.runs
+    ]
+
+
+def metrics_of(result: ResultSet, logs: list[Log]) -> list[Metric]:
+    wanted = targets(result.rules, result.benchmark) if result.rules else {}
+    if logged := next((value for log in logs if is_number(value := log.value("quality_target"))), None):
+        wanted = wanted or {"": logged}
+    facts = facts_of(result.benchmark)
+    metrics: dict[str, Metric] = {}
+    for run, log, standing in zip(result.runs, logs, standings(result), strict=True):
+        curves = defaultdict(list)
+        for name, point in _points(result, run, log):
+            curves[name if name in wanted else ""].append(point)
+        for name, points in curves.items():
+            label = name or (facts.metric if facts else "quality")
+            points.sort(key=lambda point: (point.samples or 0, point.minutes or 0))
+            thinned = points[:: -(len(points) // _MOST_POINTS + 1)][::-1]
+            metrics.setdefault(name, Metric(label, wanted.get(name))).runs.append((standing, thinned))
+    return list(metrics.values())[:_MOST_METRICS]
+
+
+def _points(result: ResultSet, run: Run, log: Log) -> Iterator[tuple[str, Point]]:
+    positions, start = positions_of(log, result.benchmark, result.rules), log.first("run_start")
+    records = evaluations(log)
+    # Saved checkpoints may be evaluated long after the clock has stopped. They then go where training had made them.
+    last = start and records and (max(record.time_ms for record in records) - start.time_ms) / 60_000
+    pace = run.minutes / run.samples_to_converge if run.minutes and run.samples_to_converge else None
+    afterwards = bool(last and run.minutes and last > 1.1 * run.minutes)
+    for record in records:
+        samples = positions.samples(record.metadata.get(positions.field))
+        minutes = (record.time_ms - start.time_ms) / 60_000 if start and record.time_ms >= start.time_ms else None
+        if afterwards:
+            minutes = samples and pace and samples * pace
+        for name, quality in _qualities(record).items():
+            if is_number(quality):
+                yield name, Point(samples, minutes, quality)
+
+
+def _qualities(record: Record) -> dict[str, object]:
+    return record.value if isinstance(record.value, dict) else {str(record.metadata.get("metric", "")): record.value}
