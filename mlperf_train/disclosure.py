@@ -1,5 +1,6 @@
 """The values that describe a run in its log, taken from the objects that the run uses."""
 
+import platform
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from mlperf_train import __version__
 from mlperf_train.backends.base import Backend
 from mlperf_train.benchmark import Benchmark
+from mlperf_train.host import describe_host
 from mlperf_train.plan import Plan
 
 
@@ -15,6 +17,7 @@ def disclosure(benchmark: Benchmark[Any, Any], plan: Plan, backend: Backend, con
     layout = settings.layout(batching.replicas * settings.tp * settings.pp * settings.cp)
     # Plain data parallelism sends only gradients, which are fp32. Any other layout sends weights or activations too.
     sent = backend.precision if layout.divides_model or layout.zero_stage else "fp32"
+    versions = {"Python": platform.python_version(), **backend.versions()}
     return {
         "submission_benchmark": plan.name,
         "submission_division": plan.division,
@@ -23,8 +26,9 @@ def disclosure(benchmark: Benchmark[Any, Any], plan: Plan, backend: Backend, con
         "submission_status": settings.mlperf_status,
         **({"ruleset": plan.facts.ruleset} if plan.facts.ruleset else {}),
         **({"quality_target": plan.target} if plan.target else {"planned_steps": benchmark.last_step}),
-        "software": {"mlperf_train": __version__, "torch": torch.__version__},
-        "devices": {"name": backend.describe(), "count": layout.world_size},
+        "software": {"mlperf_train": __version__, "torch": torch.__version__, **versions},
+        "devices": {"name": backend.describe(), "count": layout.world_size, **backend.capacity()},
+        "host": {"nodes": settings.dgxnnodes, "devices": settings.dgxngpu, **describe_host()},
         "config_filename": config_filename,
         "global_batch_size": batching.global_size,
         "gradient_accumulation_steps": batching.accumulation,

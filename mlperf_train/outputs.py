@@ -57,12 +57,16 @@ def claim_run_files(logdir: Path, resolved: Settings) -> RunFiles:
     trial = os.environ.get(TRIAL_VARIABLE)
     files.config.write_bytes(
         os.fsencode(
-            f"# Resolved by mlperf-train {__version__}. To repeat {files.log.name}:\n"
-            f"#   mlperf-train run {resolved.family} --config {files.config.name}\n"
-            f"export BENCHMARK={resolved.family}\n{resolved.as_shell()}{_signature(trial) if trial else ''}"
+            config_header(__version__, resolved.family, files.log.name, files.config.name)
+            + f"export BENCHMARK={resolved.family}\n{resolved.as_shell()}{_signature(trial) if trial else ''}"
         )
     )
     return files
+
+
+def config_header(version: str, family: str, log_name: str, config_name: str) -> str:
+    command = f"mlperf-train run {family} --config {config_name}"
+    return f"# Resolved by mlperf-train {version}. To repeat {log_name}:\n#   {command}\n"
 
 
 def files_of_trial(logdir: Path, trial: str) -> RunFiles | None:

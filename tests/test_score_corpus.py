@@ -1,20 +1,29 @@
 """Published sets, against the answers that MLCommons' tools gave for them."""
 
+import csv
 import json
+import re
 import shutil
+import statistics
+import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, package_checker
 
-from mlperf_train.score import check
+from mlperf_train.score import check, read_log
+from mlperf_train.score.entries import entry_of
+from mlperf_train.score.published import table as published
 
 CORPUS = ROOT.parent / "shared/corpus"
 if not (CORPUS / "expected.json").exists():
     pytest.skip("the corpus of published logs is not in ../shared/corpus", allow_module_level=True)
 EXPECTED = json.loads((CORPUS / "expected.json").read_text())["sets"]
 ALIBABA = "v0.7/Alibaba/results/v100-256"
+B200_LORA = "v5.0/NVIDIA/results/nyx_n1_ngc25.04_nemo/llama2_70b_lora"
+HOPPER, BLACKWELL = "v4.1/NVIDIA/results/eos_ngc24.09", "v5.0/NVIDIA/results/tyche_ngpu8_ngc25.0"
 # Their runs date from the round before.
 RESUBMITTED = (
     "v2.1/ASUSTeK/results/ESCN4A-E11/dlrm",
@@ -118,3 +127,74 @@ def test_a_missed_pair_of_metrics_has_its_true_line(sets):
     [finding] = [f for f in sets["v5.0/Dell/results/9xXE9712x4GB200/stable_diffusion"].findings if f.rule == "target"]
     line = Path(finding.file).read_bytes().split(b"\n")[finding.line - 1]
     assert b"eval_accuracy" in line and "FID from 0.0 to 90.0" in finding.message
+
+
+# Decisions
+
+
+@each_set(lambda entry: entry["round"] in ("v2.1", "v4.0", "v4.1", "v5.0", "v5.1"))
+def test_the_shipped_table_holds_the_official_score_and_what_the_scorer_derives_today(sets, entry):
+    [shipped] = published.named(published.all_entries(published.read_table()), entry["path"])
+    assert shipped.minutes == pytest.approx(entry["expected_minutes"], rel=1e-6)
+    assert shipped.accelerators == (entry["accelerator_count"] or None)
+    derived = vars(entry_of(sets[entry["path"]])) | {"name": shipped.name}
+    assert vars(shipped) == {key: pytest.approx(v) if isinstance(v, float) else v for key, v in derived.items()}
+
+
+@pytest.mark.parametrize("path", [B200_LORA, "v5.0/NVIDIA/results/eos-dfw_n64_ngc25.01_nemo/llama31_405b"])
+def test_throughput_agrees_with_the_step_times_that_nvidia_logs(sets, path):
+    run = sets[path].runs[0]
+    log = read_log(run.file)
+    reports = [record.value for record in log.all("tracked_stats")]
+    own = [
+        r.get("throughput") or log.value("global_batch_size") / r["train_step_time"]
+        for r in reports
+        if r.keys() & {"throughput", "train_step_time"}
+    ]
+    assert run.samples_per_second == pytest.approx(statistics.median(own), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "speedup"),
+    [
+        ("v5.0/NVIDIA/results/eos-dfw_n64_ngc25.01_nemo", "v5.0/NVIDIA/results/tyche_ngpu512_ngc25.04_nemo", 2.21),
+        (f"{HOPPER}_nemo/stable_diffusion", f"{BLACKWELL}4_nemo/stable_diffusion", 2.64),
+        (f"{HOPPER}_dgl", f"{BLACKWELL}3_dgl", 2.25),
+        (f"{HOPPER}_nemo/llama2_70b_lora", f"{BLACKWELL}4_nemo/llama2_70b_lora", 2.51),
+        ("v2.1/Intel-HabanaLabs/results/HLS-Gaudi2-PT/bert", "v2.1/NVIDIA/results/dgxh100_preview/bert", 2.58),
+    ],
+)
+def test_compare(ask, root, a, b, speedup):
+    assert round(ask("compare", root / a, root / b, "--json").json["speedup"], 2) == speedup
+
+
+@pytest.mark.parametrize(("time", "samples", "status"), [(1, 1, 0), (1.15, 1, 1), (1.25, 1.25, 0)])
+def test_accept(ask, root, tmp_path, time, samples, status):
+    shutil.copytree(root / "v5.0/NVIDIA/systems", tmp_path / "v5.0/NVIDIA/systems")
+    for path in shutil.copytree(root / B200_LORA, tmp_path / B200_LORA).glob("result_*"):
+        start, text = read_log(path).first("run_start").time_ms, path.read_text()
+        text = re.sub(r'(?<="time_ms": )\d+', lambda m, zero=start: str(round(zero + (int(m[0]) - zero) * time)), text)
+        path.write_text(re.sub(r'(?<="samples_count": )\d+', lambda m: str(round(int(m[0]) * samples)), text))
+    answer = ask("accept", tmp_path / B200_LORA)
+    assert answer.status == status and answer.out.startswith("FAIL" if status else "PASS"), answer.out
+
+
+@each_set(lambda entry: entry["path"] == B200_LORA or entry["org"] == "smc-ac-power")
+def test_a_packed_set_passes_the_package_checker_and_scores_the_same_there(ask, root, tmp_path, entry):
+    runs, tree = shutil.copytree(root / entry["path"], tmp_path / "runs"), tmp_path / "org"
+    system = root / entry["round"] / entry["org"] / "systems" / f"{entry['system']}.json"
+    assert ask("pack", runs, "-o", tree, "--system", system).status == 0
+    assert "NO ERRORS" in package_checker(tree, entry["ruleset"])
+    command = [sys.executable, "-m", "mlperf_logging.result_summarizer", tree, "training", entry["ruleset"]]
+    subprocess.run([*command, "--csv", "scores.csv"], cwd=tmp_path, capture_output=True, check=True)
+    [row] = csv.DictReader((tmp_path / "scores.csv").read_text().splitlines())
+    [minutes] = [
+        value for name, value in row.items() if name.startswith(entry["benchmark"]) and "nergy" not in name and value
+    ][:1]
+    assert float(minutes) == pytest.approx(entry["expected_minutes"])
+    assert check(tree)[0].energy_joules == pytest.approx(entry["score"].get("energy_joules"))
+
+
+def test_every_set_has_a_report(ask, root, tmp_path):
+    assert ask("report", root, "-o", tmp_path / "page.html", "--json").json["sets"] == 51
+    assert (tmp_path / "page.html").read_text().count('class="target"') > 100

@@ -50,6 +50,10 @@ class Backend(ABC):
         """Of the vendor's libraries that torch has loaded."""
         return {}
 
+    def capacity(self) -> dict[str, float]:
+        """`memory_gib`, where the device tells it."""
+        return {}
+
     def pci_address(self) -> str | None:
         """As Linux names it, such as 0000:1b:00.0. It tells which CPUs are near."""
         return None

@@ -65,6 +65,9 @@ class CudaBackend(Backend):
             found["driver"] = Path("/sys/module/nvidia/version").read_text().strip()
         return found
 
+    def capacity(self) -> dict[str, float]:
+        return {"memory_gib": round(torch.cuda.get_device_properties(self.device).total_memory / 2**30)}
+
     def pci_address(self) -> str:
         found: Any = torch.cuda.get_device_properties(self.device)  # The stubs lack these fields.
         return f"{found.pci_domain_id:04x}:{found.pci_bus_id:02x}:{found.pci_device_id:02x}.0"

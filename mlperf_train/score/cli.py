@@ -7,17 +7,57 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
 
 from mlperf_train import __version__
-from mlperf_train.errors import InputError, note
+from mlperf_train.errors import InputError, NoAnswer, note
 from mlperf_train.score.formats import FORMATS
 from mlperf_train.score.sets import check
-from mlperf_train.score.text import one_line
+from mlperf_train.score.text import as_text, one_line
+from mlperf_train.signals import Stopped, raising_stopped
 
+_COMMANDS = {
+    "compare": "how much faster B is than A, and why",
+    "accept": "is this system as fast as published ones like it?",
+    "published": "list MLCommons' published results",
+    "report": "write one HTML page",
+    "pack": "write a submission tree",
+}
 _INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    gc.set_threshold(100_000)  # Records form no cycles, so searching them for some is wasted time.
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: note(f"mlperf-score: warning: {one_line(str(message))}")
+            text, is_well = _run(list(sys.argv[1:] if argv is None else argv))
+    except (InputError, NoAnswer) as error:
+        note(f"mlperf-score: {one_line(str(error))}")
+        return 2 if isinstance(error, InputError) else 1
+    except Stopped as stop:
+        return stop.exit_status
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return 2 if not _print(text) else 0 if is_well else 1
+
+
+def _run(argv: list[str]) -> tuple[str, bool]:
+    """What to print, and whether all is well."""
+    valued = {at + 1 for at, word in enumerate(argv) if word in ("--ruleset", "--format")}
+    places = [at for at, word in enumerate(argv) if not word.startswith("-") and at not in valued]
+    if not places or (name := argv[places[0]]) not in _COMMANDS:
+        return _score(argv)
+    if len(places) == 1 and Path(name).is_dir() and not {"-h", "--help"} & set(argv):
+        note(f"mlperf-score: {name} is a folder here, so it is scored")
+        return _score(argv)
+    commands = import_module("mlperf_train.score.commands")  # Scoring starts sooner without it.
+    with raising_stopped():  # So that a draft is removed.
+        return commands.run(name, _COMMANDS[name], argv[: places[0]] + argv[places[0] + 1 :])
+
+
+def _score(argv: list[str]) -> tuple[str, bool]:
     parser = _parser()
     arguments = parser.parse_intermixed_args(argv)
     checking = arguments.paths[0] == "check"
@@ -26,32 +66,30 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("check needs a PATH")
     if arguments.strict and not checking:
         parser.error("--strict goes with check: mlperf-score check --strict PATH")
-    gc.set_threshold(100_000)  # Records form no cycles, so searching them for some is wasted time.
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: note(f"mlperf-score: warning: {one_line(str(message))}")
-            sets = check(*paths, ruleset=arguments.ruleset, strict=arguments.strict)
-    except InputError as error:
-        note(f"mlperf-score: {one_line(str(error))}")
-        return 2
-    except KeyboardInterrupt:
-        return _INTERRUPTED
-    if not _print(FORMATS[arguments.format](sets, checking)):
-        return 2
-    return 0 if all(result.passed if checking else result.valid for result in sets) else 1
+    if arguments.breakdown and arguments.format not in ("text", "json"):
+        parser.error("--breakdown goes with the text format; JSON always has it")
+    sets = check(*paths, ruleset=arguments.ruleset, strict=arguments.strict)
+    is_well = all(result.passed if checking else result.valid for result in sets)
+    if arguments.format == "text":
+        return as_text(sets, checking, arguments.breakdown), is_well
+    return FORMATS[arguments.format](sets, checking), is_well
 
 
 def _parser() -> argparse.ArgumentParser:
+    commands = "\n".join(f"  {name:<11}{purpose}" for name, purpose in _COMMANDS.items())
     parser = argparse.ArgumentParser(
         prog="mlperf-score",
-        usage="mlperf-score [check [--strict]] [--ruleset VERSION] [--json | --format FORMAT] PATH...",
-        description="Score every set of MLPerf logs under the paths. `check` also fails on any broken rule: those of "
-        "MLCommons' rule files, convergence points, seeds and system files. Nothing is written.",
-        epilog="Exit status: 0 all is well; 1 no valid score, or a rule broken; 2 wrong usage or nothing readable.",
+        usage="mlperf-score [check [--strict]] [OPTION...] PATH...\n       mlperf-score COMMAND ...",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        description="Score every set of MLPerf logs under the paths. `check` also fails on any broken rule:\n"
+        "those of MLCommons' rule files, convergence points, seeds and system files.\n\n"
+        f"commands, each with its own --help:\n{commands}",
+        epilog="Exit status: 0 all is well; 1 no valid score, or a rule broken;\n2 wrong usage or nothing readable.",
     )
     parser.add_argument("paths", nargs="+", metavar="PATH", help="a log, a folder, or a tar or zip archive")
     parser.add_argument("--ruleset", metavar="VERSION", help="such as 5.1; by default from the logs, path or date")
     parser.add_argument("--strict", action="store_true", help="add the written rules that the official checker skips")
+    parser.add_argument("--breakdown", action="store_true", help="add each run's times, samples and throughput")
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--format", type=str.lower, choices=FORMATS, default="text", help="default: text")
     output.add_argument("--json", action="store_const", const="json", dest="format", help="short for --format json")

@@ -1,0 +1,1 @@
+"""`mlperf-score pack`: from folders of runs to a submission."""

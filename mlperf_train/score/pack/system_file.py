@@ -1,0 +1,74 @@
+"""A submission's system description, from what its runs logged."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from mlperf_train.mllog.records import Log, is_number
+from mlperf_train.rules.systems import REQUIRED_FIELDS, STATUSES
+
+_NOTES = ("hw_notes", "sw_notes")
+_PLACEHOLDERS = ("unknown", "SUBMISSION_ORG_PLACEHOLDER", "SUBMISSION_PLATFORM_PLACEHOLDER")
+
+
+def describe_system(logs: Sequence[Log], given: dict[str, Any]) -> dict[str, Any]:
+    """What `given` states is kept. A field on which the runs disagree stays empty."""
+    recorded = [_recorded(log) for log in logs]
+    system = dict.fromkeys(REQUIRED_FIELDS, "") | given
+    for field in REQUIRED_FIELDS:
+        values = {each[field] for each in recorded if each.get(field)}
+        if system[field] in ("", None):
+            system[field] = values.pop() if len(values) == 1 else ""
+        elif is_number(system[field]):  # The official tools join them as text.
+            system[field] = _text(system[field])
+    return system
+
+
+def left_for_a_person(system: dict[str, Any]) -> list[str]:
+    return [field for field in REQUIRED_FIELDS if not system[field] and field not in _NOTES]
+
+
+def present_status(status: object, logs: Sequence[Log]) -> str:
+    """From an older spelling, or else from the logs. Empty where neither tells."""
+    letters = re.sub("[^a-z]", "", str(status).lower())
+    named = (words for key, words in STATUSES.items() if key in letters or (key, letters) == ("research", "rdi"))
+    return next(named, None) or describe_system(logs, {})["status"]
+
+
+def logged_text(log: Log, key: str) -> str:
+    return "" if (text := _text(log.value(key))) in _PLACEHOLDERS else text
+
+
+def _recorded(log: Log) -> dict[str, str]:
+    host, devices, software = (_texts(log.value(key)) for key in ("host", "devices", "software"))
+    stack = [f"{name} {version}" for name, version in software.items() if name != "torch"]
+    return {
+        "submitter": logged_text(log, "submission_org"),
+        "system_name": logged_text(log, "submission_platform"),
+        "division": logged_text(log, "submission_division"),
+        "status": STATUSES.get(logged_text(log, "submission_status"), ""),
+        "number_of_nodes": host.get("nodes") or logged_text(log, "number_of_nodes"),
+        "accelerators_per_node": host.get("devices") or logged_text(log, "accelerators_per_node"),
+        "accelerator_model_name": devices.get("name", ""),
+        "accelerator_memory_capacity": _with_unit(devices.get("memory_gib"), "{} GiB"),
+        "host_processor_model_name": host.get("processor", ""),
+        "host_processors_per_node": host.get("sockets", ""),
+        "host_processor_core_count": host.get("cores_per_socket", ""),
+        "host_processor_vcpu_count": host.get("threads", ""),
+        "host_memory_capacity": _with_unit(host.get("memory_gib"), "{} GiB"),
+        "operating_system": host.get("operating_system", ""),
+        "framework": _with_unit(software.get("torch"), "PyTorch {}"),
+        "other_software_stack": ", ".join(stack),
+    }
+
+
+def _texts(value: object) -> dict[str, str]:
+    return {name: _text(part) for name, part in value.items()} if isinstance(value, dict) else {}
+
+
+def _text(value: object) -> str:
+    return f"{value:.10g}" if is_number(value) else value.strip() if isinstance(value, str) else ""
+
+
+def _with_unit(text: str | None, pattern: str) -> str:
+    return pattern.format(text) if text else ""
