@@ -138,6 +138,21 @@ def test_the_kernel_in_the_interpreter():
     assert len(errors) == 4 and all(most <= 2 and mean < 0.1 for most, mean in errors), errors
 
 
+@pytest.mark.parametrize(("capability", "cubic", "crops_first"), [(90, False, True), (100, True, False)])
+def test_the_kernel_compiles_for_a_gpu(capability, cubic, crops_first, monkeypatch, tmp_path):
+    """The interpreter is Python, and lets through what the compiler refuses."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from mlperf_train.backends.triton_resize import TILE, _resize
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    constants = {"SIZE": 224, "CUBIC": cubic, "CROPS_FIRST": crops_first, "HIGH": TILE[0], "WIDE": TILE[1]}
+    types = {"places": "*i64", "cuts": "*fp32", "pixels": "*u8"} | dict.fromkeys(constants, "constexpr")
+    source, target = triton.compiler.ASTSource(_resize, types, constants), GPUTarget("cuda", capability, 32)
+    assert triton.compile(source, target, {"num_warps": TILE[2]}).asm["cubin"].startswith(b"\x7fELF")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [224, 294])
 def test_the_kernel_on_a_gpu(size):
