@@ -6,12 +6,13 @@ import shutil
 
 import pytest
 from helpers import ROOT, package_checker, settings_of
-from made_logs import paced_log, write_paced, write_set
+from made_logs import B200, paced_log, write_paced, write_set
 
 from mlperf_train.config import load_config
 from mlperf_train.outputs import claim_run_files
 from mlperf_train.rules.systems import REQUIRED_FIELDS
 from mlperf_train.score import read_log
+from mlperf_train.score.pack.redaction import redacted
 
 SET = "results/box/llama2_70b_lora"
 
@@ -103,6 +104,52 @@ def test_configs_repeat_their_runs_and_no_secret_is_packed(ask, ours, tmp_path):
         assert copy == original
 
 
+RANDOM = "a1B2c3D4e5F6g7H8i9J0kLmNoPqRsTuVwX"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("TOKEN={}", "NGC_KEY={}", "SMTP_PASS={}", "SLURM_JWT={}", "HF_TOKEN: {}", "DB_PASSWORD='my {} phrase'"),
+        *("hf_token={}", "--token {}", "--api-key {}", "--password {}", "Namespace(hub_token='{}')", "secret: {}"),
+        *("Authorization: Bearer {}", "https://ghp_{}@example.org", "login hf_{}", "nvapi-{}", "APIKEY={}"),
+    ],
+)
+def test_secrets_are_removed_and_records_stay_json(line):
+    line = line.format(RANDOM)
+    assert RANDOM.encode() not in redacted(line.encode())[0] and redacted(line.encode())[1] == 1
+    clean = json.loads(redacted(json.dumps({"value": [line, json.dumps({"HF_TOKEN": RANDOM})]}).encode())[0])
+    assert RANDOM not in clean["value"][0] and json.loads(clean["value"][1]) == {"HF_TOKEN": "REMOVED"}
+
+
+def test_what_only_sounds_secret_stays():
+    line = b"PAD_TOKEN=<|endoftext|> NUM_TOKEN=4096000 label_key: output_text password=None"
+    line += b' {"key": "seed"} forward_pass=fast'
+    assert redacted(line) == (line, 0)
+
+
+def test_runs_of_two_systems_are_not_pooled(ask, tmp_path):
+    first = write_paced(tmp_path / "a", 4)
+    second = write_paced(tmp_path / "b", 5, system=B200 | {"accelerator_model_name": "GB200"})
+    answer = ask("pack", first, second, "--system", tmp_path / "a/systems/box.json", "-o", tmp_path / "acme")
+    answer.assert_refused(1, "(B200)", "(GB200)", "different systems")
+
+
+def test_runs_with_other_hyperparameters_are_named(ask, tmp_path):
+    runs = write_set(tmp_path / "runs", change=lambda log: log.set("opt_base_learning_rate", 8e-4))
+    assert "differ in opt_base_learning_rate" in ask("pack", runs, "-o", tmp_path / "acme").out
+
+
+def test_the_system_file_is_checked(ask, tmp_path):
+    runs, system = write_set(tmp_path / "runs", devices={"name": "NVIDIA B200", "count": 8}), tmp_path / "box.json"
+    for field, value in (("division", "clsoed"), ("number_of_nodes", "one"), ("accelerators_per_node", 1.5)):
+        system.write_text(json.dumps({field: value}))
+        ask("pack", runs, "--system", system, "-o", tmp_path / "acme").assert_refused(2, field)
+    system.write_text(json.dumps(B200 | {"division": " Closed", "number_of_nodes": 64}))
+    assert "number as 512, and the logs as 8" in ask("pack", runs, "--system", system, "-o", tmp_path / "acme").out
+    assert json.loads((tmp_path / "acme/systems/box.json").read_text())["division"] == "closed"
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [
@@ -130,10 +177,14 @@ def test_mini_runs_are_refused(ask, tmp_path, name):
 def test_nothing_is_overwritten_or_left_half(ask, tmp_path, monkeypatch):
     runs, out = write_set(tmp_path / "runs"), tmp_path / "acme"
     out.mkdir()
+    inode = out.stat().st_ino
+    ask("pack", runs / "result_0.txt", "-o", out).assert_refused(1, "needs 10 runs")
     assert ask("pack", runs, "-o", out).status == 0
+    assert out.stat().st_ino == inode and sorted(path.name for path in out.iterdir()) == ["results", "systems"]
     before = contents(tmp_path)
     ask("pack", runs, "-o", out).assert_refused(2, "overwritten")
-    ask("pack", runs, "-o", runs / "tree").assert_refused(2, "lies in")
+    for paths in ([runs], runs.iterdir()):
+        ask("pack", *paths, "-o", runs / "tree").assert_refused(2, "lies in")
     ask("pack", runs, "-o", out / "systems/box.json/tree").assert_refused(2, "cannot write")
     assert contents(tmp_path) == before
     shutil.rmtree(out)

@@ -10,26 +10,21 @@ from mlperf_train.errors import reading
 from mlperf_train.mllog.streams import text_chunks
 from mlperf_train.outputs import config_header
 from mlperf_train.score.files import Files
+from mlperf_train.score.pack.redaction import redacted
 
-# As `env`, `set -x`, a command line or a printed dictionary shows them.
-_SECRET = re.compile(
-    rb"((?:_TOKEN|SECRET|PASSWORD|PASSWD|_JWT|(?:API|ACCESS|SECRET|PRIVATE)_?KEY)(?:=|['\"]: *)['\"]?)[^\s'\"]{6,}"
-    rb"|(://[^\s/:@]{1,200}:)[^\s/@]{1,2000}(?=@)"
-)
 _LONGEST_LINE = 1 << 22
 
 
 def copy_log(files: Files, source: Path, target: Path) -> int:
-    """Uncompressed, and in UTF-8. Other output around the records loses its secrets, which are counted."""
+    """Uncompressed, and in UTF-8. It loses its secrets, which are counted."""
     removed = 0
     with reading(source):
         file = files.open(source)
     with file, target.open("xb") as copy:
         for line in _lines(source, text_chunks(file)):
-            output, marker, record = line.partition(b":::MLL")
-            output, count = _SECRET.subn(lambda match: (match[1] or match[2]) + b"REMOVED", output)
+            clean, count = redacted(line)
             removed += count
-            copy.write(output + marker + record)
+            copy.write(clean)
     return removed
 
 

@@ -1,14 +1,32 @@
 """A submission's system description, from what its runs logged."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
+from mlperf_train.errors import InputError
 from mlperf_train.mllog.records import Log, is_number
+from mlperf_train.rules.findings import shown
 from mlperf_train.rules.systems import REQUIRED_FIELDS, STATUSES
+from mlperf_train.score.accelerators import accelerators_of
+from mlperf_train.score.files import Files
 
 _NOTES = ("hw_notes", "sw_notes")
 _PLACEHOLDERS = ("unknown", "SUBMISSION_ORG_PLACEHOLDER", "SUBMISSION_PLATFORM_PLACEHOLDER")
+_COUNT = (r"\d+", "a whole number")
+# MLCommons' tools skip the closed division's checks under any other spelling, and crash on other counts.
+_SPELLINGS = {"division": ("closed|open", "closed or open"), "number_of_nodes": _COUNT, "accelerators_per_node": _COUNT}
+
+
+def read_given(path: Path) -> dict[str, Any]:
+    given = Files().read_object(path)[0]
+    for field, (pattern, words) in _SPELLINGS.items():
+        if given.get(field) not in ("", None):
+            if not re.fullmatch(pattern, text := _text(given[field]).lower(), re.ASCII):
+                raise InputError(f"{path}: {field} is {shown(given[field])}; expected {words}")
+            given[field] = text
+    return given
 
 
 def describe_system(logs: Sequence[Log], given: dict[str, Any]) -> dict[str, Any]:
@@ -22,6 +40,14 @@ def describe_system(logs: Sequence[Log], given: dict[str, Any]) -> dict[str, Any
         elif is_number(system[field]):  # The official tools join them as text.
             system[field] = _text(system[field])
     return system
+
+
+def contradictions(system: dict[str, Any], logs: Sequence[Log]) -> Iterator[str]:
+    stated = accelerators_of(None, system)
+    for logged in dict.fromkeys(accelerators_of(log, system) for log in logs):
+        for what, said, found in zip(("model", "number"), stated, logged, strict=True):
+            if said and said != found:
+                yield f"it gives the accelerators' {what} as {said}, and the logs as {found}"
 
 
 def left_for_a_person(system: dict[str, Any]) -> list[str]:

@@ -14,10 +14,18 @@ from mlperf_train.mllog.records import Log
 from mlperf_train.rules.facts import facts_of, tier_of
 from mlperf_train.rules.findings import NO_SCORE, shown
 from mlperf_train.rules.systems import lists_statuses
+from mlperf_train.score.accelerators import accelerators_of
 from mlperf_train.score.discovery import Group, stem_of
-from mlperf_train.score.files import Files, absolute
+from mlperf_train.score.files import absolute
 from mlperf_train.score.pack.copies import copy_config, copy_log, copy_power_logs
-from mlperf_train.score.pack.system_file import describe_system, left_for_a_person, logged_text, present_status
+from mlperf_train.score.pack.system_file import (
+    contradictions,
+    describe_system,
+    left_for_a_person,
+    logged_text,
+    present_status,
+    read_given,
+)
 from mlperf_train.score.results import ResultSet
 from mlperf_train.score.selection import choose_runs, mixed_runs
 from mlperf_train.score.sets import check, groups_under, result_set
@@ -25,11 +33,8 @@ from mlperf_train.score.submission import WAIVER_FILE, system_fields, system_fol
 from mlperf_train.score.text import described, title
 from mlperf_train.score.writing import new_tree
 
-_FATAL_WHEN_CLOSED = (
-    "convergence",
-    "seed",
-    "damaged-record",
-)  # The package checker lets any other fault of one run pass.
+# The package checker lets any other fault of one run pass.
+_FATAL_WHEN_CLOSED = ("convergence", "seed", "damaged-record")
 _ONE_SYSTEM = ("devices",)
 
 
@@ -59,13 +64,15 @@ class _Choice:
 
 
 def pack(paths: Sequence[Path], output: Path, system_file: Path | None, ruleset: str | None) -> Packed:
-    if inside := next((path for path in paths if output.resolve().is_relative_to(path.resolve())), None):
+    found = list(groups_under(paths))
+    inputs = (*paths, *(group.path for group in found))
+    if inside := next((path for path in inputs if output.resolve().is_relative_to(path.resolve())), None):
         raise InputError(f"{output} lies in {inside}, whose runs would then be there twice; choose another folder")
-    given = Files().read_object(system_file)[0] if system_file else None
+    given = read_given(system_file) if system_file else None
     packed = Packed(str(output))
     with new_tree(output) as tree:
         sources: dict[tuple[str, str], list[Group]] = defaultdict(list)
-        for group in groups_under(paths):
+        for group in found:
             sources[_system_name(group, system_file), _submittable(group)].append(group)
         choices = [_choose(system, groups, ruleset) for (system, _), groups in sources.items()]
         for system in dict.fromkeys(choice.system for choice in choices):
@@ -98,6 +105,7 @@ def _system_name(group: Group, system_file: Path | None) -> str:
 
 
 def _choose(system: str, groups: list[Group], ruleset: str | None) -> _Choice:
+    _refuse_several_machines(groups)
     runs = [(group, log) for group in groups for log in group.logs]
     result = result_set(replace(groups[0], logs=[log for _, log in runs]), ruleset, strict=False)
     faults = [
@@ -111,6 +119,17 @@ def _choose(system: str, groups: list[Group], ruleset: str | None) -> _Choice:
     files = {run.file for run in choose_runs(result.runs, result.benchmark, bool(result.weak_scaling))[0]}
     chosen = [(group, log) for group, log in runs if log.path in files]
     return _Choice(system, result, chosen, filed=len(groups) == 1)
+
+
+def _refuse_several_machines(groups: list[Group]) -> None:
+    def marks(group: Group) -> tuple[object, ...]:
+        folder = system_folder(group)
+        return folder and folder.name, *accelerators_of(group.logs[0], system_fields(group))
+
+    for values in zip(*map(marks, groups), strict=True):
+        if len(known := {value: group for value, group in zip(values, groups, strict=True) if value}) > 1:
+            found = " and ".join(f"{group.path} ({value})" for value, group in list(known.items())[:2])
+            raise NoAnswer(f"{found} ran on different systems, so pack them apart")
 
 
 def _write_system(choices: list[_Choice], given: dict[str, Any] | None, tree: Path, packed: Packed) -> None:
@@ -127,6 +146,7 @@ def _write_system(choices: list[_Choice], given: dict[str, Any] | None, tree: Pa
             f"{place}: the checker refuses the status {shown(system['status'])}; it is now {status!r}"
         )
         system["status"] = status
+    packed.warnings += (f"{place}: {words}" for words in contradictions(system, logs))
     (tree / place).parent.mkdir(exist_ok=True)
     (tree / place).write_text(json.dumps(system, indent=2) + "\n")
     if empty := left_for_a_person(system):
@@ -136,10 +156,15 @@ def _write_system(choices: list[_Choice], given: dict[str, Any] | None, tree: Pa
 def _write_set(choice: _Choice, tree: Path, packed: Packed) -> None:
     folder, facts = tree / choice.place, facts_of(choice.result.benchmark)
     folder.mkdir(parents=True)
+    logs = [log for _, log in choice.runs]
+    keys = ("submission_platform", *dict.fromkeys(r.key for r in logs[0].records if r.key.startswith("opt_")))
+    unlike = (each for each in mixed_runs(logs, keys) if each.effect == NO_SCORE)
+    packed.warnings += (f"{choice.place}: {each.message}" for each in unlike)
     for index, (group, log) in enumerate(choice.runs):
         name, stem = f"result_{index}.txt", stem_of(log.path.name)
         if removed := copy_log(group.files, log.path, folder / name):
-            packed.warnings.append(f"{log.path} shows {removed} password(s) or token(s); the copy has REMOVED for each")
+            words = f"shows {removed} password(s) or token(s), which the copy has as REMOVED; read it for others"
+            packed.warnings.append(f"{log.path} {words}")
         if facts and (config := group.files.find(group.path, f"config_{stem.removeprefix('result_')}.sh")):
             copy_config(group.files, config, folder / f"config_{index}.sh", name, facts.family)
         copy_power_logs(group.files, group.path / "power" / stem, folder / "power" / f"result_{index}")
