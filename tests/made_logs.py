@@ -95,8 +95,8 @@ B200 = {"accelerator_model_name": "NVIDIA B200", "number_of_nodes": "1", "accele
 TO_CONVERGE = [3072, 3456, 3072, 3072, 2688, 3840, 3072, 3072, 3456, 3456]
 
 
-def paced_log(rate, index=0, samples=3072, **options):
-    """Trains at `rate` samples/s, after two minutes of initialisation. Each evaluation takes 12 seconds."""
+def paced_log(rate, index=0, samples=3072, evaluation_ms=12_000, **options):
+    """Trains at `rate` samples/s, after two minutes of initialisation."""
     made, log, paused = lora_log(1, index, samples, **options), MadeLog(), 0
     start = now = made.find("run_start")["time_ms"]
     made.find("init_start")["time_ms"] -= 120_000
@@ -106,7 +106,7 @@ def paced_log(rate, index=0, samples=3072, **options):
             now = start + round(position / rate * 1000) + paused
         if key == "eval_accuracy":
             log.add("eval_start", None, now, samples_count=position)
-            now, paused = now + 12_000, paused + 12_000
+            now, paused = now + evaluation_ms, paused + evaluation_ms
         log.append(record | {"time_ms": now} if position is not None or key == "run_stop" else record)
         if key == "eval_accuracy":
             log.add("eval_stop", None, now, samples_count=position)

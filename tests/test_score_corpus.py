@@ -154,6 +154,15 @@ def test_throughput_agrees_with_the_step_times_that_nvidia_logs(sets, path):
     assert run.samples_per_second == pytest.approx(statistics.median(own), rel=0.02)
 
 
+def test_a_position_in_another_unit_gives_no_false_throughput(sets):
+    """That UNet3D counts samples where its round counts epochs, and that BERT counts neither."""
+    [unet] = (found for path, found in sets.items() if path.startswith("v3.1/Supermicro"))
+    peers = published.peers(published.all_entries(published.read_table()), "unet3d")
+    assert unet.samples_per_second_per_device < max(each.samples_per_second / each.accelerators for each in peers)
+    [bert] = (found for path, found in sets.items() if path.startswith("v1.0/Supermicro"))
+    assert all(run.samples_per_second is None or run.samples_per_second > 100 for run in bert.runs)
+
+
 @pytest.mark.parametrize(
     ("a", "b", "speedup"),
     [

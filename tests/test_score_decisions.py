@@ -10,7 +10,7 @@ import subprocess
 import numpy as np
 import pytest
 from helpers import ROOT
-from made_logs import B200, write_paced
+from made_logs import B200, MadeLog, paced_log, write_paced
 from scipy import stats
 
 from mlperf_train.score.published import table as published
@@ -98,7 +98,7 @@ def test_throughput_decides(ask, tmp_path, options, arguments, status):
 
 
 def test_no_comparator_is_no_pass(ask, tmp_path):
-    folder = write_paced(tmp_path / "odd", 99, system=B200 | {"accelerators_per_node": "3"})
+    folder = write_paced(tmp_path / "odd", 9, system=B200 | {"accelerators_per_node": "3"})
     bare = shutil.copytree(folder, tmp_path / "bare")
     for path, words in ((folder, "on 3 x B200, only on 8, 16"), (bare, "--accelerator"), (EXAMPLES, "--baseline")):
         answer = ask("accept", path)
@@ -113,14 +113,50 @@ def test_a_baseline_is_a_folder_or_an_entry_and_is_scaled(ask, tmp_path):
     assert ask("accept", write_paced(tmp_path / "b", 7.9, system=twice), "--baseline", baseline).status == 0
     assert ask("accept", write_paced(tmp_path / "c", 7, system=twice), "--baseline", baseline).status == 1
     assert ask("accept", baseline, "--baseline", f"{HOPPER}_nemo").status == 0
-    assert ask("accept", EXAMPLES, "--baseline", EXAMPLES).status == 0
+    assert ask("accept", EXAMPLES, "--baseline", shutil.copytree(EXAMPLES, tmp_path / "copy")).status == 0
     assert "no llama2_70b_lora set" in ask("accept", baseline, "--baseline", EXAMPLES).out
 
 
-def test_failed_and_slow_runs_are_not_hidden(ask, tmp_path):
+def test_a_set_is_no_part_of_its_own_baseline(ask, tmp_path):
+    monday, tuesday = write_paced(tmp_path / "monday", 4), write_paced(tmp_path / "tuesday", 3.7)
+    [found] = ask("accept", tuesday, "--baseline", tmp_path / "monday/..", "--json").json["sets"]
+    assert not found["passed"] and found["ratio"] == pytest.approx(3.7 / 4)
+    assert "beside the judged runs" in ask("accept", monday, "--baseline", monday).out
+    assert ask("accept", monday / "result_0.txt", "--baseline", monday).status == 0
+    with pytest.raises(SystemExit, match="2"):
+        ask("accept", monday, "--baseline", "")
+
+
+@pytest.mark.parametrize(
+    ("rate", "cut_off", "status", "words"),
+    [
+        (0.92, 0, 0, "result_0.txt has only 92.0% of this set's"),
+        (0.8, 0, 1, "but result_0.txt has only 80."),
+        (0.5, 1, 1, "but result_0.txt has only 50."),
+        (1, 1, 0, "1 of the 10 runs failed"),
+        (1, 2, 1, "but 2 of the 10 runs failed"),
+    ],
+)
+def test_runs_that_the_score_drops_can_fail_a_set(ask, tmp_path, rate, cut_off, status, words):
+    folder = write_paced(tmp_path, B200_RATE)
+    for index in range(max(1, cut_off)):
+        log = paced_log(rate * B200_RATE, index, 3840)
+        (folder / f"result_{index}.txt").write_text(MadeLog(log[:-6] if cut_off else log).text())
+    answer = ask("accept", folder)
+    assert answer.status == status and words in answer.out, answer.out
+
+
+def test_stalled_evaluations_and_impossible_speed_fail(ask, tmp_path):
+    stalled = ask("accept", write_paced(tmp_path / "a", B200_RATE, evaluation_ms=120_000))
+    assert stalled.status == 1 and "but with evaluation only 5" in stalled.out
+    impossible = ask("accept", write_paced(tmp_path / "b", 4 * B200_RATE))
+    assert impossible.status == 1 and "cannot be the same work" in impossible.out
+
+
+def test_a_set_without_a_throughput_says_why(ask, tmp_path):
     folder = write_paced(tmp_path / "a", B200_RATE)
-    shutil.copy(write_paced(tmp_path / "b", 3) / "result_5.txt", folder)
-    assert "result_5.txt has only 56.9%" in ask("accept", folder).out
+    shutil.copy(write_paced(tmp_path / "b", B200_RATE, batch=16) / "result_5.txt", folder)
+    assert "differ in global_batch_size" in ask("accept", folder).out
     for change in (("success", "aborted"), ('"value": 0.92,', '"value": 0.99,')):
         run = write_paced(tmp_path / change[0], B200_RATE, runs=1) / "result_0.txt"
         run.write_text(run.read_text().replace(*change))
@@ -147,6 +183,8 @@ def test_filters(ask):
     assert [(row["round"], row["benchmark"]) for row in rows] == [("v4.0", "gnn"), ("v4.1", "gnn")]
     assert f"{HOPPER}_dgl/gnn" in ask("published", "EOS_", "--round", "4.1", "--division", "closed").out
     assert ask("published", "no such system").status == 1
+    assert "no benchmark lora, only bert, " in ask("published", "--benchmark", "lora", "--round", "5.0").out
+    ask("publised").assert_refused(2, "did you mean the command published")
 
 
 @pytest.fixture
@@ -181,13 +219,28 @@ def test_rebuilding_loses_no_file_and_no_round(ask, clone, tmp_path):
     assert len(ask("published", "--rebuild", clone, "-o", table, "--json").json["rounds"]) == 6
 
 
+def test_a_table_may_spell_names_as_people_do(tmp_path):
+    text = published.SHIPPED.read_text().replace('"closed"', '"Closed"').replace('"H100"', '"NVIDIA H100-SXM5-80GB"')
+    (table := tmp_path / "table.json").write_text(text)
+    assert published.read_file(table) == published.read_file(published.SHIPPED)
+
+
 @pytest.mark.parametrize(
-    ("old", "new"),
-    [("results 1", "results 9"), ('"rows"', '"lines"'), ("24.18593", '"fast"'), ("24.18593", "0"), ('"v2.1"', '"x"')],
+    ("old", "new", "words"),
+    [
+        ("results 1", "results 9", "not a table"),
+        ('"rows"', '"lines"', "lacks 'rows'"),
+        ("24.18593", '"fast"', "minutes = 'fast'"),
+        ("24.18593", "0", "minutes = 0"),
+        ("24.18593,", "", "row 1 of v2.1"),
+        ('"v2.1"', "2.1", "not a round"),
+        ('"rounds":[', '"rounds":5,"others":[', "rounds = 5"),
+        ('"rounds":[', '"rounds":[5,', "in the place of a round"),
+    ],
 )
-def test_a_damaged_table_is_refused(ask, tmp_path, old, new):
+def test_a_damaged_table_is_refused(ask, tmp_path, old, new, words):
     (table := tmp_path / "table.json").write_text(published.SHIPPED.read_text().replace(old, new, 1))
-    ask("published", "--table", table).assert_refused(2, table)
+    ask("published", "--table", table).assert_refused(2, table, words)
 
 
 def test_a_folder_with_a_commands_name_is_still_scored(ask, tmp_path, monkeypatch):

@@ -68,6 +68,12 @@ def test_a_set_shows_its_score_charts_times_place_and_findings(page, report, sco
     assert "did not converge" in section.locator(".findings").inner_text()
     assert page.locator("#scores a").count() == page.locator("section").count() == 9
     assert page.get_by_text("not comparable with").count() == 5
+    assert "its place is an estimate" not in text and "e+0" not in page.locator("body").inner_text()
+
+
+def test_a_place_without_a_score_is_called_an_estimate(ask, tmp_path):
+    ask("report", write_paced(tmp_path / "acme", 5, runs=2), "-o", tmp_path / "page.html")
+    assert "its place is an estimate from 2 runs" in (tmp_path / "page.html").read_text()
 
 
 def test_the_target_is_drawn_between_the_last_two_evaluations(page):

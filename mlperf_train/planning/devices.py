@@ -5,7 +5,7 @@ from statistics import median
 from typing import NamedTuple
 
 from mlperf_train.errors import InputError
-from mlperf_train.score.published.table import all_entries, nearest_round, read_table
+from mlperf_train.score.published.table import all_entries, nearest_round, peers, read_table
 from mlperf_train.settings import Settings
 
 # In GiB. A name comes before those that it contains.
@@ -46,11 +46,8 @@ def _named_in(text: str) -> str | None:
 
 def published_rate(benchmark: str, device: Device | None, count: int) -> Rate | None:
     """Of the closed entries on this device that are nearest in size, and among those of the latest round."""
-    entries = [
-        entry
-        for entry in (all_entries(read_table()) if device else ())
-        if device and (entry.benchmark, entry.accelerator, entry.division) == (benchmark, device.name, "closed")
-    ]
+    closed = peers(all_entries(read_table()), benchmark) if device else []
+    entries = [entry for entry in closed if device and entry.accelerator == device.name]
     sizes = sorted({entry.accelerators for entry in entries if entry.accelerators and entry.samples_per_second})
     if not sizes:
         return None

@@ -12,6 +12,7 @@ _EPOCHS = {"resnet": 1_281_167, "retinanet": 1_170_301, "ssd": 117_266, "maskrcn
 _EPOCHS |= {"unet3d": 168, "dlrm": 4_195_197_692, "dlrm_dcnv2": 4_195_197_692}
 _EPOCHS_AS_LOGGED = ("rnnt", "cosmoflow", "deepcam", "oc20")
 _GPT3_TOKENS = 2048
+_UNET3D_MOST_EPOCHS = 10_000  # Some logs count samples from before the rules asked for that.
 
 
 class Positions(NamedTuple):
@@ -20,9 +21,10 @@ class Positions(NamedTuple):
     field: str
     samples_each: float | None = 1  # None if only the field's own unit is known.
     origin: float = 0
+    least: float = 0  # Below this, the field counts something else.
 
     def samples(self, position: object) -> float | None:
-        if self.samples_each and is_number(position) and position >= self.origin:
+        if self.samples_each and is_number(position) and position >= max(self.origin, self.least):
             return (position - self.origin) * self.samples_each
         return None
 
@@ -30,16 +32,24 @@ class Positions(NamedTuple):
 def positions_of(log: Log, benchmark: str, ruleset: Ruleset | None) -> Positions:
     """Without a ruleset, the run is one of ours."""
     field = position_field(ruleset, benchmark) if ruleset else "samples_count"
-    if not ruleset or field == "samples_count" or benchmark == "bert":
+    batch = log.value("global_batch_size")
+    if not ruleset or field == "samples_count":
         return Positions(field)
+    if benchmark == "bert":
+        return Positions(field, least=batch if is_number(batch) else 0)
     if benchmark == "gpt3":
         return Positions(field, 1 / _GPT3_TOKENS)
-    if benchmark == "unet3d" and ruleset.round >= (4, 0):
+    if benchmark == "unet3d" and (ruleset.round >= (4, 0) or _first_position(log, field) > _UNET3D_MOST_EPOCHS):
         return Positions(field)
     if field == "step_num" or benchmark in _EPOCHS_AS_LOGGED:
-        size = log.value("global_batch_size" if field == "step_num" else "train_samples")
+        size = batch if field == "step_num" else log.value("train_samples")
         return Positions(field, size if is_number(size) and size > 0 else None)
     return Positions(field, _EPOCHS.get(present_name(benchmark, ruleset.version)), origin=benchmark == "dlrm")
+
+
+def _first_position(log: Log, field: str) -> float:
+    position = record.metadata.get(field) if (record := log.first("eval_accuracy")) else None
+    return position if is_number(position) else 0
 
 
 def present_name(benchmark: str, version: str | None) -> str:

@@ -1,9 +1,11 @@
 """Is a system as fast as others like it? The fields of `Verdict` are those of each set in `accept --json`."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import median
 
+from mlperf_train.rules.rulesets import dropped_at_each_end
 from mlperf_train.score.entries import Entry, differences, entry_of
 from mlperf_train.score.published.table import nearest_round, peers
 from mlperf_train.score.results import ResultSet
@@ -11,7 +13,9 @@ from mlperf_train.score.summary import sound_runs
 from mlperf_train.score.text import figure
 
 TOLERANCE = 0.05
+_FURTHER_TOLERANCE = 0.10  # For one run, and for the rate with evaluation. Both vary more, and hide no large fault.
 _SUSPICIOUSLY_FAST = 1.25
+_IMPOSSIBLY_FAST = 3  # No published entry has twice the throughput of its peers.
 _OWN_BASELINE = "give --baseline"
 
 
@@ -62,14 +66,17 @@ def accept(result: ResultSet, criteria: Criteria) -> Verdict:
         return replace(verdict, samples_per_second=own.samples_per_second, reason=f"no comparator: {why_none}")
     on_the_clock = any(entry.evaluation_share is None for entry in (own, *others))
 
-    def rate(entry: Entry) -> float:
+    def rate(entry: Entry, on_the_clock: bool = on_the_clock) -> float:
         scale = own.accelerators / entry.accelerators if own.accelerators and entry.accelerators else 1
         return ((entry.rate_on_the_clock if on_the_clock else entry.samples_per_second) or 0) * scale
 
     expected = median(map(rate, others))
     ratio = rate(own) / expected
-    passed = ratio >= 1 - criteria.tolerance
     reason = f"{ratio:.1%} of the expected throughput; {1 - criteria.tolerance:.1%} is needed"
+    if passed := ratio >= 1 - criteria.tolerance:
+        ratio_on_the_clock = rate(own, True) / median(rate(other, True) for other in others)
+        if faults := list(_hidden_faults(result, ratio, ratio_on_the_clock, criteria)):
+            passed, reason = False, f"{ratio:.1%} of the expected throughput, but {'; '.join(faults)}"
     return replace(
         verdict,
         passed=passed,
@@ -83,20 +90,32 @@ def accept(result: ResultSet, criteria: Criteria) -> Verdict:
     )
 
 
+def _hidden_faults(result: ResultSet, ratio: float, ratio_on_the_clock: float, criteria: Criteria) -> Iterator[str]:
+    """What the throughput of a set's typical runs does not show."""
+    least = 1 - criteria.tolerance - _FURTHER_TOLERANCE
+    if (failed := sum(not run.converged for run in result.runs)) > dropped_at_each_end(result.benchmark):
+        yield f"{failed} of the {len(result.runs)} runs failed"
+    slowest = min(result.runs, key=lambda run: run.samples_per_second or math.inf)
+    if (share := ratio * (slowest.samples_per_second or 0) / (result.samples_per_second or 1)) < least:
+        yield f"{slowest.file.name} has only {share:.1%}"
+    if ratio_on_the_clock < least:
+        yield f"with evaluation only {ratio_on_the_clock:.1%}"
+    if ratio > _IMPOSSIBLY_FAST and not criteria.is_baseline:
+        yield "that cannot be the same work on the same accelerators"
+
+
 def _from_baseline(own: Entry, criteria: Criteria) -> tuple[list[Entry], str]:
     """Another tier trains another model, whose samples cost something else."""
     alike = [entry for entry in criteria.candidates if entry.present_name == own.present_name]
-    lack = (
-        "with a throughput"
-        if alike
-        else f"(it has {', '.join(dict.fromkeys(e.benchmark for e in criteria.candidates))})"
-    )
+    lack = "with a throughput" if alike else "beside the judged runs"
+    if not alike and (names := dict.fromkeys(entry.benchmark for entry in criteria.candidates)):
+        lack += f" (it has {', '.join(names)})"
     return [entry for entry in alike if entry.samples_per_second], f"the baseline has no {own.benchmark} set {lack}"
 
 
 def _from_published(own: Entry, criteria: Criteria) -> tuple[list[Entry], str]:
     """The comparators, and what to say if there are none."""
-    found = [entry for entry in peers(criteria.candidates, own) if entry.samples_per_second]
+    found = [entry for entry in peers(criteria.candidates, own.present_name) if entry.samples_per_second]
     found = [entry for entry in found if criteria.round in (None, entry.round)]
     where = f" in {criteria.round}" if criteria.round else ""
     if not found:
@@ -114,7 +133,7 @@ def _from_published(own: Entry, criteria: Criteria) -> tuple[list[Entry], str]:
 def _about_runs(result: ResultSet, tolerance: float) -> Iterator[str]:
     sound = sound_runs(result)
     if left_out := len(result.runs) - len(sound):
-        yield f"{left_out} of the {len(result.runs)} runs failed, and are not judged"
+        yield f"{left_out} of the {len(result.runs)} runs failed, and are not in its throughput"
     if not all(run.compliant for run in sound):
         yield "some runs break a rule; `mlperf-score check` names it"
     for run in sound:

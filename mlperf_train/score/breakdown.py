@@ -38,7 +38,7 @@ def break_down(log: Log, positions: Positions, converged_at: float | None, devic
         unknown["samples_to_converge"] = why
     rate = _rate(log, samples, *clock) if clock and samples else _rate_so_far(log, positions)
     if not rate:
-        why = "the log has no evaluation with a position on its clock" if positions.samples_each else uncounted
+        why = "no evaluation on the clock says how many samples came before it" if positions.samples_each else uncounted
         unknown |= dict.fromkeys(("samples_per_second", "samples_per_second_per_device"), why)
     elif not devices:
         unknown["samples_per_second_per_device"] = "neither the log nor a system file counts any accelerators"

@@ -7,6 +7,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from difflib import get_close_matches
 from importlib import import_module
 from pathlib import Path
 
@@ -68,6 +69,8 @@ def _score(argv: list[str]) -> tuple[str, bool]:
         parser.error("--strict goes with check: mlperf-score check --strict PATH")
     if arguments.breakdown and arguments.format not in ("text", "json"):
         parser.error("--breakdown goes with the text format; JSON always has it")
+    if not os.path.lexists(paths[0]) and (close := get_close_matches(paths[0], [*_COMMANDS, "check"], 1, 0.8)):
+        raise InputError(f"{paths[0]} does not exist; did you mean the command {close[0]}?")
     sets = check(*paths, ruleset=arguments.ruleset, strict=arguments.strict)
     is_well = all(result.passed if checking else result.valid for result in sets)
     if arguments.format == "text":

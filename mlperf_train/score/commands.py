@@ -6,7 +6,7 @@ import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 
 from mlperf_train.errors import InputError
@@ -14,10 +14,12 @@ from mlperf_train.rules.rulesets import parse_version
 from mlperf_train.rules.samples import present_name
 from mlperf_train.score import accept, compare
 from mlperf_train.score.accelerators import accelerator_model
+from mlperf_train.score.discovery import Group
 from mlperf_train.score.entries import Entry, entry_of, round_number
 from mlperf_train.score.pack import tree
 from mlperf_train.score.published import listing, rebuild, table
-from mlperf_train.score.sets import score
+from mlperf_train.score.results import ResultSet
+from mlperf_train.score.sets import groups_under, result_set, score
 from mlperf_train.score.text import one_line
 from mlperf_train.score.writing import check_replaceable, replace_file
 
@@ -57,9 +59,9 @@ def _compare(parser: ArgumentParser) -> Callable[[Namespace], Outcome]:
 
 
 def _accept(parser: ArgumentParser) -> Callable[[Namespace], Outcome]:
-    parser.epilog = "Exit status: 0 every set passes; 1 one is too slow, or cannot be judged; 2 wrong usage."
+    parser.epilog = "Exit status: 0 every set passes; 1 one fails, or cannot be judged; 2 wrong usage."
     parser.add_argument("paths", nargs="+", metavar="PATH", help="logs; one run is enough")
-    parser.add_argument("--baseline", metavar="RESULT", help=f"judge against this instead: {_RESULT}")
+    parser.add_argument("--baseline", type=_given, metavar="RESULT", help=f"judge against this instead: {_RESULT}")
     parser.add_argument(
         "--tolerance",
         type=_share,
@@ -67,16 +69,16 @@ def _accept(parser: ArgumentParser) -> Callable[[Namespace], Outcome]:
         metavar="SHARE",
         help="how much slower may pass (default: 5%%)",
     )
-    _add_hardware(parser, "by default, the latest up to the logs' ruleset", "by default, from the logs or system file")
+    _add_hardware(
+        parser, "by default, the latest up to the logs' ruleset", "; by default, from the logs or system file"
+    )
 
     def act(given: Namespace) -> Outcome:
         if given.baseline and given.round:
             parser.error("--round chooses among published results, and does not go with --baseline")
-        others = _entries(given.baseline, given) if given.baseline else _table(given)
-        criteria = accept.Criteria(
-            others, bool(given.baseline), given.tolerance, given.round, given.accelerator, given.accelerators
-        )
-        verdicts = [accept.accept(result, criteria) for result in score(*given.paths, ruleset=given.ruleset)]
+        options = bool(given.baseline), given.tolerance, given.round, given.accelerator, given.accelerators
+        candidates, results = _candidates(given), score(*given.paths, ruleset=given.ruleset)
+        verdicts = [accept.accept(result, accept.Criteria(candidates(result), *options)) for result in results]
         passed = all(verdict.passed for verdict in verdicts)
         lines = (line for verdict in verdicts for line in accept.as_lines(verdict))
         return _shown(given, {"passed": passed, "sets": list(map(asdict, verdicts))}, lines), passed
@@ -84,29 +86,53 @@ def _accept(parser: ArgumentParser) -> Callable[[Namespace], Outcome]:
     return act
 
 
+def _candidates(given: Namespace) -> Callable[[ResultSet], list[Entry]]:
+    """What a set may be held against. A baseline's folder may hold the judged runs too, which must not count."""
+    if not (given.baseline and os.path.lexists(given.baseline)):
+        entries = _entries(given.baseline, given) if given.baseline else _table(given)
+        return lambda _: entries
+
+    def entry(group: Group) -> Entry:
+        return entry_of(result_set(group, given.ruleset, strict=False))
+
+    sets = [(group, entry(group)) for group in groups_under([Path(given.baseline)])]
+
+    def without(judged: ResultSet) -> list[Entry]:
+        own = {run.file.resolve() for run in judged.runs}
+        return [
+            whole if len(logs) == len(group.logs) else entry(replace(group, logs=logs))
+            for group, whole in sets
+            if (logs := [log for log in group.logs if log.path.resolve() not in own])
+        ]
+
+    return without
+
+
 def _published(parser: ArgumentParser) -> Callable[[Namespace], Outcome]:
     parser.add_argument("words", nargs="*", metavar="WORD", help="parts of an entry's name")
-    parser.add_argument("--benchmark", type=str.lower, metavar="NAME")
-    parser.add_argument("--submitter", metavar="NAME")
-    parser.add_argument("--division", type=str.lower, choices=("closed", "open"))
-    _add_hardware(parser, "such as v5.0", "such as B200, or 8")
-    parser.add_argument("--format", type=str.lower, choices=("text", "json", "csv"), default="text")
+    parser.add_argument("--benchmark", type=str.lower, metavar="NAME", help="as in the logs, such as llama2_70b_lora")
+    parser.add_argument("--submitter", metavar="NAME", help="such as NVIDIA")
+    parser.add_argument("--division", type=str.lower, choices=("closed", "open"), help="default: both")
+    _add_hardware(parser, "such as v5.0")
+    parser.add_argument("--format", type=str.lower, choices=("text", "json", "csv"), help="default: text")
     parser.add_argument("--rebuild", nargs="+", type=Path, metavar="CLONE", help="make a table from these repositories")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="where --rebuild writes it")
 
     def act(given: Namespace) -> Outcome:
         if bool(given.rebuild) != bool(given.output):
             parser.error("--rebuild and -o go together")
-        if given.rebuild:
-            rounds = _rebuild(given.rebuild, given.output)
-        else:
-            wanted = listing.Filter(**{field.name: getattr(given, field.name) for field in fields(listing.Filter)})
-            rounds = listing.chosen_rounds(table.read_table(given.table), wanted)
+        if given.json and given.format not in (None, "json"):
+            parser.error(f"--json does not go with --format {given.format}")
+        wanted = listing.Filter(**{field.name: getattr(given, field.name) for field in fields(listing.Filter)})
+        if given.rebuild and any(vars(wanted).values()):
+            parser.error("--rebuild takes whole rounds, and no filter")
+        whole = _rebuild(given.rebuild, given.output) if given.rebuild else table.read_table(given.table)
+        rounds = listing.chosen_rounds(whole, wanted)
         found = any(each.entries for each in rounds)
-        if given.json or given.format != "text":
+        if given.json or given.format in ("json", "csv"):
             return (listing.as_csv if given.format == "csv" else listing.as_json)(rounds), found
         lines = listing.summary(rounds) if given.rebuild else listing.as_lines(rounds)
-        return "\n".join(map(one_line, lines if found else ["no published entry matches"])), found
+        return "\n".join(map(one_line, lines if found else listing.why_none(whole, wanted))), found
 
     return act
 
@@ -152,10 +178,10 @@ def _pack(parser: ArgumentParser) -> Callable[[Namespace], Outcome]:
     return act
 
 
-def _add_hardware(parser: ArgumentParser, about_round: str, about_devices: str) -> None:
+def _add_hardware(parser: ArgumentParser, about_round: str, default: str = "") -> None:
     parser.add_argument("--round", type=_round, help=about_round)
-    parser.add_argument("--accelerator", type=accelerator_model, metavar="NAME", help="the model, and")
-    parser.add_argument("--accelerators", type=_count, metavar="N", help=f"their number; {about_devices}")
+    parser.add_argument("--accelerator", type=accelerator_model, metavar="NAME", help=f"such as B200{default}")
+    parser.add_argument("--accelerators", type=_count, metavar="N", help=f"how many of them{default}")
 
 
 def _table(given: Namespace) -> list[Entry]:
@@ -170,6 +196,12 @@ def _entries(name: str, given: Namespace) -> list[Entry]:
 
 def _shown(given: Namespace, content: object, lines: Iterable[str]) -> str:
     return json.dumps(content, indent=2) if given.json else "\n".join(map(one_line, lines))
+
+
+def _given(text: str) -> str:
+    if not text:
+        raise ArgumentTypeError("it is empty, as from a variable that is not set")
+    return text
 
 
 def _share(text: str) -> float:

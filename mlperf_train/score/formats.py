@@ -14,25 +14,17 @@ from mlperf_train.score.results import ResultSet
 from mlperf_train.score.text import as_text, caveat, described, figures, one_line, outcome, sentence, summary, title
 
 _SET_FIELDS = (
-    *(
-        "path",
-        "benchmark",
-        "tier",
-        "usage",
-        "ruleset",
-        "ruleset_reason",
-        "division",
-        "required_runs",
-        "valid",
-        "passed",
-    ),
+    *("path", "benchmark", "tier", "usage", "ruleset", "ruleset_reason", "division", "required_runs"),
+    *("valid", "passed"),
     *("minutes", "minutes_unscaled", "scaling_factor", "scaling_source", "estimate_minutes", "energy_joules"),
-    "device_energy_joules",
 )
 _FIGURES = ("samples_per_second", "samples_per_second_per_device", "quality")
-_THROUGHPUT_FIELDS = ("mlperf_benchmark", *_FIGURES, "metric")
 _TIMES = ("init_minutes", "training_minutes", "evaluation_minutes", "samples_to_converge")
-_BREAKDOWN_FIELDS = ("accelerator", "accelerators", "global_batch_size", "precision", *_TIMES)
+# Programs read CSV columns by their place, so a new one goes at the end of these.
+_LAST_FIELDS = (
+    *("device_energy_joules", "mlperf_benchmark", *_FIGURES, "metric"),
+    *("accelerator", "accelerators", "global_batch_size", "precision", *_TIMES),
+)
 _RUN_FIELDS = (
     *("file", "minutes", "status", "converged", "compliant", "counted", "to_converge"),
     *("energy_joules", "device_energy_joules", *_FIGURES, *_TIMES, "unknown"),
@@ -45,9 +37,7 @@ def as_json(sets: Sequence[ResultSet], checking: bool = False) -> str:
 
 def _fields(result: ResultSet) -> dict[str, Any]:
     convergence = result.convergence
-    return {
-        name: getattr(result, name) for name in (*_SET_FIELDS, *_THROUGHPUT_FIELDS, *_BREAKDOWN_FIELDS, "unknown")
-    } | {
+    return {name: getattr(result, name) for name in (*_SET_FIELDS, *_LAST_FIELDS, "unknown")} | {
         "convergence": convergence and asdict(convergence) | {"factor": convergence.factor},
         "weak_scaling": result.weak_scaling and asdict(result.weak_scaling),
         "runs": [{name: getattr(run, name) for name in _RUN_FIELDS} for run in result.runs],
@@ -58,12 +48,12 @@ def _fields(result: ResultSet) -> dict[str, Any]:
 def as_csv(sets: Sequence[ResultSet], checking: bool) -> str:
     table = io.StringIO()
     writer = csv.writer(table, lineterminator="\n")
-    writer.writerow([*_SET_FIELDS, "runs", "findings", *_THROUGHPUT_FIELDS, "run_figures", *_BREAKDOWN_FIELDS])
+    writer.writerow([*_SET_FIELDS, "runs", "findings", "run_figures", *_LAST_FIELDS])
     for result in sets:
         findings = " | ".join(described(finding, result) for finding in result.findings)
         cells = [*(getattr(result, name) for name in _SET_FIELDS), len(result.runs), findings]
-        cells += [*(getattr(result, name) for name in _THROUGHPUT_FIELDS), " | ".join(_run_figures(result))]
-        writer.writerow(map(csv_cell, cells + [getattr(result, name) for name in _BREAKDOWN_FIELDS]))
+        cells += [" | ".join(_run_figures(result)), *(getattr(result, name) for name in _LAST_FIELDS)]
+        writer.writerow(map(csv_cell, cells))
     return table.getvalue().removesuffix("\n")
 
 

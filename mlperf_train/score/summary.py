@@ -47,7 +47,7 @@ def typical_runs(result: ResultSet) -> list[Run]:
     """Those that make the score. Without a score, the good ones but the fastest and the slowest."""
     if result.valid or result.metric:
         return [run for run in result.runs if run.counted]
-    if any((finding.rule, finding.effect) == ("mixed-runs", NO_SCORE) for finding in result.findings):
+    if _mixture(result):
         return []
     runs = sorted(sound_runs(result), key=lambda run: run.minutes or 0)
     return runs[1:-1] or runs
@@ -80,13 +80,19 @@ def _of_set(result: ResultSet) -> dict[str, Any]:
         values = [getattr(run, name) for run in runs]
         if not runs or None in values:
             reasons = (run.unknown[name] for run in runs if name in run.unknown)
-            unknown[name] = next(reasons, "no runs that are alike reached their end")
+            unknown[name] = next(reasons, _mixture(result) or "no run met its target with a sound log")
         elif name in _RATES:
             seconds = [(run.samples_to_converge or 0) / rate or 1 for run, rate in zip(runs, values, strict=True)]
             figures[name] = sum(rate * time for rate, time in zip(values, seconds, strict=True)) / sum(seconds)
         else:
             figures[name] = fmean(values)
     return figures | {"unknown": unknown}
+
+
+def _mixture(result: ResultSet) -> str | None:
+    return next(
+        (each.message for each in result.findings if (each.rule, each.effect) == ("mixed-runs", NO_SCORE)), None
+    )
 
 
 def _shared(values: list[Any]) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 from mlperf_train.rules.samples import present_name
 from mlperf_train.score.entries import Entry
 from mlperf_train.score.formats import csv_cell
-from mlperf_train.score.published.table import Round, submitter_and_system
+from mlperf_train.score.published.table import Round, all_entries, submitter_and_system
 from mlperf_train.score.text import figure
 
 
@@ -25,16 +25,20 @@ class Filter:
     division: str | None = None
 
     def keeps(self, entry: Entry) -> bool:
-        pairs = (
-            (self.round, entry.round),
-            (self.benchmark and present_name(self.benchmark, None), entry.present_name),
-            (self.submitter, submitter_and_system(entry)[0]),
-            (self.accelerator, entry.accelerator),
-            (self.accelerators, entry.accelerators),
-            (self.division, entry.division),
-        )
         named = all(word.lower() in f"{entry.name} {entry.accelerator}".lower() for word in self.words)
-        return named and all(wanted is None or str(wanted).lower() == str(found).lower() for wanted, found in pairs)
+        return named and all(wanted.lower() == found.lower() for wanted, found in self.pairs(entry).values())
+
+    def pairs(self, entry: Entry) -> dict[str, tuple[str, str]]:
+        """For each option that is given, its value and the entry's."""
+        pairs = {
+            "round": (self.round, entry.round),
+            "benchmark": (self.benchmark and present_name(self.benchmark, None), entry.present_name),
+            "submitter": (self.submitter, submitter_and_system(entry)[0]),
+            "accelerator": (self.accelerator, entry.accelerator),
+            "accelerators": (self.accelerators, entry.accelerators),
+            "division": (self.division, entry.division),
+        }
+        return {name: (str(wanted), str(found)) for name, (wanted, found) in pairs.items() if wanted is not None}
 
 
 def chosen_rounds(rounds: Sequence[Round], wanted: Filter) -> list[Round]:
@@ -43,6 +47,15 @@ def chosen_rounds(rounds: Sequence[Round], wanted: Filter) -> list[Round]:
         for each in rounds
         if wanted.round in (None, each.name)
     ]
+
+
+def why_none(rounds: Sequence[Round], wanted: Filter) -> Iterator[str]:
+    yield "no published entry matches"
+    pairs = [wanted.pairs(entry) for entry in all_entries(rounds)]
+    for name, (value, _) in pairs[0].items() if pairs else ():
+        known = dict.fromkeys(each[name][1] for each in pairs if each[name][1] != "None")
+        if value.lower() not in map(str.lower, known):
+            yield f"the table has no {name} {value}, only {', '.join(sorted(known, key=str.lower))}"
 
 
 def _rows(rounds: Sequence[Round]) -> Iterator[dict[str, Any]]:

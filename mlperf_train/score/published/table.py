@@ -4,7 +4,7 @@ import difflib
 import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
@@ -12,12 +12,15 @@ from typing import Any, get_args, get_type_hints
 from mlperf_train.errors import InputError, reading
 from mlperf_train.mllog.records import is_number
 from mlperf_train.rules.findings import shown
+from mlperf_train.score.accelerators import accelerator_model
 from mlperf_train.score.entries import Entry, round_number
 
 SHIPPED = Path(__file__).with_name("table.json")
 TABLE_VARIABLE = "MLPERF_TRAIN_PUBLISHED"
 FORMAT = "mlperf-train published results 1"
 _FIGURES = [field.name for field in fields(Entry) if field.name not in ("name", "round", "valid")]
+_SPELLINGS: dict[str, Callable[[str], str]] = {"benchmark": str.lower, "division": str.lower}
+_SPELLINGS |= {"accelerator": accelerator_model}
 _DIGITS = 7
 _LARGEST_TABLE = 50 * 10**6
 
@@ -56,9 +59,9 @@ def named(entries: Sequence[Entry], name: str) -> list[Entry]:
     raise InputError(f"{name} is neither a path nor a published entry; {hint}")
 
 
-def peers(entries: Sequence[Entry], of: Entry) -> list[Entry]:
+def peers(entries: Sequence[Entry], present_name: str) -> list[Entry]:
     """Closed results of the same benchmark. The open division may change the model."""
-    return [entry for entry in entries if entry.present_name == of.present_name and entry.division == "closed"]
+    return [entry for entry in entries if entry.present_name == present_name and entry.division == "closed"]
 
 
 def nearest_round(entries: Sequence[Entry], wanted: str | None) -> list[Entry]:
@@ -96,24 +99,35 @@ def read_file(path: Path) -> list[Round]:
         if not isinstance(table, dict) or table.get("format") != FORMAT:
             raise ValueError("it is not a table from `mlperf-score published --rebuild`")
         try:
-            return [_round(each, table["columns"]) for each in table["rounds"]]
+            return [_round(each, _part(table, "columns", list)) for each in _part(table, "rounds", list)]
         except KeyError as key:
             raise ValueError(f"it lacks {key}") from None
 
 
+def _part(stored: object, key: str, kind: type) -> Any:
+    if not isinstance(stored, dict):
+        raise ValueError(f"it has {shown(stored)} in the place of a round")
+    if not isinstance(stored[key], kind):
+        raise ValueError(f"it has {key} = {shown(stored[key])}; expected a {kind.__name__}")
+    return stored[key]
+
+
 def _round(stored: dict[str, Any], columns: list[str]) -> Round:
-    name, kinds = stored["round"], get_type_hints(Entry)
+    name, kinds = str(_part(stored, "round", object)), get_type_hints(Entry)
     if not re.fullmatch(r"v\d{1,3}\.\d{1,3}", name):
         raise ValueError(f"{shown(name)} is not a round, such as v5.0")
     entries = []
-    for values in stored["rows"]:
-        row = dict(zip(columns, values, strict=True))
+    for number, values in enumerate(_part(stored, "rows", list), 1):
+        if not isinstance(values, list) or len(values) != len(columns):
+            raise ValueError(f"row {number} of {name} is not a list of {len(columns)} values, one for each column")
+        row = dict(zip(map(str, columns), values, strict=True))
+        row |= {key: spell(row[key].strip()) for key, spell in _SPELLINGS.items() if isinstance(row[key], str)}
         title = f"{name}/{row['submitter']}/{row['system']}/{row['benchmark']}"
         for figure in _FIGURES:
             if not _fits(figure, row[figure], get_args(kinds[figure]) or (kinds[figure],)):
                 raise ValueError(f"{title} has {figure} = {shown(row[figure])}")
         entries.append(Entry(title, name, **{figure: row[figure] for figure in _FIGURES}))
-    return Round(name, str(stored["source"]), stored["commit"], dict(stored["left_out"]), entries)
+    return Round(name, str(stored["source"]), stored["commit"], _part(stored, "left_out", dict), entries)
 
 
 def _fits(figure: str, value: object, kinds: tuple[type, ...]) -> bool:

@@ -107,7 +107,7 @@ def _svg(axes: Axes, label: str) -> str:
 
 
 def _short(number: float, _: object = None) -> str:
-    for least, size, letter in ((1e9, 1e9, "G"), (1e6, 1e6, "M"), (1e5, 1e3, "k")):
+    for least, size, letter in ((1e9, 1e9, "G"), (1e6, 1e6, "M"), (1e4, 1e3, "k")):
         if abs(number) >= least:
             return f"{number / size:.4g}{letter}"
     return f"{number:,.4g}"

@@ -27,6 +27,7 @@ _MOST_PEERS = 8
 class Chart:
     caption: str
     svg: str | None
+    has_target: bool = False
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,8 @@ def _curves(result: ResultSet, logs: list[Log]) -> list[Chart]:
     for metric in metrics_of(result, logs):
         target = "" if metric.target is None else f", target {metric.target:g}"
         for against, words in (("samples", "samples"), ("minutes", "time")):
-            found.append(Chart(f"{metric.name} against {words}{target}", charts.quality_chart(metric, against)))
+            svg = charts.quality_chart(metric, against)
+            found.append(Chart(f"{metric.name} against {words}{target}", svg, bool(svg and target)))
     return found
 
 
@@ -95,7 +97,7 @@ def _convergence(result: ResultSet, log: Log) -> Chart | None:
 
 def _place(own: Entry, table: Sequence[Entry]) -> Place | None:
     """Among results with as many accelerators, or else among all. Each kind of system shows its best."""
-    if not (own.minutes and (others := peers(table, own))):
+    if not (own.minutes and (others := peers(table, own.present_name))):
         return None
     same_size = [entry for entry in others if own.accelerators and entry.accelerators == own.accelerators]
     others = sorted(same_size or others, key=lambda entry: entry.minutes or 0)
