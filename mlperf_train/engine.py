@@ -159,7 +159,7 @@ class Run:
         if benchmark.settings.clear_caches:
             if self._job.world.placement.local_rank == 0:
                 shards = benchmark.inputs.train.shards + benchmark.inputs.evaluation.shards
-                method = clear_page_cache(file for shard in shards for file in shard.files())
+                method = clear_page_cache(file for shard in shards for file in shard.files() + shard.copies())
             self._job.world.barrier()
         return method
 

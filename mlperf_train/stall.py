@@ -56,18 +56,26 @@ class RankInput:
     first_share: float  # The part of that for the first batch, which no loader can have ready.
 
 
-def verdict(ranks: Sequence[RankInput], settings: Any, on_accelerator: bool, bench_command: str) -> str:
+def verdict(ranks: Sequence[RankInput], settings: Any, on_accelerator: bool, cached: bool, bench_command: str) -> str:
+    """`cached` says that the data is read from a copy in the user cache."""
     number, worst = max(enumerate(ranks), key=lambda item: item[1].share - item[1].first_share)
     who = f"rank {number} on {worst.host}, the worst of {len(ranks)}," if len(ranks) > 1 else "it"
     waited = f"{who} waited for data for {worst.share:.1%} of the training time"
     if worst.share - worst.first_share < INPUT_BOUND:
         start = f", {worst.first_share:.1%} for the first batch alone" * (worst.share >= INPUT_BOUND)
         return f"not input-bound: {waited}{start}"
-    remedies = [*_remedies(worst, settings, on_accelerator), f"measure the loader alone: {bench_command}"]
+    move = f"copy {settings.datadir or 'the data'}" + " and point MLPERF_TRAIN_CACHE" * cached
+    remedies = [
+        *_remedies(worst, settings, on_accelerator),
+        f"if the cores are not busy, {move} to faster storage, such as a local disk",
+        f"measure the loader alone: {bench_command}",
+    ]
     return "\n  - ".join([f"input-bound: {waited}, with {worst.workers} worker(s) on {worst.cores} core(s)", *remedies])
 
 
 def _remedies(rank: RankInput, settings: Any, on_accelerator: bool) -> Iterator[str]:
+    if getattr(settings, "decoder", None) == "device":
+        yield "try DECODER=host, since the device's decoder may be the limit"
     room = min(max(1, rank.cores - 1), _MOST_WORKERS)  # One core is the rank's own.
     if rank.workers < room and rank.cores > 1:
         yield f"set NUM_WORKERS={room}"
@@ -75,4 +83,3 @@ def _remedies(rank: RankInput, settings: Any, on_accelerator: bool) -> Iterator[
         yield "give each rank more cores, with a larger allocation or fewer ranks on a node, and raise NUM_WORKERS"
     if on_accelerator and getattr(settings, "decoder", None) == "host":
         yield "set DECODER=device, which moves the decoding of JPEG files off the cores"
-    yield f"if the cores are not busy, copy {settings.datadir or 'the data'} to faster storage, such as a local disk"

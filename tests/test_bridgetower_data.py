@@ -1,11 +1,17 @@
 """Tables of images and texts, as people save them."""
 
 import csv
+import io
 import json
 
+import numpy as np
 import pytest
 from assets import cartoon_rows, write_cartoons
 from helpers import make_benchmark, read_all
+from PIL import Image, ImageOps
+
+from mlperf_train import page_cache
+from mlperf_train.data.jpeg_batches import JpegBatch, Packer
 
 TEXTS = ["a cat", 'a "dog", asleep', "café; two\nlines", "=1+1", "an eel", "a hen"]
 IMAGES = [row["image"]["bytes"] for row in cartoon_rows(len(TEXTS), 0)]
@@ -84,6 +90,64 @@ def test_captions_of_one_image_are_held_out_together(settings, folder):
     assert (len(train), len(held_out), train & held_out) == (4, 2, set())
 
 
+def test_copies_of_an_image_in_parquet_are_held_out_together(settings, folder):
+    rows = [{"image": {"bytes": image, "path": name}, "text": "a"} for image, name in zip(IMAGES, NAMES, strict=True)]
+    write_cartoons(folder / "pairs.parquet", rows * 5)
+    train, held_out = ({image for image, _ in part} for part in pairs(settings))
+    assert (len(train), len(held_out), train & held_out) == (4, 2, set())
+
+
+@pytest.mark.parametrize("names", [("TrainData", "TestData"), ("trainset", "valset"), ("MY_TRAIN", "myDev2")])
+def test_the_users_own_parts_are_kept(settings, folder, names):
+    for name in names:
+        (folder / f"{name}.csv").write_text(f'image,text\n{NAMES[0]}, "{name}" \n{NAMES[1]},{name}')
+    assert [{text for _, text in part} for part in pairs(settings)] == [{name} for name in names]
+
+
+def test_quotes_in_a_file_joined_by_tabs_are_text(settings, folder):
+    texts = ['"Hi," said Bob', '"open', "plain", 'a nail of 2"', '"open to the end', "last"]
+    (folder / "pairs.tsv").write_text("\n".join(map("\t".join, [("image", "text"), *zip(NAMES, texts, strict=True)])))
+    assert sorted(text for part in pairs(settings) for _, text in part) == sorted(texts)
+
+
+def test_a_bad_row_for_evaluation_is_refused_before_training(settings, folder, train):
+    write_csv(folder / "train.csv")
+    (folder / "val.csv").write_text(f"image,text\n{NAMES[0]},a cat\n{NAMES[1]},")
+    train("bridgetower", settings).assert_refused("val.csv, row 2")
+
+
+def saved(image, kind, orientation=1):
+    exif, file = Image.Exif(), io.BytesIO()
+    exif[274] = orientation
+    image.save(file, kind, exif=exif)
+    return file.getvalue()
+
+
+def test_images_are_taken_as_a_viewer_shows_them(tiny):
+    benchmark, image = make_benchmark("bridgetower", tiny["bridgetower"]), Image.open(io.BytesIO(IMAGES[0]))
+    files = [saved(image, kind, orientation) for kind in ("JPEG", "PNG", "TIFF") for orientation in range(2, 9)]
+    shown = [ImageOps.exif_transpose(Image.open(io.BytesIO(file))) for file in files]
+    ink = np.asarray(image.convert("L"))
+    files.append(saved(Image.fromarray(np.dstack([0 * ink] * 3 + [ink])), "PNG"))
+    shown.append(Image.fromarray(255 - ink))
+    found, expected = (
+        [{"image": file, "text": "a", "origin": "a file"} for file in each]
+        for each in (files, [saved(each, "PNG") for each in shown])
+    )
+    assert benchmark.collate(found, None)["pixels"].equal(benchmark.collate(expected, None)["pixels"])
+    found[1]["image"] = saved(image, "JPEG")
+    assert JpegBatch(Packer(benchmark.collate, benchmark.images.training, 1)(found, None)).device_rows.tolist() == [1]
+
+
+def test_clearing_the_caches_evicts_the_unpacked_copy(settings, folder, train, monkeypatch):
+    write_parquet(folder / "pairs.parquet", IMAGES)
+    evicted = []
+    monkeypatch.setattr(page_cache, "DROP_CACHES", folder / "proc/drop_caches")
+    monkeypatch.setattr(page_cache, "_evict", evicted.extend)
+    train("bridgetower", settings | {"CLEAR_CACHES": 1, "NEXP": 2})
+    assert any(IMAGES[0] in path.read_bytes() for path in evicted if not path.is_relative_to(folder))
+
+
 @pytest.mark.parametrize(
     ("last_line", "words"),
     [
@@ -91,6 +155,8 @@ def test_captions_of_one_image_are_held_out_together(settings, folder):
         ("pairs.csv,a text", ["row 7", "not an image"]),
         (f"{NAMES[0]},", ["row 7", "needs a text"]),
         (f"{NAMES[0]},one, two", ["line 10", "put quotes"]),
+        (f'{NAMES[0]},"open\n{NAMES[1]},a text', ["line 10", "quote is not closed"]),
+        (f'{NAMES[0]},"Hi" he said', ["line 10", "text follows it"]),
     ],
 )
 def test_a_bad_row_is_named(settings, folder, train, last_line, words):

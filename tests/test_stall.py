@@ -145,14 +145,16 @@ def test_the_worst_rank_is_named(tiny, tmp_path):
     [
         ("resnet", {}, 0, True, {"NUM_WORKERS=11", "DECODER=device"}),
         ("resnet", {}, 11, True, {"more cores", "DECODER=device"}),
-        ("resnet", {"DECODER": "device"}, 2, True, {"NUM_WORKERS=11"}),
+        ("resnet", {"DECODER": "device"}, 2, True, {"NUM_WORKERS=11", "DECODER=host"}),
+        ("bridgetower", {}, 11, False, {"more cores", "MLPERF_TRAIN_CACHE"}),
         ("resnet", {}, 2, False, {"NUM_WORKERS=11"}),
         ("bert", {}, 16, True, {"more cores"}),
     ],
 )
 def test_the_advice_follows_the_settings_and_cores(family, changes, workers, accelerator, advised):
     rank = RankInput("node", cores=12, workers=workers, share=0.3, first_share=0.01)
-    said = verdict([rank], settings_of(family, changes), accelerator, "")
-    assert {words for words in ("NUM_WORKERS=11", "DECODER=device", "more cores") if words in said} == advised
-    only_at_the_start = verdict([replace(rank, first_share=0.29)], settings_of(family, changes), accelerator, "")
+    said = verdict([rank], settings_of(family, changes), accelerator, family == "bridgetower", "")
+    remedies = ("NUM_WORKERS=11", "DECODER=device", "DECODER=host", "more cores", "MLPERF_TRAIN_CACHE")
+    assert {words for words in remedies if words in said} == advised
+    only_at_the_start = verdict([replace(rank, first_share=0.29)], settings_of(family, changes), accelerator, False, "")
     assert only_at_the_start.startswith("not input-bound") and "29.0% for the first batch" in only_at_the_start

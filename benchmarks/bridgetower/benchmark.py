@@ -74,7 +74,7 @@ class BridgeTowerBenchmark(Benchmark[BridgeTowerSettings, BridgeTowerInputs]):
 
     @property
     def images(self) -> ImagePipeline:
-        view = CenterCrop(self.inputs.shape.image_size, "bicubic", self.inputs.shape.image_size)
+        view = CenterCrop(self.inputs.shape.image_size, "bicubic", self.inputs.shape.image_size, as_displayed=True)
         return ImagePipeline(self.settings.decoder, view, view)
 
     @cached_property

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from mlperf_train.benchmarks.bridgetower.tables import SUFFIXES, Columns, Table, open_table
+from mlperf_train.benchmarks.bridgetower.tables import SUFFIXES, Columns, Table, TextTable, open_table
 from mlperf_train.cache import build_once, entry_for
 from mlperf_train.data.listing import existing_datadir, visible, whole_series
 from mlperf_train.data.split import Read, Sample, Shard, Split
@@ -27,7 +27,7 @@ ADVICE = (
 _TRAIN_NAMES = ("train", "training")
 _EVALUATION_NAMES = ("validation", "val", "valid", "dev", "eval", "evaluation", "test", "testing")
 _FIELDS = 3  # Of an unpacked row: the image's bytes, its path, and the text.
-_UNPACKED_VERSION = 1
+_UNPACKED_VERSION = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,7 @@ class Pairs(Shard):
     unpacked: Path | None = None  # In place of the user cache, for a table that is itself temporary.
 
     def open(self) -> Read:
-        cache = self.unpacked or entry_for("unpacked", [self.path], f"{_UNPACKED_VERSION} {self.table.columns}")
+        cache = self._cache()
         return lambda start, stop: [self._read(cache, index) for index in range(start, stop)]
 
     def files(self) -> list[Path]:
@@ -47,8 +47,14 @@ class Pairs(Shard):
         images = dict.fromkeys(_image_name(names[row]) for row in self.rows)
         return [self.path, *(self.path.parent / name for name in images if name)]
 
+    def copies(self) -> list[Path]:
+        return [path for name in ("fields", "bounds") for path in self._cache().glob(f"*/{name}")]
+
     def origin(self, index: int) -> str:
         return _place(self.table, self.rows[index])
+
+    def _cache(self) -> Path:
+        return self.unpacked or entry_for("unpacked", [self.path], f"{_UNPACKED_VERSION} {self.table.columns}")
 
     def _read(self, cache: Path, index: int) -> Sample:
         row = int(self.rows[index])
@@ -117,10 +123,20 @@ def find_pairs(datadir: Path | None, columns: Columns, held_out: float) -> tuple
         raise InputError(f"{twin.parent} holds both {train[0].name} and {twin.name}: keep the tables of one format")
     if both := set(train) & set(evaluation):
         raise InputError(f"{min(both)} is named both for training and for evaluation")
-    tables = [[open_table(path, columns) for path in whole_series(paths)] for paths in (train, evaluation)]
+    tables = [[_open_checked(path, columns) for path in whole_series(paths)] for paths in (train, evaluation)]
     if not evaluation:
         return _hold_out(tables[0], held_out)
     return _all_rows(tables[0]), _all_rows(tables[1])
+
+
+def _open_checked(path: Path, columns: Columns) -> Table:
+    """A text table is parsed for its length anyway, so a bad row need not wait for the last evaluation."""
+    table = open_table(path, columns)
+    if isinstance(table, TextTable):
+        with reading(path):
+            for row, cells in enumerate(table.rows(0)):
+                _checked(table, row, *cells)
+    return table
 
 
 def _all_rows(tables: list[Table]) -> Split:
@@ -133,7 +149,9 @@ def _tables(folder: Path) -> list[Path]:
 
 
 def _words(path: Path) -> set[str]:
-    return set(re.findall("[a-z]+", path.stem.lower()))
+    """TrainData and trainset both hold `train`."""
+    words = re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", path.stem)
+    return {re.sub("(dataset|data|set)$", "", word.lower()) for word in words}
 
 
 def _part(folder: Path, names: tuple[str, ...]) -> list[Path]:
@@ -151,12 +169,13 @@ def _hold_out(tables: list[Table], share: float) -> tuple[Split, Split]:
     numbers: dict[object, int] = {}
     images = []
     for table in tables:
-        names = table.image_names()
-        keys = [(table.path, row) for row in range(len(table))] if names is None else map(_image_name, names)
+        keys = (_image_name(name) or (table.path, row) for row, name in enumerate(table.image_labels()))
         images.append(np.array([numbers.setdefault(key, len(numbers)) for key in keys]))
     if (count := max(2, round(share * len(numbers)))) > len(numbers) - 2:
         raise InputError(f"{tables[0].path.parent} has {len(numbers)} image(s), too few to hold out {count} and train")
-    note(f"there is no validation table, so {count:,} of the {len(numbers):,} images are held out")
+    names = ", ".join(table.path.name for table in tables)[:200]
+    unit = "rows" if len(numbers) == sum(map(len, tables)) else "images"
+    note(f"no table is named for validation, so {count:,} of the {len(numbers):,} {unit} in {names} are held out")
     held = np.random.default_rng(0).permutation(len(numbers)) < count
 
     def split(evaluation: bool) -> Split:

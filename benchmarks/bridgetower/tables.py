@@ -2,10 +2,12 @@
 
 import csv
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, islice, tee
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,6 +46,10 @@ class Table(ABC):
     def image_names(self) -> list[Any] | None:
         """The image column, if it holds paths."""
 
+    def image_labels(self) -> list[Any]:
+        """For each row, what tells its image from the others without reading it, or None."""
+        return self.image_names() or [None] * len(self)
+
 
 class ParquetTable(Table):
     def rows(self, group: int) -> Iterator[tuple[Any, Any]]:
@@ -57,6 +63,13 @@ class ParquetTable(Table):
             if not _is_text(file.schema_arrow.field(self.columns.image).type):
                 return None
             return file.read([self.columns.image], use_threads=False)[0].to_pylist()
+
+    def image_labels(self) -> list[Any]:
+        with reading(self.path), pq.ParquetFile(self.path) as file:
+            kind = file.schema_arrow.field(self.columns.image).type
+            if pa.types.is_struct(kind) and "path" in (field.name for field in kind):
+                return file.read([f"{self.columns.image}.path"], use_threads=False)[0].to_pylist()
+        return super().image_labels()
 
 
 class TextTable(Table):
@@ -153,14 +166,45 @@ def _json_records(path: Path, lines: Iterator[str]) -> Iterator[dict[str, Any]]:
 
 def _csv_records(path: Path, lines: Iterator[str], wanted: Columns) -> Iterator[dict[str, Any]]:
     above, delimiter, names = _header(path, lines, wanted)
-    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    for cells in rows:
+    for number, cells in _csv_rows(path, lines, delimiter, above + 1):
         if any(cell.strip() for cell in cells) and cells != names:
-            place = f"{path}, line {above + rows.line_num}"
+            place = f"{path}, line {number}"
             if len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
                 advice = f": put quotes around a text that holds {delimiter!r}" * (len(cells) > len(names))
                 raise InputError(f"{place} has {len(cells)} cell(s), and the header {len(names)}{advice}")
             yield dict(zip(names, cells, strict=False))
+
+
+def _csv_rows(path: Path, lines: Iterator[str], delimiter: str, number: int) -> Iterator[tuple[int, list[str]]]:
+    """Each with the number of its first line. Left to itself, `csv` lets one open quote swallow the rows below."""
+    parsed, originals = tee(lines)
+    rows, first = csv.reader(parsed, delimiter=delimiter, skipinitialspace=True), number
+    try:
+        for cells in rows:
+            record = list(islice(originals, first + rows.line_num - number))
+            if delimiter != "\t":
+                _check_quotes(record, delimiter)
+                yield number, cells
+            else:
+                yield from enumerate(_tab_separated(record, cells), number)
+            number += len(record)
+    except csv.Error:
+        raise InputError(f'{path}, line {number}: a quote is not closed, or text follows it; write " as ""') from None
+
+
+def _check_quotes(record: list[str], delimiter: str) -> None:
+    if any('"' in line for line in record):
+        tidy = (re.sub(r'" +', '"', line) for line in record)
+        list(csv.reader(tidy, delimiter=delimiter, skipinitialspace=True, strict=True))
+
+
+def _tab_separated(record: list[str], cells: list[str]) -> list[list[str]]:
+    """A spreadsheet quotes as in CSV. In a file that was joined by tabs, a quote is only text."""
+    with suppress(csv.Error):
+        _check_quotes(record, "\t")
+        if not any("\t" in cell and "\n" in cell for cell in cells):
+            return [cells]
+    return [line.rstrip("\r\n").split("\t") for line in record]
 
 
 def _header(path: Path, lines: Iterator[str], wanted: Columns) -> tuple[int, str, list[str]]:

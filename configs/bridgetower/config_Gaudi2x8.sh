@@ -1,5 +1,6 @@
 # shellcheck shell=bash disable=SC1091
 # BridgeTower-large on one node of eight Gaudi2, as in Hugging Face's published comparison. Needs DATADIR.
+# Its best figure is with the media pipe: add DECODER=device once `doctor` has passed that.
 [ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
     source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
 ! command -v mlperf_train_reset >/dev/null || mlperf_train_reset

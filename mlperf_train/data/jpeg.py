@@ -11,7 +11,7 @@ _START_OF_IMAGE = b"\xff\xd8"
 _FRAME_MARKERS = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _HUFFMAN_SEQUENTIAL, _HUFFMAN_PROGRESSIVE = (0xC0, 0xC1), 0xC2
 _START_OF_SCAN, _RESTART_INTERVAL, _FILL = 0xDA, 0xDD, 0xFF
-_END_OF_IMAGE = b"\xff\xd9"
+END_OF_IMAGE = b"\xff\xd9"
 
 _BLANK_SECTOR = bytes(256)
 _MOST_PADDING = 16  # Bytes. Some cameras leave a few before a marker.
@@ -23,7 +23,7 @@ class Header(NamedTuple):
     height: int
     width: int
     sampling: tuple[tuple[int, int], ...]  # Each component's factors across and down: 4:2:0 is (2, 2), (1, 1), (1, 1).
-    progressive: bool
+    baseline: bool
     one_pass: bool  # The rows lie in the file from top to bottom, with no marker between them.
     height_at: int  # Offsets into the file.
     scan_at: int
@@ -60,14 +60,13 @@ def _read_frame(encoded: bytes, at: int, scan_at: int, restarts: bool) -> Header
     if marker not in (*_HUFFMAN_SEQUENTIAL, _HUFFMAN_PROGRESSIVE) or bits != 8 or not (height and width):
         return None
     sampling = tuple(divmod(encoded[at + 11 + 3 * component], 16) for component in range(components))
-    progressive = marker == _HUFFMAN_PROGRESSIVE
-    one_pass = not progressive and not restarts and encoded[scan_at + 4] == components
-    return Header(height, width, sampling, progressive, one_pass, at + 5, scan_at)
+    one_pass = marker != _HUFFMAN_PROGRESSIVE and not restarts and encoded[scan_at + 4] == components
+    return Header(height, width, sampling, marker == _HUFFMAN_SEQUENTIAL[0], one_pass, at + 5, scan_at)
 
 
 def is_whole(encoded: bytes, header: Header) -> bool:
     """Whether the end marker follows the pixels. A file that was cut short lacks it."""
-    return encoded.rfind(_END_OF_IMAGE, header.scan_at) >= 0
+    return encoded.rfind(END_OF_IMAGE, header.scan_at) >= 0
 
 
 def decode(encoded: bytes, header: Header, rows: int, shrink: int) -> np.ndarray | None:
@@ -109,5 +108,5 @@ def _is_damage(warning: str, encoded: bytes) -> bool:
     """Most damage shows only in that the pixels end before the data does, or after it."""
     if left_over := _LEFT_OVER.search(warning):
         count = int(left_over[1]) - _MOST_PADDING
-        return count > 0 and not encoded.endswith(bytes(count) + _END_OF_IMAGE)
+        return count > 0 and not encoded.endswith(bytes(count) + END_OF_IMAGE)
     return bool(_BROKEN.search(warning))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from mlperf_train.data import jpeg
+from mlperf_train.data import images, jpeg
 from mlperf_train.data.loader import Batch, Collate
 from mlperf_train.data.split import Sample
 from mlperf_train.data.views import View
@@ -15,7 +15,6 @@ from mlperf_train.data.views import View
 _LONGEST_SIDE = 4096  # A device holds a whole batch at full size.
 _ALIGNMENT = 64  # Bytes. Gaudi wants each file's length to be a multiple of it.
 _SAMPLINGS = {((1, 1),), *((luma, (1, 1), (1, 1)) for luma in [(1, 1), (2, 1), (2, 2)])}  # Grey, 4:4:4, 4:2:2, 4:2:0.
-_BASELINE, _END_OF_IMAGE = 0xC0, b"\xff\xd9"
 _MARKER_IN_A_SCAN = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")  # Not an escaped byte, a restart or filler.
 _ADOBE_RGB = re.compile(rb"\xff\xee..Adobe.{6}\x00", re.DOTALL)
 _COLUMNS = 8  # A file's length, its height and width, and its `Cut`.
@@ -33,7 +32,7 @@ class Packer:
         table, files, marked = np.zeros((len(samples), _COLUMNS)), bytearray(), list(samples)
         for row, sample in enumerate(samples):
             encoded = sample["image"]
-            if not (header := jpeg.read_header(encoded)) or not _is_plain(encoded, header):
+            if not (header := images.direct_header(encoded, self.view)) or not _is_plain(encoded, header):
                 continue
             seed = None if seeds is None else seeds[row]
             cut = self.view.cut(header.height, header.width, sample.get("objects", ()), seed)
@@ -74,10 +73,10 @@ def _is_plain(encoded: bytes, header: jpeg.Header) -> bool:
     """Baseline, grey or YCbCr, and one unbroken scan. A device would fill in a truncated file without a word."""
     if max(header.height, header.width) > _LONGEST_SIDE or header.sampling not in _SAMPLINGS:
         return False
-    process, component_names = encoded[header.height_at - 4], encoded[header.height_at + 5 : header.height_at + 12 : 3]
-    if process != _BASELINE or component_names == b"RGB":
+    component_names = encoded[header.height_at + 5 : header.height_at + 12 : 3]
+    if not header.baseline or component_names == b"RGB":
         return False
     if header.components == 3 and _ADOBE_RGB.search(encoded, 0, header.scan_at):
         return False
     after_the_scan = _MARKER_IN_A_SCAN.search(encoded, header.scan_at + 2)
-    return after_the_scan is not None and after_the_scan[0] == _END_OF_IMAGE
+    return after_the_scan is not None and after_the_scan[0] == jpeg.END_OF_IMAGE

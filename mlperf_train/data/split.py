@@ -30,6 +30,10 @@ class Shard(ABC):
     def files(self) -> list[Path]:
         return [self.path]
 
+    def copies(self) -> list[Path]:
+        """The files in the user cache that are read in the place of its own."""
+        return []
+
     def origin(self, index: int) -> str:
         return f"{self.path}, sample {index}"
 

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from random import Random
 from typing import Literal, NamedTuple
 
@@ -31,6 +31,7 @@ class Cut(NamedTuple):
 class View(ABC):
     size: int  # Of the square that the model gets.
     filter: Filter
+    as_displayed: bool = field(default=False, kw_only=True)  # Turned as its EXIF says, and on white.
 
     @abstractmethod
     def cut(self, height: int, width: int, objects: Sequence[Box], seed: int | None) -> Cut: ...

@@ -17,7 +17,6 @@ from mlperf_train.data.views import CenterCrop, Filter, RandomCrop, View
 from mlperf_train.doctor.checks import Check, Measured, NotOffered, Wrong
 from mlperf_train.errors import InputError
 
-_HOST_TOLERANCE = 1.0
 _FOR_THE_HOST = ("PNG", "CMYK")
 
 
@@ -35,7 +34,7 @@ def decoder_checks(backend: Backend) -> Iterator[Check]:
 def _on_host(view: View) -> Measured:
     samples = [{"image": file, "origin": name} for name, file in _files().items()]
     pixels = ImagePipeline("host", view, view).collate(samples, _seeds(view))["pixels"]
-    return _largest_distance(pixels, view, _HOST_TOLERANCE)
+    return _largest_distance(pixels, view, images.TOLERANCE)
 
 
 def _on_device(backend: Backend, view: View) -> Measured:
