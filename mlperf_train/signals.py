@@ -65,3 +65,12 @@ def on_stop_signal(react: Callable[[Stopped], None]) -> Iterator[None]:
             signal.set_wakeup_fd(previous)
             sender.send(b"\0")
             watcher.join()
+
+
+def fate(exit_code: int) -> str:
+    """What became of a child process."""
+    if exit_code >= 0:
+        return f"ended with status {exit_code}"
+    usual_cause = {"SIGKILL": ", as when memory runs out", "SIGBUS": ", as when /dev/shm is full"}
+    name = {number.value: number.name for number in signal.Signals}.get(-exit_code, f"signal {-exit_code}")
+    return f"was killed by {name}{usual_cause.get(name, '')}"

@@ -180,7 +180,7 @@ def report_loaded_elements():
     def counting(self, parts):
         parts = list(parts)
         count = sum(part.destination.numel() for part in parts if "_proj" in part.name)
-        print(f"loaded by {os.environ['RANK']}: {count}", flush=True)
+        print(f"loaded by {os.environ['RANK']}: {count}\n", end="", flush=True)
         load(self, parts)
 
     Checkpoint.load_parts = counting

@@ -117,7 +117,7 @@ def test_a_killed_rank_ends_the_run(tiny, tmp_path):
         next(child for child in psutil.Process(process.pid).children() if child.environ()["RANK"] == "1").kill()
         assert process.wait(60) != 0
     assert_ended_as_aborted(tmp_path)
-    assert "rank 1 was killed by SIGKILL" in (tmp_path / "err").read_text()
+    assert "rank 1 was killed by SIGKILL, as when memory runs out" in (tmp_path / "err").read_text()
 
 
 def test_a_killed_worker_ends_the_run(tiny, tmp_path):

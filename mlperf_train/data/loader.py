@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from mlperf_train.data.order import Request
 from mlperf_train.data.split import Reader, Sample, Split
 from mlperf_train.errors import InputError, first_line
-from mlperf_train.signals import STOP_SIGNALS
+from mlperf_train.signals import STOP_SIGNALS, fate
 
 Batch = dict[str, Tensor]
 Collate = Callable[[list[Sample], Sequence[int] | None], Batch]
@@ -77,7 +77,7 @@ class Loader:
         for worker in iterator._workers:
             worker.kill()  # One that is stuck has ignored torch's SIGTERM, and Python would wait for it at exit.
         if deaths and isinstance(error, Exception):
-            raise InputError(f"a loader worker {_fate(deaths[0])}. {_ADVICE}") from error
+            raise InputError(f"a loader worker {fate(deaths[0])}. {_ADVICE}") from error
 
 
 class _Queue:
@@ -150,14 +150,6 @@ def _split_or_raise(step: _Step | InputError) -> list[Batch]:
 
 def _cannot_hand_over(error: Exception) -> InputError:
     return InputError(f"a loader worker cannot hand over its batch: {first_line(error).rstrip('.')}. {_ADVICE}")
-
-
-def _fate(exit_code: int) -> str:
-    if exit_code >= 0:
-        return f"ended with status {exit_code}"
-    usual_cause = {"SIGKILL": ", as when memory runs out", "SIGBUS": ", as when /dev/shm is full"}
-    name = {number.value: number.name for number in signal.Signals}.get(-exit_code, f"signal {-exit_code}")
-    return f"was killed by {name}{usual_cause.get(name, '')}"
 
 
 def _start_worker(_: int) -> None:

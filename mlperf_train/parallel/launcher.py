@@ -11,7 +11,7 @@ from pathlib import Path
 
 from mlperf_train.errors import note
 from mlperf_train.parallel.placement import RENDEZVOUS_VARIABLE, Placement
-from mlperf_train.signals import STOP_SIGNALS, handling
+from mlperf_train.signals import STOP_SIGNALS, fate, handling
 
 _GRACE_SECONDS = 20
 
@@ -28,7 +28,7 @@ def launch(arguments: Sequence[str], devices: int) -> int:
     if received:
         return 128 + received[0]
     if failure and failure[1] < 0:
-        note(f"mlperf-train: rank {failure[0]} was killed by {signal.Signals(-failure[1]).name}")
+        note(f"mlperf-train: rank {failure[0]} {fate(failure[1])}")
         return 1
     return failure[1] if failure else 0
 

@@ -29,7 +29,7 @@ def install():
         if key == "run_start":
             used.clear()
         if key == "run_stop":
-            print("the stand-in ran:", *sorted(used), file=sys.stderr)
+            sys.stderr.write(f"the stand-in ran: {' '.join(sorted(used))}\n")  # In one write: ranks share the stream.
         WATCH.clock_runs = {"run_start": True, "run_stop": False}.get(key, WATCH.clock_runs)
 
     LogWriter.write = write_and_watch
