@@ -130,7 +130,7 @@ def find_pairs(datadir: Path | None, columns: Columns, held_out: float) -> tuple
 
 
 def _open_checked(path: Path, columns: Columns) -> Table:
-    """A text table is parsed for its length anyway, so a bad row need not wait for the last evaluation."""
+    """A text table holds no image, so its rows may be checked before the clock, and not at the last evaluation."""
     table = open_table(path, columns)
     if isinstance(table, TextTable):
         with reading(path):

@@ -46,15 +46,14 @@ def _named_in(text: str) -> str | None:
 
 def published_rate(benchmark: str, device: Device | None, count: int) -> Rate | None:
     """Of the closed entries on this device that are nearest in size, and among those of the latest round."""
-    closed = peers(all_entries(read_table()), benchmark) if device else []
-    entries = [entry for entry in closed if device and entry.accelerator == device.name]
-    sizes = sorted({entry.accelerators for entry in entries if entry.accelerators and entry.samples_per_second})
-    if not sizes:
+    if device is None:
+        return None
+    closed = peers(all_entries(read_table()), benchmark)
+    entries = [entry for entry in closed if entry.accelerator == device.name and entry.samples_per_second]
+    if not (sizes := sorted({entry.accelerators for entry in entries if entry.accelerators})):
         return None
     size = min(sizes, key=lambda size: max(size / count, count / size))
-    chosen = nearest_round(
-        [entry for entry in entries if entry.accelerators == size and entry.samples_per_second], None
-    )
+    chosen = nearest_round([entry for entry in entries if entry.accelerators == size], None)
     which = (
         f"the median of {len(chosen)} MLPerf {chosen[0].round} entries"
         if chosen[1:]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from statistics import median
 
 from mlperf_train.rules.rulesets import dropped_at_each_end
-from mlperf_train.score.entries import Entry, differences, entry_of
+from mlperf_train.score.entries import Entry, differences, entry_of, hardware_name
 from mlperf_train.score.published.table import nearest_round, peers
 from mlperf_train.score.results import ResultSet
 from mlperf_train.score.summary import sound_runs
@@ -142,9 +142,8 @@ def _about_runs(result: ResultSet, tolerance: float) -> Iterator[str]:
 
 
 def _about_comparators(own: Entry, others: Sequence[Entry], ratio: float, criteria: Criteria) -> Iterator[str]:
-    unlike = [differences(own, other) for other in others]
     if criteria.is_baseline:
-        yield from dict.fromkeys(words for each in unlike for words in each)
+        yield from dict.fromkeys(words for other in others for words in differences(own, other))
     else:
         if own.round != others[0].round:
             yield f"the comparators are of {others[0].round}, and the logs of {own.round}"
@@ -163,7 +162,7 @@ def as_lines(verdict: Verdict) -> Iterator[str]:
     yield f"{word}  {verdict.benchmark} in {verdict.path}: {verdict.reason}"
     if verdict.comparators:
         scope = "with" if verdict.includes_evaluation else "without"
-        hardware = f"{verdict.accelerators or '?'} x {verdict.accelerator or 'unknown accelerator'}"
+        hardware = hardware_name(verdict.accelerator, verdict.accelerators)
         yield f"  {figure(verdict.samples_per_second):>12}  samples/s on {hardware}, {scope} evaluation"
         yield f"  {figure(verdict.expected_samples_per_second):>12}  expected: the median of {len(verdict.comparators)}"
     for each in sorted(verdict.comparators, key=lambda each: -each.samples_per_second):

@@ -36,7 +36,7 @@ def break_down(log: Log, positions: Positions, converged_at: float | None, devic
     if not samples:
         why = "the log does not say where the run met a target" if positions.samples_each else uncounted
         unknown["samples_to_converge"] = why
-    rate = _rate(log, samples, *clock) if clock and samples else _rate_so_far(log, positions)
+    rate = _rate(samples, *clock, paused) if clock and samples else _rate_so_far(log, positions)
     if not rate:
         why = "no evaluation on the clock says how many samples came before it" if positions.samples_each else uncounted
         unknown |= dict.fromkeys(("samples_per_second", "samples_per_second_per_device"), why)
@@ -76,8 +76,8 @@ def _paused_ms(log: Log, start: float, stop: float) -> float | None:
     return paused if since is None else paused + stop - since
 
 
-def _rate(log: Log, samples: float, start: float, stop: float) -> float | None:
-    training_ms = stop - start - (_paused_ms(log, start, stop) or 0)
+def _rate(samples: float, start: float, stop: float, paused: float | None) -> float | None:
+    training_ms = stop - start - (paused or 0)
     return samples / training_ms * 1000 if training_ms >= 1 else None
 
 
@@ -85,4 +85,7 @@ def _rate_so_far(log: Log, positions: Positions) -> float | None:
     start, stop = log.first("run_start"), log.first("run_stop")
     timed = [record for record in evaluations(log) if not stop or record.time_ms <= stop.time_ms]
     samples = positions.samples(timed[-1].metadata.get(positions.field)) if timed else None
-    return _rate(log, samples, start.time_ms, timed[-1].time_ms) if start and samples else None
+    if not (start and samples):
+        return None
+    span = start.time_ms, timed[-1].time_ms
+    return _rate(samples, *span, _paused_ms(log, *span))

@@ -43,7 +43,7 @@ class Entry:
 
     @property
     def hardware(self) -> str:
-        return f"{self.accelerators or '?'} x {self.accelerator or 'unknown accelerator'}"
+        return hardware_name(self.accelerator, self.accelerators)
 
     def is_like(self, other: "Entry") -> bool:
         return same_benchmark(self.present_name, other.present_name)
@@ -72,6 +72,10 @@ def entry_of(result: ResultSet) -> Entry:
         evaluation_share=paused / minutes if minutes and paused is not None else None,
         valid=result.valid,
     )
+
+
+def hardware_name(model: str | None, number: int | None) -> str:
+    return f"{number or '?'} x {model or 'unknown accelerator'}"
 
 
 def round_number(name: str | None) -> tuple[int, ...]:

@@ -23,16 +23,16 @@ _UNTRUSTED = ("target", "bad-quality", "clock-order", "appended-runs", "damaged-
 
 def with_breakdown(result: ResultSet, group: Group) -> ResultSet:
     system = system_fields(group)
-    hardware = [accelerators_of(log, system) for log in group.logs]
-    parts = zip(result.runs, group.logs, hardware, strict=True)
-    result = replace(result, runs=[_of_run(run, log, result, each.number) for run, log, each in parts])
+    hardware = {log.path: accelerators_of(log, system) for log in group.logs}
+    parts = zip(result.runs, group.logs, strict=True)
+    result = replace(result, runs=[_of_run(run, log, result, hardware[log.path].number) for run, log in parts])
     files = {run.file for run in typical_runs(result)}
     logs = [log for log in group.logs if log.path in files] or group.logs
     batch, precision = (
         _shared([log.value(key) for log in logs])
         for key in ("global_batch_size", "lowest_numerical_precision_in_linear")
     )
-    found = [accelerators_of(log, system) for log in logs]
+    found = [hardware[log.path] for log in logs]
     return replace(
         result,
         accelerator=_shared([each.model for each in found]),

@@ -49,14 +49,13 @@ def copy_power_logs(files: Files, source: Path, target: Path) -> None:
             copy_log(files, source / name, target / f"{kind}_{number}.txt")
 
 
-def copy_config(files: Files, source: Path, target: Path, log_name: str, family: str) -> bool:
+def copy_config(files: Files, source: Path, target: Path, log_name: str, family: str) -> None:
     """Only a config that we resolved, and of that only the settings."""
     text = files.read_text(source)
     if not (version := re.match(r"# Resolved by mlperf-train (\S+)\. ", text)):
-        return False
+        return
     names = {"BENCHMARK", *import_module(f"mlperf_train.benchmarks.{family}.settings").SETTINGS.names()}
     with reading(source):
         exports = [word.partition("=") for word in shlex.split(text, comments=True)]
     lines = [f"export {name}={shlex.quote(value)}\n" for name, sign, value in exports if sign and name in names]
     target.write_text(config_header(version[1], family, log_name, target.name) + "".join(lines), encoding="utf-8")
-    return True

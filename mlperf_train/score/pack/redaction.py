@@ -20,7 +20,7 @@ _BEFORE_AND_SECRET = (
     (rb"\b", rb"(?:hf_|gh[pousr]_)[A-Za-z0-9]{30,}|(?:github_pat_|glpat-|nvapi-)[\w-]{20,}|A[KS]IA[A-Z0-9]{16}\b"),
 )
 _SECRET = re.compile(b"|".join(b"(%b)(?:%b)" % pair for pair in _BEFORE_AND_SECRET))
-# Every match holds one of these. Looking for them first is ten times as fast.
+# Every match holds one of these. Few lines do, and the others are spared the slow search.
 _HINT = re.compile(rb"secret|pass|token|jwt|[_i-]key|bearer|://|hf_|gh._|github_|glpat|nvapi|a[ks]ia")
 
 

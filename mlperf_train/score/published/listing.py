@@ -4,7 +4,7 @@ import csv
 import io
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mlperf_train.rules.samples import present_name
@@ -43,7 +43,7 @@ class Filter:
 
 def chosen_rounds(rounds: Sequence[Round], wanted: Filter) -> list[Round]:
     return [
-        Round(each.name, each.source, each.commit, each.left_out, list(filter(wanted.keeps, each.entries)))
+        replace(each, entries=list(filter(wanted.keeps, each.entries)))
         for each in rounds
         if wanted.round in (None, each.name)
     ]
