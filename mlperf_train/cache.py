@@ -2,15 +2,16 @@
 
 import hashlib
 import os
-import shutil
-import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
 
-from mlperf_train.errors import reading
+from mlperf_train.errors import InputError, reading
+from mlperf_train.writing import drafted, write_file, writing
+
+_ADVICE = "MLPERF_TRAIN_CACHE chooses another folder."
 
 
 def cache_root() -> Path:
@@ -31,26 +32,18 @@ def entry_for(kind: str, files: Iterable[Path], salt: str = "") -> Path:
 
 def remember(entry: Path, content: bytes) -> None:
     """Without a writable cache the work is merely done again next time."""
-    with suppress(OSError):
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        draft = entry.with_suffix(f".{os.getpid()}")
-        draft.write_bytes(content)
-        draft.replace(entry)
+    with suppress(InputError):
+        write_file(entry, content)
 
 
 def build_once(folder: Path, build: Callable[[Path], None]) -> None:
     """Make `folder` whole or not at all, also when several processes ask at once."""
-    if folder.is_dir():
-        return
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{folder}.lock"):
+    with writing(folder, _ADVICE):
         if folder.is_dir():
             return
-        scratch = Path(tempfile.mkdtemp(dir=folder.parent))
-        try:
-            draft = scratch / folder.name
-            draft.mkdir()
-            build(draft)
-            draft.rename(folder)
-        finally:
-            shutil.rmtree(scratch)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{folder}.lock"):
+            if not folder.is_dir():
+                with drafted(folder, _ADVICE) as draft:
+                    draft.mkdir()
+                    build(draft)

@@ -29,6 +29,7 @@ LAYERS = [
     "parallel cache page_cache host",
     "rules signals",
     "mllog",
+    "writing",
     "errors __init__",
 ]
 DEPTH = {name: depth for depth, row in enumerate(LAYERS) for name in row.split()}
