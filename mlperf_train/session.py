@@ -51,8 +51,8 @@ def _introduce(job: Job, logdir: Path) -> None:
     goal = f"to {plan.facts.metric} {plan.target:g}" if plan.target else f"for {job.benchmark.last_step:,} steps"
     note(
         f"{plan.name}{'' if plan.facts.ruleset else ' (not an MLPerf benchmark)'}: train {goal} "
-        f"on {job.world.size} x {job.backend.describe()}, global batch {job.benchmark.batching.global_size}; "
-        f"logs in {logdir}"
+        f"on {job.world.size} x {job.backend.describe()}, in {job.backend.precision_setting}, "
+        f"global batch {job.benchmark.batching.global_size}; logs in {logdir}"
     )
     if plan.departures:
         note(
@@ -66,7 +66,8 @@ def _run_one(job: Job, number: int, logdir: Path) -> bool:
     settings, world, first = job.benchmark.settings, job.world, job.world.rank == 0
     gc.collect()  # The last run's model must be gone before the next is built.
     seed = world.share(lambda: secrets.randbits(32) if settings.seed is None else settings.seed + number)
-    resolved = replace(settings, seed=seed, nexp=1, target=job.plan.target, device=job.backend.name)
+    chosen = {"device": job.backend.name, "precision": job.backend.precision_setting}
+    resolved = replace(settings, seed=seed, nexp=1, target=job.plan.target, **chosen)
     files = world.share(lambda: claim_run_files(logdir, resolved))
     label = f"run {number + 1}/{settings.nexp}"
     try:

@@ -54,6 +54,7 @@ class Settings:
     dgxngpu: int = setting(1, at_least=1, below=1025)
     device: str = setting("auto", choices=("auto", "cpu", "cuda", "hpu"))
     hpu_mode: str = setting("eager", choices=("eager", "lazy"))
+    precision: str = setting("auto", choices=("auto", "bf16", "fp32"))
     compile: bool | None = None
     cuda_graphs: bool = False
     num_workers: int | None = setting(None, at_least=0, below=257)

@@ -1,7 +1,12 @@
 import json
 import os
+import platform
 from importlib import import_module
 from itertools import count
+
+# PRECISION=auto then means fp32 on every CPU, also in the processes that tests start. Tests of bf16 ask for it.
+if platform.machine() == "x86_64":
+    os.environ["ATEN_CPU_CAPABILITY"] = "avx2"
 
 import pytest
 import torch

@@ -20,17 +20,25 @@ from mlperf_train.settings import Settings
 Step = Callable[[list[dict[str, Tensor]], Any], list[Tensor]]
 
 
+def accelerator_dtype(settings: Settings) -> torch.dtype:
+    """Or say why PRECISION cannot be had. This asks no device, so that `plan` can call it too."""
+    if settings.precision != "fp32":
+        return torch.bfloat16
+    if asked := " ".join(["FP8=0"] * settings.fp8 + ["FP4=0"] * settings.fp4):
+        raise InputError(f"PRECISION=fp32 needs {asked} on an accelerator, whose FP8 and FP4 matmuls work beside bf16")
+    return torch.float32
+
+
 class Backend(ABC):
     name: ClassVar[str]
     collectives: ClassVar[str]  # torch.distributed's name for the library.
-    compute_dtype: ClassVar[torch.dtype]
-    precision: ClassVar[str]  # `compute_dtype` as the rules spell it.
     widest_float: ClassVar[torch.dtype] = torch.float64
     pins_memory: ClassVar[bool]
     averages: ClassVar[bool] = True  # Whether its collectives have a mean, or only a sum.
     zero_options: ClassVar[dict[str, Any]] = {}  # For DeepSpeed's "zero_optimization".
     compiles_every_shape: ClassVar[bool] = False  # Even that of the vector of a step's losses.
     least_warm_up_steps = 1
+    compute_dtype: torch.dtype  # Trained weights and the optimizer's state are fp32 in any case.
     compiles: bool
     kernels: Kernels
     device: torch.device
@@ -46,12 +54,22 @@ class Backend(ABC):
     @abstractmethod
     def describe(self) -> str: ...
 
+    @property
+    def precision(self) -> str:
+        """`compute_dtype` as the rules spell it."""
+        return "fp32" if self.compute_dtype == torch.float32 else "bfloat16"
+
+    @property
+    def precision_setting(self) -> str:
+        """`compute_dtype` as PRECISION spells it."""
+        return "fp32" if self.compute_dtype == torch.float32 else "bf16"
+
     def versions(self) -> dict[str, str]:
         """Of the vendor's libraries that torch has loaded."""
         return {}
 
-    def capacity(self) -> dict[str, float]:
-        """`memory_gib`, where the device tells it."""
+    def capacity(self) -> dict[str, Any]:
+        """For the log: an accelerator's `memory_gib` where it tells that, and a CPU's `bf16_units`."""
         return {}
 
     def pci_address(self) -> str | None:

@@ -1,4 +1,4 @@
-"""The host's cores, in fp32."""
+"""The host's cores: in bf16 where they have matrix units for it, and otherwise in fp32."""
 
 import ctypes
 import os
@@ -6,12 +6,13 @@ import platform
 import resource
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mlperf_train.backends.base import Backend
-from mlperf_train.backends.cpu_kernels import CpuKernels
+from mlperf_train.backends.cpu_kernels import CpuKernels, onednn_has_bf16
 from mlperf_train.errors import InputError
 from mlperf_train.fp8 import TorchMatmuls
 from mlperf_train.kernels import Kernels
@@ -24,14 +25,13 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
 class CpuBackend(Backend):
     name = "cpu"
     collectives = "gloo"
-    compute_dtype = torch.float32
-    precision = "fp32"
     pins_memory = False
 
     def __init__(self, settings: Settings, placement: Placement) -> None:
         if settings.cuda_graphs:
             raise InputError("CUDA_GRAPHS=1 needs DEVICE=cuda, and this run is on a CPU")
         self.device, self.compiles = torch.device("cpu"), bool(settings.compile)
+        self.compute_dtype = cpu_dtype(settings)
         matmuls = TorchMatmuls(settings, self.compute_dtype) if settings.fp8 or settings.fp4 else None
         self.kernels = Kernels(matmuls) if self.compiles else CpuKernels(matmuls)
         if "OMP_NUM_THREADS" not in os.environ:
@@ -45,6 +45,9 @@ class CpuBackend(Backend):
     def describe(self) -> str:
         return f"{platform.machine()} CPU, {torch.get_num_threads()} thread(s)"
 
+    def capacity(self) -> dict[str, Any]:
+        return {"bf16_units": bf16_units()}
+
     def upload(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         return batch
 
@@ -56,6 +59,21 @@ class CpuBackend(Backend):
 
     def peak_memory(self) -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def cpu_dtype(settings: Settings) -> torch.dtype:
+    """Without the units, bf16 is emulated and slower than fp32."""
+    narrow = settings.precision == "bf16" or (settings.precision == "auto" and bf16_units())
+    return torch.bfloat16 if narrow else torch.float32
+
+
+def bf16_units() -> str | None:
+    """By the CPU's flags, unless ATEN_CPU_CAPABILITY or ONEDNN_MAX_CPU_ISA keeps torch to AVX2."""
+    if torch.backends.cpu.get_cpu_capability() != "AVX512" or not onednn_has_bf16():
+        return None
+    if torch.cpu._is_amx_tile_supported():
+        return "AMX"
+    return "AVX512-BF16" if torch.cpu._is_avx512_bf16_supported() else None
 
 
 def _keep_freed_memory() -> None:

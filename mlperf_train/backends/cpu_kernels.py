@@ -14,6 +14,10 @@ _FEW_ROWS = 512  # With more, packing is a small part of a matmul, and torch's o
 _MOST_PACKED_BYTES = 2 << 30
 
 
+def onednn_has_bf16() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 class CpuKernels(Kernels):
     whole_rows = False
 
@@ -55,7 +59,7 @@ class _PackingMatmul(Matmul):
             len(rows) > _FEW_ROWS
             or weight.requires_grad
             or bias is not None
-            or not torch.backends.mkldnn.is_available()
+            or not (onednn_has_bf16() if weight.dtype == torch.bfloat16 else torch.backends.mkldnn.is_available())
         ):
             return F.linear(rows, weight, bias)
         if weight not in self.packed:

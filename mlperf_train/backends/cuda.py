@@ -1,4 +1,4 @@
-"""NVIDIA GPUs, in bf16 with fp32 master weights."""
+"""NVIDIA GPUs."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlperf_train.backends.base import Backend, Step
+from mlperf_train.backends.base import Backend, Step, accelerator_dtype
 from mlperf_train.backends.cuda_decoder import CudaDecoder
 from mlperf_train.backends.cuda_graphs import Replayer
-from mlperf_train.backends.cuda_kernels import CudaKernels
+from mlperf_train.backends.cuda_kernels import CudaFp32Kernels, CudaKernels
 from mlperf_train.backends.cuda_matmuls import choose_matmuls
 from mlperf_train.data.device_decoder import DeviceDecoder
 from mlperf_train.data.views import View
@@ -26,8 +26,6 @@ _STEPS_UNTIL_DDP_SETTLES = 11  # torch asks for these before DDP is recorded in 
 class CudaBackend(Backend):
     name = "cuda"
     collectives = "nccl"
-    compute_dtype = torch.bfloat16
-    precision = "bfloat16"
     pins_memory = True
 
     def __init__(self, settings: Settings, placement: Placement) -> None:
@@ -39,11 +37,16 @@ class CudaBackend(Backend):
             )
         self.device = torch.device("cuda", placement.local_rank)
         torch.cuda.set_device(self.device)
-        if torch.cuda.get_device_capability() < (8, 0):
-            raise InputError(f"{self.describe()} has no bf16, which needs compute capability 8.0. Set DEVICE=cpu.")
+        self.compute_dtype, capability = accelerator_dtype(settings), torch.cuda.get_device_capability()
+        if self.compute_dtype == torch.bfloat16 and capability < (8, 0):
+            raise InputError(f"{self.describe()} has no bf16, which needs compute capability 8.0. Set PRECISION=fp32.")
         torch.backends.cudnn.benchmark = True
         self.compiles = settings.compile is not False
-        self.kernels = CudaKernels(choose_matmuls(settings, torch.cuda.get_device_capability()), self.compiles)
+        if self.compute_dtype == torch.float32:
+            torch.backends.cudnn.allow_tf32 = False  # Convolutions would keep only 10 bits of each mantissa.
+            self.kernels = CudaFp32Kernels()
+        else:
+            self.kernels = CudaKernels(choose_matmuls(settings, capability), self.compiles)
         self._copies, self._graphs = torch.cuda.Stream(), settings.cuda_graphs
         if self._graphs:
             self.least_warm_up_steps = 1 + (1 if placement.size == 1 else _STEPS_UNTIL_DDP_SETTLES)

@@ -52,3 +52,14 @@ class CudaKernels(Kernels):
         return torch.ops.aten._flash_attention_forward(
             query, key, value, boundaries, boundaries, longest, longest, dropout, causal, debug_mask
         )[0]
+
+
+class CudaFp32Kernels(Kernels):
+    """The kernels of flash attention and cuDNN take only 16 bits, so these are the portable ones."""
+
+    most_logits = 2**29
+
+    def causal_attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Each query head gets its own keys, or torch would hold length x length scores for each."""
+        key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for part in (key, value))
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True)

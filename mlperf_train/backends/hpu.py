@@ -1,4 +1,4 @@
-"""Intel Gaudi, in bf16 with fp32 master weights: eager with Intel's compiler, or lazy."""
+"""Intel Gaudi: eager with Intel's compiler, or lazy."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from mlperf_train.backends.base import Backend
+from mlperf_train.backends.base import Backend, accelerator_dtype
 from mlperf_train.backends.hpu_fp8 import IntelMatmuls
 from mlperf_train.backends.hpu_kernels import HpuKernels
 from mlperf_train.backends.hpu_optimizers import for_gaudi
@@ -29,8 +29,6 @@ _MOST_COMPILED_SHAPES = 64  # Of one block. Past torch's own 8, it would run unc
 class HpuBackend(Backend):
     name = "hpu"
     collectives = "hccl"
-    compute_dtype = torch.bfloat16
-    precision = "bfloat16"
     widest_float = torch.float32
     pins_memory = False  # The plugin stages each copy on a thread of its own.
     averages = False
@@ -41,6 +39,7 @@ class HpuBackend(Backend):
     def __init__(self, settings: Settings, placement: Placement) -> None:
         if refused := refusals(settings):
             raise InputError(" ".join(refused))
+        self.compute_dtype = accelerator_dtype(settings)
         plugin = _load_plugin()
         self._hpu, self._core, self._lazy = plugin.hpu, plugin.core, settings.hpu_mode == "lazy"
         if (found := self._hpu.device_count()) < placement.local_size:

@@ -63,8 +63,8 @@ class Machine:
             raise NotOffered(str(refusal)) from refusal
 
     def reference(self) -> Backend:
-        """The CPU, with the portable kernels."""
-        backend = self.backend({"DEVICE": "cpu", "COMPILE": 0})
+        """The CPU in fp32, with the portable kernels."""
+        backend = self.backend({"DEVICE": "cpu", "PRECISION": "fp32", "COMPILE": 0})
         backend.kernels = Kernels()
         return backend
 
