@@ -1,11 +1,17 @@
 """Look through a data folder."""
 
+import hashlib
+import os
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 
+from mlperf_train.cache import cache_root, remember
 from mlperf_train.errors import InputError, reading
+
+_NAMED_IN_A_MESSAGE = 5
 
 
 def existing_datadir(datadir: Path | None, advice: str) -> Path:
@@ -35,3 +41,14 @@ def whole_series(paths: list[Path]) -> list[Path]:
             name = f"{prefix}{gap:0{len(total)}}{joint}{total}"
             raise InputError(f"{paths[0].parent} has {len(numbers)} of {int(total)} shards: {name} is missing")
     return paths
+
+
+def listed(items: Sequence[object]) -> str:
+    """For a message. It names the first few, and a file in the user cache that has them all."""
+    first = "; ".join(map(str, items[:_NAMED_IN_A_MESSAGE]))
+    if len(items) <= _NAMED_IN_A_MESSAGE:
+        return first
+    lines = os.fsencode("".join(f"{item}\n" for item in items))
+    path = cache_root() / "lists" / f"{hashlib.sha256(lines).hexdigest()[:16]}.txt"
+    remember(path, lines)
+    return f"{first}; and {len(items) - _NAMED_IN_A_MESSAGE:,} more{f' (see {path})' * path.is_file()}"

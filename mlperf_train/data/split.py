@@ -1,7 +1,7 @@
 """A training or evaluation set: shards that know their length, and are opened only when a sample is wanted."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -15,6 +15,7 @@ Sample = dict[str, Any]  # The reader adds "origin", which names the sample in a
 Read = Callable[[int, int], list[Sample]]  # The samples from `start` up to `stop`.
 
 _OPEN_SHARDS = 16
+_SAMPLES_AT_ONCE = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +31,14 @@ class Shard(ABC):
     def files(self) -> list[Path]:
         return [self.path]
 
+    def own_files(self) -> list[Path]:
+        """Those of `files` that the other split must not have. A file whose rows are divided is not one."""
+        return self.files()
+
+    def contents(self, sample: Sample) -> list[Any]:
+        """The images, as bytes, or the texts, as arrays of tokens, that the other split must not have."""
+        return [sample[name] for name in ("image", "tokens") if name in sample]
+
     def copies(self) -> list[Path]:
         """The files in the user cache that are read in the place of its own."""
         return []
@@ -39,6 +48,9 @@ class Shard(ABC):
 
 
 class Split:
+    # Of an evaluation set that we draw ourselves: reads the samples, and gives both sets with copies kept together.
+    redraw: Callable[[], tuple["Split", "Split"]] | None = None
+
     def __init__(self, shards: Sequence[Shard]) -> None:
         self.shards = list(shards)
         self.starts = np.cumsum([0, *(shard.count for shard in shards)])
@@ -66,3 +78,10 @@ class Reader:
                 fetched = self._open(numbers[first])(start, start + int(end - first))
             samples += [{"origin": shard.origin(index), **sample} for index, sample in enumerate(fetched, start)]
         return samples
+
+
+def read_through(split: Split) -> Iterator[tuple[int, list[Sample]]]:
+    """All samples in order, a few at a time, each lot with the index of its first."""
+    reader = Reader(split)
+    for start in range(0, len(split), _SAMPLES_AT_ONCE):
+        yield start, reader.read(np.arange(start, min(start + _SAMPLES_AT_ONCE, len(split))))

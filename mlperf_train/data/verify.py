@@ -10,55 +10,86 @@ import numpy as np
 
 from mlperf_train.cache import entry_for, remember
 from mlperf_train.data.loader import Collate
+from mlperf_train.data.overlap import KEY, Keys, keys_of, refuse_shared_files, refuse_shared_samples
 from mlperf_train.data.pool import map_files
-from mlperf_train.data.split import Reader, Shard, Split
+from mlperf_train.data.split import Shard, Split, read_through
 from mlperf_train.errors import InputError, reading
 
-_SAMPLES_AT_ONCE = 256
+_CHECKS_VERSION = 2  # Raise it with a new check, so that data which has passed is verified again.
 
 
 @dataclass(frozen=True)
 class Fingerprint:
     digest: str
     verified: bool  # If so it covers the files' contents; if not, only their names and sizes.
+    listing: str = ""  # The digest of the files' names and sizes, verified or not.
 
 
-def known_fingerprint(train: Split, evaluation: Split, limits: str) -> Fingerprint:
+def known_fingerprint(train: Split, evaluation: Split, limits: str, published: bool = False) -> Fingerprint:
     """From an earlier `verify` of the same files, if there was one. Reads no sample."""
     files = _files(train, evaluation)
-    entry = entry_for("verified", files, limits)
+    entry, listing = _entry(files, train, evaluation, limits), _listing(files)
     if entry.is_file():
-        return Fingerprint(entry.read_text(), verified=True)
-    return Fingerprint(_digest([f"{file.name} {file.stat().st_size}" for file in files]), verified=False)
+        return Fingerprint(entry.read_text(), True, listing)
+    refuse_shared_files(train, evaluation, published)
+    return Fingerprint(listing, False, listing)
 
 
-def verify(train: Split, evaluation: Split, collate: Collate, limits: str) -> Fingerprint:
-    """`limits` describes what `collate` holds samples against: a result stands only while that is the same."""
-    files, shards = _files(train, evaluation), train.shards + evaluation.shards
-    entry = entry_for("verified", files, limits)
-    size = sum(file.stat().st_size for file in files)
-    digests = map_files(partial(_read_whole, collate), shards, size, "verifying")
+def verify(train: Split, evaluation: Split, collate: Collate, limits: str, published: bool = False) -> Fingerprint:
+    """`limits` describes what `collate` holds samples against: a result stands only while that is the same.
+
+    `published` data is the official or the built-in data, which may repeat a few samples across its two sets.
+    """
+    files = _files(train, evaluation)
+    entry = _entry(files, train, evaluation, limits)
+    evaluation_digests, held_out = _read_split(evaluation, collate, None)
+    wanted = np.concatenate([keys["digest"] for _, keys in held_out])
+    train_digests, trained = _read_split(train, collate, wanted)
+    digests = train_digests + evaluation_digests
+    _refuse_identical(train.shards + evaluation.shards, digests)
+    refuse_shared_samples(trained, held_out, published)
+    fingerprint = Fingerprint(_digest(digests), True, _listing(files))
+    remember(entry, fingerprint.digest.encode())
+    return fingerprint
+
+
+def _read_split(split: Split, collate: Collate, wanted: np.ndarray | None) -> tuple[list[str], list[Keys]]:
+    size = sum(file.stat().st_size for file in _files(split))
+    results = map_files(partial(_read_whole, collate, wanted), split.shards, size, "verifying")
+    digests, keys = zip(*results, strict=True)
+    return list(digests), list(map(Keys, split.shards, keys))
+
+
+def _read_whole(collate: Collate, wanted: np.ndarray | None, shard: Shard) -> tuple[str, np.ndarray]:
+    """The digest of the shard's files, and its samples' keys: all of them, or those with a `wanted` digest."""
+    lots = [np.empty(0, KEY)]
+    for start, samples in read_through(Split([shard])):
+        collate(samples, None)
+        lots.append(keys_of(shard, samples, start))
+    keys, digest = np.concatenate(lots), hashlib.sha256()
+    for path in shard.files():
+        with reading(path), path.open("rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+    return digest.hexdigest(), keys if wanted is None else keys[np.isin(keys["digest"], wanted)]
+
+
+def _refuse_identical(shards: list[Shard], digests: list[str]) -> None:
     first_with: dict[str, Shard] = {}
     for shard, digest in zip(shards, digests, strict=True):
         if not shard.count or (twin := first_with.setdefault(digest, shard)) is shard:
             continue
         if twin.path != shard.path or twin.origin(0) == shard.origin(0):  # Or they are different rows of one file.
             raise InputError(f"{twin.path} and {shard.path} are identical, so their samples would be used twice")
-    fingerprint = Fingerprint(_digest(digests), verified=True)
-    remember(entry, fingerprint.digest.encode())
-    return fingerprint
 
 
-def _read_whole(collate: Collate, shard: Shard) -> str:
-    reader = Reader(Split([shard]))
-    for start in range(0, shard.count, _SAMPLES_AT_ONCE):
-        collate(reader.read(np.arange(start, min(start + _SAMPLES_AT_ONCE, shard.count))), None)
-    digest = hashlib.sha256()
-    for path in shard.files():
-        with reading(path), path.open("rb") as file:
-            while block := file.read(1 << 20):
-                digest.update(block)
-    return digest.hexdigest()
+def _entry(files: list[Path], train: Split, evaluation: Split, limits: str) -> Path:
+    """The counts tell apart two divisions of the same files."""
+    return entry_for("verified", files, f"{_CHECKS_VERSION} {len(train)} {len(evaluation)} {limits}")
+
+
+def _listing(files: list[Path]) -> str:
+    return _digest([f"{file.name} {file.stat().st_size}" for file in files])
 
 
 def _files(*splits: Split) -> list[Path]:
