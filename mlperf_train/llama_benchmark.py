@@ -11,7 +11,7 @@ from mlperf_train.backends.base import Backend
 from mlperf_train.benchmark import Benchmark, InputsT
 from mlperf_train.data.loader import Batch
 from mlperf_train.kernels import Kernels
-from mlperf_train.models.llama import Llama
+from mlperf_train.models.llama import IGNORED_LABEL, Llama
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.settings import SettingsT
 from mlperf_train.weights.llama import LlamaSpec, StartingWeights, trained_tensors
@@ -19,7 +19,7 @@ from mlperf_train.weights.llama_windows import place
 
 
 class LlamaBenchmark(Benchmark[SettingsT, InputsT]):
-    """A batch has "tokens" and "labels". The loss and the metric weigh every row the same."""
+    """A batch has "tokens" and "labels". The loss and the metric weigh every row that has labels the same."""
 
     @property
     @abstractmethod
@@ -58,12 +58,15 @@ class LlamaBenchmark(Benchmark[SettingsT, InputsT]):
         assert isinstance(model, Llama)
         return [*model.blocks, model.token_losses]
 
+    def labelled(self, batch: Batch) -> Tensor:
+        """Which rows have something to predict. No position predicts a row's first label."""
+        return (batch["labels"][:, 1:] != IGNORED_LABEL).any(1)
+
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         return model(batch["tokens"], batch["labels"])[0]
 
     def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
-        row_losses = model(batch["tokens"], batch["labels"])[1]
-        return row_losses, torch.ones_like(row_losses)
+        return model(batch["tokens"], batch["labels"])[1], self.labelled(batch)
 
     def save(self, model: nn.Module, folder: Path) -> None:
         assert isinstance(model, Llama)

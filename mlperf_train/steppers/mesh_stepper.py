@@ -21,6 +21,7 @@ from mlperf_train.parallel.pipeline import run_pipeline
 from mlperf_train.parallel.schedule import Action
 from mlperf_train.parallel.share import Axis
 from mlperf_train.parallel.world import World
+from mlperf_train.steppers.mean import StepMean
 from mlperf_train.steppers.sharded import ShardedStepper
 from mlperf_train.weights.llama import StartingWeights
 from mlperf_train.weights.llama_windows import local, place
@@ -54,12 +55,17 @@ class MeshStepper(ShardedStepper):
         _sum([torch.zeros((), device=backend.device)], mesh.pipeline)
 
     def step(self, micro_batches: Sequence[Batch], learning_rate: float) -> Tensor:
-        row_losses = self._run(micro_batches, training=True)
+        batches, layout = [self._backend.upload(batch) for batch in micro_batches], self._mesh.layout
+        mean = StepMean(batches, self._benchmark.batching, self._world)
+        summed_over = layout.dp * layout.cp if self._mesh.shards else 1  # FSDP divides by these ranks.
+        row_losses = self._run(batches, scale=summed_over / mean.samples)
         gradients = {each.parameter: local(each.parameter.grad) for each in self._trained}  # type: ignore[arg-type]
         self._sums.wait()
         if self._mesh.shards is not None:
             _sum([gradients[each.parameter] for each in self._trained if not each.split], self._mesh.share.tp)
-        owned_norm = torch.nn.utils.get_total_norm([gradients[each.parameter] for each in self._owned])
+        # The norm of no tensors lies on the host, and copying it would wait for the device.
+        owned = [gradients[each.parameter] for each in self._owned]
+        owned_norm = torch.nn.utils.get_total_norm(owned) if owned else row_losses.new_zeros(())
         loss, squares = self._world.sum(torch.stack([row_losses.sum(), owned_norm.to(row_losses).square()]))
         self.gradient_norm = squares.sqrt()
         if limit := self._benchmark.clip_norm:
@@ -68,27 +74,27 @@ class MeshStepper(ShardedStepper):
         self.optimizer.step()
         self.optimizer.zero_grad()
         self._backend.mark_step()
-        return loss / self._benchmark.batching.global_size
+        return mean.of(loss)
 
     @torch.no_grad()
     def evaluate(self, batches: Iterator[Batch]) -> Tensor:
-        held, layout = list(batches), self._mesh.layout
-        row_losses = self._run(held, training=False).to(self._backend.widest_float)
+        held, layout = [self._backend.upload(batch) for batch in batches], self._mesh.layout
+        row_losses = self._run(held, scale=None).to(self._backend.widest_float)
         for module in (module for model in self.models for module in model.modules()):
             if isinstance(module, FSDPModule):
                 module.reshard()
-        real = self._backend.upload({"real": torch.cat([batch["real"] for batch in held])})["real"]
-        total, rows = self._world.sum(torch.stack([row_losses.where(real, 0).sum(), real.sum().to(row_losses)]))
+        counted = torch.cat([batch["real"] & self._benchmark.labelled(batch) for batch in held])
+        total, rows = self._world.sum(torch.stack([row_losses.where(counted, 0).sum(), counted.sum().to(row_losses)]))
         return total / (rows / (layout.world_size // layout.dp))  # Every rank of a replica has counted its rows.
 
-    def _run(self, batches: Sequence[Batch], training: bool) -> Tensor:
-        """What this rank's tokens add to each row's loss; zeros unless it holds the last stage."""
-        layout, backend, batching = self._mesh.layout, self._backend, self._benchmark.batching
-        batches = [backend.upload(batch) for batch in batches]
+    def _run(self, batches: Sequence[Batch], scale: float | Tensor | None) -> Tensor:
+        """What this rank's tokens add to each row's loss; zeros unless it holds the last stage.
+
+        Training has a `scale`, for the loss's gradient.
+        """
+        layout, backend, training = self._mesh.layout, self._backend, scale is not None
         row_losses = [torch.zeros(len(batch["tokens"]), device=backend.device) for batch in batches]
         in_flight: dict[tuple[int, int], tuple[Tensor | None, Tensor]] = {}
-        # FSDP divides by the ranks that it sums over.
-        scale = (layout.dp * layout.cp if self._mesh.shards else 1) / batching.global_size
         for model in self.models:
             if model.training != training:
                 model.train(training)
@@ -96,6 +102,7 @@ class MeshStepper(ShardedStepper):
         def compute(action: Action, received: Tensor | None) -> Tensor | None:
             model, index = self.models[action.stage // layout.pp], action.micro_batch
             if action.backward:
+                assert scale is not None
                 x, output = in_flight.pop((action.stage, index))
                 self._before_backward(model, last=index == len(batches) - 1)
                 (output * scale if model.is_last else output).backward(received)
