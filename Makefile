@@ -3,6 +3,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 # The tests read Transformer Engine's Python source. In site-packages, its bare wheel would break `import peft`.
 TE_WHEEL := $(VENV)/transformer-engine
+# The tests also run ZeRO-3 on the release that Intel's fork for Gaudi is built on.
+OLD_DEEPSPEED := $(VENV)/old-deepspeed
 
 .PHONY: install demo test lint perf
 
@@ -11,8 +13,9 @@ install: $(VENV)/installed
 $(VENV)/installed: setup.cfg constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[train,dev]'
-	rm -rf $(TE_WHEEL)
+	rm -rf $(TE_WHEEL) $(OLD_DEEPSPEED)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps --target $(TE_WHEEL) transformer-engine
+	$(BIN)/python -m pip install --quiet --no-deps --target $(OLD_DEEPSPEED) deepspeed==0.16.1
 	touch $@
 
 demo: install

@@ -38,6 +38,7 @@ class Matmuls:
     description = ""  # The provider and its recipe, for the log.
     alignment = 1  # Both sides of a matrix, and the count of rows, must be multiples of this.
     traceable = True  # Whether a block that uses them compiles as one graph.
+    checks_recomputed_shapes = True  # Whether `checkpoint` compares them with those of the first pass.
 
     def new(self, inputs: int, outputs: int) -> Matmul:
         """Called while a model is built on the meta device."""
@@ -51,8 +52,9 @@ class Matmuls:
         policy: dict[str, Any] = (
             {"context_fn": _keep_nothing} if _NEEDS_POLICY and torch.compiler.is_compiling() else {}
         )
+        check = "default" if self.checks_recomputed_shapes else "none"
         # The reentrant form would give the first adapters no gradient, since their input is frozen.
-        return checkpoint(function, *arguments, use_reentrant=False, **policy)
+        return checkpoint(function, *arguments, use_reentrant=False, determinism_check=check, **policy)
 
     def reset(self) -> None:
         """Forget what was learnt about scales, so that the warm-up leaves no trace."""

@@ -3,8 +3,10 @@
 import json
 import os
 import re
+import sys
 from functools import partialmethod
 from itertools import product
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,11 +15,11 @@ from helpers import Result, relative_error
 from ranks import run_ranks
 from safetensors.torch import load_file
 
-from mlperf_train.backends.cpu import CpuBackend
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.parallel.schedule import timetable
 from mlperf_train.weights.checkpoint import Checkpoint
 
+OLD_DEEPSPEED = Path(sys.prefix, "old-deepspeed")
 GLOBAL_BATCH = 8
 FSDP = {"SHARDING": "fsdp"}
 OVERLAP = {"TP_COMM_OVERLAP": 1}
@@ -111,6 +113,21 @@ def test_a_layout_gives_one_processs_losses_norms_metric_and_weights(models, alo
     assert json.loads(found.out)["sets"] and found.log().value("devices")["count"] == ranks
 
 
+def use_old_deepspeed():
+    sys.path.insert(0, str(OLD_DEEPSPEED))
+    import deepspeed
+
+    assert deepspeed.__version__.startswith("0.16.")
+
+
+def test_zero_3_recomputes_with_the_deepspeed_of_intels_fork(models, alone, tmp_path):
+    if not OLD_DEEPSPEED.exists():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs DeepSpeed 0.16; `make install` installs it")
+    ranks, settings = LAYOUTS["ZeRO-3"]
+    found = train_on(ranks, "llama_lora", models["llama_lora"] | settings, tmp_path / "run", before=use_old_deepspeed)
+    assert_the_same(found, alone("llama_lora"))
+
+
 @pytest.mark.parametrize(
     ("ranks", "settings"), [(4, FSDP | {"PP": 2, "CP": 2}), (3, FSDP | {"PP": 3}), (1, {"SHARDING": "zero3"})]
 )
@@ -136,7 +153,7 @@ def test_a_second_run_in_the_same_processes_repeats_the_first(models, alone, tmp
 
 def act_like_an_accelerator():
     """bf16, and every block as one graph, which is traced and not turned into kernels."""
-    CpuBackend.compute_dtype, os.environ["COMPILE"] = torch.bfloat16, "1"
+    os.environ.update(PRECISION="bf16", COMPILE="1")
     torch.nn.Module.compile = partialmethod(torch.nn.Module.compile, backend="aot_eager")
 
 

@@ -22,6 +22,8 @@ class DeepSpeedStepper(ShardedStepper):
     def __init__(self, benchmark: LlamaBenchmark[Any, Any], backend: Backend, world: World, stage: int) -> None:
         super().__init__(benchmark, backend, world)
         self._deepspeed = import_deepspeed(backend.name, backend.collectives, world.placement)
+        # Older ZeRO-3, Intel's too, empties a frozen weight after recomputing, and gathers it again for its backward.
+        backend.kernels.matmuls.checks_recomputed_shapes = stage < 3
         self.model = benchmark.spec.skeleton(backend.kernels, backend.compute_dtype).to(backend.compute_dtype)
         # Before ZeRO-3 takes the parameters' shapes away.
         self._trained = [each for each in place(self.model) if each.parameter.requires_grad]
