@@ -36,7 +36,7 @@ _TRAIN_MODULES = (
     "tokenizers"
 )
 _SECONDS_FOR_FIRST_RANK = 5
-_DOCTOR_SETTINGS = ("DEVICE", "HPU_MODE", "COMPILE")
+_DOCTOR_SETTINGS = ("DEVICE", "HPU_MODE", "COMPILE", "PRECISION")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
