@@ -25,7 +25,7 @@ class Stepper(ABC):
 
     @abstractmethod
     def step(self, micro_batches: Sequence[Batch], learning_rate: float) -> Tensor:
-        """Returns the mean loss of the global batch."""
+        """Returns the mean loss of the global batch, or `NO_LOSS` if it has nothing to predict."""
 
     @abstractmethod
     def evaluate(self, batches: Iterator[Batch]) -> Tensor:

@@ -13,6 +13,7 @@ from mlperf_train.data.loader import Batch
 from mlperf_train.llama_benchmark import LlamaBenchmark
 from mlperf_train.parallel.deepspeed import LARGEST_BUCKET, import_deepspeed
 from mlperf_train.parallel.world import World
+from mlperf_train.steppers.mean import StepMean
 from mlperf_train.steppers.sharded import ShardedStepper
 from mlperf_train.weights.llama import StartingWeights, trained_tensors
 from mlperf_train.weights.llama_windows import place
@@ -38,18 +39,21 @@ class DeepSpeedStepper(ShardedStepper):
     def step(self, micro_batches: Sequence[Batch], learning_rate: float) -> Tensor:
         self._engine.train()
         self._set_rate(learning_rate)
+        micro_batches = [self._backend.upload(batch) for batch in micro_batches]
+        mean = StepMean(micro_batches, self._benchmark.batching, self._world)
+        per_replica = mean.samples / self._benchmark.batching.replicas  # DeepSpeed divides by the replicas.
         losses = []
         for index, batch in enumerate(micro_batches, start=1):
             self._engine.set_gradient_accumulation_boundary(index == len(micro_batches))
             with self._backend.autocast():
-                loss = self._benchmark.loss(self._engine, self._backend.upload(batch))
-            self._engine.backward(loss / self._benchmark.batching.per_replica)  # DeepSpeed divides by the replicas.
+                loss = self._benchmark.loss(self._engine, batch)
+            self._engine.backward(loss / per_replica)
             losses.append(loss.detach())
             self._backend.mark_step()
         self._engine.step()
         self._backend.mark_step()
         self.gradient_norm = torch.as_tensor(self._engine.get_global_grad_norm())
-        return self._world.sum(torch.stack(losses).sum()) / self._benchmark.batching.global_size
+        return mean.of(self._world.sum(torch.stack(losses).sum()))
 
     @torch.no_grad()
     def evaluate(self, batches: Iterator[Batch]) -> Tensor:

@@ -15,6 +15,7 @@ from mlperf_train.benchmark import Benchmark
 from mlperf_train.data.loader import Batch
 from mlperf_train.parallel.world import World
 from mlperf_train.steppers.base import Stepper
+from mlperf_train.steppers.mean import StepMean
 
 
 class TorchStepper(Stepper):
@@ -29,7 +30,7 @@ class TorchStepper(Stepper):
         self._compile([self.model])
         self._replicated = _replicate(self.model, self._parameters) if world.size > 1 else None
         self.optimizer = backend.fused(benchmark.build_optimizer(self._parameters))
-        self._replayed_step = backend.replayable(self._step)
+        self._replayed_step = backend.replayable(self._step) if benchmark.settings.cuda_graphs else self._step
 
     def step(self, micro_batches: Sequence[Batch], learning_rate: float) -> Tensor:
         if not self.model.training:
@@ -41,16 +42,18 @@ class TorchStepper(Stepper):
     def _step(self, micro_batches: list[Batch], learning_rate: float | Tensor) -> list[Tensor]:
         """The loss, and the gradient's norm if it is clipped."""
         benchmark, backend = self._benchmark, self._backend
+        mean = StepMean(micro_batches, benchmark.batching, self._world)
+        per_replica = mean.samples / benchmark.batching.replicas  # DDP divides by the replicas.
         losses: list[Tensor] = []
         for batch in self._as_if_on_separate_devices(micro_batches):
             last = len(losses) == len(micro_batches) - 1
             with nullcontext() if last or self._replicated is None else self._replicated.no_sync():
                 with backend.autocast():
                     loss = benchmark.loss(self._replicated or self.model, batch)
-                (loss / benchmark.batching.per_replica).backward()  # DDP divides by the replicas.
+                (loss / per_replica).backward()
             losses.append(loss.detach())
             backend.mark_step()
-        results = [self._world.sum(torch.stack(losses).sum()) / benchmark.batching.global_size]
+        results = [mean.of(self._world.sum(torch.stack(losses).sum()))]
         if benchmark.clip_norm:
             results.append(nn.utils.clip_grad_norm_(self._parameters, benchmark.clip_norm))
         for group in self.optimizer.param_groups:
