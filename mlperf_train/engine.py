@@ -35,6 +35,7 @@ from mlperf_train.signals import on_stop_signal
 from mlperf_train.stall import RankInput, TimedBatches
 from mlperf_train.steppers.base import Stepper
 from mlperf_train.steppers.choose import open_stepper
+from mlperf_train.steppers.mean import NO_LOSS
 from mlperf_train.warm_up import warm_up
 
 
@@ -83,13 +84,15 @@ class Run:
     def _execute(self, resources: ExitStack) -> Outcome:
         job, log = self._job, self._log
         benchmark, rank, replica = job.benchmark, job.world.rank, job.mesh.replica
-        method = self._clear_caches()
-        log.write("cache_clear", method is not None, **({"method": method} if method else {}))
+        for node, method in enumerate(self._clear_caches()):
+            log.write("cache_clear", method is not None, node=node, **({"method": method} if method else {}))
         log.write("init_start")
-        for key, value in disclosure(benchmark, job.plan, job.backend, job.config_filename).items():
-            log.write(key, value)
+        if rank == 0:  # The others have no log, and need not read the weights for their digest.
+            for key, value in disclosure(benchmark, job.plan, job.backend, job.config_filename).items():
+                log.write(key, value)
         log.write("seed", self._seed)
-        log.write("data_fingerprint", job.fingerprint.digest, verified=job.fingerprint.verified)
+        fingerprint = job.fingerprint
+        log.write("data_fingerprint", fingerprint.digest, verified=fingerprint.verified, listing=fingerprint.listing)
 
         benchmark.fit_to(job.backend.kernels)
         samples = benchmark.training_split(self._seed)
@@ -153,28 +156,32 @@ class Run:
         joules, fault = total(self._job.world.gather(recorder.energy()))
         self._log.write("device_energy", joules, unit="J", **({"reason": fault} if fault else {}))
 
-    def _clear_caches(self) -> str | None:
-        """How they were cleared, if they were."""
-        benchmark, method = self._job.benchmark, None
-        if benchmark.settings.clear_caches:
-            if self._job.world.placement.local_rank == 0:
-                shards = benchmark.inputs.train.shards + benchmark.inputs.evaluation.shards
-                method = clear_page_cache(file for shard in shards for file in shard.files() + shard.copies())
-            self._job.world.barrier()
-        return method
+    def _clear_caches(self) -> list[str | None]:
+        """How each node's were cleared, once all are. A single None if that was not asked for."""
+        benchmark, world, methods = self._job.benchmark, self._job.world, []
+        if not benchmark.settings.clear_caches:
+            return [None]
+        if world.placement.local_rank == 0:
+            shards = benchmark.inputs.train.shards + benchmark.inputs.evaluation.shards
+            methods = [clear_page_cache(file for shard in shards for file in shard.files() + shard.copies())]
+        return [method for of_rank in world.gather(methods) for method in of_rank]
 
     def _train_block(self, stepper: Stepper, batches: TimedBatches, block_end: int) -> None:
         benchmark, first_step, waited = self._job.benchmark, self._step, batches.seconds_waited()
         self._log.write("block_start", **self._position())
         began = time.perf_counter()
 
-        def report(step: int, read_loss: Callable[[], float]) -> dict[str, float]:
+        statistics: dict[str, float] = {}
+
+        def report(step: int, read_loss: Callable[[], float]) -> None:
             loss = read_loss()
             if not math.isfinite(loss):
                 raise Diverged(f"the loss is {loss} at step {step}")
             rate = (step - first_step) * benchmark.batching.global_size / (time.perf_counter() - began)
-            self._progress.trained(step, loss, rate)
-            return {"train_loss": loss, "throughput": rate}
+            if loss != NO_LOSS:
+                self._progress.trained(step, loss, rate)
+                statistics["train_loss"] = loss
+            statistics["throughput"] = rate
 
         # A step's loss is read only once the next step is queued, so the device never waits for the host.
         previous = None
@@ -184,7 +191,7 @@ class Run:
                 report(self._step, previous)
             previous = latest
             self._step += 1
-        statistics = report(self._step, latest)
+        report(self._step, latest)
         seconds = time.perf_counter() - began
         self._training_seconds += seconds
         shares = self._of_each_rank((batches.seconds_waited() - waited) / seconds)

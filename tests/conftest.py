@@ -3,6 +3,7 @@ import os
 import platform
 from importlib import import_module
 from itertools import count
+from unittest import mock
 
 # PRECISION=auto then means fp32 on every CPU, also in the processes that tests start. Tests of bf16 ask for it.
 if platform.machine() == "x86_64":
@@ -14,6 +15,7 @@ from assets import llama_rows, stock_bert, write_parquet, write_tiny_benchmarks
 from helpers import FAMILIES, ROOT, Answer, Result, flags
 
 from mlperf_train.cli import main
+from mlperf_train.dialects import translated_names
 from mlperf_train.score.cli import main as score_main
 
 
@@ -27,11 +29,18 @@ def clean_environment(tmp_path_factory):
     """No exported setting and no cache of the developer's reaches a test."""
     with pytest.MonkeyPatch.context() as patch:
         for family in FAMILIES:
-            for name in import_module(f"mlperf_train.benchmarks.{family}.settings").SETTINGS.names():
+            names = import_module(f"mlperf_train.benchmarks.{family}.settings").SETTINGS.names()
+            for name in (*names, *translated_names(family), "MLPERF_TRAIN_PUBLISHED", "MLPERF_TRAIN_SOURCED"):
                 patch.delenv(name, raising=False)
-        patch.delenv("MLPERF_TRAIN_PUBLISHED", raising=False)
         patch.setenv("MLPERF_TRAIN_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    """A command exports its config's variables, as `source` does."""
+    with mock.patch.dict(os.environ):
         yield
 
 
