@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from mlperf_train.kernels import Kernels
 
-_NORM_EPSILON = 1e-12
 _MATMUL_ALIGNMENT = 64
 
 
@@ -21,6 +20,8 @@ class BertShape:
     vocabulary: int = 30522
     positions: int = 512
     segments: int = 2
+    norm_epsilon: float = 1e-12
+    tied_decoder: bool = True
 
 
 class Layer(nn.Module):
@@ -29,10 +30,10 @@ class Layer(nn.Module):
         self.shape, self.dropout, self.kernels = shape, dropout, kernels
         self.query, self.key, self.value = (nn.Linear(shape.hidden, shape.hidden) for _ in range(3))
         self.attention_output = nn.Linear(shape.hidden, shape.hidden)
-        self.attention_norm = nn.LayerNorm(shape.hidden, _NORM_EPSILON)
+        self.attention_norm = nn.LayerNorm(shape.hidden, shape.norm_epsilon)
         self.expand = nn.Linear(shape.hidden, shape.intermediate)
         self.contract = nn.Linear(shape.intermediate, shape.hidden)
-        self.output_norm = nn.LayerNorm(shape.hidden, _NORM_EPSILON)
+        self.output_norm = nn.LayerNorm(shape.hidden, shape.norm_epsilon)
         hidden, wide = shape.hidden, shape.intermediate
         sizes = (hidden, 3 * hidden), (hidden, hidden), (hidden, wide), (wide, hidden)
         self.matmuls = nn.ModuleList(kernels.matmuls.new(*size) for size in sizes)
@@ -56,7 +57,7 @@ class MaskedWordHead(nn.Module):
     def __init__(self, shape: BertShape) -> None:
         super().__init__()
         self.transform = nn.Linear(shape.hidden, shape.hidden)
-        self.norm = nn.LayerNorm(shape.hidden, _NORM_EPSILON)
+        self.norm = nn.LayerNorm(shape.hidden, shape.norm_epsilon)
         self.bias = nn.Parameter(torch.zeros(shape.vocabulary))
 
     def forward(self, x: Tensor, words: Tensor, labels: Tensor | None) -> Tensor:
@@ -76,9 +77,10 @@ class Bert(nn.Module):
         self.words = nn.Embedding(shape.vocabulary, shape.hidden)
         self.positions = nn.Embedding(shape.positions, shape.hidden)
         self.segments = nn.Embedding(shape.segments, shape.hidden)
-        self.embedding_norm = nn.LayerNorm(shape.hidden, _NORM_EPSILON)
+        self.embedding_norm = nn.LayerNorm(shape.hidden, shape.norm_epsilon)
         self.layers = nn.ModuleList(Layer(shape, dropout, kernels) for _ in range(shape.layers))
         self.masked_word = MaskedWordHead(shape)
+        self.decoder = None if shape.tied_decoder else nn.Embedding(shape.vocabulary, shape.hidden)
         self.pooler = nn.Linear(shape.hidden, shape.hidden)
         self.next_sentence = nn.Linear(shape.hidden, 2)
 
@@ -102,5 +104,5 @@ class Bert(nn.Module):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         for layer in self.layers:
             x = layer(x, boundaries)
-        word_logits = self.masked_word(x.index_select(0, masked), self.words.weight, labels)
+        word_logits = self.masked_word(x.index_select(0, masked), (self.decoder or self.words).weight, labels)
         return word_logits, self.next_sentence(self.pooler(x.index_select(0, firsts)).tanh())
