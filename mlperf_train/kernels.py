@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from mlperf_train.matmuls import Matmuls
 
@@ -22,6 +22,15 @@ class Kernels:
     def stem_convolution(self, images: Tensor, weight: Tensor) -> Tensor:
         """ResNet's first layer: three channels, 7 x 7, stride 2."""
         return F.conv2d(images, weight, stride=2, padding=3)
+
+    def convolution(self, x: Tensor, layer: nn.Conv2d) -> Tensor:
+        """Any other layer of ResNet's. They have no bias and no groups."""
+        return layer(x)
+
+    def batch_norm(self, x: Tensor, norm: nn.BatchNorm2d, shortcut: Tensor | None = None, relu: bool = True) -> Tensor:
+        """With the sum and the activation that follow it."""
+        y = norm(x) if shortcut is None else norm(x).add_(shortcut)
+        return y.relu_() if relu else y
 
     def dropout(self, values: Tensor, rate: float) -> Tensor:
         return F.dropout(values, rate) if rate else values

@@ -37,14 +37,19 @@ class _LayerwiseOptimizer(torch.optim.Optimizer):
 class Lars(_LayerwiseOptimizer):
     def __init__(self, parameters: Iterable[Tensor], momentum: float, weight_decay: float, eta: float) -> None:
         super().__init__(parameters, momentum=momentum, weight_decay=weight_decay, eta=eta)
+        self.update_matrix: Callable[..., None] | None = None  # A back end's own, in two passes.
 
     def _update(self, weights: list[Tensor], gradients: list[Tensor], group: dict[str, Any]) -> None:
+        velocities = self._buffers("velocity", weights)
+        if group["adaptive"] and self.update_matrix:
+            for tensors in zip(weights, gradients, velocities, strict=True):
+                self.update_matrix(*tensors, group["momentum"], group["weight_decay"], group["eta"], group["lr"])
+            return
         if group["adaptive"]:
             weight_norms, gradient_norms = _norms(weights), _norms(gradients)
             ratios = group["eta"] * weight_norms / (gradient_norms + group["weight_decay"] * weight_norms)
             torch._foreach_add_(gradients, weights, alpha=group["weight_decay"])
             torch._foreach_mul_(gradients, ratios.where((weight_norms > 0) & (gradient_norms > 0), 1.0).unbind())
-        velocities = self._buffers("velocity", weights)
         torch._foreach_mul_(velocities, group["momentum"])
         torch._foreach_mul_(gradients, group["lr"])  # Unlike torch's SGD, the rate goes inside the momentum.
         torch._foreach_add_(velocities, gradients)

@@ -11,11 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mlperf_train.backends import cpu_native
 from mlperf_train.backends.base import Backend
-from mlperf_train.backends.cpu_kernels import CpuKernels, onednn_has_bf16
+from mlperf_train.backends.cpu_kernels import CpuBf16Kernels, CpuKernels, onednn_has_bf16
 from mlperf_train.errors import InputError
 from mlperf_train.fp8 import TorchMatmuls
 from mlperf_train.kernels import Kernels
+from mlperf_train.optim import Lamb, Lars
 from mlperf_train.parallel.placement import Placement
 from mlperf_train.settings import Settings
 
@@ -33,7 +35,13 @@ class CpuBackend(Backend):
         self.device, self.compiles = torch.device("cpu"), bool(settings.compile)
         self.compute_dtype = cpu_dtype(settings)
         matmuls = TorchMatmuls(settings, self.compute_dtype) if settings.fp8 or settings.fp4 else None
-        self.kernels = Kernels(matmuls) if self.compiles else CpuKernels(matmuls)
+        self._native = wants_native(settings) and not cpu_native.native_fault()
+        if self.compiles:
+            self.kernels = Kernels(matmuls)
+        elif self.compute_dtype == torch.bfloat16:
+            self.kernels = CpuBf16Kernels(matmuls, self._native)
+        else:
+            self.kernels = CpuKernels(matmuls)
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(min(torch.get_num_threads(), placement.cores))
         _keep_freed_memory()
@@ -46,7 +54,17 @@ class CpuBackend(Backend):
         return f"{platform.machine()} CPU, {torch.get_num_threads()} thread(s)"
 
     def capacity(self) -> dict[str, Any]:
-        return {"bf16_units": bf16_units()}
+        return {
+            "bf16_units": bf16_units(),
+            "kernels": "inductor" if self.compiles else "C" if self._native else "torch",
+        }
+
+    def fused(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+        if self._native and isinstance(optimizer, Lars):
+            optimizer.update_matrix = cpu_native.lars_matrix
+        elif self._native and isinstance(optimizer, Lamb):
+            optimizer.update_matrix = cpu_native.lamb_matrix
+        return optimizer
 
     def upload(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         return batch
@@ -65,6 +83,11 @@ def cpu_dtype(settings: Settings) -> torch.dtype:
     """Without the units, bf16 is emulated and slower than fp32."""
     narrow = settings.precision == "bf16" or (settings.precision == "auto" and bf16_units())
     return torch.bfloat16 if narrow else torch.float32
+
+
+def wants_native(settings: Settings) -> bool:
+    """COMPILE=0 runs no compiler at all, and COMPILE=1 leaves all kernels to torch.compile."""
+    return settings.compile is None and cpu_dtype(settings) == torch.bfloat16
 
 
 def bf16_units() -> str | None:

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from mlperf_train.backends import cpu_native
 from mlperf_train.kernels import Kernels
 from mlperf_train.matmuls import Matmul, Matmuls
 
@@ -45,6 +46,23 @@ class CpuKernels(Kernels):
         dropped = min(round(rate * 2**16), 2**16 - 1)
         kept = words.view(torch.int16)[: values.numel()].view(values.shape) >= dropped - 2**15
         return values * kept.view(torch.uint8).to(values.dtype).mul_(2**16 / (2**16 - dropped))
+
+
+class CpuBf16Kernels(CpuKernels):
+    def __init__(self, matmuls: Matmuls | None = None, native: bool = False) -> None:
+        super().__init__(matmuls)
+        self._native = native
+
+    def convolution(self, x: Tensor, layer: nn.Conv2d) -> Tensor:
+        """In channels-last, a 1 x 1 filter is a matmul, and oneDNN's takes a third less time than its convolution."""
+        if layer.kernel_size != (1, 1):
+            return layer(x)
+        pixels = x if layer.stride == (1, 1) else F.avg_pool2d(x, 1, layer.stride)
+        return F.linear(pixels.permute(0, 2, 3, 1), layer.weight.flatten(1)).permute(0, 3, 1, 2)
+
+    def batch_norm(self, x: Tensor, norm: nn.BatchNorm2d, shortcut: Tensor | None = None, relu: bool = True) -> Tensor:
+        fused = self._native and norm.training
+        return (cpu_native.batch_norm if fused else super().batch_norm)(x, norm, shortcut, relu)
 
 
 class _PackingMatmul(Matmul):
