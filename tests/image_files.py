@@ -49,3 +49,14 @@ def without_its_tables(file):
 
 def truncated(file):
     return file[: len(file) // 2]
+
+
+LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'ab' * 32}\nsize 123456\n"
+
+
+def write_noise(path, file_format="PNG"):
+    """An image that no other path has."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    rng = np.random.default_rng(list(bytes(path)))
+    Image.fromarray(rng.integers(0, 256, (8, 8, 3), np.uint8)).save(path, file_format)
+    return path

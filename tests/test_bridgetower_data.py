@@ -90,18 +90,19 @@ def test_captions_of_one_image_are_held_out_together(settings, folder):
     assert (len(train), len(held_out), train & held_out) == (4, 2, set())
 
 
-def test_copies_of_an_image_in_parquet_are_held_out_together(settings, folder):
-    rows = [{"image": {"bytes": image, "path": name}, "text": "a"} for image, name in zip(IMAGES, NAMES, strict=True)]
-    write_cartoons(folder / "pairs.parquet", rows * 5)
+@pytest.mark.parametrize("name", [lambda row: NAMES[row % 6], lambda row: f"{row}.jpg", lambda _: None])
+def test_copies_of_an_image_in_parquet_are_held_out_together(settings, folder, name):
+    rows = [{"image": {"bytes": image, "path": name(row)}, "text": f"{row}"} for row, image in enumerate(IMAGES * 5)]
+    write_cartoons(folder / "pairs.parquet", rows)
     train, held_out = ({image for image, _ in part} for part in pairs(settings))
     assert (len(train), len(held_out), train & held_out) == (4, 2, set())
 
 
 @pytest.mark.parametrize("names", [("TrainData", "TestData"), ("trainset", "valset"), ("MY_TRAIN", "myDev2")])
 def test_the_users_own_parts_are_kept(settings, folder, names):
-    for name in names:
-        (folder / f"{name}.csv").write_text(f'image,text\n{NAMES[0]}, "{name}" \n{NAMES[1]},{name}')
-    assert [{text for _, text in part} for part in pairs(settings)] == [{name} for name in names]
+    for name, (first, second) in zip(names, (NAMES[:2], NAMES[2:4]), strict=True):
+        (folder / f"{name}.csv").write_text(f'image,text\n{first}, "{name}" \n{second},{name} too')
+    assert [[text for _, text in part] for part in pairs(settings)] == [[name, f"{name} too"] for name in names]
 
 
 def test_quotes_in_a_file_joined_by_tabs_are_text(settings, folder):

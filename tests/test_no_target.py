@@ -39,7 +39,7 @@ def test_a_run_goes_to_its_last_step_and_is_scored_from_the_fourth(untargeted, t
 
 def test_a_short_run_succeeds_and_says_why_it_has_no_throughput(untargeted, train):
     result = train("resnet", untargeted | {"NUMEPOCHS": 1})
-    assert result.status == 0 and "the run has 2 step(s), and its first 3 are not counted" in result.out
+    assert result.status == 0 and "the run has 3 step(s), and its first 3 are not counted" in result.out
 
 
 def test_a_target_is_refused(untargeted, train):

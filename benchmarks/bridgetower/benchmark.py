@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from mlperf_train.backends.base import Backend
 from mlperf_train.benchmark import Benchmark, Inputs
 from mlperf_train.benchmarks.bridgetower import mini, text, weights
-from mlperf_train.benchmarks.bridgetower.data import find_pairs
-from mlperf_train.benchmarks.bridgetower.retrieval import image_key, retrieval_accuracy
+from mlperf_train.benchmarks.bridgetower.retrieval import image_key, require_wrong_answers, retrieval_accuracy
 from mlperf_train.benchmarks.bridgetower.settings import BridgeTowerSettings
+from mlperf_train.benchmarks.bridgetower.splits import find_pairs
 from mlperf_train.benchmarks.bridgetower.tables import Columns
 from mlperf_train.data.image_pipeline import ImagePipeline
 from mlperf_train.data.loader import Batch
-from mlperf_train.data.split import Sample, Split
+from mlperf_train.data.split import Sample, Split, read_through
 from mlperf_train.data.views import CenterCrop
 from mlperf_train.errors import InputError
 from mlperf_train.models.bridgetower import BridgeTower, BridgeTowerShape
@@ -72,6 +72,10 @@ class BridgeTowerBenchmark(Benchmark[BridgeTowerSettings, BridgeTowerInputs]):
         if self.inputs.checkpoint:
             weights.load(weights.skeleton(self.inputs.shape), self.inputs.checkpoint)
 
+    def verify_evaluation(self) -> None:
+        samples = (sample for _, lot in read_through(self.inputs.evaluation) for sample in lot)
+        require_wrong_answers({(self._tokens(each["text"]), tuple(image_key(each["image"]))) for each in samples})
+
     @property
     def images(self) -> ImagePipeline:
         view = CenterCrop(self.inputs.shape.image_size, "bicubic", self.inputs.shape.image_size, as_displayed=True)
@@ -81,10 +85,13 @@ class BridgeTowerBenchmark(Benchmark[BridgeTowerSettings, BridgeTowerInputs]):
     def _tokenizer(self) -> Tokenizer:
         return text.truncating(self.inputs.tokenizer, self.settings.max_seq_length)
 
+    def _tokens(self, caption: str) -> tuple[int, ...]:
+        """The model takes the padding token for padding, so a text that spells it out loses it."""
+        return tuple(token for token in self._tokenizer.encode(caption).ids if token != self.inputs.shape.pad_token)
+
     def collate(self, samples: list[Sample], seeds: Sequence[int] | None) -> Batch:
         pad, length = self.inputs.shape.pad_token, self.settings.max_seq_length
-        # The model takes that token for padding, so a text that spells it out loses it.
-        rows = ([token for token in self._tokenizer.encode(sample["text"]).ids if token != pad] for sample in samples)
+        rows = (list(self._tokens(sample["text"])) for sample in samples)
         return self.images.collate(samples, seeds) | {
             "tokens": torch.tensor([row + [pad] * (length - len(row)) for row in rows]),
             "image_keys": torch.tensor([image_key(sample["image"]) for sample in samples]),

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mlperf_train.errors import InputError, reading
+from mlperf_train.errors import InputError, reading, refuse_lfs_pointer
 
-SUFFIXES = (".parquet", ".csv", ".tsv", ".jsonl")
+_JSON_LINES = (".jsonl", ".ndjson")
+SUFFIXES = (".parquet", ".csv", ".tsv", *_JSON_LINES)
 _IMAGE_COLUMNS = ("image", "file_name", "image_path", "filename", "filepath", "path")
 _TEXT_COLUMNS = ("image_description", "text", "caption", "description")
 _DELIMITERS = ",\t;|"
@@ -34,6 +35,7 @@ class Table(ABC):
     path: Path
     columns: Columns
     starts: tuple[int, ...]  # The first row of each group, then the count of rows.
+    holds_paths: bool = True  # Whether the image column is one of plain paths.
 
     def __len__(self) -> int:
         return self.starts[-1]
@@ -43,12 +45,16 @@ class Table(ABC):
         """The two cells of each row, unchecked."""
 
     @abstractmethod
-    def image_names(self) -> list[Any] | None:
-        """The image column, if it holds paths."""
+    def first_cells(self) -> dict[str, Any]:
+        """Of each other column that holds plain values."""
 
-    def image_labels(self) -> list[Any]:
-        """For each row, what tells its image from the others without reading it, or None."""
-        return self.image_names() or [None] * len(self)
+    @abstractmethod
+    def cells(self, column: str) -> list[Any]: ...
+
+    def image_labels(self) -> list[str]:
+        """Each row's image's path, or nothing where the table does not state one. No image is read."""
+        with reading(self.path):
+            return list(map(image_name, self.cells(self.columns.image))) if self.holds_paths else [""] * len(self)
 
 
 class ParquetTable(Table):
@@ -58,17 +64,21 @@ class ParquetTable(Table):
             for batch in file.iter_batches(_ROWS_AT_ONCE, [group], list(self.columns), use_threads=False):
                 yield from zip(*(batch[name].to_pylist() for name in self.columns), strict=True)
 
-    def image_names(self) -> list[Any] | None:
-        with reading(self.path), pq.ParquetFile(self.path) as file:
-            if not _is_text(file.schema_arrow.field(self.columns.image).type):
-                return None
-            return file.read([self.columns.image], use_threads=False)[0].to_pylist()
+    def first_cells(self) -> dict[str, Any]:
+        with pq.ParquetFile(self.path, buffer_size=_READ_BUFFER, pre_buffer=False) as file:
+            plain = (field.name for field in file.schema_arrow if _is_plain(field.type))
+            names = [name for name in plain if name not in self.columns]
+            return next(file.iter_batches(1, columns=names, use_threads=False)).to_pylist()[0] if names else {}
 
-    def image_labels(self) -> list[Any]:
+    def cells(self, column: str) -> list[Any]:
+        with pq.ParquetFile(self.path) as file:
+            return file.read([column], use_threads=False)[0].to_pylist()
+
+    def image_labels(self) -> list[str]:
         with reading(self.path), pq.ParquetFile(self.path) as file:
             kind = file.schema_arrow.field(self.columns.image).type
             if pa.types.is_struct(kind) and "path" in (field.name for field in kind):
-                return file.read([f"{self.columns.image}.path"], use_threads=False)[0].to_pylist()
+                return list(map(image_name, self.cells(f"{self.columns.image}.path")))
         return super().image_labels()
 
 
@@ -76,13 +86,26 @@ class TextTable(Table):
     def rows(self, group: int) -> Iterator[tuple[Any, Any]]:
         return ((row.get(self.columns.image), row.get(self.columns.text)) for row in _records(self.path, self.columns))
 
-    def image_names(self) -> list[Any]:
-        with reading(self.path):
-            return [image for image, _ in self.rows(0)]
+    def first_cells(self) -> dict[str, Any]:
+        """A line of JSON may leave a column out."""
+        cells: dict[str, Any] = {}
+        for row in _records(self.path, self.columns):
+            cells = row | cells
+        plain = {name: cell for name, cell in cells.items() if not isinstance(cell, list | dict)}
+        return {name: cell for name, cell in plain.items() if name not in self.columns}
+
+    def cells(self, column: str) -> list[Any]:
+        return [row.get(column) for row in _records(self.path, self.columns)]
+
+
+def image_name(cell: Any) -> str:
+    name = cell.get("path") if isinstance(cell, dict) else cell
+    return name.strip().replace("\\", "/") if isinstance(name, str) else ""
 
 
 def open_table(path: Path, wanted: Columns) -> Table:
     """An empty name in `wanted` stands for the usual ones. Rows are counted, and none is kept."""
+    refuse_lfs_pointer(path)
     with reading(path):
         table = _open_parquet(path, wanted) if path.suffix.lower() == ".parquet" else _open_text(path, wanted)
     if not len(table):
@@ -101,11 +124,15 @@ def _open_parquet(path: Path, wanted: Columns) -> Table:
     if not _is_text(text):
         raise InputError(f"{path}: column {columns.text} holds {text}, and must hold one text in each row")
     sizes = (footer.row_group(group).num_rows for group in range(footer.num_row_groups))
-    return ParquetTable(path, columns, (0, *accumulate(sizes)))
+    return ParquetTable(path, columns, (0, *accumulate(sizes)), _is_text(image))
 
 
 def _is_text(kind: pa.DataType) -> bool:
     return str(kind.value_type if pa.types.is_dictionary(kind) else kind) in ("string", "large_string", "string_view")
+
+
+def _is_plain(kind: pa.DataType) -> bool:
+    return _is_text(kind) or pa.types.is_primitive(kind)
 
 
 def _open_text(path: Path, wanted: Columns) -> Table:
@@ -148,7 +175,7 @@ def _records(path: Path, wanted: Columns) -> Iterator[dict[str, Any]]:
     with path.open(encoding=encoding, newline="") as lines:
         try:
             yield from (
-                _json_records(path, lines) if path.suffix.lower() == ".jsonl" else _csv_records(path, lines, wanted)
+                _json_records(path, lines) if path.suffix.lower() in _JSON_LINES else _csv_records(path, lines, wanted)
             )
         except UnicodeDecodeError:
             raise InputError(f"{path} is not UTF-8: save it in that encoding") from None

@@ -1,8 +1,10 @@
 """ResNet's batches, loss, schedule, metric and log keys."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any, ClassVar
@@ -18,7 +20,8 @@ from mlperf_train.benchmarks.resnet.mini import write_digits
 from mlperf_train.benchmarks.resnet.settings import ResNetSettings
 from mlperf_train.data.image_pipeline import ImagePipeline
 from mlperf_train.data.loader import Batch
-from mlperf_train.data.split import Sample
+from mlperf_train.data.overlap import has_official_counts
+from mlperf_train.data.split import Sample, read_through
 from mlperf_train.data.views import CenterCrop, RandomCrop
 from mlperf_train.errors import InputError
 from mlperf_train.models.resnet import ResNet, ResNetShape
@@ -28,6 +31,7 @@ from mlperf_train.weights.save import save_weights
 _CHANNEL_MEANS = (123.68, 116.78, 103.94)
 _BLOCKS = {"14": (1, 1, 1, 1), "26": (2, 2, 2, 2), "50": (3, 4, 6, 3)}
 _EVALUATION_MARGIN = 256 / 224
+_WORDNET_ID = re.compile(r"n\d{8}")
 _END_RATE = 1e-4
 _DECAY_POWER = 2
 
@@ -85,9 +89,27 @@ class ResNetBenchmark(Benchmark[ResNetSettings, ResNetInputs]):
 
     @property
     def images(self) -> ImagePipeline:
-        settings, size = self.settings, self.settings.image_size
-        training = RandomCrop(size, "bilinear", settings.crop_min_area, settings.flip)
-        return ImagePipeline(settings.decoder, training, CenterCrop(size, "bilinear", round(size * _EVALUATION_MARGIN)))
+        settings, size, shown = self.settings, self.settings.image_size, not self._is_imagenet
+        training = RandomCrop(size, "bilinear", settings.crop_min_area, settings.flip, as_displayed=shown)
+        evaluation = CenterCrop(size, "bilinear", round(size * _EVALUATION_MARGIN), as_displayed=shown)
+        return ImagePipeline(settings.decoder, training, evaluation)
+
+    @cached_property
+    def _is_imagenet(self) -> bool:
+        """Or a part of it. Its pixels are taken as they are stored, as the reference takes them."""
+        inputs = self.inputs
+        by_counts = has_official_counts(inputs.train, inputs.evaluation, self.official_traits)
+        return by_counts or all(map(_WORDNET_ID.fullmatch, inputs.classes))
+
+    def verify_evaluation(self) -> None:
+        """The classes of TFRecords show only in their samples."""
+        labels: set[int] = set()
+        for _, samples in read_through(self.inputs.evaluation):
+            labels |= {sample["label"] for sample in samples}
+            if len(labels) > 1:
+                return
+        path = self.inputs.evaluation.shards[0].path
+        raise InputError(f"the evaluation set in {path} has one class, so it cannot measure what training learns")
 
     def collate(self, samples: list[Sample], seeds: Sequence[int] | None) -> Batch:
         for sample in samples:
@@ -117,7 +139,10 @@ class ResNetBenchmark(Benchmark[ResNetSettings, ResNetInputs]):
 
     @property
     def _steps_per_epoch(self) -> int:
-        return max(1, len(self.inputs.train) // self.batching.global_size)
+        """What is left over begins the next epoch. A single epoch on a user's images has a step for it."""
+        steps, left_over = divmod(len(self.inputs.train), self.batching.global_size)
+        is_only_epoch = self.settings.numepochs == 1 and self.settings.datadir and not self._is_imagenet
+        return max(1, steps + bool(left_over and is_only_epoch))
 
     @property
     def _warmup_steps(self) -> int:

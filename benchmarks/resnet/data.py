@@ -1,14 +1,19 @@
 """Images as class folders, or as the reference's TFRecords."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from mlperf_train.data.listing import existing_datadir, visible, whole_series
-from mlperf_train.data.split import Read, Sample, Shard, Split
-from mlperf_train.data.tfrecord import Features, find_records
+from mlperf_train.benchmarks.resnet import records
+from mlperf_train.benchmarks.resnet.folders import Folder, tell_of_skipped
+from mlperf_train.benchmarks.resnet.layout import find_layout, parts_within
+from mlperf_train.data.hold_out import Divisible, hold_out
+from mlperf_train.data.listing import existing_datadir, listed
+from mlperf_train.data.parts import Part, evaluated_part
+from mlperf_train.data.split import Read, Sample, Split
 from mlperf_train.errors import InputError, note, reading
 
 ADVICE = (
@@ -16,15 +21,11 @@ ADVICE = (
     "val/<class>/*.JPEG, or the TFRecords train-00000-of-01024... and validation-00000-of-00128..."
 )
 
-_IMAGE_SUFFIXES = {".jpeg", ".jpg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
-_TRAIN_NAMES = ("train", "training")
-_EVALUATION_NAMES = ("val", "validation", "valid", "eval", "evaluation", "test", "testing")
 _HELD_OUT_EVERY = 5
-_TFRECORD_CLASSES = 1000
 
 
 @dataclass(frozen=True, eq=False)
-class ClassFolder(Shard):
+class ClassFolder(Divisible):
     names: np.ndarray  # Not a list, whose reference counts would copy a million names into every worker.
     label: int
 
@@ -37,6 +38,9 @@ class ClassFolder(Shard):
     def origin(self, index: int) -> str:
         return str(self.path / os.fsdecode(self.names[index]))
 
+    def select(self, indices: np.ndarray) -> "ClassFolder":
+        return replace(self, count=len(indices), names=self.names[indices])
+
     def _read(self, index: int) -> Sample:
         with reading(path := self.origin(index)):
             return {"image": Path(path).read_bytes(), "label": self.label, "objects": []}
@@ -44,94 +48,61 @@ class ClassFolder(Shard):
 
 def find_images(datadir: Path | None) -> tuple[Split, Split, list[str]]:
     """The training set, the evaluation set and the classes' names."""
-    datadir = existing_datadir(datadir, ADVICE)
-    folders = {path.name.lower(): path for path in visible(datadir) if path.is_dir()}
-    train = next((folders[name] for name in _TRAIN_NAMES if name in folders and _is_part(folders[name])), None)
-    evaluation = next((folders[name] for name in _EVALUATION_NAMES if name in folders), None)
-    if records := _record_files(train or datadir, "train-"):
-        held_out = _record_files(evaluation or datadir, "validation-")
-        if not held_out:
-            raise InputError(f"{evaluation or datadir} holds no validation-* TFRecords. {ADVICE}")
-        train_split, evaluation_split = (Split(find_records(paths, _decode_record)) for paths in (records, held_out))
-        return train_split, evaluation_split, [str(label) for label in range(_TFRECORD_CLASSES)]
-    if train:
-        return _from_class_folders(train, evaluation)
-    if _look_like_parts(list(folders.values())):
-        found = ", ".join(f"{folder.name}/" for folder in list(folders.values())[:3])
-        raise InputError(f"{datadir} holds {found}, which look like parts and not classes: name them train/ and val/")
-    return _from_class_folders(datadir, None)
+    root = Folder(existing_datadir(datadir, ADVICE))
+    if splits := records.find_record_splits(root):
+        return *splits, records.CLASSES
+    layout = find_layout(root)
+    tell_of_skipped(layout.train + layout.evaluation, layout.holders)
+    for folder in layout.unused:
+        note(f"left out {folder.path}, with {sum(len(each.files) for each in folder.walk()):,} file(s): a third part")
+    classes = sorted({folder.name for folder in layout.train})
+    if len(classes) < 2:
+        where = layout.holders[0].path
+        raise InputError(f"{where} needs at least two class folders of images, and has {len(classes)}. {ADVICE}")
+    labels = {name: label for label, name in enumerate(classes)}
+    if unknown := [folder.path for folder in layout.evaluation if folder.name not in labels]:
+        raise InputError(f"the training set lacks {len(unknown):,} class(es) of the evaluation set: {listed(unknown)}")
+    train, evaluation = ([_shard(each, labels) for each in folders] for folders in (layout.train, layout.evaluation))
+    if not evaluation:
+        if not (marks := parts_within(layout.train)):
+            return *hold_out(train, _every_fifth), classes
+        train, evaluation = _by_marks(train, marks)
+    _check_classes(train, evaluation, classes)
+    return Split(train), Split(evaluation), classes
 
 
-def _look_like_parts(folders: list[Path]) -> bool:
-    """Parts hold the same classes, so they share a name."""
-    if len(folders) < 2 or not all(map(_is_part, folders)):
-        return False
-    return bool(set.intersection(*({path.name for path in visible(folder)} for folder in folders)))
+def _shard(folder: Folder, labels: dict[str, int]) -> ClassFolder:
+    names = np.array([os.fsencode(image) for image in folder.images])
+    return ClassFolder(folder.path, len(names), names, labels[folder.name])
 
 
-def _is_part(folder: Path) -> bool:
-    """A class can be called "train" too, but it holds mostly images, and not folders or records."""
-    entries = visible(folder)
-    images = sum(path.suffix.lower() in _IMAGE_SUFFIXES for path in entries)
-    return not images or images < sum(map(Path.is_dir, entries))
+def _by_marks(shards: list[ClassFolder], marks: list[list[Part]]) -> tuple[list[ClassFolder], list[ClassFolder]]:
+    def marked(*parts: Part | None) -> list[ClassFolder]:
+        chosen = (np.flatnonzero([part in parts for part in each]) for each in marks)
+        return [shard.select(indices) for shard, indices in zip(shards, chosen, strict=True) if len(indices)]
+
+    evaluated = evaluated_part(part for each in marks for part in each)
+    if unused := [file for shard in marked(*{*Part} - {Part.TRAIN, evaluated}) for file in shard.files()]:
+        note(f"left out {len(unused):,} image(s) of a third part: {listed(unused)}")
+    return marked(Part.TRAIN), marked(evaluated)
 
 
-def _record_files(folder: Path, prefix: str) -> list[Path]:
-    paths = [path for path in visible(folder) if path.name.startswith(prefix) and "-of-" in path.name]
-    paths = [path for path in paths if path.suffix in ("", ".tfrecord")]
-    return whole_series(paths)
+def _every_fifth(classes: list[np.ndarray]) -> np.ndarray:
+    held_out = [list(dict.fromkeys(images.tolist()))[1::_HELD_OUT_EVERY] for images in classes]
+    if sum(map(bool, held_out)) < 2:
+        raise InputError("DATADIR has too few different images to hold some out: two classes must have two or more")
+    return np.array([image for images in held_out for image in images])
 
 
-def _decode_record(features: Features) -> Sample:
-    edges = (features.get(f"image/object/bbox/{edge}", ()) for edge in ("ymin", "xmin", "ymax", "xmax"))
-    label = features["image/class/label"][0] - 1  # The records count classes from 1.
-    return {"image": features["image/encoded"][0], "label": label, "objects": list(zip(*edges, strict=True))}
-
-
-def _from_class_folders(train_root: Path, evaluation_root: Path | None) -> tuple[Split, Split, list[str]]:
-    train = _class_folders(train_root)
-    if len(train) < 2:
-        raise InputError(f"{train_root} needs at least two class folders of images, and has {len(train)}. {ADVICE}")
-    if evaluation_root:
-        evaluation = _class_folders(evaluation_root)
-        if not evaluation:
-            raise InputError(f"{evaluation_root} has no class folders: sort its images into one folder for each class")
-        if unknown := sorted(evaluation.keys() - train.keys()):
-            raise InputError(f"{evaluation_root / unknown[0]} is a class that {train_root} lacks")
-    else:
-        evaluation = {name: images[1::_HELD_OUT_EVERY] for name, images in train.items() if len(images) > 1}
-        train = {name: sorted(set(images) - set(evaluation.get(name, ()))) for name, images in train.items()}
-        if not evaluation:
-            raise InputError(f"{train_root} has one image in each class, which leaves none to evaluate on")
-        note(f"there is no val/ folder, so every fifth image under {train_root} is held out")
-    labels = {name: label for label, name in enumerate(train)}
-
-    def split(root: Path, classes: dict[str, list[bytes]]) -> Split:
-        return Split(
-            [ClassFolder(root / name, len(found), np.array(found), labels[name]) for name, found in classes.items()]
-        )
-
-    return split(train_root, train), split(evaluation_root or train_root, evaluation), list(train)
-
-
-def _class_folders(root: Path) -> dict[str, list[bytes]]:
-    """Each class's image files. A folder without any is not a class."""
-    classes = {}
-    for folder in filter(Path.is_dir, visible(root)):
-        images = _images(folder)
-        if images:
-            classes[folder.name] = [os.fsencode(image.relative_to(folder)) for image in images]
-    return classes
-
-
-def _images(folder: Path) -> list[Path]:
-    images = []
-    for path in visible(folder):
-        if path.suffix.lower() in _IMAGE_SUFFIXES:
-            with reading(path):
-                if not path.stat().st_size:
-                    raise InputError(f"{path} is empty")
-            images.append(path)
-        elif path.is_dir() and not path.is_symlink():
-            images += _images(path)
-    return images
+def _check_classes(train: Sequence[ClassFolder], evaluation: Sequence[ClassFolder], classes: list[str]) -> None:
+    untrained, unmeasured = (
+        [classes[label] for label in sorted({*range(len(classes))} - {shard.label for shard in shards})]
+        for shards in (train, evaluation)
+    )
+    if untrained:
+        raise InputError(f"no image is marked for training in {len(untrained):,} class(es): {listed(untrained)}")
+    if unmeasured:
+        lack = f"the evaluation set lacks {len(unmeasured):,} of the {len(classes):,} classes"
+        if len(classes) - len(unmeasured) < max(2, len(classes) / 2):
+            raise InputError(f"{lack}, so it cannot measure what training learns: add images of {listed(unmeasured)}")
+        note(f"{lack}: {listed(unmeasured)}")

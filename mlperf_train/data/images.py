@@ -1,6 +1,5 @@
 """Decode, crop and resize images on the host. Pixels stay uint8, in [height, width, 3]."""
 
-import io
 import math
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,26 +7,16 @@ from contextlib import suppress
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import ExifTags, Image
+from PIL import Image
 from torch import Tensor
 
-from mlperf_train.data import jpeg
+from mlperf_train.data import jpeg, pictures
 from mlperf_train.data.views import Box, CenterCrop, Cut, Filter, View
 
 MOST_PIXELS = 178_956_970  # Where Pillow, too, takes a file for a decompression bomb.
 TOLERANCE = 1  # Levels between `decode_view` and `reference_view`, unless libjpeg has shrunk the image.
 
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-_BY_ORIENTATION = (
-    "FLIP_LEFT_RIGHT",
-    "ROTATE_180",
-    "FLIP_TOP_BOTTOM",
-    "TRANSPOSE",
-    "ROTATE_270",
-    "TRANSVERSE",
-    "ROTATE_90",
-)
-_TURNS = {number: Image.Transpose[name] for number, name in enumerate(_BY_ORIENTATION, 2)}
+_MAY_TURN = (b"Exif\0\0", b"tiff:Orientation")  # The second is XMP's, which Pillow reads too.
 _LEFT_TO_FILTER = 3  # libjpeg may shrink an image as long as bicubic then shrinks it this much further.
 _FILTER_REACH = 2  # In pixels of the smaller image.
 
@@ -53,39 +42,17 @@ def decode_view(encoded: bytes, view: View, objects: Sequence[Box], seed: int | 
 def direct_header(encoded: bytes, view: View) -> jpeg.Header | None:
     """Of a JPEG whose stored pixels are the ones that `view` wants."""
     header = jpeg.read_header(encoded)
-    if header and view.as_displayed and encoded.find(b"Exif\0\0", 0, header.scan_at) >= 0:
-        with suppress(OSError, Image.DecompressionBombError):  # Decoding reports those, with the file's name.
-            return None if _turn(Image.open(io.BytesIO(encoded))) is not None else header
+    if header and view.as_displayed and any(encoded.find(mark, 0, header.scan_at) >= 0 for mark in _MAY_TURN):
+        with suppress(OSError, ValueError, Image.DecompressionBombError):  # Decoding reports those, by name.
+            return None if pictures.turn_of(pictures.open_image(encoded)) is not None else header
     return header
 
 
 def decode(encoded: bytes, as_displayed: bool = False) -> Tensor:
-    """Any format and colour mode, by content: ImageNet has grey, CMYK and PNG files named .JPEG."""
-    try:
-        image: Image.Image = Image.open(io.BytesIO(encoded), formats=_FORMATS)
-    except Image.UnidentifiedImageError:
-        raise ValueError("it is not an image") from None
+    """The whole image, of any format and colour mode."""
+    image = pictures.open_image(encoded)
     _within_limit(image.height, image.width)
-    if as_displayed:
-        image = _displayed(image)
-    if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip to white.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    return torch.from_numpy(np.array(image if image.mode == "RGB" else image.convert("RGB")))
-
-
-def _displayed(image: Image.Image) -> Image.Image:
-    image.load()  # A TIFF is turned by this, and a PNG's EXIF may follow its pixels.
-    if (turn := _turn(image)) is not None:
-        image = image.transpose(turn)
-    if image.has_transparency_data and not image.mode.startswith("I"):
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image
-
-
-def _turn(image: Image.Image) -> Image.Transpose | None:
-    with suppress(Exception):  # A viewer, too, shows an image whose EXIF is garbled.
-        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    return None
+    return torch.from_numpy(np.array(pictures.to_rgb(image, as_displayed)))
 
 
 def reference_view(image: Tensor, view: View, cut: Cut) -> Tensor:

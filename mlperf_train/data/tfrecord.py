@@ -14,7 +14,7 @@ from mlperf_train.cache import entry_for, remember
 from mlperf_train.data.pool import map_files
 from mlperf_train.data.split import Read, Sample, Shard
 from mlperf_train.data.tf_formats import masked_crc, parse_message
-from mlperf_train.errors import InputError, reading
+from mlperf_train.errors import InputError, reading, refuse_lfs_pointer
 
 Features = dict[str, Sequence[Any]]
 
@@ -62,6 +62,12 @@ def find_records(paths: Sequence[Path], decode: Callable[[Features], Sample], st
     return [TFRecordShard(path, int(indexes[path][0]), indexes[path][1:], stride, decode) for path in paths]
 
 
+def has_record_header(path: Path) -> bool:
+    with reading(path), path.open("rb", buffering=0) as file:
+        header = file.read(_HEADER.size)
+    return len(header) == _HEADER.size and _HEADER.unpack(header)[1] == masked_crc(header[:8])
+
+
 def _build_index(stride: int, path: Path) -> np.ndarray:
     """The number of records, then their offsets."""
     offsets, offset = [], 0
@@ -71,6 +77,7 @@ def _build_index(stride: int, path: Path) -> np.ndarray:
             header = os.pread(file.fileno(), _HEADER.size, offset)
             length, checksum = _HEADER.unpack(header)
             if checksum != masked_crc(header[:8]):
+                refuse_lfs_pointer(path)
                 fault = f"is damaged at byte {offset}" if offset else "is not an uncompressed TFRecord file"
                 raise InputError(f"{path} {fault}")
             offsets.append(offset)

@@ -31,7 +31,7 @@ class Cut(NamedTuple):
 class View(ABC):
     size: int  # Of the square that the model gets.
     filter: Filter
-    as_displayed: bool = field(default=False, kw_only=True)  # Turned as its EXIF says, and on white.
+    as_displayed: bool = field(default=False, kw_only=True)  # Turned as its EXIF says, and on an opaque ground.
 
     @abstractmethod
     def cut(self, height: int, width: int, objects: Sequence[Box], seed: int | None) -> Cut: ...
