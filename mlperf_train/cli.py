@@ -22,11 +22,11 @@ from mlperf_train.config import Config, load_config, shipped_configs
 from mlperf_train.errors import InputError, note, printable
 from mlperf_train.parallel.launcher import launch
 from mlperf_train.parallel.layout import Layout
-from mlperf_train.parallel.placement import Placement, launcher_placement
+from mlperf_train.parallel.placement import Placement, launcher_placement, launcher_rank, own_ranks
 from mlperf_train.planning.devices import MEMORY, target_device
 from mlperf_train.planning.submission import Submission
 from mlperf_train.score.formats import as_json
-from mlperf_train.score.sets import score
+from mlperf_train.score.sets import score_so_far
 from mlperf_train.score.text import as_text
 from mlperf_train.settings import ImageSettings, parse_settings
 from mlperf_train.signals import Stopped, raising_stopped
@@ -42,14 +42,12 @@ _DOCTOR_SETTINGS = ("DEVICE", "HPU_MODE", "COMPILE", "PRECISION")
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     arguments = _parser().parse_args(argv)
-    rank = 0
+    rank = 0 if arguments.command in ("prepare", "plan") else launcher_rank()
     with raising_stopped():
         try:
-            placement = launcher_placement()
-            rank = placement.rank if placement else 0
             if arguments.command == "doctor":
                 work = partial(_doctor, wants_json=arguments.json)
-                return _as_ranks(_load_for_doctor(arguments), placement, arguments.devices, argv, work)
+                return _as_ranks(_load_for_doctor(arguments), arguments.devices, argv, work)
             config = _load(arguments)
             if arguments.command == "prepare":
                 return _prepare(config, arguments.json)
@@ -57,10 +55,10 @@ def main(argv: Sequence[str] | None = None) -> int:
                 return _plan(config, arguments)
             if arguments.command == "bench" and arguments.part == "input":
                 work = partial(_bench_input, arguments=arguments, sweep=_sweep(config, arguments))
-                return _as_ranks(config, placement, arguments.devices, argv, work)
+                return _as_ranks(config, arguments.devices, argv, work)
             if arguments.command == "bench":
-                return _start_bench(config, placement, arguments, argv)
-            return _as_ranks(config, placement, arguments.devices, argv, partial(_run, wants_json=arguments.json))
+                return _start_bench(config, arguments, argv)
+            return _as_ranks(config, arguments.devices, argv, partial(_run, wants_json=arguments.json))
         except (InputError, OSError) as error:
             _complain(error, rank)
             return 2
@@ -78,6 +76,8 @@ def _parser() -> argparse.ArgumentParser:
         "`doctor` found a fault; 2 bad settings, data, weights or device.",
     )
     parser.add_argument("--version", action="version", version=__version__)
+    # The deepspeed launcher and torch.distributed.launch put this first, and also export it.
+    parser.add_argument("--local-rank", "--local_rank", help=argparse.SUPPRESS)
     shared = argparse.ArgumentParser(add_help=False)
     shared.add_argument(
         "name",
@@ -171,25 +171,22 @@ def _require_train_extra() -> None:
 
 
 def _as_ranks(
-    config: Config,
-    placement: Placement | None,
-    devices: int | None,
-    argv: Sequence[str],
-    work: Callable[[Config, Placement], int],
+    config: Config, devices: int | None, argv: Sequence[str], work: Callable[[Config, Placement], int]
 ) -> int:
-    """Do `work` as one of the config's ranks, or, where no launcher has started them, do that."""
+    """Do `work` as one of the config's ranks, or, where no launcher has started this node's, do that."""
+    from mlperf_train.parallel.orphans import end_with_launcher
+
     settings, notes = config.settings, list(config.notes)
     if lacking := settings.unavailable():
         raise InputError(" ".join(lacking))
-    settings.layout(placement.size if placement else settings.dgxnnodes * settings.dgxngpu)  # Before ranks start.
-    if placement is None:
-        if settings.dgxnnodes > 1:
-            raise InputError(f"DGXNNODES={settings.dgxnnodes} needs a launcher: start this under torchrun on each node")
-        if settings.dgxngpu > 1:
-            return launch(argv, settings.dgxngpu)
-        placement = Placement()
+    ranks = own_ranks(settings.dgxnnodes, settings.dgxngpu)
+    placement = ranks[0]
+    settings.layout(placement.size)  # Before ranks start.
     if devices not in (None, placement.local_size):
         raise InputError(f"--devices {devices}, but the launcher started {placement.local_size} on this node")
+    end_with_launcher(speaks=placement.local_rank == 0)
+    if len(ranks) > 1:
+        return launch(argv, ranks)
     if (expected := settings.dgxnnodes * settings.dgxngpu) not in (1, placement.size):
         notes.append(f"warning: the config is for {expected} devices, and the launcher started {placement.size}")
     settings = replace(settings, dgxngpu=placement.local_size, dgxnnodes=placement.size // placement.local_size)
@@ -206,18 +203,16 @@ def _run(config: Config, placement: Placement, wants_json: bool) -> int:
 
     logdir, all_reached = run_all(config, placement)
     if placement.rank == 0:
-        sets = score(*logdir.glob("result_*.txt"))
+        sets = score_so_far(*logdir.glob("result_*.txt"))
         print(as_json(sets) if wants_json else as_text(sets))
     return 0 if all_reached else 1
 
 
-def _start_bench(
-    config: Config, placement: Placement | None, arguments: argparse.Namespace, argv: Sequence[str]
-) -> int:
+def _start_bench(config: Config, arguments: argparse.Namespace, argv: Sequence[str]) -> int:
     """A slice runs on one device, unless the user has asked for more. The config's devices are then projected."""
     if arguments.workers or arguments.decoders or arguments.no_model:
         raise InputError("--workers, --decoders and --no-model go with --part input")
-    project_to = None
+    project_to, placement = None, launcher_placement(config.settings.dgxnnodes, config.settings.dgxngpu)
     if is_slice(config.settings) and (placement.size if placement else arguments.devices or 1) == 1:
         whole = _load(argparse.Namespace(**vars(arguments) | {"devices": None})).settings
         project_to = whole.layout(whole.dgxnnodes * whole.dgxngpu)
@@ -225,7 +220,7 @@ def _start_bench(
     elif is_slice(config.settings):
         config = replace(config, notes=[*config.notes, "there is no projection, which is made from one device"])
     work = partial(_bench, arguments=arguments, project_to=project_to)
-    return _as_ranks(config, placement, arguments.devices, argv, work)
+    return _as_ranks(config, arguments.devices, argv, work)
 
 
 def _bench(config: Config, placement: Placement, arguments: argparse.Namespace, project_to: Layout | None) -> int:

@@ -1,5 +1,7 @@
 """Ctrl-C, SIGTERM and SIGHUP, as an exception that unwinds the run."""
 
+import multiprocessing
+import os
 import signal
 import socket
 import threading
@@ -65,6 +67,18 @@ def on_stop_signal(react: Callable[[Stopped], None]) -> Iterator[None]:
             signal.set_wakeup_fd(previous)
             sender.send(b"\0")
             watcher.join()
+
+
+def end_with_parent() -> None:
+    """For a worker of `multiprocessing`, which would otherwise outlive a parent that is killed outright."""
+    parent = multiprocessing.parent_process()
+
+    def watch() -> None:
+        if parent:
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def fate(exit_code: int) -> str:

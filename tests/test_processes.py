@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -110,6 +111,31 @@ def test_a_signal_ends_in_an_aborted_run_stop(tiny, tmp_path, devices, number, s
         assert process.wait(60) == 128 + number
         assert all(child.status() == psutil.STATUS_ZOMBIE for child in psutil.wait_procs(family, 10)[1])
     assert_ended_as_aborted(tmp_path)
+
+
+def test_a_killed_launcher_ends_its_ranks_and_their_workers(tiny, tmp_path):
+    with endless_run(tiny, tmp_path, 2) as process:
+        family = psutil.Process(process.pid).children(recursive=True)
+        process.kill()
+        assert len(family) == 6
+        assert all(child.status() == psutil.STATUS_ZOMBIE for child in psutil.wait_procs(family, 30)[1])
+    assert_ended_as_aborted(tmp_path)
+    assert (tmp_path / "err").read_text().count("the launcher has ended") == 1
+
+
+def test_two_pods_each_start_two_ranks_that_join(tiny, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": "4"}
+    job |= {"PET_NNODES": "2", "PET_NPROC_PER_NODE": "2"}
+    command = [*COMMAND, "run", "llama31", *flags(tiny["llama31"] | {"TARGET": 99, "LOGDIR": tmp_path})]
+    pods = [subprocess.Popen(command, env=os.environ | job | {"RANK": pod, "PET_NODE_RANK": pod}) for pod in "01"]
+    try:
+        assert [pod.wait(400) for pod in pods] == [0, 0]
+    finally:
+        for pod in pods:
+            pod.kill()
+    [log] = map(read_log, tmp_path.glob("result_*"))
+    assert log.value("global_batch_size") == 4 * tiny["llama31"]["MINIBS"]
 
 
 def test_a_killed_rank_ends_the_run(tiny, tmp_path):

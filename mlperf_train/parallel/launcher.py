@@ -10,17 +10,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mlperf_train.errors import note
+from mlperf_train.parallel.launch_variables import OURS
 from mlperf_train.parallel.placement import RENDEZVOUS_VARIABLE, Placement
 from mlperf_train.signals import STOP_SIGNALS, fate, handling
 
 _GRACE_SECONDS = 20
 
 
-def launch(arguments: Sequence[str], devices: int) -> int:
-    """Run `mlperf-train ARGUMENTS` on every device. The exit status is that of the first rank to fail."""
+def launch(arguments: Sequence[str], placements: Sequence[Placement]) -> int:
+    """Run `mlperf-train ARGUMENTS` as each of these ranks. The exit status is that of the first rank to fail."""
     received: list[int] = []
     with tempfile.TemporaryDirectory() as scratch, handling(STOP_SIGNALS, lambda number, _: received.append(number)):
-        ranks = [_start(arguments, rank, devices, Path(scratch)) for rank in range(devices)]
+        ranks = [_start(arguments, placement, Path(scratch)) for placement in placements]
         while not received and (codes := [rank.poll() for rank in ranks]).count(None) and not any(codes):
             time.sleep(0.05)
         failure = next(((index, code) for index, rank in enumerate(ranks) if (code := rank.poll())), None)
@@ -28,18 +29,16 @@ def launch(arguments: Sequence[str], devices: int) -> int:
     if received:
         return 128 + received[0]
     if failure and failure[1] < 0:
-        note(f"mlperf-train: rank {failure[0]} {fate(failure[1])}")
+        note(f"mlperf-train: rank {placements[failure[0]].rank} {fate(failure[1])}")
         return 1
     return failure[1] if failure else 0
 
 
-def _start(arguments: Sequence[str], rank: int, devices: int, scratch: Path) -> subprocess.Popen[bytes]:
-    environment = {
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        **os.environ,
-        **Placement(rank, devices, rank, devices).as_variables(),
-        RENDEZVOUS_VARIABLE: f"file://{scratch}/store",  # torch does not undo a URL's quoting.
-    }
+def _start(arguments: Sequence[str], placement: Placement, scratch: Path) -> subprocess.Popen[bytes]:
+    environment = os.environ | placement.as_variables() | {OURS.mark: str(os.getpid())}
+    if placement.local_size == placement.size:
+        environment.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        environment[RENDEZVOUS_VARIABLE] = f"file://{scratch}/store"  # torch does not undo a URL's quoting.
     return subprocess.Popen([sys.executable, "-m", "mlperf_train", *arguments], env=environment)
 
 

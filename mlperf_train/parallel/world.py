@@ -4,6 +4,7 @@ import gc
 import os
 import socket
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, replace
@@ -14,8 +15,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mlperf_train.errors import InputError, first_line
+from mlperf_train.errors import InputError, first_line, note
 from mlperf_train.parallel.binding import share_of_cores
+from mlperf_train.parallel.network import advice, allow_open_files, choose_gloo_interface
 from mlperf_train.parallel.placement import RENDEZVOUS_VARIABLE, Placement, meeting_point, usable_cpus
 
 T = TypeVar("T")
@@ -23,6 +25,7 @@ T = TypeVar("T")
 # NCCL's own 10 minutes are too few for a pipeline whose stages compile one after the other.
 DEVICE_PATIENCE = timedelta(minutes=30)
 _HOST_PATIENCE = timedelta(hours=6)  # The first rank may download weights or index data while the others wait.
+_SECONDS_UNTIL_REMINDER = 60
 
 
 @dataclass(frozen=True)
@@ -94,24 +97,37 @@ def _libraries_on_standard_error() -> Iterator[None]:
 
 
 def _join(placement: Placement, collectives: str, device: torch.device) -> World:
-    os.environ.update(placement.as_variables())
-    if RENDEZVOUS_VARIABLE not in os.environ:
+    allow_open_files(placement.size)
+    if not (url := os.environ.get(RENDEZVOUS_VARIABLE)):
         os.environ.update(meeting_point(placement))
+    os.environ.update(placement.as_variables())
     # Intel's plugin wraps this function in one that has no `device_id`.
     bound: dict[str, Any] = {} if device.index is None else {"device_id": device}
+    place: dict[str, Any] = {"rank": placement.rank, "world_size": placement.size, "timeout": DEVICE_PATIENCE}
     try:
-        dist.init_process_group(
-            collectives,
-            init_method=os.environ.get(RENDEZVOUS_VARIABLE, "env://"),
-            rank=placement.rank,
-            world_size=placement.size,
-            timeout=DEVICE_PATIENCE,
-            **bound,
-        )
-    except (ValueError, RuntimeError) as error:
-        raise InputError(f"rank {placement.rank} cannot join the others: {first_line(error)}") from error
-    host_group = dist.new_group(backend="gloo", timeout=_HOST_PATIENCE)
-    return World(replace(placement, counted_cores=_count_cores(placement, host_group)), host_group)
+        store = next(dist.rendezvous(url, **place))[0] if url else _meet_on_the_network(placement)
+        store.set_timeout(DEVICE_PATIENCE)
+        dist.init_process_group(collectives, store=dist.PrefixStore("ranks", store), **place, **bound)
+        host_group = dist.new_group(backend="gloo", timeout=_HOST_PATIENCE)
+        cores = _count_cores(placement, host_group)
+    except (ValueError, RuntimeError, OSError) as error:
+        cause = first_line(error).rstrip(".")
+        raise InputError(f"rank {placement.rank} cannot join the others: {cause}.{advice(error)}") from error
+    return World(replace(placement, counted_cores=cores), host_group)
+
+
+def _meet_on_the_network(placement: Placement) -> dist.Store:
+    address, port = os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]
+    waiting = f"rank {placement.rank} is still waiting for all {placement.size} ranks to meet at {address}:{port}"
+    reminder = threading.Timer(_SECONDS_UNTIL_REMINDER, note, [waiting])
+    if placement.local_rank == 0:
+        reminder.start()
+    try:
+        store = next(dist.rendezvous("env://", placement.rank, placement.size, timeout=DEVICE_PATIENCE))[0]
+        choose_gloo_interface(address, dist.PrefixStore("addresses", store), placement)
+    finally:
+        reminder.cancel()
+    return store
 
 
 def _count_cores(placement: Placement, host_group: Any) -> int:
