@@ -7,12 +7,14 @@ printed as `export` lines; all else is for the user.
 import argparse
 import json
 import os
+import re
 import secrets
 import shlex
 import socket
 import sys
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from itertools import count
 from pathlib import Path
 
 from mlperf_train.config import load_config
@@ -22,11 +24,19 @@ from mlperf_train.outputs import TRIAL_VARIABLE, files_of_trial, open_logdir
 from mlperf_train.parallel.placement import job_port
 from mlperf_train.rules.facts import FACTS
 from mlperf_train.score import check, read_log
+from mlperf_train.score.sets import score_so_far
 from mlperf_train.score.text import as_text, described, figures
 from mlperf_train.settings import Settings
+from mlperf_train.writing import write_file
 
 _OWN_ENDS = ("target missed", "the loss is", "the evaluation gives")  # The engine's reasons that no cut causes.
 _CUT_FOLDER = ".cut"  # Hidden, so that the scorer does not enter it.
+# Like settings, these must win over an image's own values when the user exports them.
+_LIBRARY_VARIABLE = re.compile(
+    r"(?!NCCL_VERSION$)(NCCL|TORCH_NCCL|GLOO|HCCL|NVTE|UCX|FI)_\w+|PYTORCH_(CUDA_)?ALLOC_CONF|"
+    r"CUDA_DEVICE_MAX_CONNECTIONS|OMP_NUM_THREADS",
+    re.ASCII,
+)
 
 
 @dataclass
@@ -49,9 +59,8 @@ class Record:
             return cls(path, [Trial(**trial) for trial in json.loads(path.read_text())["trials"]])
 
     def save(self) -> None:
-        draft = self.path.with_name(f".{self.path.name}")  # The job may be killed at any moment.
-        draft.write_text(json.dumps({"trials": [asdict(trial) for trial in self.trials]}, indent=2) + "\n")
-        draft.replace(self.path)
+        text = json.dumps({"trials": [asdict(trial) for trial in self.trials]}, indent=2)
+        write_file(self.path, f"{text}\n".encode())
 
     @property
     def counted(self) -> list[Trial]:
@@ -75,23 +84,33 @@ def _dispatch(command: str, status: int) -> int:
     if command == "describe":
         script = os.environ.get("RUN_AND_TIME") or Path(__file__).parent / "slurm/run_and_time.sh"
         _export(BENCHMARK=settings.family, DGXNGPU=settings.dgxngpu, NEXP=settings.nexp, RUN_AND_TIME=script)
-        _export(SETTING_NAMES=" ".join(settings.names() + translated_names(settings.family)))
+        tuning = sorted(filter(_LIBRARY_VARIABLE.fullmatch, os.environ))
+        _export(SETTING_NAMES=" ".join([*settings.names(), *translated_names(settings.family), *tuning]))
         return 0
     if not (settings.logdir and (job := os.environ.get("SLURM_JOB_ID"))):
         raise InputError(f"`{command}` needs the LOGDIR and SLURM_JOB_ID of a job")
-    path = settings.logdir / f"job_{job}.json"
+    latest, unused = _record_paths(settings.logdir, job)
     if command == "open":
         open_logdir(settings.logdir, settings.family)
-        requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0" and path.exists()
-        record = _resume(Record.load(path)) if requeued else Record(path)
+        requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0" and latest.exists()
+        record = _resume(Record.load(latest)) if requeued else Record(unused)
     else:
-        record = Record.load(path)
+        record = Record.load(latest)
     if command == "next":
         _begin_trial(record, settings, job)
     elif command == "judge":
         _judge(record.trials[-1], settings.logdir, status)
     record.save()
     return _score(record) if command == "score" else 0
+
+
+def _record_paths(logdir: Path, job: str) -> tuple[Path, Path]:
+    """The latest record of this job number, and an unused name. Numbers recur, as with two calls in one allocation."""
+    latest = unused = logdir / f"job_{job}.json"
+    later = (logdir / f"job_{job}-{number}.json" for number in count(2))
+    while unused.exists():
+        latest, unused = unused, next(later)
+    return latest, unused
 
 
 def exported_benchmark() -> str:
@@ -139,6 +158,7 @@ def _begin_trial(record: Record, settings: Settings, job: str) -> None:
     trial = Trial(done + 1, seed, f"job_{job}_trial_{done + 1}_{secrets.token_hex(3)}")
     record.trials.append(trial)
     _export(TRIAL=trial.number, TRIAL_SEED=seed, TRIAL_PORT=_free_port(), **{TRIAL_VARIABLE: trial.name})
+    _export(TRIAL_OUTPUT=f"{record.path.stem}_trial_{trial.number}.out")
     print(f"Beginning trial {trial.number} of {settings.nexp}, with seed {seed}")
 
 
@@ -182,11 +202,11 @@ def _score(record: Record) -> int:
     running = [path for path in logs if path.name not in own and not read_log(path).first("run_stop")]
     for path in running:
         print(printable(f"{path.name} is another job's and unfinished, and is left out here"))
-    sets = check(*(path for path in logs if path not in running))
+    sets = score_so_far(*(path for path in logs if path not in running))
     passed = sum(trial.state == "passed" for trial in record.counted)
     print(f"\n{as_text(sets)}\n{passed} of {len(record.counted)} trials passed")
-    errors = {finding.rule for result in sets for finding in result.findings if finding.severity == "error"}
-    return 0 if passed == len(record.counted) and errors <= {"run-count"} else 1
+    faulty = any(finding.severity == "error" for result in sets for finding in result.findings)
+    return 0 if passed == len(record.counted) and not faulty else 1
 
 
 def _export(**variables: object) -> None:

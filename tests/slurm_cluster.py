@@ -82,7 +82,6 @@ class Cluster:
             "SLURM_CONF": str(self.folder / "slurm.conf"),
             "PATH": SEARCH_PATH,
             "PYTHONPATH": f"{self.folder / 'site'}:{os.environ['PYTHONPATH']}",
-            "GLOO_SOCKET_IFNAME": "lo",
             "OMP_NUM_THREADS": "1",
         }
 

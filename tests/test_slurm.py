@@ -1,6 +1,7 @@
 """`sbatch run.sub` on a real Slurm. Every job runs in a folder whose name has a space."""
 
 import json
+import os
 import shlex
 import shutil
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 from helpers import ROOT
-from slurm_cluster import Cluster, cancel_jobs, running_cluster, wait_for
+from slurm_cluster import Cluster, cancel_jobs, require, running_cluster, wait_for
 
 from mlperf_train.score import check, read_log
 
@@ -80,7 +81,7 @@ def submit(cluster, folder):
     def run(settings, nodes='"$DGXNNODES"'):
         values = QUICK | {"MLPERF_PYTHON": sys.executable} | settings
         exports = " ".join(f"{name}={shlex.quote(str(value))}" for name, value in values.items())
-        script = f'source "$0" && export {exports} && sbatch --parsable -N {nodes} -t "$WALLTIME" "$1"'
+        script = f'umask 027 && source "$0" && export {exports} && sbatch --parsable -N {nodes} -t "$WALLTIME" "$1"'
         number = cluster.call(
             "bash", "-c", script, ROOT / "configs/resnet/config_mini.sh", SLURM / "run.sub", cwd=folder
         )
@@ -122,6 +123,7 @@ def test_two_nodes_of_two_ranks_run_three_trials_and_score_them(submit, folder):
         assert log.first("cache_clear").metadata["method"] == "posix_fadvise"
         assert "export DGXNNODES=2\nexport DGXNGPU=2\n" in (job.logdir / f"config_{index}.sh").read_text()
     assert len(list(folder.glob("my weights/trial_[123]/*.safetensors"))) == 3
+    assert {path.stat().st_mode & 0o777 for path in folder.rglob("*")} == {0o640, 0o750}
 
 
 def test_a_killed_rank_fails_one_trial_and_a_requeue_repeats_the_cut_one(cluster, submit, folder):
@@ -189,11 +191,45 @@ def test_a_batch_script_without_srun_starts_its_own_ranks(cluster, folder):
     ]
 
 
+ASK = "from mlperf_train.parallel.placement import launcher_placement as p; print('size', p() and p().size)"
+
+
+def test_the_shell_of_srun_pty_is_no_rank_and_what_it_starts_with_srun_is(cluster, folder):
+    """Steps and batch scripts inherit the shell's variables."""
+    require("script")
+    ask = shlex.quote(str(script(folder / "ask", shlex.join([sys.executable, "-c", ASK]))))
+    lines = [f"{ask} >shell", f"srun --overlap -n2 {ask} >step", f"sbatch --wait -N1 -n1 -o batch {ask}"]
+    script(folder / "session", "[[ $SLURM_PROCID == 0 ]] || exit 0\nset -m\n" + "\n".join(lines))
+    cluster.call("script", "-qec", "srun -N1 -n2 --pty ./session", "/dev/null", cwd=folder)
+    found = [(folder / name).read_text() for name in ("shell", "step", "batch")]
+    assert found == ["size None\n", "size 2\n" * 2, "size None\n"]
+
+
 # Neither runtime is installed. Stand-ins record the command line, then run the command outside any container.
 STAND_INS = {
-    "srun": f"""printf '%s\\n' "$@" >"$CALLS/srun-$SEED"
-for word; do shift; [[ $word == --*container-* ]] || set -- "$@" "$word"; done
-exec {shutil.which("srun")} "$@" """,
+    "srun": f"""options=() inside=()
+[[ $* != *--kill-on-bad-exit* ]] || printf '%s\\n' "$@" >"$CALLS/srun"
+for word; do
+    [[ $word == --* ]] || break
+    shift
+    case $word in
+    --container-name=*) inside=(pyxis) && export CONTAINER=pyxis_${{word#*=}} ;;
+    --container-env=*) export KEPT=${{word#*=}} ;;
+    --*container-*) ;;
+    *) options+=("$word") ;;
+    esac
+done
+exec {shutil.which("srun")} "${{options[@]}}" "${{inside[@]}}" "$@" """,
+    # What the image, enroot's PyTorch hook and pyxis export. Only names in --container-env keep the host's value.
+    "pyxis": """touch "$CALLS/$SLURMD_NODENAME/$CONTAINER"
+for pair in PYTORCH_VERSION=2.9.0a0 NCCL_DEBUG=image TRITON_CACHE_DIR=/image WORLD_SIZE="$SLURM_NTASKS" \\
+    MASTER_ADDR="$(scontrol show hostname "$SLURM_STEP_NODELIST" | head -n1)" MASTER_PORT=$((SLURM_JOB_ID + 61000)); do
+    [[ ,$KEPT, == *",${pair%%=*},"* ]] || export "$pair"
+done
+export RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID
+[[ $1 != bash ]] || env >"$CALLS/variables-$RANK"
+exec "$@" """,
+    "enroot": """cd "$CALLS/$SLURMD_NODENAME" && case $1 in list) ls ;; remove) rm "${@:2}" ;; esac""",
     "apptainer": """printf '%s\\n' "$@" "$APPTAINERENV_SEED" >"$CALLS/apptainer-$SEED"
 while [[ $1 != *.sif ]]; do shift; done
 exec "${@:2}" """,
@@ -201,38 +237,65 @@ exec "${@:2}" """,
 
 
 @pytest.fixture
-def in_container(cluster, submit, folder, tmp_path):
-    def run(program, image):
-        stand_in = script(tmp_path / "bin" / program, STAND_INS[program])
-        (tmp_path / "data").mkdir()
-        rank = script(tmp_path / "ranks/idle.sh", "exit 3")
-        settings = {"PATH": f"{stand_in.parent}:{cluster.environment['PATH']}", "CALLS": tmp_path} | NO_PLAN
-        settings |= {"CONT": image, "DATADIR": tmp_path / "data", "RUN_AND_TIME": rank, "EXTRA_MOUNTS": "/a:/b:ro"}
-        settings |= {"MLPERF_TRAIN_CACHE": tmp_path / "cache", "HF_HOME": tmp_path / "hub", "DEVICE": "auto"}
-        job = submit(settings | {"NEXP": 1, "SEED": "", "SEED_BASE": 900})
-        assert job.wait() == 2 and "trial 1: failed: no record of a run, exit status 3" in job.output(), job.output()
-        # The first stands for "my work" and the logs in it.
-        places = [tmp_path, tmp_path / "cache", tmp_path / "hub", tmp_path / "data", rank]
-        mounts = ",".join([*(f"{place}:{place}" for place in places), "/a:/b:ro"])
-        return job, (tmp_path / f"{program}-900").read_text().splitlines(), mounts, ["bash", str(rank)]
+def in_container(cluster, submit, tmp_path):
+    def run(programs, image, changes):
+        for program in programs:
+            script(tmp_path / "bin" / program, STAND_INS[program])
+        settings = {"PATH": f"{tmp_path / 'bin'}:{cluster.environment['PATH']}", "CALLS": tmp_path}
+        settings |= {"CONT": image, "EXTRA_MOUNTS": "/a:/b:ro", "HF_HOME": tmp_path / "hub"}
+        settings |= {"TRITON_CACHE_DIR": "", "TORCHINDUCTOR_CACHE_DIR": ""}  # torch has set one in this process.
+        return submit(settings | {"NEXP": 1, "SEED": "", "SEED_BASE": 900} | changes)
 
     return run
 
 
-def test_the_command_line_for_pyxis(in_container, folder):
-    job, words, mounts, command = in_container("srun", "nvcr.io#me/train:1")
+def mounts(*places):
+    return ",".join([*(f"{place}:{place}" for place in places), "/a:/b:ro"])
+
+
+def test_two_nodes_train_with_the_variables_of_pyxis_and_enroot(in_container, folder, tmp_path):
+    for node in ("n1", "n2"):
+        script(tmp_path / node / "pyxis_another_job", "")
+    job = in_container(["srun", "pyxis", "enroot"], "nvcr.io#me/train:1", {"DGXNGPU": 2, "NCCL_DEBUG": "WARN"})
+    assert job.wait() == 0 and job.trials() == [(900, "passed", "result_0.txt")], job.output()
+    assert read_log(job.logdir / "result_0.txt").value("global_batch_size") == 4 * QUICK["BATCHSIZE"]
+
+    container, caches = f"mlperf_train_{job.number}", f"/var/tmp/mlperf_train_{job.number}"
+    expected = {"RANK=3", "LOCAL_RANK=1", "WORLD_SIZE=4", "NCCL_DEBUG=WARN"}
+    expected |= {f"TRITON_CACHE_DIR={caches}/triton", f"TORCHINDUCTOR_CACHE_DIR={caches}/inductor"}
+    shutil.rmtree(caches, ignore_errors=True)  # The stand-in has no file system of its own.
+    assert expected <= set((tmp_path / "variables-3").read_text().splitlines())
+    assert [path.name for path in tmp_path.glob("n[12]/*")] == ["pyxis_another_job"] * 2
+
+    words = (tmp_path / "srun").read_text().splitlines()
     options = dict(word.partition("=")[::2] for word in words if word.startswith("--"))
     assert {"SEED", "LR", "MASTER_ADDR", "MASTER_PORT", "LOGDIR"} <= set(options.pop("--container-env").split(","))
-    assert words[-2:] == command and options["--time"] == "10" and options["--kill-on-bad-exit"] == "1"
+    assert words[-2] == "bash" and options["--time"] == "10" and options["--kill-on-bad-exit"] == "1"
+    # The first stands for "my work" and the logs in it.
+    places = [tmp_path, os.environ["MLPERF_TRAIN_CACHE"], tmp_path / "hub", words[-1]]
     assert {name: value for name, value in options.items() if "container" in name} == {
         "--container-image": "nvcr.io#me/train:1",
-        "--container-name": f"mlperf_train_{job.number}",
-        "--container-mounts": mounts,
+        "--container-name": container,
+        "--container-mounts": mounts(*places),
         "--container-workdir": str(folder),
+        "--container-writable": "",
         "--no-container-mount-home": "",
     }
 
 
-def test_the_command_line_for_apptainer(in_container, folder):
-    _, words, mounts, command = in_container("apptainer", "my image.sif")
-    assert words == ["exec", "--bind", mounts, "--pwd", str(folder), "--nv", "my image.sif", *command, "900"]
+def test_a_job_that_fails_removes_its_container_too(in_container, tmp_path):
+    for node in ("n1", "n2"):
+        (tmp_path / node).mkdir()
+    job = in_container(["srun", "pyxis", "enroot"], "train.sqsh", {"LR": "fast"})
+    assert job.wait() == 2 and "LR=fast" in job.output() and not list(tmp_path.glob("n[12]/*")), job.output()
+
+
+def test_the_command_line_for_apptainer(in_container, folder, tmp_path):
+    (tmp_path / "data").mkdir()
+    rank = script(tmp_path / "ranks/idle.sh", "exit 3")
+    changes = {"DATADIR": tmp_path / "data", "RUN_AND_TIME": rank, "MLPERF_TRAIN_CACHE": tmp_path / "cache"}
+    job = in_container(["apptainer"], "my image.sif", changes | NO_PLAN | {"DEVICE": "auto"})
+    assert job.wait() == 2 and "trial 1: failed: no record of a run, exit status 3" in job.output(), job.output()
+    bound = mounts(tmp_path, tmp_path / "cache", tmp_path / "hub", tmp_path / "data", rank)
+    words = ["exec", "--bind", bound, "--pwd", str(folder), "--nv", "my image.sif", "bash", str(rank), "900"]
+    assert (tmp_path / "apptainer-900").read_text().splitlines() == words

@@ -6,22 +6,19 @@ import shutil
 import socket
 import subprocess
 import sys
+from configparser import ConfigParser
 
 import pytest
 from helpers import ROOT, settings_of
+from packaging.requirements import Requirement
 from slurm_cluster import require
 
 from mlperf_train import page_cache, trials
 from mlperf_train.backends import open_backend
 from mlperf_train.errors import InputError
 from mlperf_train.parallel import binding
-from mlperf_train.parallel.placement import Placement, job_port, launcher_placement, meeting_point, usable_cpus
+from mlperf_train.parallel.placement import Placement, job_port, usable_cpus
 from mlperf_train.score import read_log
-
-BATCH = {"SLURM_JOB_ID": 7, "SLURM_PROCID": 0, "SLURM_LOCALID": 0, "SLURM_NTASKS": 8, "SLURM_NTASKS_PER_NODE": 4}
-SRUN = BATCH | {"SLURM_PROCID": 5, "SLURM_LOCALID": 1, "SLURM_STEP_NUM_TASKS": 8, "SLURM_STEP_TASKS_PER_NODE": "4(x2)"}
-MPIRUN = {f"OMPI_COMM_WORLD_{n}": v for n, v in {"RANK": 3, "SIZE": 4, "LOCAL_RANK": 1, "LOCAL_SIZE": 2}.items()}
-TORCHRUN = {"RANK": 9, "WORLD_SIZE": 16, "LOCAL_RANK": 1, "LOCAL_WORLD_SIZE": 8}
 
 
 @pytest.fixture
@@ -34,45 +31,6 @@ def export(monkeypatch):
             monkeypatch.setenv(name, str(value))
 
     return run
-
-
-@pytest.mark.parametrize(
-    ("variables", "expected"),
-    [
-        (SRUN, Placement(5, 8, 1, 4)),
-        (SRUN | MPIRUN, Placement(3, 4, 1, 2)),
-        (SRUN | MPIRUN | TORCHRUN, Placement(9, 16, 1, 8)),
-        (BATCH, None),
-        (BATCH | {"SLURM_STEP_NUM_TASKS": 1}, None),
-        (SRUN | {"SLURM_PTY_PORT": 40000}, None),
-        (SRUN | MPIRUN | {"OMPI_COMM_WORLD_SIZE": 1}, None),
-    ],
-)
-def test_the_innermost_launcher_gives_the_rank(export, variables, expected):
-    export(variables)
-    assert launcher_placement() == expected
-
-
-def test_uneven_nodes_are_refused(export):
-    export(SRUN | {"SLURM_STEP_TASKS_PER_NODE": "3(x2),2"})
-    with pytest.raises(InputError, match="--ntasks-per-node"):
-        launcher_placement()
-
-
-@pytest.mark.parametrize(
-    ("nodes", "first"), [("gpu[007-009,012],big1", "gpu007"), ("a1,b[2-3]", "a1"), ("r[1-2]n[03,05]-ib", "r1n03-ib")]
-)
-def test_ranks_of_srun_meet_on_the_first_node(export, nodes, first):
-    export(SRUN | {"SLURM_STEP_NODELIST": nodes})
-    assert meeting_point(launcher_placement())["MASTER_ADDR"] == first
-    export({"MASTER_ADDR": "mine", "MASTER_PORT": 1234})
-    assert meeting_point(launcher_placement()) == {"MASTER_ADDR": "mine", "MASTER_PORT": "1234"}
-
-
-def test_mpirun_on_several_nodes_needs_an_address(export):
-    export(MPIRUN)
-    with pytest.raises(InputError, match="-x MASTER_ADDR"):
-        meeting_point(launcher_placement())
 
 
 def test_neighbouring_jobs_and_steps_get_ports_of_their_own(export):
@@ -217,7 +175,7 @@ def test_two_jobs_in_one_folder_each_judge_their_own_log(job, export):
     job.ask("judge", statuses[1], number=1)
     assert "passed" in job.out and "result_1.txt" in job.out
     job.ask("score")
-    assert job.status == 0 and "no valid score" in job.out  # Too few runs are no failure.
+    assert job.status == 0 and "no score yet" in job.out  # Too few runs are no failure.
 
 
 def test_a_requeue_just_after_run_stop_repeats_nothing(job, export):
@@ -264,3 +222,22 @@ def test_another_jobs_unfinished_log_does_not_fail_this_one(job, tmp_path):
     (tmp_path / "result_9.txt").touch()
     job.ask("score")
     assert job.status == 0 and "result_9.txt is another job's" in job.out
+
+
+def test_a_job_number_that_recurs_replaces_no_record(job, export, tmp_path):
+    job.ask("open")
+    first = job.ask("next")
+    before = (tmp_path / "job_1.json").read_bytes()
+    job.ask("open")
+    second = job.ask("next")
+    export({"SLURM_RESTART_COUNT": 1})
+    job.ask("open")
+    assert (first["TRIAL_OUTPUT"], second["TRIAL_OUTPUT"]) == ("job_1_trial_1.out", "job_1-2_trial_1.out")
+    assert (tmp_path / "job_1.json").read_bytes() == before
+    assert json.loads((tmp_path / "job_1-2.json").read_text())["trials"][0]["state"] == "cut"
+
+
+def test_the_torch_of_nvidias_image_meets_the_requirement():
+    (setup := ConfigParser()).read(ROOT / "setup.cfg")
+    [torch] = [line for line in setup["options.extras_require"]["train"].split() if line.startswith("torch")]
+    assert Requirement(torch).specifier.contains("2.9.0a0+50eac811a6.nv25.9", prereleases=True)
