@@ -1,17 +1,19 @@
 """Our BERT parameters under the names of Hugging Face, NVIDIA and TensorFlow checkpoints."""
 
 import re
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from mlperf_train.errors import InputError
+from mlperf_train.errors import InputError, note
 from mlperf_train.kernels import Kernels
 from mlperf_train.models.bert import Bert, BertShape
-from mlperf_train.weights.checkpoint import SIZE_KEYS, Checkpoint, positive_fields, read_json
+from mlperf_train.weights.checkpoint import Checkpoint
 from mlperf_train.weights.find import find_checkpoint
+from mlperf_train.weights.model_config import SIZE_KEYS, positive_fields, positive_number, read_config, require
 from mlperf_train.weights.save import save_weights
 
 ADVICE = (
@@ -21,6 +23,26 @@ ADVICE = (
 )
 
 _CONFIG_KEYS = SIZE_KEYS | {"positions": "max_position_embeddings", "segments": "type_vocab_size"}
+_DEFAULT_SIZES = {"vocab_size": 30522, "max_position_embeddings": 512, "type_vocab_size": 2}
+_SUPPORTED: dict[str, list[Any]] = {
+    "model_type": ["bert"],
+    # The benchmark computes GELU in its tanh form, which is what "gelu" means in the reference's config.
+    "hidden_act": [
+        "gelu",
+        "gelu_new",
+        "gelu_fast",
+        "gelu_accurate",
+        "gelu_python",
+        "gelu_python_tanh",
+        "gelu_pytorch_tanh",
+    ],
+    "position_embedding_type": ["absolute"],
+    "is_decoder": [False],
+    "add_cross_attention": [False],
+    "tie_word_embeddings": [True, False],
+}
+_WORDS, _DECODER = "bert.embeddings.word_embeddings.weight", "cls.predictions.decoder.weight"
+_BIAS, _DECODER_BIAS = "cls.predictions.bias", "cls.predictions.decoder.bias"
 _MODULES = {
     "words": "bert.embeddings.word_embeddings",
     "positions": "bert.embeddings.position_embeddings",
@@ -29,6 +51,7 @@ _MODULES = {
     "masked_word": "cls.predictions",
     "masked_word.transform": "cls.predictions.transform.dense",
     "masked_word.norm": "cls.predictions.transform.LayerNorm",
+    "decoder": "cls.predictions.decoder",
     "pooler": "bert.pooler.dense",
     "next_sentence": "cls.seq_relationship",
 }
@@ -45,7 +68,7 @@ _LAYER_MODULES = {
 _OLD_NORM_NAMES = {"weight": "gamma", "bias": "beta"}
 _UNUSED = re.compile(
     r"(^|/)(adam_[mv]|LAMB(_1)?|beta[12]_power|global_step)(/|$)"  # TensorFlow's optimizer state.
-    r"|^cls\.predictions\.decoder\.|\.position_ids$"  # Copies of tied weights, and a constant.
+    r"|\.position_ids$"  # A constant.
 )
 _PADDED_VOCABULARY = 30528
 
@@ -54,8 +77,10 @@ def find_weights(model: str) -> tuple[Checkpoint, BertShape]:
     checkpoint = find_checkpoint(model, ADVICE)
     if "_CHECKPOINTABLE_OBJECT_GRAPH" in checkpoint.shapes:
         raise InputError(f"{checkpoint.location} is a TF2 checkpoint: use the one in tf1_ckpt")
-    shape = _read_shape(checkpoint.folder)
-    vocabulary_tables = [name for name in checkpoint.shapes if re.search(r"word_embeddings|predictions.\w*bias", name)]
+    shape = _settle_decoder(checkpoint, _read_shape(checkpoint))
+    vocabulary_tables = [
+        name for name in checkpoint.shapes if re.search(r"word_embeddings|predictions.(\w*bias|decoder)", name)
+    ]
     checkpoint.check(
         destinations(skeleton(shape), checkpoint),
         unused=lambda name: bool(_UNUSED.search(name)),
@@ -75,8 +100,6 @@ def destinations(model: Bert, checkpoint: Checkpoint) -> dict[str, Tensor]:
     if any("/" in name for name in checkpoint.shapes):
         translated = {_tensorflow_name(name): parameter for name, parameter in named.items()}
         return {name: tensor.T if name.endswith("/kernel") else tensor for name, tensor in translated.items()}
-    if "bert.embeddings.LayerNorm.gamma" in checkpoint.shapes:
-        return {_with_old_norm_name(name): parameter for name, parameter in named.items()}
     return named
 
 
@@ -93,28 +116,53 @@ def hugging_face_parameters(model: Bert) -> dict[str, Tensor]:
 
 
 def save(model: Bert, shape: BertShape, folder: Path) -> None:
-    config = {"model_type": "bert", "architectures": ["BertForPreTraining"], "hidden_act": "gelu_pytorch_tanh"}
-    sizes = {_CONFIG_KEYS[name]: size for name, size in asdict(shape).items()}
-    save_weights(folder, hugging_face_parameters(model), config | sizes)
+    config: dict[str, Any] = {
+        "model_type": "bert",
+        "architectures": ["BertForPreTraining"],
+        "hidden_act": "gelu_pytorch_tanh",
+    }
+    sizes = {key: getattr(shape, name) for name, key in _CONFIG_KEYS.items()}
+    tensors = hugging_face_parameters(model)
+    if not shape.tied_decoder:
+        tensors[_DECODER_BIAS] = tensors[_BIAS]
+    config |= {"layer_norm_eps": shape.norm_epsilon, "tie_word_embeddings": shape.tied_decoder}
+    save_weights(folder, tensors, config | sizes)
 
 
-def _read_shape(folder: Path) -> BertShape:
+def _settle_decoder(checkpoint: Checkpoint, shape: BertShape) -> BertShape:
+    """transformers computes with the decoder's weight and bias, and ties each only to a tensor that does not differ."""
+    if not shape.tied_decoder and (
+        lost := [name for name in (_DECODER, _DECODER_BIAS) if name not in checkpoint.shapes]
+    ):
+        raise InputError(f"{checkpoint.location} has no tensor {lost[0]}, and its config has tie_word_embeddings false")
+    if _DECODER_BIAS in checkpoint.shapes:
+        checkpoint.drop(_BIAS)
+        checkpoint.tie(_BIAS, _DECODER_BIAS)
+    if shape.tied_decoder and not checkpoint.tie(_WORDS, _DECODER):
+        note(f"{checkpoint.location} has a {_DECODER} of its own, which is used in spite of tie_word_embeddings")
+        return replace(shape, tied_decoder=False)
+    return shape
+
+
+def _read_shape(checkpoint: Checkpoint) -> BertShape:
     """MLCommons' download keeps bert_config.json one folder above the checkpoint. Without a config it is BERT-large."""
-    places = (folder / "bert_config.json", folder / "config.json", folder.parent / "bert_config.json")
+    folder = checkpoint.folder
+    places = [folder / "bert_config.json", folder / "config.json", folder.parent / "bert_config.json"]
+    if checkpoint.standard:
+        places.insert(0, folder / "config.json")
     path = next(filter(Path.is_file, places), None)
     if path is None:
         return BertShape()
-    config = read_json(path)
-    if config.get("model_type", "bert") != "bert" or not str(config.get("hidden_act", "gelu")).startswith("gelu"):
-        raise InputError(f"{path} describes a model other than BERT with GELU")
-    if config.get("tie_word_embeddings") is False:
-        raise InputError(f"{path} has an untied decoder, and the benchmark's is tied")
+    config = _DEFAULT_SIZES | read_config(path)
+    require(path, config, _SUPPORTED)
     sizes = positive_fields(path, config, _CONFIG_KEYS)
     if sizes["hidden"] % sizes["heads"]:
         raise InputError(f"{path}: hidden_size is not a multiple of num_attention_heads")
-    if sizes["vocabulary"] == _PADDED_VOCABULARY:
+    from_transformers = checkpoint.standard and path.name == "config.json"  # There every row is a word.
+    if sizes["vocabulary"] == _PADDED_VOCABULARY and not from_transformers:
         sizes["vocabulary"] = BertShape().vocabulary
-    return BertShape(**sizes)
+    epsilon = positive_number(path, config, "layer_norm_eps", BertShape().norm_epsilon)
+    return BertShape(**sizes, norm_epsilon=epsilon, tied_decoder=bool(config.get("tie_word_embeddings", True)))
 
 
 def _with_old_norm_name(name: str) -> str:

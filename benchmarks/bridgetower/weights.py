@@ -12,8 +12,16 @@ from torch import Tensor
 from mlperf_train.errors import InputError, note
 from mlperf_train.kernels import Kernels
 from mlperf_train.models.bridgetower import VISION_HEAD_SIZE, BridgeTower, BridgeTowerShape
-from mlperf_train.weights.checkpoint import SIZE_KEYS, Checkpoint, positive_fields, read_json
+from mlperf_train.weights.checkpoint import Checkpoint, read_json
 from mlperf_train.weights.find import find_checkpoint
+from mlperf_train.weights.model_config import (
+    SIZE_KEYS,
+    positive_fields,
+    positive_number,
+    read_config,
+    refuse_faults,
+    require,
+)
 from mlperf_train.weights.save import save_weights
 
 PUBLISHED = "BridgeTower/bridgetower-large-itm-mlm-itc"
@@ -37,6 +45,7 @@ _ARCHITECTURE = {
     "link_tower_type": "add",
     "text_config.hidden_act": "gelu",
     "text_config.is_decoder": False,
+    "text_config.position_embedding_type": "absolute",
     "text_config.type_vocab_size": 1,
     "vision_config.share_layernorm": True,
     "vision_config.remove_last_layer": False,
@@ -179,25 +188,18 @@ def _implied(shape: BridgeTowerShape) -> dict[str, Any]:
 
 def _read_shape(folder: Path) -> BridgeTowerShape:
     path = folder / "config.json"
-    stated = read_json(path)
+    stated = read_config(path)
     config = _implied(_DEFAULTS) | {key: getattr(_DEFAULTS, name) for name, key in _CONFIG_KEYS.items()} | stated
     for tower in _TOWERS:
         if isinstance(stated.get(tower), dict):
             config |= {f"{tower}.{key}": value for key, value in stated[tower].items()}
-
-    def require(values: dict[str, Any]) -> None:
-        for key, wanted in values.items():
-            if config.get(key, wanted) != wanted:
-                raise InputError(f"{path} has {key} = {config[key]!r}, and this BridgeTower needs {wanted!r}")
-
-    require(_ARCHITECTURE)
-    if not _is_number(epsilon := config["layer_norm_eps"]) or epsilon <= 0:
-        raise InputError(f"{path} needs layer_norm_eps as a number above 0, and has {epsilon!r}")
+    require(path, config, {key: [value] for key, value in _ARCHITECTURE.items()})
+    epsilon = positive_number(path, config, "layer_norm_eps")
     if not _is_number(scale := config.get("logit_scale_init_value", _DEFAULTS.start_scale)):
         raise InputError(f"{path} needs logit_scale_init_value as a number, and has {scale!r}")
-    found = positive_fields(path, config, _CONFIG_KEYS) | _read_normalisation(folder / "preprocessor_config.json")
+    found = positive_fields(path, config, _CONFIG_KEYS) | _read_normalisation(folder)
     shape = BridgeTowerShape(**found, norm_epsilon=epsilon, start_scale=scale)
-    require(_implied(shape))
+    require(path, config, {key: [value] for key, value in _implied(shape).items()})
     faults = {
         "the text's hidden_size is not a multiple of its heads": shape.hidden % shape.heads,
         f"the vision hidden_size is not a multiple of {VISION_HEAD_SIZE}": shape.vision_hidden % VISION_HEAD_SIZE,
@@ -205,17 +207,23 @@ def _read_shape(folder: Path) -> BridgeTowerShape:
         "there are more cross-modal layers than a tower has": shape.cross_layers > shape.layers,
         "pad_token_id is not in the vocabulary": shape.pad_token >= shape.vocabulary,
     }
-    for fault, present in faults.items():
-        if present:
-            raise InputError(f"{path}: {fault}")
+    refuse_faults(path, faults)
     return shape
 
 
-def _read_normalisation(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        note(f"there is no {path}, so images are normalised with CLIP's mean and deviation")
-        return {}
-    config, found = read_json(path), {}
+def _read_normalisation(folder: Path) -> dict[str, Any]:
+    """transformers 5 saves a processor's image settings inside its own config, and looks there first."""
+    path = folder / "processor_config.json"
+    config = read_json(path).get("image_processor") if path.is_file() else None
+    if not isinstance(config, dict):
+        if not (path := folder / "preprocessor_config.json").is_file():
+            note(f"there is no {path}, so images are normalised with CLIP's mean and deviation")
+            return {}
+        config = read_json(path)
+    require(path, config, {"do_rescale": [True], "rescale_factor": [1 / 255]})
+    if config.get("do_normalize") is False:
+        config = {"image_mean": 0, "image_std": 1}
+    found = {}
     for name, key, above in (("pixel_means", "image_mean", -math.inf), ("pixel_deviations", "image_std", 0)):
         if (stated := config.get(key)) is not None:
             values = stated if isinstance(stated, list) else [stated] * 3

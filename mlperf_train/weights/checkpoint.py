@@ -12,18 +12,9 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from mlperf_train.errors import InputError, reading
+from mlperf_train.errors import InputError, reading, refuse_lfs_pointer
 
 Shapes = dict[str, tuple[int, ...]]
-
-# Our names for a transformer's sizes, and their keys in a Hugging Face config.
-SIZE_KEYS = {
-    "layers": "num_hidden_layers",
-    "hidden": "hidden_size",
-    "heads": "num_attention_heads",
-    "intermediate": "intermediate_size",
-    "vocabulary": "vocab_size",
-}
 
 _MOST_PADDING = 128
 _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
@@ -75,19 +66,46 @@ class TorchFile(WeightFile):
         try:
             content = torch.load(self.path, map_location="cpu", weights_only=True, mmap=zipped)
         except pickle.UnpicklingError:
+            refuse_lfs_pointer(self.path)
             raise InputError(f"{self.path} holds something other than plain tensors, and is not safe to load") from None
         state = content.get("model", content)
         return {name: tensor for name, tensor in state.items() if isinstance(tensor, Tensor)}
 
 
 class Checkpoint:
-    def __init__(self, location: Path, files: Sequence[WeightFile]) -> None:
-        self.location, self.files = location, list(files)
-        self.shapes: Shapes = {name: shape for file in files for name, shape in file.shapes.items()}
+    """Tensors have transformers' names. One that several files hold comes from the last, as in transformers."""
+
+    def __init__(self, location: Path, files: Sequence[WeightFile], standard: bool = False) -> None:
+        """`standard` says that transformers would load these files from the folder `location`."""
+        self.location, self.files, self.standard = location, list(files), standard
+        self._stored = {name: (file, name) for file in files for name in file.shapes}
+        self.rename(lambda name: name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias"))
 
     @property
     def folder(self) -> Path:
         return self.location if self.location.is_dir() else self.location.parent
+
+    def rename(self, new_name: Callable[[str], str]) -> None:
+        renamed: dict[str, tuple[WeightFile, str]] = {}
+        for name, place in self._stored.items():
+            if (other := renamed.setdefault(new_name(name), place)) != place:
+                raise InputError(f"{self.location} holds both {other[1]} and {place[1]}, which name the same tensor")
+        self._stored = renamed
+        self.shapes: Shapes = {name: file.shapes[stored] for name, (file, stored) in renamed.items()}
+
+    def tie(self, name: str, twin: str) -> bool:
+        """Leave one tensor under `name`, unless both are stored and differ. That is transformers' rule."""
+        if name in self.shapes and twin in self.shapes:
+            with reading(self.location):
+                if not torch.equal(self._tensor(name), self._tensor(twin)):
+                    return False
+            self.drop(twin)
+        self.rename(lambda other: name if other == twin else other)
+        return True
+
+    def drop(self, name: str) -> None:
+        self._stored.pop(name, None)
+        self.shapes.pop(name, None)
 
     def check(
         self, destinations: Mapping[str, Tensor], unused: Callable[[str], bool], padded: Sequence[str] = ()
@@ -112,12 +130,14 @@ class Checkpoint:
     @torch.no_grad()
     def load_parts(self, parts: Iterable[Part]) -> None:
         """Files are mapped, so only the parts are read. Meta destinations take nothing, which verifies the files."""
-        wanted = defaultdict(list)
+        by_file: dict[WeightFile, dict[str, list[Part]]] = defaultdict(dict)
         for part in parts:
-            wanted[part.name].append(part)
+            file, stored = self._stored[part.name]
+            by_file[file].setdefault(stored, []).append(part)
         for file in self.files:
-            if not (names := [name for name in file.shapes if name in wanted]):
+            if not (wanted := by_file.get(file)):
                 continue
+            names = [name for name in file.shapes if name in wanted]
             with reading(file.path):
                 for name, tensor in zip(names, file.tensors(names), strict=True):
                     if tensor.dtype not in _FLOATS:
@@ -127,6 +147,11 @@ class Checkpoint:
                         if not (loaded.amax() - loaded.amin()).isfinite():
                             raise InputError(f"{file.path}: {name} holds NaN or infinity")
 
+    def _tensor(self, name: str) -> Tensor:
+        file, stored = self._stored[name]
+        with reading(file.path):
+            return next(file.tensors([stored]))
+
 
 def read_json(path: Path) -> dict[str, Any]:
     with reading(path):
@@ -134,11 +159,3 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold a JSON object")
     return content
-
-
-def positive_fields(path: Path, config: Mapping[str, Any], keys: Mapping[str, str]) -> dict[str, Any]:
-    """A model config's sizes under our names. `keys` maps each of our names to the config's."""
-    for key in keys.values():
-        if type(config.get(key)) is not int or not 0 < config[key] < 10**7:
-            raise InputError(f"{path} needs {key} as a whole number above 0, and has {config.get(key)!r}")
-    return {name: config[key] for name, key in keys.items()}

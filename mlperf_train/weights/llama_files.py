@@ -7,17 +7,35 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
-from mlperf_train.errors import InputError
+from mlperf_train.errors import InputError, note
 from mlperf_train.kernels import Kernels
-from mlperf_train.mllog.records import is_number
 from mlperf_train.models.llama import Llama, LlamaShape, RopeScaling
-from mlperf_train.weights.checkpoint import SIZE_KEYS, Checkpoint, positive_fields, read_json
+from mlperf_train.weights.checkpoint import Checkpoint
 from mlperf_train.weights.find import find_checkpoint
 from mlperf_train.weights.llama_windows import place, whole_shapes
+from mlperf_train.weights.model_config import (
+    SIZE_KEYS,
+    positive_fields,
+    positive_number,
+    read_config,
+    refuse_faults,
+    require,
+)
+from mlperf_train.weights.save import write_tensors
 
+_SUPPORTED: dict[str, list[Any]] = {
+    "model_type": ["llama"],
+    "hidden_act": ["silu", "swish"],
+    "attention_bias": [False],
+    "mlp_bias": [False],
+    "attention_dropout": [0],
+    "is_causal": [True],
+    "tie_word_embeddings": [True, False],
+}
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_BODY = ("embed_tokens.", "layers.", "norm.")  # A LlamaModel saves them without a prefix.
 _HEAD_KEYS = {"kv_heads": "num_key_value_heads", "head_size": "head_dim"}
 _SCALING_KEYS = {
     "factor": "factor",
@@ -32,11 +50,18 @@ def find_llama(model: str, advice: str, vocabulary: int | None = None) -> tuple[
     """With `vocabulary`, the model keeps only that many rows of the embedding and the head."""
     checkpoint = find_checkpoint(model, advice)
     shape = _read_shape(checkpoint.folder / "config.json")
+    checkpoint.rename(lambda name: f"model.{name}" if name.startswith(_BODY) else name)
+    if shape.tied_head and not checkpoint.tie(_EMBEDDING, _HEAD):
+        note(f"{checkpoint.location} has an {_HEAD} of its own, which is used in spite of tie_word_embeddings")
+        shape = replace(shape, tied_head=False)
+    if not shape.tied_head and _EMBEDDING in checkpoint.shapes and _HEAD not in checkpoint.shapes:
+        raise InputError(
+            f"{checkpoint.location} has no tensor {_HEAD}, and its config does not set tie_word_embeddings"
+        )
     with torch.device("meta"):
         shapes = whole_shapes(place(Llama(shape, Kernels(), recompute=False), has_fused_qkv(checkpoint)))
         wanted = {name: torch.empty(size) for name, size in shapes.items()}
-    copies = ("rotary_emb.inv_freq", "lm_head.weight") if shape.tied_head else ("rotary_emb.inv_freq",)
-    checkpoint.check(wanted, unused=lambda name: name.endswith(copies))
+    checkpoint.check(wanted, unused=lambda name: name.endswith("rotary_emb.inv_freq"))
     return checkpoint, replace(shape, vocabulary=min(shape.vocabulary, vocabulary or shape.vocabulary))
 
 
@@ -51,7 +76,7 @@ def save_llama(tensors: Iterable[tuple[str, Tensor]], shape: LlamaShape, folder:
     held: dict[str, Tensor] = {}
 
     def flush() -> None:
-        save_file(held, folder / f"model-{len(files):05}.safetensors", metadata={"format": "pt"})
+        write_tensors(folder / f"model-{len(files):05}.safetensors", held)
         files.append(list(held))
         held.clear()
 
@@ -78,28 +103,41 @@ def _config(shape: LlamaShape) -> dict[str, Any]:
 
 
 def _read_shape(path: Path) -> LlamaShape:
-    config = {key: value for key, value in read_json(path).items() if value is not None}
-    for key, supported in (("model_type", "llama"), ("hidden_act", "silu")):
-        if config.get(key, supported) != supported:
-            raise InputError(f"{path} has {key} {config[key]!r}, and only {supported!r} is supported")
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    kind = rope.get("rope_type", rope.get("type", "default")) if isinstance(rope, dict) else None
-    if kind not in ("default", "llama3"):
-        raise InputError(f"{path} asks for a RoPE scaling other than Llama 3.1's, which is not supported")
+    config = read_config(path)
+    require(path, config, _SUPPORTED)
     sizes = positive_fields(path, config, SIZE_KEYS)
     implied = {"num_key_value_heads": sizes["heads"], "head_dim": sizes["hidden"] // sizes["heads"]}
     sizes |= positive_fields(path, implied | config, _HEAD_KEYS)
-    numbers = {"rope_theta": rope.get("rope_theta", config.get("rope_theta", 10000))}
-    numbers |= {"rms_norm_eps": config.get("rms_norm_eps", 1e-6)}
-    numbers |= {key: rope.get(key) for key in _SCALING_KEYS.values() if kind == "llama3"}
-    if wrong := [key for key, value in numbers.items() if not (is_number(value) and value > 0)]:
-        raise InputError(f"{path} needs {' and '.join(wrong)} as numbers above 0")
+    faults = {
+        "num_attention_heads is not a multiple of num_key_value_heads": sizes["heads"] % sizes["kv_heads"],
+        "head_dim is odd": sizes["head_size"] % 2,
+    }
+    refuse_faults(path, faults)
+    theta, scaling = _read_rope(path, config)
     return LlamaShape(
         **sizes,
-        rope_theta=float(numbers["rope_theta"]),
-        norm_epsilon=numbers["rms_norm_eps"],
+        rope_theta=theta,
+        norm_epsilon=positive_number(path, config, "rms_norm_eps", 1e-6),
         tied_head=bool(config.get("tie_word_embeddings")),
-        rope_scaling=RopeScaling(**{name: numbers[key] for name, key in _SCALING_KEYS.items()})
-        if kind == "llama3"
-        else None,
+        rope_scaling=scaling,
     )
+
+
+def _read_rope(path: Path, config: dict[str, Any]) -> tuple[float, RopeScaling | None]:
+    """Most values may stand in several places, which count in transformers' order."""
+    stated = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    flat = isinstance(stated, dict) and not any(isinstance(value, dict) for value in stated.values())
+    kind = stated.get("rope_type", stated.get("type", "default")) if flat else None
+    if kind not in ("default", "llama3"):
+        raise InputError(f"{path} asks for a RoPE scaling other than Llama 3.1's, which is not supported")
+    rope = config | {key: value for key, value in stated.items() if value is not None}
+    require(path, rope, {"partial_rotary_factor": [1]})
+    theta = float(positive_number(path, rope, "rope_theta", 10000))
+    if kind == "default":
+        return theta, None
+    length = _SCALING_KEYS["original_length"]
+    rope[length] = config.get(length, rope.get(length, config.get("max_position_embeddings")))
+    scaling = RopeScaling(**{name: positive_number(path, rope, key) for name, key in _SCALING_KEYS.items()})
+    if scaling.high_frequency_factor < scaling.low_frequency_factor:
+        raise InputError(f"{path}: high_freq_factor is below low_freq_factor")
+    return theta, scaling

@@ -5,13 +5,28 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
+
+from mlperf_train.errors import first_line
 
 
 def save_weights(folder: Path, tensors: Mapping[str, Tensor], config: Mapping[str, Any], prefix: str = "") -> None:
     """`<prefix>model.safetensors` and `<prefix>config.json`, the names that Hugging Face libraries look for."""
     folder.mkdir(parents=True, exist_ok=True)
     copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
-    save_file(copies, folder / f"{prefix}model.safetensors", metadata={"format": "pt"})
+    write_tensors(folder / f"{prefix}model.safetensors", copies)
     (folder / f"{prefix}config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    """safetensors makes its files private, and has an exception of its own for a full disk."""
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(first_line(error).rpartition("I/O error: ")[2]) from error
+    if path.stat().st_mode != mode:
+        path.chmod(mode)

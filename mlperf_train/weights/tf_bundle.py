@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mlperf_train.data.tf_formats import masked_crc, parse_message
-from mlperf_train.errors import InputError, reading
+from mlperf_train.errors import InputError, reading, refuse_lfs_pointer
 from mlperf_train.weights.checkpoint import Shapes, WeightFile
 
 _FOOTER_BYTES = 48
@@ -24,6 +24,7 @@ class TensorFlowFile(WeightFile):
             with reading(data_file):
                 size = data_file.stat().st_size
             if size < entry.offset + entry.size:
+                refuse_lfs_pointer(data_file)
                 raise InputError(f"{data_file} is truncated: it has {size} bytes, and its index points beyond them")
         return {name: tuple(dimension.size for dimension in entry.shape.dim) for name, (_, entry) in entries.items()}
 

@@ -1,0 +1,88 @@
+"""Download from the Hugging Face Hub the weights that transformers would, and no others."""
+
+import errno
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, model_info, try_to_load_from_cache
+from huggingface_hub.errors import LocalEntryNotFoundError
+
+from mlperf_train.errors import InputError, first_line
+from mlperf_train.weights.checkpoint import Checkpoint
+from mlperf_train.weights.folder import ADAPTER_CONFIG, parts_of, refuse_adapter, standard_checkpoint, standard_names
+
+_VOCABULARIES = ["tokenizer.json", "vocab.txt", "vocab.json"]
+_SMALL_FILES = [ADAPTER_CONFIG, "preprocessor_config.json", "processor_config.json", "merges.txt"]
+_SECONDS_TO_ASK = 5
+_DOWNLOADS_AT_ONCE = 8
+_UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
+
+
+def from_hub(name: str, advice: str) -> Checkpoint:
+    """A whole copy in the hub's cache is used, unless the hub has a later revision."""
+    if (cached := _cached(name)) and not _is_outdated(name, cached.location):
+        return cached
+    try:
+        return _download(name, advice)
+    except InputError:
+        raise
+    except Exception as error:  # The hub's client passes on the errors of whichever HTTP library it is built on.
+        raise InputError(_explanation(error, name, advice)) from error
+
+
+def _cached(name: str) -> Checkpoint | None:
+    with suppress(OSError, ValueError, InputError):
+        config = try_to_load_from_cache(name, "config.json")
+        # Another program may have fetched only the weights.
+        if isinstance(config, str) and any(Path(config).with_name(file).exists() for file in _VOCABULARIES):
+            return standard_checkpoint(Path(config).parent)
+    return None
+
+
+def _is_outdated(name: str, snapshot: Path) -> bool:
+    with suppress(Exception):  # Without the network or a login, transformers also takes the cached copy.
+        latest = get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=_SECONDS_TO_ASK).commit_hash
+        return latest not in (None, snapshot.name)
+    return False
+
+
+def _download(name: str, advice: str) -> Checkpoint:
+    listed = {file.rfilename for file in model_info(name).siblings or []}
+    first = next((file for file in ("config.json", ADAPTER_CONFIG) if file in listed), None)
+    if first is None:
+        raise InputError(f"MODEL={name} has no config.json. {advice}")
+    folder = Path(hf_hub_download(name, first)).parent  # It is named for its commit.
+
+    def fetch(files: Iterable[str]) -> None:
+        with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+            list(
+                pool.map(
+                    lambda file: hf_hub_download(name, file, revision=folder.name), filter(listed.__contains__, files)
+                )
+            )
+
+    fetch(_SMALL_FILES + _VOCABULARIES)
+    refuse_adapter(folder)
+    names = standard_names(folder)
+    if entry := next(filter(listed.__contains__, names), None):
+        fetch([entry])
+        fetch(part.relative_to(folder).as_posix() for part in parts_of(folder / entry))
+    if checkpoint := standard_checkpoint(folder):
+        return checkpoint
+    raise InputError(f"MODEL={name} has none of {', '.join(names)}. {advice}")
+
+
+def _explanation(error: Exception, name: str, advice: str) -> str:
+    if isinstance(error, OSError) and error.errno in _UNWRITABLE:
+        return (
+            f"cannot write MODEL={name} to the Hugging Face cache: {error.strerror}. HF_HOME chooses another folder, "
+            "and HF_HUB_OFFLINE=1 takes an earlier revision that is already there."
+        )
+    refusal = (error.__cause__ if isinstance(error, LocalEntryNotFoundError) else None) or error
+    status = getattr(getattr(refusal, "response", None), "status_code", None)
+    if status in (401, 403, 404) or isinstance(refusal, ValueError):
+        message = f"MODEL={name} is not a path, and the Hugging Face Hub does not have it or refuses it"
+        return f"{message} ({first_line(refusal)}). {advice}"
+    return f"cannot reach the Hugging Face Hub to download MODEL={name} ({first_line(refusal)})"

@@ -1,0 +1,17 @@
+"""A limit on the size of files stands for a full disk: a write stops part-way, and the next one fails."""
+
+import resource
+import sys
+from contextlib import contextmanager
+from unittest.mock import patch
+
+
+@contextmanager
+def file_size_limit(size):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with patch.object(sys, "dont_write_bytecode", True):  # An import would leave a truncated .pyc.
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
