@@ -1,5 +1,6 @@
 """Where a command's logs, resolved configs and weights go. Nothing that exists is overwritten."""
 
+import errno
 import os
 import re
 import tempfile
@@ -12,9 +13,11 @@ from pathlib import Path
 from mlperf_train import __version__
 from mlperf_train.errors import InputError
 from mlperf_train.settings import Settings
+from mlperf_train.writing import move_content, write_file
 
 TRIAL_VARIABLE = "MLPERF_TRAIN_TRIAL"
 _SAVED = ("*.safetensors", "*config.json", "run_*/*.safetensors")
+_MOVING_IN = ".mlperf-moving-in"
 
 
 @dataclass(frozen=True)
@@ -24,8 +27,8 @@ class RunFiles:
     config: Path
 
     def discard(self) -> None:
-        self.log.unlink(missing_ok=True)
         self.config.unlink(missing_ok=True)
+        self.log.unlink(missing_ok=True)  # Last, since that frees the number for another command.
 
 
 def open_logdir(chosen: Path | None, benchmark: str) -> Path:
@@ -55,12 +58,13 @@ def claim_run_files(logdir: Path, resolved: Settings) -> RunFiles:
     except FileExistsError:
         return claim_run_files(logdir, resolved)
     trial = os.environ.get(TRIAL_VARIABLE)
-    files.config.write_bytes(
-        os.fsencode(
-            config_header(__version__, resolved.family, files.log.name, files.config.name)
-            + f"export BENCHMARK={resolved.family}\n{resolved.as_shell()}{_signature(trial) if trial else ''}"
-        )
-    )
+    text = config_header(__version__, resolved.family, files.log.name, files.config.name)
+    text += f"export BENCHMARK={resolved.family}\n{resolved.as_shell()}{_signature(trial) if trial else ''}"
+    try:
+        write_file(files.config, os.fsencode(text))
+    except InputError:
+        files.discard()
+        raise
     return files
 
 
@@ -84,9 +88,41 @@ def _signature(trial: str) -> str:
 
 
 def check_save_dir(folder: Path) -> None:
-    if taken := next((path for pattern in _SAVED for path in folder.glob(pattern)), None):
+    if taken := _saved_in(folder):
         raise InputError(f"SAVE_DIR already holds {taken}, and saved weights are never overwritten")
     make_writable(folder, "SAVE_DIR")
+
+
+def settle_weights(draft: Path, save_dir: Path, index: int, alone: bool) -> Path:
+    """Give finished weights a place that no other run has taken. Those of a run that is `alone` try SAVE_DIR itself."""
+    if alone and _move_in(draft, save_dir):
+        return save_dir
+    for attempt in count():
+        try:
+            return draft.rename(save_dir / (f"run_{index}" + (f"-{attempt}" if attempt else "")))
+        except OSError as error:  # Renaming a folder replaces nothing but an empty folder.
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
+                raise
+    raise AssertionError
+
+
+def _move_in(draft: Path, folder: Path) -> bool:
+    """Several files cannot move at once, so a command first claims the folder. mkdir is atomic on every file system."""
+    try:
+        (folder / _MOVING_IN).mkdir()
+    except FileExistsError:
+        return False
+    try:
+        if _saved_in(folder) or any(os.path.lexists(folder / part.name) for part in draft.iterdir()):
+            return False
+        move_content(draft, folder)
+        return True
+    finally:
+        (folder / _MOVING_IN).rmdir()
+
+
+def _saved_in(folder: Path) -> Path | None:
+    return next((path for pattern in _SAVED for path in folder.glob(pattern)), None)
 
 
 def make_writable(folder: Path, what: str) -> None:

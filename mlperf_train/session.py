@@ -3,7 +3,7 @@
 import gc
 import secrets
 import shlex
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from mlperf_train.engine import Diverged, Job, Outcome, Run
 from mlperf_train.errors import InputError, note
 from mlperf_train.faults import explained
 from mlperf_train.mllog.writer import LogWriter
-from mlperf_train.outputs import RunFiles, check_save_dir, claim_run_files, open_logdir
+from mlperf_train.outputs import RunFiles, check_save_dir, claim_run_files, open_logdir, settle_weights
 from mlperf_train.parallel.binding import bind_near
 from mlperf_train.parallel.mesh import build_mesh
 from mlperf_train.parallel.placement import Placement
@@ -23,6 +23,8 @@ from mlperf_train.parallel.world import connected
 from mlperf_train.prepare import prepare
 from mlperf_train.progress import Progress
 from mlperf_train.stall import verdict
+from mlperf_train.steppers.base import Stepper
+from mlperf_train.writing import draft_in, writing
 
 
 def run_all(config: Config, placement: Placement) -> tuple[Path, bool]:
@@ -81,19 +83,40 @@ def _run_one(job: Job, number: int, logdir: Path) -> bool:
     if first and not outcome.succeeded:
         note(f"{label}: aborted, because {job.plan.facts.metric} {outcome.quality:.4f} misses {job.plan.target:g}")
     if settings.save_dir:
-        folder = settings.save_dir / f"run_{files.index}" if settings.nexp > 1 else settings.save_dir
-        outcome.stepper.save(folder)
+        folder = _save(job, outcome.stepper, settings.save_dir, files.index)
         if first:
             note(f"{label}: saved the weights in {folder}")
     return outcome.succeeded
+
+
+def _save(job: Job, stepper: Stepper, save_dir: Path, index: int) -> Path:
+    """Every rank takes part, and hears how it went. The first writes a draft, which gets its name once it is whole."""
+    world, what = job.world, f"the weights to {save_dir}"
+
+    def begin() -> Path:
+        with writing(what):
+            save_dir.mkdir(parents=True, exist_ok=True)
+            return drafts.enter_context(draft_in(save_dir))
+
+    def finish() -> Path:
+        with writing(what):
+            stepper.save(draft)
+            return settle_weights(draft, save_dir, index, alone=job.benchmark.settings.nexp == 1)
+
+    with explained(job.benchmark, job.backend, world), ExitStack() as drafts:
+        draft = world.share(begin)
+        if world.rank != 0:
+            stepper.save(draft)
+        return world.share(finish)
 
 
 def _tell_of_input(job: Job, outcome: Outcome, files: RunFiles, label: str) -> None:
     settings = job.benchmark.settings
     command = ["mlperf-train", "bench", settings.family, "--config", str(files.config), "--part", "input"]
     command += ["--set", "DGXNNODES=1"] * (settings.dgxnnodes > 1)
-    cached = any(shard.copies() for shard in job.benchmark.inputs.train.shards)
-    note(f"{label}: {verdict(outcome.inputs, settings, job.backend.name != 'cpu', cached, shlex.join(command))}")
+    cached = bool(job.benchmark.copies())
+    if advice := verdict(outcome.inputs, settings, job.backend.name != "cpu", cached, shlex.join(command)):
+        note(f"{label}: {advice}")
     if job.benchmark.images and job.benchmark.images.decoder == "device":
         note(f"{label}: {outcome.host_fallbacks:,} image(s) went through the host, as the device cannot decode them")
 
@@ -104,7 +127,7 @@ def _execute(job: Job, seed: int, files: RunFiles, progress: Progress) -> Outcom
         try:
             with explained(job.benchmark, job.backend, job.world):
                 return run.execute()
-        except InputError:
+        except (InputError, OSError):
             if not run.clock_started and job.world.rank == 0:
                 files.discard()  # Nothing was timed, so the set must not count a failed run.
             raise

@@ -19,7 +19,7 @@ def read_tokenizer(folder: Path, shape: BridgeTowerShape) -> Tokenizer:
         with reading(whole):
             tokenizer = Tokenizer.from_str(whole.read_text(encoding="utf-8-sig"))
     elif vocabulary.is_file() and merges.is_file():
-        with reading(f"{vocabulary} and {merges.name}"):
+        with reading(f"{vocabulary} and {merges.name}", vocabulary, merges):
             tokenizer = _roberta(models.BPE.from_file(str(vocabulary), str(merges)))
     else:
         raise InputError(f"{folder} has no tokenizer: it needs tokenizer.json, or vocab.json and merges.txt")
@@ -44,7 +44,7 @@ def truncating(tokenizer: Tokenizer, length: int) -> Tokenizer:
 
 
 def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
-    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer.json").write_text(tokenizer.to_str(pretty=True), encoding="utf-8")
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "RobertaTokenizer"}) + "\n")
 
 

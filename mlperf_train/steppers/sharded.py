@@ -38,8 +38,12 @@ class ShardedStepper(Stepper):
                 self._world.barrier()  # Or the others would queue up collectives that time out while the first writes.
 
         tensors = in_step()
-        if self._world.rank == 0:
-            self._benchmark.write_weights(tensors, folder)
+        try:
+            if self._world.rank == 0:
+                self._benchmark.write_weights(tensors, folder)
+        except OSError:
+            deque(tensors, maxlen=0)  # The others go on gathering, and hear of the fault afterwards.
+            raise
         deque(tensors, maxlen=0)  # The other ranks only take part in gathering.
 
     def _set_rate(self, learning_rate: float) -> None:
