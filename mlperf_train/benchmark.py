@@ -66,6 +66,21 @@ class Benchmark(ABC, Generic[SettingsT, InputsT]):
     def verify_weights(self) -> None:
         """Read the whole starting checkpoint."""
 
+    def verify_evaluation(self) -> None:
+        """Refuse an evaluation set that cannot measure what training learns. Part of verification, so it may read."""
+
+    def with_derived_data(self) -> "Benchmark[SettingsT, InputsT]":
+        """Build what `prepare` makes from the verified samples, and use it."""
+        return self
+
+    def as_the_data_allows(self) -> "Benchmark[SettingsT, InputsT]":
+        """Without the settings that only speed it up and that its data cannot serve. The user is told of those."""
+        return self
+
+    def copies(self) -> list[Path]:
+        """The files in the user cache that a run reads its samples from."""
+        return [file for shard in self.inputs.train.shards + self.inputs.evaluation.shards for file in shard.copies()]
+
     def fit_to(self, kernels: Kernels) -> None:
         """Shape the batches for these kernels, or say why that cannot be done. Called before any is made."""
 
@@ -110,7 +125,7 @@ class Benchmark(ABC, Generic[SettingsT, InputsT]):
 
     @abstractmethod
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        """Summed over the batch's samples. The stepper divides once, by the global batch size."""
+        """Summed over the samples. The stepper divides once, by the global batch size or the sum of "counted"."""
 
     # Evaluation
 

@@ -1,13 +1,14 @@
 """Find, build and verify what a benchmark needs, before any clock starts."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from mlperf_train.benchmark import Benchmark, Inputs
 from mlperf_train.cache import build_once, cache_root
+from mlperf_train.data.overlap import has_official_counts
 from mlperf_train.data.verify import Fingerprint, known_fingerprint, verify
 from mlperf_train.errors import note
 from mlperf_train.plan import Plan, make_plan
@@ -25,24 +26,30 @@ class Prepared:
 
 
 def prepare(settings: Settings, replicas: int, thorough: bool) -> Prepared:
-    """`thorough` reads every sample and weight. Without it that happens only for a mini config, and only once."""
+    """`thorough` reads every sample and weight, and builds derived data. A mini's samples are read once without it."""
     kind: type[Benchmark[Any, Any]] = import_module(f"mlperf_train.benchmarks.{settings.family}.benchmark").BENCHMARK
     datadir, built_in = settings.datadir, _mini_folder(settings)
     if settings.mini and not datadir:
         build_once(built_in, lambda draft: kind.build_mini_data(settings, draft))
         datadir = built_in
     inputs: Inputs = kind.find_inputs(settings, datadir)
+    if inputs.evaluation.redraw:  # Dividing data is preparation: its images are compared, once.
+        train, evaluation = inputs.evaluation.redraw()
+        inputs = replace(inputs, train=train, evaluation=evaluation)
     benchmark = kind(settings, inputs, replicas)
-    shards = inputs.train.shards + inputs.evaluation.shards
-    plan = make_plan(benchmark, built_in_data=all(shard.path.is_relative_to(built_in) for shard in shards))
+    built_in_data = all(shard.path.is_relative_to(built_in) for shard in inputs.train.shards + inputs.evaluation.shards)
+    plan = make_plan(benchmark, built_in_data)
     limits = repr(benchmark.traits()["model"])
-    fingerprint = known_fingerprint(inputs.train, inputs.evaluation, limits)
+    published = built_in_data or has_official_counts(inputs.train, inputs.evaluation, benchmark.rules_traits())
+    fingerprint = known_fingerprint(inputs.train, inputs.evaluation, limits, published)
     if thorough or (settings.mini and not fingerprint.verified):
         note(f"verifying {len(inputs.train):,} training and {len(inputs.evaluation):,} evaluation samples")
-        fingerprint = verify(inputs.train, inputs.evaluation, benchmark.collate, limits)
+        benchmark.verify_evaluation()
+        fingerprint = verify(inputs.train, inputs.evaluation, benchmark.collate, limits, published)
     if thorough:
         benchmark.verify_weights()
-    return Prepared(benchmark, plan, datadir, fingerprint)
+        benchmark = benchmark.with_derived_data()
+    return Prepared(benchmark.as_the_data_allows(), plan, datadir, fingerprint)
 
 
 def _mini_folder(settings: Settings) -> Path:

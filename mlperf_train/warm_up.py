@@ -24,7 +24,7 @@ def warm_up(benchmark: Benchmark[Any, Any], stepper: Stepper, backend: Backend, 
     whole = settings.cuda_graphs or backend.compiles_every_shape
     micro_batches = batching.accumulation if whole else min(2, batching.accumulation)
     with stepper.rehearsal():
-        for step in range(max(settings.warmup_train_steps, backend.least_warm_up_steps)):
+        for step in range(max(settings.warmup_train_steps, backend.least_warm_up_steps if whole else 0)):
             for batch in each_shape(batching.micro):
                 stepper.step([batch] * micro_batches, benchmark.learning_rate(step))
         if evaluates:

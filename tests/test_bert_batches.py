@@ -7,7 +7,8 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from assets import POSITIONS, bert_rows, pack_rows, padded, stock_bert, write_hdf5, write_packed_hdf5
+from assets import POSITIONS, bert_rows, padded, stock_bert, write_hdf5, write_packed_hdf5
+from bert_assets import official_lengths, rows_of_two_on_average, sample_of
 from helpers import make_benchmark, make_stepper, read_all, relative_error, settings_of
 
 from mlperf_train.backends.cpu_kernels import CpuKernels
@@ -21,8 +22,7 @@ from mlperf_train.models.bert import Bert, BertShape
 
 each_layout = pytest.mark.parametrize(("whole_rows", "alignment"), [(False, 1), (False, 16), (True, 1), (True, 128)])
 each_vendor = pytest.mark.parametrize("vendor", ["nvidia", "intel"])
-SHORT = [row for row in bert_rows(60, 6) if len(row["input_ids"]) <= 10]
-ROWS = pack_rows(SHORT[:3] + bert_rows(60, 5))
+ROWS = rows_of_two_on_average(42)
 
 
 def fitted(benchmark, whole_rows, alignment):
@@ -42,11 +42,6 @@ def samples_of(lengths):
         tokens, masked = np.full(length, length), np.arange(min(76, max(1, round(0.15 * length))))
         samples.append({"tokens": tokens, "segments": tokens * 0, "masked": masked, "labels": tokens[masked]})
     return [sample | {"next_sentence": 0} for sample in samples]
-
-
-def official_lengths(rng, count):
-    """A quarter fill their row. The mean is 254 and the deviation 180."""
-    return np.where(rng.random(count) < 0.24, 512, 5 + 507 * rng.beta(1, 2.02, count)).astype(int)
 
 
 def shape_of(batch):
@@ -166,14 +161,14 @@ def test_packed_rows_give_what_their_samples_give_apart(packed, vendor):
     rows = [*ROWS[:5], [], *ROWS[5:]]  # NVIDIA's packing can leave a row empty.
     assert {len(row) for row in rows[:12]} == {0, 1, 2, 3}
     benchmark = make_benchmark("bert", packed(vendor, rows) | {"DROPOUT": 0})
-    batch = benchmark.collate(read_all(benchmark.inputs.train)[:24], None)
+    batch = benchmark.collate(read_all(benchmark.training_split(0))[:24], None)
     assert len(batch["tokens"]) == 12 * POSITIONS
     assert_matches_transformers(benchmark, batch, [sample for row in rows[:12] for sample in row], counted=24)
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_each_micro_batch_takes_half_as_many_rows_and_each_epoch_every_row_once(packed, seed):
-    split = make_benchmark("bert", packed()).inputs.train
+    split = make_benchmark("bert", packed()).training_split(0)
     shuffle, reader, taken = Shuffle(len(split), BertBenchmark.shuffle_run, seed), Reader(split), []
     for (request,) in training_requests(shuffle, Batching(6, 6, 6, 1), 0, len(ROWS)):
         rows = [entry["origin"] for entry in reader.read(request.indices) if entry["packed"]]
@@ -183,32 +178,65 @@ def test_each_micro_batch_takes_half_as_many_rows_and_each_epoch_every_row_once(
 
 
 def test_a_row_counts_as_two_samples_and_is_read_on_the_clock(packed, train, on_marker, monkeypatch):
-    settings, events = packed(), []
+    settings, events = packed(rows=ROWS[:-2]), []
     monkeypatch.setattr(PackedShard, "open", lambda shard, read=PackedShard.open: events.append("read") or read(shard))
     on_marker("run_start", lambda: events.append("run_start"))
     log = train("bert", settings).log()
     assert events[:2] == ["run_start", "read"]
-    assert (log.value("train_samples"), log.value("global_batch_size")) == (2 * len(ROWS), 8)
+    assert (log.value("train_samples"), log.value("global_batch_size")) == (79, 8)
+    assert log.value("samples_in_a_row") == 79 / 40
     assert log.records[-1].metadata["samples_count"] == 32
     assert train("bert", settings, command="prepare").status == 0
 
 
-def test_nvidias_packed_set_has_the_official_count(packed, tmp_path):
+def test_single_samples_come_first_where_nvidias_tree_has_both_kinds(packed, tmp_path):
     packed()
-    with h5py.File(tmp_path / "packed_data/part_00000", "a") as file:
-        for name in list(file):
-            kind = file.pop(name).dtype
-            file.create_dataset(name, (78_404_631,), kind, chunks=True)
     write_hdf5(tmp_path / "hdf5/eval_varlength/part_eval_10k.hdf5", bert_rows(4, 3))
-    assert len(find_samples(tmp_path, None)[0]) in BertBenchmark.official_traits["training samples"]
+    assert len(find_samples(tmp_path, None)[0]) == 2 * len(ROWS)
     write_hdf5(tmp_path / "hdf5/training/part_0.hdf5", bert_rows(3, 0))
-    assert len(find_samples(tmp_path, None)[0]) == 3  # Single samples come first where there are both.
+    assert len(find_samples(tmp_path, None)[0]) == 3
+
+
+@each_vendor
+@pytest.mark.parametrize(
+    ("rows", "settings", "words"),
+    [
+        (ROWS[1::3] * 5, {}, "hold 3.00 samples each"),
+        (ROWS[::3] * 5, {}, "hold 1.00 samples each"),
+        (ROWS, {"BATCHSIZE": 3}, "a micro-batch has 3"),
+    ],
+)
+def test_rows_that_would_be_miscounted_are_read_as_single_samples(packed, capsys, vendor, rows, settings, words):
+    benchmark = make_benchmark("bert", packed(vendor, rows) | settings)
+    assert words in capsys.readouterr().err
+    split, expected = benchmark.training_split(0), [sample["input_ids"].tolist() for row in rows for sample in row]
+    assert [sample["tokens"].tolist() for sample in read_all(split)] == expected
+    assert [Reader(split).read(np.array([n]))[0]["tokens"].tolist() for n in range(0, len(split), 7)] == expected[::7]
+
+
+def test_samples_with_no_masked_word_add_to_no_mean(tiny, tmp_path):
+    """One micro-batch has a few of them, and the other has nothing else."""
+    rows, none = bert_rows(8, 0), np.array([], int)
+    for row in rows[2:]:
+        row["masked_lm_positions"] = row["masked_lm_ids"] = none
+    settings = {"DROPOUT": 0, "GRADIENT_STEPS": 2, "EVALDIR": write_hdf5(tmp_path / "few.hdf5", rows)}
+    benchmark = make_benchmark("bert", tiny["bert"] | settings)
+    stepper, samples, stock = make_stepper(benchmark), read_all(benchmark.inputs.evaluation), stock_bert()
+    batches, expected = (
+        [benchmark.collate(some, None) for some in (samples[:4], samples[4:])],
+        stock(**padded(rows[:2])),
+    )
+    expected.loss.backward()
+    assert relative_error(stepper.step(batches, 0.0), expected.loss) < 1e-5
+    assert relative_error(stepper.gradient_norm, torch.nn.utils.clip_grad_norm_(stock.parameters(), 1)) < 1e-4
+    counts = [benchmark.evaluate(stepper.model, batch)[1].tolist() for batch in batches]
+    assert counts[0] + counts[1] == [len(row["masked_lm_ids"]) for row in rows]
 
 
 @pytest.mark.parametrize(
     ("vendor", "name", "change", "words"),
     [
-        ("nvidia", "packed_input_len", lambda row: row + 1, "input_ids"),
+        ("nvidia", "packed_input_len", lambda row: row - 1, "input_ids"),
         ("nvidia", "packed_input_len", lambda row: -row, "damaged"),
         ("nvidia", "packed_masked_lm_len", lambda row: row + 1, "masked_lm_positions"),
         ("nvidia", "next_sentence_labels", lambda row: np.append(row, row), "next_sentence_labels"),
@@ -227,12 +255,12 @@ def test_a_damaged_row_is_named(packed, train, vendor, name, change, words):
 
 def test_packed_data_that_cannot_be_used_is_refused(packed, train, tmp_path):
     settings, path = packed(), tmp_path / "packed_data/part_00001"
-    train("bert", settings | {"BATCHSIZE": 6, "GRADIENT_STEPS": 2}).assert_refused("must be even", "is 3")
     evaldir = write_packed_hdf5(tmp_path / "eval.hdf5", ROWS[:2])
     train("bert", settings | {"EVALDIR": evaldir}).assert_refused(evaldir, "single samples")
-    for samples, words in ((bert_rows(3, 0), f"the model {POSITIONS} positions"), (bert_rows(4, 0), "4 samples")):
-        write_packed_hdf5(path, [samples])
-        train("bert", settings, command="prepare").assert_refused(path, "row 0", words)
+    write_packed_hdf5(path, [bert_rows(3, 0)])
+    train("bert", settings).assert_refused(path, f"the model {POSITIONS} positions")
+    write_packed_hdf5(path, [[sample_of(length, 0) for length in (5, 6, 7, 8)]])
+    train("bert", settings, command="prepare").assert_refused(path, "row 0", "4 samples")
     with h5py.File(path, "a") as file:
         del file["packed_masked_lm_len"]
     train("bert", settings).assert_refused(path, "no dataset packed_masked_lm_len")

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 import torch
+from assets import write_hdf5
+from bert_assets import rows_of_two_on_average
 from helpers import (
     FAMILIES,
     FP8_FAMILIES,
@@ -106,6 +108,25 @@ def test_a_replayed_run_follows_a_plain_one(aligned, train, on_marker, monkeypat
     replayed = train(family, settings | GRAPHS)
     assert replayed.curve() == pytest.approx(plain.curve(), abs=0.03), replayed.err
     assert len(replays) == replayed.log().all("tracked_stats")[-1].metadata["step"]
+
+
+def test_packed_rows_in_fp8_replay_one_graph_and_follow_the_cpu(aligned, train, on_marker, monkeypatch, tmp_path):
+    write_hdf5(tmp_path / "data/train/part_0.hdf5", [sample for row in rows_of_two_on_average(90) for sample in row])
+    settings = aligned["bert"] | NO_DROPOUT["bert"] | {"PACKED_ROWS": 1, "GRADIENT_STEPS": 2, "LR": 0.01}
+    settings |= {"DATADIR": tmp_path / "data", "EVALDIR": aligned["bert"]["DATADIR"] / "eval"}
+    assert train("bert", settings, command="prepare").status == 0
+    on_cpu, replays, replay = train("bert", settings), [], torch.cuda.CUDAGraph.replay
+
+    def count_from_now_on():
+        monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(graph) or replay(graph))
+        monkeypatch.delattr(torch.cuda, "graph")
+
+    on_marker("run_start", count_from_now_on)
+    replayed = train("bert", settings | CUDA | GRAPHS | {"FP8": 1})
+    assert replayed.log().value("samples_in_a_row") == 2, replayed.err
+    assert replayed.log().value("lowest_numerical_precision_in_linear") == "fp8"
+    assert replayed.curve()[:2] == pytest.approx(on_cpu.curve()[:2], rel=0.03)
+    assert len(replays) == settings["MAX_STEPS"] and len(set(replays)) == 1
 
 
 @pytest.mark.parametrize(("family", "settings"), [("bert", {}), ("llama_lora", {"RECOMPUTE": 1})])

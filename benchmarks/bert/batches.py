@@ -22,14 +22,14 @@ def batch_of_samples(samples: list[Sample], grid: Grid, longest: int, shape: Bat
     needed = len(rows) * grid.positions if grid.whole_rows else sum(lengths)
     shape = shape or next(each for each in shapes_for_samples(grid, len(samples), longest) if each.tokens >= needed)
     spans = _in_rows(rows, lengths, shape, grid.positions) if grid.whole_rows else _end_to_end(lengths, shape)
-    return _fill(samples, *spans, shape, counted=len(samples))
+    return _fill(samples, *spans, shape, counts_as=len(samples))
 
 
-def batch_of_rows(rows: list[list[Sample]], grid: Grid) -> Batch:
-    samples, shape = [sample for row in rows for sample in row], shape_for_rows(grid, len(rows))
+def batch_of_rows(rows: list[list[Sample]], grid: Grid, most_words: int) -> Batch:
+    samples, shape = [sample for row in rows for sample in row], shape_for_rows(grid, len(rows), most_words)
     numbers, lengths = iter(range(len(samples))), [len(sample["tokens"]) for sample in samples]
     spans = _in_rows([[next(numbers) for _ in row] for row in rows], lengths, shape, grid.positions)
-    return _fill(samples, *spans, shape, counted=ROW_COUNTS_AS * len(rows))
+    return _fill(samples, *spans, shape, counts_as=ROW_COUNTS_AS * len(rows))
 
 
 def _best_fit(lengths: list[int], width: int) -> _Rows:
@@ -64,8 +64,11 @@ def _end_to_end(lengths: list[int], shape: BatchShape) -> tuple[list[int], list[
     return firsts, [end + (shape.tokens - end) * part // spare for part in range(spare)]
 
 
-def _fill(samples: list[Sample], firsts: list[int], padding: list[int], shape: BatchShape, counted: int) -> Batch:
-    """`counted` is what the batch adds to the global batch size."""
+def _fill(samples: list[Sample], firsts: list[int], padding: list[int], shape: BatchShape, counts_as: int) -> Batch:
+    """`counts_as` is what the batch adds to the global batch size. A sample with no masked word adds to no mean."""
+    next_sentence = [sample["next_sentence"] if len(sample["masked"]) else IGNORED for sample in samples]
+    predicting = len(samples) - next_sentence.count(IGNORED)
+    counted = counts_as * predicting / max(1, len(samples))
     words = sum(len(sample["masked"]) for sample in samples)
     while shape.masked < words:  # Masked more densely than the official data. Doubling keeps such shapes few.
         shape = replace(shape, masked=2 * shape.masked)
@@ -87,8 +90,9 @@ def _fill(samples: list[Sample], firsts: list[int], padding: list[int], shape: B
         "labels": labels,
         "masked_sample": owners,
         "firsts": np.array(firsts + [0] * unused, np.int64),
-        "next_sentence": np.array([sample["next_sentence"] for sample in samples] + [IGNORED] * unused, np.int64),
+        "next_sentence": np.array(next_sentence + [IGNORED] * unused, np.int64),
         # They turn each of the two summed losses into its mean, times the samples. The 1e-5 is the reference's.
-        "loss_weights": np.array([counted / (words + 1e-5), counted / max(1, len(samples))], np.float32),
+        "loss_weights": np.array([counted / (words + 1e-5), counted / max(1, predicting)], np.float32),
+        "counted": np.array([counted], np.float32),
     }
     return {name: torch.from_numpy(array) for name, array in arrays.items()}

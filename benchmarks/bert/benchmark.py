@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,14 +16,18 @@ from mlperf_train.backends.base import Backend
 from mlperf_train.benchmark import Benchmark, Inputs
 from mlperf_train.benchmarks.bert import mini, weights
 from mlperf_train.benchmarks.bert.batches import IGNORED, batch_of_rows, batch_of_samples
-from mlperf_train.benchmarks.bert.checks import check_row, check_sample
-from mlperf_train.benchmarks.bert.data import RUN_LENGTH, find_samples, is_packed
+from mlperf_train.benchmarks.bert.checks import check_sample
+from mlperf_train.benchmarks.bert.data import RUN_LENGTH, find_samples, require_masked_words
+from mlperf_train.benchmarks.bert.fast_path import Obstacle, find_rows, needs_one_shape
+from mlperf_train.benchmarks.bert.packed import PackedFile
+from mlperf_train.benchmarks.bert.rows import Rows, make_rows
 from mlperf_train.benchmarks.bert.settings import BertSettings
-from mlperf_train.benchmarks.bert.shapes import ROW_COUNTS_AS, Grid, shapes_for_samples
+from mlperf_train.benchmarks.bert.shapes import Grid, shapes_for_samples
 from mlperf_train.benchmarks.bert.synthetic import Synthetic
 from mlperf_train.data.loader import Batch
+from mlperf_train.data.overlap import has_official_counts
 from mlperf_train.data.split import Sample, Split
-from mlperf_train.errors import InputError
+from mlperf_train.errors import InputError, note
 from mlperf_train.kernels import Kernels
 from mlperf_train.models.bert import Bert, BertShape
 from mlperf_train.optim import Lamb
@@ -38,6 +42,8 @@ class BertInputs(Inputs):
     checkpoint: Checkpoint
     shape: BertShape
     longest: int | None = None  # Of any sample, where that is known without reading one.
+    rows: Rows | None = None  # The training samples, packed, if a run reads them so.
+    obstacle: Obstacle | None = None
 
 
 class BertBenchmark(Benchmark[BertSettings, BertInputs]):
@@ -69,14 +75,12 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
         for shard, length in zip(train.shards + evaluation.shards, lengths, strict=True):
             if length and length > shape.positions:
                 raise InputError(f"{shard.path} has rows of {length}, and the model {shape.positions} positions")
-        if is_packed(train) and (micro := settings.batchsize // settings.gradient_steps) % ROW_COUNTS_AS:
-            raise InputError(
-                f"{train.shards[0].path.parent} holds packed rows, which count as {ROW_COUNTS_AS} samples each, "
-                f"so BATCHSIZE / GRADIENT_STEPS must be even, and is {micro}"
-            )
+        if not has_official_counts(train, evaluation, BertBenchmark.official_traits):  # That stays untouched.
+            require_masked_words(evaluation)
         built_in = settings.mini and not settings.datadir and not settings.evaldir
         longest = mini.LONGEST if built_in else max(length or shape.positions for length in lengths)
-        return BertInputs(train, evaluation, checkpoint, shape, min(longest, shape.positions))
+        rows, obstacle = _find_rows(settings, train, shape)
+        return BertInputs(train, evaluation, checkpoint, shape, min(longest, shape.positions), rows, obstacle)
 
     @staticmethod
     def build_mini_data(settings: BertSettings, folder: Path) -> None:
@@ -84,6 +88,38 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
 
     def verify_weights(self) -> None:
         self._load(weights.skeleton(self.inputs.shape))
+
+    def verify_evaluation(self) -> None:
+        require_masked_words(self.inputs.evaluation)
+
+    def with_derived_data(self) -> "BertBenchmark":
+        settings, train, shape = self.settings, self.inputs.train, self.inputs.shape
+        if not settings.packed_rows or self.inputs.rows:
+            return self
+        make_rows(train, shape.positions)
+        rows, obstacle = _find_rows(settings, train, shape)
+        if rows:
+            note(f"packed {len(train):,} samples, {rows.samples_in_a_row:.3f} in a row")
+        return self.variant(rows=rows, obstacle=obstacle)
+
+    def as_the_data_allows(self) -> "BertBenchmark":
+        settings, replicas = self.settings, self.batching.replicas
+        if not self.inputs.obstacle:
+            return self
+        note(f"warning: {self.inputs.obstacle.explained(settings, replicas)}")
+        graphs = settings.cuda_graphs and not needs_one_shape(settings, replicas)
+        return self.variant(replace(settings, packed_rows=False, cuda_graphs=graphs))
+
+    def training_split(self, seed: int) -> Split:
+        return self.inputs.rows.split if self.inputs.rows else self.inputs.train
+
+    def copies(self) -> list[Path]:
+        own = {shard.path for shard in self.inputs.train.shards}
+        return [shard.path for shard in self.training_split(0).shards if shard.path not in own]
+
+    @property
+    def _most_words(self) -> int:
+        return self.inputs.rows.most_words if self.inputs.rows else 0
 
     @cached_property
     def _grid(self) -> Grid:
@@ -94,32 +130,33 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
         return self.inputs.longest or self.inputs.shape.positions
 
     def fit_to(self, kernels: Kernels) -> None:
-        train, steps = self.inputs.train, self.settings.gradient_steps
-        if self.settings.cuda_graphs and steps > 1 and train.shards and not is_packed(train):
+        settings, replicas = self.settings, self.batching.replicas
+        if needs_one_shape(settings, replicas) and not (self.inputs.rows or self.inputs.obstacle):
+            several = f"on {replicas} devices" if replicas > 1 else f"with GRADIENT_STEPS={settings.gradient_steps}"
             raise InputError(
-                f"CUDA_GRAPHS=1 with GRADIENT_STEPS={steps} needs packed rows: otherwise each mix of the "
-                "micro-batches' sizes would be a graph of its own"
+                f"CUDA_GRAPHS=1 {several} needs packed rows, since all micro-batches of a step must have one shape. "
+                "Set PACKED_ROWS=1 and run `mlperf-train prepare`, or set CUDA_GRAPHS=0."
             )
         self._grid = Grid(self.inputs.shape.positions, kernels.whole_rows, kernels.matmuls.alignment)
 
     def collate(self, samples: list[Sample], seeds: Sequence[int] | None) -> Batch:
         if "packed" in samples[0]:
-            rows = [entry for entry in samples if entry["packed"] is not None]
-            for row in rows:
-                check_row(row, self.inputs.shape)
-            return batch_of_rows([row["packed"] for row in rows], self._grid)
+            rows = [entry["packed"] for entry in samples if entry["packed"] is not None]
+            for sample in chain.from_iterable(rows):
+                check_sample(sample, self.inputs.shape)
+            return batch_of_rows(rows, self._grid, self._most_words)
         for sample in samples:
             check_sample(sample, self.inputs.shape)
         return batch_of_samples(samples, self._grid, self._longest)
 
     def synthetic_batch(self, size: int, generator: torch.Generator) -> Batch:
         rows = Synthetic(self.inputs.shape, generator).rows(size, self._longest)
-        if is_packed(self.inputs.train):
-            return batch_of_rows(rows, self._grid)
+        if self.inputs.rows:
+            return batch_of_rows(rows, self._grid, self._most_words)
         return batch_of_samples([sample for row in rows for sample in row], self._grid, self._longest)
 
     def warm_up_batches(self, size: int, generator: torch.Generator, training: bool = True) -> Iterator[Batch]:
-        if training and is_packed(self.inputs.train):
+        if training and self.inputs.rows:
             yield self.synthetic_batch(size, generator)
             return
         synthetic, grid, longest = Synthetic(self.inputs.shape, generator), self._grid, self._longest
@@ -129,8 +166,7 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
             yield batch_of_samples(synthetic.evenly(size, tokens), grid, longest, shape)
 
     def batch_sizes(self) -> tuple[int, int, int]:
-        micro = self.settings.batchsize // self.settings.gradient_steps
-        return self.settings.batchsize, micro, micro
+        return self.settings.batchsize, self.settings.micro_batch, self.settings.micro_batch
 
     def build_model(self, backend: Backend) -> nn.Module:
         model = weights.skeleton(self.inputs.shape, self.settings.dropout, backend.kernels)
@@ -196,6 +232,7 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
             "opt_lamb_beta_1": settings.opt_lamb_beta_1,
             "opt_lamb_beta_2": settings.opt_lamb_beta_2,
             "opt_lamb_weight_decay_rate": settings.weight_decay_rate,
+            **({"samples_in_a_row": round(self.inputs.rows.samples_in_a_row, 4)} if self.inputs.rows else {}),
         }
 
     def traits(self) -> dict[str, Any]:
@@ -219,6 +256,11 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
 def _forward(model: nn.Module, batch: Batch, labels: Tensor | None = None) -> tuple[Tensor, Tensor]:
     names = "tokens", "positions", "segments", "boundaries", "masked", "firsts"
     return model(*(batch[name] for name in names), labels)
+
+
+def _find_rows(settings: BertSettings, train: Split, shape: BertShape) -> tuple[Rows | None, Obstacle | None]:
+    packed = [shard for shard in train.shards if isinstance(shard, PackedFile)]
+    return find_rows(settings, [shard.path for shard in train.shards], packed, shape.positions)
 
 
 def _stated_lengths(*splits: Split) -> list[int | None]:

@@ -21,10 +21,3 @@ def check_sample(sample: Sample, shape: BertShape) -> None:
         if values.size and not 0 <= values.min() <= values.max() < limit:
             found = f"{name} from {values.min()} to {values.max()}"
             raise InputError(f"{sample['origin']} has {found}, and only 0 to {limit - 1} fit")
-
-
-def check_row(row: Sample, shape: BertShape) -> None:
-    for sample in row["packed"]:
-        check_sample(sample, shape)
-    if (length := sum(len(sample["tokens"]) for sample in row["packed"])) > shape.positions:
-        raise InputError(f"{row['origin']} has {length} tokens, and the model {shape.positions} positions")

@@ -10,6 +10,7 @@ import h5py
 import numpy as np
 from tokenizers.implementations import BertWordPieceTokenizer
 
+from mlperf_train.benchmarks.bert.columns import write_varlength
 from mlperf_train.benchmarks.bert.shapes import MASKED_SHARE
 from mlperf_train.errors import reading
 
@@ -77,8 +78,4 @@ def _write_hdf5(path: Path, rows: list[dict]) -> None:
         labels = np.array([row["next_sentence_labels"] for row in rows], np.int8)
         file.create_dataset("next_sentence_labels", data=labels, track_times=False)
         for name in ("input_ids", "segment_ids", "masked_lm_positions", "masked_lm_ids"):
-            largest = max(max(row[name]) for row in rows)
-            kind = np.int8 if name == "segment_ids" else np.int16 if largest < 2**15 else np.int32
-            column = np.empty(len(rows), object)
-            column[:] = [np.array(row[name], kind) for row in rows]
-            file.create_dataset(name, data=column, dtype=h5py.vlen_dtype(kind), track_times=False)
+            write_varlength(file, name, [row[name] for row in rows])

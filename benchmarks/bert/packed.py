@@ -1,14 +1,25 @@
 """HDF5 whose rows were packed in advance with up to three samples each, in NVIDIA's form or Intel's."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
 from mlperf_train.benchmarks.bert.shapes import MOST_IN_A_ROW, ROW_COUNTS_AS
+from mlperf_train.cache import entry_for, remember
+from mlperf_train.data.pool import map_files
 from mlperf_train.data.split import Read, Sample, Shard
-from mlperf_train.errors import InputError
+from mlperf_train.errors import InputError, reading
+
+FIELDS = ("input_ids", "segment_ids", "masked_lm_positions", "masked_lm_ids", "next_sentence_labels")
+NVIDIAS_FIELDS = (*FIELDS, "packed_input_len", "packed_masked_lm_len")
+INTELS_FIELDS = (*FIELDS, "input_mask", "next_sentence_weights")
+
+_STRIDE = 32  # Rows between two entries of a file's index.
+_COUNTED_AT_ONCE = 1 << 14
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,25 +29,96 @@ class PackedShard(Shard):
     The shuffle moves runs of an even length, so a micro-batch of an even size always gets half as many rows.
     """
 
-    length: int | None  # Only Intel's form states one.
     fields: tuple[str, ...]
 
     def open(self) -> Read:
-        file = h5py.File(self.path, locking=False)
-        columns = {name: file[name] for name in self.fields}
+        columns = _columns(self.path, self.fields)
 
         def read(start: int, stop: int) -> list[Sample]:
             first, end = -(-start // ROW_COUNTS_AS), -(-stop // ROW_COUNTS_AS)
             entries: list[Sample] = [{"packed": None} for _ in range(start, stop)]
-            for number, row in enumerate(zip(*(column[first:end] for column in columns.values()), strict=True), first):
-                index = number * ROW_COUNTS_AS
-                entries[index - start]["packed"] = _unpack(dict(zip(columns, row, strict=True)), self.origin(index))
+            for number, row in enumerate(_read_rows(self.path, columns, first, end), first):
+                entries[number * ROW_COUNTS_AS - start]["packed"] = row
             return entries
 
         return read
 
     def origin(self, index: int) -> str:
         return f"{self.path}, row {index // ROW_COUNTS_AS}"
+
+
+@dataclass(frozen=True, eq=False)
+class PackedFile(Shard):
+    """The samples of a file of packed rows, one by one."""
+
+    longest_row: int
+    fields: tuple[str, ...]
+    rows: int
+    most_words: int  # Masked, in any one row.
+    firsts: np.ndarray  # The number of the first sample of every `_STRIDE`-th row.
+
+    @property
+    def length(self) -> int | None:
+        """What rows are padded to. NVIDIA's are not."""
+        return self.longest_row if self.fields == INTELS_FIELDS else None
+
+    def open(self) -> Read:
+        columns = _columns(self.path, self.fields)
+
+        def read(start: int, stop: int) -> list[Sample]:
+            first, last = np.searchsorted(self.firsts, [start, stop - 1], side="right") - 1
+            rows = _read_rows(self.path, columns, first * _STRIDE, (last + 1) * _STRIDE)
+            return [sample for row in rows for sample in row][start - self.firsts[first] :][: stop - start]
+
+        return read
+
+
+def packed_files(paths: Sequence[Path]) -> list[PackedFile]:
+    """Only the rows' sizes are read, and those once."""
+    entries = {path: entry_for("packed-sizes", [path], f"stride {_STRIDE}") for path in paths}
+    indexes = {path: np.fromfile(entry, np.int64) for path, entry in entries.items() if entry.is_file()}
+    new = [path for path in paths if path not in indexes]
+    size = sum(path.stat().st_size for path in new)
+    for path, index in zip(new, map_files(_build_index, new, size, "counting"), strict=True):
+        indexes[path] = index
+        remember(entries[path], index.tobytes())
+    files = []
+    for path in paths:
+        nvidia, samples, length, rows, words = indexes[path][:5].tolist()
+        fields = NVIDIAS_FIELDS if nvidia else INTELS_FIELDS
+        files.append(PackedFile(path, samples, length, fields, rows, words, indexes[path][5:]))
+    return files
+
+
+def _build_index(path: Path) -> np.ndarray:
+    """Whether the form is NVIDIA's, the samples, the longest row, the rows, the most masked words, and `firsts`."""
+    with reading(path), h5py.File(path, locking=False) as file:
+        if nvidia := "packed_input_len" in file:
+            counts, lengths = _sizes_and_sums(file["packed_input_len"])
+            length, words = lengths.max(initial=0), _sizes_and_sums(file["packed_masked_lm_len"])[1].max(initial=0)
+        else:
+            counts = np.count_nonzero(file["next_sentence_weights"][:], axis=1)
+            length, words = file["input_ids"].shape[1], file["masked_lm_positions"].shape[1]
+    firsts = np.cumsum(counts) - counts
+    return np.array([nvidia, counts.sum(), length, len(counts), words, *firsts[::_STRIDE]], np.int64)
+
+
+def _sizes_and_sums(column: h5py.Dataset) -> np.ndarray:
+    found = np.zeros((2, len(column)), np.int64)
+    for start in range(0, len(column), _COUNTED_AT_ONCE):
+        rows = [row.tolist() for row in column[start : start + _COUNTED_AT_ONCE]]
+        found[:, start : start + len(rows)] = list(map(len, rows)), list(map(sum, rows))
+    return found
+
+
+def _columns(path: Path, fields: tuple[str, ...]) -> dict[str, h5py.Dataset]:
+    file = h5py.File(path, locking=False)
+    return {name: file[name] for name in fields}
+
+
+def _read_rows(path: Path, columns: dict[str, h5py.Dataset], first: int, end: int) -> Iterator[list[Sample]]:
+    for number, row in enumerate(zip(*(column[first:end] for column in columns.values()), strict=True), first):
+        yield _unpack(dict(zip(columns, row, strict=True)), f"{path}, row {number}")
 
 
 def _unpack(row: dict[str, Any], origin: str) -> list[Sample]:
@@ -82,4 +164,6 @@ def _intels_counts(row: dict[str, Any], origin: str) -> tuple[list[int], list[in
     if ((masked <= 0) | (masked >= len(owners))).any():
         raise InputError(f"{origin} is damaged: it masks a position that lies in no sample")
     lengths = np.bincount(owners)[1:].tolist()
+    if len(lengths) != np.count_nonzero(row["next_sentence_weights"]):
+        raise InputError(f"{origin} is damaged: its input_mask and its next_sentence_weights count different samples")
     return lengths, np.bincount(owners[masked], minlength=len(lengths) + 1)[1:].tolist()

@@ -12,6 +12,7 @@ class BertSettings(Settings):
 
     model: str = model_setting()
     evaldir: Path | None = None
+    packed_rows: bool = False
 
     batchsize: int = setting(56, at_least=1)
     gradient_steps: int = setting(1, at_least=1)
@@ -28,6 +29,10 @@ class BertSettings(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_multiple("batchsize", "gradient_steps")
+
+    @property
+    def micro_batch(self) -> int:
+        return self.batchsize // self.gradient_steps
 
 
 SETTINGS = BertSettings

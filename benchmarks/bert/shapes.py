@@ -37,7 +37,10 @@ class Grid:
 
     def masked(self, tokens: int, samples: int) -> int:
         """Each sample's share may have been rounded up."""
-        return _round_up(MASKED_SHARE * tokens + samples / 2, math.lcm(self.alignment, _TENSOR_CORE_ROWS))
+        return self.slots(MASKED_SHARE * tokens + samples / 2)
+
+    def slots(self, words: float) -> int:
+        return _round_up(words, math.lcm(self.alignment, _TENSOR_CORE_ROWS))
 
 
 @cache
@@ -55,10 +58,11 @@ def shapes_for_samples(grid: Grid, samples: int, longest: int) -> tuple[BatchSha
     return tuple(shapes)
 
 
-def shape_for_rows(grid: Grid, rows: int) -> BatchShape:
-    """For rows that were packed in advance, and stay as they are."""
+def shape_for_rows(grid: Grid, rows: int, most_words: int) -> BatchShape:
+    """The one shape of rows that were packed in advance. None of them has over `most_words` masked words."""
     tokens, samples = _round_up(rows * grid.positions, math.lcm(grid.alignment, grid.positions)), rows * MOST_IN_A_ROW
-    return BatchShape(tokens, grid.masked(tokens, samples), samples, samples + tokens // grid.positions)
+    masked = max(grid.masked(tokens, samples), grid.slots(rows * most_words))
+    return BatchShape(tokens, masked, samples, samples + tokens // grid.positions)
 
 
 def _round_up(count: float, multiple: int) -> int:

@@ -18,7 +18,11 @@ class _Recording:
 
 
 class Replayer:
-    """The first steps of a shape run as usual, since compiling and tuning cannot be recorded."""
+    """The first steps of a shape run as usual, since compiling and tuning cannot be recorded.
+
+    NCCL wants all ranks to launch graphs from one joint capture. So on several ranks, a benchmark must give every
+    training batch the same shape, or refuse CUDA_GRAPHS.
+    """
 
     def __init__(self, step: Step, plain_steps: int) -> None:
         self._step, self._plain_steps = step, plain_steps

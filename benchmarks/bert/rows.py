@@ -1,0 +1,188 @@
+"""The packed rows that a run trains on: those in DATADIR, or those that `prepare` makes in the user cache."""
+
+import io
+import json
+import os
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+from filelock import FileLock, Timeout
+
+from mlperf_train.benchmarks.bert.columns import write_varlength
+from mlperf_train.benchmarks.bert.packed import NVIDIAS_FIELDS, PackedFile, PackedShard
+from mlperf_train.benchmarks.bert.packing import pack
+from mlperf_train.benchmarks.bert.shapes import MASKED_SHARE, ROW_COUNTS_AS
+from mlperf_train.cache import entry_for
+from mlperf_train.data.pool import map_files
+from mlperf_train.data.split import Reader, Shard, Split
+from mlperf_train.errors import InputError, note
+from mlperf_train.writing import drafted, write_file, writing
+
+_VERSION = 1  # Raise it when the same samples would give other files.
+_MOST_IN_A_PART = 1 << 16  # Samples. A process holds one part, in about 0.4 GB.
+_READ_AT_ONCE = 256
+_TOLERANCE = 0.03  # Of the mean of the samples in a row, as in the scorer's check of the cadence.
+_INDEX = "index.json"
+_ADVICE = "MLPERF_TRAIN_CACHE chooses another folder."
+_KINDS = {"tokens": np.int32, "segments": np.int16, "masked": np.int32, "labels": np.int32}
+
+
+@dataclass(frozen=True)
+class Rows:
+    split: Split
+    samples_in_a_row: float = ROW_COUNTS_AS  # The true mean.
+    most_words: int = 0  # Masked, in any one row.
+
+    @property
+    def count_truly(self) -> bool:
+        """Otherwise the global batch would not have the size that the log states."""
+        return abs(self.samples_in_a_row / ROW_COUNTS_AS - 1) <= _TOLERANCE
+
+
+@dataclass(frozen=True)
+class _Part:
+    """The samples from `start` up to `stop` of some shards, and the file for their rows."""
+
+    path: Path
+    number: int
+    shards: list[Shard]
+    start: int
+    stop: int
+    positions: int
+
+
+def rows_in(files: Sequence[PackedFile]) -> Rows:
+    split = Split([PackedShard(file.path, ROW_COUNTS_AS * file.rows, file.fields) for file in files])
+    mean = sum(file.count for file in files) / max(1, sum(file.rows for file in files))
+    return Rows(split, mean, max(file.most_words for file in files))
+
+
+def cached_rows(files: Sequence[Path], positions: int) -> Rows | None:
+    """What `make_rows` has made of these files, if it is whole. Opens none of them."""
+    folder = _folder(files, positions)
+    with suppress(OSError, ValueError):
+        index = json.loads((folder / _INDEX).read_text())
+        rows = _indexed(folder, index)
+        stored = ((folder / part["name"]).stat().st_size == part["bytes"] for part in index["parts"])
+        if not rows.count_truly or all(stored):
+            return rows
+    return None
+
+
+def make_rows(train: Split, positions: int) -> Rows:
+    """From samples that have been verified. Parts that an earlier call has finished are kept."""
+    files = [shard.path for shard in train.shards]
+    folder = _folder(files, positions)
+    if rows := cached_rows(files, positions):
+        return rows
+    with writing(folder, _ADVICE):
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(f"{folder}.lock")
+        try:
+            held = lock.acquire(blocking=False)
+        except Timeout:
+            note(f"waiting for another process, which is packing the same samples into {folder}")
+            held = lock.acquire()
+        with held:
+            return cached_rows(files, positions) or _pack_all(train, folder, positions)
+
+
+def _folder(files: Sequence[Path], positions: int) -> Path:
+    """Links stay as they are, since a container mounts DATADIR under its own name."""
+    return entry_for("packed", [Path(os.path.normpath(file)) for file in files], f"{_VERSION} {positions}")
+
+
+def _pack_all(train: Split, folder: Path, positions: int) -> Rows:
+    for draft in filter(Path.is_dir, list(folder.iterdir())):  # Of a process that was killed.
+        shutil.rmtree(draft, ignore_errors=True)
+    parts = _parts(train, folder, positions)
+    missing = [part for part in parts if not _is_whole(part.path)]
+    samples = sum(part.stop - part.start for part in missing)
+    needed, free = samples * _bytes_of_a_row(positions) / ROW_COUNTS_AS, shutil.disk_usage(folder).free
+    if needed > free:
+        raise InputError(
+            f"the packed rows need about {needed / 1e9:,.3g} GB in {folder}, which has {free / 1e9:,.3g} GB free. "
+            f"{_ADVICE} PACKED_ROWS=0 with CUDA_GRAPHS=0 trains without them."
+        )
+    note(f"packing {samples:,} samples into about {needed / 1e9:,.3g} GB in {folder}")
+    size = sum(shard.path.stat().st_size for shard in train.shards) * samples // len(train)
+    map_files(_write_part, missing, size, "packing")
+    described = [_describe(part.path) for part in parts]
+    index = {"source": str(train.shards[0].path.parent), "samples": len(train), "parts": described}
+    write_file(folder / _INDEX, json.dumps(index, indent=1).encode())
+    if not (rows := _indexed(folder, index)).count_truly:  # No run will use them. The index remembers why.
+        for part in parts:
+            part.path.unlink()
+    return rows
+
+
+def _indexed(folder: Path, index: dict[str, Any]) -> Rows:
+    parts = index["parts"]
+    split = Split([PackedShard(folder / part["name"], ROW_COUNTS_AS * part["rows"], NVIDIAS_FIELDS) for part in parts])
+    return Rows(split, index["samples"] / sum(part["rows"] for part in parts), max(part["words"] for part in parts))
+
+
+def _parts(train: Split, folder: Path, positions: int) -> list[_Part]:
+    """Of equal size whatever the files are, so that small files pack as well as large ones."""
+    count = -(-len(train) // _MOST_IN_A_PART)
+    parts = []
+    for number, (start, stop) in enumerate(pairwise(len(train) * cut // count for cut in range(count + 1))):
+        first, last = np.searchsorted(train.starts, [start, stop - 1], side="right") - 1
+        path, before = folder / f"part_{number:05}_of_{count:05}.hdf5", int(train.starts[first])
+        parts.append(_Part(path, number, train.shards[first : last + 1], start - before, stop - before, positions))
+    return parts
+
+
+def _bytes_of_a_row(positions: int) -> float:
+    """A token and its segment take 3 bytes, a masked word 4, and HDF5 about 40 for each list."""
+    return positions * (3 + 4 * MASKED_SHARE) + 40 * len(NVIDIAS_FIELDS)
+
+
+def _is_whole(path: Path) -> bool:
+    with suppress(OSError, KeyError):  # HDF5 refuses a file that is shorter than its header says.
+        return bool(_describe(path))
+    return False
+
+
+def _describe(path: Path) -> dict[str, Any]:
+    with h5py.File(path, locking=False) as file:
+        rows, words = len(file["input_ids"]), int(file.attrs["most_words"])
+    return {"name": path.name, "bytes": path.stat().st_size, "rows": rows, "words": words}
+
+
+def _write_part(part: _Part) -> None:
+    """The file is built in memory, since HDF5 does not survive a full disk."""
+    samples, content = _read_compactly(part), io.BytesIO()
+    lengths, words = (np.array(list(map(len, samples[name]))) for name in ("tokens", "masked"))
+    rows = pack(lengths, part.positions, np.random.default_rng(part.number))
+    for row in rows:
+        for number, first in zip(row, accumulate(lengths[row], initial=0), strict=False):
+            samples["masked"][number] += first
+    with h5py.File(content, "w") as file:
+        for name, field in zip(NVIDIAS_FIELDS, (*_KINDS, "next_sentence"), strict=False):
+            write_varlength(file, name, [np.concatenate([samples[field][number] for number in row]) for row in rows])
+        write_varlength(file, "packed_input_len", [lengths[row] for row in rows])
+        write_varlength(file, "packed_masked_lm_len", [words[row] for row in rows])
+        file.attrs["most_words"] = max(words[row].sum() for row in rows)
+    with drafted(part.path, _ADVICE) as draft, draft.open("wb") as written:
+        written.write(content.getbuffer())
+        written.flush()
+        os.fsync(written.fileno())  # Or a node that loses power could leave a final name without its content.
+
+
+def _read_compactly(part: _Part) -> dict[str, list[np.ndarray]]:
+    """Copies, which let go of the padded arrays that the samples were cut from."""
+    reader, kinds = Reader(Split(part.shards)), _KINDS | {"next_sentence": np.int8}
+    samples: dict[str, list[np.ndarray]] = {name: [] for name in kinds}
+    for start in range(part.start, part.stop, _READ_AT_ONCE):
+        for sample in reader.read(np.arange(start, min(start + _READ_AT_ONCE, part.stop))):
+            for name, kind in kinds.items():
+                samples[name].append(np.array(sample[name], kind, ndmin=1))
+    return samples
