@@ -3,18 +3,29 @@
 import gzip
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 from helpers import ROOT, package_checker, settings_of
-from made_logs import B200, paced_log, write_paced, write_set
+from made_logs import (
+    B200,
+    SCORE,
+    SCORE_WITHOUT_THE_FASTEST,
+    MadeLog,
+    paced_log,
+    write_paced,
+    write_set,
+    write_submission,
+)
 
 from mlperf_train.config import load_config
 from mlperf_train.outputs import claim_run_files
 from mlperf_train.rules.systems import REQUIRED_FIELDS
 from mlperf_train.score import read_log
-from mlperf_train.score.pack.redaction import redacted
 
 SET = "results/box/llama2_70b_lora"
+SECRET = "quiet_owl"  # No pattern could tell it from a word.
+OUR_KEYS = ("host", "devices", "software", "model", "starting_weights", "schedule", "settings", "data_fingerprint")
 
 
 def contents(folder):
@@ -52,12 +63,13 @@ def test_the_factor_that_we_file_is_the_one_that_the_checker_files(ask, tmp_path
 @pytest.fixture
 def ours(tiny, train, tmp_path, monkeypatch):
     """Official runs, with the records and the configs that a real run on this machine leaves."""
-    monkeypatch.setenv("HF_TOKEN", "hf_very_secret")
+    monkeypatch.setenv("HF_TOKEN", SECRET)
     real, folder = train("llama31", tiny["llama31"]).log(), tmp_path / "runs"
     folder.mkdir()
     for index in range(10):
-        files = claim_run_files(folder, settings_of("llama_lora/DGXB200", {"SEED": index, "DATADIR": "/my 'data'"}))
-        recorded = {key: real.value(key) for key in ("host", "devices", "software")}
+        places = {"DATADIR": f"/my '{SECRET}'", "MODEL": f"https://me:{SECRET}@example.invalid/llama"}
+        files = claim_run_files(folder, settings_of("llama_lora/DGXB200", {"SEED": 100 + index, **places}))
+        recorded = {key: real.value(key) for key in OUR_KEYS}
         files.log.write_text(paced_log(4, index, 3456, ruleset="5.1.0", **recorded).text())
     return folder
 
@@ -87,45 +99,63 @@ def test_the_system_file_is_filled_from_the_runs_and_the_rest_is_listed(ask, our
     assert again == system | {"cooling": "water", "submitter": "Acme Inc"}
 
 
-def test_configs_repeat_their_runs_and_no_secret_is_packed(ask, ours, tmp_path):
+def leaks(folder):
+    return [path for path, content in contents(folder).items() if SECRET in f"{path.relative_to(folder)}{content}"]
+
+
+def test_configs_repeat_their_runs_but_for_the_places_of_data_and_weights(ask, ours, tmp_path):
     with (ours / "config_3.sh").open("a") as file:
-        file.write("export WANDB_API_KEY=very_secret\n# very_secret\n")
-    with (ours / "result_3.txt").open("a") as file:
-        file.write("+ HF_TOKEN=hf_very_secret python train.py\n{'AWS_SECRET_ACCESS_KEY': 'very_secret'}\n")
-        file.write("https_proxy=http://me:very_secret@proxy.example:80 TOKENIZER=llama2_fast\n")
-    answer = ask("pack", ours, "-o", tmp_path / "acme")
-    assert "result_3.txt shows 3 password(s) or token(s)" in answer.out
-    assert not any(b"very_secret" in content for content in contents(tmp_path / "acme").values())
-    assert "TOKENIZER=llama2_fast" in (tmp_path / "acme" / SET / "result_3.txt").read_text()
-    for name in ("config_3.sh", "config_4.sh"):
-        copy, original = (
-            load_config("llama_lora", folder / name).settings for folder in (tmp_path / "acme" / SET, ours)
-        )
-        assert copy == original
+        file.write(f"export WANDB_API_KEY={SECRET}\n# {SECRET}\nexport LR={SECRET}\n")
+    assert ask("pack", ours, "-o", tmp_path / "acme").status == 0 and leaks(tmp_path / "acme") == []
+    copy, original = (load_config("llama_lora", at / "config_4.sh").settings for at in (tmp_path / "acme" / SET, ours))
+    assert copy == replace(original, datadir=None, model="")
+    assert "export your own DATADIR, MODEL." in (tmp_path / "acme" / SET / "config_4.sh").read_text()
+    copy, original = (read_log(at / "result_4.txt") for at in (tmp_path / "acme" / SET, ours))
+    assert [record[1:] for record in copy.records] == [record[1:] for record in original.records]
 
 
-RANDOM = "a1B2c3D4e5F6g7H8i9J0kLmNoPqRsTuVwX"
+def test_only_what_is_known_is_copied(ask, score, tmp_path):
+    def leak(log):
+        log.find("seed")["metadata"] |= {"file": f"/home/{SECRET}/train.py", "note": SECRET, SECRET: 1}
+        log.find("run_stop")["metadata"]["reason"] = SECRET
+        log.find("run_start").update(namespace=SECRET, value=SECRET, extra=SECRET)
+        log.add("command_line", f"train --key {SECRET}")
+        log.add(SECRET, 1)
+        log.add("tracked_stats", {"throughput": 7.5, "url": SECRET, SECRET: 1, "loss": [SECRET]})
+        log.add("software", {"torch": "2.9.0", "index": SECRET})
+        log.add("submission_poc_email", SECRET)
+        log.add("host", SECRET)
+
+    system = {"hw_notes": "two racks", "bmc": SECRET, "sw_notes": {"token": SECRET}}
+    runs = write_submission(tmp_path / "in", system, change=leak, changed=range(10))
+    meter = MadeLog()
+    meter.add("power_measurement_start", None, 0, bmc=SECRET)
+    meter.add("power_reading", 500, 30 * 60_000)
+    for index in range(10):
+        (power := runs / f"power/result_{index}").mkdir(parents=True)
+        (power / f"node_{SECRET}.txt").write_text(f"login {SECRET}\n{meter.text()}")
+        log = runs / f"result_{index}.txt"
+        log.write_text(log.read_text().replace(":::", f"{SECRET} :::").replace("\n", f" {SECRET}\n{SECRET}\n"))
+    (runs / "scaling.json").write_text(json.dumps({"scaling_factor": 1, "by": SECRET}))
+    (runs / "package_checker_params").write_text(f"rcp-bypass {SECRET}")
+    for name in ("README.md", "config_0.sh", f"{SECRET}.json"):
+        (runs / name).write_text(SECRET)
+
+    found = ask("pack", tmp_path / "in", "-o", tmp_path / "acme", "--json").json
+    assert leaks(tmp_path / "acme") == [] and {"command_line", "bmc of systems/box.json"} <= set(found["not_copied"])
+    [result], log = score("check", tmp_path / "acme")[1], read_log(tmp_path / "acme" / SET / "result_0.txt")
+    assert (result["passed"], result["minutes"], result["energy_joules"]) == (True, SCORE, 500 * 60 * SCORE)
+    assert log.first("seed").metadata == {"file": "train.py", "lineno": 7}
+    assert log.value("tracked_stats")["throughput"] == 7.5
+    assert json.loads((tmp_path / "acme/systems/box.json").read_text())["hw_notes"] == "two racks"
 
 
-@pytest.mark.parametrize(
-    "line",
-    [
-        *("TOKEN={}", "NGC_KEY={}", "SMTP_PASS={}", "SLURM_JWT={}", "HF_TOKEN: {}", "DB_PASSWORD='my {} phrase'"),
-        *("hf_token={}", "--token {}", "--api-key {}", "--password {}", "Namespace(hub_token='{}')", "secret: {}"),
-        *("Authorization: Bearer {}", "https://ghp_{}@example.org", "login hf_{}", "nvapi-{}", "APIKEY={}"),
-    ],
-)
-def test_secrets_are_removed_and_records_stay_json(line):
-    line = line.format(RANDOM)
-    assert RANDOM.encode() not in redacted(line.encode())[0] and redacted(line.encode())[1] == 1
-    clean = json.loads(redacted(json.dumps({"value": [line, json.dumps({"HF_TOKEN": RANDOM})]}).encode())[0])
-    assert RANDOM not in clean["value"][0] and json.loads(clean["value"][1]) == {"HF_TOKEN": "REMOVED"}
-
-
-def test_what_only_sounds_secret_stays():
-    line = b"PAD_TOKEN=<|endoftext|> NUM_TOKEN=4096000 label_key: output_text password=None"
-    line += b' {"key": "seed"} forward_pass=fast'
-    assert redacted(line) == (line, 0)
+def test_a_damaged_log_stays_damaged(ask, tmp_path):
+    runs = write_set(tmp_path / "runs", submission_division="open")
+    with (runs / "result_0.txt").open("a") as file:
+        file.write(f':::MLLOG {{"key": {SECRET}\n')
+    [packed] = ask("pack", runs, "-o", tmp_path / "acme", "--json").json["sets"]
+    assert packed["minutes"] == SCORE_WITHOUT_THE_FASTEST and leaks(tmp_path / "acme") == []
 
 
 def test_runs_of_two_systems_are_not_pooled(ask, tmp_path):
@@ -135,9 +165,14 @@ def test_runs_of_two_systems_are_not_pooled(ask, tmp_path):
     answer.assert_refused(1, "(B200)", "(GB200)", "different systems")
 
 
-def test_runs_with_other_hyperparameters_are_named(ask, tmp_path):
-    runs = write_set(tmp_path / "runs", change=lambda log: log.set("opt_base_learning_rate", 8e-4))
-    assert "differ in opt_base_learning_rate" in ask("pack", runs, "-o", tmp_path / "acme").out
+def test_jobs_with_other_settings_are_not_pooled(ask, ours, tmp_path):
+    """Their logs have no record of the settings, so only the resolved configs tell."""
+    (second := tmp_path / "second").mkdir()
+    for log in ours.glob("result_*"):
+        log.write_text(log.read_text().replace('"key": "settings"', '"key": "other"'))
+    (ours / "result_9.txt").rename(second / "result_9.txt")
+    (second / "config_9.sh").write_text((ours / "config_9.sh").read_text() + "export LORA_DROPOUT=0.5\n")
+    ask("pack", ours, second, "-o", tmp_path / "acme").assert_refused(1, "differ in LORA_DROPOUT")
 
 
 def test_the_system_file_is_checked(ask, tmp_path):

@@ -24,6 +24,8 @@ SAVED_AS = {
     "bom": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
     "utf-16 big-endian": f"\ufeff{CLEAN}".encode("utf-16-be"),
+    "utf-16 without a mark": CLEAN.encode("utf-16-le"),
+    "utf-32": CLEAN.encode("utf-32"),
     "gzip": gzip.compress(CLEAN.encode()),
     "gzipped utf-16": gzip.compress(CLEAN.encode("utf-16")),
     "xz": lzma.compress(CLEAN.encode()),

@@ -8,7 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from mlperf_train.errors import reading
+from mlperf_train.errors import InputError, is_lfs_pointer, lfs_pointer_error, reading
 from mlperf_train.mllog.records import Damage, Log, Record, is_number
 from mlperf_train.mllog.streams import BrokenStreamError, text_chunks
 
@@ -16,12 +16,16 @@ MAX_RECORD_BYTES = 1_000_000
 MAX_DEPTH = 32
 MAX_DAMAGE = 1000  # Past this many damaged records, the rest of a file is not read.
 
-_MARKER = b":::MLL"
+MARKER = b":::MLL"
 _COLOUR = r"(?:\x1b\[[\d;]*[mK])*"  # `grep --color` puts these between the marker and its record.
 _LEAD = re.compile(rf"OG{_COLOUR}(?:[ \t]+{_COLOUR}|(?=\{{))")
 _OLD_LEAD = re.compile(r" (\d+\.?\d*) (\w+) ?:\s+")  # Round 0.6 wrote `:::MLL seconds key: {...}`.
 _BARE = re.compile(r"OG(?:\w|\r?$)")  # Maybe a torn record; one in quotes, as in a traced grep, is only text.
 _decode = json.JSONDecoder().raw_decode
+
+
+class PointerError(InputError):
+    """The file is a Git LFS pointer."""
 
 
 def read_log(path: str | PathLike[str]) -> Log:
@@ -33,7 +37,7 @@ def read_log(path: str | PathLike[str]) -> Log:
 def parse_log(path: Path, chunks: Iterable[bytes]) -> Log:
     log, line = Log(path), 1
     try:
-        for line, text in _marked_texts(chunks):
+        for line, text in _marked_texts(_checked(path, chunks)):
             try:
                 _add_record(log, line, text[:MAX_RECORD_BYTES].decode(errors="replace"))
             except ValueError as error:
@@ -46,22 +50,30 @@ def parse_log(path: Path, chunks: Iterable[bytes]) -> Log:
     return log
 
 
+def _checked(path: Path, chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Without NULs, which no record has: a crash leaves runs of them, and UTF-16 has one beside each letter."""
+    for number, chunk in enumerate(chunks):
+        if number == 0 and is_lfs_pointer(chunk):
+            raise PointerError(str(lfs_pointer_error(path)))
+        yield chunk.replace(b"\0", b"")
+
+
 def _marked_texts(chunks: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
     """Each marker's line, and the text from it to the next marker or LF. A progress bar's CR starts no line."""
     line, unread = 1, b""
     for chunk in chunks:
-        noise, *pieces = (unread + chunk).split(_MARKER)
+        noise, *pieces = (unread + chunk).split(MARKER)
         last = pieces[-1] if pieces else noise
         if pieces and b"\n" not in last and len(last) <= MAX_RECORD_BYTES:
-            unread = _MARKER + pieces.pop()
+            unread = MARKER + pieces.pop()
         else:
-            unread = last[1 - len(_MARKER) :].rpartition(b"\n")[2]  # It may be the start of a marker.
+            unread = last[1 - len(MARKER) :].rpartition(b"\n")[2]  # It may be the start of a marker.
         line += noise.count(b"\n")
         for piece in pieces:
             yield line, piece.partition(b"\n")[0]
             line += piece.count(b"\n")
-    if unread.startswith(_MARKER):
-        text = unread.removeprefix(_MARKER)
+    if unread.startswith(MARKER):
+        text = unread.removeprefix(MARKER)
         yield line, b"OG " if b"OG".startswith(text) else text  # The file is cut off within or after the marker.
 
 

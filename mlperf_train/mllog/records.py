@@ -37,9 +37,13 @@ class Log:
         record = self.first(key)
         return record.value if record else None
 
+    def keys(self) -> list[str]:
+        """In the order of their first records."""
+        return list(self._by_key)
+
     def precedes(self, earlier: str, later: str) -> bool:
         """By the first record of each key. Line numbers cannot tell, since records may share a line."""
-        keys = list(self._by_key)
+        keys = self.keys()
         return earlier in keys and later in keys and keys.index(earlier) < keys.index(later)
 
     @cached_property

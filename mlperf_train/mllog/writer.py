@@ -4,6 +4,7 @@ import logging
 import math
 import re
 import threading
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +13,30 @@ from mlperf_logging.mllog.mllog import MLLogger
 _SOURCE_ROOT = re.escape(str(Path(__file__).parents[2]))
 
 
-class _StrictFileHandler(logging.FileHandler):
-    """Flushes every record, and remembers a failed write, which `logging` would only print."""
+class _WholeRecords(logging.Handler):
+    """Writes each record at once, and whole or not at all. It remembers a failure, which `logging` would only print."""
 
     failure: OSError | None = None
 
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self._file = path.open("ab", buffering=0)
+
     def emit(self, record: logging.LogRecord) -> None:
-        assert self.stream is not None
+        if self.failure:
+            return
+        rest, whole = f"{record.getMessage()}\n".encode("ascii"), self._file.tell()
         try:
-            self.stream.write(record.getMessage() + "\n")
-            self.stream.flush()
+            while rest:
+                rest = rest[self._file.write(rest) :]
         except OSError as error:
-            self.failure = OSError(error.errno, error.strerror, self.baseFilename)
+            self.failure = OSError(error.errno, error.strerror, str(self._file.name))
+            with suppress(OSError):
+                self._file.truncate(whole)
+
+    def close(self) -> None:
+        super().close()
+        self._file.close()
 
 
 class LogWriter:
@@ -33,7 +46,7 @@ class LogWriter:
     """
 
     def __init__(self, path: Path | None) -> None:
-        self._handler = _StrictFileHandler(path, encoding="ascii") if path else None
+        self._handler = _WholeRecords(path) if path else None
         self._stopped = False
         self._lock = threading.RLock()  # A signal ends the log from another thread.
         logger = logging.Logger("mlperf_train.mllog")  # Unregistered, so no other library's logging can reach it.
@@ -60,5 +73,5 @@ class LogWriter:
     def close(self) -> None:
         with self._lock:
             handler, self._handler = self._handler, None
-            if handler and not handler.failure:
+            if handler:
                 handler.close()

@@ -20,11 +20,12 @@ NO_ENERGY: Effect = "the set has no energy figure"
 FILED_FACTOR: Effect = "the score has the filed factor"
 
 _LONGEST_VALUE = 200
+_MOST_NAMES = 10
 
 
 @dataclass(frozen=True)
 class Finding:
-    severity: Literal["error", "warning"]
+    severity: Literal["error", "warning", "note"]
     rule: str
     file: str | None  # None for the set as a whole.
     line: int | None  # None for something that is missing.
@@ -38,6 +39,11 @@ def error(rule: str, file: Path | None, line: int | None, message: str, effect: 
 
 def warning(rule: str, file: Path | None, line: int | None, message: str, effect: Effect = UNCHANGED) -> Finding:
     return Finding("warning", rule, str(file) if file else None, line, message, effect)
+
+
+def listed(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + more
 
 
 def shown(value: object) -> str:

@@ -5,6 +5,7 @@ The files hold Python, and come from the installed mlperf-logging alone. Logged 
 
 import ast
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -54,6 +55,21 @@ def target_test(ruleset: Ruleset, benchmark: str) -> str:
     path = _installed_files().get(f"{ruleset.folder}/closed_{benchmark}.yaml")
     rules = _load(path)[1].values() if path else ()
     return next((rule["ATLEAST_ONE_CHECK"] for rule in rules if "ATLEAST_ONE_CHECK" in rule), "")
+
+
+def known_keys() -> set[str]:
+    """Those that any installed rule file speaks of."""
+    return {key for text in _texts() for key in re.findall(r"NAME: *(\w+)", text)}
+
+
+def known_words() -> set[str]:
+    """The text that any installed rule file holds a value against."""
+    return {word for text in _texts() for word in re.findall(r"""(?=['"]([\w ./-]+)['"])""", text)}
+
+
+@cache
+def _texts() -> list[str]:
+    return [path.read_text(encoding="utf-8") for path in _installed_files().values()]
 
 
 @cache

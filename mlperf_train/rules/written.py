@@ -42,22 +42,32 @@ class _Cadence(NamedTuple):
     may_skip: bool = False
 
 
-def check_written_rules(log: Log, benchmark: str, ruleset: Ruleset | None) -> list[Finding]:
+def check_written_rules(log: Log, benchmark: str, ruleset: Ruleset | None, nodes: int | None = None) -> list[Finding]:
     """Without a ruleset, the run is not MLPerf's."""
     if ruleset is None:
-        findings = [warning(rule, log.path, line, message) for rule, line, message in _cache(log)]
+        findings = [warning(rule, log.path, line, message) for rule, line, message in _cache(log, nodes)]
         own = overstated_blocks(log) if scored_by_throughput(benchmark) else _mini(log, benchmark)
         return findings + [error(rule, log.path, line, text, UNCHANGED) for rule, line, text in own]
-    breaches = [*_cache(log), *_evaluation_size(log, benchmark)]
+    breaches = [*_cache(log, nodes), *_evaluation_size(log, benchmark)]
     if log.value("submission_division") == "closed":
         breaches += [*_hyperparameters(log, benchmark), *_evaluations(log, benchmark, ruleset)]
     return [error(rule, log.path, line, message, UNCHANGED) for rule, line, message in breaches]
 
 
-def _cache(log: Log) -> Iterator[_Breach]:
+def _cache(log: Log, nodes: int | None) -> Iterator[_Breach]:
     # The references log null here, so only an explicit no counts.
     if record := next((r for r in log.all("cache_clear") if str(r.value).lower() in ("false", "0")), None):
         yield "cache-clear", record.line, f"cache_clear is {shown(record.value)}; expected true, for a cold start"
+    elif (records := log.all("cache_clear")) and nodes and len(records) < nodes and not _stands_for_all_nodes(log):
+        found = f"cache_clear is logged {len(records)} time(s), and the system has {nodes} nodes"
+        yield "cache-clear", records[0].line, f"{found}; expected one for each node"
+
+
+def _stands_for_all_nodes(log: Log) -> bool:
+    """A record of ours that names no node was written once every node had cleared its caches."""
+    software = log.value("software")
+    ours = isinstance(software, dict) and "mlperf_train" in software
+    return ours and not any("node" in record.metadata for record in log.all("cache_clear"))
 
 
 def _mini(log: Log, benchmark: str) -> Iterator[_Breach]:

@@ -46,6 +46,12 @@ def accelerators_of(log: Log | None, system: dict[str, Any]) -> Accelerators:
     return Accelerators(model or None, next(filter(None, counts), None))
 
 
+def nodes_of(log: Log, system: dict[str, Any]) -> int | None:
+    host = log.value("host")
+    counts = (host.get("nodes") if isinstance(host, dict) else None, log.value("number_of_nodes"))
+    return next(filter(None, map(_product, (*counts, system.get("number_of_nodes")))), None)
+
+
 def _product(*counts: Any) -> int | None:
     product = 1.0
     with suppress(TypeError, ValueError, OverflowError):

@@ -3,14 +3,17 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import combinations
 from statistics import median
 
+from mlperf_train.rules.findings import listed
 from mlperf_train.rules.rulesets import dropped_at_each_end
 from mlperf_train.score.entries import Entry, differences, entry_of, hardware_name
 from mlperf_train.score.published.table import nearest_round, peers
 from mlperf_train.score.results import ResultSet
 from mlperf_train.score.summary import sound_runs
 from mlperf_train.score.text import figure
+from mlperf_train.score.traits import changes_the_work, unlike
 
 TOLERANCE = 0.05
 _FURTHER_TOLERANCE = 0.10  # For one run, and for the rate with evaluation. Both vary more, and hide no large fault.
@@ -110,7 +113,21 @@ def _from_baseline(own: Entry, criteria: Criteria) -> tuple[list[Entry], str]:
     lack = "with a throughput" if alike else "beside the judged runs"
     if not alike and (names := dict.fromkeys(entry.benchmark for entry in criteria.candidates)):
         lack += f" (it has {', '.join(names)})"
-    return [entry for entry in alike if entry.samples_per_second], f"the baseline has no {own.benchmark} set {lack}"
+    if not (timed := [entry for entry in alike if entry.samples_per_second]):
+        return [], f"the baseline has no {own.benchmark} set {lack}"
+    other_work = [list(filter(changes_the_work, unlike(own.traits, entry.traits))) for entry in timed]
+    if not (timed := [entry for entry, names in zip(timed, other_work, strict=True) if not names]):
+        return [], f"the baseline trains another model: it differs in {listed(other_work[0])}"
+    timed = [entry for entry in timed if not _unlike(own, entry)] or timed
+    for first, second in combinations(timed, 2):
+        if names := _unlike(first, second):
+            return [], f"the baseline's {first.name} and {second.name} differ in {listed(names)}; name one of them"
+    return timed, ""
+
+
+def _unlike(first: Entry, second: Entry) -> list[str]:
+    """A system file may tell what the logs do not."""
+    return unlike(first.traits, second.traits) + ["accelerators"] * (first.hardware.lower() != second.hardware.lower())
 
 
 def _from_published(own: Entry, criteria: Criteria) -> tuple[list[Entry], str]:

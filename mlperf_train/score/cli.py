@@ -5,7 +5,6 @@ import gc
 import io
 import os
 import sys
-import warnings
 from collections.abc import Sequence
 from difflib import get_close_matches
 from importlib import import_module
@@ -15,6 +14,7 @@ from mlperf_train import __version__
 from mlperf_train.errors import InputError, NoAnswer, note
 from mlperf_train.score.formats import FORMATS
 from mlperf_train.score.sets import check
+from mlperf_train.score.skipped import Skipped, collected, skipped_lines
 from mlperf_train.score.text import as_text, one_line
 from mlperf_train.signals import Stopped, raising_stopped
 
@@ -31,9 +31,12 @@ _INTERRUPTED = 130
 def main(argv: Sequence[str] | None = None) -> int:
     gc.set_threshold(100_000)  # Records form no cycles, so searching them for some is wasted time.
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: note(f"mlperf-score: warning: {one_line(str(message))}")
-            text, is_well = _run(list(sys.argv[1:] if argv is None else argv))
+        with collected() as skipped:
+            try:
+                text, is_well = _run(list(sys.argv[1:] if argv is None else argv), skipped)
+            finally:
+                for line in skipped_lines(skipped):
+                    note(f"mlperf-score: warning: {one_line(line)}")
     except (InputError, NoAnswer) as error:
         note(f"mlperf-score: {one_line(str(error))}")
         return 2 if isinstance(error, InputError) else 1
@@ -44,21 +47,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 2 if not _print(text) else 0 if is_well else 1
 
 
-def _run(argv: list[str]) -> tuple[str, bool]:
+def _run(argv: list[str], skipped: list[Skipped]) -> tuple[str, bool]:
     """What to print, and whether all is well."""
     valued = {at + 1 for at, word in enumerate(argv) if word in ("--ruleset", "--format")}
     places = [at for at, word in enumerate(argv) if not word.startswith("-") and at not in valued]
     if not places or (name := argv[places[0]]) not in _COMMANDS:
-        return _score(argv)
+        return _score(argv, skipped)
     if len(places) == 1 and Path(name).is_dir() and not {"-h", "--help"} & set(argv):
         note(f"mlperf-score: {name} is a folder here, so it is scored")
-        return _score(argv)
+        return _score(argv, skipped)
     commands = import_module("mlperf_train.score.commands")  # Scoring starts sooner without it.
     with raising_stopped():  # So that a draft is removed.
-        return commands.run(name, _COMMANDS[name], argv[: places[0]] + argv[places[0] + 1 :])
+        return commands.run(name, _COMMANDS[name], argv[: places[0]] + argv[places[0] + 1 :], skipped)
 
 
-def _score(argv: list[str]) -> tuple[str, bool]:
+def _score(argv: list[str], skipped: list[Skipped]) -> tuple[str, bool]:
     parser = _parser()
     arguments = parser.parse_intermixed_args(argv)
     checking = arguments.paths[0] == "check"
@@ -75,7 +78,7 @@ def _score(argv: list[str]) -> tuple[str, bool]:
     is_well = all(result.passed if checking else result.valid for result in sets)
     if arguments.format == "text":
         return as_text(sets, checking, arguments.breakdown), is_well
-    return FORMATS[arguments.format](sets, checking), is_well
+    return FORMATS[arguments.format](sets, checking, skipped), is_well
 
 
 def _parser() -> argparse.ArgumentParser:

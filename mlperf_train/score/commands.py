@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict, fields, replace
 from pathlib import Path
+from typing import Any
 
 from mlperf_train.errors import InputError
 from mlperf_train.rules.rulesets import parse_version
@@ -15,20 +16,22 @@ from mlperf_train.rules.samples import present_name
 from mlperf_train.score import accept, compare
 from mlperf_train.score.accelerators import accelerator_model
 from mlperf_train.score.discovery import Group
-from mlperf_train.score.entries import Entry, entry_of, round_number
+from mlperf_train.score.entries import Entry, entry_of, round_number, without_traits
 from mlperf_train.score.pack import tree
 from mlperf_train.score.published import listing, rebuild, table
 from mlperf_train.score.results import ResultSet
 from mlperf_train.score.sets import groups_under, result_set, score
+from mlperf_train.score.skipped import Skipped
 from mlperf_train.score.text import one_line
-from mlperf_train.score.writing import check_replaceable, replace_file
+from mlperf_train.score.writing import check_replaceable
+from mlperf_train.writing import write_file
 
 Outcome = tuple[str, bool]  # What to print, and whether all is well.
 
 _RESULT = "logs, or a published entry such as v5.0/NVIDIA/tyche_ngpu8_ngc25.04_nemo/llama2_70b_lora"
 
 
-def run(name: str, purpose: str, argv: list[str]) -> Outcome:
+def run(name: str, purpose: str, argv: list[str], skipped: list[Skipped]) -> Outcome:
     parser = ArgumentParser(prog=f"mlperf-score {name}", description=purpose[0].upper() + purpose[1:])
     commands = {"compare": _compare, "accept": _accept, "published": _published, "report": _report, "pack": _pack}
     act = commands[name](parser)
@@ -37,7 +40,7 @@ def run(name: str, purpose: str, argv: list[str]) -> Outcome:
     if name != "pack":
         parser.add_argument("--table", type=Path, metavar="FILE", help="more published rounds, from --rebuild")
     parser.add_argument("--json", action="store_true", help="print JSON")
-    return act(parser.parse_intermixed_args(argv))
+    return act(parser.parse_intermixed_args(argv, Namespace(skipped=skipped)))
 
 
 def _compare(parser: ArgumentParser) -> Callable[[Namespace], Outcome]:
@@ -53,7 +56,7 @@ def _compare(parser: ArgumentParser) -> Callable[[Namespace], Outcome]:
             if not all(sides):
                 raise InputError(f"{given.b if sides[0] else given.a} holds no {given.benchmark}")
         found = compare.compare(*compare.matching_pair(*sides))
-        return _shown(given, asdict(found), compare.as_lines(found)), True
+        return _shown(given, asdict(found, dict_factory=without_traits), compare.as_lines(found)), True
 
     return act
 
@@ -144,7 +147,7 @@ def _rebuild(clones: list[Path], output: Path) -> list[table.Round]:
     rounds = {each.name: each for each in table.read_file(output)} if output.exists() and output.stat().st_size else {}
     rounds |= {each.name: each for each in map(rebuild.rebuild_round, clones)}
     ordered = sorted(rounds.values(), key=lambda each: round_number(each.name))
-    replace_file(output, table.table_text(ordered))
+    write_file(output, table.table_text(ordered).encode())
     return ordered
 
 
@@ -158,7 +161,7 @@ def _report(parser: ArgumentParser) -> Callable[[Namespace], Outcome]:
 
         check_replaceable(given.output, page.SIGNATURE)
         sections = page.read_sections(given.paths, given.ruleset, _table(given))
-        replace_file(given.output, page.render(sections))
+        write_file(given.output, page.render(sections, given.skipped).encode(errors="backslashreplace"))
         written = {"path": str(given.output), "sets": len(sections)}
         return _shown(given, written, [f"wrote {given.output}, with {len(sections)} set(s)"]), True
 
@@ -194,7 +197,8 @@ def _entries(name: str, given: Namespace) -> list[Entry]:
     return table.named(_table(given), name)
 
 
-def _shown(given: Namespace, content: object, lines: Iterable[str]) -> str:
+def _shown(given: Namespace, content: dict[str, Any], lines: Iterable[str]) -> str:
+    content = content | {"skipped": [each.fields() for each in given.skipped]}
     return json.dumps(content, indent=2) if given.json else "\n".join(map(one_line, lines))
 
 

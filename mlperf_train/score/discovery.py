@@ -1,28 +1,24 @@
-"""Find the logs of runs under some paths, one folder at a time."""
+"""Find the logs of runs under some paths, one folder at a time. A log that joins no set is named, with the reason."""
 
+import os
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from mlperf_train.errors import InputError, reading
 from mlperf_train.mllog.records import Log
-from mlperf_train.mllog.streams import COMPRESSED_SUFFIXES, text_chunks
 from mlperf_train.rules.findings import Finding, warning
 from mlperf_train.rules.rulesets import required_runs, rulesets_of
 from mlperf_train.score.files import ARCHIVE_SUFFIXES, Archive, Files, absolute
+from mlperf_train.score.log_files import NoRun, has_log_suffix, is_job_output, is_result, quotes_records, read_run
+from mlperf_train.score.resolved import Resolved, resolved_configs
+from mlperf_train.score.skipped import skip
 
-_LOG_SUFFIXES = (".txt", ".log", ".out")
-# Code and documents that quote records, and the checkers' own reports, which do too.
-_NOT_A_LOG = re.compile(
-    r"\.(py|ipynb|sh|sub|sbatch|md|rst|adoc|html|xml|ya?ml|csv|patch|diff)$|^readme|^compliance|checker"
-)
-_NOT_A_SET = {"power", "pruned_results", "__pycache__", "node_modules", "site-packages"}
+_TOOLS_FOLDERS = {".git", "__pycache__", "node_modules", "site-packages"}
 _ALIASES = {"mask": "maskrcnn"}
-_RUN_KEYS = ("submission_benchmark", "init_start", "run_start")
+_POWER_LOGS = ("node_", "sw_")
 
 
 @dataclass
@@ -31,6 +27,7 @@ class Folder:
     path: Path
     named: set[str] = field(default_factory=set)  # On the command line.
     found: set[str] = field(default_factory=set)
+    aside: dict[str, str] = field(default_factory=dict)  # Files that count only if they are named, and why.
 
 
 @dataclass
@@ -42,10 +39,13 @@ class Group:
     benchmark: str
     logs: list[Log]
     skipped: list[Finding]
+    configs: dict[Path, Resolved]  # Of our own runs, by their logs.
+    published: bool = False  # Known to be a result that MLCommons has accepted.
 
 
 def find_folders(paths: Iterable[Path]) -> list[Folder]:
     folders: dict[Path, Folder] = {}
+    links: list[Path] = []
 
     def folder_at(files: Files, path: Path) -> Folder:
         return folders.setdefault(path.resolve(), Folder(files, path))
@@ -60,8 +60,11 @@ def find_folders(paths: Iterable[Path]) -> list[Folder]:
                 folder_at(Files(), path.parent).named.add(path.name)
                 continue
         files = Files() if path.is_dir() else Archive(path)
-        for parent, names in _walk(files, path):
-            folder_at(files, parent).found.update(names)
+        for parent, names, why in _walk(files, path, links):
+            _file_under(folder_at(files, parent), names, why)
+    for link in links:
+        if Path(os.path.realpath(link)) not in folders:
+            skip(link, "a link to a folder is not followed; give it as a PATH")
     return list(folders.values())
 
 
@@ -71,19 +74,18 @@ def submission_root(files: Files, folder: Path) -> Path | None:
     return next((root for root in roots if "systems" in files.listing(root).folders), None)
 
 
-def stem_of(name: str) -> str:
-    return Path(_uncompressed(name)).stem
-
-
 def read_groups(folder: Folder) -> Iterator[Group]:
-    read = {name: _read(folder, name) for name in sorted(folder.named | folder.found, key=_natural)}
-    logs = [log for log in read.values() if log]
+    names = sorted(folder.named | folder.found, key=_natural)
+    read = {name: read_run(folder.files, folder.path / name, name in folder.named) for name in names}
+    logs = [log for log in read.values() if isinstance(log, Log)]
     by_folder = _ALIASES.get(name := absolute(folder.path).name, name)
     if not (any(log.records or log.damage for log in logs) or rulesets_of(by_folder)):
-        return
-    names = list(dict.fromkeys(filter(None, map(_benchmark, logs))))
+        read |= {log.path.name: NoRun("it has no :::MLLOG record") for log in logs}
+        logs = []
+    lost = dict(_lost(folder, read, logs))
+    benchmarks = list(dict.fromkeys(filter(None, map(_benchmark, logs))))
     # A run that died before it named its benchmark still counts against the folder's set.
-    default = names[0] if len(names) == 1 else by_folder if rulesets_of(by_folder) else "unknown"
+    default = benchmarks[0] if len(benchmarks) == 1 else by_folder if rulesets_of(by_folder) else "unknown"
     groups: dict[str, list[Log]] = defaultdict(list)
     for log in logs:
         groups[_benchmark(log) or default].append(log)
@@ -91,73 +93,103 @@ def read_groups(folder: Folder) -> Iterator[Group]:
         skipped = list(_bystanders(folder, group, required_runs(benchmark)))
         left_out = {finding.file for finding in skipped}
         runs = [log for log in group if str(log.path) not in left_out]
-        if len(runs) < required_runs(benchmark):
-            message = "skipped: it is not the log of a run; if its run died early, name it result_*.txt"
-            blank = (name for name, log in read.items() if not log and name.lower().endswith((".log", ".out")))
-            skipped += [warning("skipped-file", folder.path / name, None, message) for name in blank]
-        yield Group(folder.files, folder.path, benchmark, runs, skipped)
+        if len(runs) < required_runs(benchmark):  # The files that it lacks may be these.
+            skipped += [warning("skipped-file", path, None, f"skipped: {why}") for path, why in lost.items()]
+            lost = {}
+        yield Group(folder.files, folder.path, benchmark, runs, skipped, resolved_configs(folder.files, runs))
+    for path, why in (*lost.items(), *_runs_aside(folder, logs)):
+        skip(path, why)
 
 
-def _walk(files: Files, top: Path) -> Iterator[tuple[Path, list[str]]]:
-    pending = [top]
+def _walk(files: Files, top: Path, links: list[Path]) -> Iterator[tuple[Path, list[str], str | None]]:
+    """Each folder, its files, and why they are no results, if so. Links to folders are added to `links`."""
+    pending: list[tuple[Path, str | None]] = [(top, None)]
     while pending:
-        path = pending.pop()
-        folders, names, failure = files.listing(path)
-        if failure:
-            warnings.warn(f"skipped: cannot read {path}: {failure}", stacklevel=1)
-        if {"results", "systems"} <= set(folders):  # A submission: its code holds logs that are no results.
-            pending.append(path / "results")
-            continue
-        yield path, [name for name in names if not name.startswith(".")]
-        below = [name for name in folders if name not in _NOT_A_SET and not name.startswith(".")]
-        if any(map(_is_result, names)) and submission_root(files, path):
-            below = [name for name in below if rulesets_of(name)]  # Other folders there hold discarded runs.
-        pending += [path / name for name in sorted(below, key=_natural, reverse=True)]
+        path, why = pending.pop()
+        listing = files.listing(path)
+        if listing.failure:
+            skip(path, listing.failure)
+        submission = not why and {"results", "systems"} <= set(listing.folders)
+        if submission:  # Its code holds logs that are no results.
+            why = "it lies outside the submission's results/"
+        elif not why:
+            links += (path / name for name in listing.links if not name.startswith("."))
+            for name, fault in listing.faults.items():
+                if not (name.startswith(".") or quotes_records(name)):
+                    skip(path / name, fault)
+        yield path, listing.files, why
+        is_set = not why and any(map(is_result, listing.files)) and submission_root(files, path) is not None
+        for name in sorted(set(listing.folders) - _TOOLS_FOLDERS, key=_natural, reverse=True):
+            pending.append((path / name, None if submission and name == "results" else why or _why_not(name, is_set)))
 
 
-def _read(folder: Folder, name: str) -> Log | None:
-    """The file's log, if it is that of a run. A result_*.txt always is, though it be empty."""
-    path, plain = folder.path / name, _uncompressed(name).lower()
-    if _is_result(name):
-        return folder.files.read_log(path)
-    if name in folder.named:
-        log = folder.files.read_log(path)
-        return log if log.records or log.damage else None
-    try:
-        if not _NOT_A_LOG.search(plain) and (plain.endswith(_LOG_SUFFIXES) or _is_text(folder.files, path)):
-            log = folder.files.read_log(path)
-            return log if any(map(log.first, _RUN_KEYS)) else None
-    except InputError as cause:
-        if plain.endswith(_LOG_SUFFIXES):
-            warnings.warn(f"skipped: {cause}", stacklevel=1)
+def _why_not(folder: str, below_set: bool) -> str | None:
+    if folder.startswith("."):
+        return "it lies in a hidden folder"
+    if folder == "power":
+        return "it lies in power/, which is for power logs"
+    if folder == "pruned_results" or (below_set and not rulesets_of(folder)):
+        return "it lies in a folder of discarded runs"
     return None
 
 
-def _is_text(files: Files, path: Path) -> bool:
-    """Checkpoints and data sets are told from their start, and not read through."""
-    with reading(path), files.open(path) as file, closing(text_chunks(file)) as chunks:
-        return b"\0" not in next(chunks, b"")
+def _file_under(folder: Folder, names: list[str], why: str | None) -> None:
+    for name in names:
+        if why or name.startswith("."):
+            if has_log_suffix(name) and not (name.startswith(_POWER_LOGS) or quotes_records(name)):
+                folder.aside[name] = why or "it is a hidden file"
+        elif quotes_records(name):
+            folder.aside[name] = "its name is that of a script, a document or a checker's report"
+        else:
+            folder.found.add(name)
+
+
+def _lost(folder: Folder, read: dict[str, Log | NoRun], logs: list[Log]) -> Iterator[tuple[Path, str]]:
+    """Files that are no runs. One without a record is worth a word only if its name is a log's."""
+    patterns = {_without_numbers(log.path.name) for log in logs}
+    for name, found in read.items():
+        if isinstance(found, NoRun) and not quotes_records(name):
+            like_a_log = is_job_output(name) or _without_numbers(name) in patterns
+            if not found.blank or like_a_log or (has_log_suffix(name) and re.search(r"\d", name)):
+                yield folder.path / name, found.reason
+
+
+def _runs_aside(folder: Folder, logs: list[Log]) -> Iterator[tuple[Path, str]]:
+    """A report that quotes the folder's own runs loses nothing."""
+    known = set().union(*map(_times, logs))
+    for name in sorted(folder.aside.keys() - folder.named - folder.found, key=_natural):
+        try:
+            log = read_run(folder.files, folder.path / name, named=False)
+        except InputError:
+            log = Log(folder.path / name)
+        if isinstance(log, Log) and (is_result(name) or _times(log) - known):
+            yield log.path, f"{folder.aside[name]}; give it as a PATH"
 
 
 def _bystanders(folder: Folder, logs: list[Log], required: int) -> Iterator[Finding]:
     """Logs with other names that repeat a run, as a job's whole output does, or lie beside a complete set."""
 
     def standing(log: Log) -> int:
-        if log.path.name in folder.named or _is_result(log.path.name):
+        if log.path.name in folder.named or is_result(log.path.name):
             return 0
         return 2 if len(log.all("run_stop")) > 1 or log.path.name.startswith("slurm-") else 1
 
-    def times(log: Log) -> set[tuple[str, float]]:
-        return {(key, record.time_ms) for key in ("run_start", "run_stop") for record in log.all(key)}
-
-    owners = {moment: log for log in sorted(logs, key=standing, reverse=True) for moment in times(log)}
-    complete = sum(_is_result(log.path.name) for log in logs) >= required
+    owners = {moment: log for log in sorted(logs, key=standing, reverse=True) for moment in _times(log)}
+    complete = sum(is_result(log.path.name) for log in logs) >= required
     for log in filter(standing, logs):
-        earlier = (owners[moment] for moment in sorted(times(log)) if standing(owners[moment]) < standing(log))
-        if owner := next((owner for owner in earlier if times(owner) <= times(log)), None):
-            yield warning("skipped-file", log.path, None, f"skipped: it repeats the run in {owner.path.name}")
+        earlier = (owners[moment] for moment in sorted(_times(log)) if standing(owners[moment]) < standing(log))
+        if owner := next((owner for owner in earlier if _times(owner) <= _times(log)), None):
+            message = f"skipped: it repeats the run in {owner.path.name}"
+            starts = (record for record in log.all("run_start") if owners[record.key, record.time_ms] is log)
+            if lines := ", ".join(str(record.line) for record in starts):
+                message += f"; no other file has the run(s) that start on its line(s) {lines}"
+            yield warning("skipped-file", log.path, None, message)
         elif complete:
             yield warning("skipped-file", log.path, None, "skipped: the result_*.txt files beside it are a whole set")
+
+
+def _times(log: Log) -> set[tuple[str, float]]:
+    return {(key, record.time_ms) for key in ("run_start", "run_stop") for record in log.all(key)}
 
 
 def _benchmark(log: Log) -> str | None:
@@ -165,13 +197,8 @@ def _benchmark(log: Log) -> str | None:
     return _ALIASES.get(name, name) if isinstance(name, str) and name else None
 
 
-def _uncompressed(name: str) -> str:
-    return name.rpartition(".")[0] if name.lower().endswith(COMPRESSED_SUFFIXES) else name
-
-
-def _is_result(name: str) -> bool:
-    plain = _uncompressed(name).lower()
-    return plain.startswith("result_") and plain.endswith(".txt")
+def _without_numbers(name: str) -> str:
+    return re.sub(r"\d+", "0", name)
 
 
 def _natural(name: str) -> list[tuple[int, str]]:

@@ -1,13 +1,16 @@
 """A result as a few figures: the form in which scored sets and published ones are held against each other."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean, stdev
+from typing import Any
 
 from mlperf_train.rules.facts import Tier, tier_of
+from mlperf_train.rules.findings import listed
 from mlperf_train.rules.samples import present_name, same_benchmark
 from mlperf_train.score.results import ResultSet
 from mlperf_train.score.summary import sound_runs, typical_runs
+from mlperf_train.score.traits import Traits, unlike
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Entry:
     samples_per_second: float | None
     evaluation_share: float | None  # Of the time. Where it is unknown, the rate includes evaluation.
     valid: bool = True
+    traits: Traits = field(default_factory=dict, compare=False, repr=False)  # Of logs; no table or JSON has them.
 
     @property
     def tier(self) -> Tier:
@@ -71,7 +75,13 @@ def entry_of(result: ResultSet) -> Entry:
         samples_per_second=result.samples_per_second,
         evaluation_share=paused / minutes if minutes and paused is not None else None,
         valid=result.valid,
+        traits=result.traits,
     )
+
+
+def without_traits(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    """For `asdict`."""
+    return {name: value for name, value in fields if name != "traits"}
 
 
 def hardware_name(model: str | None, number: int | None) -> str:
@@ -82,15 +92,22 @@ def round_number(name: str | None) -> tuple[int, ...]:
     return tuple(map(int, name.removeprefix("v").split("."))) if name else ()
 
 
+def _states_its_model(entry: Entry) -> bool:
+    return any(name.startswith("model.") for name in entry.traits)
+
+
 def differences(first: Entry, second: Entry) -> list[str]:
     """What, beside the systems, may explain a gap between two results."""
     found = []
     names = {"precision": "precision", "global_batch_size": "global batch", "round": "ruleset"}
-    for field, words in (names | {"division": "division", "tier": "tier"}).items():
-        values = getattr(first, field), getattr(second, field)
-        if values[0] != values[1] and (None not in values or field == "precision"):
+    for figure, words in (names | {"division": "division", "tier": "tier"}).items():
+        values = getattr(first, figure), getattr(second, figure)
+        if values[0] != values[1] and (None not in values or figure == "precision"):
             spelt = ("not logged" if v is None else v if isinstance(v, str) else f"{v:,.10g}" for v in values)
             found.append("the {} differs: {} and {}".format(words, *spelt))
-    if first.tier == second.tier == "custom":
+    said = ("global_batch_size", "lowest_numerical_precision_in_linear", "submission_platform", "devices", "host")
+    if further := [name for name in unlike(first.traits, second.traits) if not name.startswith(said)]:
+        found.append(f"the runs differ in {listed(further)}")
+    elif first.tier == second.tier == "custom" and not all(map(_states_its_model, (first, second))):
         found.append("both are of the custom tier, and may have trained different things")
     return found

@@ -4,28 +4,37 @@ import gzip
 import io
 import json
 import os
+import posixpath
 import re
+import stat
 import tarfile
 import zipfile
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
-from mlperf_train.errors import InputError, reading
+from mlperf_train.errors import InputError, is_lfs_pointer, lfs_pointer_error, reading
 from mlperf_train.mllog.reader import parse_log
 from mlperf_train.mllog.records import Log
 from mlperf_train.mllog.streams import text_chunks
+from mlperf_train.score.skipped import skip
 
-ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".txz", ".tar.bz2", ".zip")
+ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".txz", ".tar.bz2", ".tbz2", ".tbz", ".zip")
 _MAX_ARCHIVE_BYTES = 10**9
 _MAX_SMALL_FILE_BYTES = 10**6
+_BROKEN_LINK = "it is a link that leads to no file"
+_LONGEST_LINK = 4096
 
 
-class Listing(NamedTuple):
-    folders: list[str]
-    files: list[str]
+@dataclass
+class Listing:
+    folders: list[str] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)
+    links: list[str] = field(default_factory=list)  # To folders.
+    faults: dict[str, str] = field(default_factory=dict)  # Entries that cannot be read as files, and why.
     failure: str | None = None
 
 
@@ -36,13 +45,22 @@ class Files:
         return path.open("rb")
 
     def listing(self, folder: Path) -> Listing:
-        """Empty for a folder that is missing or closed to us. Pipes and broken links are left out."""
+        """Empty for a folder that is missing or closed to us."""
         try:
             entries = list(os.scandir(folder))
         except OSError as error:
-            return Listing([], [], error.strerror)
-        folders = [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
-        return Listing(folders, [entry.name for entry in entries if os.path.isfile(entry)])  # noqa: PTH113
+            return Listing(failure=error.strerror)
+        listing = Listing()
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False):
+                listing.folders.append(entry.name)
+            elif os.path.isfile(entry):  # noqa: PTH113
+                listing.files.append(entry.name)
+            elif os.path.isdir(entry):  # noqa: PTH112
+                listing.links.append(entry.name)
+            else:
+                listing.faults[entry.name] = _BROKEN_LINK if entry.is_symlink() else "it is not a regular file"
+        return listing
 
     def read_log(self, path: Path) -> Log:
         with reading(path), self.open(path) as file:
@@ -55,6 +73,8 @@ class Files:
                 content += chunk
                 if len(content) > _MAX_SMALL_FILE_BYTES:
                     raise ValueError("it is larger than 1 MB")
+        if is_lfs_pointer(content):
+            raise lfs_pointer_error(path)
         return content.decode("utf-8-sig", errors="replace")
 
     def read_object(self, path: Path) -> tuple[dict[str, Any], dict[str, int]]:
@@ -80,27 +100,44 @@ class Archive(Files):
         self._packed: dict[Path, bytes] = {}
         self._folders: dict[Path, set[str]] = defaultdict(set)
         self._files: dict[Path, set[str]] = defaultdict(set)
-        root, self._held = absolute(path), 0
+        self._broken: dict[Path, dict[str, str]] = defaultdict(dict)
+        self._root, self._held, links = absolute(path), 0, {}
         with reading(path):
-            for name, stream in _members(path):
-                parts = [part for part in PurePosixPath(name).parts if part.strip("/.")]
-                trail = [root.joinpath(*parts[:depth]) for depth in range(len(parts))]
-                for parent, child in pairwise(trail):
+            for name, content in _members(path):
+                member = self._place(name)
+                for child, parent in pairwise(member.parents[: len(member.parts) - len(self._root.parts)]):
                     self._folders[parent].add(child.name)
-                member = root.joinpath(*parts)
-                self._files[member.parent].add(member.name)
-                self._packed[member] = self._pack(stream, path)
+                if isinstance(content, str):
+                    links[member] = self._place(content)
+                    continue
+                if (packed := self._pack(content, path)) != self._packed.get(member, packed):
+                    skip(path / member.relative_to(self._root), "a later member of the archive has the same name")
+                self._add(member, packed)
+        for link, target in links.items():
+            if target in self._packed:
+                self._add(link, self._packed[target])
+            elif target not in self._folders and target not in self._files:  # A folder is read under its own name.
+                self._broken[link.parent][link.name] = f"{_BROKEN_LINK} in the archive"
 
     def open(self, path: Path) -> io.BufferedReader:
         return io.BufferedReader(gzip.GzipFile(fileobj=io.BytesIO(self._packed[absolute(path)])))
 
     def listing(self, folder: Path) -> Listing:
         folder = absolute(folder)
-        return Listing(list(self._folders.get(folder, ())), list(self._files.get(folder, ())))
+        folders, files = (list(names.get(folder, ())) for names in (self._folders, self._files))
+        return Listing(folders, files, faults=self._broken.get(folder, {}))
+
+    def _place(self, name: str) -> Path:
+        """Some zip programs of Windows write backslashes."""
+        return self._root.joinpath(*(part for part in PurePosixPath(name.replace("\\", "/")).parts if part.strip("/.")))
+
+    def _add(self, member: Path, packed: bytes) -> None:
+        self._files[member.parent].add(member.name)
+        self._packed[member] = packed
 
     def _pack(self, stream: IO[bytes], archive: Path) -> bytes:
         packed = io.BytesIO()
-        with gzip.GzipFile(fileobj=packed, mode="wb", compresslevel=1) as writer:
+        with gzip.GzipFile(fileobj=packed, mode="wb", compresslevel=1, mtime=0) as writer:
             while chunk := stream.read(1 << 20):
                 writer.write(chunk)
                 if self._held + packed.tell() > _MAX_ARCHIVE_BYTES:
@@ -114,12 +151,25 @@ def absolute(path: Path) -> Path:
     return Path(os.path.abspath(path))  # noqa: PTH100
 
 
-def _members(path: Path) -> Iterator[tuple[str, IO[bytes]]]:
+def _members(path: Path) -> Iterator[tuple[str, IO[bytes] | str]]:
+    """Each file's name and content, and each link's name and target."""
     if path.stat().st_size > _MAX_ARCHIVE_BYTES:
         raise InputError(f"{path} is over 1 GB; unpack it first")
     if path.suffix.lower() == ".zip":
         with zipfile.ZipFile(path) as zipped:
-            yield from ((entry.filename, zipped.open(entry)) for entry in zipped.infolist() if not entry.is_dir())
+            for item in zipped.infolist():
+                if stat.S_ISLNK(item.external_attr >> 16):
+                    yield item.filename, _target(item.filename, os.fsdecode(zipped.open(item).read(_LONGEST_LINK)))
+                elif not item.filename.endswith(("/", "\\")):
+                    yield item.filename, zipped.open(item)
     else:
         with tarfile.open(path) as tar:
-            yield from ((entry.name, file) for entry in tar if entry.isfile() and (file := tar.extractfile(entry)))
+            for entry in tar:
+                if entry.issym() or entry.islnk():
+                    yield entry.name, _target(entry.name, entry.linkname) if entry.issym() else entry.linkname
+                elif entry.isfile() and (file := tar.extractfile(entry)):
+                    yield entry.name, file
+
+
+def _target(link: str, text: str) -> str:
+    return posixpath.normpath(posixpath.join(posixpath.dirname(link), text))

@@ -11,7 +11,20 @@ from xml.etree import ElementTree
 
 from mlperf_train.rules.findings import FILED_FACTOR, UNCHANGED, Finding
 from mlperf_train.score.results import ResultSet
-from mlperf_train.score.text import as_text, caveat, described, figures, one_line, outcome, sentence, summary, title
+from mlperf_train.score.skipped import Skipped
+from mlperf_train.score.text import (
+    as_text,
+    caveat,
+    described,
+    figures,
+    one_line,
+    outcome,
+    selection,
+    sentence,
+    shown_standing,
+    summary,
+    title,
+)
 
 _SET_FIELDS = (
     *("path", "benchmark", "tier", "usage", "ruleset", "ruleset_reason", "division", "required_runs"),
@@ -26,13 +39,14 @@ _LAST_FIELDS = (
     *("accelerator", "accelerators", "global_batch_size", "precision", *_TIMES),
 )
 _RUN_FIELDS = (
-    *("file", "minutes", "status", "converged", "compliant", "counted", "to_converge"),
+    *("file", "minutes", "status", "converged", "compliant", "counted", "standing", "to_converge"),
     *("energy_joules", "device_energy_joules", *_FIGURES, *_TIMES, "unknown"),
 )
 
 
-def as_json(sets: Sequence[ResultSet], checking: bool = False) -> str:
-    return json.dumps({"sets": [_fields(result) for result in sets]}, indent=2, default=str)
+def as_json(sets: Sequence[ResultSet], checking: bool = False, skipped: Sequence[Skipped] = ()) -> str:
+    content = {"sets": [_fields(result) for result in sets], "skipped": [each.fields() for each in skipped]}
+    return json.dumps(content, indent=2, default=str)
 
 
 def _fields(result: ResultSet) -> dict[str, Any]:
@@ -40,19 +54,25 @@ def _fields(result: ResultSet) -> dict[str, Any]:
     return {name: getattr(result, name) for name in (*_SET_FIELDS, *_LAST_FIELDS, "unknown")} | {
         "convergence": convergence and asdict(convergence) | {"factor": convergence.factor},
         "weak_scaling": result.weak_scaling and asdict(result.weak_scaling),
+        "selection": selection(result) or None,
+        "windows": [vars(window) for window in result.windows],
         "runs": [{name: getattr(run, name) for name in _RUN_FIELDS} for run in result.runs],
         "findings": [vars(finding) for finding in result.findings],
     }
 
 
-def as_csv(sets: Sequence[ResultSet], checking: bool) -> str:
+def as_csv(sets: Sequence[ResultSet], checking: bool, skipped: Sequence[Skipped] = ()) -> str:
     table = io.StringIO()
     writer = csv.writer(table, lineterminator="\n")
-    writer.writerow([*_SET_FIELDS, "runs", "findings", "run_figures", *_LAST_FIELDS])
+    writer.writerow([*_SET_FIELDS, "runs", "findings", "run_figures", *_LAST_FIELDS, "selection"])
     for result in sets:
         findings = " | ".join(described(finding, result) for finding in result.findings)
         cells = [*(getattr(result, name) for name in _SET_FIELDS), len(result.runs), findings]
-        cells += [" | ".join(_run_figures(result)), *(getattr(result, name) for name in _LAST_FIELDS)]
+        cells += [
+            " | ".join(_run_figures(result)),
+            *(getattr(result, name) for name in _LAST_FIELDS),
+            selection(result),
+        ]
         writer.writerow(map(csv_cell, cells))
     return table.getvalue().removesuffix("\n")
 
@@ -68,7 +88,7 @@ def csv_cell(value: object) -> object:
     return re.sub(r"(^|;)(?=[\s\"]*[=+\-@])", r"\1'", one_line(str(value)))
 
 
-def as_markdown(sets: Sequence[ResultSet], checking: bool) -> str:
+def as_markdown(sets: Sequence[ResultSet], checking: bool, skipped: Sequence[Skipped] = ()) -> str:
     lines = ["| Set | Ruleset | Runs | Raw score, min | Factor | Score, min | Energy, kJ | Verdict |"]
     lines.append("|---|---|--:|--:|--:|--:|--:|---|")
     for result in sets:
@@ -82,9 +102,12 @@ def as_markdown(sets: Sequence[ResultSet], checking: bool) -> str:
         cells = [_escaped(title(result)), result.ruleset or "", str(len(result.runs)), *minutes, energy]
         lines.append(f"| {' | '.join(cells)} | {_verdict(result, checking)} |")
     for result in sets:
-        if remarks := _run_figures(result) + [described(finding, result) for finding in result.findings]:
+        findings = [described(finding, result) for finding in result.findings]
+        if remarks := list(filter(None, [*_run_figures(result), selection(result), *findings])):
             lines += ["", f"### {_escaped(title(result))}", ""]
             lines += [f"- {_escaped(remark)}" for remark in remarks]
+    if skipped:
+        lines += ["", "### Skipped", "", *(f"- {_escaped(f'{each.file}: {each.reason}')}" for each in skipped)]
     return "\n".join([*lines, "", summary(sets, checking)])
 
 
@@ -102,7 +125,7 @@ def _escaped(text: str) -> str:
     return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
-def as_junit(sets: Sequence[ResultSet], checking: bool) -> str:
+def as_junit(sets: Sequence[ResultSet], checking: bool, skipped: Sequence[Skipped] = ()) -> str:
     root = ElementTree.Element("testsuites", name="mlperf-score")
     for result in sets:
         suite = ElementTree.SubElement(root, "testsuite", name=one_line(title(result)))
@@ -113,6 +136,11 @@ def as_junit(sets: Sequence[ResultSet], checking: bool) -> str:
             notes = [described(each, result) for each in findings if not _fails(each, result, checking)]
             if notes := notes + [remark] * bool(remark):
                 ElementTree.SubElement(case, "system-out").text = "\n".join(map(one_line, notes))
+    if skipped:
+        suite = ElementTree.SubElement(root, "testsuite", name="skipped files")
+        for each in skipped:
+            case = ElementTree.SubElement(suite, "testcase", classname="skipped files", name=one_line(str(each.file)))
+            ElementTree.SubElement(case, "skipped", message=one_line(each.reason))
     for element in (root, *root):
         element.set("tests", str(len(element.findall(".//testcase"))))
         element.set("failures", str(len(element.findall(".//failure"))))
@@ -122,11 +150,13 @@ def as_junit(sets: Sequence[ResultSet], checking: bool) -> str:
 
 def _cases(result: ResultSet) -> Iterator[tuple[str, list[Finding], str]]:
     of_runs = {finding for run in result.runs for finding in run.findings}
-    yield from ((run.file.name, run.findings, figures(run, result.metric)) for run in result.runs)
+    for run in result.runs:
+        remarks = figures(run, result.metric), shown_standing(run, result)
+        yield run.file.name, run.findings, ", ".join(filter(None, remarks))
     yield "score", [finding for finding in result.findings if finding not in of_runs], _scored(result)
 
 
-def as_github(sets: Sequence[ResultSet], checking: bool) -> str:
+def as_github(sets: Sequence[ResultSet], checking: bool, skipped: Sequence[Skipped] = ()) -> str:
     lines = []
     for result in sets:
         for finding in result.findings:
@@ -135,6 +165,7 @@ def as_github(sets: Sequence[ResultSet], checking: bool) -> str:
             lines.append(_annotation(level, words, file=finding.file, line=finding.line, title=finding.rule))
         for remark in (*_run_figures(result), _scored(result)):
             lines.append(_annotation("notice", f"{title(result)}: {remark}", title="mlperf-score"))
+    lines += [_annotation("warning", str(each), file=each.file, title="skipped-file") for each in skipped]
     return "\n".join([*lines, summary(sets, checking)])
 
 
@@ -159,11 +190,11 @@ def _scored(result: ResultSet) -> str:
         words.append(f"raw score {result.minutes_unscaled:.3f} min, scaling factor {result.scaling_factor:.4f}")
     if result.ruleset_reason:
         words.append(f"ruleset {result.ruleset} ({result.ruleset_reason})")
-    return "; ".join(filter(None, (*words, caveat(result))))
+    return "; ".join(filter(None, (*words, caveat(result), selection(result))))
 
 
-FORMATS: dict[str, Callable[[Sequence[ResultSet], bool], str]] = {
-    "text": as_text,
+FORMATS: dict[str, Callable[..., str]] = {
+    "text": lambda sets, checking, skipped=(): as_text(sets, checking),
     "json": as_json,
     "csv": as_csv,
     "markdown": as_markdown,

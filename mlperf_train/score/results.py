@@ -1,6 +1,6 @@
 """A scored and checked set."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from mlperf_train.rules.convergence import Convergence
@@ -9,6 +9,8 @@ from mlperf_train.rules.findings import Finding
 from mlperf_train.rules.rulesets import Ruleset, rulesets_of
 from mlperf_train.score.breakdown import Breakdown
 from mlperf_train.score.runs import Run
+from mlperf_train.score.selection import Window
+from mlperf_train.score.traits import Traits
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class ResultSet(Breakdown):
     # Of a benchmark without a target: the mean over the counted runs, and its name.
     quality: float | None = None
     metric: str | None = None
+    windows: list[Window] = field(default_factory=list)  # With more runs than an official score needs.
+    traits: Traits = field(default_factory=dict, repr=False)
 
     @property
     def tier(self) -> Tier:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from mlperf_train.mllog.records import Log, is_number
 from mlperf_train.rules.convergence import to_converge
@@ -15,6 +16,10 @@ from mlperf_train.rules.throughput import Throughput, count_throughput
 from mlperf_train.rules.unofficial import check_unofficial
 from mlperf_train.rules.written import check_written_rules
 from mlperf_train.score.breakdown import Breakdown
+
+Standing = Literal[
+    "counted", "dropped as the fastest", "dropped as the slowest", "outside the median window", "left out"
+]
 
 _MISSED_TARGET = ("target", "bad-quality")
 
@@ -31,6 +36,7 @@ class Run(Breakdown):
     energy_joules: float | None = None
     device_energy_joules: float | None = None
     counted: bool = False  # Whether its time is one of those that make the score.
+    standing: Standing | None = None  # Why it is counted or not, in a set with a score.
     quality: float | None = None  # At the last evaluation, of a benchmark without a target.
 
     @property
@@ -56,8 +62,8 @@ def time_run(log: Log) -> Run:
     return Run(log.path, status, launch_ms, minutes, compliant=False, findings=[])
 
 
-def judge_run(log: Log, benchmark: str, ruleset: Ruleset | None, strict: bool) -> Run:
-    """Without a ruleset, the run is not MLPerf's."""
+def judge_run(log: Log, benchmark: str, ruleset: Ruleset | None, strict: bool, nodes: int | None = None) -> Run:
+    """Without a ruleset, the run is not MLPerf's. `nodes` are those of its system."""
     run, facts = time_run(log), facts_of(benchmark)
     if ruleset:
         breaches = run_rule_files(log, ruleset)
@@ -72,7 +78,7 @@ def judge_run(log: Log, benchmark: str, ruleset: Ruleset | None, strict: bool) -
             run = _with_figures(run, log, throughput) if all(f.severity != "error" for f in breaches) else run
     findings = _without_echoes([*check_integrity(log), *breaches])
     if strict:
-        findings += check_written_rules(log, benchmark, ruleset)
+        findings += check_written_rules(log, benchmark, ruleset, nodes)
     compliant = not any(finding.severity == "error" for finding in findings)
     return replace(run, compliant=compliant, findings=_with_outcome(findings, run, log))
 

@@ -7,34 +7,39 @@ from mlperf_train.mllog.records import is_number
 from mlperf_train.rules.findings import LEFT_OUT, NO_SCORE, SLOWEST, Finding
 from mlperf_train.rules.rulesets import Ruleset, recorded_version, required_runs
 from mlperf_train.rules.seeds import check_seeds, copied_runs, shared_seeds
+from mlperf_train.score.accelerators import nodes_of
 from mlperf_train.score.discovery import Group
 from mlperf_train.score.energy import add_device_energy, add_energy, mean_joules
+from mlperf_train.score.mixtures import mixed_runs
 from mlperf_train.score.results import ResultSet, WeakScaling
-from mlperf_train.score.runs import Run, judge_run, scored_minutes
+from mlperf_train.score.runs import Run, Standing, judge_run, scored_minutes
 from mlperf_train.score.scaling import convergence_findings, convergence_of, scaling_factor
-from mlperf_train.score.selection import choose_runs, estimate, mixed_runs
-from mlperf_train.score.submission import Submission, read_submission
-
-_SAME_IN_WEAK_SCALING = ("number_of_nodes", "accelerators_per_node")
+from mlperf_train.score.selection import choose_runs, estimate, good_runs
+from mlperf_train.score.submission import Submission, read_submission, system_fields
 
 
 def score_group(group: Group, ruleset: Ruleset | None, strict: bool) -> ResultSet:
     """Without a ruleset, the runs are of the mini or custom tier."""
     submission, benchmark = read_submission(group, ruleset), group.benchmark
-    runs = [judge_run(log, benchmark, ruleset, strict) for log in group.logs]
-    further_keys = _SAME_IN_WEAK_SCALING if submission.weak_scaling else ()
-    findings = [*mixed_runs(group.logs, further_keys), *_independence(group, ruleset, submission)]
+    system = system_fields(group) if strict else {}
+    runs = [judge_run(log, benchmark, ruleset, strict, nodes_of(log, system)) for log in group.logs]
+    spoiled = {run.file for run in runs if not run.compliant} - {run.file for run in good_runs(runs)}
+    findings = [
+        *mixed_runs(group, spoiled if ruleset and good_runs(runs) else ()),
+        *_independence(group, ruleset, submission),
+    ]
     findings += submission.findings + group.skipped
     coherent = not any(finding.effect == NO_SCORE for finding in findings)
 
-    judged, counted, shortfall = choose_runs(runs, benchmark, submission.weak_scaling)
-    files = {run.file for run in counted if coherent}
-    runs, power_findings = add_energy(group, [replace(run, counted=run.file in files) for run in runs])
+    choice = choose_runs(runs, benchmark, submission.weak_scaling)
+    if coherent:
+        runs = [_placed(run, choice.standing(run), submission.weak_scaling) for run in runs]
+    runs, power_findings = add_energy(group, runs)
     runs, sensor_findings = add_device_energy(group, runs)
     counted = [run for run in runs if run.counted]
-    findings += shortfall + power_findings + sensor_findings
+    findings += choice.shortfall + power_findings + sensor_findings
 
-    convergence = convergence_of(judged, group.logs, ruleset, benchmark) if ruleset and counted else None
+    convergence = convergence_of(choice.judged, group.logs, ruleset, benchmark) if ruleset and counted else None
     factor, source, disagreement = scaling_factor(convergence, ruleset, submission)
     if counted:
         findings += disagreement
@@ -52,12 +57,18 @@ def score_group(group: Group, ruleset: Ruleset | None, strict: bool) -> ResultSe
         minutes_unscaled=_minutes(counted, submission.weak_scaling) if counted else None,
         scaling_factor=factor,
         scaling_source=source,
-        estimate_minutes=estimate(runs) if coherent and not judged and not submission.weak_scaling else None,
+        estimate_minutes=estimate(runs) if coherent and not choice.judged and not submission.weak_scaling else None,
         energy_joules=mean_joules([run.energy_joules for run in counted], factor),
         device_energy_joules=mean_joules([run.device_energy_joules for run in counted], factor),
         convergence=convergence,
         weak_scaling=_weak_scaling(group, counted) if counted and submission.weak_scaling else None,
+        windows=choice.windows if coherent else [],
     )
+
+
+def _placed(run: Run, standing: Standing | None, weak_scaling: bool) -> Run:
+    counted = standing == "counted"
+    return replace(run, counted=counted, standing="left out" if weak_scaling and standing and not counted else standing)
 
 
 def _independence(group: Group, ruleset: Ruleset | None, submission: Submission) -> list[Finding]:

@@ -12,10 +12,12 @@ from mlperf_train.rules.integrity import check_integrity
 from mlperf_train.rules.rulesets import BY_DATE, Ruleset, infer_ruleset, parse_version, recorded_version, rulesets_of
 from mlperf_train.score.discovery import Group, find_folders, read_groups, submission_root
 from mlperf_train.score.files import absolute
+from mlperf_train.score.mixtures import mixed_runs
 from mlperf_train.score.results import ResultSet
 from mlperf_train.score.runs import Run, judge_run, time_run
 from mlperf_train.score.scoring import score_group
 from mlperf_train.score.selection import good_runs
+from mlperf_train.score.skipped import skip
 from mlperf_train.score.summary import with_breakdown
 from mlperf_train.score.throughput import score_throughput
 
@@ -31,15 +33,28 @@ def check(*paths: str | PathLike[str], ruleset: str | None = None, strict: bool 
     return [result_set(group, version, strict) for group in groups_under(list(map(Path, paths)))]
 
 
+def score_so_far(*logs: Path) -> list[ResultSet]:
+    """For the summary after training. Fewer runs than a score needs are what was asked for, and no fault."""
+
+    def noted(result: ResultSet) -> list[Finding]:
+        short = len(result.runs) < (result.required_runs or 0)
+        return [replace(f, severity="note") if short and f.rule == "run-count" else f for f in result.findings]
+
+    return [replace(result, findings=noted(result)) for result in score(*logs)]
+
+
 def groups_under(paths: Sequence[Path]) -> Iterator[Group]:
     """One by one, so that only one folder's records need be held."""
-    any_record = False
+    any_record, skipped = False, []
     for folder in find_folders(paths):
         for group in read_groups(folder):
             any_record = any_record or any(log.records or log.damage for log in group.logs)
+            skipped += group.skipped
             yield group
     if not any_record:
-        raise InputError(f"there is no :::MLLOG record of a run in {', '.join(map(str, paths))}")
+        for finding in skipped:  # Their sets are not shown.
+            skip(Path(finding.file or ""), finding.message.removeprefix("skipped: "))
+        raise InputError(f"no :::MLLOG record of a run can be read in {', '.join(map(str, paths))}")
 
 
 def result_set(group: Group, version: str | None, strict: bool) -> ResultSet:
@@ -71,7 +86,7 @@ def _without_rules(group: Group, message: str) -> ResultSet:
     places = ((log.path, record.line) for log in group.logs if (record := log.first("submission_benchmark")))
     file, line = next(places, (None, None))
     damage = [finding for log in group.logs for finding in check_integrity(log) if finding.rule == "damaged-record"]
-    findings = [*damage, error("benchmark", file, line, message, NO_SCORE)]
+    findings = [*damage, error("benchmark", file, line, message, NO_SCORE), *mixed_runs(group), *group.skipped]
     return ResultSet(group.path, group.benchmark, [time_run(log) for log in group.logs], findings)
 
 

@@ -14,6 +14,7 @@ from mlperf_train.score.results import ResultSet
 from mlperf_train.score.runs import Run
 from mlperf_train.score.selection import good_runs
 from mlperf_train.score.submission import system_fields
+from mlperf_train.score.traits import traits_of
 
 _RATES = ("samples_per_second", "samples_per_second_per_device")
 _FIGURES = [each.name for each in fields(Breakdown) if each.name != "unknown"]
@@ -39,6 +40,7 @@ def with_breakdown(result: ResultSet, group: Group) -> ResultSet:
         accelerators=_shared([each.number for each in found]),
         global_batch_size=batch if is_number(batch) else None,
         precision=precision if isinstance(precision, str) else None,
+        traits={name: trait for each in traits_of(replace(group, logs=logs)) for name, trait in each.items()},
         **_of_set(result),
     )
 

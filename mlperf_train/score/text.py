@@ -3,12 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import get_args
 
 from mlperf_train.errors import printable
 from mlperf_train.rules.facts import UNCOUNTED_STEPS
-from mlperf_train.rules.findings import Finding, shown
+from mlperf_train.rules.findings import NO_SCORE, Finding, shown
 from mlperf_train.score.results import ResultSet
-from mlperf_train.score.runs import Run
+from mlperf_train.score.runs import Run, Standing
 
 _PLACES_NAMED = 3
 _BREAKDOWN_COLUMNS = {
@@ -47,7 +48,8 @@ def title(result: ResultSet) -> str:
 def outcome(result: ResultSet) -> str:
     if result.minutes is None:
         estimate = "" if result.estimate_minutes is None else f"; estimate: {result.estimate_minutes:.3f} min"
-        return f"no valid score{estimate}"
+        only_short = {each.severity for each in result.findings if each.effect == NO_SCORE} == {"note"}
+        return f"no score yet{estimate}" if only_short else f"no valid score{estimate}"
     if result.metric:
         counted = sum(run.counted for run in result.runs)
         mean = f"mean of {counted} runs; " * (counted > 1)
@@ -58,6 +60,26 @@ def outcome(result: ResultSet) -> str:
     windowed = result.tier == "official" and len(result.runs) != result.required_runs
     window = f" of the median {result.required_runs} consecutive runs" if windowed else ""
     return f"time to train: {result.minutes:.3f} min (olympic score{window})"
+
+
+def selection(result: ResultSet) -> str:
+    """With more runs than a score needs: which of them count, and why. Otherwise empty."""
+    parts = [_windows(result)] if result.windows else []
+    if result.valid and len(result.runs) > (result.required_runs or 0):
+        for standing in get_args(Standing):
+            if names := [run.file.name for run in result.runs if run.standing == standing]:
+                parts.append(f"{standing}: {', '.join(names)}")
+    return "; ".join(parts)
+
+
+def _windows(result: ResultSet) -> str:
+    [taken] = (window for window in result.windows if window.taken)
+    found = f"{len(result.runs)} runs in order of launch make {len(result.windows)} windows of {result.required_runs}"
+    return f"{found}, and the rules take the median one, from {taken.first.name} to {taken.last.name}"
+
+
+def shown_standing(run: Run, result: ResultSet) -> str:
+    return (run.standing or "") if len(result.runs) > (result.required_runs or 0) else ""
 
 
 def figures(of: Run | ResultSet, metric: str | None) -> str:
@@ -80,7 +102,7 @@ def caveat(result: ResultSet) -> str:
 
 
 def sentence(finding: Finding) -> str:
-    return f"{finding.message} [{finding.effect}]"
+    return finding.message if finding.severity == "note" else f"{finding.message} [{finding.effect}]"
 
 
 def place(finding: Finding, result: ResultSet) -> str:
@@ -105,8 +127,10 @@ def _lines(result: ResultSet, checking: bool, breakdown: bool) -> Iterator[str]:
     for run in result.runs:
         time = f"{run.minutes:.3f} min" if run.minutes else "no time"
         energy = "" if run.device_energy_joules is None else f", {run.device_energy_joules:,.0f} J (devices only)"
-        state = ", ".join(filter(None, (_state(run), figures(run, result.metric))))
+        state = ", ".join(filter(None, (_state(run), figures(run, result.metric), shown_standing(run, result))))
         yield f"  {run.file.name:<{width}}  {time:>12}  {state}{energy}"
+    if result.windows:
+        yield f"  {_windows(result)}"
     yield from (f"  {line}" for line in findings_lines(result, checking))
     if (convergence := result.convergence) and convergence.reference_mean and result.division == "closed":
         reference = (

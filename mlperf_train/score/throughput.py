@@ -6,25 +6,27 @@ from statistics import fmean
 from mlperf_train.rules.facts import Facts
 from mlperf_train.rules.findings import LEFT_OUT, NO_SCORE, SLOWEST, Finding, error
 from mlperf_train.rules.seeds import copied_runs
+from mlperf_train.score.accelerators import nodes_of
 from mlperf_train.score.discovery import Group
 from mlperf_train.score.energy import add_device_energy, mean_joules
+from mlperf_train.score.mixtures import mixed_runs
 from mlperf_train.score.results import ResultSet
 from mlperf_train.score.runs import Run, judge_run
-from mlperf_train.score.selection import good_runs, mixed_runs
-
-_ALSO_THE_SAME = ("devices", "planned_steps", "data_loader")
+from mlperf_train.score.selection import good_runs
 
 
 def score_throughput(group: Group, facts: Facts, strict: bool) -> ResultSet:
     """Runs may share a seed, since their speed does not depend on it."""
-    runs = [judge_run(log, group.benchmark, None, strict) for log in group.logs]
+    runs = [judge_run(log, group.benchmark, None, strict, nodes_of(log, {})) for log in group.logs]
     good = {run.file for run in good_runs(runs)}
     logs = [log for log in group.logs if log.path in good]
-    findings = [*mixed_runs(logs, _ALSO_THE_SAME), *copied_runs(logs), *group.skipped]
+    findings = [*mixed_runs(replace(group, logs=logs)), *copied_runs(logs), *group.skipped]
     if not good:
         findings.append(error("run-count", None, None, "a score needs a run with a throughput", NO_SCORE))
     coherent = not any(finding.effect == NO_SCORE for finding in findings)
     runs = [replace(run, counted=coherent and run.file in good, findings=_left_out(run.findings)) for run in runs]
+    if good and coherent:
+        runs = [replace(run, standing="counted" if run.counted else "left out") for run in runs]
     runs, sensor_findings = add_device_energy(group, runs)
     counted = [run for run in runs if run.counted]
     return ResultSet(

@@ -1,61 +1,67 @@
-"""Copy a run's files into a submission, without what its environment may have left in them."""
+"""Write a run's files into a submission. They are made anew from what we know of them, and no text is copied."""
 
-import re
+import json
 import shlex
-from collections.abc import Iterable, Iterator
+from dataclasses import fields, replace
 from importlib import import_module
 from pathlib import Path
 
-from mlperf_train.errors import reading
-from mlperf_train.mllog.streams import text_chunks
+from mlperf_train.mllog.records import Damage, Log, Record
 from mlperf_train.outputs import config_header
+from mlperf_train.rules.settings import PLACES
 from mlperf_train.score.files import Files
-from mlperf_train.score.pack.redaction import redacted
+from mlperf_train.score.pack.known import Known, is_number_text, is_plain_name
+from mlperf_train.score.resolved import Resolved
 
-_LONGEST_LINE = 1 << 22
-
-
-def copy_log(files: Files, source: Path, target: Path) -> int:
-    """Uncompressed, and in UTF-8. It loses its secrets, which are counted."""
-    removed = 0
-    with reading(source):
-        file = files.open(source)
-    with file, target.open("xb") as copy:
-        for line in _lines(source, text_chunks(file)):
-            clean, count = redacted(line)
-            removed += count
-            copy.write(clean)
-    return removed
+_DAMAGED = ":::MLLOG damaged in the original\n"  # So that the copy is no better than its run.
+_NAMES = ("DGXSYSTEM", "MLPERF_SUBMITTER")
 
 
-def _lines(source: Path, chunks: Iterable[bytes]) -> Iterator[bytes]:
-    rest = b""
-    with reading(source):
-        for chunk in chunks:
-            *lines, rest = (rest + chunk).split(b"\n")
-            yield from (line + b"\n" for line in lines)
-            if len(rest) > _LONGEST_LINE:
-                yield rest
-                rest = b""
-    yield rest
+def known_part(log: Log, known: Known) -> Log:
+    return replace(log, records=list(filter(None, map(known.record, log.records))))
 
 
-def copy_power_logs(files: Files, source: Path, target: Path) -> None:
+def write_log(log: Log, target: Path, first_round: bool = False) -> None:
+    """The checker of round 0.6 reads only that round's form."""
+    parts: list[Record | Damage] = [*log.records, *log.damage]
+    with target.open("x", encoding="ascii") as copy:
+        for part in sorted(parts, key=lambda part: part.line):
+            copy.write(_DAMAGED if isinstance(part, Damage) else _line(part, first_round))
+
+
+def _line(record: Record, first_round: bool) -> str:
+    content = {"value": record.value, "metadata": record.metadata}
+    if first_round:
+        return f":::MLL {record.time_ms / 1000:.6f} {record.key}: {json.dumps(content)}\n"
+    kind = {"start": "INTERVAL_START", "stop": "INTERVAL_END"}.get(record.key.rpartition("_")[2], "POINT_IN_TIME")
+    head = {"namespace": "", "time_ms": record.time_ms, "event_type": kind, "key": record.key}
+    return f":::MLLOG {json.dumps(head | content)}\n"
+
+
+def copy_power_logs(files: Files, source: Path, target: Path, known: Known) -> None:
     """The package checker wants nodes, and switches, numbered from 0."""
     for kind in ("node", "sw"):
         names = sorted((len(name), name) for name in files.listing(source).files if name.lower().startswith(kind))
         for number, (_, name) in enumerate(names):
             target.mkdir(parents=True, exist_ok=True)
-            copy_log(files, source / name, target / f"{kind}_{number}.txt")
+            write_log(known_part(files.read_log(source / name), known), target / f"{kind}_{number}.txt")
 
 
-def copy_config(files: Files, source: Path, target: Path, log_name: str, family: str) -> None:
-    """Only a config that we resolved, and of that only the settings."""
-    text = files.read_text(source)
-    if not (version := re.match(r"# Resolved by mlperf-train (\S+)\. ", text)):
-        return
-    names = {"BENCHMARK", *import_module(f"mlperf_train.benchmarks.{family}.settings").SETTINGS.names()}
-    with reading(source):
-        exports = [word.partition("=") for word in shlex.split(text, comments=True)]
-    lines = [f"export {name}={shlex.quote(value)}\n" for name, sign, value in exports if sign and name in names]
-    target.write_text(config_header(version[1], family, log_name, target.name) + "".join(lines), encoding="utf-8")
+def write_config(config: Resolved, target: Path, log_name: str, family: str) -> None:
+    """Numbers, choices and the submission's names. Where data and weights lay is the submitter's own business."""
+    text, left_out = f"export BENCHMARK={family}\n", []
+    for setting in fields(import_module(f"mlperf_train.benchmarks.{family}.settings").SETTINGS):
+        if (value := config.settings.get(name := setting.name.upper())) is None:
+            continue
+        if _is_known(name, value, setting.metadata.get("choices", ())):
+            text += f"export {name}={shlex.quote(value)}\n"
+        else:
+            left_out.append(name)
+    advice = f"# First export your own {', '.join(left_out)}.\n" * bool(left_out)
+    target.write_text(config_header(config.version, family, log_name, target.name) + advice + text, encoding="utf-8")
+
+
+def _is_known(name: str, value: str, choices: tuple[str, ...]) -> bool:
+    if name in _NAMES:
+        return is_plain_name(value)
+    return not value or value in choices or (name not in PLACES and is_number_text(value))

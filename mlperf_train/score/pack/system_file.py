@@ -11,9 +11,17 @@ from mlperf_train.rules.findings import shown
 from mlperf_train.rules.systems import REQUIRED_FIELDS, STATUSES
 from mlperf_train.score.accelerators import accelerators_of
 from mlperf_train.score.files import Files
+from mlperf_train.score.pack.known import WITHHELD
 
 _NOTES = ("hw_notes", "sw_notes")
-_PLACEHOLDERS = ("unknown", "SUBMISSION_ORG_PLACEHOLDER", "SUBMISSION_PLATFORM_PLACEHOLDER")
+# Further fields of MLCommons' forms, among them that for power.
+_OPTIONAL_FIELDS = (
+    *("framework_name", "system_type", "system_type_detail", "host_network_card_count", "other_hardware", "filesystem"),
+    *("boot_firmware_version", "management_firmware_version", "disk_controllers", "disk_drives", "network_speed_mbit"),
+    *("nics_enabled_connected", "nics_enabled_firmware", "nics_enabled_os", "number_of_type_nics_installed"),
+    *("power_management", "power_supply_details", "power_supply_quantity_and_rating_watts", "private_id"),
+)
+_PLACEHOLDERS = (WITHHELD, "unknown", "SUBMISSION_ORG_PLACEHOLDER", "SUBMISSION_PLATFORM_PLACEHOLDER")
 _COUNT = (r"\d+", "a whole number")
 # MLCommons' tools skip the closed division's checks under any other spelling, and crash on other counts.
 _SPELLINGS = {"division": ("closed|open", "closed or open"), "number_of_nodes": _COUNT, "accelerators_per_node": _COUNT}
@@ -30,9 +38,9 @@ def read_given(path: Path) -> dict[str, Any]:
 
 
 def describe_system(logs: Sequence[Log], given: dict[str, Any]) -> dict[str, Any]:
-    """What `given` states is kept. A field on which the runs disagree stays empty."""
+    """What `given` states in MLCommons' fields is kept. A field on which the runs disagree stays empty."""
     recorded = [_recorded(log) for log in logs]
-    system = dict.fromkeys(REQUIRED_FIELDS, "") | given
+    system = dict.fromkeys(REQUIRED_FIELDS, "") | {name: given[name] for name in given if not is_foreign(name, given)}
     for field in REQUIRED_FIELDS:
         values = {each[field] for each in recorded if each.get(field)}
         if system[field] in ("", None):
@@ -40,6 +48,10 @@ def describe_system(logs: Sequence[Log], given: dict[str, Any]) -> dict[str, Any
         elif is_number(system[field]):  # The official tools join them as text.
             system[field] = _text(system[field])
     return system
+
+
+def is_foreign(field: str, given: dict[str, Any]) -> bool:
+    return field not in REQUIRED_FIELDS + _OPTIONAL_FIELDS or isinstance(given[field], dict | list)
 
 
 def contradictions(system: dict[str, Any], logs: Sequence[Log]) -> Iterator[str]:
@@ -62,12 +74,12 @@ def present_status(status: object, logs: Sequence[Log]) -> str:
 
 
 def logged_text(log: Log, key: str) -> str:
-    return "" if (text := _text(log.value(key))) in _PLACEHOLDERS else text
+    return _stated(log.value(key))
 
 
 def _recorded(log: Log) -> dict[str, str]:
     host, devices, software = (_texts(log.value(key)) for key in ("host", "devices", "software"))
-    stack = [f"{name} {version}" for name, version in software.items() if name != "torch"]
+    stack = [f"{name} {version}" for name, version in software.items() if name != "torch" and version]
     return {
         "submitter": logged_text(log, "submission_org"),
         "system_name": logged_text(log, "submission_platform"),
@@ -89,7 +101,11 @@ def _recorded(log: Log) -> dict[str, str]:
 
 
 def _texts(value: object) -> dict[str, str]:
-    return {name: _text(part) for name, part in value.items()} if isinstance(value, dict) else {}
+    return {name: _stated(part) for name, part in value.items()} if isinstance(value, dict) else {}
+
+
+def _stated(value: object) -> str:
+    return "" if (text := _text(value)) in _PLACEHOLDERS else text
 
 
 def _text(value: object) -> str:

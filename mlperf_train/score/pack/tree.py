@@ -15,27 +15,30 @@ from mlperf_train.rules.facts import facts_of, tier_of
 from mlperf_train.rules.findings import NO_SCORE, shown
 from mlperf_train.rules.systems import lists_statuses
 from mlperf_train.score.accelerators import accelerators_of
-from mlperf_train.score.discovery import Group, stem_of
+from mlperf_train.score.discovery import Group
 from mlperf_train.score.files import absolute
-from mlperf_train.score.pack.copies import copy_config, copy_log, copy_power_logs
+from mlperf_train.score.log_files import stem_of
+from mlperf_train.score.pack.copies import copy_power_logs, known_part, write_config, write_log
+from mlperf_train.score.pack.known import Known
 from mlperf_train.score.pack.system_file import (
     contradictions,
     describe_system,
+    is_foreign,
     left_for_a_person,
     logged_text,
     present_status,
     read_given,
 )
 from mlperf_train.score.results import ResultSet
-from mlperf_train.score.selection import choose_runs, mixed_runs
+from mlperf_train.score.selection import choose_runs
 from mlperf_train.score.sets import check, groups_under, result_set
 from mlperf_train.score.submission import WAIVER_FILE, system_fields, system_folder, waivers_of
-from mlperf_train.score.text import described, title
-from mlperf_train.score.writing import new_tree
+from mlperf_train.score.text import described, selection, title
+from mlperf_train.writing import new_folder
 
 # The package checker lets any other fault of one run pass.
 _FATAL_WHEN_CLOSED = ("convergence", "seed", "damaged-record")
-_ONE_SYSTEM = ("devices",)
+_ONE_SYSTEM = ("host_processor_model_name", "framework")
 
 
 @dataclass
@@ -46,6 +49,7 @@ class Packed:
     to_add: list[str] = field(default_factory=list)
     commands: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    not_copied: list[str] = field(default_factory=list)  # The names of keys and fields.
 
 
 @dataclass(frozen=True)
@@ -69,17 +73,18 @@ def pack(paths: Sequence[Path], output: Path, system_file: Path | None, ruleset:
     if inside := next((path for path in inputs if output.resolve().is_relative_to(path.resolve())), None):
         raise InputError(f"{output} lies in {inside}, whose runs would then be there twice; choose another folder")
     given = read_given(system_file) if system_file else None
-    packed = Packed(str(output))
-    with new_tree(output) as tree:
+    packed, known = Packed(str(output)), Known()
+    with new_folder(output) as tree:
         sources: dict[tuple[str, str], list[Group]] = defaultdict(list)
         for group in found:
             sources[_system_name(group, system_file), _submittable(group)].append(group)
         choices = [_choose(system, groups, ruleset) for (system, _), groups in sources.items()]
         for system in dict.fromkeys(choice.system for choice in choices):
-            _write_system([choice for choice in choices if choice.system == system], given, tree, packed)
+            _write_system([choice for choice in choices if choice.system == system], given, tree, packed, known)
         for choice in choices:
-            _write_set(choice, tree, packed)
+            _write_set(choice, tree, packed, known)
             _verify(choice, tree, packed)
+    packed.not_copied += known.lost
     for usage, version in dict.fromkeys((choice.result.usage, choice.result.ruleset) for choice in choices):
         checker = ["python", "-m", "mlperf_logging.package_checker", str(output), str(usage), str(version)]
         packed.commands.append(shlex.join(checker))
@@ -99,7 +104,8 @@ def _submittable(group: Group) -> str:
 def _system_name(group: Group, system_file: Path | None) -> str:
     """MLCommons' checker of repositories refuses spaces and a leading dot."""
     folder = system_folder(group)
-    logged = next(filter(None, (logged_text(log, "submission_platform") for log in group.logs)), "")
+    logs = (known_part(log, Known()) for log in group.logs)
+    logged = next(filter(None, (logged_text(log, "submission_platform") for log in logs)), "")
     name = system_file.stem if system_file else folder.name if folder else logged
     return re.sub(r"[^A-Za-z0-9_.+-]+", "_", name).strip("._")[:100] or "system"
 
@@ -107,24 +113,23 @@ def _system_name(group: Group, system_file: Path | None) -> str:
 def _choose(system: str, groups: list[Group], ruleset: str | None) -> _Choice:
     _refuse_several_machines(groups)
     runs = [(group, log) for group in groups for log in group.logs]
-    result = result_set(replace(groups[0], logs=[log for _, log in runs]), ruleset, strict=False)
-    faults = [
-        each
-        for each in (*result.findings, *mixed_runs([log for _, log in runs], _ONE_SYSTEM))
-        if each.effect == NO_SCORE
-    ]
+    configs = {path: config for group in groups for path, config in group.configs.items()}
+    pooled = replace(groups[0], logs=[log for _, log in runs], configs=configs)
+    result = result_set(pooled, ruleset, strict=False)
+    faults = [each for each in result.findings if each.effect == NO_SCORE]
     if faults or not result.valid:
         others = f" and {len(groups) - 1} more folder(s)" * (len(groups) > 1)
         raise NoAnswer(f"{title(result)}{others} has no valid score: {'; '.join(each.message for each in faults[:1])}")
-    files = {run.file for run in choose_runs(result.runs, result.benchmark, bool(result.weak_scaling))[0]}
+    files = {run.file for run in choose_runs(result.runs, result.benchmark, bool(result.weak_scaling)).judged}
     chosen = [(group, log) for group, log in runs if log.path in files]
     return _Choice(system, result, chosen, filed=len(groups) == 1)
 
 
 def _refuse_several_machines(groups: list[Group]) -> None:
     def marks(group: Group) -> tuple[object, ...]:
-        folder = system_folder(group)
-        return folder and folder.name, *accelerators_of(group.logs[0], system_fields(group))
+        folder, system = system_folder(group), system_fields(group)
+        stated = (str(system.get(name) or "") for name in _ONE_SYSTEM)
+        return folder and folder.name, *accelerators_of(group.logs[0], system), *stated
 
     for values in zip(*map(marks, groups), strict=True):
         if len(known := {value: group for value, group in zip(values, groups, strict=True) if value}) > 1:
@@ -132,14 +137,18 @@ def _refuse_several_machines(groups: list[Group]) -> None:
             raise NoAnswer(f"{found} ran on different systems, so pack them apart")
 
 
-def _write_system(choices: list[_Choice], given: dict[str, Any] | None, tree: Path, packed: Packed) -> None:
+def _write_system(
+    choices: list[_Choice], given: dict[str, Any] | None, tree: Path, packed: Packed, known: Known
+) -> None:
     runs, place = [run for choice in choices for run in choice.runs], Path("systems", f"{choices[0].system}.json")
     sizes = {(each.result.accelerator, each.result.accelerators) for each in choices if not each.result.weak_scaling}
     if len(sizes) > 1 or len({choice.result.division for choice in choices}) > 1:
         what = "accelerators" if len(sizes) > 1 else "division"
         raise NoAnswer(f"the sets of {choices[0].system} differ in their {what}, so pack them apart")
-    logs = [log for _, log in runs]
-    system = describe_system(logs, system_fields(runs[0][0]) if given is None else given)
+    logs = [known_part(log, known) for _, log in runs]
+    given = system_fields(runs[0][0]) if given is None else given
+    system = describe_system(logs, given)
+    packed.not_copied += (f"{name} of {place}" for name in given if is_foreign(name, given))
     spelling_matters = any(choice.result.rules and lists_statuses(choice.result.rules) for choice in choices)
     if spelling_matters and (status := present_status(system["status"], logs)) != system["status"]:
         packed.warnings.append(
@@ -153,21 +162,15 @@ def _write_system(choices: list[_Choice], given: dict[str, Any] | None, tree: Pa
         packed.to_fill[str(place)] = empty
 
 
-def _write_set(choice: _Choice, tree: Path, packed: Packed) -> None:
+def _write_set(choice: _Choice, tree: Path, packed: Packed, known: Known) -> None:
     folder, facts = tree / choice.place, facts_of(choice.result.benchmark)
     folder.mkdir(parents=True)
-    logs = [log for _, log in choice.runs]
-    keys = ("submission_platform", *dict.fromkeys(r.key for r in logs[0].records if r.key.startswith("opt_")))
-    unlike = (each for each in mixed_runs(logs, keys) if each.effect == NO_SCORE)
-    packed.warnings += (f"{choice.place}: {each.message}" for each in unlike)
     for index, (group, log) in enumerate(choice.runs):
-        name, stem = f"result_{index}.txt", stem_of(log.path.name)
-        if removed := copy_log(group.files, log.path, folder / name):
-            words = f"shows {removed} password(s) or token(s), which the copy has as REMOVED; read it for others"
-            packed.warnings.append(f"{log.path} {words}")
-        if facts and (config := group.files.find(group.path, f"config_{stem.removeprefix('result_')}.sh")):
-            copy_config(group.files, config, folder / f"config_{index}.sh", name, facts.family)
-        copy_power_logs(group.files, group.path / "power" / stem, folder / "power" / f"result_{index}")
+        name, power = f"result_{index}.txt", group.path / "power" / stem_of(log.path.name)
+        write_log(known_part(log, known), folder / name, first_round=choice.result.ruleset == "0.6.0")
+        if facts and (config := group.configs.get(log.path)):
+            write_config(config, folder / f"config_{index}.sh", name, facts.family)
+        copy_power_logs(group.files, power, folder / "power" / f"result_{index}", known)
     if choice.filed and (waivers := waivers_of(choice.runs[0][0])):
         (folder / WAIVER_FILE).write_text("\n".join(waivers))
     if (code := f"benchmarks/{choice.result.benchmark}/implementations/") not in packed.to_add:
@@ -188,12 +191,13 @@ def _verify(choice: _Choice, tree: Path, packed: Packed) -> None:
         fatal = not result.valid or (result.division == "closed" and finding.rule in _FATAL_WHEN_CLOSED)
         if finding.severity == "error" and fatal:
             raise NoAnswer(f"MLCommons' checker would refuse {words}")
-        if finding.severity == "error" or finding.rule == "system-file":
+        if finding.severity == "error" or finding.rule in ("system-file", "mixed-runs"):
             packed.warnings.append(words)
     figures = {name: getattr(result, name) for name in ("benchmark", "ruleset", "minutes", "scaling_factor")}
     sources = [str(log.path) for _, log in choice.runs]
     left_out = [str(run.file) for run in choice.result.runs if str(run.file) not in sources]
-    packed.sets.append({"path": str(choice.place), **figures, "runs": sources, "left_out": left_out})
+    runs = {"runs": sources, "left_out": left_out, "selection": selection(choice.result) or None}
+    packed.sets.append({"path": str(choice.place), **figures, **runs})
 
 
 def _file_factor(folder: Path, factor: float) -> None:
@@ -205,8 +209,14 @@ def as_lines(packed: Packed) -> Iterator[str]:
     for each in packed.sets:
         runs = f"{len(each['runs'])} runs" + f" of {len(each['runs'] + each['left_out'])}" * bool(each["left_out"])
         yield f"  {each['path']}: {each['minutes']:.3f} min, from {runs}"
+        if each["selection"]:
+            yield f"    {each['selection']}"
+    yield "copied: the known records and settings, without other output, paths, or the reasons of aborted runs"
+    if packed.not_copied:
+        yield f"  nor these: {', '.join(packed.not_copied)}"
     yield from (f"warning: {warning}" for warning in packed.warnings)
     yield "left for you:"
     yield from (f"  fill in {path}: {', '.join(fields)}" for path, fields in packed.to_fill.items())
+    yield "  read systems/ before you publish it: its text is yours, and is copied as it is"
     yield from (f"  add the code and a README under {folder}" for folder in packed.to_add)
     yield from (f"  run {command}" for command in packed.commands)

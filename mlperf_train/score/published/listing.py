@@ -62,7 +62,7 @@ def _rows(rounds: Sequence[Round]) -> Iterator[dict[str, Any]]:
     for each in rounds:
         for entry in each.entries:
             submitter, system = submitter_and_system(entry)
-            figures = {name: value for name, value in vars(entry).items() if name != "valid"}
+            figures = {name: value for name, value in vars(entry).items() if name not in ("valid", "traits")}
             yield figures | {"submitter": submitter, "system": system, "source": each.source, "commit": each.commit}
 
 

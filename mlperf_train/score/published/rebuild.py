@@ -8,10 +8,11 @@ from pathlib import Path, PurePosixPath
 
 from mlperf_train.errors import InputError, note
 from mlperf_train.rules.findings import NO_SCORE
+from mlperf_train.rules.rulesets import parse_version
 from mlperf_train.score.entries import entry_of
 from mlperf_train.score.files import absolute
 from mlperf_train.score.published.table import Round
-from mlperf_train.score.sets import score
+from mlperf_train.score.sets import groups_under, result_set
 
 _RUN = re.compile(r"[^/]+/results/[^/]+/[^/]+/result_[^/]*\.txt")
 
@@ -28,7 +29,8 @@ def rebuild_round(clone: Path) -> Round:
     name = round_of_clone(clone)
     note(f"scoring {clone}")
     entries, left_out = [], _incomplete(clone)
-    for result in score(clone, ruleset=name):
+    for group in groups_under([clone]):
+        result = result_set(replace(group, published=True), parse_version(name), strict=False)
         parts = result.path.relative_to(clone).parts
         place = "/".join(parts)
         if len(parts) != 4 or parts[1] != "results" or place in left_out:

@@ -18,7 +18,7 @@ from mlperf_train.score.entries import Entry, round_number
 SHIPPED = Path(__file__).with_name("table.json")
 TABLE_VARIABLE = "MLPERF_TRAIN_PUBLISHED"
 FORMAT = "mlperf-train published results 1"
-_FIGURES = [field.name for field in fields(Entry) if field.name not in ("name", "round", "valid")]
+_FIGURES = [field.name for field in fields(Entry) if field.name not in ("name", "round", "valid", "traits")]
 _SPELLINGS: dict[str, Callable[[str], str]] = {"benchmark": str.lower, "division": str.lower}
 _SPELLINGS |= {"accelerator": accelerator_model}
 _DIGITS = 7

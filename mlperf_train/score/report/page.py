@@ -1,23 +1,26 @@
 """Gather what the page shows of each set, and fill the template."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jinja2
 
 from mlperf_train import __version__
-from mlperf_train.mllog.records import Log
+from mlperf_train.mllog.records import Log, Record
 from mlperf_train.rules.convergence import reference_points
 from mlperf_train.rules.samples import positions_of
 from mlperf_train.score import text
 from mlperf_train.score.accept import Criteria, Verdict, accept
+from mlperf_train.score.discovery import Group, submission_root
 from mlperf_train.score.entries import Entry, entry_of
+from mlperf_train.score.files import absolute
 from mlperf_train.score.published.table import peers
 from mlperf_train.score.report import charts
 from mlperf_train.score.report.curves import Standing, metrics_of, standings
 from mlperf_train.score.results import ResultSet
 from mlperf_train.score.sets import groups_under, result_set
+from mlperf_train.score.skipped import Skipped
 
 SIGNATURE = '<meta name="generator" content="mlperf-score'
 _MOST_PEERS = 8
@@ -52,7 +55,7 @@ class Section:
 def read_sections(paths: Sequence[Path], ruleset: str | None, table: Sequence[Entry]) -> list[Section]:
     sections = []
     for group in groups_under(paths):
-        result = result_set(group, ruleset, strict=False)
+        result = _for_others(result_set(_without_reasons(group), ruleset, strict=False), group, paths)
         entry, verdict = entry_of(result), accept(result, Criteria(table))
         curves, convergence = _curves(result, group.logs), _convergence(result, group.logs[0])
         place = None if result.weak_scaling else _place(entry, table)
@@ -60,7 +63,35 @@ def read_sections(paths: Sequence[Path], ruleset: str | None, table: Sequence[En
     return sections
 
 
-def render(sections: Sequence[Section]) -> str:
+def _without_reasons(group: Group) -> Group:
+    """Why a run stopped is an exception's text, which may hold any path or address."""
+
+    def plain(record: Record) -> Record:
+        return record._replace(metadata={name: part for name, part in record.metadata.items() if name != "reason"})
+
+    return replace(group, logs=[replace(log, records=list(map(plain, log.records))) for log in group.logs])
+
+
+def _for_others(result: ResultSet, group: Group, paths: Sequence[Path]) -> ResultSet:
+    """A page is passed on, so it names no folder above the PATH, or above the submission."""
+    place = absolute(group.path)
+    tops = [place, submission_root(group.files, place) or place, *map(absolute, paths)]
+    top = min(filter(place.is_relative_to, tops), key=lambda top: len(top.parts))
+    spellings = [top, *(folder for folder in (group.path, *group.path.parents) if absolute(folder) == top)]
+
+    def short(words: str) -> str:
+        for folder in spellings:
+            words = words.replace(f"{folder}/", f"{top.name}/") if folder.name else words
+        return words
+
+    def near(file: str) -> str:
+        return str(absolute(Path(file)).relative_to(top.parent))
+
+    findings = [replace(f, file=f.file and near(f.file), message=short(f.message)) for f in result.findings]
+    return replace(result, path=place.relative_to(top.parent), findings=findings)
+
+
+def render(sections: Sequence[Section], skipped: Sequence[Skipped]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -70,7 +101,9 @@ def render(sections: Sequence[Section]) -> str:
         finalize=lambda value: text.one_line(value) if type(value) is str else value,
     )
     page = environment.get_template("page.html")
-    return page.render(sections=sections, text=text, figure=text.figure, styles=charts.STYLES, version=__version__)
+    return page.render(
+        sections=sections, skipped=skipped, text=text, figure=text.figure, styles=charts.STYLES, version=__version__
+    )
 
 
 def _curves(result: ResultSet, logs: list[Log]) -> list[Chart]:

@@ -1,0 +1,123 @@
+"""What of a log goes into a submission: numbers, and the keys, fields and words that MLCommons or we define.
+
+Nothing here looks for secrets. What is not known is left out, whatever it holds.
+"""
+
+import re
+from collections.abc import Mapping
+from functools import cache
+from pathlib import PureWindowsPath
+from typing import Any
+
+from mlperf_logging.mllog import constants
+
+from mlperf_train.mllog.records import Record
+from mlperf_train.rules.rule_files import known_keys, known_words
+
+WITHHELD = "withheld"
+
+_OUR_KEYS = {"ruleset", "quality_target", "planned_steps", "software", "devices", "host", "low_precision_provider"}
+_OUR_KEYS |= {"model", "starting_weights", "schedule", "settings", "data_fingerprint", "data_loader"}
+_OUR_KEYS |= {"host_fallbacks", "device_energy"}
+_REFERENCE_KEYS = {"tracked_stats", "train_loss", "throughput", "d_batch_size", "local_batch_size", "target_accuracy"}
+_REFERENCE_KEYS |= {"number_of_nodes", "accelerators_per_node", "opt_epsilon", "eval_error", "eval_result"}
+_METADATA = {"lineno", "status", "epoch_num", "first_epoch_num", "epoch_count", "samples_count", "step_num", "step"}
+_METADATA |= {"tensor", "metric", "method", "iteration", "timestamp", "instance", "node", "verified", "listing", "unit"}
+_WORDS = {"", "true", "false", "abort", "fail", "failed", "random", "host", "device", "j", "drop_caches"}
+_WORDS |= {"posix_fadvise", "auto", "none", "fsdp", "zero1", "zero2", "zero3", "pow2", "sgd_with_momentum", "nag"}
+_WORDS |= {"throughput", "train_loss", "loss", "gradient_norm", "data_wait", "data_wait_rank", "train_step_time"}
+
+_NUMBER = re.compile(r"-?\d{1,20}(\.\d{1,20})?(e[-+]?\d{1,3})?", re.ASCII | re.IGNORECASE)
+_NAME = re.compile(r"[\w .,+()&/-]{0,100}|[\w .,()-]{1,90} @ [\d.]+GHz")  # No address, assignment or command.
+_DIGEST = re.compile("[0-9a-f]{16}")
+_FIELD = re.compile(r"[A-Za-z][\w -]{0,39}", re.ASCII)
+# The only text that is not from a fixed list: the names that a submission is filed under, and what our logs measure.
+_TEXTS = dict.fromkeys(("submission_org", "submission_platform"), _NAME) | {"ruleset": re.compile(r"\d+\.\d+\.\d+")}
+_TEXTS |= dict.fromkeys(("data_fingerprint", "starting_weights"), _DIGEST)
+_TEXTS["low_precision_provider"] = re.compile(r"(torch|(Intel )?Transformer Engine( \d[\w.+]{0,30})?), [\w -]{1,30}")
+_TEXTS["config_filename"] = re.compile(r"config_[\w.-]{1,100}\.sh|environment", re.ASCII)
+_TEXT_FIELDS = {
+    "devices": ("name", "bf16_units", "kernels"),
+    "host": ("processor", "operating_system"),
+    "software": (
+        *("mlperf_train", "torch", "Python", "CUDA", "cuDNN", "NCCL", "compute capability", "driver"),
+        *("habana-torch-plugin", "intel-transformer-engine", "habana-media-loader", "habana-pyhlml"),
+    ),
+}
+_SOURCE_FILE = re.compile(r"[\w.-]{1,60}\.(py|c|cc|cpp|cu|h|sh)", re.ASCII)
+
+
+class Known:
+    """Rewrites records, and remembers the names of what they lost."""
+
+    def __init__(self) -> None:
+        self.lost: dict[str, None] = {}
+
+    def record(self, record: Record) -> Record | None:
+        if record.key not in _keys():
+            self.lost[record.key] = None
+            return None
+        value = self._value(record.value, record.key, _TEXTS.get(record.key))
+        metadata = {"file": _source_file(record.metadata["file"])} if "file" in record.metadata else {}
+        for name, part in record.metadata.items():
+            if name in _METADATA:
+                metadata[name] = self._value(part, f"{record.key}'s {name}", _DIGEST if name == "listing" else None)
+        return record._replace(value=value, metadata=metadata)
+
+    def _value(self, value: Any, place: str, text: re.Pattern[str] | None = None) -> Any:
+        if isinstance(value, list):
+            return [self._value(part, place) for part in value]
+        if isinstance(value, dict):
+            return self._fields(value, place)
+        if not isinstance(value, str) or _is_known(value) or (text and text.fullmatch(value)):
+            return value
+        self.lost[f"the text of {place}"] = None
+        return WITHHELD
+
+    def _fields(self, value: Mapping[str, Any], place: str) -> dict[str, Any]:
+        """Our own records have fields of their own, which hold numbers."""
+        kept = {}
+        for name, part in value.items():
+            if name in _TEXT_FIELDS.get(place, ()):
+                kept[name] = self._value(part, f"{place}.{name}", _NAME)
+            elif _is_known(name) or (place.partition(".")[0] in _OUR_KEYS and _is_our_field(name, part)):
+                kept[name] = self._value(part, f"{place}.{name}")
+            else:
+                self.lost[f"fields of {place}"] = None
+        return kept
+
+
+def is_plain_name(text: str) -> bool:
+    return bool(_NAME.fullmatch(text))
+
+
+def is_number_text(text: str) -> bool:
+    return bool(_NUMBER.fullmatch(text))
+
+
+def _is_our_field(name: str, value: object) -> bool:
+    return bool(_FIELD.fullmatch(name)) and (not isinstance(value, str) or _is_known(value))
+
+
+def _is_known(text: str) -> bool:
+    return text.lower() in _words() or is_number_text(text)
+
+
+def _source_file(path: object) -> str:
+    """The seed checker needs it. The folders above it are the user's own."""
+    name = PureWindowsPath(path).name if isinstance(path, str) else ""
+    return name if _SOURCE_FILE.fullmatch(name) else WITHHELD
+
+
+@cache
+def _keys() -> set[str]:
+    return known_keys() | _constants() | _OUR_KEYS | _REFERENCE_KEYS
+
+
+@cache
+def _words() -> set[str]:
+    return {word.lower() for word in known_words() | _constants()} | _WORDS
+
+
+def _constants() -> set[str]:
+    return {value for name, value in vars(constants).items() if name.isupper() and isinstance(value, str) and value}

@@ -1,0 +1,35 @@
+"""The resolved configs that `mlperf-train run` leaves beside its logs. They are read as text, and never run."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from mlperf_train.errors import InputError
+from mlperf_train.mllog.records import Log
+from mlperf_train.score.files import Files
+from mlperf_train.score.log_files import stem_of
+
+_HEADER = re.compile(r"# Resolved by mlperf-train (\d[\w.+]{0,20})\. ", re.ASCII)
+
+
+class Resolved(NamedTuple):
+    version: str
+    settings: dict[str, str]
+
+
+def resolved_configs(files: Files, logs: Sequence[Log]) -> dict[Path, Resolved]:
+    """Of one folder's logs, by their paths. The seed tells whether a config is that of the log with its number."""
+    found, names = {}, set(files.listing(logs[0].path.parent).files if logs else ())
+    for log in logs:
+        name = f"config_{stem_of(log.path.name).lower().removeprefix('result_')}.sh"
+        with suppress(InputError, ValueError):
+            text = files.read_text(log.path.with_name(name)) if name in names else ""
+            if header := _HEADER.match(text):
+                exports = (word.partition("=") for word in shlex.split(text, comments=True))
+                settings = {name: value for name, sign, value in exports if sign}
+                if settings.get("SEED") == str(log.value("seed")):
+                    found[log.path] = Resolved(header[1], settings)
+    return found

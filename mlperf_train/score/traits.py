@@ -1,0 +1,154 @@
+"""What a log says of the run's model, data, hyperparameters, target, precision and system."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cache
+from typing import Any, NamedTuple
+
+from mlperf_train.mllog.records import Log, Record, is_number
+from mlperf_train.rules.facts import scored_by_throughput
+from mlperf_train.rules.findings import shown
+from mlperf_train.rules.settings import INCIDENTAL, LOGGED_AS_USED, MODEL_SIZES, PLACES
+from mlperf_train.score.discovery import Group
+
+# Submitters name their keys freely, so a key describes a run by the words in it.
+_DESCRIBING = re.compile(
+    r"(^|_)(opt|optimizer|lars|lamb|adamw?|lora|lr|learning_rate|scheduler|momentum|decay|warmup|epsilon|clip"
+    r"|batch|batchnorm|accumulation|dropout|smoothing|augment|perturbaton|oversampling|moe|precision|dtype|parallelism"
+    r"|model|network|layers|heads|hidden|vocab|tokenizer|dataset|length|seq|image|shape|candidates|target"
+    r"|max_(steps|samples|epochs)|planned_steps|init_checkpoint|starting_weights|evaluation_frequency"
+    r"|(train|eval)_samples|number_of|accelerators?|gpus?|world_size)(_|$)"
+)
+_INCIDENTAL_KEY = re.compile(
+    r"(^|_)(seed|path|dir|file|filename|url|id|uuid|host|hostname|time|timing|duration|memory|reached|saved?|sec"
+    r"|current|actual|abs|loss)(_|$)"
+)
+# The fields of our own records that count. None stands for all.
+_FIELDS = {
+    "model": None,
+    "schedule": None,
+    "devices": ("name", "count", "memory_gib"),
+    "host": ("nodes", "devices", "processor", "threads", "memory_gib"),
+    "software": ("mlperf_train", "torch"),
+    "data_loader": ("decoder",),
+}
+_NOT_STATED = re.compile(r"|unknown|n/a|.*placeholder")
+_MEMORY_TOLERANCE = 0.1  # Like machines reserve different amounts.
+_WORK = MODEL_SIZES | {"IMAGE_SIZE", "SEQ_LENGTH", "MAX_SEQ_LENGTH", "max_sequence_length"}
+_WORK |= {"model", "num_layers", "num_heads", "hidden_size", "ffn_hidden_size"}
+
+
+class Trait(NamedTuple):
+    value: Any
+    line: int | None  # None for a setting of the resolved config.
+
+
+Traits = dict[str, Trait]
+
+
+def traits_of(group: Group) -> list[Traits]:
+    """For each of its logs."""
+    found = [dict(_logged(log, group.benchmark)) for log in group.logs]
+    fingerprints = [log.first("data_fingerprint") for log in group.logs]
+    unverified = any(record and not _is_verified(record) for record in fingerprints)
+    listed = all(_listing(record) for record in fingerprints if record)
+    ignored = INCIDENTAL | LOGGED_AS_USED | (set() if unverified and not listed else PLACES - {"MODEL"})
+    needs_configs = not all(log.first("settings") for log in group.logs)
+    for traits, log, fingerprint in zip(found, group.logs, fingerprints, strict=True):
+        if fingerprint and _is_verified(fingerprint):
+            traits["data_fingerprint"] = Trait(fingerprint.value, fingerprint.line)
+        if fingerprint and unverified and (listing := _listing(fingerprint)):
+            traits["data_fingerprint (names and sizes)"] = Trait(listing, fingerprint.line)
+        if needs_configs and (config := group.configs.get(log.path)):
+            traits |= {name: Trait(text or None, None) for name, text in config.settings.items() if name not in ignored}
+    return found
+
+
+def same(name: str, first: Any, second: Any) -> bool:
+    """8, 8.0 and "8" are one value, and so are a rate in single and in double precision."""
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(same(name, *pair) for pair in zip(first, second, strict=True))
+    first, second = _plain(name, first), _plain(name, second)
+    if not (is_number(first) and is_number(second)):
+        return bool(first == second or repr(first) == repr(second))  # NaN does not equal itself.
+    if name.endswith("memory_gib"):
+        return math.isclose(first, second, rel_tol=_MEMORY_TOLERANCE, abs_tol=1)
+    return math.isclose(first, second, rel_tol=0 if first % 1 == second % 1 == 0 else 1e-6)
+
+
+def unlike(first: Mapping[str, Trait], second: Mapping[str, Trait]) -> list[str]:
+    """Of the traits that both state."""
+    return [name for name in first if name in second and not same(name, first[name].value, second[name].value)]
+
+
+def changes_the_work(name: str) -> bool:
+    """Whether a sample costs something else when this trait differs."""
+    return name.partition(".")[0] in _WORK
+
+
+def spelt(name: str, value: Any) -> str:
+    """For a message, which may be published, so a path or an address is not shown."""
+    if value is None:
+        return "the default"
+    if name in PLACES or "/" in repr(value):
+        return "one place"
+    return shown(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _logged(log: Log, benchmark: str) -> Iterator[tuple[str, Trait]]:
+    fields = _FIELDS | ({"data_loader": None} if scored_by_throughput(benchmark) else {})
+    started = False
+    for key in log.keys():  # noqa: SIM118 (a log is no dictionary)
+        record = log.all(key)[0]
+        started = started or key == "run_start"
+        if key == "settings" and isinstance(record.value, dict):
+            yield from ((name, Trait(value, record.line)) for name, value in record.value.items() if name.isupper())
+        elif key in fields and isinstance(record.value, dict):
+            stated = (name for name in fields[key] or record.value if name in record.value)
+            yield from ((f"{key}.{name}", Trait(record.value[name], record.line)) for name in stated)
+        elif key == "submission_platform" and isinstance(record.value, str):
+            yield from _platform(record)
+        elif _describes(key) and _is_stated(record.value) and not (started and _moves(log, key)):
+            yield key, Trait(record.value, record.line)
+
+
+def _platform(record: Record) -> Iterator[tuple[str, Trait]]:
+    """NVIDIA's code logs `<nodes>x<name>`, and many leave its placeholder for the name."""
+    if _is_stated(record.value):
+        yield record.key, Trait(record.value, record.line)
+    if nodes := re.match(r"(\d{1,9})x", record.value):
+        yield f"{record.key} (nodes)", Trait(int(nodes[1]), record.line)
+
+
+@cache
+def _describes(key: str) -> bool:
+    return bool(_DESCRIBING.search(key.lower())) and not _INCIDENTAL_KEY.search(key.lower())
+
+
+def _moves(log: Log, key: str) -> bool:
+    """Whether a key that is logged on the clock is a measurement. Many log how far they came as train_samples."""
+    first, *others = (record.value for record in log.all(key))
+    return any(value != first for value in others) or (key == "train_samples" and log.precedes("eval_accuracy", key))
+
+
+def _is_stated(value: object) -> bool:
+    return value is not None and not (isinstance(value, str) and _NOT_STATED.fullmatch(value.strip().lower()))
+
+
+def _is_verified(fingerprint: Record) -> bool:
+    return fingerprint.metadata.get("verified") is True
+
+
+def _listing(fingerprint: Record) -> Any:
+    """The digest of the files' names and sizes. Until `prepare` has read the data, the fingerprint is that."""
+    return fingerprint.metadata.get("listing") if _is_verified(fingerprint) else fingerprint.value
+
+
+def _plain(name: str, value: Any) -> Any:
+    if isinstance(value, str) and name not in PLACES and not name.startswith(("data_fingerprint", "starting_weights")):
+        with suppress(ValueError):
+            return float(value)
+        value = {"true": True, "false": False}.get(value := value.strip().lower(), value or None)
+    return int(value) if isinstance(value, bool) else value
