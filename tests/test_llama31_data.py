@@ -6,7 +6,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from assets import ROW_LENGTH, random_documents, write_documents, write_index
+from assets import ROW_LENGTH, random_documents, write_documents
 from helpers import make_benchmark, read_all
 
 from mlperf_train.benchmarks.llama31.data import blend
@@ -16,6 +16,7 @@ from mlperf_train.data.split import Split
 from mlperf_train.errors import InputError
 
 OFFICIAL_VALIDATION = "c4-validation-91205-samples.en_text_document"
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"ab" * 32 + b"\nsize 99\n"
 
 
 def rows(split):
@@ -61,12 +62,19 @@ def test_our_writer_gives_the_same_bytes(tmp_path):
         assert (tmp_path / f"ours.en.{suffix}").read_bytes() == (tmp_path / f"expected.{suffix}").read_bytes()
 
 
-def test_shards_of_unequal_size_get_equal_shares_in_the_seeds_order(tmp_path):
-    small, large = ([document + 100 * n for document in random_documents(30 * n, n)] for n in (1, 2))
-    shards = [token_shard(write_documents(tmp_path / f"{len(part)}.idx", part), 8) for part in (small, large)]
+@pytest.mark.parametrize(("name", "counts"), [("c4-train.en_{}_text_document", [76, 76]), ("train_{}", [76, 157])])
+def test_only_the_rules_files_get_equal_shares_and_all_come_in_the_seeds_order(tiny, tmp_path, name, counts):
+    for n in (1, 2):
+        documents = [document + 100 * n for document in random_documents(30 * n, n)]
+        write_documents(tmp_path / f"{name.format(5 + n)}.idx", documents)
+    write_documents(tmp_path / "val.idx", random_documents(9, 0))
+    settings = tiny["llama31"] | {"DATADIR": tmp_path, "MODEL_SIZE": "405b", "SEQ_LENGTH": 8}
+    inputs = make_benchmark("llama31", settings).inputs
+    shards = [token_shard(path, 8) for path in sorted(tmp_path.glob("*train*.idx"))]
     first = rows(blend(shards, 1))
-    assert Counter(first[:, 0] // 100) == {1: shards[0].count, 2: shards[0].count}
-    assert np.array_equal(first, rows(blend(shards, 1))) and not np.array_equal(first, rows(blend(shards, 2)))
+    assert Counter(first[:, 0] // 100) == dict(enumerate(counts, 1)) and len(inputs.train) == sum(counts)
+    assert np.array_equal(first, rows(blend(inputs.training_shards, 1)))
+    assert not np.array_equal(first, rows(blend(shards, 2)))
 
 
 def test_evaluation_is_the_start_of_its_file_in_order(tiny):
@@ -130,6 +138,8 @@ def overwrite(offset, content):
         ("train.idx", lambda old: old[:18] + bytes(16), "no documents"),
         ("train.bin", lambda old: old[:-2], "train.idx says"),
         ("validation.bin", lambda old: old + old, "validation.idx says"),
+        ("train.idx", lambda old: LFS_POINTER, "Git LFS pointer"),
+        ("validation.bin", lambda old: LFS_POINTER, "Git LFS pointer"),
         ("train.idx", None, "cannot read"),
         ("validation.bin", None, "cannot read"),
     ],
@@ -140,13 +150,51 @@ def test_a_damaged_or_missing_file_is_named_before_the_clock(own, train, name, d
     train("llama31", own).assert_refused(path, words)
 
 
-def test_a_folder_without_enough_or_with_too_much(own, train, tmp_path):
+def test_a_folder_without_enough(own, train, tmp_path):
+    (tmp_path / "empty").mkdir()
     train("llama31", own | {"DATADIR": ""}).assert_refused("DATADIR is not set", "Megatron")
-    train("llama31", own | {"DATADIR": tmp_path}).assert_refused("holds no *train*.idx")
+    train("llama31", own | {"DATADIR": tmp_path / "empty"}).assert_refused("holds no *train*.idx")
     train("llama31", own | {"VAL_SAMPLES": 500}).assert_refused("validation.bin", "VAL_SAMPLES=500")
     train("llama31", own | {"SEQ_LENGTH": 8192}).assert_refused("train.bin", "needs 8,193")
-    write_index(own["DATADIR"] / "valid2.idx", [1])
-    train("llama31", own).assert_refused("one validation set", "valid2.idx")
+
+
+def test_every_validation_file_gives_its_share_and_a_short_file_is_named(own, capsys):
+    folder = own["DATADIR"]
+    for name, samples in {"validation": 10, "more/VAL_books": 30, "train_note": 0}.items():
+        write_documents(folder / f"{name}.idx", [np.arange(samples * ROW_LENGTH + 1) % 90])
+    inputs = make_benchmark("llama31", own | {"VAL_SAMPLES": 8}).inputs
+    assert {shard.path.stem: shard.count for shard in inputs.evaluation.shards} == {"validation": 2, "VAL_books": 6}
+    assert [shard.path.stem for shard in inputs.train.shards] == ["train"]
+    assert f"not used, as one sample needs 25 tokens: {folder}/train_note.bin" in capsys.readouterr().err
+
+
+def test_suffixes_in_capitals_and_weights_beside_the_data(own, capsys):
+    expected = rows(make_benchmark("llama31", own).inputs.train)
+    for path in list(own["DATADIR"].iterdir()):
+        path.rename(path.with_name(path.name.upper()))
+    (own["DATADIR"] / "model").mkdir()
+    (own["DATADIR"] / "model/training_args.bin").touch()
+    assert np.array_equal(rows(make_benchmark("llama31", own).inputs.train), expected)
+    assert "training_args.bin" in capsys.readouterr().err
+
+
+def test_the_other_sizes_download_is_never_taken(own, train, tmp_path):
+    shutil.copytree(own["DATADIR"], tmp_path / "c4/405b")
+    train("llama31", own | {"DATADIR": tmp_path / "c4"}).assert_refused("holds no *train*.idx")
+
+
+def test_an_evaluation_set_from_a_smaller_tokenizer_is_refused(own, train):
+    write_documents(own["DATADIR"] / "train.idx", random_documents(40, 0), "<i4")
+    assert len(make_benchmark("llama31", own).inputs.train) == 32
+    train("llama31", own | {"VOCAB_SIZE": 128_256}).assert_refused("validation.bin uint16", "one tokenizer")
+
+
+def test_prepare_finds_a_validation_document_at_another_place_in_training(own, train):
+    document, *others = np.random.default_rng(9).integers(0, 90, (8, 41))
+    write_documents(own["DATADIR"] / "validation.idx", [others[0], document, *others[1:]])
+    assert train("llama31", own, command="prepare").status == 0
+    write_documents(own["DATADIR"] / "train.idx", [np.arange(50), document, np.arange(60)])
+    train("llama31", own, command="prepare").assert_refused("validation.bin, sample 1", "train.bin, sample 2")
 
 
 def test_prepare_finds_a_token_beyond_the_vocabulary(own, train):

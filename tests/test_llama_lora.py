@@ -166,7 +166,7 @@ def test_the_metric_is_the_plain_mean_of_rows_and_peft_loads_the_result(tiny, tr
     assert min(abs(losses.mean() - other) for other in (untrained, (losses * labels).sum() / labels.sum())) > 0.01
 
 
-def test_a_row_without_labels_counts_as_zero(tiny):
+def test_a_row_without_labels_adds_nothing_to_the_sum(tiny):
     model = make_stepper(make_benchmark("llama_lora", tiny["llama_lora"])).model
     tokens = torch.ones(1, 5, dtype=torch.long)
     assert model(tokens, torch.full_like(tokens, -100))[1].tolist() == [0]

@@ -60,7 +60,7 @@ class Llama31Benchmark(LlamaBenchmark[Llama31Settings, Llama31Inputs]):
     @staticmethod
     def find_inputs(settings: Llama31Settings, datadir: Path | None) -> Llama31Inputs:
         train, evaluation = find_shards(settings, datadir)
-        return Llama31Inputs(Split(train), Split([evaluation]), train, *find_start(settings))
+        return Llama31Inputs(Split(train), Split(evaluation), train, *find_start(settings))
 
     @staticmethod
     def build_mini_data(settings: Llama31Settings, folder: Path) -> None:
@@ -141,10 +141,11 @@ class Llama31Benchmark(LlamaBenchmark[Llama31Settings, Llama31Inputs]):
 
     def rules_traits(self) -> dict[str, Any]:
         size = self.settings.model_size
+        files = _TRAINING_TOKENS[size]
         return self.official_traits | {
             "model": llama31_shape(SIZES[size]),
             "starting weights": "a checkpoint" if size == "405b" else "random",
-            "training samples": sum((tokens - 1) // ROW_LENGTH for tokens in _TRAINING_TOKENS[size]),
+            "training samples": len(files) * ((min(files) - 1) // ROW_LENGTH),  # The files have equal shares.
             "evaluation samples": EVALUATION_SAMPLES[size],
         }
 

@@ -6,16 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
-from mlperf_train.benchmarks.llama31.settings import Llama31Settings
-from mlperf_train.data.listing import existing_datadir, visible
-from mlperf_train.data.megatron import TokenShard, token_shard
+from mlperf_train.benchmarks.llama31.settings import SIZES, Llama31Settings
+from mlperf_train.data.listing import existing_datadir, listed
+from mlperf_train.data.megatron import TokenShard, paired_path, token_shard
 from mlperf_train.data.split import Split
+from mlperf_train.data.token_files import divide, files_under, marks_of, name_unused, only_part
 from mlperf_train.errors import InputError
 
 ADVICE = (
     "MLCommons hosts C4 ready tokenized, once for each model size: see small_llm_pretraining (8B) and "
     "large_language_model_pretraining (405B) in https://github.com/mlcommons/training. DATADIR must hold Megatron "
-    ".bin and .idx pairs: one or more with `train` in the name, and one with `val`."
+    ".bin and .idx pairs: one or more with `train` in the name, and one or more with `val`."
 )
 
 _TRAINING = {
@@ -25,32 +26,86 @@ _TRAINING = {
 _VALIDATION = "c4-validation-91205-samples.en_text_document.idx"
 
 
-def find_shards(settings: Llama31Settings, datadir: Path | None) -> tuple[list[TokenShard], TokenShard]:
-    """The training shards, and the part of the validation file that is evaluated."""
+def find_shards(settings: Llama31Settings, datadir: Path | None) -> tuple[list[TokenShard], list[TokenShard]]:
+    """The training shards and the validation shards, each with the count of the samples that are used."""
     datadir = existing_datadir(datadir, ADVICE)
-    folder = datadir / settings.model_size if (datadir / settings.model_size).is_dir() else datadir
-    # A .bin counts too, so that a missing index is reported and not overlooked.
-    names = sorted({f"{path.stem}.idx" for path in visible(folder) if path.suffix in (".idx", ".bin")})
-    training = [name for name in names if "train" in name.lower()]
-    validation = [name for name in names if "val" in name.lower() and name not in training]
+    marks = marks_of(_indexes(datadir, settings.model_size))
+    training, validation = divide([(path, only_part(path, parts)) for path, parts in marks.items()])
     if not training or not validation:
-        raise InputError(f"{folder} holds no {'*val*' if training else '*train*'}.idx. {ADVICE}")
-    # MLCommons' downloads hold more files than the rules use.
-    training = _TRAINING[settings.model_size] if set(training) & set(_TRAINING["405b"]) else training
-    validation = [_VALIDATION] if _VALIDATION in validation else validation
-    if len(validation) > 1:
-        raise InputError(f"{folder} must hold one validation set, and has {', '.join(validation)}")
-    *train, held_out = (token_shard(folder / name, settings.seq_length) for name in training + validation)
-    if held_out.count < settings.evaluation_samples:
-        raise InputError(
-            f"{held_out.path} holds {held_out.count} samples, fewer than VAL_SAMPLES={settings.evaluation_samples}"
-        )
-    return train, replace(held_out, count=settings.evaluation_samples)
+        raise InputError(f"{datadir} holds no {'*val*' if training else '*train*'}.idx. {ADVICE}")
+    training = _as_the_rules_pick(training, _TRAINING["405b"], _TRAINING[settings.model_size])
+    validation = _as_the_rules_pick(validation, [_VALIDATION], [_VALIDATION])
+    train, held_out = (_shards(paths, settings.seq_length) for paths in (training, validation))
+    _refuse_two_tokenizers(train + held_out, settings.sizes["vocabulary"])
+    if training[0].name in _TRAINING["405b"]:
+        train = [replace(shard, compares_documents=False) for shard in train]  # Minutes, for a known answer.
+    return _shares(train), _first_samples(held_out, settings.evaluation_samples)
 
 
 def blend(shards: Sequence[TokenShard], seed: int) -> Split:
-    """Each shard's documents in the seed's order, and equally many samples from each."""
-    share = min(shard.count for shard in shards)
-    streams = np.random.SeedSequence(seed, spawn_key=(1,)).spawn(len(shards))
-    shuffled = (shard.shuffled(np.random.default_rng(stream)) for shard, stream in zip(shards, streams, strict=True))
-    return Split([replace(shard, count=share) for shard in shuffled])
+    """Each shard's documents in the seed's order."""
+    streams = map(np.random.default_rng, np.random.SeedSequence(seed, spawn_key=(1,)).spawn(len(shards)))
+    return Split([shard.shuffled(stream) for shard, stream in zip(_shares(shards), streams, strict=True)])
+
+
+def _shares(shards: Sequence[TokenShard]) -> list[TokenShard]:
+    """The rules take equally many samples from 405B's two files. Any other file gives all that it has."""
+    if [shard.index_path.name for shard in shards] != _TRAINING["405b"]:
+        return list(shards)
+    return [replace(shard, count=min(each.count for each in shards)) for shard in shards]
+
+
+def _indexes(datadir: Path, size: str) -> list[Path]:
+    """A .bin among token files counts too, so that a missing index is reported and not overlooked."""
+    others = [datadir / other for other in SIZES if other != size]
+    files = [path for path in files_under(datadir) if not any(map(path.is_relative_to, others))]
+    indexes, tokens = ({path for path in files if path.suffix.lower() == suffix} for suffix in (".idx", ".bin"))
+    folders = {datadir, *(path.parent for path in indexes)}
+    indexes |= {paired_path(path) for path in tokens if path.parent in folders}
+    own = {path for path in indexes if path.is_relative_to(datadir / size)} or indexes
+    strays = [path for path in sorted(tokens) if path.parent not in folders]
+    name_unused({f"as only {datadir / size} is read": sorted(indexes - own), "for want of an .idx": strays})
+    return sorted(own)
+
+
+def _as_the_rules_pick(paths: list[Path], known: list[str], wanted: list[str]) -> list[Path]:
+    """MLCommons' downloads hold more files than the rules use."""
+    folders = sorted({path.parent for path in paths if path.name in known})
+    if not folders:
+        return paths
+    if len(folders) > 1:
+        raise InputError(f"C4's files lie in several folders: {listed(folders)}. Set DATADIR to one of them.")
+    picked = [folders[0] / name for name in wanted]
+    name_unused({"as the rules take only their own files of C4": [path for path in paths if path not in picked]})
+    return picked
+
+
+def _shards(paths: list[Path], length: int) -> list[TokenShard]:
+    shards = [token_shard(path, length) for path in paths]
+    if not any(shard.count for shard in shards):
+        largest = max(shards, key=lambda shard: shard.tokens)
+        raise InputError(f"{largest.path} holds {largest.tokens:,} tokens, and one sample needs {length + 1:,}")
+    name_unused({f"as one sample needs {length + 1:,} tokens": [shard.path for shard in shards if not shard.count]})
+    return [shard for shard in shards if shard.count]
+
+
+def _refuse_two_tokenizers(shards: list[TokenShard], vocabulary: int) -> None:
+    """Megatron chooses the token type by the tokenizer's size."""
+    narrow, *_, wide = sorted(shards, key=lambda shard: np.iinfo(shard.token_type).max)
+    if np.iinfo(narrow.token_type).max < vocabulary - 1 <= np.iinfo(wide.token_type).max:
+        raise InputError(
+            f"{wide.path} holds {wide.token_type} tokens, and {narrow.path} {narrow.token_type} tokens, which cannot "
+            f"number a vocabulary of {vocabulary:,}. Make all files with one tokenizer."
+        )
+
+
+def _first_samples(shards: list[TokenShard], wanted: int) -> list[TokenShard]:
+    """Each file gives a share by its size."""
+    ends = np.cumsum([0, *(shard.count for shard in shards)])
+    if ends[-1] < wanted:
+        names = listed([shard.path for shard in shards])
+        raise InputError(f"the validation set ({names}) holds {ends[-1]} samples, fewer than VAL_SAMPLES={wanted}")
+    counts = np.diff(ends * wanted // ends[-1]).tolist()
+    cut = [replace(shard, count=count) for shard, count in zip(shards, counts, strict=True)]
+    name_unused({f"as VAL_SAMPLES={wanted} leaves them no share": [shard.path for shard in cut if not shard.count]})
+    return [shard for shard in cut if shard.count]

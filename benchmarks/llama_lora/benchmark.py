@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any, ClassVar
@@ -16,6 +17,7 @@ from mlperf_train.benchmarks.llama_lora import weights
 from mlperf_train.benchmarks.llama_lora.data import find_rows
 from mlperf_train.benchmarks.llama_lora.mini import write_docstring_summaries
 from mlperf_train.benchmarks.llama_lora.settings import LlamaLoraSettings
+from mlperf_train.benchmarks.llama_lora.shard import ParquetShard
 from mlperf_train.data.loader import Batch
 from mlperf_train.data.split import Sample, Split
 from mlperf_train.errors import InputError
@@ -91,9 +93,19 @@ class LlamaLoraBenchmark(LlamaBenchmark[LlamaLoraSettings, LlamaLoraInputs]):
             if not 0 <= ids.min() <= ids.max() < vocabulary:
                 found = f"tokens from {ids.min()} to {ids.max()}"
                 raise InputError(f"{sample['origin']} has {found}, and only 0 to {vocabulary - 1} fit")
-        return {
-            name: torch.from_numpy(np.stack([row[name] for row in samples])).long() for name in ("tokens", "labels")
-        }
+        columns = {name: np.stack([row[name] for row in samples]) for name in ("tokens", "labels")}
+        return self._with_counted({name: torch.from_numpy(column).long() for name, column in columns.items()})
+
+    def synthetic_batch(self, size: int, generator: torch.Generator) -> Batch:
+        return self._with_counted(super().synthetic_batch(size, generator))
+
+    def _with_counted(self, batch: Batch) -> Batch:
+        return batch | {"counted": self.labelled(batch)} if self._masks_training else batch
+
+    @cached_property
+    def _masks_training(self) -> bool:
+        """Only then may a training row have nothing to predict, so that the ranks must count a step's rows."""
+        return any(isinstance(shard, ParquetShard) and not shard.fully_labelled for shard in self.inputs.train.shards)
 
     def batch_sizes(self) -> tuple[int, int, int]:
         return self.settings.minibs, self.settings.mbs, self.settings.val_mbs or self.settings.mbs

@@ -9,13 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from mlperf_train.data.split import Read, Sample, Shard
-from mlperf_train.errors import InputError, reading
+from mlperf_train.errors import InputError, reading, refuse_lfs_pointer
 
 _HEADER = struct.Struct("<9sQBQQ")  # Magic, version, token type, documents, entries of a last table that we skip.
 _MAGIC = b"MMIDIDX\0\0"
 _TOKEN_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _GROUP = 256  # Documents. Only each group's place in the stream is kept, since every rank holds that table.
 _AT_ONCE = _GROUP << 12
+_COMPARED = range(32, 1024)  # Tokens of a document. Shorter ones, such as headings, may be equal by chance.
 
 
 @dataclass(frozen=True)
@@ -33,13 +34,26 @@ class TokenShard(Shard):
     documents: int
     tokens: int
     order: DocumentOrder | None = None  # Without one, the file's.
+    compares_documents: bool = True
 
     @property
     def index_path(self) -> Path:
-        return self.path.with_suffix(".idx")
+        return paired_path(self.path)
 
     def files(self) -> list[Path]:
         return [self.path, self.index_path]
+
+    def contents(self, sample: Sample) -> list[np.ndarray]:
+        """With the documents that begin in it, since the other set would cut them at other places."""
+        if not self.compares_documents:
+            return [sample["tokens"]]
+        lengths, offsets = _tables(self.index_path, self.documents)
+        borders = (sample["start"] + np.array([0, self.length])) * self.token_type.itemsize
+        begun = (number for number in range(*offsets.searchsorted(borders)) if lengths[number] >= _COMPARED.start)
+        with reading(self.path), self.path.open("rb", buffering=0) as file:
+            sizes = ((min(lengths[n], _COMPARED.stop) * self.token_type.itemsize, offsets[n]) for n in begun)
+            documents = [np.frombuffer(os.pread(file.fileno(), *place), self.token_type) for place in sizes]
+        return [sample["tokens"], *documents]
 
     def shuffled(self, generator: np.random.Generator) -> "TokenShard":
         """The same documents in a random order. Reads only the index, and keeps four bytes for each document."""
@@ -63,7 +77,7 @@ class TokenShard(Shard):
             content = b"".join(os.pread(file, size, offset) for offset, size in wanted)
             if len(content) != (self.length + 1) * self.token_type.itemsize:
                 raise InputError(f"{self.path} is shorter than {self.index_path.name} says")
-            return {"tokens": np.frombuffer(content, self.token_type)}
+            return {"tokens": np.frombuffer(content, self.token_type), "start": index * self.length}
 
         return read
 
@@ -87,9 +101,15 @@ class TokenShard(Shard):
         return spans
 
 
+def paired_path(path: Path) -> Path:
+    """The .idx of a .bin, or the .bin of an .idx."""
+    suffix = ".idx" if path.suffix.lower() == ".bin" else ".bin"
+    return path.with_suffix(suffix.upper() if path.suffix.isupper() else suffix)
+
+
 def token_shard(index_path: Path, length: int) -> TokenShard:
-    """Holds the index against itself and against the size of its `.bin`, which is not read."""
-    path = index_path.with_suffix(".bin")
+    """Holds the index against itself and against the size of its `.bin`, which is not read. It may have no sample."""
+    path = paired_path(index_path)
     token_type, documents = _read_header(index_path)
     lengths, offsets = _tables(index_path, documents)
     tokens = 0
@@ -102,10 +122,9 @@ def token_shard(index_path: Path, length: int) -> TokenShard:
     with reading(path):
         size = path.stat().st_size
     if size != tokens * token_type.itemsize:
+        refuse_lfs_pointer(path)
         raise InputError(f"{path} has {size:,} bytes, and {index_path.name} says {tokens * token_type.itemsize:,}")
-    if tokens <= length:
-        raise InputError(f"{path} holds {tokens:,} tokens, and one sample needs {length + 1:,}")
-    return TokenShard(path, (tokens - 1) // length, length, token_type, documents, tokens)
+    return TokenShard(path, max(0, tokens - 1) // length, length, token_type, documents, tokens)
 
 
 def write_tokens(prefix: Path, documents: Sequence[np.ndarray]) -> None:
@@ -124,6 +143,7 @@ def _read_header(path: Path) -> tuple[np.dtype, int]:
     with reading(path), path.open("rb") as file:
         header, size = file.read(_HEADER.size), os.fstat(file.fileno()).st_size
     if len(header) < _HEADER.size or not header.startswith(_MAGIC):
+        refuse_lfs_pointer(path)
         raise InputError(f"{path} is not a Megatron index: it does not begin with an MMIDIDX header")
     _, version, code, documents, entries = _HEADER.unpack(header)
     if version != 1:
