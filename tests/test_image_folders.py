@@ -135,6 +135,34 @@ def test_a_layout_that_is_ambiguous_or_measures_nothing_is_refused(tmp_path, pat
         find_images(tmp_path)
 
 
+@pytest.mark.parametrize(
+    "lists",
+    [
+        {"meta/test.txt": "cat/b\ndog/b", "meta/classes.txt": "cat\ndog"},
+        {"train.txt": "images/cat/a.png 0\nimages/dog/a.png 1"},
+        {"trainval.txt": "cat/a\ndog/a", "test.json": '["cat/b.png", "dog/b.png"]'},
+        {"labels.csv": "\ufefffile;label;set\r\na.png;cat;Train\r\nb.png;cat;Test\r\nb.png;dog;Test"},
+        {"metadata.jsonl": '{"file": "cat/b.png", "split": "val"}\n{"file": "dog\\b.png", "split": "val"}'},
+    ],
+)
+def test_lists_beside_the_classes_mark_the_parts(tmp_path, lists):
+    expected = [fill(tmp_path, f"images/{{}}/{name}.png") for name in "ab"]
+    (tmp_path / "meta").mkdir()
+    for name, text in lists.items():
+        (tmp_path / name).write_text(text)
+    assert [files_of(split) for split in find_images(tmp_path)[:2]] == expected
+
+
+def test_a_list_is_refused_only_if_it_marks_parts_unclearly(tmp_path):
+    fill(tmp_path, "{}")
+    (tmp_path / "labels.csv").write_text("file,label\ncat/a.png,0\ndog/a.png,1")
+    assert find_images(tmp_path)[1].redraw
+    for text in ("file,split\ncat/a.png,0\ndog/a.png,1", "a.png,test"):
+        (tmp_path / "labels.csv").write_text(text)
+        with pytest.raises(InputError, match="seems to divide the images"):
+            find_images(tmp_path)
+
+
 def test_a_single_epoch_reaches_every_image(tiny):
     benchmark = make_benchmark("resnet", tiny["resnet"] | {"NUMEPOCHS": 1})
     assert (len(benchmark.inputs.train), benchmark.last_step, benchmark.epoch_num(3)) == (33, 3, 1)

@@ -10,6 +10,7 @@ import numpy as np
 from mlperf_train.benchmarks.resnet import records
 from mlperf_train.benchmarks.resnet.folders import Folder, tell_of_skipped
 from mlperf_train.benchmarks.resnet.layout import find_layout, parts_within
+from mlperf_train.benchmarks.resnet.lists import parts_by_lists
 from mlperf_train.data.hold_out import Divisible, hold_out
 from mlperf_train.data.listing import existing_datadir, listed
 from mlperf_train.data.parts import Part, evaluated_part
@@ -64,7 +65,7 @@ def find_images(datadir: Path | None) -> tuple[Split, Split, list[str]]:
         raise InputError(f"the training set lacks {len(unknown):,} class(es) of the evaluation set: {listed(unknown)}")
     train, evaluation = ([_shard(each, labels) for each in folders] for folders in (layout.train, layout.evaluation))
     if not evaluation:
-        if not (marks := parts_within(layout.train)):
+        if not (marks := parts_within(layout.train) or parts_by_lists(root, layout.train)):
             return *hold_out(train, _every_fifth), classes
         train, evaluation = _by_marks(train, marks)
     _check_classes(train, evaluation, classes)
