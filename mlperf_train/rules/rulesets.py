@@ -106,6 +106,10 @@ def infer_ruleset(benchmark: str, logs: Sequence[Log], place: Path, asked: str |
     return candidates[-1], f"the last with this benchmark before {BY_DATE}, {date}"
 
 
+def is_ours(log: Log) -> bool:
+    return isinstance(software := log.value("software"), dict) and "mlperf_train" in software
+
+
 def recorded_version(logs: Sequence[Log]) -> str | None:
     """Our own logs name their ruleset."""
     matches = (_VERSION.fullmatch(name[:20]) for log in logs if isinstance(name := log.value("ruleset"), str))

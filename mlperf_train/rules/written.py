@@ -9,7 +9,7 @@ from mlperf_train.mllog.records import Log, is_number
 from mlperf_train.rules.convergence import position_field
 from mlperf_train.rules.facts import facts_of, scored_by_throughput, tier_of
 from mlperf_train.rules.findings import UNCHANGED, Finding, error, shown, warning
-from mlperf_train.rules.rulesets import Ruleset
+from mlperf_train.rules.rulesets import Ruleset, is_ours
 from mlperf_train.rules.throughput import overstated_blocks
 
 _Breach = tuple[str, int, str]  # rule, line, message
@@ -65,9 +65,7 @@ def _cache(log: Log, nodes: int | None) -> Iterator[_Breach]:
 
 def _stands_for_all_nodes(log: Log) -> bool:
     """A record of ours that names no node was written once every node had cleared its caches."""
-    software = log.value("software")
-    ours = isinstance(software, dict) and "mlperf_train" in software
-    return ours and not any("node" in record.metadata for record in log.all("cache_clear"))
+    return is_ours(log) and not any("node" in record.metadata for record in log.all("cache_clear"))
 
 
 def _mini(log: Log, benchmark: str) -> Iterator[_Breach]:

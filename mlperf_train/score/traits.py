@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from mlperf_train.mllog.records import Log, Record, is_number
 from mlperf_train.rules.facts import scored_by_throughput
 from mlperf_train.rules.findings import shown
+from mlperf_train.rules.rulesets import is_ours
 from mlperf_train.rules.settings import INCIDENTAL, LOGGED_AS_USED, MODEL_SIZES, PLACES
 from mlperf_train.score.discovery import Group
 
@@ -103,8 +104,8 @@ def _logged(log: Log, benchmark: str) -> Iterator[tuple[str, Trait]]:
     for key in log.keys():  # noqa: SIM118 (a log is no dictionary)
         record = log.all(key)[0]
         started = started or key == "run_start"
-        if key == "settings" and isinstance(record.value, dict):
-            yield from ((name, Trait(value, record.line)) for name, value in record.value.items() if name.isupper())
+        if key == "settings" and is_ours(log) and isinstance(record.value, dict):
+            yield from ((name, Trait(value, record.line)) for name, value in record.value.items())
         elif key in fields and isinstance(record.value, dict):
             stated = (name for name in fields[key] or record.value if name in record.value)
             yield from ((f"{key}.{name}", Trait(record.value[name], record.line)) for name in stated)
