@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from mlperf_train import __version__
-from mlperf_train.before_import import prepare_environment
+from mlperf_train.before_import import export_variables, prepare_environment
 from mlperf_train.bench.slices import is_slice, on_one_device
 from mlperf_train.benchmarks.llama31.settings import Llama31Settings
 from mlperf_train.config import Config, load_config, shipped_configs
@@ -192,6 +192,7 @@ def _as_ranks(
     settings = replace(settings, dgxngpu=placement.local_size, dgxnnodes=placement.size // placement.local_size)
     for message in notes if placement.rank == 0 else []:
         note(message)
+    export_variables(config.exports)
     prepare_environment(settings, placement)
     status = work(replace(config, settings=settings), placement)
     # The first rank answers for all. Another's failure would have it killed while it prints the result.
@@ -270,6 +271,7 @@ def _doctor(config: Config, placement: Placement, wants_json: bool) -> int:
 def _prepare(config: Config, as_json: bool) -> int:
     for message in config.notes:
         note(message)
+    export_variables(config.exports)
     prepare_environment(replace(config.settings, device="cpu"), Placement())
 
     from mlperf_train.prepare import prepare
@@ -295,6 +297,7 @@ def _prepare(config: Config, as_json: bool) -> int:
 def _plan(config: Config, arguments: argparse.Namespace) -> int:
     device = target_device(config.settings, arguments.accelerator, arguments.memory)
     submission = Submission(config.settings, arguments.config or shipped_configs().get(arguments.name), arguments.set)
+    export_variables(config.exports)
     prepare_environment(replace(config.settings, device="cpu"), Placement())
 
     from mlperf_train.planning import text

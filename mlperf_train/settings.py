@@ -34,6 +34,11 @@ def model_setting() -> Any:
     return field(default="", metadata={"may_be_path": True})
 
 
+def library_setting() -> Any:
+    """A variable that torch, NCCL or Transformer Engine reads, and that a repeat of the run needs."""
+    return field(default="", metadata={"of_library": True})
+
+
 @dataclass(frozen=True)
 class Settings:
     """What every benchmark has. docs/settings.md describes each."""
@@ -76,6 +81,18 @@ class Settings:
     fp8_provider: str = setting("auto", choices=("auto", "torch", "te"))
     fp8_recipe: str = setting("auto", choices=FP8_RECIPES)
     fp8_act: bool = False
+
+    torch_nccl_high_priority: str = library_setting()
+    nccl_min_ctas: str = library_setting()
+    nccl_max_ctas: str = library_setting()
+    nccl_graph_register: str = library_setting()
+    nccl_nvls_enable: str = library_setting()
+    cuda_device_max_connections: str = library_setting()
+    pytorch_cuda_alloc_conf: str = library_setting()
+    pytorch_alloc_conf: str = library_setting()
+    nvte_nvfp4_disable_rht: str = library_setting()
+    nvte_nvfp4_disable_2d_quantization: str = library_setting()
+    nvte_nvfp4_disable_stochastic_rounding: str = library_setting()
 
     dgxsystem: str = "unknown"
     mlperf_submitter: str = "unknown"
@@ -145,9 +162,16 @@ class Settings:
         if whole % part:
             raise InputError(f"{name.upper()}={whole} is not a multiple of {factor.upper()}={part}")
 
+    def library_variables(self) -> dict[str, str]:
+        return {item.name.upper(): getattr(self, item.name) for item in fields(self) if "of_library" in item.metadata}
+
     def as_shell(self) -> str:
-        """Every setting, the empty ones too, so that the environment cannot change a repeat of the run."""
-        values = {item.name: getattr(self, item.name) for item in fields(self) if item.name not in _OUTPUT_PLACES}
+        """Every setting, the empty ones too, so that the environment cannot change a repeat of the run.
+
+        A library's empty variable is left out, since torch refuses one.
+        """
+        left_out = [*_OUTPUT_PLACES, *(name.lower() for name, text in self.library_variables().items() if not text)]
+        values = {item.name: getattr(self, item.name) for item in fields(self) if item.name not in left_out}
         return "".join(f"export {name.upper()}={shlex.quote(_as_text(value))}\n" for name, value in values.items())
 
 

@@ -3,9 +3,12 @@
 [ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
     source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
 ! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
-export BENCHMARK=bert DGXSYSTEM=DGXH100 DGXNNODES=1 DGXNGPU=8
+export BENCHMARK=bert DGXSYSTEM=DGXH100 DGXNNODES=1 DGXNGPU=8 DEVICE="${DEVICE:-cuda}"
 export BATCHSIZE=96 GRADIENT_STEPS=1
 export LR=0.00096 MAX_STEPS=3680 WARMUP_STEPS=0 START_WARMUP_STEP=0
 export OPT_LAMB_BETA_1=0.60466 OPT_LAMB_BETA_2=0.85437 WEIGHT_DECAY_RATE=0.1
+export FP8="${FP8:-1}" PACKED_ROWS="${PACKED_ROWS:-1}"
+[ -n "${CUDA_GRAPHS-}" ] || export CUDA_GRAPHS=1 DEFAULT_CUDA_GRAPHS=1
+export NCCL_GRAPH_REGISTER="${NCCL_GRAPH_REGISTER:-0}"
 export NEXP="${NEXP:-${DEFAULT_NEXP:=10}}" WALLTIME_RUNANDTIME=60
 export WALLTIME=$((5 + NEXP * (WALLTIME_RUNANDTIME + 5)))

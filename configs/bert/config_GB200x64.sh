@@ -3,9 +3,12 @@
 [ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
     source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
 ! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
-export BENCHMARK=bert DGXSYSTEM=GB200x64 DGXNNODES=16 DGXNGPU=4
+export BENCHMARK=bert DGXSYSTEM=GB200x64 DGXNNODES=16 DGXNGPU=4 DEVICE="${DEVICE:-cuda}"
 export BATCHSIZE=72 GRADIENT_STEPS=1
 export LR=0.00258 MAX_STEPS=780 WARMUP_STEPS=170200 START_WARMUP_STEP=-200000
 export OPT_LAMB_BETA_1=0.7206 OPT_LAMB_BETA_2=0.78921 WEIGHT_DECAY_RATE=0.1
+export FP8="${FP8:-1}" PACKED_ROWS="${PACKED_ROWS:-1}"
+[ -n "${CUDA_GRAPHS-}" ] || export CUDA_GRAPHS=1 DEFAULT_CUDA_GRAPHS=1
+export NCCL_GRAPH_REGISTER="${NCCL_GRAPH_REGISTER:-0}"
 export NEXP="${NEXP:-${DEFAULT_NEXP:=10}}" WALLTIME_RUNANDTIME=30
 export WALLTIME=$((5 + NEXP * (WALLTIME_RUNANDTIME + 5)))

@@ -3,7 +3,7 @@
 [ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
     source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
 ! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
-export BENCHMARK=bridgetower DGXSYSTEM=DGXA100 DGXNNODES=1 DGXNGPU=8
+export BENCHMARK=bridgetower DGXSYSTEM=DGXA100 DGXNNODES=1 DGXNGPU=8 DEVICE="${DEVICE:-cuda}"
 export MODEL="${MODEL:-${DEFAULT_MODEL:=BridgeTower/bridgetower-large-itm-mlm-itc}}"
 export BATCHSIZE=48 GRADIENT_STEPS=1 MAX_SEQ_LENGTH=128
 export LR=0.00001 ADAM_EPSILON=1e-8 NUMEPOCHS=5 DEFAULT_NUMEPOCHS=5

@@ -3,10 +3,11 @@
 [ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
     source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
 ! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
-export BENCHMARK=llama31 DGXSYSTEM=B200x1_8b DGXNNODES=1 DGXNGPU=1
+export BENCHMARK=llama31 DGXSYSTEM=B200x1_8b DGXNNODES=1 DGXNGPU=1 DEVICE="${DEVICE:-cuda}"
 export MODEL_SIZE=8b MINIBS=16 MBS=1
-export RECOMPUTE=1
 export FP8=1
 export LR=0.0004 WARMUP_STEPS=16
+export NCCL_GRAPH_REGISTER="${NCCL_GRAPH_REGISTER:-0}"
+[ -n "${PYTORCH_CUDA_ALLOC_CONF-}${PYTORCH_ALLOC_CONF-}" ] || export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True
 export NEXP="${NEXP:-${DEFAULT_NEXP:=10}}" WALLTIME_RUNANDTIME=4320
 export WALLTIME=$((5 + NEXP * (WALLTIME_RUNANDTIME + 5)))

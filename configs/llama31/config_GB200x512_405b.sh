@@ -4,10 +4,12 @@
 [ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
     source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
 ! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
-export BENCHMARK=llama31 DGXSYSTEM=GB200x512_405b DGXNNODES=128 DGXNGPU=4 SEGMENT=16
+export BENCHMARK=llama31 DGXSYSTEM=GB200x512_405b DGXNNODES=128 DGXNGPU=4 SEGMENT=16 DEVICE="${DEVICE:-cuda}"
 export MODEL_SIZE=405b MINIBS=144 MBS=1 MAX_STEPS=500
 export TP=4 PP=8 CP=2 INTERLEAVED_PIPELINE=8 TP_PP_DP_MAPPING=1
-export SHARDING=fsdp RECOMPUTE=1
+export SHARDING=fsdp
 export FP8=1
+export NCCL_GRAPH_REGISTER="${NCCL_GRAPH_REGISTER:-0}"
+[ -n "${PYTORCH_CUDA_ALLOC_CONF-}${PYTORCH_ALLOC_CONF-}" ] || export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True
 export NEXP="${NEXP:-${DEFAULT_NEXP:=3}}" WALLTIME_RUNANDTIME=720
 export WALLTIME=$((5 + NEXP * (WALLTIME_RUNANDTIME + 5)))

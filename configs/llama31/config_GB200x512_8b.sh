@@ -4,10 +4,11 @@
 [ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
     source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
 ! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
-export BENCHMARK=llama31 DGXSYSTEM=GB200x512_8b DGXNNODES=128 DGXNGPU=4 SEGMENT=16
+export BENCHMARK=llama31 DGXSYSTEM=GB200x512_8b DGXNNODES=128 DGXNGPU=4 SEGMENT=16 DEVICE="${DEVICE:-cuda}"
 export MODEL_SIZE=8b MINIBS=1 MBS=1
 export TP=2 CP=4 SHARDING=fsdp SHARD_SIZE=32
 export FP8=1
 export LR=0.0008 WARMUP_STEPS=64
+export NCCL_GRAPH_REGISTER="${NCCL_GRAPH_REGISTER:-0}"
 export NEXP="${NEXP:-${DEFAULT_NEXP:=10}}" WALLTIME_RUNANDTIME=60
 export WALLTIME=$((5 + NEXP * (WALLTIME_RUNANDTIME + 5)))

@@ -3,10 +3,11 @@
 [ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
     source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
 ! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
-export BENCHMARK=llama31 DGXSYSTEM=GB200x8_8b DGXNNODES=2 DGXNGPU=4
+export BENCHMARK=llama31 DGXSYSTEM=GB200x8_8b DGXNNODES=2 DGXNGPU=4 DEVICE="${DEVICE:-cuda}"
 export MODEL_SIZE=8b MINIBS=2 MBS=2
 export SHARDING=fsdp
 export FP8=1
 export LR=0.0004 WARMUP_STEPS=16
+export NCCL_GRAPH_REGISTER="${NCCL_GRAPH_REGISTER:-0}"
 export NEXP="${NEXP:-${DEFAULT_NEXP:=10}}" WALLTIME_RUNANDTIME=480
 export WALLTIME=$((5 + NEXP * (WALLTIME_RUNANDTIME + 5)))

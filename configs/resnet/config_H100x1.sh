@@ -3,9 +3,10 @@
 [ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
     source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
 ! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
-export BENCHMARK=resnet DGXSYSTEM=H100x1 DGXNNODES=1 DGXNGPU=1
+export BENCHMARK=resnet DGXSYSTEM=H100x1 DGXNNODES=1 DGXNGPU=1 DEVICE="${DEVICE:-cuda}"
 export BATCHSIZE=3200 GRADIENT_STEPS=8
 export LR=11 WD=0.00005 MOM=0.9 WARMUP_EPOCHS=2 NUMEPOCHS=37 DEFAULT_NUMEPOCHS=37
 export EVAL_OFFSET=2 EVAL_PERIOD=4
+[ -n "${CUDA_GRAPHS-}" ] || export CUDA_GRAPHS=1 DEFAULT_CUDA_GRAPHS=1
 export NEXP="${NEXP:-${DEFAULT_NEXP:=5}}" WALLTIME_RUNANDTIME=900
 export WALLTIME=$((5 + NEXP * (WALLTIME_RUNANDTIME + 5)))
