@@ -132,7 +132,8 @@ class Run:
         if recorder:
             self._log_energy(recorder)
         shares = (seconds / self._training_seconds for seconds in (batches.seconds_waited(), batches.first_wait or 0))
-        inputs = job.world.gather(RankInput(socket.gethostname(), cores, training.workers, *shares))
+        own = RankInput(socket.gethostname(), cores, training.workers, self._training_seconds, *shares)
+        inputs = job.world.gather(own)
         return Outcome(succeeded, quality, stepper, inputs, fallbacks)
 
     def _train(self, stepper: Stepper, batches: TimedBatches, evaluation: Feed) -> tuple[bool, float]:
@@ -163,7 +164,7 @@ class Run:
             return [None]
         if world.placement.local_rank == 0:
             shards = benchmark.inputs.train.shards + benchmark.inputs.evaluation.shards
-            methods = [clear_page_cache(file for shard in shards for file in shard.files() + shard.copies())]
+            methods = [clear_page_cache([file for shard in shards for file in shard.files()] + benchmark.copies())]
         return [method for of_rank in world.gather(methods) for method in of_rank]
 
     def _train_block(self, stepper: Stepper, batches: TimedBatches, block_end: int) -> None:

@@ -10,6 +10,7 @@ from mlperf_train.matmuls import Matmuls
 class Kernels:
     whole_rows = True  # Whether `packed_attention` needs rows of `longest` tokens, which no sequence crosses.
     most_logits = 2**25  # That a language model's loss holds at once.
+    keeps_scores = False  # Whether attention with dropout, or packed, holds length x length values for backward.
     image_layout = torch.channels_last
 
     def __init__(self, matmuls: Matmuls | None = None) -> None:

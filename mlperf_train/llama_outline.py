@@ -1,5 +1,6 @@
 """The outline that the benchmarks which train a Llama share."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
@@ -40,6 +41,17 @@ class LlamaOutline(Outline[LlamaBenchmark[Any, Any]]):
     def memory(self, layout: Layout, precision: Precision) -> Memory:
         batching = self.benchmark.batching
         return llama_memory(LlamaStep(self.benchmark.spec, batching.micro, batching.accumulation, precision), layout)
+
+    def trained_parameters(self) -> float:
+        return sum(map(math.prod, self.benchmark.spec.trained_shapes().values()))
+
+    def memory_remedies(self) -> list[str]:
+        recompute = ["set RECOMPUTE=1"] * (not self.benchmark.spec.recompute)
+        return [
+            "keep fewer layers with OVERWRITTEN_NUM_LAYERS",
+            *recompute,
+            *["lower MBS"] * (self.benchmark.batching.micro > 1),
+        ]
 
     def check_shapes(self, layout: Layout, kernels: Kernels) -> None:
         spec, share, matmuls = self.benchmark.spec, Share(Axis(layout.tp), Axis(layout.cp)), kernels.matmuls

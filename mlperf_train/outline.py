@@ -13,7 +13,7 @@ from mlperf_train.data.loader import Batch
 from mlperf_train.data.split import Split
 from mlperf_train.errors import InputError
 from mlperf_train.kernels import Kernels
-from mlperf_train.memory import Memory, Precision
+from mlperf_train.memory import FP32, Memory, Precision
 from mlperf_train.parallel.layout import Layout
 
 BenchmarkT = TypeVar("BenchmarkT", bound=Benchmark[Any, Any])
@@ -63,6 +63,17 @@ class Outline(ABC, Generic[BenchmarkT]):
     @abstractmethod
     def memory(self, layout: Layout, precision: Precision) -> Memory:
         """On the fullest device, by counting the tensors that a training step holds."""
+
+    def trained_parameters(self) -> float:
+        return self.memory(Layout(), Precision(Kernels(), FP32)).weights / FP32
+
+    def memory_remedies(self) -> list[str]:
+        """Each completes "To need less, ..."."""
+        return ["raise GRADIENT_STEPS", "lower BATCHSIZE"]
+
+    def slow_paths(self) -> list[str]:
+        """Where the data at hand would fall off the fast path, and how to mend that."""
+        return []
 
     def check_shapes(self, layout: Layout, kernels: Kernels) -> None:
         """Raise what a run would while it builds its first block."""

@@ -9,6 +9,7 @@ from mlperf_train.backends.base import Backend
 from mlperf_train.data.loader import Batch
 
 INPUT_BOUND = 0.05  # The share of the training time from which a wait is worth a change.
+_SECONDS_WORTH_SAVING = 10  # In a run that is not official. In one that is, every second is part of the score.
 _STEPS_IN_FLIGHT = 2
 _MOST_WORKERS = 256
 
@@ -52,18 +53,26 @@ class RankInput:
     host: str
     cores: int
     workers: int
-    share: float  # Of the training time, spent waiting.
+    training_seconds: float
+    share: float  # Of those, spent waiting.
     first_share: float  # The part of that for the first batch, which no loader can have ready.
 
 
-def verdict(ranks: Sequence[RankInput], settings: Any, on_accelerator: bool, cached: bool, bench_command: str) -> str:
-    """`cached` says that the data is read from a copy in the user cache."""
+def verdict(
+    ranks: Sequence[RankInput],
+    settings: Any,
+    on_accelerator: bool,
+    cached: bool,
+    bench_command: str,
+    official: bool = False,
+) -> str | None:
+    """None unless the advice would save time that matters. `cached` data is read from a copy in the user cache."""
     number, worst = max(enumerate(ranks), key=lambda item: item[1].share - item[1].first_share)
+    avoidable = worst.share - worst.first_share
+    if avoidable < INPUT_BOUND or (not official and avoidable * worst.training_seconds < _SECONDS_WORTH_SAVING):
+        return None
     who = f"rank {number} on {worst.host}, the worst of {len(ranks)}," if len(ranks) > 1 else "it"
     waited = f"{who} waited for data for {worst.share:.1%} of the training time"
-    if worst.share - worst.first_share < INPUT_BOUND:
-        start = f", {worst.first_share:.1%} for the first batch alone" * (worst.share >= INPUT_BOUND)
-        return f"not input-bound: {waited}{start}"
     move = f"copy {settings.datadir or 'the data'}" + " and point MLPERF_TRAIN_CACHE" * cached
     remedies = [
         *_remedies(worst, settings, on_accelerator),

@@ -1,9 +1,11 @@
 """The work that each contender is timed on: the same shapes and data for all, and no recomputation."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
+from mlperf_train.backends.cpu import bf16_units
 from mlperf_train.benchmarks.llama31.settings import SIZES
 from mlperf_train.benchmarks.llama31.shape import llama31_shape
 from mlperf_train.models.bert import BertShape
@@ -16,14 +18,22 @@ SMOLLM2_135M = LlamaShape(30, 576, 9, 3, 64, 1536, 49152, rope_theta=1e5, tied_h
 
 @dataclass(frozen=True)
 class Case:
-    benchmark: str
+    config: str  # A shipped one, of which one device takes a replica's batch, or a benchmark with its defaults.
     description: str
     batch: int
     peers: tuple[str, ...]
     shape: BertShape | BridgeTowerShape | LlamaShape | None = None
     length: int = 0
-    ours: dict[str, str] = field(default_factory=lambda: {"ours": ""})  # Contenders, and their settings.
+    peer_micro_batches: int = 1
     rounds: int = 5
+
+    @property
+    def benchmark(self) -> str:
+        return self.config.partition("/")[0]
+
+    @property
+    def peer_batch(self) -> int:
+        return self.batch // self.peer_micro_batches
 
     def small(self) -> "Case":
         """With the same blocks to compile. In LoRA the first differs from the second."""
@@ -32,48 +42,31 @@ class Case:
         return replace(self, shape=self.shape and replace(self.shape, layers=2, vocabulary=1024))
 
 
-def _on_a_gpu(benchmark: str, description: str, batch: int, *model: object, **ours: str) -> Case:
-    contenders = {f"ours, {precision}": settings for precision, settings in ours.items()}
-    return Case(benchmark, description, batch, ("stock", "stock compiled"), *model, ours=contenders, rounds=3)
+def _on_a_gpu(config: str, description: str, batch: int, *model: Any, compiled: bool = True, **more: Any) -> Case:
+    peers = ("stock bf16", "stock bf16 compiled")[: 1 + compiled]
+    return Case(config, f"{config}: {description}", batch, peers, *model, rounds=3, **more)
+
+
+def _on_this_cpu(variant: str = "") -> tuple[str, ...]:
+    """The stock stack in each precision that the CPU has units for."""
+    return tuple(f"stock {precision}{variant}" for precision in ("bf16", "fp32")[not bf16_units() :])
 
 
 _SLICE_OF_70B, _SLICE_OF_8B = (replace(shape, layers=4) for shape in (LlamaShape(), llama31_shape(SIZES["8b"])))
 CASES = {
     "cpu": [
-        Case("resnet", "ResNet-50, 16 x 224 x 224", 16, ("stock", "stock channels-last")),
-        Case("bert", "BERT-large, 2 x 512, half filled", 2, ("stock",), BertShape(), 512),
-        Case("llama_lora", "LoRA, SmolLM2-135M's shape, 1 x 256", 1, ("stock",), SMOLLM2_135M, 256, rounds=15),
+        Case("resnet", "ResNet-50, 16 x 224 x 224", 16, _on_this_cpu(" channels-last"), rounds=9),
+        # Memory holds only two contenders.
+        Case("bert", "BERT-large, 2 x 512, half filled", 2, _on_this_cpu()[:1], BertShape(), 512),
+        Case("llama_lora", "LoRA, SmolLM2-135M's shape, 1 x 256", 1, _on_this_cpu(), SMOLLM2_135M, 256, rounds=9),
     ],
     "cuda": [
-        _on_a_gpu("resnet", "ResNet-50, 400 x 224 x 224", 400, bf16="CUDA_GRAPHS=1"),
-        _on_a_gpu(
-            "bert",
-            "BERT-large, 64 x 512, half filled",
-            64,
-            BertShape(),
-            512,
-            fp8="FP8=1 CUDA_GRAPHS=1",
-            bf16="CUDA_GRAPHS=1",
-        ),
-        _on_a_gpu(
-            "llama_lora",
-            "LoRA, 4 layers of Llama 2 70B, 1 x 8192",
-            1,
-            _SLICE_OF_70B,
-            8192,
-            fp8="FP8=1 FP8_ACT=1",
-            bf16="",
-        ),
-        _on_a_gpu(
-            "llama31",
-            "4 layers of Llama 3.1 8B, 2 micro-batches of 1 x 8192",
-            2,
-            _SLICE_OF_8B,
-            8192,
-            fp8="FP8=1",
-            bf16="",
-        ),
-        Case("bridgetower", "BridgeTower-large, 48 pairs", 48, ("stock",), BridgeTowerShape(), 128, rounds=3),
+        _on_a_gpu("resnet/DGXH100", "ResNet-50, 400 x 224 x 224", 400),
+        # The peers pad each sample, and so need two micro-batches to fit.
+        _on_a_gpu("bert/DGXH100", "BERT-large, 96 x 512, half filled", 96, BertShape(), 512, peer_micro_batches=2),
+        _on_a_gpu("llama_lora/DGXH100", "4 layers, 4 x 8192", 4, _SLICE_OF_70B, 8192, peer_micro_batches=4),
+        _on_a_gpu("llama31/DGXH100_8b", "4 layers, 2 x 8192", 2, _SLICE_OF_8B, 8192, peer_micro_batches=2),
+        _on_a_gpu("bridgetower/H100x1", "48 pairs", 48, BridgeTowerShape(), 128, compiled=False),
     ],
 }
 
@@ -81,7 +74,7 @@ CASES = {
 def half_filled_samples(case: Case, seed: int) -> list[dict]:
     """Lengths from an eighth to seven eighths of the row, in pairs that fill exactly half; 15% are masked."""
     rng = np.random.default_rng(seed)
-    lengths = rng.integers(case.length // 8, case.length * 7 // 8, case.batch // 2)
+    lengths = rng.integers(case.length // 8, case.length * 7 // 8, case.peer_batch // 2)
     samples = []
     for length in (*lengths, *(case.length - lengths)):
         tokens = rng.integers(case.shape.vocabulary, size=length)

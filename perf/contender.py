@@ -59,7 +59,7 @@ def _serve(pipe: Connection, case: Case, device: str, name: str) -> None:
 class _Worker:
     def __init__(self, case: Case, device: str, name: str) -> None:
         self._case, self._device, self._name = case, device, name
-        self._stack = import_module("ours" if name in case.ours else "stock")
+        self._stack = import_module(name.split()[0])
         import_module("torch._inductor.compile_fx")
         torch._functorch.config.force_non_lazy_backward_lowering = True  # So that all is compiled before anything runs.
 
@@ -102,7 +102,7 @@ class _Worker:
 
     def _build(self, case: Case) -> float | None:
         torch.manual_seed(0)
-        self._step, flops = self._stack.build_step(case, self._device, case.ours.get(self._name, self._name))
+        self._step, flops = self._stack.build_step(case, self._device, self._name)
         return flops
 
     def _seconds_a_step(self, steps: int) -> float:

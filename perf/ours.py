@@ -7,6 +7,7 @@ import torch
 from cases import BATCHES, Case, half_filled_samples
 
 from mlperf_train.backends import open_backend
+from mlperf_train.bench.slices import on_one_device
 from mlperf_train.bench.synthetic import synthetic_benchmark
 from mlperf_train.config import load_config
 from mlperf_train.outline import outline_of
@@ -15,16 +16,17 @@ from mlperf_train.parallel.world import World
 from mlperf_train.steppers.torch_stepper import TorchStepper
 
 
-def build_step(case: Case, device: str, settings: str) -> tuple[Callable[[], torch.Tensor], float]:
+def build_step(case: Case, device: str, variant: str) -> tuple[Callable[[], torch.Tensor], float]:
     """With the operations that a sample needs."""
-    size = f"{'MINIBS' if 'llama' in case.benchmark else 'BATCHSIZE'}={case.batch}"
-    parsed = load_config(case.benchmark, None, [f"DEVICE={device}", size, *settings.split()]).settings
+    size = [f"{'MINIBS' if 'llama' in case.benchmark else 'BATCHSIZE'}={case.batch}"] * (case.config == case.benchmark)
+    parsed = on_one_device(load_config(case.config, None, [f"DEVICE={device}", *size]).settings)
     inputs = {"shape": case.shape} if case.shape else {}
     inputs |= {"length": case.length} if case.benchmark == "llama_lora" else {}
     backend, benchmark = open_backend(parsed, Placement()), synthetic_benchmark(parsed, 1)[0].variant(parsed, **inputs)
     benchmark.fit_to(backend.kernels)
     stepper, batching = TorchStepper(benchmark, backend, World()), benchmark.batching
-    if case.benchmark == "bert":
+    assert batching.global_size == case.batch, "the peers must get the config's batch"
+    if case.benchmark == "bert" and not benchmark.inputs.rows:
         batches = [benchmark.collate(half_filled_samples(case, seed), None) for seed in range(BATCHES)]
     else:
         batches = [benchmark.synthetic_batch(batching.micro, torch.Generator().manual_seed(s)) for s in range(BATCHES)]

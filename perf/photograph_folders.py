@@ -2,20 +2,25 @@
 
 from pathlib import Path
 
-from mlperf_train.bench.photographs import photographs
+from mlperf_train.bench.photographs import photograph, photographs
 
 CLASSES = 10
+
+
+def held_out(count: int) -> list[bytes]:
+    """From seeds that `photographs` does not use."""
+    return [photograph(1000 + number) for number in range(count)]
 
 
 def write_class_folders(folder: Path, count: int) -> Path:
     """Equal files are links to one, so that a large set needs little disk."""
     written: dict[bytes, Path] = {}
-    for part, size in {"train": count, "val": CLASSES}.items():
-        for number, photograph in enumerate(photographs(size)):
+    for part, images in {"train": photographs(count), "val": held_out(CLASSES)}.items():
+        for number, image in enumerate(images):
             path = folder / part / str(number % CLASSES) / f"{number}.JPEG"
             path.parent.mkdir(parents=True, exist_ok=True)
-            if written.setdefault(photograph, path) == path:
-                path.write_bytes(photograph)
+            if written.setdefault(image, path) == path:
+                path.write_bytes(image)
             else:
-                path.hardlink_to(written[photograph])
+                path.hardlink_to(written[image])
     return folder

@@ -29,11 +29,11 @@ def build_step(case: Case, device: str, variant: str) -> tuple[Callable[[], torc
         optimizer = torch.optim.SGD(trained, 1e-4, momentum=0.9, weight_decay=5e-5, fused=True)
     else:
         optimizer = torch.optim.AdamW(trained, 1e-4, fused=True)
-    stream, micro_batches = cycle(batches), case.batch if "llama" in case.benchmark else 1
+    stream, micro_batches = cycle(batches), case.peer_micro_batches
 
     def step() -> torch.Tensor:
         for _ in range(micro_batches):
-            with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+            with torch.autocast(device, torch.bfloat16, enabled="bf16" in variant):
                 loss = loss_of(next(stream)) / micro_batches
             loss.backward()
         if clip_norm:
@@ -72,7 +72,7 @@ def _bert(case: Case, device: str, variant: str) -> tuple:
 
 
 def _padded(case: Case, samples: list[dict]) -> dict[str, torch.Tensor]:
-    tokens, segments, mask, labels = torch.zeros(4, case.batch, case.length, dtype=torch.long)
+    tokens, segments, mask, labels = torch.zeros(4, case.peer_batch, case.length, dtype=torch.long)
     labels -= 100
     for row, sample in enumerate(samples):
         length = len(sample["tokens"])
@@ -80,7 +80,7 @@ def _padded(case: Case, samples: list[dict]) -> dict[str, torch.Tensor]:
         mask[row, :length] = 1
         labels[row, sample["masked"]] = torch.tensor(sample["labels"])
     inputs = {"input_ids": tokens, "token_type_ids": segments, "attention_mask": mask, "labels": labels}
-    return inputs | {"next_sentence_label": torch.zeros(case.batch, dtype=torch.long)}
+    return inputs | {"next_sentence_label": torch.zeros(case.peer_batch, dtype=torch.long)}
 
 
 def _bridgetower(case: Case, device: str, variant: str) -> tuple:
@@ -108,7 +108,7 @@ def _bridgetower(case: Case, device: str, variant: str) -> tuple:
 
 
 def _llama_lora(case: Case, device: str, variant: str) -> tuple:
-    base, batches = _llama(case, torch.bfloat16 if device == "cuda" else torch.float32)
+    base, batches = _llama(case, torch.bfloat16 if "bf16" in variant else torch.float32)
     adapted = ["q_proj", "k_proj", "v_proj", "o_proj"]
     model = peft.get_peft_model(base, peft.LoraConfig(r=16, lora_alpha=32, lora_dropout=0.1, target_modules=adapted))
     return model, list(base.model.layers), lambda tokens: model(input_ids=tokens, labels=tokens).loss, batches, 0.3

@@ -13,6 +13,8 @@ import torch
 from cases import CASES, Case
 from contender import Contender
 
+from mlperf_train.backends.cpu import bf16_units
+
 
 def measure(case: Case, contenders: list[Contender], together: bool, rounds: int, profile: bool) -> None:
     flops, turns, profiles = 0.0, {contender.name: [] for contender in contenders}, []
@@ -22,14 +24,14 @@ def measure(case: Case, contenders: list[Contender], together: bool, rounds: int
         for contender in group * rounds:
             turns[contender.name].append(contender.ask("time"))
         for contender in group:
-            if profile and contender.name in case.ours:
+            if profile and contender.name == "ours":
                 profiles.append(f"\nOne step of {contender.name}\n{contender.ask('profile')}")
             contender.close()
     print(f"\n{case.description}; {rounds} turns")
     first = contenders[0].name
     for name, results in turns.items():
         rate = statistics.median(rate for rate, _ in results)
-        line = f"  {name:<20} {rate:9.3f} samples/s {rate * flops / 1e12:8.3f} TFLOP/s {results[-1][1]:5.1f} GiB"
+        line = f"  {name:<24} {rate:9.3f} samples/s {rate * flops / 1e12:8.3f} TFLOP/s {results[-1][1]:5.1f} GiB"
         ratios = [ours[0] / theirs[0] for ours, theirs in zip(turns[first], results, strict=True)]
         versus = f"  the first is {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
         print(line + (versus if name != first else ""))
@@ -38,8 +40,8 @@ def measure(case: Case, contenders: list[Contender], together: bool, rounds: int
 
 def compile_all(cases: list[Case], alone: bool) -> None:
     with ExitStack() as stack:
-        names = [(case, name) for case in cases for name in (*case.ours, *(() if alone else case.peers))]
-        names = [(case, name) for case, name in names if name != "stock"]
+        names = [(case, name) for case in cases for name in ("ours", *(() if alone else case.peers))]
+        names = [(case, name) for case, name in names if name != "stock bf16"]
         contenders = [stack.enter_context(closing(Contender(case, "cuda", name))) for case, name in names]
         for contender in contenders:
             contender.tell("compile")
@@ -64,12 +66,12 @@ def main() -> None:
     if arguments.compile_only:
         compile_all(cases, arguments.alone)
         return
-    machine = f"{torch.cuda.get_device_name()}, peers in bf16" if cuda else f"{torch.get_num_threads()} threads, fp32"
+    machine = torch.cuda.get_device_name() if cuda else f"{torch.get_num_threads()} threads, bf16 units: {bf16_units()}"
     print(f"{machine}, torch {torch.__version__}; medians, with the range of the ratios")
     with ExitStack() as stack:
 
         def start(case: Case) -> list[Contender]:
-            names = *case.ours, *(() if arguments.alone else case.peers)
+            names = "ours", *(() if arguments.alone else case.peers)
             return [stack.enter_context(closing(Contender(case, device, name))) for name in names]
 
         failures = []

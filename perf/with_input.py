@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from photograph_folders import write_class_folders
+from photograph_folders import held_out, write_class_folders
 
 from mlperf_train import cli
 from mlperf_train.bench.photographs import photographs
@@ -25,9 +25,9 @@ def bridgetower(folder: Path) -> dict[str, object]:
     model.randomize()
     weights.save(model.state_dict(), model.shape, 0.1, folder / "model")
     text.save_tokenizer(text.byte_tokenizer(), folder / "model")
-    for part, count in {"train": 2400, "validation": 48}.items():
-        texts = [f"Cartoon {row}: two people look at a very large bird that sits on a desk." for row in range(count)]
-        table = pa.table({"image": photographs(count), "text": texts})
+    for part, images in {"train": photographs(2400), "validation": held_out(48)}.items():
+        texts = [f"Cartoon {row}: two people look at a large bird that sits on a desk." for row in range(len(images))]
+        table = pa.table({"image": images, "text": texts})
         pq.write_table(table, folder / f"{part}.parquet", row_group_size=100, use_dictionary=False, compression="none")
     return {"DATADIR": folder, "MODEL": folder / "model", "NUMEPOCHS": 1}
 

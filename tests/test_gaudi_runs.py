@@ -96,11 +96,11 @@ def test_resnet_trains_through_the_media_pipe(gaudi, media_pipe, mode, workers, 
 
 def test_bridgetower_trains_through_the_media_pipe(gaudi, tmp_path_factory):
     pictures = write_pictures(tmp_path_factory.mktemp("pairs"), lambda number: (64 + number, 60))
-    rows = [f"{path.relative_to(pictures)},{path.stem}" for path in sorted(pictures.glob("train/*/*"))]
-    for part in ("train", "validation"):
+    for part in ("train", "val"):
+        rows = [f"{path.relative_to(pictures)},{path.stem}" for path in sorted(pictures.glob(f"{part}/*/*"))]
         (pictures / f"{part}.csv").write_text("\n".join(["image,text", *rows]))
     found = gaudi("bridgetower", {"DATADIR": pictures, "DECODER": "device", "HPU_MODE": "lazy", "BATCHSIZE": 6})
-    assert "MediaPipe" in ran(found) and found.log().value("host_fallbacks") == 2 * 2 * 2 * len(FOR_THE_HOST)
+    assert "MediaPipe" in ran(found) and found.log().value("host_fallbacks") == 2 * 3 * len(FOR_THE_HOST)
     assert_trains_alike(found, gaudi("bridgetower", {"DATADIR": pictures, "DEVICE": "cpu", "BATCHSIZE": 6}), "", 0.05)
 
 

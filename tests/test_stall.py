@@ -12,7 +12,7 @@ import torch
 from helpers import settings_of
 from ranks import run_ranks
 
-from mlperf_train import engine
+from mlperf_train import engine, stall
 from mlperf_train.backends.cpu import CpuBackend
 from mlperf_train.benchmarks.resnet.data import ClassFolder
 from mlperf_train.cli import main
@@ -110,6 +110,7 @@ def test_slow_storage_makes_a_run_input_bound(tiny, train, monkeypatch, workers)
     settings = tiny["resnet"] | {"NUM_WORKERS": workers, "BATCHSIZE": 8, "NUMEPOCHS": 1}
     with monkeypatch.context() as patch:
         slow_storage(patch.setattr)
+        patch.setattr(stall, "_SECONDS_WORTH_SAVING", 0)
         result = train("resnet", settings)
     log = result.log()
     assert log.value("tracked_stats")["data_wait"] > 0.3 and log.value("tracked_stats")["data_wait_rank"] == 0
@@ -129,13 +130,34 @@ def test_a_loader_that_keeps_ahead_is_not_blamed(tiny, train, monkeypatch):
         return stepper
 
     monkeypatch.setattr(engine, "open_stepper", slow_stepper)
+    monkeypatch.setattr(stall, "_SECONDS_WORTH_SAVING", 0)
     result = train("resnet", tiny["resnet"] | {"NUM_WORKERS": 1, "WARMUP_TRAIN_STEPS": 0})
-    assert "run 1/1: not input-bound" in result.err and "NUM_WORKERS" not in result.err
+    assert "input-bound" not in result.err and "NUM_WORKERS" not in result.err
+
+
+def test_a_run_of_seconds_gets_no_advice(tiny, train, monkeypatch):
+    slow_storage(monkeypatch.setattr)
+    result = train("resnet", tiny["resnet"] | {"NUM_WORKERS": 0, "BATCHSIZE": 8, "NUMEPOCHS": 1})
+    assert result.log().value("tracked_stats")["data_wait"] > 0.3 and "waited" not in result.err
+
+
+@pytest.mark.parametrize(
+    ("seconds", "share", "official", "advised"),
+    [(20, 0.3, False, False), (600, 0.06, False, True), (6000, 0.04, False, False), (6, 0.3, True, True)],
+)
+def test_advice_needs_a_saving_that_matters(seconds, share, official, advised):
+    rank = RankInput("node", cores=12, workers=2, training_seconds=seconds, share=share, first_share=0)
+    assert bool(verdict([rank], settings_of("resnet", {}), True, False, "", official)) == advised
+
+
+def slow_rank_1():
+    slow_storage(rank=1)
+    stall._SECONDS_WORTH_SAVING = 0
 
 
 def test_the_worst_rank_is_named(tiny, tmp_path):
     settings = tiny["resnet"] | {"BATCHSIZE": 4, "NUMEPOCHS": 1}
-    result = run_ranks(2, "resnet", settings, tmp_path / "run", before=partial(slow_storage, rank=1))
+    result = run_ranks(2, "resnet", settings, tmp_path / "run", before=slow_rank_1)
     assert result.log().value("tracked_stats")["data_wait_rank"] == 1
     assert "input-bound: rank 1 on " in result.err and "the worst of 2" in result.err
 
@@ -152,9 +174,9 @@ def test_the_worst_rank_is_named(tiny, tmp_path):
     ],
 )
 def test_the_advice_follows_the_settings_and_cores(family, changes, workers, accelerator, advised):
-    rank = RankInput("node", cores=12, workers=workers, share=0.3, first_share=0.01)
+    rank = RankInput("node", cores=12, workers=workers, training_seconds=600, share=0.3, first_share=0.01)
     said = verdict([rank], settings_of(family, changes), accelerator, family == "bridgetower", "")
     remedies = ("NUM_WORKERS=11", "DECODER=device", "DECODER=host", "more cores", "MLPERF_TRAIN_CACHE")
     assert {words for words in remedies if words in said} == advised
     only_at_the_start = verdict([replace(rank, first_share=0.29)], settings_of(family, changes), accelerator, False, "")
-    assert only_at_the_start.startswith("not input-bound") and "29.0% for the first batch" in only_at_the_start
+    assert only_at_the_start is None

@@ -5,6 +5,7 @@ from mlperf_train.backends.cpu import CpuBackend
 from mlperf_train.backends.cuda import CudaBackend
 from mlperf_train.backends.hpu import HpuBackend
 from mlperf_train.before_import import prepare_environment
+from mlperf_train.errors import InputError
 from mlperf_train.parallel.placement import Placement
 from mlperf_train.settings import Settings
 
@@ -15,4 +16,10 @@ def open_backend(settings: Settings, placement: Placement) -> Backend:
     prepare_environment(settings, placement)  # For callers that do not come through the command line.
     device = settings.device
     kind = next(each for each in _PREFERRED_FIRST if each.name == device or (device == "auto" and each.present()))
-    return kind(settings, placement)
+    try:
+        return kind(settings, placement)
+    except InputError as fault:
+        if kind is CudaBackend and not kind.present():  # DEVICE may come from DGXSYSTEM, which the fault does not tell.
+            advice = "The config is for a GPU, and none opens. To train on the CPU, set DEVICE=cpu."
+            raise InputError(f"{str(fault).rstrip('.')}. {advice}") from fault
+        raise

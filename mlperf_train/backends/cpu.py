@@ -6,6 +6,7 @@ import platform
 import resource
 import sys
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 from mlperf_train.backends import cpu_native
 from mlperf_train.backends.base import Backend
 from mlperf_train.backends.cpu_kernels import CpuBf16Kernels, CpuKernels, onednn_has_bf16
-from mlperf_train.errors import InputError
+from mlperf_train.errors import InputError, note
 from mlperf_train.fp8 import TorchMatmuls
 from mlperf_train.kernels import Kernels
 from mlperf_train.optim import Lamb, Lars
@@ -22,6 +23,7 @@ from mlperf_train.parallel.placement import Placement
 from mlperf_train.settings import Settings
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
+_note_once = cache(note)
 
 
 class CpuBackend(Backend):
@@ -36,6 +38,8 @@ class CpuBackend(Backend):
         self.compute_dtype = cpu_dtype(settings)
         matmuls = TorchMatmuls(settings, self.compute_dtype) if settings.fp8 or settings.fp4 else None
         self._native = wants_native(settings) and not cpu_native.native_fault()
+        if wants_native(settings) and not self._native and placement.rank == 0:
+            _note_once(f"warning: {native_advice()}")
         if self.compiles:
             self.kernels = Kernels(matmuls)
         elif self.compute_dtype == torch.bfloat16:
@@ -88,6 +92,13 @@ def cpu_dtype(settings: Settings) -> torch.dtype:
 def wants_native(settings: Settings) -> bool:
     """COMPILE=0 runs no compiler at all, and COMPILE=1 leaves all kernels to torch.compile."""
     return settings.compile is None and cpu_dtype(settings) == torch.bfloat16
+
+
+def native_advice() -> str:
+    return (
+        "batch norm, LARS and LAMB run on torch's slower kernels, since ours do not build "
+        f"({cpu_native.native_fault()}). Install a C compiler with OpenMP, such as gcc, or set COMPILE=0."
+    )
 
 
 def bf16_units() -> str | None:

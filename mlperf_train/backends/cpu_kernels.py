@@ -12,7 +12,8 @@ from mlperf_train.kernels import Kernels
 from mlperf_train.matmuls import Matmul, Matmuls
 
 _FEW_ROWS = 512  # With more, packing is a small part of a matmul, and torch's own is the faster.
-_MOST_PACKED_BYTES = 2 << 30
+_SHORT_ROW = 512
+MOST_PACKED_BYTES = 2 << 30
 
 
 def onednn_has_bf16() -> bool:
@@ -21,6 +22,7 @@ def onednn_has_bf16() -> bool:
 
 class CpuKernels(Kernels):
     whole_rows = False
+    keeps_scores = True
 
     def __init__(self, matmuls: Matmuls | None = None) -> None:
         self._packing = _PackingMatmul()
@@ -53,6 +55,17 @@ class CpuBf16Kernels(CpuKernels):
         super().__init__(matmuls)
         self._native = native
 
+    def linear(self, rows: Tensor, weight: Tensor) -> Tensor:
+        """A trained head arrives as a new bf16 copy in each call, which is not worth packing."""
+        return super().linear(rows, weight) if isinstance(weight, nn.Parameter) else F.linear(rows, weight)
+
+    def causal_attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """On short rows, torch's backward pass takes twice as long in bf16 as in fp32."""
+        if query.shape[2] > _SHORT_ROW:
+            return super().causal_attention(query, key, value)
+        with torch.autocast("cpu", enabled=False):
+            return super().causal_attention(query.float(), key.float(), value.float()).to(query.dtype)
+
     def convolution(self, x: Tensor, layer: nn.Conv2d) -> Tensor:
         """In channels-last, a 1 x 1 filter is a matmul, and oneDNN's takes a third less time than its convolution."""
         if layer.kernel_size != (1, 1):
@@ -76,12 +89,13 @@ class _PackingMatmul(Matmul):
         if (
             len(rows) > _FEW_ROWS
             or weight.requires_grad
+            or weight.dtype != rows.dtype
             or bias is not None
             or not (onednn_has_bf16() if weight.dtype == torch.bfloat16 else torch.backends.mkldnn.is_available())
         ):
             return F.linear(rows, weight, bias)
         if weight not in self.packed:
-            if 2 * sum(other.nbytes for other in (weight, *self.packed)) > _MOST_PACKED_BYTES:
+            if 2 * sum(other.nbytes for other in (weight, *self.packed)) > MOST_PACKED_BYTES:
                 return F.linear(rows, weight)
             sides = (weight, weight.T.contiguous())
             self.packed[weight] = [torch.ops.mkldnn._reorder_linear_weight(side, len(rows)) for side in sides]

@@ -1,6 +1,7 @@
 """One rank's part in `mlperf-train bench`."""
 
 import math
+import secrets
 import socket
 import time
 from dataclasses import replace
@@ -14,10 +15,11 @@ from mlperf_train.bench.peaks import peak_tflops
 from mlperf_train.bench.projection import Projection, project
 from mlperf_train.bench.ranks import slow_ranks, time_alone
 from mlperf_train.bench.report import Rank, Report, Spread
+from mlperf_train.bench.room import shortage
 from mlperf_train.bench.synthetic import synthetic_benchmark
 from mlperf_train.bench.timing import Timing, time_steps
 from mlperf_train.benchmark import Benchmark
-from mlperf_train.errors import note
+from mlperf_train.errors import InputError, note
 from mlperf_train.faults import explained
 from mlperf_train.llama_benchmark import LlamaBenchmark
 from mlperf_train.outline import outline_of
@@ -38,9 +40,12 @@ def bench(
     """With `project_to`, the settings are those of a slice on one device."""
     layout = settings.layout(placement.size)
     backend = open_backend(settings, placement)
+    on_cpu = backend.name == "cpu"
     bind_near(backend.pci_address(), placement)
     with connected(placement, backend.collectives, backend.device) as world:
         benchmark, warnings = world.share(lambda: synthetic_benchmark(settings, layout.dp))
+        if fault := next(filter(None, world.gather(shortage(benchmark, layout, on_cpu, placement.local_size))), None):
+            raise InputError(fault)
         traces = world.share(lambda: _trace_files(trace_dir, world.size))
         steps = steps or usual_steps(benchmark)
         if world.rank == 0:
@@ -64,7 +69,7 @@ def _trace_files(folder: Path | None, ranks: int) -> list[Path]:
     if folder is None:
         return []
     make_writable(folder, "the trace folder")
-    stamp = time.strftime("%Y%m%d-%H%M%S")
+    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"  # Two commands may begin in one second.
     return [folder / f"trace_{stamp}_rank{rank}.json" for rank in range(ranks)]
 
 

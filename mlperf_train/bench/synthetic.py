@@ -14,7 +14,7 @@ from mlperf_train.planning.assumed import Assumed
 from mlperf_train.settings import Settings
 from mlperf_train.weights.checkpoint import Checkpoint, Part
 
-_DIFFERENT_BATCHES = 8
+DIFFERENT_BATCHES = 8
 
 
 class RandomWeights(Checkpoint):
@@ -43,7 +43,7 @@ def synthetic_batches(benchmark: Benchmark[Any, Any], backend: Backend, seed: in
     """Micro-batches on the host, as a loader hands them over, so that their copy to the device is part of a step."""
     generator, size = torch.Generator().manual_seed(seed), benchmark.batching.micro
     real = {"real": torch.ones(size, dtype=torch.bool)}
-    batches = [benchmark.synthetic_batch(size, generator) | real for _ in range(_DIFFERENT_BATCHES)]
+    batches = [benchmark.synthetic_batch(size, generator) | real for _ in range(DIFFERENT_BATCHES)]
     if backend.pins_memory:
         return [{name: tensor.pin_memory() for name, tensor in batch.items()} for batch in batches]
     return batches

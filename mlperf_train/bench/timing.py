@@ -18,6 +18,7 @@ from mlperf_train.parallel.mesh import Mesh
 from mlperf_train.parallel.world import World
 from mlperf_train.steppers.choose import open_stepper
 from mlperf_train.warm_up import warm_up
+from mlperf_train.writing import drafted
 
 _TRACED_STEPS = 2
 
@@ -78,4 +79,7 @@ def _write_trace(queue_step: Callable[[], Callable[[], float]], path: Path) -> N
             with torch.profiler.record_function("step"):
                 read_loss = queue_step()
         read_loss()
-    profile.export_chrome_trace(str(path))
+    with drafted(path) as draft:
+        profile.export_chrome_trace(str(draft))
+        if not draft.exists():  # The profiler only logs a failed write.
+            raise OSError("the profiler could not finish it; the disk may be full")

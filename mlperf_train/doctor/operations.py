@@ -41,6 +41,8 @@ def kernel_checks(machine: Machine, backend: Backend) -> Iterator[Check]:
     for name, check in {
         "language model's head": _head,
         "stem convolution": _stem_convolution,
+        "1 x 1 convolution": _convolution,
+        "batch norm": _batch_norm,
         "RMSNorm": _rms_norm,
         "RoPE": _rotation,
         "causal attention": _causal_attention,
@@ -82,6 +84,36 @@ def _head(backend: Backend) -> Measured:
 def _stem_convolution(backend: Backend) -> Measured:
     inputs = {"images": normal(4, 3, 64, 64), "weight": normal(64, 3, 7, 7)}
     return _compare(backend, backend.kernels.stem_convolution, partial(F.conv2d, stride=2, padding=3), inputs)
+
+
+def _convolution(backend: Backend) -> Measured:
+    layer = nn.Conv2d(64, 32, 1, stride=2, bias=False, device="meta")
+    del layer.weight  # It becomes a plain attribute.
+
+    def operation(images: Tensor, weight: Tensor) -> Tensor:
+        layer.weight = weight
+        return backend.kernels.convolution(images, layer)
+
+    inputs = {"images": normal(4, 64, 9, 9), "weight": normal(32, 64, 1, 1)}
+    return _compare(backend, operation, partial(F.conv2d, stride=2), inputs)
+
+
+def _batch_norm(backend: Backend) -> Measured:
+    norm = nn.BatchNorm2d(32, device=backend.device)
+    del norm.weight, norm.bias  # They become plain attributes.
+
+    def operation(x: Tensor, shortcut: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        norm.weight, norm.bias = weight, bias
+        return backend.kernels.batch_norm(x, norm, shortcut)
+
+    def formula(x: Tensor, shortcut: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        centred = x - x.mean((0, 2, 3), keepdim=True)
+        normalized = centred / (centred.square().mean((0, 2, 3), keepdim=True) + norm.eps).sqrt()
+        return (normalized * weight[:, None, None] + bias[:, None, None] + shortcut).relu()
+
+    far_from_zero = normal(4, 32, 9, 9, seed=1).sign() * 4  # So that rounding flips no ReLU.
+    inputs = {"x": normal(4, 32, 9, 9), "shortcut": far_from_zero, "weight": normal(32) / 4, "bias": normal(32) / 4}
+    return _compare(backend, operation, formula, inputs)
 
 
 def _rms_norm(backend: Backend) -> Measured:

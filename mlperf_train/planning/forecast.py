@@ -15,8 +15,9 @@ from mlperf_train.planning.assumed import Assumed
 from mlperf_train.planning.devices import Device, Rate, published_rate
 from mlperf_train.planning.findings import Finding, error, warning
 from mlperf_train.planning.fitting import USABLE, fitting_settings, misfits
+from mlperf_train.planning.host import host_memory, host_room
 from mlperf_train.planning.legality import convergence_findings, expectation, rule_findings
-from mlperf_train.planning.precision import planned_precision, shape_faults
+from mlperf_train.planning.precision import cpu_precision, planned_precision, shape_faults
 from mlperf_train.planning.submission import Submission
 from mlperf_train.settings import Settings
 
@@ -38,6 +39,8 @@ class Forecast:
     memory_gib: float | None = None
     memory_parts_gib: dict[str, float] | None = None
     fits: bool | None = None
+    host_memory_gib: float | None = None  # Of each node.
+    host_memory_parts_gib: dict[str, float] | None = None
     suggestion: dict[str, Any] | None = None
     samples_to_converge: int | None = None
     samples_per_second_per_device: float | None = None
@@ -74,6 +77,9 @@ def make_forecast(config: Config, submission: Submission, device: Device | None,
         forecast.findings += [*assumed.findings, *rule_findings(benchmark, plan)]
         faults = _add_memory(forecast, benchmark, layout, precision) if precision else []
         forecast.findings += [warning(f.rule, f.message) for f in faults] if assumed.guessed else faults
+        forecast.findings += [warning("fast-path", message) for message in outline_of(benchmark).slow_paths()]
+        if forecast.memory_gib is not None:
+            _add_host_memory(forecast, benchmark, layout)
         _add_time(forecast, benchmark, plan, throughput)
     forecast.setup, forecast.sbatch = submission.setup(), submission.sbatch(forecast.minutes)
     if forecast.minutes:  # Only the user's own rate, with a known end, is firm enough to refuse a job.
@@ -117,6 +123,21 @@ def _add_memory(
     else:
         message += " No layout with this global batch needs little enough."
     return [(warning if forecast.fits else error)("memory", message)]
+
+
+def _add_host_memory(forecast: Forecast, benchmark: Benchmark[Any, Any], layout: Layout) -> None:
+    """Only a job on the CPU is held against this machine. Any other is likely planned on a login node."""
+    settings = benchmark.settings
+    on_cpu = settings.device == "cpu" or (settings.device == "auto" and forecast.device is None)
+    on_cpu &= not settings.needs_transformer_engine()
+    memory = host_memory(benchmark, layout, cpu_precision(settings) if on_cpu else None, settings.dgxngpu)
+    forecast.host_memory_gib = round(memory.gib, 2)
+    forecast.host_memory_parts_gib = {part: round(size / 2**30, 2) for part, size in memory._asdict().items()}
+    held = "whole steps on the CPU" if on_cpu else "copies of the trained weights"
+    forecast.methods["host_memory_gib"] = f"{settings.dgxngpu} rank(s) with their loaders, batches and {held}"
+    if settings.device == "cpu" and sum(memory) > (room := host_room()):
+        message = f"a node needs about {memory.gib:,.1f} GiB of host memory, and this machine has {room / 2**30:,.1f}"
+        forecast.findings.append(warning("host-memory", f"{message} to give"))
 
 
 def _add_time(forecast: Forecast, benchmark: Benchmark[Any, Any], plan: Plan, throughput: float | None) -> None:

@@ -4,7 +4,10 @@ from typing import Any
 
 import torch
 
-from mlperf_train.backends.cuda_kernels import CudaKernels
+from mlperf_train.backends.base import accelerator_dtype
+from mlperf_train.backends.cpu import cpu_dtype
+from mlperf_train.backends.cpu_kernels import CpuKernels
+from mlperf_train.backends.cuda_kernels import CudaFp32Kernels, CudaKernels
 from mlperf_train.backends.cuda_matmuls import choose_recipe
 from mlperf_train.backends.hpu_fp8 import IntelMatmuls
 from mlperf_train.backends.hpu_kernels import HpuKernels
@@ -21,6 +24,7 @@ from mlperf_train.planning.devices import CAPABILITY, Device
 from mlperf_train.settings import Settings
 
 _BLOCK_SCALED = {MXFP8: 1 + 1 / 32, NVFP4: 1 / 2 + 1 / 16}  # Bytes of a value, with its share of a block's scale.
+_TORCH_FP8 = Narrow(1, 0, 1, scratch=2 * FP32)
 
 
 class _Shapes(Matmuls):
@@ -39,21 +43,30 @@ class _Shapes(Matmuls):
 def planned_precision(settings: Settings, device: Device | None) -> Precision:
     """Or say what the device lacks. One that is not known is taken for a Blackwell, which lacks nothing."""
     name, asked = device.name if device else "", settings.takes_fp8 and (settings.fp8 or settings.fp4)
+    if settings.device == "cpu":
+        return cpu_precision(settings)
+    width = accelerator_dtype(settings).itemsize
     if settings.device == "hpu" or name == "Gaudi2":
         kernels = Kernels(_Shapes(IntelMatmuls.precision, IntelMatmuls.alignment) if asked else None)
         kernels.most_logits = HpuKernels.most_logits
-        return Precision(kernels, 2, Narrow(2, settings.sharding == "none", 1) if asked else None)
-    on_cpu, capability = settings.device == "cpu", CAPABILITY.get(name, CAPABILITY["B200"])
-    if asked and not on_cpu and (recipe := choose_recipe(settings, capability)):
+        return Precision(kernels, width, Narrow(2, settings.sharding == "none", 1) if asked else None)
+    capability = CAPABILITY.get(name, CAPABILITY["B200"])
+    if asked and (recipe := choose_recipe(settings, capability)):
         size = _BLOCK_SCALED.get(recipe, 1)
         stored = 2 * size if recipe in _BLOCK_SCALED else 1
         narrow = Narrow(stored, stored if capability >= (10, 0) else 2, size)  # Hopper needs a transpose too.
         return Precision(CudaKernels(_Shapes(recipe.precision, recipe.alignment)), 2, narrow)
     matmuls = TorchMatmuls(settings, torch.bfloat16) if asked else None
-    one_graph = not on_cpu and settings.compile is not False and settings.sharding != "zero3"
-    narrow = Narrow(1, 0, 1, scratch=2 * FP32)
-    kernels = Kernels(matmuls) if on_cpu else CudaKernels(matmuls)
-    return Precision(kernels, FP32 if on_cpu else 2, narrow if asked else None, one_graph)
+    one_graph = settings.compile is not False and settings.sharding != "zero3"
+    kernels = CudaFp32Kernels() if width == FP32 else CudaKernels(matmuls)
+    return Precision(kernels, width, _TORCH_FP8 if asked else None, one_graph)
+
+
+def cpu_precision(settings: Settings) -> Precision:
+    """On a CPU like this machine's."""
+    dtype, asked = cpu_dtype(settings), settings.takes_fp8 and (settings.fp8 or settings.fp4)
+    kernels = (Kernels if settings.compile else CpuKernels)(TorchMatmuls(settings, dtype) if asked else None)
+    return Precision(kernels, dtype.itemsize, _TORCH_FP8 if asked else None)
 
 
 def shape_faults(benchmark: Benchmark[Any, Any], layout: Layout, kernels: Kernels) -> list[str]:

@@ -37,6 +37,10 @@ def _rows(forecast: Forecast) -> Iterator[tuple[str, str]]:
         yield "memory", f"about {forecast.memory_gib:.1f} GiB: {verdict}"
         yield "", ", ".join(f"{part} {gib:.1f}" for part, gib in forecast.memory_parts_gib.items())
         yield "", f"estimate: {methods['memory_gib']}"
+    if forecast.host_memory_parts_gib:
+        yield "host", f"about {forecast.host_memory_gib:,.1f} GiB of memory on each node"
+        yield "", ", ".join(f"{part} {gib:.1f}" for part, gib in forecast.host_memory_parts_gib.items())
+        yield "", f"estimate: {methods['host_memory_gib']}"
     if forecast.samples_to_converge:
         yield "samples", f"about {forecast.samples_to_converge:,} to converge"
         yield "", f"estimate: {methods['samples_to_converge']}"
