@@ -28,7 +28,7 @@ from mlperf_train.planning.submission import Submission
 from mlperf_train.score.formats import as_json
 from mlperf_train.score.sets import score_so_far
 from mlperf_train.score.text import as_text
-from mlperf_train.settings import ImageSettings, parse_settings
+from mlperf_train.settings import ImageSettings, Settings, parse_settings
 from mlperf_train.signals import Stopped, raising_stopped
 
 _TRAIN_MODULES = (
@@ -171,7 +171,11 @@ def _require_train_extra() -> None:
 
 
 def _as_ranks(
-    config: Config, devices: int | None, argv: Sequence[str], work: Callable[[Config, Placement], int]
+    config: Config,
+    devices: int | None,
+    argv: Sequence[str],
+    work: Callable[[Config, Placement], int],
+    before_launch: Callable[[Settings, Placement], None] | None = None,
 ) -> int:
     """Do `work` as one of the config's ranks, or, where no launcher has started this node's, do that."""
     from mlperf_train.parallel.orphans import end_with_launcher
@@ -186,6 +190,8 @@ def _as_ranks(
         raise InputError(f"--devices {devices}, but the launcher started {placement.local_size} on this node")
     end_with_launcher(speaks=placement.local_rank == 0)
     if len(ranks) > 1:
+        if before_launch:
+            before_launch(settings, placement)
         return launch(argv, ranks)
     if (expected := settings.dgxnnodes * settings.dgxngpu) not in (1, placement.size):
         notes.append(f"warning: the config is for {expected} devices, and the launcher started {placement.size}")
@@ -221,7 +227,16 @@ def _start_bench(config: Config, arguments: argparse.Namespace, argv: Sequence[s
     elif is_slice(config.settings):
         config = replace(config, notes=[*config.notes, "there is no projection, which is made from one device"])
     work = partial(_bench, arguments=arguments, project_to=project_to)
-    return _as_ranks(config, arguments.devices, argv, work)
+    return _as_ranks(config, arguments.devices, argv, work, before_launch=_require_room)
+
+
+def _require_room(settings: Settings, placement: Placement) -> None:
+    """So many ranks can exhaust the host's memory just by starting. Each has its own check after that."""
+    prepare_environment(replace(settings, device="cpu"), Placement())
+
+    from mlperf_train.bench.room import require_room
+
+    require_room(settings, placement)
 
 
 def _bench(config: Config, placement: Placement, arguments: argparse.Namespace, project_to: Layout | None) -> int:
@@ -296,7 +311,7 @@ def _prepare(config: Config, as_json: bool) -> int:
 
 def _plan(config: Config, arguments: argparse.Namespace) -> int:
     device = target_device(config.settings, arguments.accelerator, arguments.memory)
-    submission = Submission(config.settings, arguments.config or shipped_configs().get(arguments.name), arguments.set)
+    submission = Submission(config, arguments.config or shipped_configs().get(arguments.name), arguments.set)
     export_variables(config.exports)
     prepare_environment(replace(config.settings, device="cpu"), Placement())
 

@@ -146,7 +146,12 @@ def _exports(sourced: Sourced, settings: Settings, known: list[str]) -> dict[str
     after |= {name: text for name, text in sourced.variables.items() if name not in sourced.unexported}
     for name in list(after):
         launchers = re.fullmatch(_LAUNCHER_NAMES, name) and (name in os.environ or not name.startswith("MASTER_"))
-        if name in known or launchers or is_read_at_start(name) or re.fullmatch("DEFAULT_.*|BENCHMARK|.*_SOURCED", name):
+        if (
+            name in known
+            or launchers
+            or is_read_at_start(name)
+            or re.fullmatch("DEFAULT_.*|BENCHMARK|.*_SOURCED", name)
+        ):
             del after[name]
     after |= {name: text or None for name, text in settings.library_variables().items()}
     return {name: text for name, text in after.items() if os.environ.get(name) != text}

@@ -114,8 +114,8 @@ def _tell_of_input(job: Job, outcome: Outcome, files: RunFiles, label: str) -> N
     settings = job.benchmark.settings
     command = ["mlperf-train", "bench", settings.family, "--config", str(files.config), "--part", "input"]
     command += ["--set", "DGXNNODES=1"] * (settings.dgxnnodes > 1)
-    cached = bool(job.benchmark.copies())
-    if advice := verdict(outcome.inputs, settings, job.backend.name != "cpu", cached, shlex.join(command)):
+    cached, official = bool(job.benchmark.copies()), job.plan.tier == "official"
+    if advice := verdict(outcome.inputs, settings, job.backend.name != "cpu", cached, shlex.join(command), official):
         note(f"{label}: {advice}")
     if job.benchmark.images and job.benchmark.images.decoder == "device":
         note(f"{label}: {outcome.host_fallbacks:,} image(s) went through the host, as the device cannot decode them")

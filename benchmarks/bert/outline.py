@@ -59,15 +59,18 @@ class BertOutline(Outline[BertBenchmark]):
         benchmark, shape = self.benchmark, self.benchmark.inputs.shape
         with torch.device("meta"):
             weights = count_parameters(Bert(shape, 0, Kernels()))
+        longest = benchmark.inputs.longest or shape.positions
         if benchmark.inputs.rows and not benchmark.inputs.obstacle:
             tokens = benchmark.batching.micro // ROW_COUNTS_AS * shape.positions
         else:  # The warm-up has a micro-batch of the longest samples, though the data's fill half of their rows.
-            tokens = benchmark.batching.micro * (benchmark.inputs.longest or shape.positions)
+            tokens = benchmark.batching.micro * longest
         width, narrow, masks = precision.width, precision.narrow, 2 * bool(benchmark.settings.dropout)
         # The norms' inputs stay in fp32. Then come QKV, the attended values, dropout's masks, and GELU's input.
         layer: float = shape.hidden * (2 * FP32 + 4 * width + masks) + shape.intermediate * width
         inputs = 2 * shape.hidden + shape.intermediate  # Of the matmuls, but for the attended values.
         layer += (inputs + shape.hidden) * narrow.row if narrow else inputs * width
+        if precision.kernels.keeps_scores:  # With dropout, also its mask and its output.
+            layer += shape.heads * longest * width * (1 + masks)
         logits = _MASKED * shape.vocabulary * (width + 3 * FP32)
         kept = tokens * shape.layers * layer
         copies = weights * (narrow.copied if narrow else width)

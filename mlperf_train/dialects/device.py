@@ -45,4 +45,6 @@ def _device(config: Translation) -> str:
 def graphs_may_yield(config: Translation) -> bool:
     """Whether CUDA_GRAPHS is a config's choice for its own device, and not the user's wish for this run."""
     source = config.source("CUDA_GRAPHS")
-    return source < Source.SET and (config.is_on("DEFAULT_CUDA_GRAPHS") or Source.FILE == source < config.source("DEVICE"))
+    return source < Source.SET and (
+        config.is_on("DEFAULT_CUDA_GRAPHS") or Source.FILE == source < config.source("DEVICE")
+    )

@@ -26,7 +26,9 @@ READ = {
     "llama31": ["SP", "SEQ_PARALLEL", "USE_DIST_OPTIMIZER", "MAX_STEPS_FOR_LR_SCHED", "LOAD_CHECKPOINT"],
 }
 _HORIZON = 1_200_000
-_HYPERPARAMETER_FLAGS = r"learning_rate|batch_size|max_steps|warmup_(steps?|prop)|lamb_beta|weight_decay|max_seq|target|seed"
+_HYPERPARAMETER_FLAGS = (
+    r"learning_rate|batch_size|max_steps|warmup_(steps?|prop)|lamb_beta|weight_decay|max_seq|target|seed"
+)
 
 
 def translate(config: Translation) -> None:
@@ -129,7 +131,9 @@ def _bert_flags(config: Translation) -> None:
         config.notes.append("--use_transformer_engine2 in EXTRA_PARAMS means FP8=1")
     # Its trainer takes the last of two flags, so one here would win over the config's own variable.
     if changing := [flag for flag in flags if re.search(_HYPERPARAMETER_FLAGS, flag)]:
-        raise InputError(f"{changing[0]} in EXTRA_PARAMS would change the training: take it out, and export the setting")
+        raise InputError(
+            f"{changing[0]} in EXTRA_PARAMS would change the training: take it out, and export the setting"
+        )
     read = "--packed_samples", "--average_packing_rate", "--use_transformer_engine2"
     if others := [flag for flag in flags if flag not in read]:
         config.notes.append(f"not available, and left out: the flags in EXTRA_PARAMS: {', '.join(others)}")

@@ -6,9 +6,9 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from mlperf_train.config import Config
 from mlperf_train.errors import InputError
-from mlperf_train.settings import Settings
-from mlperf_train.shell import source
+from mlperf_train.shell import Sourced, source
 
 _RUN_SUB = Path(__file__).parents[1] / "slurm" / "run.sub"
 _SPARE_MINUTES = 5  # For the job's start, and for each run's.
@@ -16,20 +16,29 @@ _MARGIN = 3  # Runs differ, evaluation is not counted, and published rates mostl
 
 
 class Submission:
-    def __init__(self, settings: Settings, file: Path | None, assignments: Sequence[str]) -> None:
+    def __init__(self, config: Config, file: Path | None, assignments: Sequence[str]) -> None:
+        settings = config.settings
+        sourced = source(file, os.environ) if file else Sourced(dict(os.environ))
         self._settings, self._file = settings, file
-        self._variables = source(file, os.environ).variables if file else dict(os.environ)
+        # In the job all names come from the environment, where none outranks another spelling.
+        self._superseded = sorted(set(config.superseded) & sourced.variables.keys())
+        self._variables = {name: text for name, text in sourced.variables.items() if name not in self._superseded}
+        helpers = sourced.used - {*settings.names()}
+        self._unexported = sorted((sourced.unexported - helpers) & self._variables.keys())
         self._exports = {name.strip(): value for name, _, value in (each.partition("=") for each in assignments)}
         if self._variables.get("BENCHMARK") != settings.family:
             self._exports["BENCHMARK"] = settings.family
-        if "DGXNGPU" not in self._variables:  # run.sub has no default for it.
-            self._exports.setdefault("DGXNGPU", str(settings.dgxngpu))
+        for name, count in {"DGXNNODES": settings.dgxnnodes, "DGXNGPU": settings.dgxngpu}.items():
+            if not self._variables.get(name):  # run.sub has no default for them.
+                self._exports.setdefault(name, str(count))
         self._run_limit = self._minutes("WALLTIME_RUNANDTIME") or self._minutes("WALLTIME_MINUTES")
 
     def setup(self) -> list[str]:
         """What puts the planned settings into the environment, which is all that run.sub reads."""
         lines = [shlex.join(["source", str(self._file.absolute())])] if self._file else []
-        exports = [f"{name}={shlex.quote(value)}" for name, value in self._exports.items()]
+        lines += [f"unset {' '.join(self._superseded)}"] * bool(self._superseded)
+        exports = [name for name in self._unexported if name not in self._exports]
+        exports += [f"{name}={shlex.quote(value)}" for name, value in self._exports.items()]
         return lines + [f"export {' '.join(exports)}"] * bool(exports)
 
     def sbatch(self, run_minutes: float | None) -> str:
