@@ -64,7 +64,7 @@ CASES = {
         _on_a_gpu("resnet/DGXH100", "ResNet-50, 400 x 224 x 224", 400),
         # The peers pad each sample, and so need two micro-batches to fit.
         _on_a_gpu("bert/DGXH100", "BERT-large, 96 x 512, half filled", 96, BertShape(), 512, peer_micro_batches=2),
-        _on_a_gpu("llama_lora/DGXH100", "4 layers, 4 x 8192", 4, _SLICE_OF_70B, 8192, peer_micro_batches=4),
+        _on_a_gpu("llama_lora/DGXB200", "4 layers, 1 x 8192", 1, _SLICE_OF_70B, 8192),
         _on_a_gpu("llama31/DGXH100_8b", "4 layers, 2 x 8192", 2, _SLICE_OF_8B, 8192, peer_micro_batches=2),
         _on_a_gpu("bridgetower/H100x1", "48 pairs", 48, BridgeTowerShape(), 128, compiled=False),
     ],

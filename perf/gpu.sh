@@ -1,17 +1,45 @@
 #!/usr/bin/env bash
-# The GPU tests, then throughput, with the python3 on PATH and no network. Arguments go to pytest.
+# perf/gpu.sh [PART [ARGUMENT...]]: the work that needs a GPU, with the python3 on PATH and no network.
+# docs/hardware.md describes the parts. Those that no GPU has run come first.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}" HF_HUB_OFFLINE=1
-python3 -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "no CUDA device")'
 
-# Most of the time goes into compiling, so the contenders do that beside the tests, each on a core or two.
+parts=(new bert input tests throughput)
+never_passed="test_device_decoder or bridgetower or packed_rows or in_fp32 or test_casts_on_a_gpu"
 status=0
-OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=2 python3 perf/throughput.py --device cuda --compile-only &
-OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 python3 -m pytest -m gpu -n 10 --dist worksteal "$@" || status=1
-wait $! || status=1
-echo "tests and compiling: $SECONDS s"
-python3 perf/throughput.py --device cuda || status=1
-python3 perf/with_input.py bridgetower || status=1
-echo "in all: $SECONDS s"
+
+run_tests() {
+    OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 python3 -m pytest -m gpu -n 10 --dist worksteal "$@" || status=1
+}
+
+# Most of the time goes into compiling, so all contenders first do that at once, each on a core or two.
+compare() {
+    OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=2 python3 perf/throughput.py "$@" --device cuda --compile-only || status=1
+    python3 perf/throughput.py "$@" --device cuda || status=1
+}
+
+run_part() {
+    local part=$1 started=$SECONDS
+    shift
+    case $part in
+    new)
+        python3 -m mlperf_train doctor &
+        run_tests -k "$never_passed" "$@"
+        wait $! || status=1
+        ;;
+    bert) compare bert "$@" ;;
+    input) for benchmark in bridgetower resnet; do python3 perf/with_input.py "$benchmark" "$@" || status=1; done ;;
+    tests) run_tests -k "not ($never_passed)" "$@" ;;
+    throughput) compare resnet llama_lora llama31 bridgetower "$@" ;;
+    esac
+    echo "$part: $((SECONDS - started)) s"
+}
+
+if (($#)) && [[ " ${parts[*]} " != *" $1 "* ]]; then
+    echo "gpu.sh: there is no part $1. Choose from: ${parts[*]}" >&2
+    exit 2
+fi
+python3 -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "no CUDA device")'
+if (($#)); then run_part "$@"; else for part in "${parts[@]}"; do run_part "$part"; done; fi
 exit $status

@@ -1,6 +1,7 @@
 import json
 import os
 import platform
+import subprocess
 from importlib import import_module
 from itertools import count
 from unittest import mock
@@ -15,6 +16,7 @@ from assets import llama_rows, stock_bert, write_parquet, write_tiny_benchmarks
 from helpers import FAMILIES, ROOT, Answer, Result, flags
 
 from mlperf_train.cli import main
+from mlperf_train.config import load_config
 from mlperf_train.dialects import translated_names
 from mlperf_train.score.cli import main as score_main
 
@@ -116,5 +118,40 @@ def ask(capsys):
         capsys.readouterr()
         status = score_main(list(map(str, arguments)))
         return Answer(status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def export(monkeypatch):
+    def run(text):
+        listing = subprocess.check_output(["bash", "-c", f"export {text}; env -0"], env={}, text=True)
+        for entry in listing.strip("\0").split("\0"):
+            name, _, value = entry.partition("=")
+            if name not in ("_", "PWD", "SHLVL"):
+                monkeypatch.setenv(name, value)
+
+    return run
+
+
+@pytest.fixture
+def from_file(tmp_path):
+    def load(family, text, *assignments):
+        (tmp_path / "config_x.sh").write_text(f"export {text}\n")
+        return load_config(family, tmp_path / "config_x.sh", assignments)
+
+    return load
+
+
+@pytest.fixture(params=["file", "environment", "both"])
+def load(request, export, from_file):
+    """A config of these exports, by each way that it can arrive."""
+
+    def run(family, text, *assignments):
+        if request.param != "file":
+            export(text)
+        if request.param == "environment":
+            return load_config(family, None, assignments)
+        return from_file(family, text, *assignments)
 
     return run

@@ -79,6 +79,11 @@ def settings_of(name, settings):
     return load_config(name, None, flags(settings)[1::2]).settings
 
 
+def batch_and_layout(settings):
+    layout = settings.layout(settings.dgxnnodes * settings.dgxngpu)
+    return layout.dp * (getattr(settings, "minibs", None) or settings.batchsize), layout
+
+
 def make_benchmark(name, settings, replicas=1):
     return prepare(settings_of(name, settings), replicas, thorough=False).benchmark
 

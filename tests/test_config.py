@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import FAMILIES, ROOT, settings_of
 
 from mlperf_train.config import load_config, shipped_configs
@@ -91,8 +92,34 @@ def test_set_wins_over_the_file_and_the_file_over_the_environment(tmp_path, monk
 
 
 def test_names_without_effect_are_listed(tmp_path):
-    [note] = load(tmp_path, "export WALLTIME=5 CONT=image COLOUR=red MAX_STEP=3 lr=1").notes
-    assert ": COLOUR, MAX_STEP, lr." in note and "Did you mean MAX_STEPS?" in note and "Did you mean LR?" in note
+    [note] = load(tmp_path, "export WALLTIME=5 CONT=image COLOUR=red LOG_DIR=here NCCL_DEBUG=WARN").notes
+    assert ": COLOUR, LOG_DIR." in note and "Did you mean LOGDIR?" in note
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "set -eux",
+        "set -av; PS4='LR = '; set -x",
+        "echo 'loading modules' >&2",
+        "exec >/dev/null 2>&1",
+        "trap 'echo done' EXIT; IFS=,; PATH=/usr/bin:/bin",
+        "cd /; shopt -s nullglob",
+        "module load cuda/12.8",
+    ],
+)
+def test_what_else_a_file_does_to_its_shell_changes_no_value(tmp_path, line):
+    assert load(tmp_path, CONFIG.replace("echo", f"{line}\necho")).settings == load(tmp_path, CONFIG).settings
+
+
+def test_a_librarys_variables_reach_the_run(tiny, train, tmp_path, monkeypatch, on_marker):
+    (file := tmp_path / "config.sh").write_text("export NCCL_DEBUG=WARN NCCL_MIN_CTAS=32; unset UCX_TLS")
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    seen = {}
+    on_marker("run_start", lambda: seen.update(os.environ))
+    result = train("bert", tiny["bert"], "--config", file)
+    assert (seen["NCCL_DEBUG"], seen["NCCL_MIN_CTAS"], "UCX_TLS" in seen) == ("WARN", "32", False)
+    assert "export NCCL_MIN_CTAS=32\n" in (result.logdir / "config_0.sh").read_text()
 
 
 @pytest.mark.parametrize(
@@ -117,7 +144,7 @@ def test_names_without_effect_are_listed(tmp_path):
         ("resnet/mini", "SHARDING=zero3", "SHARDING=zero3 is not available for resnet"),
         ("llama_lora/DGXH100", "SHARDING=zero3", "does not combine with TP=4"),
         ("llama_lora/mini", "SHARD_SIZE=2", "needs SHARDING=fsdp"),
-        ("llama31/mini", "TENSOR_PARALLEL=2", "Did you mean TENSOR_MODEL_PARALLEL"),
+        ("llama31/mini", "TENSOR_PARALLEL=2", "Did you mean TENSOR_PARALLEL_SIZE"),
         ("llama_lora/mini", "MBS=2", "MINIBS=1 is not a multiple of MBS=2"),
     ],
 )
@@ -157,6 +184,45 @@ def test_the_users_exports_outlive_a_change_of_config(monkeypatch):
     found = exports_after("bert/mini", "llama_lora/mini")
     assert (found["NEXP"], found["MODEL"], found["DEVICE"]) == ("2", "mine", "cpu")
     assert int(found["WALLTIME"]) == 5 + 2 * (int(found["WALLTIME_RUNANDTIME"]) + 5)
+
+
+@pytest.mark.parametrize(
+    ("first", "name", "value"),
+    [("resnet/mini", "NEXP", "3"), ("bert/DGXH100", "CUDA_GRAPHS", "1"), ("llama31/mini", "PRECISION", "fp32")],
+)
+def test_an_export_is_kept_although_the_last_config_had_that_value(first, name, value):
+    script = f'source "$1"; [[ ${name} == {value} ]]; $3; source "$2"; echo "${{{name}-}}"'
+    command = ["bash", "-ec", script, "bash", shipped_configs()[first], shipped_configs()["llama_lora/GB200x72"]]
+    kept, dropped = (subprocess.check_output([*command, step], text=True) for step in (f"export {name}={value}", ":"))
+    assert kept.strip() == value != dropped.strip()
+
+
+GPU_CONFIGS = [name for name in shipped_configs() if "mini" not in name and "Gaudi" not in name]
+
+
+@pytest.mark.parametrize("name", GPU_CONFIGS)
+def test_a_gpu_config_is_the_tuned_one(name):
+    config = load_config(name)
+    settings, family = config.settings, config.settings.family
+    wanted = {
+        "resnet": {"cuda_graphs": True},
+        "bert": {"cuda_graphs": True, "fp8": True, "packed_rows": True, "nccl_graph_register": "0"},
+        "llama_lora": {"fp8": True, "fp8_act": True, "torch_nccl_high_priority": "1", "nccl_min_ctas": "32"},
+        "llama31": {"fp8": True, "recompute": False, "nccl_graph_register": "0"},
+    }.get(family, {}) | {"device": "cuda"}
+    if "405b" in name:
+        wanted["pytorch_cuda_alloc_conf"] = "expandable_segments:True"
+    assert {key: getattr(settings, key) for key in wanted} == wanted
+    assert config.exports.items() >= {(key, text) for key, text in settings.library_variables().items() if text}
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+@pytest.mark.parametrize("command", ["run", "bench"])
+def test_a_gpu_config_takes_the_cpu_only_when_told_to(tiny, train, command):
+    settings = {name: value for name, value in tiny["resnet"].items() if name != "DEVICE"} | {"GRADIENT_STEPS": 1}
+    train("resnet/H100x1", settings, command=command).assert_refused("GPU", "DEVICE=cpu")
+    result = train("resnet/H100x1", settings | {"DEVICE": "cpu", "NEXP": 1}, command=command)
+    assert result.status < 2 and "CUDA_GRAPHS=1 is off, because of DEVICE=cpu" in result.err
 
 
 @pytest.mark.parametrize("name", shipped_configs())

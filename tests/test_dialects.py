@@ -1,8 +1,7 @@
 """Configs in NVIDIA's spellings. They are written here, from the published values."""
 
-import subprocess
-
 import pytest
+from helpers import batch_and_layout
 
 from mlperf_train.benchmarks.llama31.schedule import closed_division_breaches, schedule_of
 from mlperf_train.config import load_config
@@ -61,44 +60,6 @@ PUBLISHED = [
 ]
 
 
-@pytest.fixture
-def export(monkeypatch):
-    def run(text):
-        listing = subprocess.check_output(["bash", "-c", f"export {text}; env -0"], env={}, text=True)
-        for entry in listing.strip("\0").split("\0"):
-            name, _, value = entry.partition("=")
-            if name not in ("_", "PWD", "SHLVL"):
-                monkeypatch.setenv(name, value)
-
-    return run
-
-
-@pytest.fixture
-def from_file(tmp_path):
-    def load(family, text, *assignments):
-        (tmp_path / "config_x.sh").write_text(f"export {text}\n")
-        return load_config(family, tmp_path / "config_x.sh", assignments)
-
-    return load
-
-
-@pytest.fixture(params=["file", "environment", "both"])
-def load(request, export, from_file):
-    def run(family, text, *assignments):
-        if request.param != "file":
-            export(text)
-        if request.param == "environment":
-            return load_config(family, None, assignments)
-        return from_file(family, text, *assignments)
-
-    return run
-
-
-def batch_and_layout(settings):
-    layout = settings.layout(settings.dgxnnodes * settings.dgxngpu)
-    return layout.dp * (getattr(settings, "minibs", None) or settings.batchsize), layout
-
-
 @pytest.mark.parametrize(("family", "text", "expected", "values"), PUBLISHED)
 def test_published_configs_keep_their_batch_layout_and_schedule(load, family, text, expected, values):
     settings = load(family, text).settings
@@ -145,7 +106,7 @@ def test_precedence_holds_across_spellings(export, from_file, low, high):
 
 def test_what_we_lack_is_named(load):
     asked = "FP8_DPA=1 FP8_AMAX_HISTORY=4 HEALING_ITER=350 MCORE_CUDA_GRAPH=1 MC_TP_OVERLAP_AG=True SP=0"
-    asked += " LOAD_CKPT=False SLOW_DATADIR=/far"
+    asked += " SLOW_DATADIR=/far"
     granted = "TP_COMM_OVERLAP=True FP4_RECIPE=nvfp4 FP8_HYBRID=True FP8_ACTIVATION=True LAYER_CUDA_GRAPH=0"
     notes = load("llama_lora", f"{asked} {granted} TP=2 FP4=True FP8_PARAM_GATHER=False").notes
     lacking = " ".join(note for note in notes if "not available" in note)

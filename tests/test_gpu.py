@@ -64,6 +64,14 @@ def test_loss_and_gradient_match_the_cpu(aligned, family, precision, tolerance):
     assert relative_error(found[1], expected[1]) < tolerance
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_step_in_fp32_is_the_cpus(aligned, family):
+    settings = aligned[family] | NO_DROPOUT[family] | {"PRECISION": "fp32"}
+    expected, found = loss_and_gradient(family, settings), loss_and_gradient(family, settings | CUDA)
+    assert relative_error(found[0], expected[0]) < 1e-4
+    assert relative_error(found[1], expected[1]) < (0.02 if family == "resnet" else 1e-3)
+
+
 def test_recomputation_repeats_the_dropout_mask(aligned):
     settings = aligned["llama_lora"] | CUDA | {"LORA_DROPOUT": 0.5}
     kept, recomputed = (loss_and_gradient("llama_lora", settings | {"RECOMPUTE": flag})[1] for flag in (0, 1))

@@ -47,7 +47,9 @@ def _call(name: str, *arguments: Tensor | int | float | None) -> None:
     def as_c(value: Tensor | int | float | None) -> object:
         if isinstance(value, Tensor):
             return ctypes.c_void_p(value.data_ptr())
-        return value if value is None else (ctypes.c_int64 if isinstance(value, int) else ctypes.c_float)(value)
+        if isinstance(value, int):
+            return ctypes.c_int64(value)
+        return None if value is None else ctypes.c_float(value)
 
     getattr(_build(), name)(*map(as_c, (torch.get_num_threads(), *arguments)))
 

@@ -59,7 +59,12 @@ def refuse_shared_files(train: Split, evaluation: Split, published: bool) -> Non
 def refuse_shared_samples(trained: Sequence[Keys], held_out: Sequence[Keys], published: bool) -> None:
     """A few repeats are let through in `published` data, which must stay as it is, and of short texts."""
     twins = {digest: shard.origin(index) for shard, keys in trained for digest, index, _ in keys.tolist()}
-    shared = [(shard, *key) for shard, keys in held_out for key in keys.tolist() if key[0] in twins]
+    shared = [
+        (shard, digest, index, short)
+        for shard, keys in held_out
+        for digest, index, short in keys.tolist()
+        if digest in twins
+    ]
     count = sum(len(keys) for _, keys in held_out)
     few = len(shared) <= math.ceil(_TOLERATED_SHARE * count) < count
     if not shared or (few and (published or all(short for *_, short in shared))):

@@ -13,9 +13,8 @@ SPELLINGS = {
     "llama31": {"TENSOR_PARALLEL_SIZE": "TP", "SIZE": "MODEL_SIZE", "PREPROCESSED_PATH": "DATADIR"},
 }
 SHARED_READ = ["GBS", "GLOBAL_BATCH_SIZE"]
-READ = {
-    "llama31": ["EVAL_EVERY", "START_EVAL_AT", "SEEDS", "USE_CKPT", "MODEL_CKPT", "FROM_HF", "SAVE_CKPT", "CONTINUAL_CKPT"],
-}
+_CHECKPOINTS = ["USE_CKPT", "MODEL_CKPT", "FROM_HF", "SAVE_CKPT", "CONTINUAL_CKPT"]
+READ = {"llama31": ["EVAL_EVERY", "START_EVAL_AT", "SEEDS", *_CHECKPOINTS]}
 # The reference fixes 405B's layout in its code.
 _LAYOUT_405B = {"TP": 8, "PP": 9, "CP": 4, "INTERLEAVED_PIPELINE": 7}
 
@@ -61,7 +60,7 @@ def _replicas(config: Translation) -> int:
 
 def _layout(config: Translation) -> None:
     """What the reference's code does where its config is silent."""
-    if config.respelled.get("MODEL_SIZE") != "SIZE" or not config.get("GBS") or _devices(config) == 1:
+    if config.respelled.get("MODEL_SIZE") != "SIZE" or _devices(config) == 1:
         return
     taken = {} if config.get("SHARDING") or config.is_on("CUDA_GRAPHS") else {"SHARDING": "fsdp"}
     is_open = config.get("MODEL_SIZE").lower() == "405b" and not any(map(config.get, _LAYOUT_405B))

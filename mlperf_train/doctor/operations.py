@@ -103,7 +103,7 @@ def _batch_norm(backend: Backend) -> Measured:
     del norm.weight, norm.bias  # They become plain attributes.
 
     def operation(x: Tensor, shortcut: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        norm.weight, norm.bias = weight, bias
+        norm.weight, norm.bias = weight, bias  # type: ignore[assignment]
         return backend.kernels.batch_norm(x, norm, shortcut)
 
     def formula(x: Tensor, shortcut: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -120,8 +120,8 @@ def _from_baseline(own: Entry, criteria: Criteria) -> tuple[list[Entry], str]:
         return [], f"the baseline trains another model: it differs in {listed(other_work[0])}"
     timed = [entry for entry in timed if not _unlike(own, entry)] or timed
     for first, second in combinations(timed, 2):
-        if names := _unlike(first, second):
-            return [], f"the baseline's {first.name} and {second.name} differ in {listed(names)}; name one of them"
+        if traits := _unlike(first, second):
+            return [], f"the baseline's {first.name} and {second.name} differ in {listed(traits)}; name one of them"
     return timed, ""
 
 

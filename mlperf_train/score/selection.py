@@ -45,7 +45,8 @@ class Choice:
 
 
 def choose_runs(runs: list[Run], benchmark: str, weak_scaling: bool) -> Choice:
-    required, windows = required_runs(benchmark), []
+    required = required_runs(benchmark)
+    windows: list[Window] = []
     if len(runs) < required:
         message = f"a score needs {required} runs, and there {'is 1' if len(runs) == 1 else f'are {len(runs)}'}"
         return Choice(shortfall=[error("run-count", None, None, message, NO_SCORE)])
