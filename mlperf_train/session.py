@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from mlperf_train.backends import open_backend
+from mlperf_train.backends import open_backend, require_one_precision
 from mlperf_train.config import Config
 from mlperf_train.energy import require_meters
 from mlperf_train.engine import Diverged, Job, Outcome, Run
@@ -34,6 +34,7 @@ def run_all(config: Config, placement: Placement) -> tuple[Path, bool]:
     backend = open_backend(settings, placement)
     bind_near(backend.pci_address(), placement)
     with connected(placement, backend.collectives, backend.device) as world:
+        require_one_precision(backend, world)
         if settings.energy:
             require_meters(backend, world)
         prepared = world.share(lambda: prepare(settings, layout.dp, thorough=False))

@@ -30,7 +30,7 @@ from mlperf_train.settings import Settings
 from mlperf_train.writing import write_file
 
 _OWN_ENDS = ("target missed", "the loss is", "the evaluation gives")  # The engine's reasons that no cut causes.
-_CUT_FOLDER = ".cut"  # Hidden, so that the scorer does not enter it.
+_CUT_FOLDER = ".cut"  # Hidden, so that the scorer does not count its logs.
 # Like settings, these must win over an image's own values when the user exports them.
 _LIBRARY_VARIABLE = re.compile(
     r"(?!NCCL_VERSION$)(NCCL|TORCH_NCCL|GLOO|HCCL|NVTE|UCX|FI)_\w+|PYTORCH_(CUDA_)?ALLOC_CONF|"

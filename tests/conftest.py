@@ -1,6 +1,7 @@
 import json
 import os
 import platform
+import signal
 import subprocess
 from importlib import import_module
 from itertools import count
@@ -19,6 +20,10 @@ from mlperf_train.cli import main
 from mlperf_train.config import load_config
 from mlperf_train.dialects import translated_names
 from mlperf_train.score.cli import main as score_main
+
+# The tests send these to their children, which must not inherit that `nohup` or a shell's `&` ignores them.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):

@@ -69,7 +69,8 @@ def test_the_sum_over_ranks_is_off_the_clock(tiny, train, meter, monkeypatch, tm
 
     monkeypatch.setattr(World, "gather", gather)
     log = train("llama31", tiny["llama31"] | {"ENERGY": 1}).log()
-    assert last_keys[0] == "run_stop" and log.records[-1].key == "device_energy" and log.records[-1].value > 0
+    assert {*last_keys} <= {"run_stop", "device_energy"} and "run_stop" in last_keys
+    assert log.records[-1].key == "device_energy" and log.records[-1].value > 0
 
 
 def a_meter_on_each_rank():

@@ -44,6 +44,9 @@ class Bf16Backend(CpuBackend):
     compute_dtype = torch.bfloat16
     compiles = False
 
+    def fused(self, optimizer):
+        return optimizer
+
     def __init__(self, precision):
         self.device, self.kernels = torch.device("cpu"), Kernels(precision.kernels.matmuls)
         self.kernels.most_logits = precision.kernels.most_logits

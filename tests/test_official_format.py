@@ -109,8 +109,9 @@ def places(tmp_path_factory):
     empty_record = bytes(8) + struct.pack("<II", masked_crc(bytes(8)), masked_crc(b""))
     (root / "train-00000-of-00001").write_bytes(empty_record * 1_281_167)
     (root / "validation-00000-of-00001").write_bytes(empty_record * 50_000)
-    write_hollow_hdf5(root / "part_0.hdf5", 156_726_829)
-    write_hollow_hdf5(root / "part_eval_10k.hdf5", 10_000)
+    (root / "wikipedia").mkdir()
+    write_hollow_hdf5(root / "wikipedia/part_0.hdf5", 156_726_829)
+    write_hollow_hdf5(root / "wikipedia/part_eval_10k.hdf5", 10_000)
     write_hollow_parquet(root / "reports", 8192)
     for size, files in C4.items():
         write_hollow_c4(root / "c4" / size, *files)
@@ -135,7 +136,7 @@ def places(tmp_path_factory):
     write_hollow_checkpoint(root / "llama", llama)
     yield {
         "resnet": {"DATADIR": root},
-        "bert": {"DATADIR": root, "MODEL": root / "bert"},
+        "bert": {"DATADIR": root / "wikipedia", "MODEL": root / "bert"},
         "llama_lora": {"DATADIR": root / "reports", "MODEL": root / "llama"},
         "llama31": {"DATADIR": root / "c4"},
         "405b": {"DATADIR": root / "c4", "MODEL": root / "llama31"},

@@ -208,8 +208,8 @@ def test_a_model_of_unknown_size_is_not_refused(plan):
 
 
 def test_names_without_effect_are_findings(plan, tmp_path):
-    (tmp_path / "config.sh").write_text("export BATCHSIZ=8\n")
-    assert "BATCHSIZ" in plan("resnet", {}, "--config", tmp_path / "config.sh").said("warning", "config")
+    (tmp_path / "config.sh").write_text("export COLOUR=8\n")
+    assert "COLOUR" in plan("resnet", {}, "--config", tmp_path / "config.sh").said("warning", "config")
 
 
 @pytest.mark.parametrize("name", shipped_configs())
@@ -230,7 +230,7 @@ def test_time_limits_are_held_against_the_estimate(plan, tmp_path):
     assert slow.status == 1 and "WALLTIME_RUNANDTIME=20" in slow.said("error", "time")
     more = plan("resnet", {"NEXP": 8}, "--config", file)
     assert "-t 205 " in more["sbatch"]
-    assert more["setup"] == [f"source '{file}'", "export NEXP=8 BENCHMARK=resnet"]
+    assert more["setup"] == [f"source '{file}'", "export NEXP=8 BENCHMARK=resnet DGXNNODES=1"]
 
 
 @pytest.mark.parametrize("arguments", [["--set", "LR=fast"], ["--accelerator", "abacus"]])
@@ -243,7 +243,7 @@ def test_unreadable_input_is_one_message(arguments, capsys):
 def test_the_text_labels_its_estimates_and_ends_in_the_sbatch_line(capsys):
     assert main(["plan", "bert/DGXH100", "--set", "DGXNNODES=2"]) == 0
     out = capsys.readouterr().out
-    assert out.count("estimate:") == 3
+    assert out.count("estimate:") == 4
     sbatch, _, nodes, _, minutes, script = shlex.split(out.splitlines()[-1])
     assert (sbatch, nodes) == ("sbatch", "2") and int(minutes) > 0 and Path(script).is_file()
 

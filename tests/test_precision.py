@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import FAMILIES, NO_DROPOUT, relative_error, settings_of
+from ranks import run_ranks
 
 from mlperf_train.backends import cpu, cpu_native
 from mlperf_train.backends.base import accelerator_dtype
@@ -46,6 +47,21 @@ def test_the_units_are_those_that_the_kernel_lists():
     assert subprocess.check_output(command, env=environment, text=True).strip() == str(expected)
 
 
+def test_a_minis_fp32_gives_way_to_fp8_and_the_users_does_not(monkeypatch):
+    assert [settings_of("llama31/mini", {"FP8": on}).precision for on in (0, 1)] == ["fp32", "auto"]
+    monkeypatch.setenv("PRECISION", "fp32")
+    assert settings_of("llama31/mini", {"FP8": 1}).precision == "fp32"
+
+
+def give_the_second_rank_units():
+    cpu.bf16_units = lambda: "AMX" if os.environ["RANK"] == "1" else None
+
+
+def test_ranks_that_would_choose_differently_are_refused(tiny, tmp_path):
+    result = run_ranks(2, "llama31", tiny["llama31"], tmp_path / "run", before=give_the_second_rank_units)
+    assert result.status == 2 and "set PRECISION=fp32 or bf16" in result.err
+
+
 def test_an_accelerator_takes_bf16_unless_fp32_is_asked_for():
     assert accelerator_dtype(settings_of("bert", {})) == torch.bfloat16
     assert accelerator_dtype(settings_of("bert", {"PRECISION": "fp32"})) == torch.float32
@@ -66,17 +82,18 @@ def test_a_cpu_with_the_units_trains_in_bf16_near_fp32_and_says_so(tiny, train, 
     assert first_losses[0] == pytest.approx(first_losses[1], rel=0.05) and first_losses[0] != first_losses[1]
 
 
-def test_without_a_compiler_bf16_trains_on_torchs_kernels(tiny, train, monkeypatch):
+def test_without_a_compiler_a_cpu_trains_on_torchs_kernels(tiny, train, monkeypatch):
     monkeypatch.setenv("CC", "/no/such/cc")
     monkeypatch.setattr(cpu_native, "_build", cpu_native._build.__wrapped__)
-    result = train("resnet", tiny["resnet"] | {"PRECISION": "bf16"})
+    result = train("resnet", tiny["resnet"])
     assert "Install a C compiler" in result.err and result.log().value("devices")["kernels"] == "torch"
-    assert "Install" not in train("resnet", tiny["resnet"] | {"PRECISION": "bf16", "COMPILE": 0}).err
+    assert "Install" not in train("resnet", tiny["resnet"] | {"COMPILE": 0}).err + train("llama31", tiny["llama31"]).err
 
 
 @pytest.mark.parametrize("shape", [(3, 5, 1, 7), (4, 64, 9, 9), (2, 200, 3, 3)])
 @pytest.mark.parametrize(("has_shortcut", "relu"), [(False, False), (False, True), (True, True), (True, False)])
-def test_our_batch_norm_is_torchs(shape, has_shortcut, relu):
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.004), (torch.float32, 2e-5)])
+def test_our_batch_norm_is_torchs(shape, has_shortcut, relu, dtype, tolerance):
     torch.manual_seed(0)
     ours = torch.nn.BatchNorm2d(shape[1])
     torch.nn.init.normal_(ours.weight), torch.nn.init.normal_(ours.bias)
@@ -95,8 +112,8 @@ def test_our_batch_norm_is_torchs(shape, has_shortcut, relu):
         output = theirs(x) if shortcut is None else theirs(x) + shortcut
         return output.relu() if relu else output
 
-    found = passes(ours, torch.bfloat16, lambda x, shortcut: cpu_native.batch_norm(x, ours, shortcut, relu))
-    assert max(map(relative_error, found, passes(theirs, torch.float64, stock))) < 0.004
+    found = passes(ours, dtype, lambda x, shortcut: cpu_native.batch_norm(x, ours, shortcut, relu))
+    assert max(map(relative_error, found, passes(theirs, torch.float64, stock))) < tolerance
     assert max(map(relative_error, ours.buffers(), theirs.buffers())) < 1e-5
 
 

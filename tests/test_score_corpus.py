@@ -137,7 +137,7 @@ def test_the_shipped_table_holds_the_official_score_and_what_the_scorer_derives_
     [shipped] = published.named(published.all_entries(published.read_table()), entry["path"])
     assert shipped.minutes == pytest.approx(entry["expected_minutes"], rel=1e-6)
     assert shipped.accelerators == (entry["accelerator_count"] or None)
-    derived = vars(entry_of(sets[entry["path"]])) | {"name": shipped.name}
+    derived = vars(entry_of(sets[entry["path"]])) | {"name": shipped.name, "traits": {}}
     assert vars(shipped) == {key: pytest.approx(v) if isinstance(v, float) else v for key, v in derived.items()}
 
 

@@ -20,6 +20,15 @@ SLURM = ROOT / "slurm"
 QUICK = {"TARGET": 0.01, "SEED": 40, "NUM_WORKERS": 0, "DEVICE": "cpu", "WALLTIME_RUNANDTIME": 10, "WALLTIME": 30}
 QUICK |= {"IMAGE_SIZE": 8, "RESNET_WIDTH": 2, "BATCHSIZE": 120, "WARMUP_TRAIN_STEPS": 0, "DGXNNODES": 2}
 NO_PLAN = {"CHECK_PLAN": 0}  # It imports torch once more.
+# With the settings of the other trials, so that all make one set.
+ENDLESS_STEPS = """
+from mlperf_train.steppers.torch_stepper import TorchStepper
+step = TorchStepper.step
+def for_ever(*arguments):
+    while True:
+        step(*arguments)
+TorchStepper.step = for_ever
+"""
 
 
 @dataclass
@@ -102,7 +111,8 @@ def endless_for(folder, *seeds):
     """A trial goes on until it is stopped, if a file is named after its seed."""
     for seed in seeds:
         (folder / f"endless-{seed}").touch()
-    text = '[[ ! -e endless-$SEED ]] || export NUMEPOCHS=9999 EVAL_OFFSET=9998 EVAL_PERIOD=9999\nexec "$SHIPPED"'
+    script(folder / "endless/sitecustomize.py", ENDLESS_STEPS)
+    text = '[[ ! -e endless-$SEED ]] || export PYTHONPATH=$PWD/endless:$PYTHONPATH\nexec "$SHIPPED"'
     return {"RUN_AND_TIME": script(folder / "my rank.sh", text), "SHIPPED": SLURM / "run_and_time.sh"}
 
 
@@ -253,11 +263,12 @@ def mounts(*places):
     return ",".join([*(f"{place}:{place}" for place in places), "/a:/b:ro"])
 
 
-def test_two_nodes_train_with_the_variables_of_pyxis_and_enroot(in_container, folder, tmp_path):
+def test_two_nodes_train_with_the_variables_of_pyxis_and_enroot(in_container, folder, tmp_path, ask):
     for node in ("n1", "n2"):
         script(tmp_path / node / "pyxis_another_job", "")
     job = in_container(["srun", "pyxis", "enroot"], "nvcr.io#me/train:1", {"DGXNGPU": 2, "NCCL_DEBUG": "WARN"})
     assert job.wait() == 0 and job.trials() == [(900, "passed", "result_0.txt")], job.output()
+    assert "skipped" not in job.output() + ask(job.logdir).err
     assert read_log(job.logdir / "result_0.txt").value("global_batch_size") == 4 * QUICK["BATCHSIZE"]
 
     container, caches = f"mlperf_train_{job.number}", f"/var/tmp/mlperf_train_{job.number}"
@@ -272,7 +283,7 @@ def test_two_nodes_train_with_the_variables_of_pyxis_and_enroot(in_container, fo
     assert {"SEED", "LR", "MASTER_ADDR", "MASTER_PORT", "LOGDIR"} <= set(options.pop("--container-env").split(","))
     assert words[-2] == "bash" and options["--time"] == "10" and options["--kill-on-bad-exit"] == "1"
     # The first stands for "my work" and the logs in it.
-    places = [tmp_path, os.environ["MLPERF_TRAIN_CACHE"], tmp_path / "hub", words[-1]]
+    places = [tmp_path, os.environ["MLPERF_TRAIN_CACHE"], tmp_path / "hub"]
     assert {name: value for name, value in options.items() if "container" in name} == {
         "--container-image": "nvcr.io#me/train:1",
         "--container-name": container,

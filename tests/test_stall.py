@@ -89,7 +89,7 @@ def test_only_an_idle_device_counts(
     waited = first_wait + (STEPS - 1) * later_waits
     assert block.value["throughput"] == pytest.approx(STEPS * 4 / block_seconds)
     assert block.value["data_wait"] == pytest.approx(waited / block_seconds, abs=1e-4)
-    assert ("not input-bound" in result.err) == (later_waits == 0)
+    assert ("input-bound" in result.err) == ((STEPS - 1) * later_waits >= 10)
     assert device.blocked_on_timestamps == 0
 
 

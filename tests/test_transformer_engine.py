@@ -48,7 +48,7 @@ def wheel():
 def act_like_a_gpu(capability, patch):
     """The CPU back end in bf16, with the provider that this GPU would get."""
     patch.setattr(cpu, "cpu_dtype", lambda _: torch.bfloat16)
-    patch.setattr(cpu, "CpuKernels", Kernels)
+    patch.setattr(cpu, "CpuBf16Kernels", lambda matmuls, _: Kernels(matmuls))
     patch.setattr(cpu, "TorchMatmuls", lambda settings, _: choose_matmuls(settings, capability))
     return te_stand_in.install(patch, capability)
 

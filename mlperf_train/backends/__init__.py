@@ -7,6 +7,7 @@ from mlperf_train.backends.hpu import HpuBackend
 from mlperf_train.before_import import prepare_environment
 from mlperf_train.errors import InputError
 from mlperf_train.parallel.placement import Placement
+from mlperf_train.parallel.world import World
 from mlperf_train.settings import Settings
 
 _PREFERRED_FIRST: tuple[type[Backend], ...] = (CudaBackend, HpuBackend, CpuBackend)
@@ -23,3 +24,8 @@ def open_backend(settings: Settings, placement: Placement) -> Backend:
             advice = "The config is for a GPU, and none opens. To train on the CPU, set DEVICE=cpu."
             raise InputError(f"{str(fault).rstrip('.')}. {advice}") from fault
         raise
+
+
+def require_one_precision(backend: Backend, world: World) -> None:
+    if len(set(world.gather(backend.precision))) > 1:
+        raise InputError("only some ranks have bf16 units, and all need one precision: set PRECISION=fp32 or bf16")

@@ -6,7 +6,6 @@ import platform
 import resource
 import sys
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
@@ -23,7 +22,6 @@ from mlperf_train.parallel.placement import Placement
 from mlperf_train.settings import Settings
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
-_note_once = cache(note)
 
 
 class CpuBackend(Backend):
@@ -37,15 +35,14 @@ class CpuBackend(Backend):
         self.device, self.compiles = torch.device("cpu"), bool(settings.compile)
         self.compute_dtype = cpu_dtype(settings)
         matmuls = TorchMatmuls(settings, self.compute_dtype) if settings.fp8 or settings.fp4 else None
-        self._native = wants_native(settings) and not cpu_native.native_fault()
-        if wants_native(settings) and not self._native and placement.rank == 0:
-            _note_once(f"warning: {native_advice()}")
+        # COMPILE=0 runs no compiler at all, and COMPILE=1 leaves all kernels to torch.compile.
+        wants_native, dtypes = settings.compile is None, (self.compute_dtype, torch.float32)
+        fault = next(filter(None, map(cpu_native.native_fault, dtypes)), None) if wants_native else None
+        self._native, self._fault_to_tell = wants_native and not fault, fault if placement.rank == 0 else None
         if self.compiles:
             self.kernels = Kernels(matmuls)
-        elif self.compute_dtype == torch.bfloat16:
-            self.kernels = CpuBf16Kernels(matmuls, self._native)
         else:
-            self.kernels = CpuKernels(matmuls)
+            self.kernels = (CpuKernels if self.precision == "fp32" else CpuBf16Kernels)(matmuls, self._native)
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(min(torch.get_num_threads(), placement.cores))
         _keep_freed_memory()
@@ -64,10 +61,14 @@ class CpuBackend(Backend):
         }
 
     def fused(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
-        if self._native and isinstance(optimizer, Lars):
-            optimizer.update_matrix = cpu_native.lars_matrix
-        elif self._native and isinstance(optimizer, Lamb):
-            optimizer.update_matrix = cpu_native.lamb_matrix
+        if isinstance(optimizer, Lars | Lamb) and self._native:
+            optimizer.update_matrix = cpu_native.lars_matrix if isinstance(optimizer, Lars) else cpu_native.lamb_matrix
+        elif isinstance(optimizer, Lars | Lamb) and self._fault_to_tell:
+            note(
+                "warning: batch norm, LARS and LAMB run on torch's slower kernels, since ours do not build "
+                f"({self._fault_to_tell}). Install a C compiler with OpenMP, such as gcc, or set COMPILE=0."
+            )
+            self._fault_to_tell = None
         return optimizer
 
     def upload(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -87,18 +88,6 @@ def cpu_dtype(settings: Settings) -> torch.dtype:
     """Without the units, bf16 is emulated and slower than fp32."""
     narrow = settings.precision == "bf16" or (settings.precision == "auto" and bf16_units())
     return torch.bfloat16 if narrow else torch.float32
-
-
-def wants_native(settings: Settings) -> bool:
-    """COMPILE=0 runs no compiler at all, and COMPILE=1 leaves all kernels to torch.compile."""
-    return settings.compile is None and cpu_dtype(settings) == torch.bfloat16
-
-
-def native_advice() -> str:
-    return (
-        "batch norm, LARS and LAMB run on torch's slower kernels, since ours do not build "
-        f"({cpu_native.native_fault()}). Install a C compiler with OpenMP, such as gcc, or set COMPILE=0."
-    )
 
 
 def bf16_units() -> str | None:

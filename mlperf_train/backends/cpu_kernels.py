@@ -24,12 +24,16 @@ class CpuKernels(Kernels):
     whole_rows = False
     keeps_scores = True
 
-    def __init__(self, matmuls: Matmuls | None = None) -> None:
-        self._packing = _PackingMatmul()
+    def __init__(self, matmuls: Matmuls | None = None, native: bool = False) -> None:
+        self._packing, self._native = _PackingMatmul(), native
         super().__init__(matmuls or _PackingMatmuls(self._packing))
 
     def linear(self, rows: Tensor, weight: Tensor) -> Tensor:
         return self._packing(rows, weight)
+
+    def batch_norm(self, x: Tensor, norm: nn.BatchNorm2d, shortcut: Tensor | None = None, relu: bool = True) -> Tensor:
+        fused = self._native and norm.training
+        return (cpu_native.batch_norm if fused else super().batch_norm)(x, norm, shortcut, relu)
 
     def packed_attention(self, qkv: Tensor, boundaries: Tensor, longest: int, dropout: float) -> Tensor:
         """One sequence at a time, so that no work goes into scores that a mask would hide."""
@@ -51,10 +55,6 @@ class CpuKernels(Kernels):
 
 
 class CpuBf16Kernels(CpuKernels):
-    def __init__(self, matmuls: Matmuls | None = None, native: bool = False) -> None:
-        super().__init__(matmuls)
-        self._native = native
-
     def linear(self, rows: Tensor, weight: Tensor) -> Tensor:
         """A trained head arrives as a new bf16 copy in each call, which is not worth packing."""
         return super().linear(rows, weight) if isinstance(weight, nn.Parameter) else F.linear(rows, weight)
@@ -72,10 +72,6 @@ class CpuBf16Kernels(CpuKernels):
             return layer(x)
         pixels = x if layer.stride == (1, 1) else F.avg_pool2d(x, 1, layer.stride)
         return F.linear(pixels.permute(0, 2, 3, 1), layer.weight.flatten(1)).permute(0, 3, 1, 2)
-
-    def batch_norm(self, x: Tensor, norm: nn.BatchNorm2d, shortcut: Tensor | None = None, relu: bool = True) -> Tensor:
-        fused = self._native and norm.training
-        return (cpu_native.batch_norm if fused else super().batch_norm)(x, norm, shortcut, relu)
 
 
 class _PackingMatmul(Matmul):

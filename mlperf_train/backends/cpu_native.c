@@ -1,16 +1,17 @@
 // Loops that are bound by memory, each in as few passes as it can take. cpu_native.py compiles and calls them.
-// A bf16 matrix has a row for each pixel and a column for each channel.
+// An image matrix has a row for each pixel and a column for each channel. Its values are bf16 under -DBF16, else fp32.
 
 #include <math.h>
 #include <omp.h>
 #include <stdint.h>
 #include <string.h>
 
-typedef uint16_t bf16;
-
 enum { ROWS_IN_FLOAT = 128 };  // Longer sums go on in double.
 
-static inline float widen(bf16 value) {
+#ifdef BF16
+typedef uint16_t stored;
+
+static inline float widen(stored value) {
     uint32_t bits = (uint32_t)value << 16;
     float wide;
     memcpy(&wide, &bits, sizeof wide);
@@ -18,16 +19,31 @@ static inline float widen(bf16 value) {
 }
 
 // To the nearest, and to even on a tie.
-static inline bf16 narrow(float value) {
+static inline stored narrow(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
     return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
+static inline stored unless_zero(stored value, stored gate) { return value & -((gate & 0x7FFF) != 0); }
+#else
+typedef float stored;
+
+static inline float widen(stored value) { return value; }
+static inline stored narrow(float value) { return value; }
+
+// On the bits, since compilers make a branch of the comparison.
+static inline stored unless_zero(stored value, stored gate) {
+    union { float value; uint32_t bits; } kept = {value}, by = {gate};
+    kept.bits &= -((by.bits & 0x7FFFFFFF) != 0);
+    return kept.value;
+}
+#endif
+
 // Each thread adds its rows' a and a * b into sums[thread][2][channels].
 // With a `gate`, a counts as 0 where that is 0, and is written so to `gated`.
-void column_sums(int64_t threads, int64_t rows, int64_t channels, const bf16 *a, const bf16 *b, const bf16 *gate,
-                 bf16 *gated, double *sums) {
+void column_sums(int64_t threads, int64_t rows, int64_t channels, const stored *a, const stored *b,
+                 const stored *gate, stored *gated, double *sums) {
 #pragma omp parallel for num_threads(threads) schedule(static)
     for (int64_t first = 0; first < rows; first += ROWS_IN_FLOAT) {
         float plain[channels], products[channels];
@@ -35,10 +51,10 @@ void column_sums(int64_t threads, int64_t rows, int64_t channels, const bf16 *a,
         memset(products, 0, sizeof products);
         for (int64_t row = first; row < rows && row < first + ROWS_IN_FLOAT; row++) {
             const int64_t at = row * channels;
-            const bf16 *counted = gate ? gated + at : a + at;
+            const stored *counted = gate ? gated + at : a + at;
             if (gate) {
 #pragma omp simd
-                for (int64_t c = 0; c < channels; c++) gated[at + c] = a[at + c] & -((gate[at + c] & 0x7FFF) != 0);
+                for (int64_t c = 0; c < channels; c++) gated[at + c] = unless_zero(a[at + c], gate[at + c]);
             }
 #pragma omp simd
             for (int64_t c = 0; c < channels; c++) {
@@ -55,8 +71,8 @@ void column_sums(int64_t threads, int64_t rows, int64_t channels, const bf16 *a,
 }
 
 // out = max(p * a + q * b + r, least), with p, q and r in factors[3][channels]. `out` may be `a`.
-void combine_columns(int64_t threads, int64_t rows, int64_t channels, const bf16 *a, const bf16 *b,
-                     const float *factors, float least, bf16 *out) {
+void combine_columns(int64_t threads, int64_t rows, int64_t channels, const stored *a, const stored *b,
+                     const float *factors, float least, stored *out) {
     const float *p = factors, *q = p + channels, *r = q + channels;
 #pragma omp parallel for num_threads(threads) schedule(static)
     for (int64_t row = 0; row < rows; row++) {

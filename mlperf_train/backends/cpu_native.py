@@ -1,11 +1,12 @@
 """Batch norm, LARS and LAMB on the loops of cpu_native.c, which the machine's C compiler builds in under a second.
 
-Beside bf16 matmuls, torch's separate passes over memory for these take as long as the matmuls themselves.
+torch's separate passes over memory for these take a seventh of a ResNet step in fp32, and about half of one on AMX.
 """
 
 import ctypes
 import math
 import os
+import platform
 import shlex
 import subprocess
 import tempfile
@@ -18,17 +19,19 @@ from torch import Tensor, nn
 
 from mlperf_train.errors import first_line
 
-_FLAGS = "-O3 -march=native -mprefer-vector-width=512 -fno-math-errno -fopenmp -shared -fPIC"
+_FLAGS = "-O3 -march=native -fno-math-errno -fno-trapping-math -fopenmp -shared -fPIC"
+_X86_FLAGS = ["-mprefer-vector-width=512"] * (platform.machine() == "x86_64")
 
 
 @cache
-def _build() -> ctypes.CDLL | str:
+def _build(dtype: torch.dtype) -> ctypes.CDLL | str:
     """The library, or why there is none. It is built anew in each process, since nodes may differ in their CPUs."""
     compiler = shlex.split(os.environ.get("CC") or "cc")
     try:
         with tempfile.TemporaryDirectory() as scratch:
             built = f"{scratch}/cpu_native.so"
-            command = [*compiler, *_FLAGS.split(), str(Path(__file__).with_suffix(".c")), "-o", built, "-lm"]
+            flags = [*_FLAGS.split(), *_X86_FLAGS, *["-DBF16"] * (dtype == torch.bfloat16)]
+            command = [*compiler, *flags, str(Path(__file__).with_suffix(".c")), "-o", built, "-lm"]
             subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
             return ctypes.CDLL(built)
     except subprocess.CalledProcessError as error:
@@ -37,13 +40,13 @@ def _build() -> ctypes.CDLL | str:
         return first_line(error)
 
 
-def native_fault() -> str | None:
+def native_fault(dtype: torch.dtype) -> str | None:
     """Why the loops cannot be had here."""
-    library = _build()
+    library = _build(dtype)
     return library if isinstance(library, str) else None
 
 
-def _call(name: str, *arguments: Tensor | int | float | None) -> None:
+def _call(name: str, dtype: torch.dtype, *arguments: Tensor | int | float | None) -> None:
     def as_c(value: Tensor | int | float | None) -> object:
         if isinstance(value, Tensor):
             return ctypes.c_void_p(value.data_ptr())
@@ -51,11 +54,12 @@ def _call(name: str, *arguments: Tensor | int | float | None) -> None:
             return ctypes.c_int64(value)
         return None if value is None else ctypes.c_float(value)
 
-    getattr(_build(), name)(*map(as_c, (torch.get_num_threads(), *arguments)))
+    getattr(_build(dtype), name)(*map(as_c, (torch.get_num_threads(), *arguments)))
 
 
 def batch_norm(x: Tensor, norm: nn.BatchNorm2d, shortcut: Tensor | None, relu: bool) -> Tensor:
-    """In training, on bf16 images."""
+    """In training."""
+    shortcut = None if shortcut is None else shortcut.to(x.dtype)
     return _BatchNorm.apply(x, shortcut, norm.weight, norm.bias, norm, relu)
 
 
@@ -93,26 +97,26 @@ class _BatchNorm(torch.autograd.Function):
 
 
 def _dense(images: Tensor) -> Tensor:
-    assert images.dtype == torch.bfloat16
+    assert images.dtype in (torch.bfloat16, torch.float32)
     return images.contiguous(memory_format=torch.channels_last)
 
 
 def _column_sums(a: Tensor, b: Tensor, gate: Tensor | None = None, gated: Tensor | None = None) -> Tensor:
     channels = a.shape[1]
     sums = torch.zeros(torch.get_num_threads(), 2, channels, dtype=torch.float64)
-    _call("column_sums", a.numel() // channels, channels, a, b, gate, gated, sums)
+    _call("column_sums", a.dtype, a.numel() // channels, channels, a, b, gate, gated, sums)
     return sums.sum(0)
 
 
 def _combine(a: Tensor, b: Tensor, factors: tuple[Tensor, ...], relu: bool, out: Tensor) -> Tensor:
     channels, least = a.shape[1], 0.0 if relu else -math.inf
-    _call("combine_columns", a.numel() // channels, channels, a, b, torch.stack(factors).float(), least, out)
+    _call("combine_columns", a.dtype, a.numel() // channels, channels, a, b, torch.stack(factors).float(), least, out)
     return out
 
 
 def lars_matrix(weight: Tensor, gradient: Tensor, velocity: Tensor, *settings: float) -> None:
     """`settings` are the momentum, the weight decay, eta and the rate."""
-    _call("lars", weight.numel(), *_alike(weight, gradient, velocity), *map(float, settings))
+    _call("lars", weight.dtype, weight.numel(), *_alike(weight, gradient, velocity), *map(float, settings))
 
 
 def lamb_matrix(
@@ -120,7 +124,11 @@ def lamb_matrix(
 ) -> None:
     """With the arguments of `Lamb.update_matrix`."""
     _call(
-        "lamb", weight.numel(), *_alike(weight, gradient, mean, square), *map(float, (1 - beta1, 1 - beta2, *settings))
+        "lamb",
+        weight.dtype,
+        weight.numel(),
+        *_alike(weight, gradient, mean, square),
+        *map(float, (1 - beta1, 1 - beta2, *settings)),
     )
 
 

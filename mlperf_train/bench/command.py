@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean, median, pstdev
 from typing import Any
 
-from mlperf_train.backends import open_backend
+from mlperf_train.backends import open_backend, require_one_precision
 from mlperf_train.backends.base import Backend
 from mlperf_train.bench.peaks import peak_tflops
 from mlperf_train.bench.projection import Projection, project
@@ -43,6 +43,7 @@ def bench(
     on_cpu = backend.name == "cpu"
     bind_near(backend.pci_address(), placement)
     with connected(placement, backend.collectives, backend.device) as world:
+        require_one_precision(backend, world)
         benchmark, warnings = world.share(lambda: synthetic_benchmark(settings, layout.dp))
         if fault := next(filter(None, world.gather(shortage(benchmark, layout, on_cpu, placement.local_size))), None):
             raise InputError(fault)

@@ -165,3 +165,8 @@ def _report_unless_hung_up(kind: type[BaseException], error: BaseException, trac
     """A rank that is stopped while it fetches a batch hangs up on the worker's thread that hands batches over."""
     if not isinstance(error, ConnectionError | EOFError):
         sys.__excepthook__(kind, error, traceback)
+
+
+def without_filler(terms: list[Tensor], real: Tensor) -> list[Tensor]:
+    """On the host. `real` joins that entry of all evaluation batches."""
+    return [term[real.bool()] for term in terms]

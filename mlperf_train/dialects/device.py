@@ -17,6 +17,9 @@ _IN_EVERY_RESOLVED_CONFIG = {"MINI", "TARGET", "SEED", "DEVICE", "COMPILE", "NUM
 def translate(config: Translation) -> None:
     _before_precision(config)
     config.texts["PRECISION"] = _PRECISIONS.get(config.get("PRECISION").lower(), config.get("PRECISION"))
+    is_default = config.get("PRECISION") == config.get("DEFAULT_PRECISION") and config.source("PRECISION") < Source.SET
+    if is_default and (config.is_on("FP8") or config.is_on("FP4")):  # On an accelerator they need bf16 beside them.
+        config.texts["PRECISION"] = ""
     if config.get("DEVICE").lower() in ("", "auto"):
         config.texts["DEVICE"] = _device(config)
 

@@ -16,6 +16,7 @@ from mlperf_train.score.log_files import NoRun, has_log_suffix, is_job_output, i
 from mlperf_train.score.resolved import Resolved, resolved_configs
 from mlperf_train.score.skipped import skip
 
+_OF_A_TRIAL = re.compile(r"job_[\d-]+_trial_\d+\.out")  # What ranks print under run.sub, beside their log.
 _TOOLS_FOLDERS = {".git", "__pycache__", "node_modules", "site-packages"}
 _ALIASES = {"mask": "maskrcnn"}
 _POWER_LOGS = ("node_", "sw_")
@@ -148,7 +149,7 @@ def _lost(folder: Folder, read: dict[str, Log | NoRun], logs: list[Log]) -> Iter
     """Files that are no runs. One without a record is worth a word only if its name is a log's."""
     patterns = {_without_numbers(log.path.name) for log in logs}
     for name, found in read.items():
-        if isinstance(found, NoRun) and not quotes_records(name):
+        if isinstance(found, NoRun) and not quotes_records(name) and not (found.blank and _OF_A_TRIAL.fullmatch(name)):
             like_a_log = is_job_output(name) or _without_numbers(name) in patterns
             if not found.blank or like_a_log or (has_log_suffix(name) and re.search(r"\d", name)):
                 yield folder.path / name, found.reason

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from mlperf_train.backends.base import Backend
 from mlperf_train.benchmark import Benchmark
-from mlperf_train.data.loader import Batch
+from mlperf_train.data.loader import Batch, without_filler
 from mlperf_train.parallel.world import World
 
 
@@ -64,7 +64,7 @@ class Stepper(ABC):
             evaluated.append(self._terms(model, batch))
             self._backend.mark_step()
         real, *terms = (self._from_all_ranks(torch.stack(parts)) for parts in zip(*evaluated, strict=True))
-        return self._benchmark.metric(*(term[real.bool()] for term in terms))
+        return self._benchmark.metric(*without_filler(terms, real))
 
     def _terms(self, model: nn.Module, batch: Batch) -> list[Tensor]:
         """Which samples are real, and then what the benchmark makes of each."""

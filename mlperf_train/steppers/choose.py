@@ -4,7 +4,6 @@ from typing import Any
 
 from mlperf_train.backends.base import Backend
 from mlperf_train.benchmark import Benchmark
-from mlperf_train.errors import InputError
 from mlperf_train.llama_benchmark import LlamaBenchmark
 from mlperf_train.parallel.mesh import Mesh
 from mlperf_train.parallel.world import World
@@ -16,10 +15,6 @@ from mlperf_train.steppers.torch_stepper import TorchStepper
 
 def open_stepper(benchmark: Benchmark[Any, Any], backend: Backend, world: World, mesh: Mesh) -> Stepper:
     layout = mesh.layout
-    if len(set(world.gather(backend.precision))) > 1:
-        raise InputError(
-            "only some ranks have bf16 matrix units, and all need one precision: set PRECISION=fp32 or bf16"
-        )
     if not (layout.zero_stage or layout.divides_model):
         return TorchStepper(benchmark, backend, world)
     assert isinstance(benchmark, LlamaBenchmark)  # The settings of the others refuse such a layout.
