@@ -92,6 +92,7 @@ def test_other_columns_mark_nothing(tmp_path, write, columns):
         ({"subset": marks(0, 1)}, "row 1 has '0' in column subset"),
         ({"split": marks("", "test")}, "row 1 has ''"),
         ({"phase": [*["train"] * 4, "check", "test"]}, "row 5 has 'check'"),
+        ({"subset": [*["train"] * 4, "val_seen", "val_unseen"]}, "row 5 has 'val_seen'"),
         ({"split_a": marks("train", "test"), "split_b": marks("test", "train")}, "split_a and split_b"),
         ({"valid": marks(1, 0)}, "the usable ones"),
         ({"split": ["test"] * 6}, "no row is marked for training"),
@@ -158,3 +159,19 @@ def test_a_git_lfs_pointer_is_called_that(tmp_path, write, tiny, table, pointer)
     with pytest.raises(InputError, match=f"{pointer}.* is a Git LFS pointer"):
         benchmark = make_benchmark("bridgetower", tiny["bridgetower"] | {"DATADIR": tmp_path})
         benchmark.collate(read_all(benchmark.inputs.evaluation), None)
+
+
+@pytest.mark.parametrize("name", ["pairs.jsonl", "pairs.parquet"])
+def test_a_field_of_a_column_marks_the_parts(tmp_path, write, name):
+    write(name, meta=[{"year": 2020, "split": part} for part in marks("train", "test")])
+    assert texts(tmp_path) == FIRST_FOUR
+
+
+@pytest.mark.parametrize("name", ["Flickr_8k.testImages.txt", "splits.json", "val.xlsx"])
+def test_a_list_of_parts_is_refused_unless_a_table_marks_them(tmp_path, write, name):
+    write("captions.csv")
+    (tmp_path / name).write_text("4.png\n5.png\n")
+    with pytest.raises(InputError, match=f"{name} seems to divide the pairs"):
+        found(tmp_path)
+    write("captions.csv", split=marks("train", "test"))
+    assert texts(tmp_path) == FIRST_FOUR

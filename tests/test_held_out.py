@@ -31,6 +31,14 @@ def bert_with_a_repeat(folder):
     return write_hdf5(folder / "eval/part_eval.hdf5", [*bert_rows(2, 9), repeat], fixed=True)
 
 
+def bert_with_other_masks(folder):
+    repeat = max(bert_rows(40, 0), key=lambda row: len(row["input_ids"]))
+    text = repeat["input_ids"].copy()
+    text[repeat["masked_lm_positions"]] = repeat["masked_lm_ids"]
+    repeat |= {"masked_lm_positions": [1, 2], "masked_lm_ids": text[1:3], "input_ids": [text[0], 5, 5, *text[3:]]}
+    return write_hdf5(folder / "eval/part_eval.hdf5", [*bert_rows(2, 9), repeat], fixed=True)
+
+
 def llama_with_a_repeat(folder):
     rows = {name: [*llama_rows(2, 9)[name], column[3]] for name, column in llama_rows(13, 0).items()}
     return write_parquet(folder / "validation-00000-of-00001.parquet", rows)
@@ -44,7 +52,12 @@ def cartoons_with_a_repeat(folder):
 
 @pytest.mark.parametrize(
     ("family", "spoil"),
-    [("bert", bert_with_a_repeat), ("llama_lora", llama_with_a_repeat), ("bridgetower", cartoons_with_a_repeat)],
+    [
+        ("bert", bert_with_a_repeat),
+        ("bert", bert_with_other_masks),
+        ("llama_lora", llama_with_a_repeat),
+        ("bridgetower", cartoons_with_a_repeat),
+    ],
 )
 def test_one_training_sample_among_the_evaluation_rows_is_named(tiny, train, tmp_path, family, spoil):
     path = spoil(folder := shutil.copytree(tiny[family]["DATADIR"], tmp_path / "data"))

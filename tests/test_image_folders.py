@@ -204,3 +204,33 @@ def test_a_git_lfs_pointer_is_called_that(tmp_path, name):
     (tmp_path / name).write_text(LFS_POINTER)
     with pytest.raises(InputError, match=f"{name} is a Git LFS pointer"):
         find_images(tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_list_may_have_spaces_in_its_paths(tmp_path, encoding):
+    expected = [fill(tmp_path, f"big {{}}/{name} 1.png") for name in "ab"]
+    (tmp_path / "test.txt").write_text("big cat/b 1.png 0\n\nbig dog/b 1.png 1\n", encoding)
+    assert [files_of(split) for split in find_images(tmp_path)[:2]] == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("train_test_split.txt", "1 0\n2 1"),
+        ("test.txt", "2\n4"),
+        ("test_list.mat", "MATLAB 5.0"),
+        ("labels.csv", "path,is_valid\ncat/a.png,False\ndog/b.png,True"),
+    ],
+)
+def test_a_list_of_parts_that_cannot_be_followed_is_refused(tmp_path, name, text):
+    fill(tmp_path, "images/{}")
+    (tmp_path / "test_results.txt").write_text("0.9")
+    assert find_images(tmp_path)[1].redraw
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=f"{name}.* seems to divide the images"):
+        find_images(tmp_path)
+
+
+def test_the_parts_in_a_class_may_repeat_its_name(tmp_path):
+    expected = [fill(tmp_path, "{}/{}_train"), fill(tmp_path, "{}/{}_test")]
+    assert [files_of(split) for split in find_images(tmp_path)[:2]] == expected

@@ -13,7 +13,7 @@ from mlperf_train.benchmarks.bridgetower.retrieval import require_wrong_answers
 from mlperf_train.benchmarks.bridgetower.tables import SUFFIXES, Columns, Table, TextTable, open_table
 from mlperf_train.data.hold_out import hold_out
 from mlperf_train.data.listing import existing_datadir, listed, whole_series
-from mlperf_train.data.parts import Part, evaluated_part, part_called, part_in, parts_in
+from mlperf_train.data.parts import Part, evaluated_part, is_a_list_of_parts, part_called, part_in, parts_in
 from mlperf_train.data.split import Split
 from mlperf_train.data.split_column import parts_by_column
 from mlperf_train.errors import InputError, note, reading
@@ -25,13 +25,15 @@ ADVICE = (
 
 _DEEPEST = 2  # Folders below the data set's own, as in default/train/.
 _OTHER_TABLES = (".xlsx", ".xls", ".ods", ".arrow", ".feather", ".gz", ".json")
+_LISTS = (".txt", ".lst", ".mat")
 
 Marks = dict[Table, np.ndarray]  # The `Part` of each row.
 
 
 def find_pairs(datadir: Path | None, columns: Columns, held_out: float) -> tuple[Split, Split]:
     """The training set and the evaluation set. If nothing marks the second, it is the share `held_out`."""
-    marks = _marked_tables(existing_datadir(datadir, ADVICE), columns)
+    datadir = existing_datadir(datadir, ADVICE)
+    marks = _marked_tables(datadir, columns)
     evaluated = evaluated_part(Part(part) for parts in marks.values() for part in np.unique(parts))
     train, evaluation = _rows(marks, Part.TRAIN), _rows(marks, evaluated)
     if not train:
@@ -41,12 +43,24 @@ def find_pairs(datadir: Path | None, columns: Columns, held_out: float) -> tuple
             paths = listed([shard.path for shard in unused])
             note(f"left out the {len(Split(unused)):,} row(s) of a third part ({part.name.lower()}), in {paths}")
     if not evaluation:
+        _refuse_unread_lists(datadir, marks)
         return hold_out(train, partial(_at_random, held_out, train[0].path.parent))
     if len(Split(evaluation)) < 2:
         raise InputError(f"{evaluation[0].origin(0)} is the only pair to evaluate on, and retrieval needs at least two")
     if all(isinstance(shard.table, TextTable) for shard in evaluation):  # Others must wait for verification.
         require_wrong_answers({pair for shard in evaluation for pair in _as_written(shard)})
     return Split(train), Split(evaluation)
+
+
+def _refuse_unread_lists(datadir: Path, marks: Marks) -> None:
+    """A set that we drew would leave the images that such a list holds out in training."""
+    tables = {table.path for table in marks}
+    for path in _files(datadir, (*SUFFIXES, *_OTHER_TABLES, *_LISTS)):
+        if is_a_list_of_parts(path.name) and path not in tables:
+            raise InputError(
+                f"{path} seems to divide the pairs, and is not read: "
+                "give the table a split column with train and val, or move the file away"
+            )
 
 
 def _as_written(shard: Pairs) -> list[tuple[str, Path]]:
@@ -93,14 +107,14 @@ def _marked_tables(datadir: Path, columns: Columns) -> Marks:
     return marks
 
 
-def _files(folder: Path, depth: int = 0) -> list[Path]:
+def _files(folder: Path, suffixes: tuple[str, ...] = (*SUFFIXES, *_OTHER_TABLES), depth: int = 0) -> list[Path]:
     """The tables, also those of formats that are not read."""
     with reading(folder), os.scandir(folder) as entries:
         shown = [entry for entry in entries if not entry.name.startswith((".", "~$", "__MACOSX", "lost+found"))]
     inner = sorted(Path(entry) for entry in shown if depth < _DEEPEST and entry.is_dir())
-    tables = (Path(entry) for entry in shown if entry.name.lower().endswith((*SUFFIXES, *_OTHER_TABLES)))
+    tables = (Path(entry) for entry in shown if entry.name.lower().endswith(suffixes))
     own = sorted(path for path in tables if not path.is_dir())
-    return own + [path for each in inner for path in _files(each, depth + 1)]
+    return own + [path for each in inner for path in _files(each, suffixes, depth + 1)]
 
 
 def _part_by_name(path: Path, datadir: Path) -> Part | None:

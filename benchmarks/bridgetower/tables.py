@@ -46,7 +46,7 @@ class Table(ABC):
 
     @abstractmethod
     def first_cells(self) -> dict[str, Any]:
-        """Of each other column that holds plain values."""
+        """Of each other column that holds plain values. A field of a column is named as in `meta.split`."""
 
     @abstractmethod
     def cells(self, column: str) -> list[Any]: ...
@@ -66,13 +66,16 @@ class ParquetTable(Table):
 
     def first_cells(self) -> dict[str, Any]:
         with pq.ParquetFile(self.path, buffer_size=_READ_BUFFER, pre_buffer=False) as file:
-            plain = (field.name for field in file.schema_arrow if _is_plain(field.type))
-            names = [name for name in plain if name not in self.columns]
-            return next(file.iter_batches(1, columns=names, use_threads=False)).to_pylist()[0] if names else {}
+            others = (field for field in file.schema_arrow if field.name not in self.columns)
+            names = [inner.name for field in others for inner in field.flatten() if _is_plain(inner.type)]
+            if not names:
+                return {}
+            first = next(file.iter_batches(1, columns=names, use_threads=False))
+            return pa.table(first).flatten().to_pylist()[0]
 
     def cells(self, column: str) -> list[Any]:
         with pq.ParquetFile(self.path) as file:
-            return file.read([column], use_threads=False)[0].to_pylist()
+            return file.read([column], use_threads=False).flatten()[0].to_pylist()
 
     def image_labels(self) -> list[str]:
         with reading(self.path), pq.ParquetFile(self.path) as file:
@@ -90,12 +93,16 @@ class TextTable(Table):
         """A line of JSON may leave a column out."""
         cells: dict[str, Any] = {}
         for row in _records(self.path, self.columns):
-            cells = row | cells
+            cells = self._flat(row) | cells
         plain = {name: cell for name, cell in cells.items() if not isinstance(cell, list | dict)}
         return {name: cell for name, cell in plain.items() if name not in self.columns}
 
     def cells(self, column: str) -> list[Any]:
-        return [row.get(column) for row in _records(self.path, self.columns)]
+        return [self._flat(row).get(column) for row in _records(self.path, self.columns)]
+
+    def _flat(self, row: dict[str, Any]) -> dict[str, Any]:
+        nested = (name for name, cell in row.items() if isinstance(cell, dict) and name not in self.columns)
+        return row | {f"{name}.{field}": cell for name in nested for field, cell in row[name].items()}
 
 
 def image_name(cell: Any) -> str:

@@ -43,13 +43,15 @@ def find_layout(root: Folder, in_a_part: bool = False) -> Layout:
 def parts_within(classes: list[Folder]) -> list[list[Part]] | None:
     """Each image's part, where folders inside the classes, or else the files' names, mark some for evaluation."""
 
-    def by_folder(image: str) -> Part:
-        return max((part for name in image.split("/")[:-1] if (part := part_called(name))), default=Part.TRAIN)
+    def by_folder(image: str, of_the_class: list[str]) -> Part:
+        """A folder may repeat its class, as in `cat/cat_test/`."""
+        names = (" ".join(word for word in words(name) if word not in of_the_class) for name in image.split("/")[:-1])
+        return max(filter(None, map(part_called, (*names, *image.split("/")[:-1]))), default=Part.TRAIN)
 
     def by_name(image: str, of_the_class: set[Part]) -> Part:
         return min(parts_in(Path(image).stem) - of_the_class, default=Part.TRAIN)
 
-    marks = [[by_folder(image) for image in folder.images] for folder in classes]
+    marks = [[by_folder(image, words(folder.name)) for image in folder.images] for folder in classes]
     if any(part.evaluates for parts in marks for part in parts):
         return marks
     marks = [[by_name(image, parts_in(folder.name)) for image in folder.images] for folder in classes]

@@ -3,37 +3,46 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 
 from mlperf_train.benchmarks.resnet.folders import Folder
-from mlperf_train.data.parts import Part, evaluated_part, part_called, parts_in, words
+from mlperf_train.data.parts import Part, evaluated_part, is_a_list_of_parts, part_called, parts_in, words
 from mlperf_train.errors import InputError, reading, refuse_lfs_pointer
 
 _SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".json", ".jsonl")
+_ADVICE = "write lines such as cat/1.jpg,test or sort the images into train/ and val/, or move the file away"
 
 Place = tuple[int, int]  # A class, and an image of it.
 
 
 def parts_by_lists(root: Folder, classes: list[Folder]) -> list[list[Part]] | None:
     """Each image's part, if a list marks some for evaluation. Images that no list marks are for training."""
-    if not (lists := list(_lists(root, classes))):
+    files = list(_files_beside(root, classes))
+    unread = [path for path in files if is_a_list_of_parts(path.name)]
+    lists = [path for path in files if path.suffix.lower() in _SUFFIXES]
+    if not lists and not unread:
         return None
     places, names = _places(classes), {folder.name for folder in classes}
     marked: dict[Place, Part] = {}
     for path in lists:
         for place, part in _marks(path, places, names):
             marked[place] = max(part, marked.get(place, part))
+            unread = [each for each in unread if each != path]
     others = Part.TRAIN if evaluated_part(marked.values()) else Part.TEST  # There may be a list for training alone.
     marks = [[marked.get((row, n), others) for n in range(len(folder.images))] for row, folder in enumerate(classes)]
-    return marks if marked and evaluated_part(part for parts in marks for part in parts) else None
+    if marked and evaluated_part(part for parts in marks for part in parts):
+        return marks
+    if unread:
+        raise InputError(f"{unread[0]} seems to divide the images, and no image's path is found in it: {_ADVICE}")
+    return None
 
 
-def _lists(folder: Folder, classes: list[Folder]) -> Iterator[Path]:
-    paths = (folder.path / name for name in folder.files if not name.startswith("."))
-    yield from (path for path in paths if path.suffix.lower() in _SUFFIXES)
+def _files_beside(folder: Folder, classes: list[Folder]) -> Iterator[Path]:
+    yield from (folder.path / name for name in folder.files if not name.startswith("."))
     for inner in folder.all_folders:
         if inner not in classes:
-            yield from _lists(inner, classes)
+            yield from _files_beside(inner, classes)
 
 
 def _places(classes: list[Folder]) -> dict[str, list[Place]]:
@@ -51,10 +60,14 @@ def _places(classes: list[Folder]) -> dict[str, list[Place]]:
 def _marks(path: Path, places: dict[str, list[Place]], classes: set[str]) -> Iterator[tuple[Place, Part]]:
     refuse_lfs_pointer(path)
     with reading(path):
-        lines = path.read_text(encoding="utf-8-sig", errors="surrogateescape").replace("\\", "/").splitlines()
+        content = path.read_bytes()
+        encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        lines = content.decode(encoding, errors="surrogateescape").replace("\\", "/").splitlines()
     rows = [_row(line, places, classes) for line in lines]
     by_name = parts_in(path.stem) if len(parts_in(path.stem)) == 1 else set()
-    divides = {"split", "splits"} & {*words(path.stem), *words("".join(lines[:1]))}
+    header = words("".join(lines[:1]))
+    has_flag = any(word == "is" and part_called(after) is not None for word, after in pairwise(header))
+    divides = has_flag or {"split", "splits"} & {*words(path.stem), *header}
     divides_somehow = divides or any(parts for _, parts in rows) or len(parts_in(path.stem)) > 1
     if parts_in(path.stem) == {Part.TRAIN, Part.VALIDATION}:  # Pascal's and Oxford's trainval.txt.
         by_name = {Part.TRAIN}
@@ -64,7 +77,7 @@ def _marks(path: Path, places: dict[str, list[Place]], classes: set[str]) -> Ite
             if len(parts) != 1 or any(len(image) > 1 for image in images):
                 raise InputError(
                     f"{path}, line {number} seems to divide the images, and does not give one image and its part: "
-                    "write lines such as cat/1.jpg,test or sort the images into train/ and val/, or move the file away"
+                    f"{_ADVICE}"
                 )
             yield from ((image[0], min(parts)) for image in images)
 
@@ -72,7 +85,7 @@ def _marks(path: Path, places: dict[str, list[Place]], classes: set[str]) -> Ite
 def _row(line: str, places: dict[str, list[Place]], classes: set[str]) -> tuple[list[list[Place]], set[Part]]:
     """The images that a line may mean, for each that it names, and the parts that it names."""
     cells = [cell.strip() for cell in re.split(r"""[,;|\t"]""", line)]
-    cells = [each for cell in cells for each in ([cell] if _named(cell, places) else cell.split())]
+    cells = [each for cell in cells for each in _fields(cell, places)]
     labels = classes.intersection(cells)
     images = [
         next((places[name] for label in labels if (name := f"{label}/{cell}") in places), found)
@@ -80,6 +93,13 @@ def _row(line: str, places: dict[str, list[Place]], classes: set[str]) -> tuple[
         if (found := _named(cell, places))
     ]
     return images, {part for cell in cells if cell not in labels and (part := part_called(cell)) is not None}
+
+
+def _fields(cell: str, places: dict[str, list[Place]]) -> list[str]:
+    """Spaces part them, unless they lie in a path, as in `big cat/1.jpg 0`."""
+    return next(
+        (fields for fields in ([cell], cell.rsplit(maxsplit=1)) if cell and _named(fields[0], places)), cell.split()
+    )
 
 
 def _named(cell: str, places: dict[str, list[Place]]) -> list[Place] | None:

@@ -27,6 +27,7 @@ _NAMES = {
     Part.UNUSED: "pred predict prediction predictions inference unlabeled unlabelled unused",
 }
 PART_NAMED = {name: part for part, names in _NAMES.items() for name in names.split()}
+_LIST_SUFFIXES = ("txt", "csv", "tsv", "lst", "json", "jsonl", "mat", "xlsx", "xls", "ods")
 _FILLER = "dataset|data|set|split|images|image|imgs|img|files|samples|part|public|private|mini"
 _GLUED = re.compile(rf"(?:{_FILLER})?({'|'.join(PART_NAMED)})?({'|'.join(PART_NAMED)})?(?:{_FILLER}|[ab])?")
 
@@ -51,6 +52,14 @@ def part_in(name: str) -> Part | None:
 def part_called(name: str) -> Part | None:
     """Stricter: the name says nothing else, as `Test 2` and `train_images` do not, but `test tube` does."""
     return part_in(name) if all(map(_GLUED.fullmatch, words(name))) else None
+
+
+def is_a_list_of_parts(name: str) -> bool:
+    """Files such as `test.txt`, `val_list.mat` and `splits.json` say what to hold out. `test_results.txt` does not."""
+    stem, _, suffix = name.rpartition(".")
+    is_list = part_called(stem) is not None or bool({*words(stem)} & {"list", "ids", "images", "files"})
+    divides = bool({*words(stem)} & {"split", "splits"}) or (is_list and evaluated_part([part_in(stem)]) is not None)
+    return divides and suffix.lower() in _LIST_SUFFIXES and not name.startswith(".")
 
 
 def evaluated_part(parts: Iterable[Part | None]) -> Part | None:

@@ -37,6 +37,10 @@ class Shard(ABC):
 
     def contents(self, sample: Sample) -> list[Any]:
         """The images, as bytes, or the texts, as arrays of tokens, that the other split must not have."""
+        if "masked" in sample:  # BERT's data often holds one text many times, each with other words masked.
+            text = np.array(sample["tokens"], np.int32)
+            text[np.asarray(sample["masked"], np.intp)] = sample["labels"]
+            return [text]
         return [sample[name] for name in ("image", "tokens") if name in sample]
 
     def copies(self) -> list[Path]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mlperf_train.data.parts import Part, part_called, parts_in, words
+from mlperf_train.data.parts import Part, evaluated_part, part_called, part_in, parts_in, words
 from mlperf_train.errors import InputError
 
 _SURE_WORDS = {"split", "splits", "partition"}  # A column with one in its name is never overlooked.
@@ -53,6 +53,8 @@ def _named_parts(path: Path, name: str, cells: list[str]) -> list[Part] | None:
         is_split |= name_words <= _SET_WORDS and len(counts) > 1 and {*counts} <= {"0", "1", "2", "3"}
     else:  # A column of labels may hold a train, and one of checks may say valid.
         is_split = evaluates and Part.TRAIN in known.values() and sum(counts[cell] for cell in known) > len(cells) / 2
+    if Part.TRAIN in known.values() and None not in (mentioned := {*map(part_in, counts)}):  # Such as `val_unseen`.
+        is_split |= evaluated_part(mentioned) is not None
     if not is_split:
         return None
     for row, cell in enumerate(cells, 1):

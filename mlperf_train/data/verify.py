@@ -15,7 +15,7 @@ from mlperf_train.data.pool import map_files
 from mlperf_train.data.split import Shard, Split, read_through
 from mlperf_train.errors import InputError, reading
 
-_CHECKS_VERSION = 2  # Raise it with a new check, so that data which has passed is verified again.
+_CHECKS_VERSION = 3  # Raise it with a new check, so that data which has passed is verified again.
 
 
 @dataclass(frozen=True)
