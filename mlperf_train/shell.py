@@ -82,7 +82,8 @@ def source(path: Path, environment: Mapping[str, str], settings: Iterable[str] =
     faults = [line for line in report.complaints if line not in stray] + _lost_settings(report, code, set(settings))
     if faults or not report.variables:
         cause = faults[0] if faults else "it exits before its end"
-        raise InputError(f"{path}: {cause} (a setting is written `export NAME=value`)")
+        hint = "" if cause.endswith("No such file or directory") else " (a setting is written `export NAME=value`)"
+        raise InputError(f"{path}: {cause}{hint}")
     own = {name for name in report.variables if name in report.exported or name not in report.before - {*environment}}
     variables = {name: report.variables[name] for name in own - report.arrays if not re.fullmatch(_SHELL_NAMES, name)}
     written = set(re.findall(r"(?<![\w{$-])(\w+)\+?=", code))
@@ -150,6 +151,7 @@ def _is_harmless(complaint: str) -> bool:
 def _lost_settings(report: _Report, code: str, settings: set[str]) -> list[str]:
     """Lines that bash accepts, and that leave a setting at its default."""
     computed = settings.intersection(re.findall(r"""\b(\w+)="?(?:\$\(|`)""", code))
+    computed.discard("DGXSYSTEM")  # A mere label, which a published config computes in vain.
     return [
         *(f"{name} is an array" for name in sorted(settings & report.arrays)),
         *(f"the command for {name} gives no value" for name in sorted(computed) if report.variables.get(name) == ""),

@@ -74,6 +74,16 @@ def test_a_line_that_would_lose_a_setting_is_refused(tmp_path, line):
         load(tmp_path, f"export MAX_STEPS=5\n{line}\n")
 
 
+def test_a_system_whose_name_comes_out_empty_is_no_fault(tmp_path):
+    found = load(tmp_path, "export DGXSYSTEM=$(basename ${BASH_SOURCE[1]}) DGXNSOCKET=2 LR=0.5").settings
+    assert (found.dgxsystem, found.device, found.lr) == ("unknown", "cuda", 0.5)
+
+
+def test_a_missing_common_file_is_named(tmp_path):
+    with pytest.raises(InputError, match=r"missing\.sh: No such file or directory$"):
+        load(tmp_path, "source missing.sh")
+
+
 def test_an_empty_file_is_not_taken_for_the_defaults(tmp_path):
     with pytest.raises(InputError, match="is empty"):
         load(tmp_path, "")

@@ -80,6 +80,26 @@ def test_other_programs_variables_do_no_harm(export):
     assert load_config("resnet/mini").settings.dgxnnodes == load_config("resnet").settings.dgxnnodes == 1
 
 
+def test_a_clusters_own_counts_do_not_stop_a_job(export):
+    export("DGXNNODES=2 DGXNGPU=4 NUM_NODES=16 NUM_GPUS=8 NPROC_PER_NODE=1 NUM_THREADS=4 ACCUMULO_VERSION=2.1")
+    config = load_config("llama31")
+    assert (config.settings.dgxnnodes, config.settings.dgxngpu) == (2, 4)
+    assert [note.split()[2] for note in config.notes] == ["NPROC_PER_NODE=1", "NUM_GPUS=8", "NUM_NODES=16"]
+
+
+@pytest.mark.parametrize("text", ["NUM_GPUS=8", "DGXNGPU=4 DGXNGPUS=8"])
+def test_a_count_that_was_meant_for_us_is_refused(load, text):
+    with pytest.raises(InputError, match="Did you mean DGXNGPU"):
+        load("bert", text)
+
+
+def test_a_global_batch_that_lost_to_the_file_is_not_said_to_count(export):
+    export("GLOBAL_BATCH_SIZE=512")
+    config = load_config("resnet/mini")
+    assert config.settings.batchsize == 64 and "GLOBAL_BATCH_SIZE" in config.superseded
+    assert config.notes == ["config_mini.sh overrides the exported GLOBAL_BATCH_SIZE; --set wins over the file"]
+
+
 @pytest.mark.parametrize(
     ("system", "device"),
     [("DGXH100_1x8x4xtp4", "cuda"), ("XE9680xH200", "cuda"), ("HLS-Gaudi2", "hpu"), ("laptop", "auto")],

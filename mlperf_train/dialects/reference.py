@@ -73,7 +73,10 @@ def _layout(config: Translation) -> None:
 
 
 def _global_batch(config: Translation, ours: str) -> None:
-    if not config.get("GBS") or config.outranks(ours, "GBS"):
+    if not config.get("GBS"):
+        return
+    if config.outranks(ours, "GBS"):
+        config.superseded.append("GLOBAL_BATCH_SIZE")  # GBS may stand for it.
         return
     share, rest = divmod(config.count("GBS"), replicas := _replicas(config))
     if rest:

@@ -15,7 +15,10 @@ _LIBRARIES = (
 )
 # Read as a process starts, or by the programs that start it.
 _STARTERS = r"(LD|MALLOC|SBATCH|SLURM|SRUN|OMPI|PMIX?|I_MPI|ENROOT|APPTAINER|SINGULARITY)_\w+|PYTHON\w+"
-_OTHER_PROGRAMS = r"(WANDB|MLFLOW|MLLOG|MLPERF|CMAKE|CONDA|PIP|AWS|APILOG|PROFILE|NSYS|PBS|LSB|SOURCE_DATE)_\w+"
+_OTHER_PROGRAMS = (
+    r"(WANDB|MLFLOW|MLLOG|MLPERF|CMAKE|CONDA|PIP|AWS|APILOG|PROFILE|NSYS|PBS|LSB|SOURCE_DATE)_\w+"
+    r"|\w*THREADS|\w+_VERSION"
+)
 
 # What other trainers call our settings. The first that the benchmark has is meant.
 _SYNONYMS = {
@@ -33,6 +36,7 @@ _SYNONYMS = {
     r"DATA(SET)?_?(DIR|PATH|ROOT|FOLDER)|DATASET": ("DATADIR",),
     r"(PRETRAINED_|BASE_)?MODEL_(DIR|PATH|NAME|ID|NAME_OR_PATH)|INIT_CHECKPOINT": ("MODEL",),
 }
+_COUNTED_BY_CLUSTERS = ("DGXNNODES", "DGXNGPU")  # Schedulers and job scripts export them under names of their own.
 _PLACES = ("DATADIR", "EVALDIR", "MODEL", "SAVE_DIR")
 _WORDED = ("PRECISION", "DEVICE", "SHARDING", "MODEL_SIZE", "DGXSYSTEM", "IMAGE_COLUMN", "TEXT_COLUMN")
 _OF_A_HYPERPARAMETER = (
@@ -73,8 +77,11 @@ def refuse_meant_as_settings(
         if name in of_others and not in_file:  # The user's own, kept from another benchmark's job.
             config.notes += [f"{said}, and has no effect"] * (is_number and config.is_on(name))
         elif meant := _misspelt(name, spellings) or _synonym(name, spellings):
-            if _would_change(config, name, spellings[meant], is_number):
+            if not _would_change(config, name, ours := spellings[meant], is_number):
+                continue
+            if in_file or not (ours in _COUNTED_BY_CLUSTERS and config.get(ours) and _synonym(name, spellings)):
                 raise InputError(f"{said}. Did you mean {meant}? {remedy}")
+            config.notes.append(f"the exported {config.shown(name)} is taken for another program's; ours is {ours}")
         elif in_file and name not in _FOR_SPEED_ALONE:
             pattern = _OF_A_HYPERPARAMETER if is_number else _OF_AN_ALGORITHM
             if re.fullmatch(pattern, name.upper()) or (is_number and name in of_others):
