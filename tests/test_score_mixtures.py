@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 from helpers import ROOT
-from made_logs import SCORE, findings, write_paced, write_set, write_submission
+from made_logs import SCORE, TIMES, findings, lora_log, write_paced, write_set, write_submission
 
 from mlperf_train.mllog.reader import read_log
 from mlperf_train.score.sets import score_so_far
@@ -28,6 +28,8 @@ def with_one_other(folder, key, usual, other):
         ("opt_learning_rate_training_steps", 10**7, 10**7 + 1),
         ("lora_dropout", 0.1, 0),
         ("gradient_accumulation_steps", 1, 2),
+        ("moe_aux_loss_coeff", 0.01, 0.02),
+        ("num_recycling_iters", 3, 1),
         ("train_samples", 3901, 1000),
         ("dataset", "govreport", "c4"),
         ("num_layers", 80, 40),
@@ -64,6 +66,18 @@ def test_unlike_runs_have_no_score(tmp_path, score, key, usual, other):
 def test_what_rightly_differs_splits_no_set(tmp_path, score, key, usual, other):
     status, [result] = score(with_one_other(tmp_path, key, usual, other))
     assert (status, result["minutes"], result["findings"]) == (0, SCORE, [])
+
+
+@pytest.mark.parametrize(("later", "minutes", "severity"), [(0, SCORE, "warning"), (1, None, "error")])
+def test_a_published_mixture_keeps_its_score(tmp_path, score, later, minutes, severity):
+    """The start times add up to those of v5.1/University-of-Florida/results/hpg.dgxb200x8.n8/rgat."""
+    for index, taken in enumerate(TIMES):
+        date = 1_759_800_000_000 + (29_473_655 + later) * (index == 9)
+        log = lora_log(taken, index, date=date, opt_base_learning_rate=4e-4 if index < 7 else 5e-4)
+        (tmp_path / f"result_{index}.txt").write_text(log.text())
+    _, [result] = score(tmp_path, "--ruleset", "5.0")
+    assert result["minutes_unscaled"] == minutes
+    assert [finding["severity"] for finding in findings(result, "mixed-runs")] == [severity]
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,12 @@ _INCIDENTAL_KEY = re.compile(
     r"(^|_)(seed|path|dir|file|filename|url|id|uuid|host|hostname|time|timing|duration|memory|reached|saved?|sec"
     r"|current|actual|abs|loss)(_|$)"
 )
+# Hyperparameters of MLCommons' rule files that those words miss, or take for measurements.
+_HYPERPARAMETER = re.compile(
+    r"\w+_(loss_weight|loss_coeff)|fape_loss_\w+_weight|data_spec_augment_time_\w+|data_(train_)?num_buckets"
+    r"|data_train_max_duration|max_(extra_msa|msa_clusters|templates)|num_recycling_iters|train_sequence_crop_size"
+    r"|(swa|templates)_enabled|generation_\w+_rollout_\w+|num_(generations_per_prompt|prompts_per_step)"
+)
 # The fields of our own records that count. None stands for all.
 _FIELDS = {
     "model": None,
@@ -125,7 +131,8 @@ def _platform(record: Record) -> Iterator[tuple[str, Trait]]:
 
 @cache
 def _describes(key: str) -> bool:
-    return bool(_DESCRIBING.search(key.lower())) and not _INCIDENTAL_KEY.search(key.lower())
+    name = key.lower()
+    return bool(_HYPERPARAMETER.fullmatch(name) or (_DESCRIBING.search(name) and not _INCIDENTAL_KEY.search(name)))
 
 
 def _moves(log: Log, key: str) -> bool:
