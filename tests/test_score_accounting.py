@@ -42,6 +42,11 @@ LOST = {
     ".cut/trial/result_0.txt": (RUN.encode(), "hidden folder"),
     "pruned_results/result_12.txt": (RUN.encode(), "discarded"),
     "power/result_0.txt": (RUN.encode(), "power logs"),
+    "pruned_results/node_1.log": (RUN.encode(), "discarded"),
+    "pruned_results/run.jsonl": (RUN.encode(), "discarded"),
+    "pruned_results/result_13.txt.bak": (RUN.encode(), "discarded"),
+    "pruned_results/result_14.txt": (POINTER.encode(), "Git LFS pointer"),
+    ".cut/seed_2.out": (re.sub(r'"time_ms": \d+, ', "", RUN).encode(), "no number for time_ms"),
 }
 
 

@@ -12,7 +12,15 @@ from mlperf_train.mllog.records import Log
 from mlperf_train.rules.findings import Finding, warning
 from mlperf_train.rules.rulesets import required_runs, rulesets_of
 from mlperf_train.score.files import ARCHIVE_SUFFIXES, Archive, Files, absolute
-from mlperf_train.score.log_files import NoRun, has_log_suffix, is_job_output, is_result, quotes_records, read_run
+from mlperf_train.score.log_files import (
+    NoRun,
+    has_log_suffix,
+    is_job_output,
+    is_result,
+    may_be_log,
+    quotes_records,
+    read_run,
+)
 from mlperf_train.score.resolved import Resolved, resolved_configs
 from mlperf_train.score.skipped import skip
 
@@ -137,7 +145,8 @@ def _why_not(folder: str, below_set: bool) -> str | None:
 def _file_under(folder: Folder, names: list[str], why: str | None) -> None:
     for name in names:
         if why or name.startswith("."):
-            if has_log_suffix(name) and not (name.startswith(_POWER_LOGS) or quotes_records(name)):
+            power_log = name.lower().startswith(_POWER_LOGS) and "power" in folder.path.parts
+            if may_be_log(name) and not (power_log or quotes_records(name)):
                 folder.aside[name] = why or "it is a hidden file"
         elif quotes_records(name):
             folder.aside[name] = "its name is that of a script, a document or a checker's report"
@@ -165,6 +174,8 @@ def _runs_aside(folder: Folder, logs: list[Log]) -> Iterator[tuple[Path, str]]:
             log = Log(folder.path / name)
         if isinstance(log, Log) and (is_result(name) or _times(log) - known):
             yield log.path, f"{folder.aside[name]}; give it as a PATH"
+        elif isinstance(log, NoRun) and not (log.blank or quotes_records(name)):
+            yield folder.path / name, log.reason
 
 
 def _bystanders(folder: Folder, logs: list[Log], required: int) -> Iterator[Finding]:

@@ -67,6 +67,12 @@ def has_log_suffix(name: str) -> bool:
     return _uncompressed(name).lower().endswith(_LOG_SUFFIXES)
 
 
+def may_be_log(name: str) -> bool:
+    """For places that hold no results. Code, data and caches may lie there, and are not read through."""
+    plain = _uncompressed(name).lower()
+    return plain.startswith("result_") or plain.endswith((*_LOG_SUFFIXES, ".err", ".jsonl", ".mllog"))
+
+
 def is_job_output(name: str) -> bool:
     return _uncompressed(name).lower().endswith(_JOB_OUTPUT_SUFFIXES)
 
