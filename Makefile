@@ -21,8 +21,9 @@ $(VENV)/installed: setup.cfg constraints.txt
 demo: install
 	@PATH="$(CURDIR)/$(BIN):$$PATH" scripts/demo.sh
 
+# A file's tests stay together, since they share fixtures such as the Slurm cluster.
 test: install
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

@@ -10,6 +10,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
+import torch
 from assets import write_images
 from helpers import COMMAND, make_benchmark, read_all
 from tokenizers import Tokenizer
@@ -29,16 +30,24 @@ def prepared(train):
     return prepare
 
 
+NEEDS_UNITS = pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="emulated bf16 takes too long")
+PRECISIONS = {"fp32": {"PRECISION": "fp32"}, "bfloat16": {"PRECISION": "bf16"}, "fp8": {"FP8": 1, "FP8_ACT": 1}}
+
+
 @pytest.mark.parametrize(
     ("family", "precision"),
-    [(family, "fp32") for family in ("resnet", "llama31")]
-    + [pytest.param(family, "fp32", marks=pytest.mark.hub) for family in ("bert", "llama_lora")]
-    + [("llama31", "fp8"), pytest.param("llama_lora", "fp8", marks=pytest.mark.hub)],
+    [
+        ("resnet", "fp32"),
+        pytest.param("resnet", "bfloat16", marks=NEEDS_UNITS),
+        *(("llama31", precision) for precision in PRECISIONS),
+        *(pytest.param(family, "fp32", marks=pytest.mark.hub) for family in ("bert", "llama_lora")),
+        *(pytest.param(family, "bfloat16", marks=[pytest.mark.hub, NEEDS_UNITS]) for family in ("bert", "llama_lora")),
+        pytest.param("llama_lora", "fp8", marks=pytest.mark.hub),
+    ],
 )
 def test_it_reaches_its_target_after_several_evaluations(train, prepared, family, precision):
     prepared(f"{family}/mini")
-    narrow = {"FP8": 1, "FP8_ACT": 1} if precision == "fp8" else {}
-    result = train(f"{family}/mini", {"SEED": 1, "DEVICE": "cpu"} | narrow, "--runs", 1)
+    result = train(f"{family}/mini", {"SEED": 1, "DEVICE": "cpu"} | PRECISIONS[precision], "--runs", 1)
     assert (result.status, result.log().value("submission_benchmark")) == (0, f"{family}_mini"), result.err
     assert result.log().value("lowest_numerical_precision_in_linear") == precision
     assert len(result.log().all("eval_accuracy")) >= 3

@@ -11,6 +11,7 @@ from mlperf_train.errors import InputError
 _SURE_WORDS = {"split", "splits", "partition"}  # A column with one in its name is never overlooked.
 _SET_WORDS = {"set", "subset"}  # Nor is one of just that name, if it may mean the parts.
 _USUAL_WORDS = {*_SET_WORDS, "dataset", "part", "fold", "phase", "stage", "mode", "usage", "use", "group", "type"}
+_USUAL_WORDS |= {"role", "purpose"}
 _FLAG_WORDS = {"is", "in", "for", "use", "used", "flag", "row", "sample"}
 _TRUE, _FALSE = {"1", "1.0", "true", "t", "yes", "y", "x"}, {"0", "0.0", "false", "f", "no", "n", ""}
 
