@@ -156,7 +156,7 @@ def test_a_nan_metric_is_logged_as_null(tiny, train, monkeypatch):
 
 @each_family
 def test_a_step_reads_no_value_back(tiny, family):
-    benchmark, reads = make_benchmark(family, tiny[family]), []
+    benchmark, reads = make_benchmark(family, tiny[family] | {"COMPILE": 0}), []  # Without the CPU's own loops.
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):

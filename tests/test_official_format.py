@@ -247,6 +247,8 @@ def test_other_data_or_weights_make_a_run_custom(places, tmp_path):
         "bert", places["bert"] | {"MODEL": places["bert"]["MODEL"].with_name("bert-large-uncased")}, "checkpoint"
     )
     write_hollow_hdf5(tmp_path / "home_made.hdf5", 9000)
+    with h5py.File(tmp_path / "home_made.hdf5", "a") as file:
+        file["masked_lm_positions"][0, 0] = 1
     assert_custom("bert", places["bert"] | {"EVALDIR": tmp_path / "home_made.hdf5"}, "evaluation samples")
     write_hollow_parquet(tmp_path / "short", 4096)
     assert_custom("llama_lora", places["llama_lora"] | {"DATADIR": tmp_path / "short"}, "row length")
