@@ -5,13 +5,15 @@ import socket
 import subprocess
 import sysconfig
 import threading
+from contextlib import nullcontext
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from itertools import product
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
-import torch
 from assets import write_images
+from bf16_units import bf16_units
 from helpers import COMMAND, make_benchmark, read_all
 from tokenizers import Tokenizer
 
@@ -30,24 +32,22 @@ def prepared(train):
     return prepare
 
 
-NEEDS_UNITS = pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="emulated bf16 takes too long")
 PRECISIONS = {"fp32": {"PRECISION": "fp32"}, "bfloat16": {"PRECISION": "bf16"}, "fp8": {"FP8": 1, "FP8_ACT": 1}}
 
 
 @pytest.mark.parametrize(
     ("family", "precision"),
     [
-        ("resnet", "fp32"),
-        pytest.param("resnet", "bfloat16", marks=NEEDS_UNITS),
-        *(("llama31", precision) for precision in PRECISIONS),
-        *(pytest.param(family, "fp32", marks=pytest.mark.hub) for family in ("bert", "llama_lora")),
-        *(pytest.param(family, "bfloat16", marks=[pytest.mark.hub, NEEDS_UNITS]) for family in ("bert", "llama_lora")),
+        *product(["resnet"], ["fp32", "bfloat16"]),
+        *product(["llama31"], PRECISIONS),
+        *(pytest.param(*case, marks=pytest.mark.hub) for case in product(["bert", "llama_lora"], ["fp32", "bfloat16"])),
         pytest.param("llama_lora", "fp8", marks=pytest.mark.hub),
     ],
 )
 def test_it_reaches_its_target_after_several_evaluations(train, prepared, family, precision):
     prepared(f"{family}/mini")
-    result = train(f"{family}/mini", {"SEED": 1, "DEVICE": "cpu"} | PRECISIONS[precision], "--runs", 1)
+    with bf16_units() if precision == "bfloat16" else nullcontext():
+        result = train(f"{family}/mini", {"SEED": 1, "DEVICE": "cpu"} | PRECISIONS[precision], "--runs", 1)
     assert (result.status, result.log().value("submission_benchmark")) == (0, f"{family}_mini"), result.err
     assert result.log().value("lowest_numerical_precision_in_linear") == precision
     assert len(result.log().all("eval_accuracy")) >= 3

@@ -49,6 +49,7 @@ def act_like_a_gpu(capability, patch):
     """The CPU back end in bf16, with the provider that this GPU would get."""
     patch.setattr(cpu, "cpu_dtype", lambda _: torch.bfloat16)
     patch.setattr(cpu, "CpuBf16Kernels", lambda matmuls, _: Kernels(matmuls))
+    patch.setattr(cpu.CpuBackend, "fused", lambda _, optimizer: optimizer)
     patch.setattr(cpu, "TorchMatmuls", lambda settings, _: choose_matmuls(settings, capability))
     return te_stand_in.install(patch, capability)
 

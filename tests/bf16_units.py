@@ -1,0 +1,24 @@
+"""A stand-in for a CPU's bf16 units, where torch's own emulation would take hours for a mini."""
+
+from contextlib import nullcontext
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+aten = torch.ops.aten
+_PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.convolution, aten.convolution_backward}
+
+
+class _WideProducts(TorchDispatchMode):
+    """As the units do, it multiplies bf16 values, sums in fp32 and rounds once."""
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        if operator.overloadpacket not in _PRODUCTS or arguments[0].dtype != torch.bfloat16:
+            return operator(*arguments, **options or {})
+        wide = operator(*tree_map_only(torch.Tensor, torch.Tensor.float, arguments), **options or {})
+        return tree_map_only(torch.Tensor, torch.Tensor.bfloat16, wide)
+
+
+def bf16_units():
+    return nullcontext() if torch.cpu._is_avx512_bf16_supported() else _WideProducts()
