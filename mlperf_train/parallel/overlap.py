@@ -18,6 +18,7 @@ from mlperf_train.parallel.share import Attention, Axis, Share
 _TOKEN_PIECES = (4, 2)  # The first piece's exchange has nothing to hide behind, and smaller matmuls are slower.
 _HEAD_PIECES = 2  # With fewer heads, attention would no longer fill a device.
 _DERIVATIVES = {"gather": "scatter", "scatter": "gather", "trade": "trade"}
+_last_on_gloo: list[Tensor] = []
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,17 @@ def _start(kind: str, x: Tensor, axis: Axis) -> _InFlight:
 
 
 def _issue(kind: str, x: Tensor, ranks: int, group: str) -> Tensor:
+    """gloo gets one exchange at a time. With several in flight, torch 2.14 now and then corrupts its heap."""
+    if torch.compiler.is_compiling() or torch.distributed.get_backend() != "gloo":
+        return _enqueue(kind, x, ranks, group)
+    while _last_on_gloo:
+        torch.ops._c10d_functional.wait_tensor(_last_on_gloo.pop())
+    arriving = _enqueue(kind, x, ranks, group)
+    _last_on_gloo.append(arriving.detach())  # Without the autograd graph that it will join.
+    return arriving
+
+
+def _enqueue(kind: str, x: Tensor, ranks: int, group: str) -> Tensor:
     """torch's own wrappers of these operators wait at once when they are traced, and in their backward pass."""
     operators, x = torch.ops._c10d_functional, x.contiguous()
     if kind == "gather":
