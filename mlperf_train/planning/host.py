@@ -9,7 +9,7 @@ import torch
 
 from mlperf_train.backends.cpu_kernels import MOST_PACKED_BYTES
 from mlperf_train.benchmark import Benchmark
-from mlperf_train.memory import Precision
+from mlperf_train.memory import FP32, Precision
 from mlperf_train.outline import outline_of
 from mlperf_train.parallel.layout import Layout
 
@@ -47,10 +47,11 @@ def host_memory(
     pair = benchmark.synthetic_batch(2, torch.Generator().manual_seed(0))
     batches = held_batches * batching.micro * sum(tensor.nbytes for tensor in pair.values()) / 2
     restores = settings.warmup_train_steps and not (layout.divides_model or layout.zero_stage)
-    training = outline.trained_parameters() * torch.float32.itemsize * bool(restores)
+    trained = outline.trained_parameters() * FP32
+    training = trained * bool(restores)
     if cpu:
         step = outline.memory(layout, cpu)
-        frozen = max(0, step.weights - outline.trained_parameters() * torch.float32.itemsize)
+        frozen = max(0, step.weights - trained)
         training += sum(step) + min(2 * frozen, MOST_PACKED_BYTES)
     processes = (RANK_BYTES if cpu else _ACCELERATOR_RANK_BYTES) + 2 * workers * _WORKER_BYTES
     pinned_copies = 1 if cpu else 2
