@@ -15,21 +15,21 @@ from pathlib import Path
 from typing import Any
 
 from mlperf_train import __version__
-from mlperf_train.before_import import export_variables, prepare_environment
-from mlperf_train.bench.slices import is_slice, on_one_device
+from mlperf_train.backends.hpu.environment import export_variables, prepare_environment
 from mlperf_train.benchmarks.llama31.settings import Llama31Settings
-from mlperf_train.config import Config, load_config, shipped_configs
+from mlperf_train.commands.bench.slices import is_slice, on_one_device
+from mlperf_train.commands.plan.devices import MEMORY, target_device
+from mlperf_train.commands.plan.submission import Submission
+from mlperf_train.config.load import Config, load_config, shipped_configs
 from mlperf_train.errors import InputError, note, printable
+from mlperf_train.host.signals import Stopped, raising_stopped
 from mlperf_train.parallel.launcher import launch
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.parallel.placement import Placement, launcher_placement, launcher_rank, own_ranks
-from mlperf_train.planning.devices import MEMORY, target_device
-from mlperf_train.planning.submission import Submission
 from mlperf_train.score.formats import as_json
 from mlperf_train.score.sets import score_so_far
 from mlperf_train.score.text import as_text
 from mlperf_train.settings import ImageSettings, Settings, parse_settings
-from mlperf_train.signals import Stopped, raising_stopped
 
 _TRAIN_MODULES = (
     "torch filelock google_crc32c h5py huggingface_hub PIL psutil pyarrow rich safetensors simplejpeg sklearn "
@@ -206,7 +206,7 @@ def _as_ranks(
 
 
 def _run(config: Config, placement: Placement, wants_json: bool) -> int:
-    from mlperf_train.session import run_all
+    from mlperf_train.commands.run import run_all
 
     logdir, all_reached = run_all(config, placement)
     if placement.rank == 0:
@@ -234,14 +234,14 @@ def _require_room(settings: Settings, placement: Placement) -> None:
     """So many ranks can exhaust the host's memory just by starting. Each has its own check after that."""
     prepare_environment(replace(settings, device="cpu"), Placement())
 
-    from mlperf_train.bench.room import require_room
+    from mlperf_train.commands.bench.room import require_room
 
     require_room(settings, placement)
 
 
 def _bench(config: Config, placement: Placement, arguments: argparse.Namespace, project_to: Layout | None) -> int:
-    from mlperf_train.bench import report
-    from mlperf_train.bench.command import bench
+    from mlperf_train.commands.bench import report
+    from mlperf_train.commands.bench.command import bench
 
     found = bench(config.settings, placement, arguments.steps, arguments.trace, project_to)
     if placement.rank == 0:
@@ -268,8 +268,8 @@ def _sweep(config: Config, arguments: argparse.Namespace) -> list[dict[str, Any]
 def _bench_input(
     config: Config, placement: Placement, arguments: argparse.Namespace, sweep: list[dict[str, Any]]
 ) -> int:
-    from mlperf_train.bench import input_report
-    from mlperf_train.bench.input import bench_input
+    from mlperf_train.commands.bench import input_report
+    from mlperf_train.commands.bench.input import bench_input
 
     found = bench_input(config.settings, placement, sweep, arguments.steps, with_model=not arguments.no_model)
     if placement.rank == 0:
@@ -278,7 +278,7 @@ def _bench_input(
 
 
 def _doctor(config: Config, placement: Placement, wants_json: bool) -> int:
-    from mlperf_train.doctor.command import doctor
+    from mlperf_train.commands.doctor.command import doctor
 
     return 0 if doctor(config.settings, placement, wants_json) else 1
 
@@ -289,7 +289,7 @@ def _prepare(config: Config, as_json: bool) -> int:
     export_variables(config.exports)
     prepare_environment(replace(config.settings, device="cpu"), Placement())
 
-    from mlperf_train.prepare import prepare
+    from mlperf_train.commands.prepare import prepare
 
     settings = config.settings
     prepared = prepare(settings, settings.layout(settings.dgxnnodes * settings.dgxngpu).dp, thorough=True)
@@ -315,8 +315,8 @@ def _plan(config: Config, arguments: argparse.Namespace) -> int:
     export_variables(config.exports)
     prepare_environment(replace(config.settings, device="cpu"), Placement())
 
-    from mlperf_train.planning import text
-    from mlperf_train.planning.forecast import make_forecast
+    from mlperf_train.commands.plan import text
+    from mlperf_train.commands.plan.forecast import make_forecast
 
     forecast = make_forecast(config, submission, device, arguments.throughput)
     print(text.as_json(forecast) if arguments.json else text.as_text(forecast))

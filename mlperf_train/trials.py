@@ -17,17 +17,17 @@ from dataclasses import asdict, dataclass, field
 from itertools import count
 from pathlib import Path
 
-from mlperf_train.config import load_config
-from mlperf_train.dialects import benchmarks_suggested_by, translated_names
+from mlperf_train.commands.outputs import TRIAL_VARIABLE, files_of_trial, open_logdir
+from mlperf_train.config.dialects.translate import benchmarks_suggested_by, translated_names
+from mlperf_train.config.load import load_config
 from mlperf_train.errors import InputError, note, printable, reading
-from mlperf_train.outputs import TRIAL_VARIABLE, files_of_trial, open_logdir
+from mlperf_train.host.writing import write_file
 from mlperf_train.parallel.placement import job_port
 from mlperf_train.rules.facts import FACTS
 from mlperf_train.score import check, read_log
 from mlperf_train.score.sets import score_so_far
 from mlperf_train.score.text import as_text, described, figures
 from mlperf_train.settings import Settings
-from mlperf_train.writing import write_file
 
 _OWN_ENDS = ("target missed", "the loss is", "the evaluation gives")  # The engine's reasons that no cut causes.
 _CUT_FOLDER = ".cut"  # Hidden, so that the scorer does not count its logs.

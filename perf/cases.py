@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from mlperf_train.backends.cpu import bf16_units
+from mlperf_train.backends.cpu.backend import bf16_units
+from mlperf_train.benchmarks.bert.model import BertShape
+from mlperf_train.benchmarks.bridgetower.model import BridgeTowerShape
 from mlperf_train.benchmarks.llama31.settings import SIZES
 from mlperf_train.benchmarks.llama31.shape import llama31_shape
-from mlperf_train.models.bert import BertShape
-from mlperf_train.models.bridgetower import BridgeTowerShape
-from mlperf_train.models.llama import LlamaShape
+from mlperf_train.benchmarks.llm.model import LlamaShape
 
 BATCHES = 4  # Steps rotate through this many different batches.
 SMOLLM2_135M = LlamaShape(30, 576, 9, 3, 64, 1536, 49152, rope_theta=1e5, tied_head=True)

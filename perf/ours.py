@@ -6,14 +6,14 @@ from itertools import cycle
 import torch
 from cases import BATCHES, Case, half_filled_samples
 
-from mlperf_train.backends import open_backend
-from mlperf_train.bench.slices import on_one_device
-from mlperf_train.bench.synthetic import synthetic_benchmark
-from mlperf_train.config import load_config
-from mlperf_train.outline import outline_of
+from mlperf_train.backends.select import open_backend
+from mlperf_train.commands.bench.slices import on_one_device
+from mlperf_train.commands.bench.synthetic import synthetic_benchmark
+from mlperf_train.config.load import load_config
+from mlperf_train.engine.steppers.data_parallel import DataParallelStepper
+from mlperf_train.interface.estimator import estimator_of
 from mlperf_train.parallel.placement import Placement
 from mlperf_train.parallel.world import World
-from mlperf_train.steppers.torch_stepper import TorchStepper
 
 
 def build_step(case: Case, device: str, variant: str) -> tuple[Callable[[], torch.Tensor], float]:
@@ -23,8 +23,8 @@ def build_step(case: Case, device: str, variant: str) -> tuple[Callable[[], torc
     inputs = {"shape": case.shape} if case.shape else {}
     inputs |= {"length": case.length} if case.benchmark == "llama_lora" else {}
     backend, benchmark = open_backend(parsed, Placement()), synthetic_benchmark(parsed, 1)[0].variant(parsed, **inputs)
-    benchmark.fit_to(backend.kernels)
-    stepper, batching = TorchStepper(benchmark, backend, World()), benchmark.batching
+    benchmark.adapt_to_kernels(backend.kernels)
+    stepper, batching = DataParallelStepper(benchmark, backend, World()), benchmark.batching
     assert batching.global_size == case.batch, "the peers must get the config's batch"
     if case.benchmark == "bert" and not benchmark.inputs.rows:
         batches = [benchmark.collate(half_filled_samples(case, seed), None) for seed in range(BATCHES)]
@@ -37,4 +37,4 @@ def build_step(case: Case, device: str, variant: str) -> tuple[Callable[[], torc
     def step() -> torch.Tensor:
         return stepper.step([next(stream) for _ in range(batching.accumulation)], 1e-4)
 
-    return step, outline_of(benchmark).flops_per_sample(batches)
+    return step, estimator_of(benchmark).flops_per_sample(batches)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from mlperf_train.bench.photographs import photograph, photographs
+from mlperf_train.commands.bench.photographs import photograph, photographs
 
 CLASSES = 10
 

@@ -13,7 +13,7 @@ import torch
 from cases import CASES, Case
 from contender import Contender
 
-from mlperf_train.backends.cpu import bf16_units
+from mlperf_train.backends.cpu.backend import bf16_units
 
 
 def measure(case: Case, contenders: list[Contender], together: bool, rounds: int, profile: bool) -> None:

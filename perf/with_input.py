@@ -13,9 +13,9 @@ import pyarrow.parquet as pq
 from photograph_folders import held_out, write_class_folders
 
 from mlperf_train import cli
-from mlperf_train.bench.photographs import photographs
 from mlperf_train.benchmarks.bridgetower import text, weights
-from mlperf_train.models.bridgetower import BridgeTowerShape
+from mlperf_train.benchmarks.bridgetower.model import BridgeTowerShape
+from mlperf_train.commands.bench.photographs import photographs
 from mlperf_train.score import read_log
 
 

@@ -13,13 +13,13 @@ if platform.machine() == "x86_64":
 
 import pytest
 import torch
-from assets import llama_rows, stock_bert, write_parquet, write_tiny_benchmarks
-from helpers import FAMILIES, ROOT, Answer, Result, flags
 
 from mlperf_train.cli import main
-from mlperf_train.config import load_config
-from mlperf_train.dialects import translated_names
+from mlperf_train.config.dialects.translate import translated_names
+from mlperf_train.config.load import load_config
 from mlperf_train.score.cli import main as score_main
+from tests.support.assets import llama_rows, stock_bert, write_parquet, write_tiny_benchmarks
+from tests.support.helpers import FAMILIES, ROOT, Answer, Result, flags
 
 # The tests send these to their children, which must not inherit that `nohup` or a shell's `&` ignores them.
 signal.signal(signal.SIGHUP, signal.SIG_DFL)

@@ -3,7 +3,7 @@
 import ast
 import re
 
-from helpers import ROOT
+from tests.support.helpers import ROOT
 
 PACKAGE = ROOT / "mlperf_train"
 # A module may import its own package, and those in later rows.
@@ -16,8 +16,8 @@ LAYERS = [
     "prepare config score",
     "outputs",
     "benchmarks shell dialects",
-    "engine faults llama_outline",
-    "progress disclosure warm_up energy feed stall outline llama_memory",
+    "engine faults llama_estimator",
+    "progress disclosure warm_up energy feed stall estimator llama_memory",
     "plan steppers",
     "llama_benchmark",
     "benchmark",

@@ -13,12 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlperf_train.backends.base import Backend
-from mlperf_train.benchmark import Benchmark, Inputs
 from mlperf_train.benchmarks.bert import mini, weights
 from mlperf_train.benchmarks.bert.batches import IGNORED, batch_of_rows, batch_of_samples
 from mlperf_train.benchmarks.bert.checks import check_sample
 from mlperf_train.benchmarks.bert.data import RUN_LENGTH, find_samples, require_masked_words
 from mlperf_train.benchmarks.bert.fast_path import Obstacle, find_rows, needs_one_shape
+from mlperf_train.benchmarks.bert.model import Bert, BertShape
 from mlperf_train.benchmarks.bert.packed import PackedFile
 from mlperf_train.benchmarks.bert.rows import Rows, make_rows
 from mlperf_train.benchmarks.bert.settings import BertSettings
@@ -28,9 +28,9 @@ from mlperf_train.data.loader import Batch
 from mlperf_train.data.overlap import has_official_counts
 from mlperf_train.data.split import Sample, Split
 from mlperf_train.errors import InputError, note
-from mlperf_train.kernels import Kernels
-from mlperf_train.models.bert import Bert, BertShape
-from mlperf_train.optim import Lamb
+from mlperf_train.interface.benchmark import Benchmark, Inputs
+from mlperf_train.ops.kernels import Kernels
+from mlperf_train.ops.optim import Lamb
 from mlperf_train.weights.checkpoint import Checkpoint
 
 _EPSILON = 1e-6
@@ -129,7 +129,7 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
     def _longest(self) -> int:
         return self.inputs.longest or self.inputs.shape.positions
 
-    def fit_to(self, kernels: Kernels) -> None:
+    def adapt_to_kernels(self, kernels: Kernels) -> None:
         settings, replicas = self.settings, self.batching.replicas
         if needs_one_shape(settings, replicas) and not (self.inputs.rows or self.inputs.obstacle):
             several = f"on {replicas} devices" if replicas > 1 else f"with GRADIENT_STEPS={settings.gradient_steps}"

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from mlperf_train.benchmarks.bert.model import BertShape
 from mlperf_train.data.split import Sample
 from mlperf_train.errors import InputError
-from mlperf_train.models.bert import BertShape
 
 
 def check_sample(sample: Sample, shape: BertShape) -> None:

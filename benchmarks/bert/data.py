@@ -10,9 +10,9 @@ import numpy as np
 
 from mlperf_train.benchmarks.bert.layout import find_files, is_hdf5
 from mlperf_train.benchmarks.bert.packed import FIELDS, INTELS_FIELDS, NVIDIAS_FIELDS, packed_files
+from mlperf_train.data.formats.tfrecord import Features, find_records
 from mlperf_train.data.listing import listed
 from mlperf_train.data.split import Read, Sample, Shard, Split, read_through
-from mlperf_train.data.tfrecord import Features, find_records
 from mlperf_train.errors import InputError, note, reading, refuse_lfs_pointer
 
 RUN_LENGTH = 32  # Even, as packed rows need.

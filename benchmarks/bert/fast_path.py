@@ -9,8 +9,8 @@ from mlperf_train.benchmarks.bert.packed import PackedFile
 from mlperf_train.benchmarks.bert.rows import Rows, cached_rows, rows_in
 from mlperf_train.benchmarks.bert.settings import BertSettings
 from mlperf_train.benchmarks.bert.shapes import ROW_COUNTS_AS
-from mlperf_train.cache import cache_root
 from mlperf_train.errors import InputError
+from mlperf_train.host.cache import cache_root
 
 
 class Obstacle(NamedTuple):

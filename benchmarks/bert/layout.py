@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from mlperf_train.data.formats.tensorflow import masked_crc
 from mlperf_train.data.listing import existing_datadir, visible, whole_series
 from mlperf_train.data.parts import Part, evaluated_part, part_called, parts_in
-from mlperf_train.data.tf_formats import masked_crc
 from mlperf_train.errors import InputError, reading, refuse_lfs_pointer
 
 ADVICE = (

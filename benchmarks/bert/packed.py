@@ -9,10 +9,10 @@ import h5py
 import numpy as np
 
 from mlperf_train.benchmarks.bert.shapes import MOST_IN_A_ROW, ROW_COUNTS_AS
-from mlperf_train.cache import entry_for, remember
 from mlperf_train.data.pool import map_files
 from mlperf_train.data.split import Read, Sample, Shard
 from mlperf_train.errors import InputError, reading
+from mlperf_train.host.cache import entry_for, remember
 
 FIELDS = ("input_ids", "segment_ids", "masked_lm_positions", "masked_lm_ids", "next_sentence_labels")
 NVIDIAS_FIELDS = (*FIELDS, "packed_input_len", "packed_masked_lm_len")

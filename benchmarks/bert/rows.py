@@ -19,11 +19,11 @@ from mlperf_train.benchmarks.bert.columns import write_varlength
 from mlperf_train.benchmarks.bert.packed import NVIDIAS_FIELDS, PackedFile, PackedShard
 from mlperf_train.benchmarks.bert.packing import pack
 from mlperf_train.benchmarks.bert.shapes import MASKED_SHARE, ROW_COUNTS_AS
-from mlperf_train.cache import entry_for
 from mlperf_train.data.pool import map_files
 from mlperf_train.data.split import Reader, Shard, Split
 from mlperf_train.errors import InputError, note
-from mlperf_train.writing import drafted, write_file, writing
+from mlperf_train.host.cache import entry_for
+from mlperf_train.host.writing import drafted, write_file, writing
 
 _VERSION = 1  # Raise it when the same samples would give other files.
 _MOST_IN_A_PART = 1 << 16  # Samples. A process holds one part, in about 0.4 GB.

@@ -5,9 +5,9 @@ from itertools import pairwise
 import numpy as np
 import torch
 
+from mlperf_train.benchmarks.bert.model import BertShape
 from mlperf_train.benchmarks.bert.shapes import MASKED_SHARE
 from mlperf_train.data.split import Sample
-from mlperf_train.models.bert import BertShape
 
 
 class Synthetic:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mlperf_train.benchmarks.bert.model import Bert, BertShape
 from mlperf_train.errors import InputError, note
-from mlperf_train.kernels import Kernels
-from mlperf_train.models.bert import Bert, BertShape
+from mlperf_train.ops.kernels import Kernels
 from mlperf_train.weights.checkpoint import Checkpoint
 from mlperf_train.weights.find import find_checkpoint
 from mlperf_train.weights.model_config import SIZE_KEYS, positive_fields, positive_number, read_config, require

@@ -12,18 +12,18 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 
 from mlperf_train.backends.base import Backend
-from mlperf_train.benchmark import Benchmark, Inputs
 from mlperf_train.benchmarks.bridgetower import mini, text, weights
+from mlperf_train.benchmarks.bridgetower.model import BridgeTower, BridgeTowerShape
 from mlperf_train.benchmarks.bridgetower.retrieval import image_key, require_wrong_answers, retrieval_accuracy
 from mlperf_train.benchmarks.bridgetower.settings import BridgeTowerSettings
 from mlperf_train.benchmarks.bridgetower.splits import find_pairs
 from mlperf_train.benchmarks.bridgetower.tables import Columns
-from mlperf_train.data.image_pipeline import ImagePipeline
+from mlperf_train.data.images.pipeline import ImagePipeline
+from mlperf_train.data.images.views import CenterCrop
 from mlperf_train.data.loader import Batch
 from mlperf_train.data.split import Sample, Split, read_through
-from mlperf_train.data.views import CenterCrop
 from mlperf_train.errors import InputError
-from mlperf_train.models.bridgetower import BridgeTower, BridgeTowerShape
+from mlperf_train.interface.benchmark import Benchmark, Inputs
 from mlperf_train.weights.checkpoint import Checkpoint
 
 _BETAS = (0.9, 0.999)

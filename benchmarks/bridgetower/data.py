@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from mlperf_train.benchmarks.bridgetower.tables import Columns, Table, TextTable, image_name, open_table
-from mlperf_train.cache import build_once, entry_for
-from mlperf_train.data.hold_out import Divisible
+from mlperf_train.data.images.hold_out import Divisible
 from mlperf_train.data.split import Read, Sample
 from mlperf_train.errors import InputError, reading
+from mlperf_train.host.cache import build_once, entry_for
 
 _FIELDS = 3  # Of an unpacked row: the image's bytes, its path, and the text.
 _UNPACKED_VERSION = 2

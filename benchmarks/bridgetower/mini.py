@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
+from mlperf_train.benchmarks.bridgetower.model import BridgeTowerShape
 from mlperf_train.benchmarks.bridgetower.text import BYTE_VOCABULARY
-from mlperf_train.models.bridgetower import BridgeTowerShape
 
 SHAPE = BridgeTowerShape(
     layers=2,

@@ -11,7 +11,7 @@ import numpy as np
 from mlperf_train.benchmarks.bridgetower.data import Pairs, open_checked
 from mlperf_train.benchmarks.bridgetower.retrieval import require_wrong_answers
 from mlperf_train.benchmarks.bridgetower.tables import SUFFIXES, Columns, Table, TextTable, open_table
-from mlperf_train.data.hold_out import hold_out
+from mlperf_train.data.images.hold_out import hold_out
 from mlperf_train.data.listing import existing_datadir, listed, whole_series
 from mlperf_train.data.parts import Part, evaluated_part, is_a_list_of_parts, part_called, part_in, parts_in
 from mlperf_train.data.split import Split

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from mlperf_train.benchmarks.bridgetower.model import BridgeTowerShape
 from mlperf_train.errors import InputError, reading
-from mlperf_train.models.bridgetower import BridgeTowerShape
 
 _SPECIAL = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
 _BYTES = [*_SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet())]

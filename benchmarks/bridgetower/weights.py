@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mlperf_train.benchmarks.bridgetower.model import VISION_HEAD_SIZE, BridgeTower, BridgeTowerShape
 from mlperf_train.errors import InputError, note
-from mlperf_train.kernels import Kernels
-from mlperf_train.models.bridgetower import VISION_HEAD_SIZE, BridgeTower, BridgeTowerShape
+from mlperf_train.ops.kernels import Kernels
 from mlperf_train.weights.checkpoint import Checkpoint, read_json
 from mlperf_train.weights.find import find_checkpoint
 from mlperf_train.weights.model_config import (

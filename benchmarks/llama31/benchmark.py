@@ -10,20 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mlperf_train.benchmark import Inputs
 from mlperf_train.benchmarks.llama31.data import blend, find_shards
 from mlperf_train.benchmarks.llama31.mini import write_python_reference
 from mlperf_train.benchmarks.llama31.schedule import cadence_of, closed_division_breaches, schedule_of
 from mlperf_train.benchmarks.llama31.settings import EVALUATION_SAMPLES, ROW_LENGTH, SIZES, Llama31Settings
 from mlperf_train.benchmarks.llama31.shape import find_start, llama31_shape
+from mlperf_train.benchmarks.llm.benchmark import LlamaBenchmark
+from mlperf_train.benchmarks.llm.model import LlamaShape
+from mlperf_train.benchmarks.llm.weights import LlamaSpec, save_llama
+from mlperf_train.data.formats.megatron import TokenShard
 from mlperf_train.data.loader import Batch
-from mlperf_train.data.megatron import TokenShard
 from mlperf_train.data.split import Sample, Split
 from mlperf_train.errors import InputError
-from mlperf_train.llama_benchmark import LlamaBenchmark
-from mlperf_train.models.llama import LlamaShape
+from mlperf_train.interface.benchmark import Inputs
 from mlperf_train.weights.checkpoint import Checkpoint
-from mlperf_train.weights.llama import LlamaSpec, save_llama
 
 _BETAS = (0.9, 0.95)
 _EPSILON = 1e-5

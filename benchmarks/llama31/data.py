@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from mlperf_train.benchmarks.llama31.settings import SIZES, Llama31Settings
+from mlperf_train.benchmarks.llm.token_files import divide, files_under, marks_of, name_unused, only_part
+from mlperf_train.data.formats.megatron import TokenShard, paired_path, token_shard
 from mlperf_train.data.listing import existing_datadir, listed
-from mlperf_train.data.megatron import TokenShard, paired_path, token_shard
 from mlperf_train.data.split import Split
-from mlperf_train.data.token_files import divide, files_under, marks_of, name_unused, only_part
 from mlperf_train.errors import InputError
 
 ADVICE = (

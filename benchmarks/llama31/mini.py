@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from mlperf_train.benchmarks.bert.mini import split_paragraphs
-from mlperf_train.data.megatron import write_tokens
+from mlperf_train.data.formats.megatron import write_tokens
 
 
 def write_python_reference(folder: Path) -> None:

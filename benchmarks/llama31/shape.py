@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from mlperf_train.benchmarks.llama31.settings import SIZE_SETTINGS, SIZES, Llama31Settings
+from mlperf_train.benchmarks.llm.model import LlamaShape, RopeScaling
+from mlperf_train.benchmarks.llm.weights import find_llama
 from mlperf_train.errors import InputError
-from mlperf_train.models.llama import LlamaShape, RopeScaling
 from mlperf_train.weights.checkpoint import Checkpoint
-from mlperf_train.weights.llama import find_llama
 
 ADVICE = (
     "405B starts from Meta's weights, which are gated: accept the licence at "

@@ -12,19 +12,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mlperf_train.benchmark import Inputs
 from mlperf_train.benchmarks.llama_lora import weights
 from mlperf_train.benchmarks.llama_lora.data import find_rows
 from mlperf_train.benchmarks.llama_lora.mini import write_docstring_summaries
 from mlperf_train.benchmarks.llama_lora.settings import LlamaLoraSettings
 from mlperf_train.benchmarks.llama_lora.shard import ParquetShard
+from mlperf_train.benchmarks.llm.benchmark import LlamaBenchmark
+from mlperf_train.benchmarks.llm.model import IGNORED_LABEL, LlamaShape
+from mlperf_train.benchmarks.llm.weights import Adapters, LlamaSpec
 from mlperf_train.data.loader import Batch
 from mlperf_train.data.split import Sample, Split
 from mlperf_train.errors import InputError
-from mlperf_train.llama_benchmark import LlamaBenchmark
-from mlperf_train.models.llama import IGNORED_LABEL, LlamaShape
+from mlperf_train.interface.benchmark import Inputs
 from mlperf_train.weights.checkpoint import Checkpoint
-from mlperf_train.weights.llama import Adapters, LlamaSpec
 
 _RANK = 16
 _ALPHA = 32

@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mlperf_train.benchmarks.llama_lora.shard import ParquetShard, parquet_shard
+from mlperf_train.benchmarks.llm.token_files import divide, files_under, marks_of, name_unused, only_part
 from mlperf_train.data.listing import existing_datadir, whole_series
 from mlperf_train.data.parts import Part, parts_in
 from mlperf_train.data.split_column import parts_by_column
-from mlperf_train.data.token_files import divide, files_under, marks_of, name_unused, only_part
 from mlperf_train.errors import InputError, reading, refuse_lfs_pointer
 
 ADVICE = (

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from mlperf_train.benchmarks.llm.model import IGNORED_LABEL
 from mlperf_train.errors import InputError
-from mlperf_train.models.llama import IGNORED_LABEL
 
 ATTENTION_MASK = "attention_mask"
 MASKS = (ATTENTION_MASK, "loss_mask", "completion_mask", "assistant_masks")  # transformers', NeMo's, and TRL's two.

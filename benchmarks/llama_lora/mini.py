@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from tokenizers import Tokenizer
 
+from mlperf_train.benchmarks.llm.model import IGNORED_LABEL
 from mlperf_train.errors import InputError, reading
-from mlperf_train.models.llama import IGNORED_LABEL
 from mlperf_train.weights.checkpoint import read_json
 
 _LENGTH = 256

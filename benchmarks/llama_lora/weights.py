@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from mlperf_train.models.llama import LlamaShape
+from mlperf_train.benchmarks.llm.checkpoint import find_llama
+from mlperf_train.benchmarks.llm.model import LlamaShape
+from mlperf_train.benchmarks.llm.slices import QKV
 from mlperf_train.weights.checkpoint import Checkpoint
-from mlperf_train.weights.llama_files import find_llama
-from mlperf_train.weights.llama_windows import QKV
 from mlperf_train.weights.save import save_weights
 
 ADVICE = (

@@ -14,18 +14,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlperf_train.backends.base import Backend
-from mlperf_train.benchmark import Benchmark, Inputs
 from mlperf_train.benchmarks.resnet.data import find_images
 from mlperf_train.benchmarks.resnet.mini import write_digits
+from mlperf_train.benchmarks.resnet.model import ResNet, ResNetShape
 from mlperf_train.benchmarks.resnet.settings import ResNetSettings
-from mlperf_train.data.image_pipeline import ImagePipeline
+from mlperf_train.data.images.pipeline import ImagePipeline
+from mlperf_train.data.images.views import CenterCrop, RandomCrop
 from mlperf_train.data.loader import Batch
 from mlperf_train.data.overlap import has_official_counts
 from mlperf_train.data.split import Sample, read_through
-from mlperf_train.data.views import CenterCrop, RandomCrop
 from mlperf_train.errors import InputError
-from mlperf_train.models.resnet import ResNet, ResNetShape
-from mlperf_train.optim import Lars
+from mlperf_train.interface.benchmark import Benchmark, Inputs
+from mlperf_train.ops.optim import Lars
 from mlperf_train.weights.save import save_weights
 
 _CHANNEL_MEANS = (123.68, 116.78, 103.94)

@@ -11,7 +11,7 @@ from mlperf_train.benchmarks.resnet import records
 from mlperf_train.benchmarks.resnet.folders import Folder, tell_of_skipped
 from mlperf_train.benchmarks.resnet.layout import find_layout, parts_within
 from mlperf_train.benchmarks.resnet.lists import parts_by_lists
-from mlperf_train.data.hold_out import Divisible, hold_out
+from mlperf_train.data.images.hold_out import Divisible, hold_out
 from mlperf_train.data.listing import existing_datadir, listed
 from mlperf_train.data.parts import Part, evaluated_part
 from mlperf_train.data.split import Read, Sample, Split

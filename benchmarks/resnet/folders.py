@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
+from mlperf_train.data.images.pictures import has_image_header, has_image_suffix
 from mlperf_train.data.listing import listed
-from mlperf_train.data.pictures import has_image_header, has_image_suffix
 from mlperf_train.errors import InputError, note, reading, refuse_lfs_pointer
 
 _OF_TOOLS = ("__MACOSX", ".ipynb_checkpoints", ".git", ".cache", ".thumbnails", ".Trash", ".venv", "lost+found")

@@ -4,11 +4,11 @@ import re
 from pathlib import Path
 
 from mlperf_train.benchmarks.resnet.folders import Folder
+from mlperf_train.data.formats.tfrecord import Features, find_records, has_record_header
+from mlperf_train.data.images.pictures import has_image_suffix
 from mlperf_train.data.listing import listed, whole_series
 from mlperf_train.data.parts import Part, evaluated_part, part_in, words
-from mlperf_train.data.pictures import has_image_suffix
 from mlperf_train.data.split import Sample, Split
-from mlperf_train.data.tfrecord import Features, find_records, has_record_header
 from mlperf_train.errors import InputError, note
 
 CLASSES = [str(label) for label in range(1000)]

@@ -9,10 +9,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from mlperf_train.data.device_decoder import DeviceDecoder
-from mlperf_train.data.views import View
+from mlperf_train.data.images.device_decoder import DeviceDecoder
+from mlperf_train.data.images.views import View
 from mlperf_train.errors import InputError
-from mlperf_train.kernels import Kernels
+from mlperf_train.ops.kernels import Kernels
 from mlperf_train.parallel.placement import Placement
 from mlperf_train.settings import Settings
 

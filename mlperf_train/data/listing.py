@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 
-from mlperf_train.cache import cache_root, remember
 from mlperf_train.errors import InputError, reading
+from mlperf_train.host.cache import cache_root, remember
 
 _NAMED_IN_A_MESSAGE = 5
 

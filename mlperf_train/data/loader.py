@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from mlperf_train.data.order import Request
 from mlperf_train.data.split import Reader, Sample, Split
 from mlperf_train.errors import InputError, first_line
-from mlperf_train.signals import STOP_SIGNALS, fate
+from mlperf_train.host.signals import STOP_SIGNALS, fate
 
 Batch = dict[str, Tensor]
 Collate = Callable[[list[Sample], Sequence[int] | None], Batch]

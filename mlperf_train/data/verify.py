@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from mlperf_train.cache import entry_for, remember
 from mlperf_train.data.loader import Collate
 from mlperf_train.data.overlap import KEY, Keys, keys_of, refuse_shared_files, refuse_shared_samples
 from mlperf_train.data.pool import map_files
 from mlperf_train.data.split import Shard, Split, read_through
 from mlperf_train.errors import InputError, reading
+from mlperf_train.host.cache import entry_for, remember
 
 _CHECKS_VERSION = 3  # Raise it with a new check, so that data which has passed is verified again.
 

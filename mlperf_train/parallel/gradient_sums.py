@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from mlperf_train.parallel.share import Axis
+from mlperf_train.parallel.model_shard import Axis
 
 
 class GradientSums:

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mlperf_train.errors import note
+from mlperf_train.host.signals import STOP_SIGNALS, fate, handling
 from mlperf_train.parallel.launch_variables import OURS
 from mlperf_train.parallel.placement import RENDEZVOUS_VARIABLE, Placement
-from mlperf_train.signals import STOP_SIGNALS, fate, handling
 
 _GRACE_SECONDS = 20
 

@@ -50,7 +50,9 @@ class Layout:
         borders = [0, *accumulate(each + (stage in longer) for stage in range(count))]
         return [range(first, end) for first, end in pairwise(borders)]
 
-    def misfits(self, layers: int, heads: int, kv_heads: int, intermediate: int, length: int, steps: int) -> list[str]:
+    def layout_errors(
+        self, layers: int, heads: int, kv_heads: int, intermediate: int, length: int, steps: int
+    ) -> list[str]:
         """What keeps this layout from dividing a Llama, whose step has `steps` micro-batches on each replica."""
         demands = [
             (kv_heads % self.tp, f"TP={self.tp} does not divide the model's {kv_heads} key-value heads"),

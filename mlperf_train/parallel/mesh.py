@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from mlperf_train.parallel.layout import Layout
-from mlperf_train.parallel.share import Axis, Share
+from mlperf_train.parallel.model_shard import Axis, ModelShard
 from mlperf_train.parallel.world import DEVICE_PATIENCE
 
 _set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout  # Its older name.
@@ -17,7 +17,7 @@ _set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_
 class Mesh:
     layout: Layout = Layout()
     replica: int = 0  # Which slice of the global batch this rank works on.
-    share: Share = Share()
+    share: ModelShard = ModelShard()
     pipeline: Axis = Axis()
     copies: Axis = Axis()  # Ranks that hold the very same shard of the weights.
     shards: DeviceMesh | None = None  # For FSDP.
@@ -46,7 +46,7 @@ def build_mesh(layout: Layout, rank: int, device_type: str) -> Mesh:
     if dist.get_backend() != "fake":  # A dry run waits for nobody.
         for group in (group for mesh in meshes for group in mesh.get_all_groups()):
             _set_timeout(DEVICE_PATIENCE, group)  # A new group does not inherit it.
-    share = Share(_axis(work, "tp"), _axis(work, "cp"))
+    share = ModelShard(_axis(work, "tp"), _axis(work, "cp"))
     return Mesh(layout, replica, share, _axis(work, "pp"), copies, shards, stage)
 
 

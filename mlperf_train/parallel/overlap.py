@@ -13,7 +13,7 @@ import torch._inductor.config
 from torch import Tensor
 
 from mlperf_train.errors import InputError
-from mlperf_train.parallel.share import Attention, Axis, Share
+from mlperf_train.parallel.model_shard import Attention, Axis, ModelShard
 
 _TOKEN_PIECES = (4, 2)  # The first piece's exchange has nothing to hide behind, and smaller matmuls are slower.
 _HEAD_PIECES = 2  # With fewer heads, attention would no longer fill a device.
@@ -22,7 +22,7 @@ _last_on_gloo: list[Tensor] = []
 
 
 @dataclass(frozen=True)
-class OverlappedShare(Share):
+class OverlappedShard(ModelShard):
     pieces: int = 1
 
     def gather_then(self, x: Tensor, product: Callable[[Tensor], Tensor]) -> Tensor:
@@ -59,14 +59,16 @@ class OverlappedShare(Share):
         return self._all_heads(torch.cat([piece.wait() for piece in leaving], dim=3))
 
 
-class _UntracedShare(OverlappedShare):
+class _UntracedShare(OverlappedShard):
     """For matmuls that break the graph: the compiler must see both ends of an exchange, or neither."""
 
-    gather_then = torch.compiler.disable(OverlappedShare.gather_then)
-    then_scatter = torch.compiler.disable(OverlappedShare.then_scatter)
+    gather_then = torch.compiler.disable(OverlappedShard.gather_then)
+    then_scatter = torch.compiler.disable(OverlappedShard.then_scatter)
 
 
-def overlapped(share: Share, heads: int, kv_heads: int, length: int, alignment: int, traceable: bool) -> Share:
+def overlapped(
+    share: ModelShard, heads: int, kv_heads: int, length: int, alignment: int, traceable: bool
+) -> ModelShard:
     """Prepares the compiler too, or says why the work cannot be cut. The last two arguments are the matmuls'."""
     tp, cp = share.tp.size, share.cp.size
     tokens, multiple = length // cp, math.lcm(tp, alignment)
@@ -82,7 +84,7 @@ def overlapped(share: Share, heads: int, kv_heads: int, length: int, alignment: 
         )
     if tp * cp > 1:  # To free buffers sooner, Inductor would move each wait up to the start of its exchange.
         torch._inductor.config.reorder_for_peak_memory = False
-    return (OverlappedShare if traceable else _UntracedShare)(share.tp, share.cp, pieces)
+    return (OverlappedShard if traceable else _UntracedShare)(share.tp, share.cp, pieces)
 
 
 class _InFlight(NamedTuple):

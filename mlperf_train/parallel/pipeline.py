@@ -6,8 +6,8 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
+from mlperf_train.parallel.model_shard import Axis
 from mlperf_train.parallel.schedule import Action, timetable
-from mlperf_train.parallel.share import Axis
 
 
 def run_pipeline(

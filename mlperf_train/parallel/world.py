@@ -41,7 +41,7 @@ class World:
     def size(self) -> int:
         return self.placement.size
 
-    def sum(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
@@ -57,7 +57,7 @@ class World:
             dist.all_gather_object(values, own, group=self.host_group)
         return values
 
-    def share(self, work: Callable[[], T]) -> T:
+    def broadcast_from_rank0(self, work: Callable[[], T]) -> T:
         """Do `work` on the first rank and give every rank its result, or its complaint."""
         if self.size == 1:
             return work()

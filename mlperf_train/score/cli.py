@@ -12,11 +12,11 @@ from pathlib import Path
 
 from mlperf_train import __version__
 from mlperf_train.errors import InputError, NoAnswer, note
+from mlperf_train.host.signals import Stopped, raising_stopped
 from mlperf_train.score.formats import FORMATS
 from mlperf_train.score.sets import check
 from mlperf_train.score.skipped import Skipped, collected, skipped_lines
 from mlperf_train.score.text import as_text, one_line
-from mlperf_train.signals import Stopped, raising_stopped
 
 _COMMANDS = {
     "compare": "how much faster B is than A, and why",

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from mlperf_train.errors import InputError
+from mlperf_train.host.writing import write_file
 from mlperf_train.rules.rulesets import parse_version
 from mlperf_train.rules.samples import present_name
 from mlperf_train.score import accept, compare
@@ -24,7 +25,6 @@ from mlperf_train.score.sets import groups_under, result_set, score
 from mlperf_train.score.skipped import Skipped
 from mlperf_train.score.text import one_line
 from mlperf_train.score.writing import check_replaceable
-from mlperf_train.writing import write_file
 
 Outcome = tuple[str, bool]  # What to print, and whether all is well.
 

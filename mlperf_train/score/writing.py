@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from mlperf_train.errors import InputError
-from mlperf_train.writing import writing
+from mlperf_train.host.writing import writing
 
 _HEAD_BYTES = 500
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlperf_train.data.tf_formats import masked_crc, parse_message
+from mlperf_train.data.formats.tensorflow import masked_crc, parse_message
 from mlperf_train.errors import InputError, reading, refuse_lfs_pointer
 from mlperf_train.weights.checkpoint import Shapes, WeightFile
 

@@ -6,8 +6,8 @@ from dataclasses import fields, replace
 from importlib import import_module
 from pathlib import Path
 
+from mlperf_train.commands.outputs import config_header
 from mlperf_train.mllog.records import Damage, Log, Record
-from mlperf_train.outputs import config_header
 from mlperf_train.rules.settings import PLACES
 from mlperf_train.score.files import Files
 from mlperf_train.score.pack.known import Known, is_number_text, is_plain_name

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mlperf_train.errors import InputError, NoAnswer
+from mlperf_train.host.writing import new_folder
 from mlperf_train.mllog.records import Log
 from mlperf_train.rules.facts import facts_of, tier_of
 from mlperf_train.rules.findings import NO_SCORE, shown
@@ -34,7 +35,6 @@ from mlperf_train.score.selection import choose_runs
 from mlperf_train.score.sets import check, groups_under, result_set
 from mlperf_train.score.submission import WAIVER_FILE, system_fields, system_folder, waivers_of
 from mlperf_train.score.text import described, selection, title
-from mlperf_train.writing import new_folder
 
 # The package checker lets any other fault of one run pass.
 _FATAL_WHEN_CLOSED = ("convergence", "seed", "damaged-record")

@@ -1,0 +1,111 @@
+"""BERT for `plan` and `bench`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+
+import torch
+
+from mlperf_train.benchmarks.bert.benchmark import BertBenchmark, BertInputs
+from mlperf_train.benchmarks.bert.data import holds_packed_rows
+from mlperf_train.benchmarks.bert.fast_path import Obstacle, find_rows, needs_one_shape, odd_micro_batch
+from mlperf_train.benchmarks.bert.layout import find_files
+from mlperf_train.benchmarks.bert.mini import LONGEST
+from mlperf_train.benchmarks.bert.model import Bert, BertShape
+from mlperf_train.benchmarks.bert.packed import packed_files
+from mlperf_train.benchmarks.bert.rows import Rows
+from mlperf_train.benchmarks.bert.settings import BertSettings
+from mlperf_train.benchmarks.bert.shapes import ROW_COUNTS_AS
+from mlperf_train.benchmarks.bert.weights import find_weights
+from mlperf_train.data.loader import Batch
+from mlperf_train.interface.estimator import Estimator, LocalInputs, size_only_splits
+from mlperf_train.interface.memory import FP32, Memory, Precision, count_parameters
+from mlperf_train.ops.kernels import Kernels
+from mlperf_train.parallel.layout import Layout
+from mlperf_train.weights.checkpoint import Checkpoint
+
+_MASKED = 0.15
+_SHALLOW_LAYERS = 4
+_FILES_LOOKED_AT = 4
+
+
+class BertEstimator(Estimator[BertBenchmark]):
+    @staticmethod
+    def assume(settings: BertSettings, replicas: int, local_inputs: LocalInputs) -> BertBenchmark:
+        traits = BertBenchmark.mini_traits if settings.mini else BertBenchmark.official_traits
+        usual = Checkpoint(Path(settings.model or traits["checkpoint"]), []), traits["model"]
+        checkpoint, shape = local_inputs.weights(find_weights, traits["checkpoint"]) or usual
+        longest = min(LONGEST, shape.positions) if settings.mini and not settings.datadir else None
+        inputs = BertInputs(*size_only_splits(BertBenchmark.official_traits), checkpoint, shape, longest)
+        seen = local_inputs.data(lambda datadir: _rows_at_hand(settings, datadir, shape.positions))
+        rows, obstacle = seen or (None, odd_micro_batch(settings) if settings.packed_rows else None)
+        # The settings decide, so that `bench` times the same shape before `prepare` and after it.
+        if settings.packed_rows or (not seen and needs_one_shape(settings, replicas)):
+            rows = None if odd_micro_batch(settings) else rows or Rows(inputs.train)
+        return BertBenchmark(settings, replace(inputs, rows=rows, obstacle=obstacle), replicas)
+
+    def slow_paths(self) -> list[str]:
+        benchmark, obstacle = self.benchmark, self.benchmark.inputs.obstacle
+        return [obstacle.explained(benchmark.settings, benchmark.batching.replicas)] if obstacle else []
+
+    def flops_per_sample(self, batches: Sequence[Batch]) -> float:
+        return bert_flops(self.benchmark.inputs.shape, sample_lengths(batches))
+
+    def tokens_per_sample(self, batches: Sequence[Batch]) -> float:
+        return fmean(sample_lengths(batches))
+
+    def memory(self, layout: Layout, precision: Precision) -> Memory:
+        benchmark, shape = self.benchmark, self.benchmark.inputs.shape
+        with torch.device("meta"):
+            weights = count_parameters(Bert(shape, 0, Kernels()))
+        longest = benchmark.inputs.longest or shape.positions
+        if benchmark.inputs.rows and not benchmark.inputs.obstacle:
+            tokens = benchmark.batching.micro // ROW_COUNTS_AS * shape.positions
+        else:  # The warm-up has a micro-batch of the longest samples, though the data's fill half of their rows.
+            tokens = benchmark.batching.micro * longest
+        width, narrow, masks = precision.width, precision.narrow, 2 * bool(benchmark.settings.dropout)
+        # The norms' inputs stay in fp32. Then come QKV, the attended values, dropout's masks, and GELU's input.
+        layer: float = shape.hidden * (2 * FP32 + 4 * width + masks) + shape.intermediate * width
+        inputs = 2 * shape.hidden + shape.intermediate  # Of the matmuls, but for the attended values.
+        layer += (inputs + shape.hidden) * narrow.row if narrow else inputs * width
+        if precision.kernels.keeps_scores:  # With dropout, also its mask and its output.
+            layer += shape.heads * longest * width * (1 + masks)
+        logits = _MASKED * shape.vocabulary * (width + 3 * FP32)
+        kept = tokens * shape.layers * layer
+        copies = weights * (narrow.copied if narrow else width)
+        return Memory(weights * FP32, weights * FP32, 2 * weights * FP32, kept, tokens * logits + copies)
+
+    def check_shapes(self, layout: Layout, kernels: Kernels) -> None:
+        with torch.device("meta"):
+            Bert(replace(self.benchmark.inputs.shape, layers=1), 0, kernels)
+
+    def shallow_copy(self, settings: BertSettings) -> BertBenchmark:
+        shape = self.benchmark.inputs.shape
+        return self.benchmark.variant(settings, shape=replace(shape, layers=min(shape.layers, _SHALLOW_LAYERS)))
+
+
+def _rows_at_hand(settings: BertSettings, datadir: Path, positions: int) -> tuple[Rows | None, Obstacle | None]:
+    """A few files stand for all, since counting a whole set takes minutes."""
+    files = find_files(datadir, settings.evaldir).train
+    packed = packed_files(list(filter(holds_packed_rows, files[:_FILES_LOOKED_AT])))
+    return find_rows(settings, files, packed, positions)
+
+
+def sample_lengths(batches: Sequence[Batch]) -> list[int]:
+    """The real tokens of each sample. Padding is a sequence too, but no sample begins there."""
+    lengths = []
+    for batch in batches:
+        boundaries, firsts = batch["boundaries"].long(), batch["firsts"].unique()  # Spare slots are 0.
+        lengths += (boundaries[torch.searchsorted(boundaries, firsts, right=True)] - firsts).tolist()
+    return lengths
+
+
+def bert_flops(shape: BertShape, lengths: Sequence[int]) -> float:
+    """The encoder alone."""
+    weights = shape.layers * shape.hidden * (4 * shape.hidden + 2 * shape.intermediate)
+    attention = 12 * shape.layers * shape.hidden
+    return sum(6 * weights * length + attention * length**2 for length in lengths) / len(lengths)
+
+
+ESTIMATOR = BertEstimator

@@ -1,0 +1,108 @@
+"""BERT for pretraining. A batch is its sequences laid end to end, so that little work goes into padding."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mlperf_train.ops.kernels import Kernels
+
+_MATMUL_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class BertShape:
+    layers: int = 24
+    hidden: int = 1024
+    heads: int = 16
+    intermediate: int = 4096
+    vocabulary: int = 30522
+    positions: int = 512
+    segments: int = 2
+    norm_epsilon: float = 1e-12
+    tied_decoder: bool = True
+
+
+class Layer(nn.Module):
+    def __init__(self, shape: BertShape, dropout: float, kernels: Kernels) -> None:
+        super().__init__()
+        self.shape, self.dropout, self.kernels = shape, dropout, kernels
+        self.query, self.key, self.value = (nn.Linear(shape.hidden, shape.hidden) for _ in range(3))
+        self.attention_output = nn.Linear(shape.hidden, shape.hidden)
+        self.attention_norm = nn.LayerNorm(shape.hidden, shape.norm_epsilon)
+        self.expand = nn.Linear(shape.hidden, shape.intermediate)
+        self.contract = nn.Linear(shape.intermediate, shape.hidden)
+        self.output_norm = nn.LayerNorm(shape.hidden, shape.norm_epsilon)
+        hidden, wide = shape.hidden, shape.intermediate
+        sizes = (hidden, 3 * hidden), (hidden, hidden), (hidden, wide), (wide, hidden)
+        self.matmuls = nn.ModuleList(kernels.matmuls.new(*size) for size in sizes)
+
+    def forward(self, x: Tensor, boundaries: Tensor) -> Tensor:
+        rate, dropout = self.dropout if self.training else 0.0, self.kernels.dropout
+        to_qkv, to_output, expand, contract = self.matmuls
+        # One matmul, but three parameters: LAMB gives each its own trust ratio.
+        weight = torch.cat([self.query.weight, self.key.weight, self.value.weight])
+        bias = torch.cat([self.query.bias, self.key.bias, self.value.bias])
+        qkv = to_qkv(x, weight, bias).unflatten(1, (3, self.shape.heads, -1))
+        attended = self.kernels.packed_attention(qkv, boundaries, self.shape.positions, rate).flatten(1)
+        update = to_output(attended, self.attention_output.weight, self.attention_output.bias)
+        x = self.attention_norm(x + dropout(update, rate)).to(x.dtype)
+        expanded = F.gelu(expand(x, self.expand.weight, self.expand.bias), approximate="tanh")
+        update = contract(expanded, self.contract.weight, self.contract.bias)
+        return self.output_norm(x + dropout(update, rate)).to(x.dtype)
+
+
+class MaskedWordHead(nn.Module):
+    def __init__(self, shape: BertShape) -> None:
+        super().__init__()
+        self.transform = nn.Linear(shape.hidden, shape.hidden)
+        self.norm = nn.LayerNorm(shape.hidden, shape.norm_epsilon)
+        self.bias = nn.Parameter(torch.zeros(shape.vocabulary))
+
+    def forward(self, x: Tensor, words: Tensor, labels: Tensor | None) -> Tensor:
+        """Logits, or with `labels` their summed cross-entropy, which then compiles with them."""
+        x = self.norm(F.gelu(self.transform(x), approximate="tanh"))
+        # A width of 30,522 misses the fast matmul kernels, so columns are added for the product and cut off again.
+        vocabulary = len(self.bias)
+        extra = -vocabulary % _MATMUL_ALIGNMENT
+        logits = F.linear(x, F.pad(words, (0, 0, 0, extra)), F.pad(self.bias, (0, extra)))[:, :vocabulary]
+        return logits if labels is None else F.cross_entropy(logits.float(), labels, reduction="sum")
+
+
+class Bert(nn.Module):
+    def __init__(self, shape: BertShape, dropout: float, kernels: Kernels) -> None:
+        super().__init__()
+        self.dropout, self.kernels = dropout, kernels
+        self.words = nn.Embedding(shape.vocabulary, shape.hidden)
+        self.positions = nn.Embedding(shape.positions, shape.hidden)
+        self.segments = nn.Embedding(shape.segments, shape.hidden)
+        self.embedding_norm = nn.LayerNorm(shape.hidden, shape.norm_epsilon)
+        self.layers = nn.ModuleList(Layer(shape, dropout, kernels) for _ in range(shape.layers))
+        self.masked_word = MaskedWordHead(shape)
+        self.decoder = None if shape.tied_decoder else nn.Embedding(shape.vocabulary, shape.hidden)
+        self.pooler = nn.Linear(shape.hidden, shape.hidden)
+        self.next_sentence = nn.Linear(shape.hidden, 2)
+
+    def forward(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        segments: Tensor,
+        boundaries: Tensor,
+        masked: Tensor,
+        firsts: Tensor,
+        labels: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Word logits for the tokens that `masked` indexes, and next-sentence logits for those that `firsts` does.
+
+        With `labels`, the words' summed loss stands in place of their logits.
+        """
+        x = self.embedding_norm(self.words(tokens) + self.positions(positions) + self.segments(segments))
+        x = self.kernels.dropout(x, self.dropout if self.training else 0.0)
+        if torch.is_autocast_enabled(x.device.type):  # Autocast would leave what passes between layers in fp32.
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        for layer in self.layers:
+            x = layer(x, boundaries)
+        word_logits = self.masked_word(x.index_select(0, masked), (self.decoder or self.words).weight, labels)
+        return word_logits, self.next_sentence(self.pooler(x.index_select(0, firsts)).tanh())

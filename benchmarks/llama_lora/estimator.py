@@ -1,0 +1,38 @@
+"""Llama with LoRA for `plan` and `bench`."""
+
+from pathlib import Path
+
+from mlperf_train.benchmarks.llama_lora.benchmark import LlamaLoraBenchmark, LlamaLoraInputs
+from mlperf_train.benchmarks.llama_lora.data import find_rows
+from mlperf_train.benchmarks.llama_lora.settings import LlamaLoraSettings
+from mlperf_train.benchmarks.llama_lora.weights import find_weights
+from mlperf_train.benchmarks.llm.estimator import LlamaEstimator
+from mlperf_train.benchmarks.llm.model import LlamaShape
+from mlperf_train.data.split import Split
+from mlperf_train.interface.estimator import LocalInputs, size_only_splits
+from mlperf_train.weights.checkpoint import Checkpoint
+
+_MINI_SHAPE = LlamaShape(30, 576, 9, 3, 64, 1536, 49152, tied_head=True)
+_MINI_LENGTH = 256
+
+
+class LlamaLoraEstimator(LlamaEstimator):
+    @staticmethod
+    def assume(settings: LlamaLoraSettings, replicas: int, local_inputs: LocalInputs) -> LlamaLoraBenchmark:
+        official = LlamaLoraBenchmark.official_traits
+        name, shape, length = "70b", official["model"], official["row length"]
+        if settings.mini:
+            name, shape, length = LlamaLoraBenchmark.mini_traits["checkpoint"], _MINI_SHAPE, _MINI_LENGTH
+        weights = local_inputs.weights(find_weights, name) or (Checkpoint(Path(settings.model), []), shape)
+        splits = size_only_splits(official)
+        if rows := local_inputs.data(find_rows):  # Memory goes with the row length, which the footers give.
+            train, evaluation, length = rows
+            splits = Split(train), Split(evaluation)
+        return LlamaLoraBenchmark(settings, LlamaLoraInputs(*splits, length, *weights), replicas)
+
+    @property
+    def whole_depth(self) -> int:
+        return self.benchmark.inputs.shape.layers
+
+
+ESTIMATOR = LlamaLoraEstimator

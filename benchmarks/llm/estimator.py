@@ -1,0 +1,76 @@
+"""The estimator that the benchmarks which train a Llama share."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from mlperf_train.benchmarks.llm.benchmark import LlamaBenchmark
+from mlperf_train.benchmarks.llm.memory import LlamaStep, llama_memory
+from mlperf_train.benchmarks.llm.model import LlamaShape
+from mlperf_train.data.loader import Batch
+from mlperf_train.interface.estimator import Estimator
+from mlperf_train.interface.memory import Memory, Precision
+from mlperf_train.ops.kernels import Kernels
+from mlperf_train.parallel.layout import Layout
+from mlperf_train.parallel.model_shard import Axis, ModelShard
+from mlperf_train.parallel.overlap import overlapped
+
+_LARGEST_SHALLOW_VOCABULARY = 4096
+
+
+class LlamaEstimator(Estimator[LlamaBenchmark[Any, Any]]):
+    @property
+    @abstractmethod
+    def whole_depth(self) -> int:
+        """The layers of the model of which OVERWRITTEN_NUM_LAYERS keeps a slice."""
+
+    def flops_per_sample(self, batches: Sequence[Batch]) -> float:
+        return self.flops_at_depth(self.benchmark.spec.shape.layers)
+
+    def flops_at_depth(self, layers: int) -> float:
+        spec = self.benchmark.spec
+        return _flops(replace(spec.shape, layers=layers), spec.length, frozen=spec.adapters is not None)
+
+    def tokens_per_sample(self, batches: Sequence[Batch]) -> float:
+        return self.benchmark.spec.length
+
+    def memory(self, layout: Layout, precision: Precision) -> Memory:
+        batching = self.benchmark.batching
+        return llama_memory(LlamaStep(self.benchmark.spec, batching.micro, batching.accumulation, precision), layout)
+
+    def trained_parameters(self) -> float:
+        return sum(map(math.prod, self.benchmark.spec.trained_shapes().values()))
+
+    def memory_remedies(self) -> list[str]:
+        recompute = ["set RECOMPUTE=1"] * (not self.benchmark.spec.recompute)
+        return [
+            "keep fewer layers with OVERWRITTEN_NUM_LAYERS",
+            *recompute,
+            *["lower MBS"] * (self.benchmark.batching.micro > 1),
+        ]
+
+    def check_shapes(self, layout: Layout, kernels: Kernels) -> None:
+        spec, share, matmuls = self.benchmark.spec, ModelShard(Axis(layout.tp), Axis(layout.cp)), kernels.matmuls
+        if self.benchmark.settings.tp_comm_overlap:
+            overlapped(share, spec.shape.heads, spec.shape.kv_heads, spec.length, matmuls.alignment, matmuls.traceable)
+        spec.skeleton(kernels, torch.bfloat16, share, range(1))
+
+    def shallow_copy(self, settings: Any) -> LlamaBenchmark[Any, Any]:
+        """One rank's share of one layer."""
+        shape, ranks = self.benchmark.spec.shape, self.benchmark.settings.tp
+        share = {name: getattr(shape, name) // ranks for name in ("heads", "kv_heads", "intermediate")}
+        shape = replace(shape, layers=1, vocabulary=min(shape.vocabulary, _LARGEST_SHALLOW_VOCABULARY), **share)
+        return self.benchmark.variant(replace(settings, overwritten_num_layers=1), shape=shape)
+
+
+def _flops(shape: LlamaShape, length: int, frozen: bool) -> float:
+    """A frozen matrix needs no gradient of its own. Adapters add under 0.1% to 70B, and are left out."""
+    attention_width = shape.qkv_sizes[0]
+    block = shape.hidden * (sum(shape.qkv_sizes) + attention_width + 3 * shape.intermediate)
+    weights = shape.layers * block + shape.hidden * shape.vocabulary
+    causal_attention = 6 * shape.layers * attention_width * length**2
+    return (4 if frozen else 6) * weights * length + causal_attention

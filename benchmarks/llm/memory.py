@@ -1,0 +1,145 @@
+"""The tensors that a Llama step holds on one rank. tests/test_full_size.py holds this against traces of the step."""
+
+from dataclasses import dataclass
+
+from mlperf_train.backends.deepspeed import LARGEST_BUCKET
+from mlperf_train.benchmarks.llm.weights import LlamaSpec
+from mlperf_train.interface.memory import FP32, Memory, Precision
+from mlperf_train.ops.chunked_loss import chunk_tokens
+from mlperf_train.parallel.layout import Layout
+from mlperf_train.parallel.schedule import timetable
+
+
+@dataclass(frozen=True)
+class LlamaStep:
+    spec: LlamaSpec
+    rows: int  # In a micro-batch.
+    micro_batches: int
+    precision: Precision
+
+
+def llama_memory(step: LlamaStep, layout: Layout) -> Memory:
+    return max((_Rank(step, layout, index).peak() for index in range(layout.pp)), key=sum)
+
+
+class _Rank:
+    """Sizes in values, and methods that give bytes."""
+
+    def __init__(self, step: LlamaStep, layout: Layout, index: int) -> None:
+        self.step, self.layout, self.index = step, layout, index
+        self.shape = shape = step.spec.shape
+        self.width, self.narrow = step.precision.width, step.precision.narrow
+        self.stages = layout.stages(shape.layers)
+        self.layers = sum(map(len, self.stages[index :: layout.pp]))
+        self.is_last = index == layout.pp - 1
+        self.tokens = step.rows * step.spec.length / (layout.tp * layout.cp)
+
+        attention = (sum(shape.qkv_sizes) + shape.qkv_sizes[0]) / layout.tp
+        self.block = shape.hidden * (attention + 3 * shape.intermediate / layout.tp + 2)
+        self.table = shape.vocabulary * shape.hidden
+        self.tables = self.table * ((index == 0) + (self.is_last and not (shape.tied_head and index == 0)))
+        self.base = self.layers * self.block + self.tables
+        adapters = step.spec.adapters
+        self.trains_base = adapters is None
+        self.trained = self.layers * adapters.rank * (2 * shape.hidden + attention) if adapters else self.base
+
+        self.fsdp = layout.sharding == "fsdp" and layout.shard_size > 1
+        self.gathers_blocks = (self.fsdp and layout.pp == 1) or layout.zero_stage == 3
+        self.data_parallel = not (layout.divides_model or layout.zero_stage)
+        # Without FSDP or ZeRO, autocast makes a narrow copy of each trained matrix in every forward pass.
+        self.cast = self.width * (self.trains_base and self.width < FP32 and not (self.fsdp or layout.zero_stage))
+        self.compact = not (self.trains_base or self.fsdp or layout.zero_stage)  # FP8 can then store the base.
+
+    def peak(self) -> Memory:
+        """The fullest of three moments: where loading ends, where forward turns into backward, and where that ends."""
+        layout, gradients = self.layout, self._gradients()
+        weights, moments, standing = self._weights(), 2 * FP32 * self.trained / layout.shard_size, self._standing()
+        early = self.step.micro_batches > 1 or layout.zero_stage or (self.data_parallel and layout.dp > 1)
+        turn = standing + max(self._loss(), self._block_backward(), self._block_forward())
+        return max(
+            Memory(weights, 0, 0, 0, self.compact * (self.block * self.width + self._quantizing(self.shape.hidden))),
+            Memory(weights, gradients if early else 0, moments, self._activations(), turn),
+            Memory(weights, gradients, moments, 0, standing + max(self._block_backward(), self._tables_backward())),
+            key=sum,
+        )
+
+    def _weights(self) -> float:
+        layout, width = self.layout, self.width
+        stored = self.narrow.stored if self.narrow and self.compact else width
+        size = 0 if self.trains_base else self.layers * self.block * stored + self.tables * width
+        size += self.trained * width if layout.zero_stage else 0  # DeepSpeed keeps these beside their fp32 masters.
+        whole = layout.zero_stage in (1, 2)
+        return size / (1 if whole else layout.shard_size) + self.trained * FP32 / layout.shard_size
+
+    def _gradients(self) -> float:
+        layout, whole = self.layout, self.trained * FP32
+        if self.fsdp and layout.pp > 1:  # A chunk's stay whole until its last micro-batch.
+            return whole if self.step.micro_batches > layout.pp else whole / layout.chunks
+        return whole if layout.zero_stage == 1 else whole / layout.shard_size
+
+    def _standing(self) -> float:
+        """Copies that last through the step."""
+        width = self.width
+        if self.layout.zero_stage:
+            return min(self.trained, LARGEST_BUCKET) * (FP32 + width) + self.tables * width * self.gathers_blocks
+        return (self.tables if self.gathers_blocks else self.base) * width * self.fsdp
+
+    def _kept_by_block(self) -> float:
+        """What backward needs of one micro-batch. The compiler computes what is cheap a second time."""
+        shape, width, narrow, compiled = self.shape, self.width, self.narrow, self.step.precision.one_graph
+        query, key, _ = shape.qkv_sizes
+        size: float = shape.intermediate * (2 if self.step.spec.fp8_activations else width * (2 if compiled else 3))
+        saves_memory = compiled and self.step.spec.fp8_activations and not self.step.spec.recompute
+        size += width * (sum(shape.qkv_sizes) + (query + key) * (not saves_memory) + query)  # QKV, rotated, attended.
+        size += 2 * shape.hidden * (width if compiled else FP32 * (1 + self.trains_base))  # For the norms.
+        if self.trains_base:  # The matrices' inputs.
+            inputs = shape.intermediate + 2 * shape.hidden * self.layout.tp
+            size += narrow.row * (inputs + query) if narrow else width * (inputs + query * (self.layout.cp > 1))
+        else:  # Each adapter's input, and its dropout mask.
+            size += (width * (not saves_memory) + (1 if compiled else width)) * (shape.hidden + query)
+        return self.tokens * size + self.block * (narrow.copied * (not self.compact) if narrow else self.cast)
+
+    def _activations(self) -> float:
+        """The most that the pipeline's timetable leaves waiting for backward. It repeats after the first rounds."""
+        layout, passed_on = self.layout, self.tokens * self.shape.hidden * self.width
+        each = passed_on if self.step.spec.recompute else self._kept_by_block()
+        held = most = 0.0
+        for tick in timetable(layout.pp, layout.chunks, min(self.step.micro_batches, 4 * layout.pp), True):
+            if action := tick[self.index]:
+                held += (len(self.stages[action.stage]) * each + passed_on) * (-1 if action.backward else 1)
+                most = max(most, held)
+        return most
+
+    def _cached_casts(self) -> float:
+        """Autocast holds them until forward ends, also those that backward will make again."""
+        cached = self.step.spec.recompute and not self.narrow
+        return self.layers / self.layout.chunks * self.block * self.cast * cached
+
+    def _quantizing(self, rows: float) -> float:
+        """The widest tensors are the gate and up matrix, and the gradient of its product."""
+        return self.narrow.scratch * rows * 2 * self.shape.intermediate / self.layout.tp if self.narrow else 0
+
+    def _block_forward(self) -> float:
+        gathering = 3 * self.block * self.width * self.gathers_blocks  # Two buffers, and the weights from one.
+        return gathering + self._cached_casts() + self._kept_by_block() * self.step.spec.recompute / 2
+
+    def _loss(self) -> float:
+        if not self.is_last:
+            return 0
+        width = self.width
+        chunk = chunk_tokens(int(self.tokens), self.shape.vocabulary, self.step.precision.kernels)
+        logits = chunk * self.shape.vocabulary * (width + (width if self.step.precision.one_graph else 2 * FP32))
+        head = self.table * self.trains_base * (FP32 + 2 * width if self.cast else 2 * width)  # Its gradient is summed.
+        return logits + head + self.tokens * self.shape.hidden * (FP32 + width) + self._cached_casts()
+
+    def _block_backward(self) -> float:
+        width, trained = self.width, self.block * self.trains_base
+        size = self._kept_by_block() * self.step.spec.recompute + 3 * self.tokens * self.shape.intermediate * width
+        size += 0 if self.step.precision.one_graph else self._quantizing(self.tokens * self.layout.tp)
+        size += 2 * self.block * width * self.gathers_blocks  # This block's weights, and the next one's.
+        if self.gathers_blocks:  # The last block's gradients are being reduced, and the head's wait.
+            return size + trained * (FP32 + width / 2) + self.table * self.trains_base * width
+        return size + trained * width
+
+    def _tables_backward(self) -> float:
+        return (self.tables + self.block) * FP32 * self.trains_base if self.fsdp else self.table * self.cast

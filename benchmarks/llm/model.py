@@ -1,0 +1,223 @@
+"""Llama with fused QKV and gate/up matrices, and LoRA adapters on the attention projections.
+
+A model may be only one rank's part: some of the layers, and a `ModelShard` of each. The embedding, the head and the
+norms are never split by that share; they see only the rank's own tokens.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from mlperf_train.ops.chunked_loss import TokenLosses, chunked_cross_entropy
+from mlperf_train.ops.fp8 import SwigluFromFp8, swiglu
+from mlperf_train.ops.kernels import Kernels
+from mlperf_train.parallel.model_shard import ModelShard
+
+IGNORED_LABEL = -100
+WHOLE = ModelShard()
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    """Llama 3.1's: wavelengths beyond the original length are stretched, and short ones kept."""
+
+    factor: float = 8.0
+    low_frequency_factor: float = 1.0
+    high_frequency_factor: float = 4.0
+    original_length: int = 8192
+
+
+@dataclass(frozen=True)
+class LlamaShape:
+    layers: int = 80
+    hidden: int = 8192
+    heads: int = 64
+    kv_heads: int = 8
+    head_size: int = 128
+    intermediate: int = 28672
+    vocabulary: int = 32000
+    rope_theta: float = 10000.0
+    norm_epsilon: float = 1e-5
+    tied_head: bool = False
+    rope_scaling: RopeScaling | None = None
+
+    @property
+    def qkv_sizes(self) -> list[int]:
+        return [heads * self.head_size for heads in (self.heads, self.kv_heads, self.kv_heads)]
+
+
+class Linear(nn.Module):
+    """Split by outputs, it gathers all ranks' tokens first. Split by inputs, it sums and scatters them afterwards."""
+
+    def __init__(
+        self, inputs: int, outputs: int, split: Literal["inputs", "outputs"], kernels: Kernels, share: ModelShard
+    ) -> None:
+        super().__init__()
+        self.kernels, self.share, self.gathers = kernels, share, split == "outputs"
+        size = (outputs // share.tp.size, inputs) if self.gathers else (outputs, inputs // share.tp.size)
+        self.weight = nn.Parameter(torch.empty(size))
+        self.matmul = kernels.matmuls.new(size[1], size[0])
+        self.lora_a: nn.Parameter | None = None
+        self.lora_b: nn.Parameter | None = None
+
+    def add_adapter(self, rank: int, alpha: float, dropout: float, saves_memory: bool) -> None:
+        """A trainable low-rank update, with no values yet."""
+        outputs, inputs = self.weight.shape
+        self.scale, self.dropout, self.saves_memory = alpha / rank, dropout, saves_memory
+        self.lora_a = nn.Parameter(torch.empty(rank, inputs, device=self.weight.device))
+        self.lora_b = nn.Parameter(torch.empty(outputs, rank, device=self.weight.device))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.gathers:
+            return self.share.then_scatter(x, lambda rows: self._adapted(self._base(rows), rows))
+        return self._adapted(self.share.gather_then(x, self._base), x)
+
+    def _base(self, rows: Tensor) -> Tensor:
+        return self.matmul(rows, self.weight)
+
+    def _adapted(self, y: Tensor, x: Tensor) -> Tensor:
+        if self.lora_a is None or self.lora_b is None:
+            return y
+        rate = self.dropout if self.training else 0.0
+        if rate and self.saves_memory:
+            kept = self.kernels.dropout(torch.ones_like(x), rate) != 0
+            low_rank = _again_in_backward(lambda x, kept, a: F.linear(x * kept, a), x, kept, self.lora_a) / (1 - rate)
+        else:
+            low_rank = F.linear(self.kernels.dropout(x, rate), self.lora_a)
+        low_rank = self.share.gather_tokens(low_rank) if self.gathers else low_rank
+        return torch.addmm(y, low_rank, self.lora_b.T, alpha=self.scale)
+
+
+class RmsNorm(nn.Module):
+    def __init__(self, shape: LlamaShape, kernels: Kernels) -> None:
+        super().__init__()
+        self.kernels, self.epsilon = kernels, shape.norm_epsilon
+        self.weight = nn.Parameter(torch.ones(shape.hidden))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.kernels.rms_norm(x, self.weight, self.epsilon)
+
+
+class Block(nn.Module):
+    def __init__(
+        self, shape: LlamaShape, kernels: Kernels, recompute: bool, share: ModelShard, fp8_activations: bool
+    ) -> None:
+        super().__init__()
+        self.shape, self.kernels, self.share = shape, kernels, share
+        self.recompute, self.fp8_activations = recompute, fp8_activations
+        # Where memory is short, cheap results are made again. A recomputed block does that for all of them.
+        self.saves_memory = fp8_activations and not recompute and kernels.matmuls.traceable
+        self.attention_norm = RmsNorm(shape, kernels)
+        self.qkv = Linear(shape.hidden, sum(shape.qkv_sizes), "outputs", kernels, share)
+        self.attention_output = Linear(shape.qkv_sizes[0], shape.hidden, "inputs", kernels, share)
+        self.mlp_norm = RmsNorm(shape, kernels)
+        self.gate_up = Linear(shape.hidden, 2 * shape.intermediate, "outputs", kernels, share)
+        self.down = Linear(shape.intermediate, shape.hidden, "inputs", kernels, share)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """`x` is [this rank's tokens, hidden]."""
+        if self.recompute and self.training:
+            # Inside the block, the compiler sees that backward does not need the down projection again.
+            return self.kernels.matmuls.checkpoint(self._compute, x, cos, sin)
+        return self._compute(x, cos, sin)
+
+    def _compute(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        shape, share, kernels = self.shape, self.share, self.kernels
+        heads = [count // share.tp.size for count in (shape.heads, shape.kv_heads, shape.kv_heads)]
+        qkv = self.qkv(self.attention_norm(x)).view(-1, len(cos) // share.cp.size, sum(heads), shape.head_size)
+
+        def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            rotate = partial(_again_in_backward, kernels.rotate) if self.saves_memory else kernels.rotate
+            query, key = rotate(query, cos, sin), rotate(key, cos, sin)
+            return kernels.causal_attention(*(part.transpose(1, 2) for part in (query, key, value))).transpose(1, 2)
+
+        query, key, value = qkv.split(heads, dim=2)
+        x = x + self.attention_output(share.attend(query, key, value, attention).reshape(len(x) * share.tp.size, -1))
+        gate_up = self.gate_up(self.mlp_norm(x))
+        return x + self.down(SwigluFromFp8.apply(gate_up) if self.fp8_activations else swiglu(gate_up))
+
+
+class Llama(nn.Module):
+    activation_dtype: torch.dtype | None = None  # Between the blocks; by default the embedding's.
+
+    def __init__(
+        self,
+        shape: LlamaShape,
+        kernels: Kernels,
+        recompute: bool,
+        share: ModelShard = WHOLE,
+        layers: range | None = None,
+        fp8_activations: bool = False,
+    ) -> None:
+        super().__init__()
+        self.shape, self.kernels, self.share = shape, kernels, share
+        self.layers = range(shape.layers) if layers is None else layers
+        self.is_first, self.is_last = self.layers.start == 0, self.layers.stop == shape.layers
+        embeds = self.is_first or (self.is_last and shape.tied_head)
+        self.embedding = nn.Embedding(shape.vocabulary, shape.hidden) if embeds else None
+        self.blocks = nn.ModuleList(Block(shape, kernels, recompute, share, fp8_activations) for _ in self.layers)
+        self.norm = RmsNorm(shape, kernels) if self.is_last else None
+        self.head = (
+            nn.Linear(shape.hidden, shape.vocabulary, bias=False) if self.is_last and not shape.tied_head else None
+        )
+        self.token_losses = TokenLosses()
+
+    def add_adapters(self, rank: int, alpha: float, dropout: float) -> None:
+        """Freeze the model, and adapt the fused QKV matrix and the attention output of every block."""
+        self.requires_grad_(False)
+        for block in self.blocks:
+            assert isinstance(block, Block)
+            block.qkv.add_adapter(rank, alpha, dropout, block.saves_memory)
+            block.attention_output.add_adapter(rank, alpha, dropout, block.saves_memory)
+
+    def hidden_states(self, tokens: Tensor, x: Tensor | None = None) -> Tensor:
+        """`x` comes from the stage before."""
+        cos, sin = _rotations(self.shape, tokens.shape[1], tokens.device)
+        if x is None:
+            assert self.embedding is not None
+            x = self.embedding(self.share.own_tokens(tokens)).to(self.activation_dtype)
+        for block in self.blocks:
+            x = block(x, cos, sin)
+        return self.norm(x) if self.norm else x
+
+    def forward(self, tokens: Tensor, labels: Tensor, x: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """The sum of the rows' losses, and each row's loss without a gradient, both over this rank's tokens.
+
+        A row's loss is the mean over its labels, and 0 if it has none. `labels` are not shifted, and may have one more
+        column than `tokens`. A stage that is not the last returns its hidden states and None.
+        """
+        hidden = self.hidden_states(tokens, x)
+        if not self.is_last:
+            return hidden, None
+        targets = F.pad(labels[:, 1:], (0, tokens.shape[1] + 1 - labels.shape[1]), value=IGNORED_LABEL)
+        counted = targets != IGNORED_LABEL
+        weights = counted / counted.sum(1, keepdim=True).clamp(min=1)
+        head, own = self.head or self.embedding, self.share.own_tokens
+        assert head is not None
+        total, losses = chunked_cross_entropy(
+            hidden, head.weight, own(targets).clamp(min=0), own(weights), self.kernels, self.token_losses
+        )
+        return total, self.share.row_sums(losses, len(tokens))
+
+
+def _again_in_backward(function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        return checkpoint(function, *arguments, use_reentrant=False)
+    return function(*arguments)
+
+
+def _rotations(shape: LlamaShape, length: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    frequencies = 1.0 / shape.rope_theta ** (torch.arange(0, shape.head_size, 2, device=device) / shape.head_size)
+    if scaling := shape.rope_scaling:
+        low, high = scaling.low_frequency_factor, scaling.high_frequency_factor
+        turns = frequencies * (scaling.original_length / (2 * math.pi))
+        frequencies = torch.lerp(frequencies / scaling.factor, frequencies, ((turns - low) / (high - low)).clamp(0, 1))
+    angles = torch.arange(length, device=device)[:, None, None] * frequencies
+    return angles.cos(), angles.sin()

@@ -1,0 +1,119 @@
+"""Build a Llama, or one rank's part of it, with starting weights that do not depend on the layout."""
+
+import math
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlperf_train.benchmarks.llm.checkpoint import find_llama, has_fused_qkv, save_llama
+from mlperf_train.benchmarks.llm.model import WHOLE, Linear, Llama, LlamaShape
+from mlperf_train.benchmarks.llm.slices import ParameterSlices, place, whole_shapes
+from mlperf_train.ops.kernels import Kernels
+from mlperf_train.parallel.model_shard import ModelShard
+from mlperf_train.weights.checkpoint import Checkpoint, Part, Shapes
+
+__all__ = ["Adapters", "LlamaSpec", "StartingWeights", "find_llama", "save_llama"]
+
+_DEVIATION = 0.02
+_ROWS_A_DRAW = 128  # Each band of rows has a seed of its own, so that a rank draws little more than it keeps.
+
+
+@dataclass(frozen=True)
+class Adapters:
+    rank: int
+    alpha: float
+    dropout: float
+
+
+@dataclass(frozen=True)
+class LlamaSpec:
+    shape: LlamaShape
+    length: int
+    recompute: bool
+    checkpoint: Checkpoint | None = None  # Without one, the weights are random.
+    adapters: Adapters | None = None  # With them, the rest is frozen.
+    fp8_activations: bool = False
+
+    def skeleton(
+        self, kernels: Kernels, dtype: torch.dtype, share: ModelShard = WHOLE, layers: range | None = None
+    ) -> Llama:
+        """On the meta device. Frozen weights are of `dtype`, and trained ones fp32."""
+        with torch.device("meta"):
+            model = Llama(self.shape, kernels, self.recompute, share, layers, self.fp8_activations)
+        model.activation_dtype = dtype
+        if self.adapters:
+            model.to(dtype).add_adapters(self.adapters.rank, self.adapters.alpha, self.adapters.dropout)
+        return model
+
+    def place(self, model: Llama) -> list[ParameterSlices]:
+        return place(model, has_fused_qkv(self.checkpoint))
+
+    def whole(self) -> list[ParameterSlices]:
+        """The parameters of the undivided model, without values."""
+        return place(self.skeleton(Kernels(), torch.float32))
+
+    def trained_shapes(self) -> Shapes:
+        return whole_shapes(each for each in self.whole() if each.parameter.requires_grad)
+
+
+class StartingWeights:
+    """Random values come from the host's generator, so a seed gives the same ones on every device and rank."""
+
+    def __init__(self, spec: LlamaSpec) -> None:
+        self._spec, self._seed, self._shapes = spec, torch.initial_seed(), whole_shapes(spec.whole())
+        adapters = ((name, size) for name, size in self._shapes.items() if "lora_A" in name)
+        self._adapters = {
+            name: torch.empty(size).uniform_(-(size[1] ** -0.5), size[1] ** -0.5) for name, size in adapters
+        }
+
+    def load(self, model: Llama, device: torch.device, compact: bool) -> None:
+        """Give a skeleton its values. A block at a time, since a frozen base may fit only in its `compact` form."""
+        for module in filter(None, (model.embedding, *model.blocks, model.norm, model.head)):
+            own = set(module.to_empty(device=device).parameters())
+            self.fill(each for each in self._spec.place(model) if each.parameter in own)
+            for linear in module.modules():
+                if compact and isinstance(linear, Linear) and not linear.weight.requires_grad:
+                    linear.weight = linear.matmul.store(linear.weight)
+
+    @torch.no_grad()
+    def fill(self, placed: Iterable[ParameterSlices]) -> None:
+        """Reads or draws only what these parameters hold."""
+        base = []
+        for part in (part for each in placed for part in each.parts()):
+            if "lora_A" in part.name:
+                part.destination.copy_(self._adapters[part.name][part.where])
+            elif "lora_B" in part.name:
+                part.destination.zero_()
+            else:
+                base.append(part)
+        if self._spec.checkpoint:
+            self._spec.checkpoint.load_parts(base)
+        else:
+            for part in base:
+                self._draw(part)
+
+    def _draw(self, part: Part) -> None:
+        if part.destination.ndim == 1:
+            part.destination.fill_(1)
+            return
+        (rows, columns), width = part.where, self._shapes[part.name][1]
+        feeds_residual = part.name.endswith(("o_proj.weight", "down_proj.weight"))
+        deviation = _DEVIATION / math.sqrt(2 * self._spec.shape.layers) if feeds_residual else _DEVIATION
+        for first in range(rows.start - rows.start % _ROWS_A_DRAW, rows.stop, _ROWS_A_DRAW):
+            seed = np.random.SeedSequence([self._seed, zlib.crc32(part.name.encode()), first]).generate_state(1)[0]
+            band = torch.empty(_ROWS_A_DRAW, width).normal_(
+                0, deviation, generator=torch.Generator().manual_seed(int(seed))
+            )
+            start, stop = max(first, rows.start), min(first + _ROWS_A_DRAW, rows.stop)
+            part.destination[start - rows.start : stop - rows.start].copy_(band[start - first : stop - first, columns])
+
+
+def trained_tensors(placed: Iterable[ParameterSlices]) -> Iterator[tuple[str, Tensor]]:
+    """Under their Hugging Face names, for parameters that this rank holds whole."""
+    for each in placed:
+        if each.parameter.requires_grad:
+            yield from ((part.name, part.destination) for part in each.parts())

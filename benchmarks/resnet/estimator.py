@@ -1,0 +1,89 @@
+"""ResNet for `plan` and `bench`."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from mlperf_train.benchmarks.resnet.benchmark import ResNetBenchmark, ResNetInputs
+from mlperf_train.benchmarks.resnet.data import ClassFolder
+from mlperf_train.benchmarks.resnet.model import ResNet, ResNetShape
+from mlperf_train.benchmarks.resnet.settings import ResNetSettings
+from mlperf_train.data.loader import Batch
+from mlperf_train.data.split import Split
+from mlperf_train.interface.estimator import Estimator, LocalInputs, SizeOnlySplit, size_only_splits
+from mlperf_train.interface.memory import FP32, Memory, Precision, count_parameters
+from mlperf_train.ops.kernels import Kernels
+from mlperf_train.parallel.layout import Layout
+
+_DIGITS = 1437, 360
+_PHOTOGRAPH_CLASSES = 10
+
+
+class ResNetEstimator(Estimator[ResNetBenchmark]):
+    @staticmethod
+    def assume(settings: ResNetSettings, replicas: int, local_inputs: LocalInputs) -> ResNetBenchmark:
+        traits = ResNetBenchmark.mini_traits if settings.mini else ResNetBenchmark.official_traits
+        train, evaluation = map(SizeOnlySplit, _DIGITS) if settings.mini else size_only_splits(traits)
+        return ResNetBenchmark(settings, ResNetInputs(train, evaluation, [""] * traits["model"].classes), replicas)
+
+    def flops_per_sample(self, batches: Sequence[Batch]) -> float:
+        return resnet_flops(self.benchmark.shape, self.benchmark.settings.image_size)
+
+    def memory(self, layout: Layout, precision: Precision) -> Memory:
+        """Backward needs each convolution's output for its batch norm, and the activated result for the next layer."""
+        with torch.device("meta"):
+            model = ResNet(self.benchmark.shape, Kernels())
+        side = _halved(self.benchmark.settings.image_size)
+        values = 2 * model.conv1.out_channels * side**2
+        side = _halved(side)
+        for stage in (model.layer1, model.layer2, model.layer3, model.layer4):
+            for name, conv in stage.named_modules():
+                if isinstance(conv, nn.Conv2d):
+                    shortcut = "downsample" in name  # It has no activation, and its stride is counted already.
+                    side = side if shortcut else -(-side // conv.stride[0])
+                    values += (1 if shortcut else 2) * conv.out_channels * side**2
+        weights, kept = count_parameters(model), self.benchmark.batching.micro * values
+        return Memory(weights * FP32, weights * FP32, weights * FP32, kept * precision.width, weights * precision.width)
+
+    def shallow_copy(self, settings: ResNetSettings) -> ResNetBenchmark:
+        return self.benchmark.variant(replace(settings, resnet_depth="14"))
+
+    def on_photographs(self, photographs: Iterable[bytes], folder: Path) -> ResNetBenchmark:
+        classes: dict[int, list[bytes]] = {}
+        for number, photograph in enumerate(photographs):
+            label = number % _PHOTOGRAPH_CLASSES
+            path = folder / str(label) / f"{number}.JPEG"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(photograph)
+            classes.setdefault(label, []).append(path.name.encode())
+        shards = [
+            ClassFolder(folder / str(label), len(names), np.array(names), label) for label, names in classes.items()
+        ]
+        return self.benchmark.variant(train=Split(shards))
+
+
+def resnet_flops(shape: ResNetShape, image_size: int) -> float:
+    side, channels = _halved(image_size), 64
+    multiply_adds = side**2 * 3 * 7 * 7 * channels
+    side = _halved(side)
+    for stage, blocks in enumerate(shape.blocks):
+        width, outputs = shape.width << stage, 256 << stage
+        for block in range(blocks):
+            multiply_adds += side**2 * channels * width
+            if stage and not block:  # Version 1.5 strides in the 3 x 3 convolution.
+                side = _halved(side)
+            shortcut = 0 if block else channels * outputs
+            multiply_adds += side**2 * (9 * width * width + width * outputs + shortcut)
+            channels = outputs
+    return 6 * (multiply_adds + channels * shape.classes)
+
+
+def _halved(side: int) -> int:
+    return (side + 1) // 2
+
+
+ESTIMATOR = ResNetEstimator

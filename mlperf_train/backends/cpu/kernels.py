@@ -1,0 +1,121 @@
+"""Faster forms, for a CPU, of some portable kernels. They do not compile."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from mlperf_train.backends.cpu import native
+from mlperf_train.ops.kernels import Kernels
+from mlperf_train.ops.matmuls import Matmul, Matmuls
+
+_FEW_ROWS = 512  # With more, packing is a small part of a matmul, and torch's own is the faster.
+_SHORT_ROW = 512
+MOST_PACKED_BYTES = 2 << 30
+
+
+def onednn_has_bf16() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+class CpuKernels(Kernels):
+    whole_rows = False
+    keeps_scores = True
+
+    def __init__(self, matmuls: Matmuls | None = None, native: bool = False) -> None:
+        self._packing, self._native = _PackingMatmul(), native
+        super().__init__(matmuls or _PackingMatmuls(self._packing))
+
+    def linear(self, rows: Tensor, weight: Tensor) -> Tensor:
+        return self._packing(rows, weight)
+
+    def batch_norm(self, x: Tensor, norm: nn.BatchNorm2d, shortcut: Tensor | None = None, relu: bool = True) -> Tensor:
+        fused = self._native and norm.training
+        return (native.batch_norm if fused else super().batch_norm)(x, norm, shortcut, relu)
+
+    def packed_attention(self, qkv: Tensor, boundaries: Tensor, longest: int, dropout: float) -> Tensor:
+        """One sequence at a time, so that no work goes into scores that a mask would hide."""
+        outputs = []
+        for sequence in qkv.split([length for length in boundaries.diff().tolist() if length]):
+            query, key, value = sequence.permute(1, 2, 0, 3)
+            probabilities = torch.softmax(query * query.shape[-1] ** -0.5 @ key.mT, dim=-1)
+            outputs.append((self.dropout(probabilities, dropout) @ value).transpose(0, 1))
+        return torch.cat(outputs)
+
+    def dropout(self, values: Tensor, rate: float) -> Tensor:
+        """torch draws one number for each element, on one core. Here one draw serves four, with 16 bits each."""
+        if not rate:
+            return values
+        words = torch.empty((values.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
+        dropped = min(round(rate * 2**16), 2**16 - 1)
+        kept = words.view(torch.int16)[: values.numel()].view(values.shape) >= dropped - 2**15
+        return values * kept.view(torch.uint8).to(values.dtype).mul_(2**16 / (2**16 - dropped))
+
+
+class CpuBf16Kernels(CpuKernels):
+    def linear(self, rows: Tensor, weight: Tensor) -> Tensor:
+        """A trained head arrives as a new bf16 copy in each call, which is not worth packing."""
+        return super().linear(rows, weight) if isinstance(weight, nn.Parameter) else F.linear(rows, weight)
+
+    def causal_attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """On short rows, torch's backward pass takes twice as long in bf16 as in fp32."""
+        if query.shape[2] > _SHORT_ROW:
+            return super().causal_attention(query, key, value)
+        with torch.autocast("cpu", enabled=False):
+            return super().causal_attention(query.float(), key.float(), value.float()).to(query.dtype)
+
+    def convolution(self, x: Tensor, layer: nn.Conv2d) -> Tensor:
+        """In channels-last, a 1 x 1 filter is a matmul, and oneDNN's takes a third less time than its convolution."""
+        if layer.kernel_size != (1, 1):
+            return layer(x)
+        pixels = x if layer.stride == (1, 1) else F.avg_pool2d(x, 1, layer.stride)
+        return F.linear(pixels.permute(0, 2, 3, 1), layer.weight.flatten(1)).permute(0, 3, 1, 2)
+
+
+class _PackingMatmul(Matmul):
+    """A matmul first packs its weight into tiles. A frozen one is packed once, for each of the two passes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.packed = WeakIdKeyDictionary()
+
+    def forward(self, rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if (
+            len(rows) > _FEW_ROWS
+            or weight.requires_grad
+            or weight.dtype != rows.dtype
+            or bias is not None
+            or not (onednn_has_bf16() if weight.dtype == torch.bfloat16 else torch.backends.mkldnn.is_available())
+        ):
+            return F.linear(rows, weight, bias)
+        if weight not in self.packed:
+            if 2 * sum(other.nbytes for other in (weight, *self.packed)) > MOST_PACKED_BYTES:
+                return F.linear(rows, weight)
+            sides = (weight, weight.T.contiguous())
+            self.packed[weight] = [torch.ops.mkldnn._reorder_linear_weight(side, len(rows)) for side in sides]
+        return _PackedLinear.apply(rows, *self.packed[weight])
+
+
+class _PackingMatmuls(Matmuls):
+    def __init__(self, shared: _PackingMatmul) -> None:
+        self._shared = shared  # One store, so that one limit holds for all.
+
+    def new(self, inputs: int, outputs: int) -> Matmul:
+        return self._shared
+
+
+class _PackedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, rows: Tensor, packed: Tensor, packed_transpose: Tensor) -> Tensor:
+        context.packed_transpose = packed_transpose
+        return _multiply(rows, packed)
+
+    @staticmethod
+    def backward(context: Any, *upstream: Tensor) -> tuple[Tensor, None, None]:
+        return _multiply(upstream[0], context.packed_transpose), None, None
+
+
+def _multiply(rows: Tensor, packed: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(rows, packed, None, "none", [], "")

@@ -1,0 +1,139 @@
+"""Batch norm, LARS and LAMB on the loops of native.c, which the machine's C compiler builds in under a second.
+
+torch's separate passes over memory for these take a seventh of a ResNet step in fp32, and about half of one on AMX.
+"""
+
+import ctypes
+import math
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mlperf_train.errors import first_line
+
+_FLAGS = "-O3 -march=native -fno-math-errno -fno-trapping-math -fopenmp -shared -fPIC"
+_X86_FLAGS = ["-mprefer-vector-width=512"] * (platform.machine() == "x86_64")
+
+
+@cache
+def _build(dtype: torch.dtype) -> ctypes.CDLL | str:
+    """The library, or why there is none. It is built anew in each process, since nodes may differ in their CPUs."""
+    compiler = shlex.split(os.environ.get("CC") or "cc")
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            built = f"{scratch}/cpu_native.so"
+            flags = [*_FLAGS.split(), *_X86_FLAGS, *["-DBF16"] * (dtype == torch.bfloat16)]
+            command = [*compiler, *flags, str(Path(__file__).with_suffix(".c")), "-o", built, "-lm"]
+            subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
+            return ctypes.CDLL(built)
+    except subprocess.CalledProcessError as error:
+        return error.stderr.strip().partition("\n")[0] or f"{compiler[0]} failed"
+    except OSError as error:
+        return first_line(error)
+
+
+def native_fault(dtype: torch.dtype) -> str | None:
+    """Why the loops cannot be had here."""
+    library = _build(dtype)
+    return library if isinstance(library, str) else None
+
+
+def _call(name: str, dtype: torch.dtype, *arguments: Tensor | int | float | None) -> None:
+    def as_c(value: Tensor | int | float | None) -> object:
+        if isinstance(value, Tensor):
+            return ctypes.c_void_p(value.data_ptr())
+        if isinstance(value, int):
+            return ctypes.c_int64(value)
+        return None if value is None else ctypes.c_float(value)
+
+    getattr(_build(dtype), name)(*map(as_c, (torch.get_num_threads(), *arguments)))
+
+
+def batch_norm(x: Tensor, norm: nn.BatchNorm2d, shortcut: Tensor | None, relu: bool) -> Tensor:
+    """In training."""
+    shortcut = None if shortcut is None else shortcut.to(x.dtype)
+    return _BatchNorm.apply(x, shortcut, norm.weight, norm.bias, norm, relu)
+
+
+class _BatchNorm(torch.autograd.Function):
+    """Each pass reads its tensors twice: for the sums over each channel, and to combine them."""
+
+    @staticmethod
+    def forward(
+        context: Any, x: Tensor, shortcut: Tensor | None, weight: Tensor, bias: Tensor, norm: Any, relu: bool
+    ) -> Tensor:
+        x, count = _dense(x), x.numel() // len(weight)
+        mean, mean_square = _column_sums(x, x) / count
+        variance = (mean_square - mean.square()).clamp_(min=0)
+        inverse_deviation = (variance + norm.eps).rsqrt()
+        norm.running_mean.lerp_(mean.float(), norm.momentum)
+        norm.running_var.lerp_((variance * (count / max(1, count - 1))).float(), norm.momentum)
+        norm.num_batches_tracked += 1
+        scale = weight * inverse_deviation
+        factors = scale, torch.full_like(scale, shortcut is not None), bias - mean * scale
+        output = _combine(x, x if shortcut is None else _dense(shortcut), factors, relu, torch.empty_like(x))
+        context.save_for_backward(x, output if relu else None, mean, inverse_deviation, scale)
+        return output
+
+    @staticmethod
+    def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        x, gate, mean, inverse_deviation, scale = context.saved_tensors
+        errors, count, has_shortcut = _dense(upstream[0]), x.numel() // len(mean), context.needs_input_grad[1]
+        gated = errors if gate is None else torch.empty_like(x)
+        for_bias, products = _column_sums(errors, x, gate, gated)
+        for_weight = (products - mean * for_bias) * inverse_deviation
+        slope = -scale * inverse_deviation * for_weight / count
+        factors = scale, slope, -scale * for_bias / count - slope * mean
+        for_x = _combine(gated, x, factors, False, torch.empty_like(x) if has_shortcut or gate is None else gated)
+        return for_x, gated if has_shortcut else None, for_weight.float(), for_bias.float(), None, None
+
+
+def _dense(images: Tensor) -> Tensor:
+    assert images.dtype in (torch.bfloat16, torch.float32)
+    return images.contiguous(memory_format=torch.channels_last)
+
+
+def _column_sums(a: Tensor, b: Tensor, gate: Tensor | None = None, gated: Tensor | None = None) -> Tensor:
+    channels = a.shape[1]
+    sums = torch.zeros(torch.get_num_threads(), 2, channels, dtype=torch.float64)
+    _call("column_sums", a.dtype, a.numel() // channels, channels, a, b, gate, gated, sums)
+    return sums.sum(0)
+
+
+def _combine(a: Tensor, b: Tensor, factors: tuple[Tensor, ...], relu: bool, out: Tensor) -> Tensor:
+    channels, least = a.shape[1], 0.0 if relu else -math.inf
+    _call("combine_columns", a.dtype, a.numel() // channels, channels, a, b, torch.stack(factors).float(), least, out)
+    return out
+
+
+def lars_matrix(weight: Tensor, gradient: Tensor, velocity: Tensor, *settings: float) -> None:
+    """`settings` are the momentum, the weight decay, eta and the rate."""
+    _call("lars", weight.dtype, weight.numel(), *_alike(weight, gradient, velocity), *map(float, settings))
+
+
+def lamb_matrix(
+    weight: Tensor, gradient: Tensor, mean: Tensor, square: Tensor, beta1: float, beta2: float, *settings: Any
+) -> None:
+    """With the arguments of `Lamb.update_matrix`."""
+    _call(
+        "lamb",
+        weight.dtype,
+        weight.numel(),
+        *_alike(weight, gradient, mean, square),
+        *map(float, (1 - beta1, 1 - beta2, *settings)),
+    )
+
+
+def _alike(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """The loops walk through memory, where autograd and the optimizer lay these out as the weight."""
+    layout = torch.contiguous_format if tensors[0].is_contiguous() else torch.channels_last
+    assert all(each.dtype == torch.float32 and each.is_contiguous(memory_format=layout) for each in tensors)
+    return tensors

@@ -1,0 +1,140 @@
+"""NVIDIA GPUs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mlperf_train.backends.base import Backend, Step, accelerator_dtype
+from mlperf_train.backends.cuda.decoder import CudaDecoder
+from mlperf_train.backends.cuda.graphs import Replayer
+from mlperf_train.backends.cuda.kernels import CudaFp32Kernels, CudaKernels
+from mlperf_train.backends.cuda.matmuls import choose_matmuls
+from mlperf_train.data.images.device_decoder import DeviceDecoder
+from mlperf_train.data.images.views import View
+from mlperf_train.errors import InputError, first_line
+from mlperf_train.ops.optim import Lamb
+from mlperf_train.parallel.placement import Placement
+from mlperf_train.settings import Settings
+
+_STEPS_UNTIL_DDP_SETTLES = 11  # torch asks for these before DDP is recorded in a graph.
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+    collectives = "nccl"
+    pins_memory = True
+
+    def __init__(self, settings: Settings, placement: Placement) -> None:
+        found = torch.cuda.device_count() if self.present() else 0
+        if found < placement.local_size:
+            raise InputError(
+                f"DEVICE=cuda with DGXNGPU={placement.local_size} needs {placement.local_size} CUDA device(s), "
+                f"and torch {torch.__version__} finds {found}"
+            )
+        self.device = torch.device("cuda", placement.local_rank)
+        torch.cuda.set_device(self.device)
+        self.compute_dtype, capability = accelerator_dtype(settings), torch.cuda.get_device_capability()
+        if self.compute_dtype == torch.bfloat16 and capability < (8, 0):
+            raise InputError(f"{self.describe()} has no bf16, which needs compute capability 8.0. Set PRECISION=fp32.")
+        torch.backends.cudnn.benchmark = True
+        self.compiles = settings.compile is not False
+        if self.compute_dtype == torch.float32:
+            torch.backends.cudnn.allow_tf32 = False  # Convolutions would keep only 10 bits of each mantissa.
+            self.kernels = CudaFp32Kernels()
+        else:
+            self.kernels = CudaKernels(choose_matmuls(settings, capability), self.compiles)
+        self._copies, self._graphs = torch.cuda.Stream(), settings.cuda_graphs
+        if self._graphs:
+            self.least_warm_up_steps = 1 + (1 if placement.size == 1 else _STEPS_UNTIL_DDP_SETTLES)
+            torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be recorded.
+
+    @staticmethod
+    def present() -> bool:
+        return torch.cuda.is_available()
+
+    def describe(self) -> str:
+        return torch.cuda.get_device_name(self.device)
+
+    def versions(self) -> dict[str, str]:
+        found = {"CUDA": str(torch.version.cuda), "cuDNN": str(torch.backends.cudnn.version())}
+        found["compute capability"] = "{}.{}".format(*torch.cuda.get_device_capability(self.device))
+        if torch.distributed.is_nccl_available():
+            found["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()))
+        with suppress(OSError):
+            found["driver"] = Path("/sys/module/nvidia/version").read_text().strip()
+        return found
+
+    def capacity(self) -> dict[str, float]:
+        return {"memory_gib": round(torch.cuda.get_device_properties(self.device).total_memory / 2**30)}
+
+    def pci_address(self) -> str:
+        found: Any = torch.cuda.get_device_properties(self.device)  # The stubs lack these fields.
+        return f"{found.pci_domain_id:04x}:{found.pci_bus_id:02x}:{found.pci_device_id:02x}.0"
+
+    def fused(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+        if isinstance(optimizer, Lamb) and self.compiles:
+            optimizer.update_matrix = torch.compile(optimizer.update_matrix, fullgraph=True, dynamic=False)
+        for group in optimizer.param_groups:
+            group["capturable"] = self._graphs
+        return optimizer
+
+    def replayable(self, step: Step) -> Step:
+        return Replayer(step, self.least_warm_up_steps - 1) if self._graphs else step
+
+    def upload(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        # The host runs a step ahead, so on a stream of its own this copy overlaps the step before.
+        with torch.cuda.stream(self._copies):
+            batch = {name: tensor.to(self.device, non_blocking=True) for name, tensor in batch.items()}
+        compute = torch.cuda.current_stream()
+        compute.wait_stream(self._copies)
+        for tensor in batch.values():
+            tensor.record_stream(compute)
+        return batch
+
+    def open_decoder(self, view: View, batch_size: int) -> DeviceDecoder:
+        return CudaDecoder(view, batch_size, self.device)
+
+    def read_later(self, scalar: Tensor) -> Callable[[], float]:
+        copy = torch.empty((), dtype=scalar.dtype, pin_memory=True).copy_(scalar, non_blocking=True)
+        copied = torch.cuda.current_stream().record_event()
+
+        def read() -> float:
+            copied.synchronize()
+            return copy.item()
+
+        return read
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
+    def timestamp(self) -> Any:
+        return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+
+    def seconds_between(self, earlier: Any, later: Any) -> float:
+        later.synchronize()
+        return earlier.elapsed_time(later) / 1000
+
+    def peak_memory(self) -> int:
+        return torch.cuda.max_memory_allocated(self.device)
+
+    @contextmanager
+    def open_power_meter(self) -> Iterator[Callable[[], float]]:
+        try:
+            import pynvml
+        except ImportError:
+            raise InputError("NVML's binding is missing: pip install nvidia-ml-py") from None
+        try:
+            pynvml.nvmlInit()
+            # NVML counts all of the machine's GPUs, and CUDA only the visible ones.
+            handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(self.device).uuid}")
+            pynvml.nvmlDeviceGetPowerUsage(handle)
+        except pynvml.NVMLError as error:
+            raise InputError(f"NVML cannot read {self.describe()}: {first_line(error)}") from error
+        try:
+            yield lambda: pynvml.nvmlDeviceGetPowerUsage(handle) / 1000
+        finally:
+            pynvml.nvmlShutdown()

@@ -1,0 +1,182 @@
+"""Intel Gaudi: eager with Intel's compiler, or lazy."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from importlib import import_module, metadata
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from mlperf_train.backends.base import Backend, accelerator_dtype
+from mlperf_train.backends.hpu.environment import GAUDI_PLUGIN, MODULE_VARIABLE, has_gaudi_software
+from mlperf_train.backends.hpu.fp8 import IntelMatmuls
+from mlperf_train.backends.hpu.kernels import HpuKernels
+from mlperf_train.backends.hpu.optimizers import for_gaudi
+from mlperf_train.data.images.device_decoder import HOST_ADVICE, DeviceDecoder
+from mlperf_train.data.images.views import View
+from mlperf_train.errors import InputError, first_line
+from mlperf_train.parallel.placement import Placement
+from mlperf_train.settings import Settings
+
+CARDS = Path("/sys/class/accel")
+_MOST_COMPILED_SHAPES = 64  # Of one block. Past torch's own 8, it would run uncompiled.
+
+
+class HpuBackend(Backend):
+    name = "hpu"
+    collectives = "hccl"
+    widest_float = torch.float32
+    pins_memory = False  # The plugin stages each copy on a thread of its own.
+    averages = False
+    compiles_every_shape = True
+    zero_options: ClassVar[dict[str, Any]] = {"overlap_comm": False, "contiguous_gradients": False}  # As Intel's entry.
+    device = torch.device("hpu")  # A process holds one card, so it has no index.
+
+    def __init__(self, settings: Settings, placement: Placement) -> None:
+        if refused := refusals(settings):
+            raise InputError(" ".join(refused))
+        self.compute_dtype = accelerator_dtype(settings)
+        plugin = _load_plugin()
+        self._hpu, self._core, self._lazy = plugin.hpu, plugin.core, settings.hpu_mode == "lazy"
+        if (found := self._hpu.device_count()) < placement.local_size:
+            raise InputError(
+                f"DEVICE=hpu with DGXNGPU={placement.local_size} needs {placement.local_size} Gaudi card(s), "
+                f"and the driver finds {found}"
+            )
+        try:
+            self._hpu.init()
+        except RuntimeError as error:
+            raise InputError(f"rank {placement.rank} cannot claim a Gaudi card: {first_line(error)}") from error
+        self.compiles = not (self._lazy or settings.fp8) and settings.compile is not False
+        self.kernels = HpuKernels(IntelMatmuls(settings) if settings.fp8 else None)
+
+    @staticmethod
+    def present() -> bool:
+        return has_gaudi_software() and _load_plugin().hpu.is_available()
+
+    def describe(self) -> str:
+        return f"{self._hpu.get_device_name()} ({'lazy' if self._lazy else 'eager'})"
+
+    def versions(self) -> dict[str, str]:
+        found = {}
+        for package in ("habana-torch-plugin", "intel-transformer-engine", "habana-media-loader", "habana-pyhlml"):
+            with suppress(metadata.PackageNotFoundError):
+                found[package] = metadata.version(package)
+        return found
+
+    def pci_address(self) -> str | None:
+        for card in CARDS.glob("accel*/device"):
+            with suppress(OSError):
+                if (card / "module_id").read_text().strip() == os.environ.get(MODULE_VARIABLE):
+                    return (card / "pci_addr").read_text().strip()
+        return None
+
+    def compile(self, region: nn.Module, one_shape: bool) -> None:
+        torch._dynamo.config.recompile_limit = _MOST_COMPILED_SHAPES
+        torch._dynamo.config.optimize_ddp = False
+        region.compile(backend="hpu_backend", dynamic=False)
+
+    def fused(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+        return for_gaudi(optimizer)
+
+    def mark_step(self) -> None:
+        if self._lazy:
+            self._core.mark_step()
+
+    def upload(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: tensor.to(self.device, non_blocking=True) for name, tensor in batch.items()}
+
+    def open_decoder(self, view: View, batch_size: int) -> DeviceDecoder:
+        try:
+            from mlperf_train.backends.hpu.decoder import HpuDecoder
+
+            return HpuDecoder(view, batch_size, self.device, self.mark_step)
+        except (ImportError, OSError, RuntimeError) as error:
+            raise InputError(
+                f"DECODER=device needs Intel's media pipe (habana-media-loader): {first_line(error)}. {HOST_ADVICE}"
+            ) from error
+
+    def read_later(self, scalar: Tensor) -> Callable[[], float]:
+        self.mark_step()  # Or what is left of this step would join the next one's graph, and make it a new one.
+        return scalar.item
+
+    def synchronize(self) -> None:
+        self.mark_step()
+        self._hpu.synchronize()
+
+    def timestamp(self) -> Any:
+        event = self._hpu.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def seconds_between(self, earlier: Any, later: Any) -> float:
+        later.synchronize()
+        return earlier.elapsed_time(later) / 1000
+
+    def peak_memory(self) -> int:
+        return self._hpu.max_memory_allocated()
+
+    @contextmanager
+    def open_power_meter(self) -> Iterator[Callable[[], float]]:
+        try:
+            import pyhlml
+        except ImportError:
+            raise InputError("HLML's binding is missing: pip install habana-pyhlml") from None
+        try:
+            with redirect_stdout(sys.stderr):  # It prints its complaints, and standard output is for results.
+                pyhlml.hlmlInit()
+            card = _own_card(pyhlml)
+            pyhlml.hlmlDeviceGetPowerUsage(card)
+        except pyhlml.HLMLError as error:
+            raise InputError(f"HLML cannot read {self.describe()}: {type(error).__name__}") from error
+        try:
+            yield lambda: pyhlml.hlmlDeviceGetPowerUsage(card) / 1000
+        finally:
+            pyhlml.hlmlShutdown()
+
+
+def refusals(settings: Settings) -> list[str]:
+    """What the settings ask for and a Gaudi cannot do."""
+    lazy, fp8 = settings.hpu_mode == "lazy", settings.fp8
+    splits = [f"{name.upper()}={getattr(settings, name)}" for name in ("tp", "pp", "cp") if getattr(settings, name) > 1]
+    on_a_mesh = " and ".join(splits + ["SHARDING=fsdp"] * (settings.sharding == "fsdp"))
+    demands = [
+        (settings.cuda_graphs, "CUDA_GRAPHS=1 needs DEVICE=cuda. On Gaudi, HPU_MODE=lazy runs whole graphs."),
+        (settings.fp4, "FP4=1 is not available on Gaudi, which has FP8."),
+        (settings.fp8_activations, "FP8_ACT=1 is not available on Gaudi. RECOMPUTE=1 saves more memory."),
+        (fp8 and settings.fp8_provider == "torch", "FP8_PROVIDER=torch is not available on Gaudi, only te."),
+        (
+            fp8 and settings.fp8_recipe not in ("auto", "delayed"),
+            f"FP8_RECIPE={settings.fp8_recipe} is not available on Gaudi, only delayed.",
+        ),
+        (settings.compile and lazy, "COMPILE=1 needs HPU_MODE=eager, since lazy mode builds its own graphs."),
+        (settings.compile and fp8 and not lazy, "COMPILE=1 does not combine with FP8=1 on Gaudi; HPU_MODE=lazy does."),
+        (lazy and on_a_mesh, f"HPU_MODE=lazy does not combine with {on_a_mesh}. Set HPU_MODE=eager, or use ZeRO."),
+    ]
+    return [message for broken, message in demands if broken]
+
+
+def _load_plugin() -> Any:
+    if not has_gaudi_software():
+        raise InputError(
+            f"DEVICE=hpu needs Intel's Gaudi software, and {sys.executable} lacks {GAUDI_PLUGIN}. "
+            "Install mlperf-train in one of Intel's PyTorch images."
+        )
+    try:
+        return import_module(GAUDI_PLUGIN)
+    except Exception as error:  # Another torch than its own, lazy mode on stock torch, or a missing library.
+        raise InputError(f"Intel's Gaudi software does not load: {first_line(error)}") from error
+
+
+def _own_card(hlml: Any) -> Any:
+    """HLML numbers the cards in another order than their modules."""
+    cards = [hlml.hlmlDeviceGetHandleByIndex(index) for index in range(hlml.hlmlDeviceGetCount())]
+    if len(cards) > 1:
+        cards = [card for card in cards if str(hlml.hlmlDeviceGetModuleID(card)) == os.environ.get(MODULE_VARIABLE)]
+    if not cards:
+        raise InputError("it is not known which card this rank has: export HABANA_VISIBLE_MODULES")
+    return cards[0]

@@ -1,0 +1,1 @@
+"""The commands of `mlperf-train`: run, prepare, plan, bench and doctor."""

@@ -1,0 +1,133 @@
+"""One rank's part in `mlperf-train bench`."""
+
+import math
+import secrets
+import socket
+import time
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean, median, pstdev
+from typing import Any
+
+from mlperf_train.backends.base import Backend
+from mlperf_train.backends.select import open_backend, require_one_precision
+from mlperf_train.benchmarks.llm.benchmark import LlamaBenchmark
+from mlperf_train.commands.bench.peaks import peak_tflops
+from mlperf_train.commands.bench.projection import Projection, project
+from mlperf_train.commands.bench.ranks import slow_ranks, time_alone
+from mlperf_train.commands.bench.report import Rank, Report, Spread
+from mlperf_train.commands.bench.room import shortage
+from mlperf_train.commands.bench.synthetic import synthetic_benchmark
+from mlperf_train.commands.bench.timing import Timing, time_steps
+from mlperf_train.commands.outputs import make_writable
+from mlperf_train.engine.explain import explained
+from mlperf_train.errors import InputError, note
+from mlperf_train.interface.benchmark import Benchmark
+from mlperf_train.interface.estimator import estimator_of
+from mlperf_train.parallel.binding import bind_near
+from mlperf_train.parallel.layout import Layout
+from mlperf_train.parallel.mesh import Mesh, build_mesh
+from mlperf_train.parallel.placement import Placement
+from mlperf_train.parallel.world import World, connected
+from mlperf_train.settings import Settings
+
+_MOST_STEPS, _FEWEST_STEPS, _ENOUGH_MICRO_BATCHES = 20, 3, 200
+
+
+def bench(
+    settings: Settings, placement: Placement, steps: int | None, trace_dir: Path | None, project_to: Layout | None
+) -> Report:
+    """With `project_to`, the settings are those of a slice on one device."""
+    layout = settings.layout(placement.size)
+    backend = open_backend(settings, placement)
+    on_cpu = backend.name == "cpu"
+    bind_near(backend.pci_address(), placement)
+    with connected(placement, backend.collectives, backend.device) as world:
+        require_one_precision(backend, world)
+        benchmark, warnings = world.broadcast_from_rank0(lambda: synthetic_benchmark(settings, layout.dp))
+        if fault := next(filter(None, world.gather(shortage(benchmark, layout, on_cpu, placement.local_size))), None):
+            raise InputError(fault)
+        traces = world.broadcast_from_rank0(lambda: _trace_files(trace_dir, world.size))
+        steps = steps or usual_steps(benchmark)
+        if world.rank == 0:
+            for warning in warnings:
+                note(f"warning: {warning}")
+            note(f"{settings.family}: warm up, then time {steps} step(s) on {world.size} x {backend.describe()}")
+        mesh = build_mesh(layout, world.rank, backend.device.type)
+        with explained(benchmark, backend, world):
+            timing = time_steps(benchmark, backend, world, mesh, steps, traces[world.rank] if traces else None)
+            report = _summarise(benchmark, backend, world, layout, timing)
+            ranks = _compare_ranks(benchmark, backend, world) if world.size > 1 else []
+            projection = _project(benchmark, backend, project_to, timing) if project_to else None
+    return replace(report, ranks=ranks, projection=projection, traces=list(map(str, traces)))
+
+
+def usual_steps(benchmark: Benchmark[Any, Any]) -> int:
+    return max(_FEWEST_STEPS, min(_MOST_STEPS, _ENOUGH_MICRO_BATCHES // benchmark.batching.accumulation))
+
+
+def _trace_files(folder: Path | None, ranks: int) -> list[Path]:
+    if folder is None:
+        return []
+    make_writable(folder, "the trace folder")
+    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"  # Two commands may begin in one second.
+    return [folder / f"trace_{stamp}_rank{rank}.json" for rank in range(ranks)]
+
+
+def _summarise(
+    benchmark: Benchmark[Any, Any], backend: Backend, world: World, layout: Layout, timing: Timing
+) -> Report:
+    """Times are this rank's, since the ranks keep in step. Memory is the fullest rank's."""
+    settings, batch = benchmark.settings, benchmark.batching.global_size
+    estimator = estimator_of(benchmark)
+    own = estimator.flops_per_sample(timing.batches), estimator.tokens_per_sample(timing.batches), timing.peak_bytes
+    flops, tokens, peaks = zip(*world.gather(own), strict=True)
+    step_seconds, rates = fmean(timing.step_seconds), [batch / seconds for seconds in timing.step_seconds]
+    tflops = batch / step_seconds * fmean(flops) / world.size / 1e12
+    precision = backend.kernels.matmuls.precision or backend.precision
+    peak = peak_tflops(backend.describe(), precision)
+    return Report(
+        benchmark=settings.family,
+        layers=getattr(benchmark.traits()["model"], "layers", None),
+        device=backend.describe(),
+        precision=precision,
+        provider=backend.kernels.matmuls.description or None,
+        world_size=world.size,
+        layout=layout,
+        global_batch_size=batch,
+        micro_batch_size=benchmark.batching.micro,
+        sequence_length=tokens[0] if len(set(tokens)) == 1 else fmean(tokens),
+        steps=len(rates),
+        step_seconds=step_seconds,
+        samples_per_second=batch / step_seconds,
+        spread=Spread(min(rates), median(rates), max(rates), pstdev(rates)),
+        flops_per_sample=fmean(flops),
+        tflops_per_device=tflops,
+        peak_tflops=peak,
+        share_of_peak=tflops / peak if peak else None,
+        peak_memory_gib=max(peaks) / 2**30,
+        build_seconds=timing.build_seconds,
+        warm_up_seconds=timing.warm_up_seconds,
+        loss_is_finite=math.isfinite(timing.last_loss),
+        ranks=[],
+        projection=None,
+        traces=[],
+    )
+
+
+def _compare_ranks(benchmark: Benchmark[Any, Any], backend: Backend, world: World) -> list[Rank]:
+    hosts, seconds = zip(*world.gather((socket.gethostname(), time_alone(benchmark, backend, world))), strict=True)
+    slow = slow_ranks(seconds)
+    return [Rank(rank, host, median(seconds[rank]), rank in slow) for rank, host in enumerate(hosts)]
+
+
+def _project(benchmark: Benchmark[Any, Any], backend: Backend, layout: Layout, timing: Timing) -> Projection:
+    """A second, shallower slice tells the time of a layer from that of the embedding and the head."""
+    assert isinstance(benchmark, LlamaBenchmark)
+    layers = benchmark.spec.shape.layers
+    timings = {layers: timing}
+    if fewer := layers // 2:
+        note(f"{benchmark.settings.family}: the same with {fewer} layer(s), for the projection")
+        shallower = synthetic_benchmark(replace(benchmark.settings, overwritten_num_layers=fewer), replicas=1)[0]
+        timings[fewer] = time_steps(shallower, backend, World(), Mesh(), len(timing.step_seconds))
+    return project(benchmark, layout, {depth: median(each.step_seconds) for depth, each in timings.items()})

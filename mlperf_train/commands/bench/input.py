@@ -1,0 +1,157 @@
+"""One rank's part in `mlperf-train bench --part input`: the feed of a run, with no model behind it."""
+
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from statistics import fmean
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+from mlperf_train.backends.base import Backend
+from mlperf_train.backends.select import open_backend
+from mlperf_train.commands.bench import photographs
+from mlperf_train.commands.bench.command import usual_steps
+from mlperf_train.commands.bench.host_memory import peak_during
+from mlperf_train.commands.bench.input_report import InputReport, LoaderRate
+from mlperf_train.commands.bench.synthetic import synthetic_benchmark
+from mlperf_train.commands.bench.timing import time_steps
+from mlperf_train.commands.prepare import prepare
+from mlperf_train.data.order import Request, Shuffle, training_requests
+from mlperf_train.data.split import Split
+from mlperf_train.engine.explain import explained
+from mlperf_train.engine.feed import Feed
+from mlperf_train.errors import InputError, note
+from mlperf_train.interface.benchmark import Benchmark
+from mlperf_train.interface.estimator import estimator_of
+from mlperf_train.parallel.binding import bind_near
+from mlperf_train.parallel.mesh import Mesh, build_mesh
+from mlperf_train.parallel.placement import Placement
+from mlperf_train.parallel.world import World, connected
+from mlperf_train.score.text import figure
+from mlperf_train.settings import Settings
+
+_SECONDS = 5
+_PHOTOGRAPHS = 512
+_CPU_STEPS, _CPU_STEP_FLOPS = 3, 2e11  # A second or two for each step.
+_FEWEST_SAMPLES = 2  # Batch norm and a contrastive loss need as many.
+
+Requests = Iterator[list[Request]]
+
+
+def bench_input(
+    settings: Settings, placement: Placement, sweep: list[dict[str, Any]], steps: int | None, with_model: bool
+) -> InputReport:
+    layout = settings.layout(placement.size)
+    backend = open_backend(settings, placement)
+    bind_near(backend.pci_address(), placement)
+    with connected(placement, backend.collectives, backend.device) as world, TemporaryDirectory() as scratch:
+        mesh = build_mesh(layout, world.rank, backend.device.type)
+        synthetic = world.broadcast_from_rank0(lambda: synthetic_benchmark(settings, layout.dp))[0]
+        generated = bool(synthetic.images and not settings.datadir)
+        benchmark, data = _on_photographs(synthetic, Path(scratch)) if generated else _on_real_data(synthetic, world)
+        split = benchmark.training_split(seed=0)
+        if world.rank == 0:
+            note(f"{settings.family}: time {len(sweep)} loader(s) on {data}")
+        # One stream for all loaders, so that none finds in the page cache what the one before has read.
+        shuffle = Shuffle(len(split), benchmark.shuffle_run, seed=0)
+        requests = training_requests(shuffle, benchmark.batching, mesh.replica, sys.maxsize)
+        with explained(benchmark, backend, world):
+            variants = [benchmark.variant(replace(settings, **changes)) for changes in sweep]
+            loaders = [_time_loader(each, backend, world, split, requests, steps) for each in variants]
+            model, remark = _time_model(synthetic, backend, world, mesh) if with_model else (None, "not timed")
+    return InputReport(
+        benchmark=settings.family,
+        data=data,
+        generated=generated,
+        device=backend.describe(),
+        world_size=world.size,
+        cores=world.placement.cores,
+        global_batch_size=benchmark.batching.global_size,
+        samples_per_second=max(loader.samples_per_second for loader in loaders),
+        loaders=loaders,
+        model_samples_per_second=model,
+        model_remark=remark,
+    )
+
+
+def _on_photographs(synthetic: Benchmark[Any, Any], folder: Path) -> tuple[Benchmark[Any, Any], str]:
+    """Each rank writes its own, since nodes need not share a temporary folder."""
+    files = photographs.photographs(_PHOTOGRAPHS)
+    size = f"{photographs.WIDTH} x {photographs.HEIGHT} pixels and {fmean(map(len, files)) / 1000:.0f} kB"
+    return estimator_of(synthetic).on_photographs(files, folder), f"{len(files)} generated JPEGs of {size}"
+
+
+def _on_real_data(synthetic: Benchmark[Any, Any], world: World) -> tuple[Benchmark[Any, Any], str]:
+    settings, replicas = synthetic.settings, synthetic.batching.replicas
+    if settings.datadir:
+        kind, datadir = type(synthetic), settings.datadir
+        benchmark = kind(settings, world.broadcast_from_rank0(lambda: kind.find_inputs(settings, datadir)), replicas)
+    elif settings.mini:
+        prepared = world.broadcast_from_rank0(lambda: prepare(settings, replicas, thorough=False))
+        benchmark, datadir = prepared.benchmark, prepared.datadir
+    else:
+        raise InputError(f"--part input needs DATADIR: only images can be generated, and {settings.family} has none")
+    return benchmark, f"{len(benchmark.inputs.train):,} samples in {datadir}"
+
+
+def _time_loader(
+    benchmark: Benchmark[Any, Any], backend: Backend, world: World, split: Split, requests: Requests, steps: int | None
+) -> LoaderRate:
+    """The clock runs from the first request to the last batch, so nothing that was read ahead comes for free."""
+    benchmark.adapt_to_kernels(backend.kernels)
+    with Feed(benchmark, backend, split, world.placement.cores, training=True) as feed:
+        one_each = max(1, feed.workers)
+        _drain(feed, backend, islice(requests, one_each))
+        world.barrier()  # All load at once, as in a run, since they share cores and disks.
+        fallbacks, began = feed.host_fallbacks, time.perf_counter()
+        taken = _drain(feed, backend, islice(requests, steps) if steps else _for_a_while(requests, one_each))
+        pace, fallbacks = taken / (time.perf_counter() - began), feed.host_fallbacks - fallbacks
+        world.barrier()
+        memory = peak_during(lambda: _drain(feed, backend, islice(requests, one_each)))
+    paces, memories, all_fallbacks = zip(*world.gather((pace, memory, fallbacks)), strict=True)
+    rate = min(paces) * benchmark.batching.global_size  # In a run, all wait for the slowest.
+    decoder = benchmark.images.decoder if benchmark.images else None
+    if world.rank == 0:
+        note(f"{f'{decoder} decoder, ' * bool(decoder)}{feed.workers} worker(s): {figure(rate)} samples/s")
+    return LoaderRate(decoder, feed.workers, taken, rate, max(memories) / 2**30, sum(all_fallbacks))
+
+
+def _drain(feed: Feed, backend: Backend, requests: Iterable[list[Request]]) -> int:
+    steps = sum(1 for _ in feed.load(requests))
+    backend.synchronize()
+    return steps
+
+
+def _for_a_while(requests: Requests, workers: int) -> Requests:
+    """Equally many for each worker, so that they finish together."""
+    deadline = time.perf_counter() + _SECONDS
+    yield from islice(requests, workers)
+    while time.perf_counter() < deadline:
+        yield from islice(requests, workers)
+
+
+def _time_model(
+    benchmark: Benchmark[Any, Any], backend: Backend, world: World, mesh: Mesh
+) -> tuple[float | None, str | None]:
+    """Its samples/s, and a remark. A CPU would take minutes for a device's batch, and is as fast on a small one."""
+    steps, remark = usual_steps(benchmark), None
+    if backend.device.type == "cpu":
+        batch = benchmark.synthetic_batch(_FEWEST_SAMPLES, torch.Generator().manual_seed(0))
+        steps, affordable = _CPU_STEPS, int(_CPU_STEP_FLOPS / estimator_of(benchmark).flops_per_sample([batch]))
+        if affordable < benchmark.batching.per_replica:
+            if affordable < _FEWEST_SAMPLES or not hasattr(benchmark.settings, "batchsize"):
+                return None, "not timed, since that takes long on a CPU; --part model does it"
+            smaller = {"batchsize": affordable, "gradient_steps": 1}
+            known = {name: value for name, value in smaller.items() if hasattr(benchmark.settings, name)}
+            benchmark = benchmark.variant(replace(benchmark.settings, **known))
+            remark = f"at batch {benchmark.batching.global_size}, to be quick on a CPU"
+    if world.rank == 0:
+        note(f"warm up, then time {steps} step(s) of the model; --no-model leaves that out")
+    return benchmark.batching.global_size / fmean(
+        time_steps(benchmark, backend, world, mesh, steps).step_seconds
+    ), remark

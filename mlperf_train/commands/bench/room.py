@@ -1,0 +1,40 @@
+"""Refuse a config that the host's memory cannot hold, before the kernel kills a rank or something else."""
+
+from dataclasses import replace
+from typing import Any
+
+from mlperf_train.backends.cuda.backend import CudaBackend
+from mlperf_train.backends.hpu.environment import has_gaudi_software
+from mlperf_train.commands.bench.synthetic import DIFFERENT_BATCHES, synthetic_benchmark
+from mlperf_train.commands.plan.fitting import layout_errors
+from mlperf_train.commands.plan.host import host_memory, host_room
+from mlperf_train.commands.plan.precision import cpu_precision
+from mlperf_train.errors import InputError
+from mlperf_train.interface.benchmark import Benchmark
+from mlperf_train.interface.estimator import estimator_of
+from mlperf_train.parallel.layout import Layout
+from mlperf_train.parallel.placement import Placement
+from mlperf_train.settings import Settings
+
+
+def require_room(settings: Settings, placement: Placement) -> None:
+    """Before this machine's ranks are started. Ranks with an accelerator need little, and check for themselves."""
+    if settings.device == "cpu" or (settings.device == "auto" and not (has_gaudi_software() or CudaBackend.present())):
+        settings, layout = replace(settings, dgxngpu=placement.local_size), settings.layout(placement.size)
+        if fault := shortage(synthetic_benchmark(settings, layout.dp)[0], layout, on_cpu=True, running_ranks=1):
+            raise InputError(fault)
+
+
+def shortage(benchmark: Benchmark[Any, Any], layout: Layout, on_cpu: bool, running_ranks: int) -> str | None:
+    settings = benchmark.settings
+    if layout_errors(benchmark, layout):  # The stepper names those.
+        return None
+    cpu = cpu_precision(settings) if on_cpu else None
+    needed, room = host_memory(benchmark, layout, cpu, settings.dgxngpu, DIFFERENT_BATCHES), host_room(running_ranks)
+    if sum(needed) <= room:
+        return None
+    remedies = ["use fewer ranks (--devices)"] * (settings.dgxngpu > 1) + estimator_of(benchmark).memory_remedies()
+    return (
+        f"{settings.dgxngpu} rank(s){' on the CPU' * on_cpu} need about {needed.gib:,.1f} GiB of host memory, and this "
+        f"machine has {room / 2**30:,.1f} GiB to give. To need less, {', or '.join(remedies)}."
+    )

@@ -1,0 +1,85 @@
+"""Take a benchmark's real steps, the way the engine does, and time them."""
+
+import gc
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count, cycle, islice, pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mlperf_train.backends.base import Backend
+from mlperf_train.commands.bench.synthetic import synthetic_batches
+from mlperf_train.data.loader import Batch
+from mlperf_train.engine.steppers.build import build_stepper
+from mlperf_train.engine.warm_up import warm_up
+from mlperf_train.host.writing import drafted
+from mlperf_train.interface.benchmark import Benchmark
+from mlperf_train.parallel.mesh import Mesh
+from mlperf_train.parallel.world import World
+
+_TRACED_STEPS = 2
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Of one rank."""
+
+    build_seconds: float
+    warm_up_seconds: float
+    step_seconds: list[float]
+    peak_bytes: int
+    last_loss: float
+    batches: list[Batch]  # The micro-batches of the timed steps.
+
+
+def time_steps(
+    benchmark: Benchmark[Any, Any], backend: Backend, world: World, mesh: Mesh, steps: int, trace: Path | None = None
+) -> Timing:
+    gc.collect()  # An earlier model must be gone before this one is built.
+    benchmark.adapt_to_kernels(backend.kernels)
+    accumulation, pool = benchmark.batching.accumulation, synthetic_batches(benchmark, backend, mesh.replica)
+    began = time.perf_counter()
+    torch.manual_seed(0)
+    stepper = build_stepper(benchmark, backend, world, mesh)
+    backend.synchronize()
+    built = time.perf_counter()
+    batches, numbers = cycle(pool), count()
+
+    def queue_step() -> Callable[[], float]:
+        rate = benchmark.learning_rate(min(next(numbers), benchmark.last_step - 1))
+        return backend.read_later(stepper.step(list(islice(batches, accumulation)), rate))
+
+    warm_up(benchmark, stepper, backend, evaluates=False)
+    queue_step()()  # A whole step, which the warm-up's need not be.
+    world.barrier()
+    warmed = time.perf_counter()
+
+    # As in a run, a loss is read once the next step is queued. Between two such reads lies one whole step.
+    ends, previous = [], queue_step()
+    for _ in range(steps + 1):
+        latest = queue_step()
+        previous()
+        ends.append(time.perf_counter())
+        previous = latest
+    loss, peak = previous(), backend.peak_memory()
+    if trace:
+        _write_trace(queue_step, trace)
+    seconds = [later - earlier for earlier, later in pairwise(ends)]
+    timed = list(islice(cycle(pool), 2 * accumulation, (2 + steps) * accumulation))
+    return Timing(built - began, warmed - built, seconds, peak, loss, timed)
+
+
+def _write_trace(queue_step: Callable[[], Callable[[], float]], path: Path) -> None:
+    """Of further steps, since the profiler slows them."""
+    with torch.profiler.profile() as profile:
+        for _ in range(_TRACED_STEPS):
+            with torch.profiler.record_function("step"):
+                read_loss = queue_step()
+        read_loss()
+    with drafted(path) as draft:
+        profile.export_chrome_trace(str(draft))
+        if not draft.exists():  # The profiler only logs a failed write.
+            raise OSError("the profiler could not finish it; the disk may be full")

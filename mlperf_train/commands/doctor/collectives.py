@@ -1,0 +1,103 @@
+"""Each collective that a layout uses. Every rank can draw every rank's values, so each knows what it must get."""
+
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mlperf_train.backends.base import Backend
+from mlperf_train.commands.doctor.checks import Check, Measured, NotOffered, largest_error
+from mlperf_train.parallel.world import World
+
+_ELEMENTS = 2**18  # On each rank.
+_PATIENCE = timedelta(minutes=2)  # A rank that fails leaves the others waiting.
+
+_Outcome = tuple[Tensor, Tensor]  # What this rank got, and what it should have.
+
+
+def collective_checks(backend: Backend, world: World) -> Iterator[Check]:
+    ranks = _Ranks(backend, world)
+    for name, exchange in {
+        "all-reduce": ranks.all_reduce,
+        "broadcast": ranks.broadcast,
+        "all-gather": ranks.all_gather,
+        "reduce-scatter": ranks.reduce_scatter,
+        "all-to-all": ranks.all_to_all,
+        "send and receive": ranks.send_and_receive,
+    }.items():
+        yield Check("collective", name, partial(_check, backend, world, exchange))
+
+
+def _check(backend: Backend, world: World, exchange: Callable[[], _Outcome]) -> Measured:
+    if world.size == 1:
+        raise NotOffered("there is one rank; use --devices N or a launcher")
+    found, expected = exchange()
+    backend.synchronize()
+    return largest_error({"the result": found}, {"the result": expected}, tolerance=0)
+
+
+class _Ranks:
+    def __init__(self, backend: Backend, world: World) -> None:
+        self._backend, self._rank, self._size = backend, world.rank, world.size
+
+    @cached_property
+    def _group(self) -> Any:
+        return dist.new_group(timeout=_PATIENCE)
+
+    def _values(self, rank: int) -> Tensor:
+        """A row for each rank, of -1, 0 and 1, whose sums are exact even in bf16."""
+        size = self._size, max(1, _ELEMENTS // self._size)
+        return torch.randint(-1, 2, size, generator=torch.Generator().manual_seed(rank)).float()
+
+    def _own(self) -> Tensor:
+        return self._values(self._rank).to(self._backend.device, self._backend.compute_dtype)
+
+    def _total(self) -> Tensor:
+        return sum(map(self._values, range(1, self._size)), self._values(0))
+
+    def _rows_of_all(self, row: int) -> Tensor:
+        return torch.stack([self._values(rank)[row].clone() for rank in range(self._size)])
+
+    def all_reduce(self) -> _Outcome:
+        values = self._own().float()  # As gradients are.
+        dist.all_reduce(values, group=self._group)
+        return values, self._total()
+
+    def broadcast(self) -> _Outcome:
+        values = self._own()
+        dist.broadcast(values, src=0, group=self._group)
+        return values, self._values(0)
+
+    def all_gather(self) -> _Outcome:
+        own = self._own()
+        gathered = torch.zeros_like(own)
+        _renamed("all_gather_single", "all_gather_into_tensor")(gathered, own[:1], group=self._group)
+        return gathered, self._rows_of_all(0)
+
+    def reduce_scatter(self) -> _Outcome:
+        own = self._own()
+        part = torch.zeros_like(own[:1])
+        _renamed("reduce_scatter_single", "reduce_scatter_tensor")(part, own, group=self._group)
+        return part[0], self._total()[self._rank]
+
+    def all_to_all(self) -> _Outcome:
+        own = self._own()
+        traded = torch.zeros_like(own)
+        dist.all_to_all_single(traded, own, group=self._group)
+        return traded, self._rows_of_all(self._rank)
+
+    def send_and_receive(self) -> _Outcome:
+        own, before, after = self._own(), (self._rank - 1) % self._size, (self._rank + 1) % self._size
+        received = torch.zeros_like(own)
+        ring = [dist.P2POp(dist.isend, own, after, self._group), dist.P2POp(dist.irecv, received, before, self._group)]
+        for transfer in dist.batch_isend_irecv(ring):
+            transfer.wait()
+        return received, self._values(before)
+
+
+def _renamed(name: str, older_name: str) -> Callable[..., object]:
+    return getattr(dist, name, None) or getattr(dist, older_name)

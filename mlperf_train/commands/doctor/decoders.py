@@ -1,0 +1,88 @@
+"""Each image decoder against the plain way: decode the whole file, then crop and resize it."""
+
+import io
+from collections.abc import Iterator
+from contextlib import closing
+from functools import cache, partial
+from typing import get_args
+
+from PIL import Image, ImageEnhance
+from torch import Tensor
+
+from mlperf_train.backends.base import Backend
+from mlperf_train.commands.bench.photographs import photograph
+from mlperf_train.commands.doctor.checks import Check, Measured, NotOffered, Wrong
+from mlperf_train.data.images import host_decoder
+from mlperf_train.data.images.pipeline import ImagePipeline
+from mlperf_train.data.images.views import CenterCrop, Filter, RandomCrop, View
+from mlperf_train.errors import InputError
+
+_FOR_THE_HOST = ("PNG", "CMYK")
+
+
+def decoder_checks(backend: Backend) -> Iterator[Check]:
+    views: dict[str, View] = {}
+    for kind in get_args(Filter):
+        views |= {f"random crop, {kind}": RandomCrop(224, kind, 0.2, True)}
+        views |= {f"centre, {kind}": CenterCrop(224, kind, 256)}
+    for name, view in views.items():
+        yield Check("decoder", f"host: {name}", partial(_on_host, view))
+    for name, view in views.items():
+        yield Check("decoder", f"device: {name}", partial(_on_device, backend, view))
+
+
+def _on_host(view: View) -> Measured:
+    samples = [{"image": file, "origin": name} for name, file in _files().items()]
+    pixels = ImagePipeline("host", view, view).collate(samples, _seeds(view))["pixels"]
+    return _largest_distance(pixels, view, host_decoder.TOLERANCE)
+
+
+def _on_device(backend: Backend, view: View) -> Measured:
+    try:
+        decoder = backend.open_decoder(view, len(_files()))
+    except InputError as refusal:
+        raise NotOffered(str(refusal)) from refusal
+    with closing(decoder):
+        pixels, fallbacks = decoder.decode_now(list(_files().values()), _seeds(view))
+        pixels = pixels.cpu()
+    if fallbacks != len(_FOR_THE_HOST):
+        raise Wrong(f"the host decoded {fallbacks} images, and not {len(_FOR_THE_HOST)}")
+    return _largest_distance(pixels, view, decoder.tolerance)
+
+
+def _largest_distance(pixels: Tensor, view: View, tolerance: float) -> Measured:
+    """Of any image: the mean difference, in levels of 255."""
+    distances, seeds = {}, _seeds(view)
+    for row, (name, file) in enumerate(_files().items()):
+        image = host_decoder.decode(file)
+        cut = view.cut(image.shape[0], image.shape[1], (), seeds[row] if seeds else None)
+        distances[name] = float((pixels[row].float() - host_decoder.reference_view(image, view, cut)).abs().mean())
+    worst = max(distances, key=distances.__getitem__)
+    return Measured(distances[worst], tolerance, f"in the {worst} image" if distances[worst] > tolerance else "")
+
+
+def _seeds(view: View) -> range | None:
+    return range(len(_files())) if isinstance(view, RandomCrop) else None
+
+
+@cache
+def _files() -> dict[str, bytes]:
+    """Each form that takes a path of its own. Softened, to allow for a device's filters; colourful, to show a swap."""
+
+    def saved(seed: int, size: tuple[int, int], mode: str = "RGB", format: str = "JPEG", **options: str) -> bytes:
+        file = io.BytesIO()
+        image = Image.open(io.BytesIO(photograph(seed))).resize((125, 94), Image.Resampling.LANCZOS)
+        image = ImageEnhance.Color(image).enhance(2)
+        image.resize(size, Image.Resampling.BICUBIC).convert(mode).save(file, format, quality=92, **options)
+        return file.getvalue()
+
+    return {
+        "4:2:0": saved(0, (500, 375)),
+        "PNG": saved(1, (320, 240), format="PNG"),
+        "4:2:2": saved(2, (333, 500), subsampling="4:2:2"),
+        "4:4:4": saved(3, (501, 377), subsampling="4:4:4"),
+        "grey": saved(4, (500, 375), "L"),
+        "CMYK": saved(5, (320, 240), "CMYK"),
+        "small": saved(6, (250, 190)),
+        "large": saved(7, (2100, 1601)),
+    }

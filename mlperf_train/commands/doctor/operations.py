@@ -1,0 +1,225 @@
+"""Each matmul and kernel alone, forward and backward, against its formula."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mlperf_train.backends.base import Backend
+from mlperf_train.commands.doctor.checks import (
+    LOW_PRECISIONS,
+    Check,
+    Machine,
+    Measured,
+    Texts,
+    Wrong,
+    largest_error,
+    normal,
+    precision_of,
+)
+
+_TOLERANCES = {"fp32": 1e-4, "bfloat16": 0.02, "fp8": 0.1, "nvfp4": 0.3}
+_LEAST_FP8_ERROR = 0.01  # Rounding to FP8 costs about 0.04, and to bf16 about 0.002.
+_DROPOUT = 0.25
+
+_Operation = Callable[..., Tensor]
+_Tensors = dict[str, Tensor]
+
+
+def precision_checks(machine: Machine) -> Iterator[Check]:
+    own: dict[str, Texts] = {machine.backend({}).precision: {}}
+    for name, asked in (own | LOW_PRECISIONS).items():
+        yield Check("precision", f"{name}: matmul", partial(_matmul, machine, asked, frozen=False))
+        yield Check("precision", f"{name}: frozen matmul", partial(_matmul, machine, asked, frozen=True))
+
+
+def kernel_checks(machine: Machine, backend: Backend) -> Iterator[Check]:
+    for name, check in {
+        "language model's head": _head,
+        "stem convolution": _stem_convolution,
+        "1 x 1 convolution": _convolution,
+        "batch norm": _batch_norm,
+        "RMSNorm": _rms_norm,
+        "RoPE": _rotation,
+        "causal attention": _causal_attention,
+        "packed attention": _packed_attention,
+        "packed attention with dropout": _attention_dropout,
+        "dropout": _dropout,
+    }.items():
+        yield Check("kernel", name, partial(check, backend))
+    if backend.compiles:  # Without a compiler, a back end may have other kernels for these.
+        uncompiled = machine.backend({"COMPILE": 0})
+        yield Check("kernel", "COMPILE=0: packed attention", partial(_packed_attention, uncompiled))
+        yield Check("kernel", "COMPILE=0: with dropout", partial(_attention_dropout, uncompiled))
+
+
+def _matmul(machine: Machine, asked: Texts, frozen: bool) -> Measured:
+    backend = machine.backend(asked)
+    matmuls, rows, weight = backend.kernels.matmuls, normal(256, 512), normal(384, 512) / 32
+    with torch.device("meta"):
+        matmul = matmuls.new(512, 384)
+    inputs: _Tensors = {"rows": rows, "weight": weight, "bias": normal(384)}
+    operation: _Operation = matmul
+    formula: _Operation = F.linear
+    if frozen:
+        stored = matmul.store(nn.Parameter(weight.to(backend.device, backend.compute_dtype), requires_grad=False))
+        inputs, operation, formula = {"rows": rows}, lambda x: matmul(x, stored), lambda x: x @ weight.T
+    for _ in range(3):  # Delayed scaling takes its scales from earlier passes.
+        found = _on_device(backend, operation, inputs)
+    measured = largest_error(found, _on_host(formula, inputs), _TOLERANCES[precision_of(backend)])
+    if matmuls.precision and (measured.error or 0) < _LEAST_FP8_ERROR:
+        raise Wrong(f"an error of {measured.error:.1e} is too small for {matmuls.precision}, so that was not used")
+    return measured._replace(remark=measured.remark or matmuls.description)
+
+
+def _head(backend: Backend) -> Measured:
+    inputs = {"rows": normal(256, 512), "weight": normal(1000, 512)}
+    return _compare(backend, backend.kernels.linear, lambda rows, weight: rows @ weight.T, inputs)
+
+
+def _stem_convolution(backend: Backend) -> Measured:
+    inputs = {"images": normal(4, 3, 64, 64), "weight": normal(64, 3, 7, 7)}
+    return _compare(backend, backend.kernels.stem_convolution, partial(F.conv2d, stride=2, padding=3), inputs)
+
+
+def _convolution(backend: Backend) -> Measured:
+    layer = nn.Conv2d(64, 32, 1, stride=2, bias=False, device="meta")
+    del layer.weight  # It becomes a plain attribute.
+
+    def operation(images: Tensor, weight: Tensor) -> Tensor:
+        layer.weight = weight
+        return backend.kernels.convolution(images, layer)
+
+    inputs = {"images": normal(4, 64, 9, 9), "weight": normal(32, 64, 1, 1)}
+    return _compare(backend, operation, partial(F.conv2d, stride=2), inputs)
+
+
+def _batch_norm(backend: Backend) -> Measured:
+    norm = nn.BatchNorm2d(32, device=backend.device)
+    del norm.weight, norm.bias  # They become plain attributes.
+
+    def operation(x: Tensor, shortcut: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        norm.weight, norm.bias = weight, bias  # type: ignore[assignment]
+        return backend.kernels.batch_norm(x, norm, shortcut)
+
+    def formula(x: Tensor, shortcut: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        centred = x - x.mean((0, 2, 3), keepdim=True)
+        normalized = centred / (centred.square().mean((0, 2, 3), keepdim=True) + norm.eps).sqrt()
+        return (normalized * weight[:, None, None] + bias[:, None, None] + shortcut).relu()
+
+    far_from_zero = normal(4, 32, 9, 9, seed=1).sign() * 4  # So that rounding flips no ReLU.
+    inputs = {"x": normal(4, 32, 9, 9), "shortcut": far_from_zero, "weight": normal(32) / 4, "bias": normal(32) / 4}
+    return _compare(backend, operation, formula, inputs)
+
+
+def _rms_norm(backend: Backend) -> Measured:
+    epsilon = 0.5  # Large enough to show.
+    return _compare(
+        backend,
+        lambda x, weight: backend.kernels.rms_norm(x, weight, epsilon),
+        lambda x, weight: x / (x.square().mean(-1, keepdim=True) + epsilon).sqrt() * weight,
+        {"x": normal(256, 512), "weight": normal(512)},
+    )
+
+
+def _rotation(backend: Backend) -> Measured:
+    angles = normal(128, 1, 64)
+    cos, sin = angles.cos().to(backend.device), angles.sin().to(backend.device)
+
+    def formula(x: Tensor) -> Tensor:
+        turned = torch.cat([-x[..., 64:], x[..., :64]], dim=-1)
+        return x * angles.cos().repeat(1, 1, 2) + turned * angles.sin().repeat(1, 1, 2)
+
+    return _compare(backend, lambda x: backend.kernels.rotate(x, cos, sin), formula, {"x": normal(2, 128, 4, 128)})
+
+
+def _causal_attention(backend: Backend) -> Measured:
+    def formula(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        key, value = key.repeat_interleave(2, dim=1), value.repeat_interleave(2, dim=1)
+        return _probabilities(query, key, torch.full((256, 256), -torch.inf).triu(1)) @ value
+
+    inputs = {"query": normal(2, 4, 256, 128), "key": normal(2, 2, 256, 128), "value": normal(2, 2, 256, 128, seed=1)}
+    return _compare(backend, backend.kernels.causal_attention, formula, inputs)
+
+
+def _packed_attention(backend: Backend) -> Measured:
+    boundaries = [0, 5, 130, 131, 256, 512, 512, 700, 768]  # In rows of 256, with a lone token and an empty sequence.
+
+    def formula(qkv: Tensor) -> Tensor:
+        sequences = (qkv[first:end].permute(1, 2, 0, 3) for first, end in pairwise(boundaries) if first < end)
+        return torch.cat([(_probabilities(query, key) @ value).transpose(0, 1) for query, key, value in sequences])
+
+    return _compare(backend, _packed(backend, boundaries, 0.0), formula, {"qkv": normal(768, 3, 4, 64)})
+
+
+def _attention_dropout(backend: Backend) -> Measured:
+    """With the identity for its values, attention shows what it has dropped. Both passes must drop the same."""
+    qkv = normal(512, 3, 4, 64)
+    qkv[:, 2] = torch.eye(64).repeat(8, 1)[:, None]
+    found = _on_device(backend, _packed(backend, list(range(0, 513, 64)), _DROPOUT), {"qkv": qkv})
+    factors = _dropout_factors(found["output"])
+
+    def formula(qkv: Tensor) -> Tensor:
+        query, key, value = qkv.view(8, 64, 3, 4, 64).permute(2, 0, 3, 1, 4)
+        kept = _probabilities(query, key) * factors.view(8, 64, 4, 64).transpose(1, 2)
+        return (kept @ value).transpose(1, 2).flatten(0, 1)
+
+    return largest_error(found, _on_host(formula, {"qkv": qkv}), _TOLERANCES[backend.precision])
+
+
+def _dropout(backend: Backend) -> Measured:
+    inputs = {"values": normal(256, 512).abs() + 1}
+    found = _on_device(backend, lambda values: backend.kernels.dropout(values, _DROPOUT), inputs)
+    expected = _on_host(_dropout_factors(found["output"]).mul, inputs)
+    return largest_error(found, expected, _TOLERANCES[backend.precision])
+
+
+def _dropout_factors(output: Tensor) -> Tensor:
+    kept = (output.cpu() != 0).float()
+    if abs((dropped := 1 - float(kept.mean())) - _DROPOUT) > 0.01:  # Eight standard deviations.
+        raise Wrong(f"it drops {dropped:.1%} of the values, not {_DROPOUT:.0%}")
+    return kept / (1 - _DROPOUT)
+
+
+def _packed(backend: Backend, boundaries: list[int], dropout: float) -> _Operation:
+    uploaded = torch.tensor(boundaries, dtype=torch.int32).to(backend.device)
+    return lambda qkv: backend.kernels.packed_attention(qkv, uploaded, 256, dropout)
+
+
+def _probabilities(query: Tensor, key: Tensor, mask: Tensor | float = 0.0) -> Tensor:
+    return (query @ key.mT / query.shape[-1] ** 0.5 + mask).softmax(-1)
+
+
+def _compare(backend: Backend, operation: _Operation, formula: _Operation, inputs: _Tensors) -> Measured:
+    found = _on_device(backend, operation, inputs)
+    return largest_error(found, _on_host(formula, inputs), _TOLERANCES[backend.precision])
+
+
+def _on_device(backend: Backend, operation: _Operation, inputs: _Tensors) -> _Tensors:
+    """As in a model, parameters are fp32 and activations are of the device's own type."""
+    uploaded = {
+        name: tensor.to(backend.device, torch.float32 if name in ("weight", "bias") else backend.compute_dtype)
+        for name, tensor in inputs.items()
+    }
+    results = _both_passes(operation, uploaded, backend.autocast())
+    backend.synchronize()
+    return results
+
+
+def _on_host(formula: _Operation, inputs: _Tensors) -> _Tensors:
+    return _both_passes(formula, inputs, nullcontext())
+
+
+def _both_passes(operation: _Operation, inputs: _Tensors, forward_pass: AbstractContextManager[None]) -> _Tensors:
+    leaves = {name: tensor.clone().requires_grad_() for name, tensor in inputs.items()}
+    with forward_pass:
+        output = operation(*leaves.values())
+    output.backward(normal(*output.shape, seed=2).to(output))
+    if missing := [name for name, leaf in leaves.items() if leaf.grad is None]:
+        raise Wrong(f"{missing[0]} gets no gradient")
+    gradients = {f"the gradient of {name}": leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
+    return {"output": output.detach()} | gradients

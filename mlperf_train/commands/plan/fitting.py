@@ -1,0 +1,79 @@
+"""Whether a layout divides the model and fits the device, and the nearest one that does."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+from mlperf_train.benchmarks.llm.benchmark import LlamaBenchmark
+from mlperf_train.commands.plan.devices import Device
+from mlperf_train.commands.plan.precision import planned_precision, shape_faults
+from mlperf_train.errors import InputError
+from mlperf_train.interface.benchmark import Benchmark
+from mlperf_train.interface.estimator import estimator_of
+from mlperf_train.parallel.layout import Layout
+
+USABLE = 0.9  # The rest is for the runtime, the collectives' buffers and the allocator's gaps.
+_MOST_DEVICES = 16_384
+_LARGEST_SPLIT = 16
+
+Changes = dict[str, Any]
+
+
+def layout_errors(benchmark: Benchmark[Any, Any], layout: Layout) -> list[str]:
+    return benchmark.layout_errors(layout) if isinstance(benchmark, LlamaBenchmark) else []
+
+
+def fitting_settings(benchmark: Benchmark[Any, Any], device: Device) -> tuple[Changes, float] | None:
+    """The settings to change, with the global batch kept, and the GiB that the job then takes."""
+    settings, room = benchmark.settings, USABLE * device.memory_gib
+    candidates = _layouts(benchmark, device) if settings.splits_model else _accumulations(settings)
+    for changes in candidates:
+        try:
+            changed = replace(settings, **changes)
+            layout = changed.layout(changed.dgxnnodes * changed.dgxngpu)
+        except InputError:
+            continue
+        other = type(benchmark)(changed, benchmark.inputs, layout.dp)
+        precision = planned_precision(changed, device)
+        if layout_errors(other, layout) or (gib := estimator_of(other).memory(layout, precision).gib) > room:
+            continue
+        if not shape_faults(other, layout, precision.kernels):
+            new = {name: value for name, value in changes.items() if value != getattr(settings, name)}
+            return {name.upper(): _as_setting(value) for name, value in new.items()}, gib
+    return None
+
+
+def _as_setting(value: object) -> object:
+    return "" if value is None else int(value) if isinstance(value, bool) else value
+
+
+def _accumulations(settings: Any) -> Iterator[Changes]:
+    if not hasattr(settings, "gradient_steps"):
+        return iter(())
+    counts = range(settings.gradient_steps + 1, min(settings.batchsize, _MOST_DEVICES) + 1)
+    return ({"gradient_steps": count} for count in counts if settings.batchsize % count == 0)
+
+
+def _layouts(benchmark: Benchmark[Any, Any], device: Device) -> Iterator[Changes]:
+    """On the job's devices, then on twice as many, and so on. The layout as it is comes first, then the least split."""
+    settings, batch = benchmark.settings, benchmark.batching.global_size
+    nodes, per_node = settings.dgxnnodes, settings.dgxngpu
+    zero = settings.sharding.startswith("zero") or device.name == "Gaudi2"  # Intel's own entry uses ZeRO-3.
+    sharding = "zero3" if zero else "fsdp"
+    powers = [2**exponent for exponent in range(_LARGEST_SPLIT.bit_length())]
+    splits = sorted(product(powers, repeat=3), key=lambda split: (split[0] * split[1] * split[2], split[1], split[2]))
+    while nodes * per_node <= _MOST_DEVICES:
+        for tp, pp, cp in [(settings.tp, settings.pp, settings.cp), *splits]:
+            replicas, rest = divmod(nodes * per_node, tp * pp * cp)
+            if rest or batch % replicas:
+                continue
+            same = (tp, pp, cp) == (settings.tp, settings.pp, settings.cp)
+            chunks = settings.interleaved_pipeline if same else 1
+            layout = {"dgxnnodes": nodes, "dgxngpu": per_node, "tp": tp, "pp": pp, "cp": cp}
+            layout |= {"interleaved_pipeline": chunks, "minibs": batch // replicas, "mbs": 1}
+            for shards, recompute in product((settings.sharding, sharding), (settings.recompute, True)):
+                whole = {} if same and shards == settings.sharding else {"sharding": shards, "shard_size": None}
+                graphs = settings.cuda_graphs and tp * pp * cp == 1 and shards == "none"
+                yield layout | whole | {"recompute": recompute, "cuda_graphs": graphs}
+        nodes, per_node = (nodes, 2 * per_node) if per_node < 4 and nodes == 1 else (2 * nodes, per_node)

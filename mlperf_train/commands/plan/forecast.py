@@ -1,0 +1,163 @@
+"""Put a job's plan together. The fields of `Forecast` are those of `plan --json`."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from mlperf_train.backends.hpu import backend as hpu
+from mlperf_train.commands.plan.assumed import Assumed
+from mlperf_train.commands.plan.devices import Device, Rate, published_rate
+from mlperf_train.commands.plan.findings import PlanFinding, error, warning
+from mlperf_train.commands.plan.fitting import USABLE, fitting_settings, layout_errors
+from mlperf_train.commands.plan.host import host_memory, host_room
+from mlperf_train.commands.plan.legality import convergence_findings, expectation, rule_findings
+from mlperf_train.commands.plan.precision import cpu_precision, planned_precision, shape_faults
+from mlperf_train.commands.plan.submission import Submission
+from mlperf_train.config.load import Config
+from mlperf_train.engine.run_spec import RunSpec, make_run_spec
+from mlperf_train.errors import InputError
+from mlperf_train.interface.benchmark import Benchmark
+from mlperf_train.interface.estimator import estimator_of
+from mlperf_train.interface.memory import Precision
+from mlperf_train.parallel.layout import Layout
+from mlperf_train.settings import Settings
+
+_MEMORY_METHOD = "a count of the tensors in a training step, on the fullest device"
+
+
+@dataclass
+class Forecast:
+    """What cannot be worked out is None."""
+
+    world_size: int
+    runs: int
+    device: Device | None
+    benchmark: str | None = None
+    division: str | None = None
+    global_batch_size: int | None = None
+    micro_batch_size: int | None = None
+    layout: Layout | None = None
+    memory_gib: float | None = None
+    memory_parts_gib: dict[str, float] | None = None
+    fits: bool | None = None
+    host_memory_gib: float | None = None  # Of each node.
+    host_memory_parts_gib: dict[str, float] | None = None
+    suggestion: dict[str, Any] | None = None
+    samples_to_converge: int | None = None
+    samples_per_second_per_device: float | None = None
+    minutes: float | None = None  # Of one run.
+    device_hours: float | None = None  # Of all runs.
+    methods: dict[str, str] = field(default_factory=dict)
+    setup: list[str] = field(default_factory=list)  # Shell lines that come before `sbatch`.
+    sbatch: str = ""
+    findings: list[PlanFinding] = field(default_factory=list)
+
+    @property
+    def can_run(self) -> bool:
+        return all(finding.severity != "error" for finding in self.findings)
+
+
+def make_forecast(config: Config, submission: Submission, device: Device | None, throughput: float | None) -> Forecast:
+    settings = config.settings
+    forecast = Forecast(settings.dgxnnodes * settings.dgxngpu, settings.nexp, device)
+    forecast.findings += [error("unavailable", message) for message in settings.unavailable()]
+    if settings.device == "hpu" or (device and device.name == "Gaudi2"):
+        forecast.findings += [error("unavailable", message) for message in hpu.refusals(settings)]
+    precision = _precision(forecast, settings)
+    forecast.findings += [warning("config", message) for message in config.notes]
+    try:
+        forecast.layout = layout = settings.layout(forecast.world_size)
+        assumed = Assumed(settings, layout.dp)
+    except InputError as fault:
+        forecast.findings.append(error("settings" if forecast.layout else "layout", str(fault)))
+    else:
+        benchmark = assumed.benchmark
+        plan = make_run_spec(benchmark, built_in_data=settings.mini and not settings.datadir)
+        forecast.benchmark, forecast.division = plan.name, plan.division if plan.is_mlperf else None
+        forecast.global_batch_size, forecast.micro_batch_size = benchmark.batching.global_size, benchmark.batching.micro
+        forecast.findings += [*assumed.findings, *rule_findings(benchmark, plan)]
+        faults = _add_memory(forecast, benchmark, layout, precision) if precision else []
+        forecast.findings += [warning(f.rule, f.message) for f in faults] if assumed.guessed else faults
+        forecast.findings += [warning("fast-path", message) for message in estimator_of(benchmark).slow_paths()]
+        if forecast.memory_gib is not None:
+            _add_host_memory(forecast, benchmark, layout)
+        _add_time(forecast, benchmark, plan, throughput)
+    forecast.setup, forecast.sbatch = submission.setup(), submission.sbatch(forecast.minutes)
+    if forecast.minutes:  # Only the user's own rate, with a known end, is firm enough to refuse a job.
+        severity = error if throughput and forecast.samples_to_converge else warning
+        forecast.findings += [severity("time", message) for message in submission.overruns(forecast.minutes)]
+    forecast.findings.sort(key=lambda finding: finding.severity)
+    return forecast
+
+
+def _precision(forecast: Forecast, settings: Settings) -> Precision | None:
+    try:
+        return planned_precision(settings, forecast.device)
+    except InputError as fault:
+        forecast.findings.append(error("unavailable", str(fault)))
+        return None
+
+
+def _add_memory(
+    forecast: Forecast, benchmark: Benchmark[Any, Any], layout: Layout, precision: Precision
+) -> list[PlanFinding]:
+    if broken := layout_errors(benchmark, layout):
+        return [error("layout", message) for message in broken]
+    if broken := shape_faults(benchmark, layout, precision.kernels):
+        return [error("shape", message) for message in broken]
+    memory, device = estimator_of(benchmark).memory(layout, precision), forecast.device
+    forecast.memory_gib = round(memory.gib, 2)
+    forecast.memory_parts_gib = {part: round(size / 2**30, 2) for part, size in memory._asdict().items()}
+    forecast.methods["memory_gib"] = _MEMORY_METHOD
+    if device is None:
+        return []
+    forecast.fits = memory.gib <= device.memory_gib
+    if memory.gib <= USABLE * device.memory_gib:
+        return []
+    weights = forecast.memory_parts_gib["weights"]
+    message = f"a step needs about {forecast.memory_gib:.1f} GiB, {weights:.1f} of them for weights, and the "
+    message += f"{device.name} has {device.memory_gib:g}{', which leaves little for the runtime' * forecast.fits}."
+    if found := fitting_settings(benchmark, device):
+        forecast.suggestion = found[0]
+        changes = " ".join(f"{name}={value}" for name, value in found[0].items())
+        message += f" With {changes} it needs about {found[1]:.1f} GiB, at the same global batch."
+    else:
+        message += " No layout with this global batch needs little enough."
+    return [(warning if forecast.fits else error)("memory", message)]
+
+
+def _add_host_memory(forecast: Forecast, benchmark: Benchmark[Any, Any], layout: Layout) -> None:
+    """Only a job on the CPU is held against this machine. Any other is likely planned on a login node."""
+    settings = benchmark.settings
+    on_cpu = settings.device == "cpu" or (settings.device == "auto" and forecast.device is None)
+    on_cpu &= not settings.needs_transformer_engine()
+    memory = host_memory(benchmark, layout, cpu_precision(settings) if on_cpu else None, settings.dgxngpu)
+    forecast.host_memory_gib = round(memory.gib, 2)
+    forecast.host_memory_parts_gib = {part: round(size / 2**30, 2) for part, size in memory._asdict().items()}
+    held = "whole steps on the CPU" if on_cpu else "copies of the trained weights"
+    forecast.methods["host_memory_gib"] = f"{settings.dgxngpu} rank(s) with their loaders, batches and {held}"
+    if settings.device == "cpu" and sum(memory) > (room := host_room()):
+        message = f"a node needs about {memory.gib:,.1f} GiB of host memory, and this machine has {room / 2**30:,.1f}"
+        forecast.findings.append(warning("host-memory", f"{message} to give"))
+
+
+def _add_time(forecast: Forecast, benchmark: Benchmark[Any, Any], plan: RunSpec, throughput: float | None) -> None:
+    expected = expectation(benchmark, plan)
+    forecast.findings += convergence_findings(benchmark, plan, expected)
+    if (
+        rate := Rate(throughput, "--throughput")
+        if throughput
+        else published_rate(plan.name, forecast.device, forecast.world_size)
+    ):
+        forecast.samples_per_second_per_device = rate.per_device
+        forecast.methods["samples_per_second_per_device"] = rate.source
+    if expected:
+        samples, counted = expected.mean, "the samples to converge"
+        forecast.samples_to_converge = samples
+        forecast.methods["samples_to_converge"] = expected.method
+    else:
+        samples, counted = benchmark.last_step * benchmark.batching.global_size, "the whole schedule's samples"
+    if rate:
+        minutes = samples / (rate.per_device * forecast.world_size) / 60
+        forecast.minutes = round(minutes, 2)
+        forecast.device_hours = round(minutes / 60 * forecast.world_size * forecast.runs, 2)
+        forecast.methods["minutes"] = f"{counted} over the throughput, with perfect scaling and no evaluation"

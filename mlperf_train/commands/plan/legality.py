@@ -1,0 +1,91 @@
+"""Would the closed division take these hyperparameters, and how long does the reference train with this batch?"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mlperf_train.commands.plan.findings import PlanFinding, error, warning
+from mlperf_train.engine.run_spec import RunSpec
+from mlperf_train.interface.benchmark import Benchmark
+from mlperf_train.mllog.records import Log, Record
+from mlperf_train.rules.convergence import check_convergence, reference_points
+from mlperf_train.rules.rule_files import run_rule_files
+from mlperf_train.rules.rulesets import Ruleset
+from mlperf_train.rules.written import check_written_rules
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """Samples until the target, by MLCommons' reference runs."""
+
+    mean: int
+    lowest_mean: int  # A set that takes fewer on average fails the convergence check.
+    method: str
+
+
+def ruleset_of(plan: RunSpec) -> Ruleset:
+    assert plan.facts.ruleset
+    return Ruleset("training", plan.facts.ruleset)
+
+
+def rule_findings(benchmark: Benchmark[Any, Any], plan: RunSpec) -> Iterator[PlanFinding]:
+    if plan.departures:
+        if plan.tier == "official":
+            yield from (warning("closed-division", f"open division, because of {why}") for why in plan.departures)
+        else:
+            yield warning("tier", f"custom tier, because of {'; '.join(plan.departures)}")
+    elif plan.is_mlperf:  # It would be logged as closed, so whatever the checker finds spoils every run.
+        yield from (error("closed-division", message) for message in _checker_complaints(benchmark, plan))
+
+
+def _checker_complaints(benchmark: Benchmark[Any, Any], plan: RunSpec) -> list[str]:
+    keys = {
+        "submission_division": "closed",
+        "submission_benchmark": plan.name,
+        "global_batch_size": benchmark.batching.global_size,
+        "gradient_accumulation_steps": benchmark.batching.accumulation,
+        "eval_samples": len(benchmark.inputs.evaluation),
+        **benchmark.hyperparameters(),
+    }
+    log = Log(Path("plan"), [Record(line, 0, key, value, {}) for line, (key, value) in enumerate(keys.items(), 1)])
+    findings = run_rule_files(log, ruleset_of(plan)) + check_written_rules(log, plan.name, ruleset_of(plan))
+    return [finding.message for finding in findings if finding.line]  # The rest miss what only a run can log.
+
+
+def expectation(benchmark: Benchmark[Any, Any], plan: RunSpec) -> Expectation | None:
+    if not plan.is_mlperf:
+        return None
+    batch, ruleset = benchmark.batching.global_size, ruleset_of(plan)
+    points = reference_points(ruleset, plan.name)
+    if not points:
+        return None
+    reference = check_convergence(ruleset, plan.name, batch, [0.0] * 3)
+    if reference.reference_mean is None or reference.lowest_mean is None:
+        return None
+    below, above = [p.batch for p in points if p.batch <= batch], [p.batch for p in points if p.batch >= batch]
+    where = f"at batch {above[0]}"
+    if not below:
+        where += ", the smallest that the checker uses"
+    elif below[-1] != above[0]:
+        where = f"interpolated between batches {below[-1]} and {above[0]}"
+    unit = len(benchmark.inputs.train) // batch * batch if plan.name == "resnet" else 1  # Its points count epochs.
+    method = f"the mean of the reference runs of {ruleset}, {where}"
+    return Expectation(round(reference.reference_mean * unit), round(reference.lowest_mean * unit), method)
+
+
+def convergence_findings(
+    benchmark: Benchmark[Any, Any], plan: RunSpec, expected: Expectation | None
+) -> Iterator[PlanFinding]:
+    batch = benchmark.batching.global_size
+    points = reference_points(ruleset_of(plan), plan.name) if plan.is_mlperf else None
+    if not points:
+        return
+    if expected is None:
+        message = f"the global batch {batch} has no reference convergence point: the largest is {points[-1].batch}"
+        yield warning("convergence", f"{message}, so `mlperf-score check` will fail the set")
+    elif (last := plan.evaluation_steps[-1] * batch) < expected.lowest_mean:
+        # Below the smallest point, and in the open division, the reference says too little to refuse a job.
+        hopeless = batch >= points[0].batch and plan.division == "closed"
+        message = f"the last evaluation is after {last:,} samples, and the reference needs {expected.mean:,}"
+        yield (error if hopeless else warning)("schedule", f"{message}. Raise MAX_STEPS or NUMEPOCHS.")

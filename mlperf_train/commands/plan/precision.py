@@ -1,0 +1,79 @@
+"""The kernels and matmuls that a job would get on its device, as far as shapes and memory depend on them."""
+
+from typing import Any
+
+import torch
+
+from mlperf_train.backends.base import accelerator_dtype
+from mlperf_train.backends.cpu.backend import cpu_dtype
+from mlperf_train.backends.cpu.kernels import CpuKernels
+from mlperf_train.backends.cuda.kernels import CudaFp32Kernels, CudaKernels
+from mlperf_train.backends.cuda.matmuls import choose_recipe
+from mlperf_train.backends.cuda.transformer_engine import MXFP8, NVFP4
+from mlperf_train.backends.hpu.fp8 import IntelMatmuls
+from mlperf_train.backends.hpu.kernels import HpuKernels
+from mlperf_train.commands.plan.devices import CAPABILITY, Device
+from mlperf_train.errors import InputError
+from mlperf_train.interface.benchmark import Benchmark
+from mlperf_train.interface.estimator import estimator_of
+from mlperf_train.interface.memory import FP32, LowPrecisionBytes, Precision
+from mlperf_train.ops.fp8 import TorchMatmuls
+from mlperf_train.ops.kernels import Kernels
+from mlperf_train.ops.matmuls import Matmul, Matmuls
+from mlperf_train.parallel.layout import Layout
+from mlperf_train.settings import Settings
+
+_BLOCK_SCALED = {MXFP8: 1 + 1 / 32, NVFP4: 1 / 2 + 1 / 16}  # Bytes of a value, with its share of a block's scale.
+_TORCH_FP8 = LowPrecisionBytes(1, 0, 1, scratch=2 * FP32)
+
+
+class _Shapes(Matmuls):
+    """A provider's shape rules, without its library."""
+
+    traceable = False
+
+    def __init__(self, precision: str, alignment: int) -> None:
+        self.precision, self.alignment = precision, alignment
+
+    def new(self, inputs: int, outputs: int) -> Matmul:
+        self.require_aligned_sides(inputs, outputs)
+        return Matmul()
+
+
+def planned_precision(settings: Settings, device: Device | None) -> Precision:
+    """Or say what the device lacks. One that is not known is taken for a Blackwell, which lacks nothing."""
+    name, asked = device.name if device else "", settings.takes_fp8 and (settings.fp8 or settings.fp4)
+    if settings.device == "cpu":
+        return cpu_precision(settings)
+    width = accelerator_dtype(settings).itemsize
+    if settings.device == "hpu" or name == "Gaudi2":
+        kernels = Kernels(_Shapes(IntelMatmuls.precision, IntelMatmuls.alignment) if asked else None)
+        kernels.most_logits = HpuKernels.most_logits
+        return Precision(kernels, width, LowPrecisionBytes(2, settings.sharding == "none", 1) if asked else None)
+    capability = CAPABILITY.get(name, CAPABILITY["B200"])
+    if asked and (recipe := choose_recipe(settings, capability)):
+        size = _BLOCK_SCALED.get(recipe, 1)
+        stored = 2 * size if recipe in _BLOCK_SCALED else 1
+        narrow = LowPrecisionBytes(stored, stored if capability >= (10, 0) else 2, size)  # Hopper adds a transpose.
+        return Precision(CudaKernels(_Shapes(recipe.precision, recipe.alignment)), 2, narrow)
+    matmuls = TorchMatmuls(settings, torch.bfloat16) if asked else None
+    one_graph = settings.compile is not False and settings.sharding != "zero3"
+    kernels = CudaFp32Kernels() if width == FP32 else CudaKernels(matmuls)
+    return Precision(kernels, width, _TORCH_FP8 if asked else None, one_graph)
+
+
+def cpu_precision(settings: Settings) -> Precision:
+    """On a CPU like this machine's."""
+    dtype, asked = cpu_dtype(settings), settings.takes_fp8 and (settings.fp8 or settings.fp4)
+    kernels = (Kernels if settings.compile else CpuKernels)(TorchMatmuls(settings, dtype) if asked else None)
+    return Precision(kernels, dtype.itemsize, _TORCH_FP8 if asked else None)
+
+
+def shape_faults(benchmark: Benchmark[Any, Any], layout: Layout, kernels: Kernels) -> list[str]:
+    """What a run would refuse while it builds its first block."""
+    try:
+        benchmark.adapt_to_kernels(kernels)
+        estimator_of(benchmark).check_shapes(layout, kernels)
+    except InputError as fault:
+        return [str(fault)]
+    return []

@@ -1,0 +1,134 @@
+"""One rank's part in `mlperf-train run`: set up once, then take the runs in turn."""
+
+import gc
+import secrets
+import shlex
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from mlperf_train.backends.select import open_backend, require_one_precision
+from mlperf_train.commands.outputs import RunFiles, check_save_dir, claim_run_files, open_logdir, settle_weights
+from mlperf_train.commands.prepare import prepare
+from mlperf_train.config.load import Config
+from mlperf_train.engine.data_wait import verdict
+from mlperf_train.engine.energy import require_meters
+from mlperf_train.engine.explain import explained
+from mlperf_train.engine.progress import Progress
+from mlperf_train.engine.run import Diverged, Job, Outcome, TimedRun
+from mlperf_train.engine.steppers.base import Stepper
+from mlperf_train.errors import InputError, note
+from mlperf_train.host.writing import draft_in, writing
+from mlperf_train.mllog.writer import LogWriter
+from mlperf_train.parallel.binding import bind_near
+from mlperf_train.parallel.mesh import build_mesh
+from mlperf_train.parallel.placement import Placement
+from mlperf_train.parallel.world import connected
+
+
+def run_all(config: Config, placement: Placement) -> tuple[Path, bool]:
+    """The folder of the logs, and whether every run reached its target, or without one its end."""
+    settings = config.settings
+    layout = settings.layout(placement.size)
+    backend = open_backend(settings, placement)
+    bind_near(backend.pci_address(), placement)
+    with connected(placement, backend.collectives, backend.device) as world:
+        require_one_precision(backend, world)
+        if settings.energy:
+            require_meters(backend, world)
+        prepared = world.broadcast_from_rank0(lambda: prepare(settings, layout.dp, thorough=False))
+        mesh = build_mesh(layout, world.rank, backend.device.type)
+        job = Job(prepared.benchmark, prepared.plan, prepared.fingerprint, config.filename, backend, world, mesh)
+        if settings.save_dir:
+            world.broadcast_from_rank0(partial(check_save_dir, settings.save_dir))
+        logdir = world.broadcast_from_rank0(lambda: open_logdir(settings.logdir, job.plan.name))
+        if world.rank == 0:
+            _introduce(job, logdir)
+        reached = [_run_one(job, number, logdir) for number in range(settings.nexp)]
+    return logdir, all(reached)
+
+
+def _introduce(job: Job, logdir: Path) -> None:
+    plan = job.plan
+    goal = f"to {plan.facts.metric} {plan.target:g}" if plan.target else f"for {job.benchmark.last_step:,} steps"
+    note(
+        f"{plan.name}{'' if plan.facts.ruleset else ' (not an MLPerf benchmark)'}: train {goal} "
+        f"on {job.world.size} x {job.backend.describe()}, in {job.backend.precision_setting}, "
+        f"global batch {job.benchmark.batching.global_size}; logs in {logdir}"
+    )
+    if plan.departures:
+        note(
+            f"{'open division' if plan.tier == 'official' else 'custom tier'}, because of {'; '.join(plan.departures)}"
+        )
+    if not job.fingerprint.verified:
+        note("warning: only the data's headers are checked; `mlperf-train prepare` reads every sample")
+
+
+def _run_one(job: Job, number: int, logdir: Path) -> bool:
+    settings, world, first = job.benchmark.settings, job.world, job.world.rank == 0
+    gc.collect()  # The last run's model must be gone before the next is built.
+    seed = world.broadcast_from_rank0(lambda: secrets.randbits(32) if settings.seed is None else settings.seed + number)
+    chosen = {"device": job.backend.name, "precision": job.backend.precision_setting}
+    resolved = replace(settings, seed=seed, nexp=1, target=job.plan.target, **chosen)
+    files = world.broadcast_from_rank0(lambda: claim_run_files(logdir, resolved))
+    label = f"run {number + 1}/{settings.nexp}"
+    try:
+        outcome = _execute(job, seed, files, Progress(label, job.plan, shown=first))
+    except Diverged as fault:
+        if first:
+            note(f"{label}: aborted, because {fault}")
+        return False
+    if first:
+        _tell_of_input(job, outcome, files, label)
+    if first and not outcome.succeeded:
+        note(f"{label}: aborted, because {job.plan.facts.metric} {outcome.quality:.4f} misses {job.plan.target:g}")
+    if settings.save_dir:
+        folder = _save(job, outcome.stepper, settings.save_dir, files.index)
+        if first:
+            note(f"{label}: saved the weights in {folder}")
+    return outcome.succeeded
+
+
+def _save(job: Job, stepper: Stepper, save_dir: Path, index: int) -> Path:
+    """Every rank takes part, and hears how it went. The first writes a draft, which gets its name once it is whole."""
+    world, what = job.world, f"the weights to {save_dir}"
+
+    def begin() -> Path:
+        with writing(what):
+            save_dir.mkdir(parents=True, exist_ok=True)
+            return drafts.enter_context(draft_in(save_dir))
+
+    def finish() -> Path:
+        with writing(what):
+            stepper.save(draft)
+            return settle_weights(draft, save_dir, index, alone=job.benchmark.settings.nexp == 1)
+
+    with explained(job.benchmark, job.backend, world), ExitStack() as drafts:
+        draft = world.broadcast_from_rank0(begin)
+        if world.rank != 0:
+            stepper.save(draft)
+        return world.broadcast_from_rank0(finish)
+
+
+def _tell_of_input(job: Job, outcome: Outcome, files: RunFiles, label: str) -> None:
+    settings = job.benchmark.settings
+    command = ["mlperf-train", "bench", settings.family, "--config", str(files.config), "--part", "input"]
+    command += ["--set", "DGXNNODES=1"] * (settings.dgxnnodes > 1)
+    cached, official = bool(job.benchmark.copies()), job.plan.tier == "official"
+    if advice := verdict(outcome.inputs, settings, job.backend.name != "cpu", cached, shlex.join(command), official):
+        note(f"{label}: {advice}")
+    if job.benchmark.images and job.benchmark.images.decoder == "device":
+        note(f"{label}: {outcome.host_fallbacks:,} image(s) went through the host, as the device cannot decode them")
+
+
+def _execute(job: Job, seed: int, files: RunFiles, progress: Progress) -> Outcome:
+    with closing(LogWriter(files.log if job.world.rank == 0 else None)) as log:
+        run = TimedRun(job, seed, log, progress)
+        try:
+            with explained(job.benchmark, job.backend, job.world):
+                return run.execute()
+        except (InputError, OSError):
+            if not run.clock_started and job.world.rank == 0:
+                files.discard()  # Nothing was timed, so the set must not count a failed run.
+            raise

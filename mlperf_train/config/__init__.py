@@ -1,0 +1,1 @@
+"""Read configs, and find the benchmarks that they name."""

@@ -1,0 +1,1 @@
+"""Translate configs that were written for other trainers."""

@@ -1,0 +1,1 @@
+"""Readers for file formats that more than one benchmark may use."""

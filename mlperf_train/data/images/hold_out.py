@@ -1,0 +1,68 @@
+"""Draw an evaluation set from images that their owner has not divided. Copies of an image stay on one side."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from mlperf_train.data.overlap import keys_of
+from mlperf_train.data.pool import map_files
+from mlperf_train.data.split import Shard, Split, read_through
+from mlperf_train.errors import note
+from mlperf_train.host.cache import entry_for, remember
+
+# From a number for each image of each shard, which copies share, to the numbers that are held out.
+Choose = Callable[[list[np.ndarray]], np.ndarray]
+
+
+class Divisible(Shard):
+    """A shard with one image in each sample."""
+
+    @abstractmethod
+    def select(self, indices: np.ndarray) -> "Divisible": ...
+
+    def source(self) -> str:
+        """Where in its files the images lie, if there is a choice."""
+        return ""
+
+
+def hold_out(shards: Sequence[Divisible], choose: Choose) -> tuple[Split, Split]:
+    """Reads no sample, and so takes all images for different ones until the evaluation set's `redraw` is called."""
+    train, evaluation = _divide(shards, choose, np.arange(len(Split(shards))))
+    evaluation.redraw = partial(_redraw, shards, choose)
+    return train, evaluation
+
+
+def _redraw(shards: Sequence[Divisible], choose: Choose) -> tuple[Split, Split]:
+    numbers: dict[int, int] = {}
+    images = np.array([numbers.setdefault(digest, len(numbers)) for digest in _digests(shards).tolist()])
+    train, evaluation = _divide(shards, choose, images)
+    note(f"no part is named for evaluation, so {len(evaluation):,} of the {len(images):,} samples are held out")
+    return train, evaluation
+
+
+def _divide(shards: Sequence[Divisible], choose: Choose, images: np.ndarray) -> tuple[Split, Split]:
+    borders = Split(shards).starts[1:-1]
+    held = np.split(np.isin(images, choose(np.split(images, borders))), borders)
+
+    def side(evaluation: bool) -> Split:
+        chosen = (shard.select(np.flatnonzero(each == evaluation)) for shard, each in zip(shards, held, strict=True))
+        return Split([shard for shard in chosen if shard.count])
+
+    return side(False), side(True)
+
+
+def _digests(shards: Sequence[Divisible]) -> np.ndarray:
+    files = [file for shard in shards for file in shard.files()]
+    entry = entry_for("contents", files, repr([(shard.count, shard.source()) for shard in shards]))
+    if entry.is_file():
+        return np.fromfile(entry, np.uint64)
+    size = sum(file.stat().st_size for file in files)
+    digests = np.concatenate(map_files(_read_digests, shards, size, "looking for copies"))
+    remember(entry, digests.tobytes())
+    return digests
+
+
+def _read_digests(shard: Shard) -> np.ndarray:
+    return np.concatenate([keys_of(shard, samples, start)["digest"] for start, samples in read_through(Split([shard]))])

@@ -1,0 +1,82 @@
+"""A batch whose JPEGs are still encoded: what a worker sends when the device decodes."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from mlperf_train.data.images import host_decoder, jpeg
+from mlperf_train.data.images.views import View
+from mlperf_train.data.loader import Batch, Collate
+from mlperf_train.data.split import Sample
+
+_LONGEST_SIDE = 4096  # A device holds a whole batch at full size.
+_ALIGNMENT = 64  # Bytes. Gaudi wants each file's length to be a multiple of it.
+_SAMPLINGS = {((1, 1),), *((luma, (1, 1), (1, 1)) for luma in [(1, 1), (2, 1), (2, 2)])}  # Grey, 4:4:4, 4:2:2, 4:2:0.
+_MARKER_IN_A_SCAN = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")  # Not an escaped byte, a restart or filler.
+_ADOBE_RGB = re.compile(rb"\xff\xee..Adobe.{6}\x00", re.DOTALL)
+_COLUMNS = 8  # A file's length, its height and width, and its `Cut`.
+
+
+@dataclass(frozen=True)
+class Packer:
+    """Runs in a worker, around a benchmark's `collate`, which decodes the images that the device cannot take."""
+
+    collate: Collate
+    view: View
+    least_window: int
+
+    def __call__(self, samples: list[Sample], seeds: Sequence[int] | None) -> Batch:
+        table, files, marked = np.zeros((len(samples), _COLUMNS)), bytearray(), list(samples)
+        for row, sample in enumerate(samples):
+            encoded = sample["image"]
+            if not (header := host_decoder.direct_header(encoded, self.view)) or not _is_plain(encoded, header):
+                continue
+            seed = None if seeds is None else seeds[row]
+            cut = self.view.cut(header.height, header.width, sample.get("objects", ()), seed)
+            if min(cut.bottom - cut.top, cut.right - cut.left) >= self.least_window:
+                file = padded(encoded)
+                files += file
+                table[row] = len(file), header.height, header.width, *cut
+                marked[row] = sample | {"on_device": True}
+        origins = "\0".join(sample["origin"] for sample in samples).encode(errors="surrogateescape")
+        packed = {"files": np.frombuffer(files, np.uint8), "origins": np.frombuffer(bytearray(origins), np.uint8)}
+        tensors = {name: torch.from_numpy(array) for name, array in (packed | {"table": table}).items()}
+        return self.collate(marked, seeds) | tensors
+
+
+class JpegBatch:
+    """A `Packer`'s batch as it arrives. `files`, `sizes` and `cuts` have an entry for each of `device_rows`."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.other_fields = dict(batch)
+        table, files, self._origins = (self.other_fields.pop(name).numpy() for name in ("table", "files", "origins"))
+        self.count, self.host_pixels = len(table), self.other_fields.pop("pixels")
+        self.device_rows, self.host_rows = np.flatnonzero(table[:, 0]), np.flatnonzero(table[:, 0] == 0)
+        table = table[self.device_rows]
+        self.files = np.split(files, table[:, 0].astype(np.int64).cumsum())[:-1]
+        self.sizes, self.cuts = table[:, 1:3], table[:, 3:]
+
+    def origins(self) -> list[str]:
+        """Of `files`."""
+        names = self._origins.tobytes().decode(errors="surrogateescape").split("\0")
+        return [names[row] for row in self.device_rows]
+
+
+def padded(encoded: bytes) -> bytes:
+    return encoded + bytes(-len(encoded) % _ALIGNMENT)
+
+
+def _is_plain(encoded: bytes, header: jpeg.Header) -> bool:
+    """Baseline, grey or YCbCr, and one unbroken scan. A device would fill in a truncated file without a word."""
+    if max(header.height, header.width) > _LONGEST_SIDE or header.sampling not in _SAMPLINGS:
+        return False
+    component_names = encoded[header.height_at + 5 : header.height_at + 12 : 3]
+    if not header.baseline or component_names == b"RGB":
+        return False
+    if header.components == 3 and _ADOBE_RGB.search(encoded, 0, header.scan_at):
+        return False
+    after_the_scan = _MARKER_IN_A_SCAN.search(encoded, header.scan_at + 2)
+    return after_the_scan is not None and after_the_scan[0] == jpeg.END_OF_IMAGE

@@ -1,0 +1,1 @@
+"""One timed run: the clock, the training loop and the optimizer steps."""

@@ -1,0 +1,70 @@
+"""The values that describe a run in its log, taken from the objects that the run uses."""
+
+import platform
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mlperf_train import __version__
+from mlperf_train.backends.base import Backend
+from mlperf_train.engine.run_spec import RunSpec
+from mlperf_train.host.describe import describe_host
+from mlperf_train.interface.benchmark import Benchmark
+from mlperf_train.rules.settings import IN_MODEL_OR_SCHEDULE, INCIDENTAL, LOGGED_AS_USED, PLACES
+from mlperf_train.weights.digest import weights_digest
+
+_EVALUATIONS_LISTED = 3  # They give the offset and the interval.
+
+
+def disclosure(benchmark: Benchmark[Any, Any], plan: RunSpec, backend: Backend, config_filename: str) -> dict[str, Any]:
+    settings, batching, matmuls = benchmark.settings, benchmark.batching, backend.kernels.matmuls
+    layout = settings.layout(batching.replicas * settings.tp * settings.pp * settings.cp)
+    # Plain data parallelism sends only gradients, which are fp32. Any other layout sends weights or activations too.
+    sent = backend.precision if layout.divides_model or layout.zero_stage else "fp32"
+    checkpoint = getattr(benchmark.inputs, "checkpoint", None)
+    versions = {"Python": platform.python_version(), **backend.versions()}
+    return {
+        "submission_benchmark": plan.name,
+        "submission_division": plan.division,
+        "submission_org": settings.mlperf_submitter,
+        "submission_platform": settings.dgxsystem,
+        "submission_status": settings.mlperf_status,
+        **({"ruleset": plan.facts.ruleset} if plan.facts.ruleset else {}),
+        **({"quality_target": plan.target} if plan.target else {"planned_steps": benchmark.last_step}),
+        "software": {"mlperf_train": __version__, "torch": torch.__version__, **versions},
+        "devices": {"name": backend.describe(), "count": layout.world_size, **backend.capacity()},
+        "host": {"nodes": settings.dgxnnodes, "devices": settings.dgxngpu, **describe_host()},
+        "config_filename": config_filename,
+        "global_batch_size": batching.global_size,
+        "gradient_accumulation_steps": batching.accumulation,
+        "micro_batch_size": batching.micro,
+        "tensor_parallelism": settings.tp,
+        "pipeline_parallelism": settings.pp,
+        "context_parallelism": settings.cp,
+        "expert_parallelism": 1,
+        "lowest_numerical_precision_in_linear": matmuls.precision or backend.precision,
+        **({"low_precision_provider": matmuls.description} if matmuls.precision else {}),
+        "lowest_numerical_precision_in_attn": backend.precision,
+        "lowest_numerical_precision_in_comm": sent,
+        "train_samples": len(benchmark.inputs.train),
+        "eval_samples": len(benchmark.inputs.evaluation),
+        **benchmark.hyperparameters(),
+        "model": asdict(benchmark.traits()["model"]),
+        "starting_weights": weights_digest(checkpoint) if checkpoint else "random",
+        "schedule": {"first_evaluations": plan.evaluation_steps[:_EVALUATIONS_LISTED], "steps": benchmark.last_step},
+        "settings": _other_settings(benchmark, backend, layout.shard_size),
+    }
+
+
+def _other_settings(benchmark: Benchmark[Any, Any], backend: Backend, shard_size: int) -> dict[str, Any]:
+    """Those that change the training or its speed, and that no other record states."""
+    values = {item.name.upper(): getattr(benchmark.settings, item.name) for item in fields(benchmark.settings)}
+    used = {"COMPILE": backend.compiles, "SHARD_SIZE": shard_size, "VAL_MBS": benchmark.batching.evaluation}
+    left_out = INCIDENTAL | PLACES | LOGGED_AS_USED | IN_MODEL_OR_SCHEDULE
+    return {
+        name: used.get(name, value)
+        for name, value in values.items()
+        if name not in left_out and not isinstance(value, Path)
+    }

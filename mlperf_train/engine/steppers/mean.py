@@ -1,0 +1,32 @@
+"""A step's loss is the mean over those samples of the global batch that have something to predict."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from mlperf_train.data.loader import Batch
+from mlperf_train.data.order import Batching
+from mlperf_train.parallel.world import World
+
+NO_LOSS = -1.0  # Of a step without such a sample. A NaN would say that the run has diverged.
+
+
+class StepMean:
+    """Every rank makes one from its uploaded micro-batches.
+
+    If a sample may have no loss, every batch of the run has "counted", which is true for those that have one.
+    """
+
+    def __init__(self, micro_batches: Sequence[Batch], batching: Batching, world: World) -> None:
+        self.samples: int | Tensor = batching.global_size
+        self._any: Tensor | None = None
+        if "counted" in micro_batches[0]:
+            own = torch.cat([batch["counted"] for batch in micro_batches]).sum(dtype=torch.float32)
+            count = world.all_reduce(own) / (world.size / batching.replicas)  # A replica's ranks hold the same samples.
+            self.samples, self._any = count.clamp(min=1), count > 0
+
+    def of(self, total: Tensor) -> Tensor:
+        """`total` is the sum of all ranks' losses."""
+        mean = total / self.samples
+        return mean if self._any is None else mean.where(self._any, NO_LOSS)

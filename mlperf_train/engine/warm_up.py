@@ -1,0 +1,37 @@
+"""Compile, tune and allocate on synthetic batches, and leave no trace of it."""
+
+from typing import Any
+
+import torch
+
+from mlperf_train.backends.base import Backend
+from mlperf_train.data.loader import Batch
+from mlperf_train.data.order import evaluation_size
+from mlperf_train.engine.steppers.base import Stepper
+from mlperf_train.interface.benchmark import Benchmark
+
+
+def warm_up(benchmark: Benchmark[Any, Any], stepper: Stepper, backend: Backend, evaluates: bool = True) -> None:
+    settings, batching, generator = benchmark.settings, benchmark.batching, torch.Generator().manual_seed(0)
+    if not settings.warmup_train_steps:
+        return
+
+    def each_shape(size: int, training: bool = True) -> list[Batch]:
+        real = {"real": torch.ones(size, dtype=torch.bool)}
+        return [batch | real for batch in benchmark.warm_up_batches(size, generator, training)]
+
+    # A graph holds a whole step. Otherwise a first and a last micro-batch stand for all.
+    whole = settings.cuda_graphs or backend.compiles_every_shape
+    micro_batches = batching.accumulation if whole else min(2, batching.accumulation)
+    with stepper.discard_updates():
+        for step in range(max(settings.warmup_train_steps, backend.least_warm_up_steps if whole else 0)):
+            for batch in each_shape(batching.micro):
+                stepper.step([batch] * micro_batches, benchmark.learning_rate(step))
+        if evaluates:
+            size = evaluation_size(len(benchmark.inputs.evaluation), batching)
+            batches = each_shape(size, training=False)
+            if backend.compiles_every_shape:
+                count = -(-len(benchmark.inputs.evaluation) // (size * batching.replicas))
+                batches += batches[:1] * (count - len(batches))
+            stepper.evaluate(iter(batches))
+    backend.kernels.matmuls.reset()

@@ -1,0 +1,1 @@
+"""The machine and its operating system: hardware, signals, caches and atomic writes."""

@@ -1,0 +1,49 @@
+"""The user cache: mini data, record indexes and verification results. All of it can be rebuilt."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from mlperf_train.errors import InputError, reading
+from mlperf_train.host.writing import drafted, write_file, writing
+
+_ADVICE = "MLPERF_TRAIN_CACHE chooses another folder."
+
+
+def cache_root() -> Path:
+    if chosen := os.environ.get("MLPERF_TRAIN_CACHE"):
+        return Path(chosen).absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "mlperf-train"
+
+
+def entry_for(kind: str, files: Iterable[Path], salt: str = "") -> Path:
+    """Where to keep something derived from `files`. The place changes when any of them does."""
+    digest = hashlib.sha256(salt.encode())
+    for file in files:
+        with reading(file):
+            status = file.stat()
+        digest.update(os.fsencode(f"{file}\0{status.st_size}\0{status.st_mtime_ns}\0"))
+    return cache_root() / kind / digest.hexdigest()
+
+
+def remember(entry: Path, content: bytes) -> None:
+    """Without a writable cache the work is merely done again next time."""
+    with suppress(InputError):
+        write_file(entry, content)
+
+
+def build_once(folder: Path, build: Callable[[Path], None]) -> None:
+    """Make `folder` whole or not at all, also when several processes ask at once."""
+    with writing(folder, _ADVICE):
+        if folder.is_dir():
+            return
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{folder}.lock"):
+            if not folder.is_dir():
+                with drafted(folder, _ADVICE) as draft:
+                    draft.mkdir()
+                    build(draft)

@@ -1,1 +1,0 @@
-"""The three networks, each in one file."""

@@ -1,0 +1,1 @@
+"""Kernels, FP8 matmuls and optimizers that run on any device."""

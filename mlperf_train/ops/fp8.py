@@ -1,0 +1,150 @@
+"""FP8 training on torch's own matmul, with nothing to build: E4M3 forward, E5M2 for gradients.
+
+Each tensor is scaled by its own largest value at the moment of use, so there is no scaling state. The compiler fuses
+the casts with their neighbours.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mlperf_train.errors import InputError
+from mlperf_train.ops.matmuls import Matmul, Matmuls
+from mlperf_train.settings import Settings
+
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+ALIGNMENT = 16
+_SMALLEST_RANGE = 1e-30  # A tensor of zeros must not be divided by zero.
+
+
+class Scaled(NamedTuple):
+    """A matrix that stands for `values` times `scale`."""
+
+    values: Tensor
+    scale: Tensor
+
+
+def scale_of(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    """Row by row first: the compiler fuses that with whatever makes the rows, and runs it several times faster."""
+    return matrix.abs().amax(1).amax().float().clamp(min=_SMALLEST_RANGE) / torch.finfo(dtype).max
+
+
+def cast(matrix: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """A stored weight is in FP8 already."""
+    return matrix if matrix.dtype == dtype else _saturate(matrix.float() * scale.reciprocal(), dtype).contiguous()
+
+
+def cast_both_ways(matrix: Tensor, scale: Tensor, dtype: torch.dtype, straight: bool) -> list[Tensor]:
+    """The transpose, and with `straight` also the matrix as it is."""
+    values = cast(matrix, scale, dtype)
+    return [values.T.contiguous(), values][: 1 + straight]
+
+
+def _saturate(values: Tensor, dtype: torch.dtype) -> Tensor:
+    return values.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype)
+
+
+BothWays = Callable[[Tensor, Tensor, torch.dtype, bool], list[Tensor]]
+
+
+def multiply(left: Scaled, right: Scaled, dtype: torch.dtype, bias: Tensor | None = None, fast: bool = False) -> Tensor:
+    """`left` times the transpose of `right`: tensor cores want the summed dimension contiguous in both."""
+    if any(size % ALIGNMENT for size in right.values.shape):  # A GPU would refuse it, and a CPU would not.
+        raise InputError(f"FP8 needs sizes in multiples of {ALIGNMENT}, and a matrix is {tuple(right.values.shape)}")
+    return torch._scaled_mm(
+        left.values, right.values.T, left.scale, right.scale, bias, out_dtype=dtype, use_fast_accum=fast
+    )
+
+
+class _Product(torch.autograd.Function):
+    """Keeps the rows only in FP8, and only if the weight is trained.
+
+    The weight is cast again in the backward pass: a copy for each micro-batch in flight would undo its sharding.
+    """
+
+    @staticmethod
+    def forward(
+        context: Any,
+        rows: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        stored_scale: Tensor | None,
+        both_ways: BothWays,
+    ) -> Tensor:
+        context.both_ways = both_ways
+        scale = scale_of(rows, E4M3)
+        weight_scale = scale_of(weight, E4M3) if stored_scale is None else stored_scale
+        *columns, values = both_ways(rows, scale, E4M3, True) if weight.requires_grad else [cast(rows, scale, E4M3)]
+        context.save_for_backward(weight, weight_scale, scale, *columns)
+        narrow_weight = Scaled(cast(weight, weight_scale, E4M3), weight_scale)
+        # Gradients sum over thousands of tokens, so only this product may use the cheaper accumulation.
+        return multiply(Scaled(values, scale), narrow_weight, rows.dtype, bias, fast=True)
+
+    @staticmethod
+    def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        weight, weight_scale, rows_scale, *rows_columns = context.saved_tensors
+        for_rows, for_weight, for_bias = context.needs_input_grad[:3]
+        errors, scale = upstream[0], scale_of(upstream[0], E5M2)
+        *columns, values = context.both_ways(errors, scale, E5M2, True) if for_weight else [cast(errors, scale, E5M2)]
+        gradients: list[Tensor | None] = [None, None, errors.sum(0) if for_bias else None, None, None]
+        if for_rows:
+            transposed = Scaled(context.both_ways(weight, weight_scale, E4M3, False)[0], weight_scale)
+            gradients[0] = multiply(Scaled(values, scale), transposed, errors.dtype)
+        if for_weight:
+            gradients[1] = multiply(Scaled(columns[0], scale), Scaled(rows_columns[0], rows_scale), weight.dtype)
+        return tuple(gradients)
+
+
+class TorchMatmul(Matmul):
+    scale: Tensor | None  # Of a stored weight.
+
+    def __init__(self, dtype: torch.dtype, both_ways: BothWays) -> None:
+        super().__init__()
+        self.dtype, self.both_ways = dtype, both_ways
+        self.register_buffer("scale", None, persistent=False)
+
+    def forward(self, rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        bias = None if bias is None else bias.to(self.dtype)
+        weight = weight if torch.is_grad_enabled() else weight.detach()
+        return _Product.apply(rows.to(self.dtype), weight, bias, self.scale, self.both_ways)
+
+    def store(self, weight: nn.Parameter) -> nn.Parameter:
+        self.scale = scale_of(weight, E4M3)
+        return nn.Parameter(cast(weight, self.scale, E4M3), requires_grad=False)
+
+
+class TorchMatmuls(Matmuls):
+    precision = "fp8"
+    description = "torch, current scaling"
+    alignment = ALIGNMENT
+
+    def __init__(self, settings: Settings, dtype: torch.dtype, both_ways: BothWays = cast_both_ways) -> None:
+        if asked := settings.needs_transformer_engine():
+            raise InputError(f"{asked} needs Transformer Engine on an NVIDIA GPU; torch has FP8 with current scaling")
+        self._dtype, self._both_ways = dtype, both_ways
+
+    def new(self, inputs: int, outputs: int) -> Matmul:
+        self.require_aligned_sides(inputs, outputs)
+        return TorchMatmul(self._dtype, self._both_ways)
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=1)
+    return F.silu(gate) * up
+
+
+class SwigluFromFp8(torch.autograd.Function):
+    """Keeps its input, a block's largest activation, in one byte for each value. The forward pass is exact."""
+
+    @staticmethod
+    def forward(context: Any, gate_up: Tensor) -> Tensor:
+        context.save_for_backward(_saturate(gate_up, E4M3))
+        return swiglu(gate_up)
+
+    @staticmethod
+    def backward(context: Any, *upstream: Tensor) -> Tensor:
+        gate, up = context.saved_tensors[0].to(upstream[0].dtype).chunk(2, dim=1)
+        return torch.cat([torch.ops.aten.silu_backward(upstream[0] * up, gate), upstream[0] * F.silu(gate)], dim=1)

@@ -1,0 +1,84 @@
+"""Every Triton kernel compiles for Hopper and Blackwell, and fits. Triton's compiler needs no GPU."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from mlperf_train.data.images.views import CenterCrop, RandomCrop
+from mlperf_train.engine.explain import explained
+from mlperf_train.errors import InputError
+from mlperf_train.ops import fp8
+
+triton = pytest.importorskip("triton")
+
+GPUS = (90, 100, 103)
+SHARED_BYTES = 227 * 1024  # The most that one block may have on all three.
+TENSOR_MEMORY_COLUMNS = 512
+
+
+@pytest.fixture(params=GPUS, ids="sm_{}".format)
+def compiled(request, monkeypatch, tmp_path):
+    """Launches compile for that GPU and run nothing, so types, alignments, warps and stages are the product's own."""
+    target, kernels = triton.backends.compiler.GPUTarget("cuda", request.param, 32), []
+    gpu = SimpleNamespace(
+        get_current_device=lambda: request.param, get_current_stream=lambda _: 0, get_current_target=lambda: target
+    )
+    run = triton.JITFunction.run
+
+    def compile_only(kernel, *arguments, warmup, **options):
+        kernels.append(run(kernel, *arguments, warmup=True, **options))
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(triton.runtime.jit, "driver", SimpleNamespace(active=gpu))
+    monkeypatch.setattr(triton.JITFunction, "run", compile_only)
+
+    def names():
+        for kernel in kernels:
+            assert kernel.asm["cubin"].startswith(b"\x7fELF") and f".target sm_{request.param}" in kernel.asm["ptx"]
+            assert kernel.metadata.shared <= SHARED_BYTES, kernel.name
+            assert (kernel.metadata.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS, kernel.name
+        return [kernel.name for kernel in kernels]
+
+    return names
+
+
+@pytest.mark.parametrize(
+    ("compiled", "widest"), [*((each, False) for each in GPUS), (100, True)], indirect=["compiled"]
+)
+def test_attention(compiled, widest):
+    """BERT's heads on each, and the widest heads where they take the most memory."""
+    from mlperf_train.backends.cuda.triton_attention import HEAD_SIZES, packed_attention
+
+    qkv = torch.zeros(512, 3, 16, max(HEAD_SIZES) if widest else 64, dtype=torch.bfloat16, requires_grad=True)
+    output = packed_attention(qkv, torch.tensor([0, 512], dtype=torch.int32), 512, 0.1)
+    output.backward(torch.zeros_like(output))
+    assert compiled() == ["_forward", "_query_gradient", "_key_value_gradient"]
+
+
+def test_the_cast(compiled):
+    from mlperf_train.backends.cuda.triton_fp8 import cast_both_ways
+
+    matrix, scale = torch.zeros(1024, 1024), torch.tensor(1.0)
+    cast_both_ways(matrix, scale, fp8.E4M3, True)  # A master weight.
+    cast_both_ways(matrix.bfloat16(), scale, fp8.E5M2, True)  # A gradient.
+    cast_both_ways(matrix.to(fp8.E4M3), scale, fp8.E4M3, False)  # A frozen weight, which is only transposed.
+    assert compiled() == ["_cast"] * 3
+
+
+def test_the_resize(compiled):
+    from mlperf_train.backends.cuda.triton_resize import resize_into
+
+    for view in (RandomCrop(224, "bilinear", 0.05, True), CenterCrop(294, "bicubic", 294)):
+        pixels = torch.zeros(1, view.size, view.size, 3, dtype=torch.uint8)
+        resize_into(pixels, np.arange(1), [torch.zeros(3, 8, 8, dtype=torch.uint8)], np.zeros((1, 5)), view)
+    assert compiled() == ["_resize"] * 2
+
+
+def test_a_launcher_that_cannot_be_built_names_what_triton_needs(monkeypatch, tmp_path):
+    from triton.runtime.build import compile_module_from_src
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    with pytest.raises(InputError, match=r"Python\.h"), explained(None, None, None):
+        compile_module_from_src("#include <absent/Python.h>\n", "launcher")

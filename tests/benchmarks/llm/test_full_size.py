@@ -1,0 +1,202 @@
+"""The real training step at full width, on a fake process group with fake tensors, against `plan`'s memory estimate.
+
+Depth and the number of micro-batches are cut, since the time goes with both.
+"""
+
+import weakref
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch._inductor.compile_fx import compile_fx
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed._tools import fake_collectives  # noqa: F401  torch 2.9 fakes none without it.
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._sharding_prop import ShardingPropagator
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from mlperf_train.backends.cpu.backend import CpuBackend
+from mlperf_train.benchmarks.llm.memory import LlamaStep, llama_memory
+from mlperf_train.benchmarks.llm.model import LlamaShape
+from mlperf_train.benchmarks.llm.weights import Adapters, LlamaSpec, StartingWeights
+from mlperf_train.commands.plan.assumed import Assumed
+from mlperf_train.commands.plan.precision import planned_precision
+from mlperf_train.engine.steppers.build import build_stepper
+from mlperf_train.interface.estimator import estimator_of
+from mlperf_train.ops.kernels import Kernels
+from mlperf_train.parallel.layout import Layout
+from mlperf_train.parallel.mesh import build_mesh
+from mlperf_train.parallel.placement import Placement
+from mlperf_train.parallel.world import World
+from mlperf_train.weights.checkpoint import Checkpoint
+from tests.support.helpers import settings_of
+
+
+class Bf16Backend(CpuBackend):
+    """An accelerator's precision on the host, since fake CUDA tensors cannot run backward without a GPU."""
+
+    compute_dtype = torch.bfloat16
+    compiles = False
+
+    def fused(self, optimizer):
+        return optimizer
+
+    def __init__(self, precision):
+        self.device, self.kernels = torch.device("cpu"), Kernels(precision.kernels.matmuls)
+        self.kernels.most_logits = precision.kernels.most_logits
+
+    def autocast(self):
+        return torch.autocast("cpu", self.compute_dtype)
+
+
+class Tracer(TorchDispatchMode):
+    """Follows the bytes of every storage that an operator returns, until it is freed."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes, self.live, self.peak, self.paused = {}, 0, 0, False
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented  # It comes back as operators on the local shards.
+        if operator is torch.ops._c10d_functional.wait_tensor.default:
+            return args[0]  # As the real one does. The fake one makes a copy.
+        result = operator(*args, **(kwargs or {}))
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and tensor.device.type == "cpu" and not self.paused:
+                self.record(tensor.untyped_storage())
+        return result
+
+    def record(self, storage):
+        if (key := id(storage)) not in self.sizes:
+            weakref.finalize(storage, self._forget, key)
+        self.live += storage.nbytes() - self.sizes.get(key, 0)
+        self.sizes[key], self.peak = storage.nbytes(), max(self.peak, self.live)
+
+    def _forget(self, key):
+        self.live -= self.sizes.pop(key)
+
+
+@contextmanager
+def fake_rank(rank, size):
+    dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
+    try:
+        yield World(Placement(rank=rank, size=size))
+    finally:
+        dist.destroy_process_group()
+
+
+def cut(name, settings, layers):
+    """The benchmark as `plan` sees it, but for its depth, and its layout."""
+    settings = settings_of(name, settings | {"COMPILE": 0})
+    layout = settings.layout(settings.dgxnnodes * settings.dgxngpu)
+    whole = Assumed(settings, layout.dp).benchmark
+    inputs = replace(whole.inputs, shape=replace(whole.inputs.shape, layers=layers))
+    return type(whole)(settings, inputs, layout.dp), layout
+
+
+def estimated_gib(benchmark, layout):
+    return estimator_of(benchmark).memory(layout, planned_precision(benchmark.settings, None)).gib
+
+
+def traced_gib(benchmark, layout, stage, monkeypatch):
+    """The peak of two steps on the first rank of a pipeline stage. Only the second starts with Adam's moments."""
+    rank = next(rank for rank in range(layout.world_size) if layout.index("pp", rank) == stage)
+    tracer, resize, infer = Tracer(), torch.UntypedStorage.resize_, ShardingPropagator._propagate_tensor_meta_non_cached
+
+    def traced_resize(storage, size):  # How FSDP frees gathered weights.
+        resize(storage, size)
+        tracer.record(storage)
+
+    def untraced_inference(*arguments):  # DTensor finds a result's shape by running the operator on whole tensors.
+        with monkeypatch.context() as pause:
+            pause.setattr(tracer, "paused", True)
+            return infer(*arguments)
+
+    with monkeypatch.context() as patch, fake_rank(rank, layout.world_size) as world:
+        patch.setattr(torch.UntypedStorage, "resize_", traced_resize)
+        patch.setattr(ShardingPropagator, "_propagate_tensor_meta_non_cached", untraced_inference)
+        patch.setattr(StartingWeights, "fill", lambda *_: None)  # Fake tensors take no values.
+        # Module.to swaps fake parameters in place, and would refuse because the fake mode remembers them.
+        patch.setattr(torch.utils, "weakref", SimpleNamespace(getweakrefs=lambda _: []))
+        patch.setattr(Checkpoint, "load", lambda *_: None)
+        mesh, backend = build_mesh(layout, rank, "cpu"), Bf16Backend(planned_precision(benchmark.settings, None))
+        benchmark.adapt_to_kernels(backend.kernels)
+        batch = next(benchmark.warm_up_batches(benchmark.batching.micro, torch.Generator()))
+        with FakeTensorMode(allow_non_fake_inputs=True), tracer:
+            stepper = build_stepper(benchmark, backend, world, mesh)
+            for step in range(2):
+                loss = stepper.step([batch] * benchmark.batching.accumulation, benchmark.learning_rate(step))
+    assert loss.shape == ()
+    return tracer.peak / 2**30
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "layers", "stages"),
+    [
+        ("llama_lora/GB200x72", {}, 8, [0]),
+        ("llama31/GB200x512_405b", {"INTERLEAVED_PIPELINE": 2, "MINIBS": 16, "FP8": 0}, 16, [0, 7]),
+        ("llama_lora", {"DGXNGPU": 8, "TP": 4}, 4, [0]),
+        ("llama_lora", {"DGXNGPU": 8, "SHARDING": "fsdp", "RECOMPUTE": 1}, 4, [0]),
+        ("llama31", {"DGXNGPU": 8, "SHARDING": "fsdp", "MINIBS": 1}, 4, [0]),
+        ("llama31", {"DGXNGPU": 1, "MINIBS": 2}, 4, [0]),
+        ("llama_lora/B200x1", {"MINIBS": 1}, 4, [0]),
+        ("llama_lora", {"FP8": 1, "FP8_ACT": 1}, 4, [0]),
+        ("llama_lora", {"DGXNGPU": 8, "SHARDING": "fsdp", "FP8": 1}, 4, [0]),
+        ("llama31", {"DGXNGPU": 1, "MINIBS": 2, "FP8": 1}, 4, [0]),
+        ("bert", {"BATCHSIZE": 96, "GRADIENT_STEPS": 2, "DROPOUT": 0}, 8, [0]),
+        ("bert", {"BATCHSIZE": 96, "GRADIENT_STEPS": 2, "DROPOUT": 0, "FP8": 1}, 8, [0]),
+    ],
+)
+def test_the_estimate_is_within_15_percent_of_a_traced_step(name, settings, layers, stages, monkeypatch):
+    benchmark, layout = cut(name, settings, layers)
+    traced = max(traced_gib(benchmark, layout, stage, monkeypatch) for stage in stages)
+    assert estimated_gib(benchmark, layout) == pytest.approx(traced, rel=0.15)
+
+
+class Partitioned(BaseException):
+    """Ends the compilation once inductor has chosen what the forward pass keeps."""
+
+
+def stop_at_the_forward_graph(graph, *_, **__):
+    *_, output = graph.graph.nodes
+    raise Partitioned(*(node.meta["val"] for node in output.args[0] if node is not None))
+
+
+NARROW_70B = LlamaShape(1, 256, 8, 1, 32, 896, 64)  # Its proportions, at a 32nd of its width.
+
+
+@torch._inductor.config.patch(force_disable_caches=True)
+def kept_by_a_compiled_block(spec, precision):
+    model = spec.skeleton(Kernels(precision.kernels.matmuls), torch.bfloat16)
+    StartingWeights(spec).load(model, torch.device("cpu"), compact=True)
+    torch.compiler.reset()
+    model.blocks[0].compile(backend=partial(compile_fx, inner_compile=stop_at_the_forward_graph), fullgraph=True)
+    x, angles = torch.randn(48, 256, dtype=torch.bfloat16, requires_grad=True), torch.ones(48, 1, 16)
+    with torch.autocast("cpu", torch.bfloat16), pytest.raises(Partitioned) as partitioned:
+        model.blocks[0](x, angles, angles)
+    storages = {tensor.untyped_storage() for tensor in partitioned.value.args if spec.length in tensor.shape}
+    return sum(storage.nbytes() for storage in storages)
+
+
+@pytest.mark.parametrize(
+    ("adapters", "fp8_activations", "most_spare"), [(Adapters(16, 32, 0.1), True, 0.05), (None, False, 0.3)]
+)
+def test_a_compiled_block_keeps_what_the_estimate_counts(adapters, fp8_activations, most_spare):
+    """The compiler may cast a trained matrix's input again, or keep it."""
+    spec = LlamaSpec(NARROW_70B, 48, False, None, adapters, fp8_activations)
+    precision, rows = planned_precision(settings_of("llama31", {"FP8": 1}), None), 64  # The step outweighs the loading.
+    estimate = llama_memory(LlamaStep(spec, rows, 1, precision), Layout()).activations / rows
+    assert 0.95 < estimate / kept_by_a_compiled_block(spec, precision) < 1 + most_spare
+
+
+def test_a_recomputed_block_in_fp8_keeps_little_but_its_input():
+    spec, settings = LlamaSpec(NARROW_70B, 48, True, None, None, True), settings_of("llama31", {"FP8": 1})
+    input_and_output = 2 * 48 * 256 * 2
+    assert kept_by_a_compiled_block(spec, planned_precision(settings, None)) < 1.2 * input_and_output

@@ -1,0 +1,72 @@
+"""What `plan` says of the host's memory, and what `bench` refuses for want of it."""
+
+import json
+import subprocess
+
+import pytest
+
+from mlperf_train.commands.plan import host
+from tests.support.helpers import COMMAND, flags
+
+GIB = 2**30
+
+
+@pytest.fixture
+def limit(tmp_path, monkeypatch):
+    """Put this process into a job's step, under a limit on the job."""
+
+    def put(size, line="0::/job/step", file="job/memory.max"):
+        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / file).write_text(f"{size}\n")
+        (tmp_path / "own").write_text(f"3:cpu:/other\n{line}\n")
+        monkeypatch.setattr(host, "CGROUPS", tmp_path)
+        monkeypatch.setattr(host, "OWN_CGROUPS", tmp_path / "own")
+
+    return put
+
+
+@pytest.mark.parametrize("place", [(), ("4:memory:/job/step", "memory/job/memory.limit_in_bytes")])
+def test_a_limit_on_a_group_above_counts(limit, place):
+    limit("max", *place)
+    assert host.host_room() > 1000
+    limit(1000, *place)
+    assert host.host_room() == 1000
+
+
+def test_70b_is_refused_on_a_cpu_before_it_is_built(train, limit):
+    limit(64 * GIB)
+    result = train("llama_lora/B200x1", {"DEVICE": "cpu", "FP8": 0}, command="bench")
+    result.assert_refused("GiB of host memory", "OVERWRITTEN_NUM_LAYERS")
+
+
+def test_ranks_that_the_host_cannot_hold_are_not_started(train, limit, monkeypatch):
+    monkeypatch.setattr("mlperf_train.cli.launch", lambda *_: pytest.fail("ranks were started"))
+    limit(4 * GIB)
+    train("llama31/mini", {"DEVICE": "cpu"}, "--devices", 8, command="bench").assert_refused("8 rank(s)", "--devices")
+
+
+def test_plan_warns_only_of_a_job_on_this_cpu(train, limit):
+    limit(2 * GIB)
+    answers = [
+        json.loads(train("resnet/DGXH100", settings, "--json", command="plan").out)
+        for settings in ({}, {"DEVICE": "cpu"})
+    ]
+    warned = [any(finding["rule"] == "host-memory" for finding in answer["findings"]) for answer in answers]
+    assert warned == [False, True]
+    on_gpus, on_cpu = (answer["host_memory_parts_gib"] for answer in answers)
+    assert on_gpus["training"] == pytest.approx(8 * 25.56e6 * 4 / GIB, rel=0.02)  # A copy of the weights for each rank.
+    assert on_cpu["training"] > 8 * answers[0]["memory_gib"]
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("resnet", {"BATCHSIZE": 8}),
+        ("llama31", {"OVERWRITTEN_NUM_LAYERS": 2, "HIDDEN_SIZE": 1024, "VOCAB_SIZE": 8192, "SEQ_LENGTH": 32}),
+    ],
+)
+def test_the_estimate_is_near_the_peak_of_a_real_process(train, name, settings):
+    settings = settings | {"DEVICE": "cpu", "NUM_WORKERS": 0}
+    estimate = json.loads(train(name, settings, "--json", command="plan").out)["host_memory_gib"]
+    measured = json.loads(subprocess.check_output([*COMMAND, "bench", name, *flags(settings), "--steps=1", "--json"]))
+    assert estimate == pytest.approx(measured["peak_memory_gib"], rel=0.3)

@@ -1,0 +1,252 @@
+"""Every layout gives what one process gives, in fp32 on up to four CPU ranks."""
+
+import json
+import os
+import re
+import sys
+from functools import partialmethod
+from itertools import product
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from mlperf_train.parallel.layout import Layout
+from mlperf_train.parallel.schedule import timetable
+from mlperf_train.weights.checkpoint import Checkpoint
+from tests.support.assets import llama_rows, stock_llama, write_parquet
+from tests.support.helpers import Result, relative_error
+from tests.support.ranks import run_ranks
+
+OLD_DEEPSPEED = Path(sys.prefix, "old-deepspeed")
+GLOBAL_BATCH = 8
+FSDP = {"SHARDING": "fsdp"}
+OVERLAP = {"TP_COMM_OVERLAP": 1}
+# ranks, settings
+LAYOUTS = {
+    "FSDP": (2, FSDP),
+    "HSDP": (4, FSDP | {"SHARD_SIZE": 2}),
+    "TP": (4, {"TP": 4}),
+    "CP": (4, {"CP": 4}),
+    "PP": (4, {"PP": 4}),
+    "interleaved PP": (2, {"PP": 2, "INTERLEAVED_PIPELINE": 2}),
+    "TP x CP": (4, {"TP": 2, "CP": 2, "RECOMPUTE": 1}),
+    "TP x PP": (4, {"TP": 2, "PP": 2}),
+    "TP x FSDP": (4, FSDP | {"TP": 2, "RECOMPUTE": 1}),
+    "FSDP x CP": (4, FSDP | {"CP": 2}),
+    "DP x PP": (4, {"PP": 2}),
+    "PP x DP, DP last": (4, {"PP": 2, "TP_PP_DP_MAPPING": 1}),
+    "FSDP x interleaved PP, DP last": (4, FSDP | {"PP": 2, "INTERLEAVED_PIPELINE": 2, "TP_PP_DP_MAPPING": 1}),
+    "ZeRO-1": (2, {"SHARDING": "zero1"}),
+    "ZeRO-2": (2, {"SHARDING": "zero2"}),
+    "ZeRO-3": (2, {"SHARDING": "zero3", "RECOMPUTE": 1}),
+}
+
+
+@pytest.fixture(scope="module")
+def models(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    shapes = {"base": {}, "tied": {"tie_word_embeddings": True, "num_key_value_heads": 1, "num_hidden_layers": 3}}
+    for name, changes in shapes.items():
+        sizes = {"num_hidden_layers": 4, "num_attention_heads": 8, "num_key_value_heads": 4} | changes
+        stock_llama(**sizes).save_pretrained(folder / name, max_shard_size="200KB")
+    lora = tiny["llama_lora"] | {"MODEL": folder / "base", "LORA_DROPOUT": 0, "VAL_CHECK_INTERVAL": 2 * GLOBAL_BATCH}
+    # FP8 needs every size in multiples of 16, after TP has halved it and the overlap has cut the rows.
+    stock_llama(num_attention_heads=8, num_key_value_heads=4, intermediate_size=96).save_pretrained(folder / "aligned")
+    for seed, (part, count) in enumerate({"train": 13, "validation": 7}.items()):
+        write_parquet(folder / f"rows/{part}-00000-of-00001.parquet", llama_rows(count, seed, length=32))
+    return {
+        "llama_lora": lora,
+        "llama_lora, tied": lora | {"MODEL": folder / "tied"},
+        "llama_lora, aligned": lora | {"MODEL": folder / "aligned", "DATADIR": folder / "rows"},
+        "llama31": tiny["llama31"],
+        "llama31, aligned": tiny["llama31"] | {"FFN_SIZE": 96, "SEQ_LENGTH": 32, "OVERWRITTEN_NUM_LAYERS": 2},
+    }
+
+
+def train_on(ranks, name, settings, folder, *arguments, **options):
+    replicas = ranks // (settings.get("TP", 1) * settings.get("PP", 1) * settings.get("CP", 1))
+    few_exchanges = {"MBS": 2 if "PP" in settings else min(4, 8 // replicas), "VAL_MBS": 4, "WARMUP_TRAIN_STEPS": 1}
+    settings = settings | few_exchanges | {"MINIBS": GLOBAL_BATCH // replicas, "SAVE_DIR": folder / "saved"}
+    return run_ranks(ranks, name.partition(",")[0], settings, folder, *arguments, **options)
+
+
+def figures(result: Result):
+    """Each block's last loss, each evaluation, and each block's last gradient norm."""
+    assert result.status == 1 and "Traceback" not in result.err, result.err
+    return result.curve() + [record.value["gradient_norm"] for record in result.log().all("tracked_stats")]
+
+
+def saved(result):
+    return {
+        name: t
+        for path in (result.logdir.parent / "saved").glob("*.safetensors")
+        for name, t in load_file(path).items()
+    }
+
+
+@pytest.fixture(scope="module")
+def alone(models, tmp_path_factory):
+    results = {}
+
+    def result(name):
+        if name not in results:
+            results[name] = train_on(1, name, models[name], tmp_path_factory.mktemp("alone") / "run")
+        return results[name]
+
+    return result
+
+
+def assert_the_same(found, expected):
+    assert figures(found) == pytest.approx(figures(expected), abs=1e-4) and len(figures(expected)) >= 6
+    ours, wanted = saved(found), saved(expected)
+    assert ours.keys() == wanted.keys() and max(relative_error(ours[name], wanted[name]) for name in wanted) < 2e-3
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", ["llama_lora", "llama31"])
+def test_a_layout_gives_one_processs_losses_norms_metric_and_weights(models, alone, tmp_path, name, layout):
+    ranks, settings = LAYOUTS[layout]
+    found = train_on(ranks, name, models[name] | settings, tmp_path / "run", "--json")
+    assert_the_same(found, alone(name))
+    assert json.loads(found.out)["sets"] and found.log().value("devices")["count"] == ranks
+
+
+def use_old_deepspeed():
+    sys.path.insert(0, str(OLD_DEEPSPEED))
+    import deepspeed
+
+    assert deepspeed.__version__.startswith("0.16.")
+
+
+def test_zero_3_recomputes_with_the_deepspeed_of_intels_fork(models, alone, tmp_path):
+    if not OLD_DEEPSPEED.exists():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs DeepSpeed 0.16; `make install` installs it")
+    ranks, settings = LAYOUTS["ZeRO-3"]
+    found = train_on(ranks, "llama_lora", models["llama_lora"] | settings, tmp_path / "run", before=use_old_deepspeed)
+    assert_the_same(found, alone("llama_lora"))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "settings"), [(4, FSDP | {"PP": 2, "CP": 2}), (3, FSDP | {"PP": 3}), (1, {"SHARDING": "zero3"})]
+)
+def test_a_tied_head_one_key_value_head_and_uneven_stages(models, alone, tmp_path, ranks, settings):
+    name = "llama_lora, tied"
+    assert_the_same(train_on(ranks, name, models[name] | settings, tmp_path / "run"), alone(name))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"), [("llama_lora", {"TP": 2, "CP": 2, "RECOMPUTE": 1}), ("llama31", {"TP": 2})]
+)
+def test_overlapped_exchanges_give_what_one_process_gives(models, alone, tmp_path, name, settings):
+    assert_the_same(train_on(4, name, models[name] | OVERLAP | settings, tmp_path / "run"), alone(name))
+
+
+def test_a_second_run_in_the_same_processes_repeats_the_first(models, alone, tmp_path):
+    for number, settings in enumerate([FSDP | {"CP": 2}, {"SHARDING": "zero3"}]):
+        found = train_on(
+            2, "llama_lora", models["llama_lora"] | settings | {"SEED": 6, "NEXP": 2}, tmp_path / str(number)
+        )
+        assert found.curve(1) == pytest.approx(alone("llama_lora").curve(), abs=1e-4)
+
+
+def act_like_an_accelerator():
+    """bf16, and every block as one graph, which is traced and not turned into kernels."""
+    os.environ.update(PRECISION="bf16", COMPILE="1")
+    torch.nn.Module.compile = partialmethod(torch.nn.Module.compile, backend="aot_eager")
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "settings"),
+    [
+        ("llama31", 4, FSDP | {"TP": 2, "CP": 2, "RECOMPUTE": 1}),
+        ("llama31", 2, {"PP": 2}),
+        ("llama31", 2, {"SHARDING": "zero2"}),
+        ("llama_lora", 4, FSDP | {"PP": 2, "CP": 2}),
+        ("llama_lora", 2, {"SHARDING": "zero3"}),
+    ],
+)
+def test_compiled_and_in_bf16(models, alone, tmp_path, name, ranks, settings):
+    found = train_on(ranks, name, models[name] | settings, tmp_path / "run", before=act_like_an_accelerator)
+    assert figures(found) == pytest.approx(figures(alone(name)), rel=0.1)
+    assert found.curve() == pytest.approx(alone(name).curve(), rel=0.01) and found.curve() != alone(name).curve()
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "before"),
+    [
+        ("llama31, aligned", OVERLAP | {"TP": 2}, None),
+        ("llama31, aligned", FSDP, None),
+        ("llama_lora, aligned", {"SHARDING": "zero3"}, None),
+        ("llama_lora, aligned", OVERLAP | {"TP": 2}, act_like_an_accelerator),
+    ],
+)
+def test_in_fp8(models, alone, tmp_path, name, settings, before):
+    """Each rank scales its own tensors, so no two layouts round alike. All stay near fp32."""
+    found = train_on(2, name, models[name] | settings | {"FP8": 1}, tmp_path / "run", before=before)
+    assert figures(found) == pytest.approx(figures(alone(name)), rel=0.2)
+    assert found.curve() == pytest.approx(alone(name).curve(), rel=0.02)
+    assert found.curve() != pytest.approx(alone(name).curve(), abs=1e-3)
+    assert found.log().value("lowest_numerical_precision_in_linear") == "fp8"
+
+
+def report_loaded_elements():
+    load = Checkpoint.load_parts
+
+    def counting(self, parts):
+        parts = list(parts)
+        count = sum(part.destination.numel() for part in parts if "_proj" in part.name)
+        print(f"loaded by {os.environ['RANK']}: {count}\n", end="", flush=True)
+        load(self, parts)
+
+    Checkpoint.load_parts = counting
+
+
+@pytest.mark.parametrize("settings", [FSDP | {"TP": 2}, FSDP | {"PP": 2}])
+def test_each_rank_loads_only_its_shard(models, tmp_path, settings):
+    result = train_on(4, "llama_lora", models["llama_lora"] | settings, tmp_path / "run", before=report_loaded_elements)
+    files = models["llama_lora"]["MODEL"].glob("*.safetensors")
+    whole = sum(tensor.numel() for path in files for name, tensor in load_file(path).items() if "_proj" in name)
+    loaded = [sum(map(int, re.findall(rf"loaded by {rank}: (\d+)", result.out))) for rank in range(4)]
+    assert loaded == [whole // 4] * 4
+
+
+@pytest.mark.parametrize(
+    ("ranks", "settings", "words"),
+    [
+        (3, {"TP": 3}, "TP=3 does not divide the model's 4 key-value heads"),
+        (2, {"PP": 2, "INTERLEAVED_PIPELINE": 3}, "more than the model's 4 layers"),
+        (1, {"CP": 2}, "does not divide the 1 device"),
+        (2, {"SHARDING": "zero3", "TP": 2}, "does not combine"),
+    ],
+)
+def test_a_layout_that_does_not_fit_is_refused(models, tmp_path, ranks, settings, words):
+    result = run_ranks(ranks, "llama_lora", models["llama_lora"] | settings, tmp_path / "run")
+    assert result.status == 2 and words in result.err and "Traceback" not in result.err
+    assert not list(result.logdir.glob("result_*"))
+
+
+def test_both_rank_orders():
+    for tp, cp, pp, dp in product(range(4), range(2), range(8), range(3)):
+        ranks = {False: tp + 4 * (cp + 2 * (dp + 3 * pp)), True: tp + 4 * (cp + 2 * (pp + 8 * dp))}
+        for dp_last, rank in ranks.items():
+            layout = Layout(dp=3, tp=4, pp=8, cp=2, dp_last=dp_last)
+            assert [layout.index(axis, rank) for axis in ("tp", "cp", "pp", "dp")] == [tp, cp, pp, dp]
+
+
+def test_405b_counts_its_embedding_and_head_as_layers():
+    assert list(map(len, Layout(pp=8, chunks=8).stages(126))) == [1, *[2] * 62, 1]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "chunks", "micro_batches"), [(8, 1, 13), (8, 1, 2), (2, 2, 4), (8, 8, 144), (8, 8, 2)]
+)
+def test_the_timetable_does_everything_once_with_1f1bs_idle_time_and_memory(ranks, chunks, micro_batches):
+    ticks = timetable(ranks, chunks, micro_batches, True)
+    actions = [action for tick in ticks for action in tick if action]
+    assert len(actions) == len(set(actions)) == 2 * ranks * chunks * micro_batches
+    held = torch.tensor([0 if not tick[0] else -1 if tick[0].backward else 1 for tick in ticks]).cumsum(0)
+    assert held.max() <= (ranks if chunks == 1 else ranks * (chunks + 1) - 1)
+    if micro_batches >= ranks:
+        assert len(ticks) == 2 * (chunks * micro_batches + ranks - 1)

@@ -1,0 +1,110 @@
+"""The shipped mini configs, on their real data and weights."""
+
+import os
+import socket
+import subprocess
+import sysconfig
+import threading
+from contextlib import nullcontext
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from itertools import product
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import pytest
+from tokenizers import Tokenizer
+
+from mlperf_train.benchmarks.bert.mini import split_paragraphs
+from mlperf_train.benchmarks.llama_lora.mini import split_functions
+from tests.support.assets import write_images
+from tests.support.bf16_units import bf16_units
+from tests.support.helpers import COMMAND, make_benchmark, read_all
+
+
+@pytest.fixture
+def prepared(train):
+    def prepare(name):
+        result = train(name, {}, command="prepare")
+        if "cannot reach" in result.err and not os.environ.get("CI"):
+            pytest.skip("the Hugging Face Hub is out of reach")
+        assert result.status == 0, result.err
+
+    return prepare
+
+
+PRECISIONS = {"fp32": {"PRECISION": "fp32"}, "bfloat16": {"PRECISION": "bf16"}, "fp8": {"FP8": 1, "FP8_ACT": 1}}
+
+
+@pytest.mark.parametrize(
+    ("family", "precision"),
+    [
+        *product(["resnet"], ["fp32", "bfloat16"]),
+        *product(["llama31"], PRECISIONS),
+        *(pytest.param(*case, marks=pytest.mark.hub) for case in product(["bert", "llama_lora"], ["fp32", "bfloat16"])),
+        pytest.param("llama_lora", "fp8", marks=pytest.mark.hub),
+    ],
+)
+def test_it_reaches_its_target_after_several_evaluations(train, prepared, family, precision):
+    prepared(f"{family}/mini")
+    with bf16_units() if precision == "bfloat16" else nullcontext():
+        result = train(f"{family}/mini", {"SEED": 1, "DEVICE": "cpu"} | PRECISIONS[precision], "--runs", 1)
+    assert (result.status, result.log().value("submission_benchmark")) == (0, f"{family}_mini"), result.err
+    assert result.log().value("lowest_numerical_precision_in_linear") == precision
+    assert len(result.log().all("eval_accuracy")) >= 3
+
+
+def test_resnet_mini_trains_on_any_class_folders(train, tmp_path, monkeypatch):
+    for name, value in {
+        "DATADIR": write_images(tmp_path / "my photos", {".": 15}),
+        "TARGET": 0.8,
+        "NUMEPOCHS": 40,
+    }.items():
+        monkeypatch.setenv(name, str(value))
+    result = train("resnet/mini", {"SEED": 1, "DEVICE": "cpu"}, "--runs", 1)
+    assert (result.status, result.log().value("submission_benchmark")) == (0, "resnet_custom"), result.err
+
+
+def test_evaluation_text_is_held_out():
+    paragraphs = split_paragraphs(topics)
+    assert len(paragraphs["eval"]) > 50 and not set(paragraphs["eval"]) & set(paragraphs["train"])
+    functions = split_functions(Path(sysconfig.get_path("stdlib")))
+    trained, held_out = ({summary for _, summary in functions[part]} for part in ("train", "validation"))
+    assert len(held_out) > 50 and not trained & held_out
+    assert not any(summary in code for code, summary in functions["validation"])
+
+
+@pytest.mark.hub
+def test_only_evaluation_hides_the_prompt(prepared):
+    prepared("llama_lora/mini")
+    inputs = make_benchmark("llama_lora/mini", {}).inputs
+    assert all((row["labels"] == row["tokens"]).all() for row in read_all(inputs.train))
+    tokenizer = Tokenizer.from_file(str(inputs.checkpoint.folder / "tokenizer.json"))
+    for row in read_all(inputs.evaluation):
+        counted = row["labels"] != -100
+        assert (row["labels"] == row["tokens"])[counted].all() and 0.1 < counted.mean() < 0.5
+        assert "###" in tokenizer.decode(row["tokens"]) and "###" not in tokenizer.decode(row["labels"][counted])
+
+
+@pytest.mark.parametrize(("status", "words"), [(404, "does not have it"), (403, "refuses it"), (503, "cannot reach")])
+def test_a_hub_that_answers_with_an_error(tmp_path, status, words):
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(status)
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        process = prepare_through(server.server_port, tmp_path)
+        server.shutdown()
+    assert process.returncode == 2 and words in process.stderr and "Traceback" not in process.stderr
+
+
+def prepare_through(port, cache):
+    hub = {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "0"}
+    return subprocess.run([*COMMAND, "prepare", "bert/mini"], env=os.environ | hub, capture_output=True, text=True)
+
+
+def test_without_a_network_the_message_says_so(tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        process = prepare_through(closed.getsockname()[1], tmp_path)
+    assert process.returncode == 2 and process.stderr.startswith("mlperf-train: cannot reach the Hugging Face Hub")

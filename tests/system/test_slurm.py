@@ -1,0 +1,312 @@
+"""`sbatch run.sub` on a real Slurm. Every job runs in a folder whose name has a space."""
+
+import json
+import os
+import shlex
+import shutil
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import pytest
+
+from mlperf_train.score import check, read_log
+from tests.support.helpers import ROOT
+from tests.support.slurm_cluster import Cluster, cancel_jobs, require, running_cluster, wait_for
+
+SLURM = ROOT / "slurm"
+QUICK = {"TARGET": 0.01, "SEED": 40, "NUM_WORKERS": 0, "DEVICE": "cpu", "WALLTIME_RUNANDTIME": 10, "WALLTIME": 30}
+QUICK |= {"IMAGE_SIZE": 8, "RESNET_WIDTH": 2, "BATCHSIZE": 120, "WARMUP_TRAIN_STEPS": 0, "DGXNNODES": 2}
+NO_PLAN = {"CHECK_PLAN": 0}  # It imports torch once more.
+# With the settings of the other trials, so that all make one set.
+ENDLESS_STEPS = """
+from mlperf_train.engine.steppers.data_parallel import DataParallelStepper
+step = DataParallelStepper.step
+def for_ever(*arguments):
+    while True:
+        step(*arguments)
+DataParallelStepper.step = for_ever
+"""
+
+
+@dataclass
+class Job:
+    cluster: Cluster
+    number: str
+    folder: Path
+
+    @property
+    def logdir(self):
+        return self.folder / f"logs/job-{self.number}"
+
+    def output(self):
+        path = self.folder / f"slurm-{self.number}.out"
+        return path.read_text() if path.exists() else self.cluster.daemon_logs()
+
+    def ended(self):
+        return self.cluster.describe(self.number)["JobState"] in ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT")
+
+    def wait(self):
+        wait_for(self.ended, self.output)
+        return int(self.cluster.describe(self.number)["ExitCode"].partition(":")[0])
+
+    def wait_until_training(self, index):
+        log = self.logdir / f"result_{index}.txt"
+        wait_for(lambda: self.ended() or (log.exists() and "block_start" in log.read_text()), self.output)
+        assert not self.ended(), self.output()
+
+    def trials(self):
+        trials = json.loads((self.logdir / f"job_{self.number}.json").read_text())["trials"]
+        return [(trial["seed"], trial["state"], trial["log"]) for trial in trials]
+
+    def rank(self, number):
+        """Found by this cluster's own file, so that it is never another's process."""
+        wanted = {"SLURM_CONF": self.cluster.environment["SLURM_CONF"], "SLURM_PROCID": str(number)}
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if "run" in process.cmdline() and wanted.items() <= process.environ().items():
+                    return process
+        raise AssertionError(self.output())
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with running_cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "my work").mkdir()
+    return tmp_path / "my work"
+
+
+@pytest.fixture
+def submit(cluster, folder):
+    """As a user does: source a config, change some values, and call sbatch."""
+
+    def run(settings, nodes='"$DGXNNODES"'):
+        values = QUICK | {"MLPERF_PYTHON": sys.executable} | settings
+        exports = " ".join(f"{name}={shlex.quote(str(value))}" for name, value in values.items())
+        script = f'umask 027 && source "$0" && export {exports} && sbatch --parsable -N {nodes} -t "$WALLTIME" "$1"'
+        number = cluster.call(
+            "bash", "-c", script, ROOT / "configs/resnet/config_mini.sh", SLURM / "run.sub", cwd=folder
+        )
+        return Job(cluster, number.strip(), folder)
+
+    yield run
+    cancel_jobs(cluster)
+
+
+def script(path, text):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f"#!/usr/bin/env bash\n{text}\n")
+    path.chmod(0o755)
+    return path
+
+
+def endless_for(folder, *seeds):
+    """A trial goes on until it is stopped, if a file is named after its seed."""
+    for seed in seeds:
+        (folder / f"endless-{seed}").touch()
+    script(folder / "endless/sitecustomize.py", ENDLESS_STEPS)
+    text = '[[ ! -e endless-$SEED ]] || export PYTHONPATH=$PWD/endless:$PYTHONPATH\nexec "$SHIPPED"'
+    return {"RUN_AND_TIME": script(folder / "my rank.sh", text), "SHIPPED": SLURM / "run_and_time.sh"}
+
+
+def last_record(path):
+    record = read_log(path).records[-1]
+    return record.key, record.metadata.get("status")
+
+
+def test_two_nodes_of_two_ranks_run_three_trials_and_score_them(submit, folder):
+    job = submit({"DGXNGPU": 2, "NEXP": 3, "SAVE_DIR": folder / "my weights"})
+    assert job.wait() == 0, job.output()
+    [result] = check(job.logdir, strict=True)
+    assert result.passed and f"time to train: {result.minutes:.3f} min" in job.output()
+    assert job.trials() == [(40 + index, "passed", f"result_{index}.txt") for index in range(3)]
+    for index in range(3):
+        log = read_log(job.logdir / f"result_{index}.txt")
+        assert (log.value("seed"), log.value("global_batch_size")) == (40 + index, 4 * QUICK["BATCHSIZE"])
+        assert log.first("cache_clear").metadata["method"] == "posix_fadvise"
+        assert "export DGXNNODES=2\nexport DGXNGPU=2\n" in (job.logdir / f"config_{index}.sh").read_text()
+    assert len(list(folder.glob("my weights/trial_[123]/*.safetensors"))) == 3
+    assert {path.stat().st_mode & 0o777 for path in folder.rglob("*")} == {0o640, 0o750}
+
+
+def test_a_killed_rank_fails_one_trial_and_a_requeue_repeats_the_cut_one(cluster, submit, folder):
+    job = submit(NO_PLAN | {"NEXP": 3} | endless_for(folder, 41, 42))
+    job.wait_until_training(1)
+    finished = (job.logdir / "result_0.txt").read_bytes()
+    job.rank(1).kill()
+    job.wait_until_training(2)
+    (folder / "endless-42").unlink()
+    cluster.call("scontrol", "requeue", job.number)
+    assert job.wait() == 1, job.output()
+
+    cut = next(job.logdir.glob(".cut/*/result_2.txt"))
+    assert job.trials() == [
+        (40, "passed", "result_0.txt"),
+        (41, "failed", "result_1.txt"),
+        (42, "cut", str(cut.relative_to(job.logdir))),
+        (42, "passed", "result_2.txt"),
+    ]
+    assert (job.logdir / "result_0.txt").read_bytes() == finished
+    assert last_record(job.logdir / "result_1.txt") == ("run_stop", "aborted")
+    assert read_log(cut).first("run_start") and last_record(cut) != ("run_stop", "success")
+    [result] = check(job.logdir)
+    assert result.valid and [run.converged for run in result.runs] == [True, False, True]
+    assert "trial 1: passed" in job.output() and "2 of 3 trials passed" in job.output()
+
+
+def test_scancel_keeps_the_finished_log_and_starts_no_more(cluster, submit, folder):
+    job = submit(NO_PLAN | {"NEXP": 3, "DGXNNODES": 1} | endless_for(folder, 41))
+    job.wait_until_training(1)
+    rank = job.rank(0)
+    cluster.call("scancel", job.number)
+    job.wait()
+    assert not psutil.wait_procs([rank], 30)[1]
+    assert job.trials()[0] == (40, "passed", "result_0.txt") and len(job.trials()) == 2
+    assert last_record(job.logdir / "result_0.txt") == ("run_stop", "success")
+    assert last_record(job.logdir / "result_1.txt") == ("run_stop", "aborted")
+
+
+@pytest.mark.parametrize(
+    ("settings", "nodes", "words"),
+    [
+        ({}, 1, "submit with -N 2"),
+        ({"DGXNNODES": ""}, 2, "source a config"),
+        ({"LR": "fast"}, 2, "LR=fast must be a number"),
+        ({"CONTAINER_RUNTIME": "docker"}, 2, "must be none, pyxis or apptainer"),
+        ({"FP8": 1}, 2, "CHECK_PLAN=0"),
+    ],
+)
+def test_a_mistake_ends_the_job_before_any_trial(submit, settings, nodes, words):
+    job = submit(settings, nodes)
+    assert job.wait() == 2 and words in job.output(), job.output()
+    assert "Beginning trial" not in job.output() and "Traceback" not in job.output()
+
+
+def test_a_batch_script_without_srun_starts_its_own_ranks(cluster, folder):
+    ask = "from mlperf_train.parallel.placement import launcher_placement; print(launcher_placement())"
+    python = shlex.join([sys.executable, "-c", ask])
+    steps = f"{python}; srun -N1 -n1 --ntasks-per-node=1 {python}; srun {python} | sort"
+    cluster.call("sbatch", "--wait", "-N2", "--ntasks-per-node=2", "-o", "out", "--wrap", steps, cwd=folder)
+    ranks = [f"Placement(rank={rank}, size=4, local_rank={rank % 2}, local_size=2" for rank in range(4)]
+    assert [line.partition(", counted")[0] for line in (folder / "out").read_text().splitlines()] == [
+        *("None", "None"),
+        *ranks,
+    ]
+
+
+ASK = "from mlperf_train.parallel.placement import launcher_placement as p; print('size', p() and p().size)"
+
+
+def test_the_shell_of_srun_pty_is_no_rank_and_what_it_starts_with_srun_is(cluster, folder):
+    """Steps and batch scripts inherit the shell's variables."""
+    require("script")
+    ask = shlex.quote(str(script(folder / "ask", shlex.join([sys.executable, "-c", ASK]))))
+    lines = [f"{ask} >shell", f"srun --overlap -n2 {ask} >step", f"sbatch --wait -N1 -n1 -o batch {ask}"]
+    script(folder / "session", "[[ $SLURM_PROCID == 0 ]] || exit 0\nset -m\n" + "\n".join(lines))
+    cluster.call("script", "-qec", "srun -N1 -n2 --pty ./session", "/dev/null", cwd=folder)
+    found = [(folder / name).read_text() for name in ("shell", "step", "batch")]
+    assert found == ["size None\n", "size 2\n" * 2, "size None\n"]
+
+
+# Neither runtime is installed. Stand-ins record the command line, then run the command outside any container.
+STAND_INS = {
+    "srun": f"""options=() inside=()
+[[ $* != *--kill-on-bad-exit* ]] || printf '%s\\n' "$@" >"$CALLS/srun"
+for word; do
+    [[ $word == --* ]] || break
+    shift
+    case $word in
+    --container-name=*) inside=(pyxis) && export CONTAINER=pyxis_${{word#*=}} ;;
+    --container-env=*) export KEPT=${{word#*=}} ;;
+    --*container-*) ;;
+    *) options+=("$word") ;;
+    esac
+done
+exec {shutil.which("srun")} "${{options[@]}}" "${{inside[@]}}" "$@" """,
+    # What the image, enroot's PyTorch hook and pyxis export. Only names in --container-env keep the host's value.
+    "pyxis": """touch "$CALLS/$SLURMD_NODENAME/$CONTAINER"
+for pair in PYTORCH_VERSION=2.9.0a0 NCCL_DEBUG=image TRITON_CACHE_DIR=/image WORLD_SIZE="$SLURM_NTASKS" \\
+    MASTER_ADDR="$(scontrol show hostname "$SLURM_STEP_NODELIST" | head -n1)" MASTER_PORT=$((SLURM_JOB_ID + 61000)); do
+    [[ ,$KEPT, == *",${pair%%=*},"* ]] || export "$pair"
+done
+export RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID
+[[ $1 != bash ]] || env >"$CALLS/variables-$RANK"
+exec "$@" """,
+    "enroot": """cd "$CALLS/$SLURMD_NODENAME" && case $1 in list) ls ;; remove) rm "${@:2}" ;; esac""",
+    "apptainer": """printf '%s\\n' "$@" "$APPTAINERENV_SEED" >"$CALLS/apptainer-$SEED"
+while [[ $1 != *.sif ]]; do shift; done
+exec "${@:2}" """,
+}
+
+
+@pytest.fixture
+def in_container(cluster, submit, tmp_path):
+    def run(programs, image, changes):
+        for program in programs:
+            script(tmp_path / "bin" / program, STAND_INS[program])
+        settings = {"PATH": f"{tmp_path / 'bin'}:{cluster.environment['PATH']}", "CALLS": tmp_path}
+        settings |= {"CONT": image, "EXTRA_MOUNTS": "/a:/b:ro", "HF_HOME": tmp_path / "hub"}
+        settings |= {"TRITON_CACHE_DIR": "", "TORCHINDUCTOR_CACHE_DIR": ""}  # torch has set one in this process.
+        return submit(settings | {"NEXP": 1, "SEED": "", "SEED_BASE": 900} | changes)
+
+    return run
+
+
+def mounts(*places):
+    return ",".join([*(f"{place}:{place}" for place in places), "/a:/b:ro"])
+
+
+def test_two_nodes_train_with_the_variables_of_pyxis_and_enroot(in_container, folder, tmp_path, ask):
+    for node in ("n1", "n2"):
+        script(tmp_path / node / "pyxis_another_job", "")
+    job = in_container(["srun", "pyxis", "enroot"], "nvcr.io#me/train:1", {"DGXNGPU": 2, "NCCL_DEBUG": "WARN"})
+    assert job.wait() == 0 and job.trials() == [(900, "passed", "result_0.txt")], job.output()
+    assert "skipped" not in job.output() + ask(job.logdir).err
+    assert read_log(job.logdir / "result_0.txt").value("global_batch_size") == 4 * QUICK["BATCHSIZE"]
+
+    container, caches = f"mlperf_train_{job.number}", f"/var/tmp/mlperf_train_{job.number}"
+    expected = {"RANK=3", "LOCAL_RANK=1", "WORLD_SIZE=4", "NCCL_DEBUG=WARN"}
+    expected |= {f"TRITON_CACHE_DIR={caches}/triton", f"TORCHINDUCTOR_CACHE_DIR={caches}/inductor"}
+    shutil.rmtree(caches, ignore_errors=True)  # The stand-in has no file system of its own.
+    assert expected <= set((tmp_path / "variables-3").read_text().splitlines())
+    assert [path.name for path in tmp_path.glob("n[12]/*")] == ["pyxis_another_job"] * 2
+
+    words = (tmp_path / "srun").read_text().splitlines()
+    options = dict(word.partition("=")[::2] for word in words if word.startswith("--"))
+    assert {"SEED", "LR", "MASTER_ADDR", "MASTER_PORT", "LOGDIR"} <= set(options.pop("--container-env").split(","))
+    assert words[-2] == "bash" and options["--time"] == "10" and options["--kill-on-bad-exit"] == "1"
+    # The first stands for "my work" and the logs in it.
+    places = [tmp_path, os.environ["MLPERF_TRAIN_CACHE"], tmp_path / "hub"]
+    assert {name: value for name, value in options.items() if "container" in name} == {
+        "--container-image": "nvcr.io#me/train:1",
+        "--container-name": container,
+        "--container-mounts": mounts(*places),
+        "--container-workdir": str(folder),
+        "--container-writable": "",
+        "--no-container-mount-home": "",
+    }
+
+
+def test_a_job_that_fails_removes_its_container_too(in_container, tmp_path):
+    for node in ("n1", "n2"):
+        (tmp_path / node).mkdir()
+    job = in_container(["srun", "pyxis", "enroot"], "train.sqsh", {"LR": "fast"})
+    assert job.wait() == 2 and "LR=fast" in job.output() and not list(tmp_path.glob("n[12]/*")), job.output()
+
+
+def test_the_command_line_for_apptainer(in_container, folder, tmp_path):
+    (tmp_path / "data").mkdir()
+    rank = script(tmp_path / "ranks/idle.sh", "exit 3")
+    changes = {"DATADIR": tmp_path / "data", "RUN_AND_TIME": rank, "MLPERF_TRAIN_CACHE": tmp_path / "cache"}
+    job = in_container(["apptainer"], "my image.sif", changes | NO_PLAN | {"DEVICE": "auto"})
+    assert job.wait() == 2 and "trial 1: failed: no record of a run, exit status 3" in job.output(), job.output()
+    bound = mounts(tmp_path, tmp_path / "cache", tmp_path / "hub", tmp_path / "data", rank)
+    words = ["exec", "--bind", bound, "--pwd", str(folder), "--nv", "my image.sif", "bash", str(rank), "900"]
+    assert (tmp_path / "apptainer-900").read_text().splitlines() == words
