@@ -14,6 +14,14 @@ class InputError(Exception):
     """The user's settings, data, weights or machine cannot do what was asked."""
 
 
+class SettingError(InputError):
+    """A setting has a value that cannot be used. `names` are the settings that the message shows."""
+
+    def __init__(self, message: str, *names: str) -> None:
+        super().__init__(message)
+        self.names = names
+
+
 class NoAnswer(Exception):
     """The input was read, and does not allow what was asked."""
 

@@ -46,6 +46,7 @@ class Settings:
     family: ClassVar[str]
     splits_model: ClassVar[bool] = False  # Whether it takes TP, PP, CP and SHARDING.
     takes_fp8: ClassVar[bool] = True
+    freezes_weights: ClassVar[bool] = False  # Whether most weights are frozen, which decides the default FP8 recipe.
 
     mini: bool = False
     target: float | None = setting(None, above=0)

@@ -3,7 +3,6 @@ import os
 import platform
 import signal
 import subprocess
-from importlib import import_module
 from itertools import count
 from unittest import mock
 
@@ -17,6 +16,7 @@ import torch
 from mlperf_train.cli import main
 from mlperf_train.config.dialects.translate import translated_names
 from mlperf_train.config.load import load_config
+from mlperf_train.config.registry import settings_class
 from mlperf_train.score.cli import main as score_main
 from tests.support.assets import llama_rows, stock_bert, write_parquet, write_tiny_benchmarks
 from tests.support.helpers import FAMILIES, ROOT, Answer, Result, flags
@@ -41,7 +41,7 @@ def clean_environment(tmp_path_factory):
     """No exported setting and no cache of the developer's reaches a test."""
     with pytest.MonkeyPatch.context() as patch:
         for family in FAMILIES:
-            names = import_module(f"mlperf_train.benchmarks.{family}.settings").SETTINGS.names()
+            names = settings_class(family).names()
             for name in (*names, *translated_names(family), "MLPERF_TRAIN_PUBLISHED", "MLPERF_TRAIN_SOURCED"):
                 patch.delenv(name, raising=False)
         patch.setenv("MLPERF_TRAIN_CACHE", str(tmp_path_factory.mktemp("cache")))

@@ -10,6 +10,7 @@ class LlamaLoraSettings(Settings):
 
     family = "llama_lora"
     splits_model = True
+    freezes_weights = True
 
     model: str = model_setting()
     overwritten_num_layers: int | None = setting(None, at_least=1)

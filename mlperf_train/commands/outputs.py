@@ -11,6 +11,7 @@ from itertools import count
 from pathlib import Path
 
 from mlperf_train import __version__
+from mlperf_train.config.resolved import config_header
 from mlperf_train.errors import InputError
 from mlperf_train.host.writing import move_content, write_file
 from mlperf_train.settings import Settings
@@ -66,11 +67,6 @@ def claim_run_files(logdir: Path, resolved: Settings) -> RunFiles:
         files.discard()
         raise
     return files
-
-
-def config_header(version: str, family: str, log_name: str, config_name: str) -> str:
-    command = f"mlperf-train run {family} --config {config_name}"
-    return f"# Resolved by mlperf-train {version}. To repeat {log_name}:\n#   {command}\n"
 
 
 def files_of_trial(logdir: Path, trial: str) -> RunFiles | None:

@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from importlib import import_module
 from pathlib import Path
 
 from mlperf_train.config.dialects.device import graphs_may_yield
@@ -16,6 +15,7 @@ from mlperf_train.config.dialects.unknown_names import (
     suggestion,
 )
 from mlperf_train.config.dialects.unsupported import is_lacking, report_lacking
+from mlperf_train.config.registry import settings_class
 from mlperf_train.config.shell import Sourced, source
 from mlperf_train.errors import InputError
 from mlperf_train.interface.dialect import Source, Translation
@@ -52,7 +52,7 @@ def shipped_configs() -> dict[str, Path]:
 def load_config(name: str, file: Path | None = None, assignments: Sequence[str] = ()) -> Config:
     """The environment, then the file, as `source FILE` would leave them, then the assignments."""
     family, file = _locate(name, file)
-    kind = _kind(family)
+    kind = settings_class(family)
     known = [*kind.names(), *translated_names(family)]
     overrides = dict(_split_assignment(assignment, family, known) for assignment in assignments)
     sourced = _read(file, family, known)
@@ -61,10 +61,6 @@ def load_config(name: str, file: Path | None = None, assignments: Sequence[str] 
     exports = _exports(sourced, settings, known)
     notes = _file_notes(file, sourced, config, known) if file else []
     return Config(settings, file.name if file else "environment", notes + config.notes, exports, config.superseded)
-
-
-def _kind(family: str) -> type[Settings]:
-    return import_module(f"mlperf_train.benchmarks.{family}.settings").SETTINGS
 
 
 def _locate(name: str, file: Path | None) -> tuple[str, Path | None]:
@@ -104,7 +100,7 @@ def _read(file: Path | None, family: str, known: list[str]) -> Sourced:
 
 def _translated(family: str, sourced: Sourced, overrides: Mapping[str, str], whole_environment: bool) -> Translation:
     """Without a file the environment is the config, so all of its names are examined."""
-    settings = _kind(family).names()
+    settings = settings_class(family).names()
     helpers = (sourced.unexported & sourced.used) - {*settings}
     texts = {name: text for name, text in sourced.variables.items() if name not in helpers} | dict(overrides)
     sources = dict.fromkeys(sourced.assigned, Source.FILE) | dict.fromkeys(overrides, Source.SET)
@@ -114,7 +110,7 @@ def _translated(family: str, sourced: Sourced, overrides: Mapping[str, str], who
     translate(config, settings)
     report_lacking(config, others, meant)
     known = {name: name for name in [*settings, *translated_names(family)]} | spellings(family)
-    of_others = {name for other in FACTS for name in _kind(other).names()}
+    of_others = {name for other in FACTS for name in settings_class(other).names()}
     refuse_meant_as_settings(config, _strangers(family, meant - sourced.used), known, of_others)
     return config
 

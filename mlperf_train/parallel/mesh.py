@@ -6,11 +6,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from mlperf_train.parallel.compat import set_timeout
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.parallel.model_shard import Axis, ModelShard
 from mlperf_train.parallel.world import DEVICE_PATIENCE
-
-_set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout  # Its older name.
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ def build_mesh(layout: Layout, rank: int, device_type: str) -> Mesh:
         stage = _axis(meshes[-1], "within")
     if dist.get_backend() != "fake":  # A dry run waits for nobody.
         for group in (group for mesh in meshes for group in mesh.get_all_groups()):
-            _set_timeout(DEVICE_PATIENCE, group)  # A new group does not inherit it.
+            set_timeout(DEVICE_PATIENCE, group)  # A new group does not inherit it.
     share = ModelShard(_axis(work, "tp"), _axis(work, "cp"))
     return Mesh(layout, replica, share, _axis(work, "pp"), copies, shards, stage)
 

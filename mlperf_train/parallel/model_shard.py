@@ -13,11 +13,7 @@ import torch
 import torch.distributed._functional_collectives as collectives
 from torch import Tensor
 
-# torch has renamed these two.
-_all_gather = getattr(collectives, "all_gather_single_autograd", None) or collectives.all_gather_tensor_autograd
-_reduce_scatter = (
-    getattr(collectives, "reduce_scatter_single_autograd", None) or collectives.reduce_scatter_tensor_autograd
-)
+from mlperf_train.parallel.compat import all_gather_autograd, reduce_scatter_autograd
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -50,14 +46,18 @@ class ModelShard:
         return torch.nn.functional.pad(own, padding).view(rows, -1).sum(1)
 
     def gather_tokens(self, x: Tensor) -> Tensor:
-        return x if self.tp.size == 1 else _all_gather(x.contiguous(), 0, self.tp.group)
+        return x if self.tp.size == 1 else all_gather_autograd(x.contiguous(), 0, self.tp.group)
 
     def gather_then(self, x: Tensor, product: Callable[[Tensor], Tensor]) -> Tensor:
         return product(self.gather_tokens(x))
 
     def then_scatter(self, x: Tensor, product: Callable[[Tensor], Tensor]) -> Tensor:
         """The ranks' products are summed, and each keeps its own tokens."""
-        return product(x) if self.tp.size == 1 else _reduce_scatter(product(x).contiguous(), "sum", 0, self.tp.group)
+        return (
+            product(x)
+            if self.tp.size == 1
+            else reduce_scatter_autograd(product(x).contiguous(), "sum", 0, self.tp.group)
+        )
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
         """All are [rows, length / CP, heads, size]. `attention` sees [rows, length, heads / CP, size]."""

@@ -17,6 +17,7 @@ class Facts:
     higher_is_better: bool
     official_target: float | None = None
     mini_target: float | None = None
+    counts_epochs: bool = False  # Whether its reference convergence points are in epochs, and not in samples.
     model_size: str = ""  # The MODEL_SIZE that chooses this row, in a family with several.
 
     @property
@@ -32,7 +33,7 @@ class Facts:
 
 
 _ROWS = (
-    Facts("resnet", "resnet", "4.0.0", "top-1", True, official_target=0.759, mini_target=0.97),
+    Facts("resnet", "resnet", "4.0.0", "top-1", True, official_target=0.759, mini_target=0.97, counts_epochs=True),
     Facts("bert", "bert", "5.0.0", "MLM accuracy", True, official_target=0.720, mini_target=0.38),
     Facts("llama_lora", "llama2_70b_lora", "6.1.0", "loss", False, official_target=0.925, mini_target=3.15),
     Facts("llama31", "llama31_8b", "6.1.0", "loss", False, official_target=3.3, mini_target=2.35, model_size="8b"),

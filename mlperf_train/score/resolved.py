@@ -1,18 +1,16 @@
 """The resolved configs that `mlperf-train run` leaves beside its logs. They are read as text, and never run."""
 
-import re
 import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from mlperf_train.config.resolved import HEADER_PATTERN
 from mlperf_train.errors import InputError
 from mlperf_train.mllog.records import Log
 from mlperf_train.score.files import Files
 from mlperf_train.score.log_files import stem_of
-
-_HEADER = re.compile(r"# Resolved by mlperf-train (\d[\w.+]{0,20})\. ", re.ASCII)
 
 
 class Resolved(NamedTuple):
@@ -27,7 +25,7 @@ def resolved_configs(files: Files, logs: Sequence[Log]) -> dict[Path, Resolved]:
         name = f"config_{stem_of(log.path.name).lower().removeprefix('result_')}.sh"
         with suppress(InputError, ValueError):
             text = files.read_text(log.path.with_name(name)) if name in names else ""
-            if header := _HEADER.match(text):
+            if header := HEADER_PATTERN.match(text):
                 exports = (word.partition("=") for word in shlex.split(text, comments=True))
                 settings = {name: value for name, sign, value in exports if sign}
                 if settings.get("SEED") == str(log.value("seed")):

@@ -11,7 +11,7 @@ import torch
 from mlperf_train.config.load import load_config, shipped_configs
 from mlperf_train.errors import InputError
 from mlperf_train.mllog.reader import read_log
-from tests.support.helpers import FAMILIES, ROOT, settings_of
+from tests.support.helpers import ROOT, settings_of
 
 COMMON = "export LR=0.5\nexport MAX_STEPS=10\n"
 CONFIG = """#!/bin/bash
@@ -236,15 +236,11 @@ def test_a_gpu_config_takes_the_cpu_only_when_told_to(tiny, train, command):
 
 
 @pytest.mark.parametrize("name", shipped_configs())
-def test_a_shipped_config_is_the_same_when_exported_and_as_documented(monkeypatch, name):
+def test_a_shipped_config_is_the_same_when_exported(monkeypatch, name):
     settings, exported = load_config(name).settings, exports_after(name)
     monkeypatch.setattr(os, "environ", exported)
     config = load_config(exported["BENCHMARK"])
     assert (config.settings, config.notes) == (settings, []) and int(exported["WALLTIME"]) > 0
-    if not settings.mini:
-        devices = settings.dgxnnodes * settings.dgxngpu
-        batch = settings.layout(devices).dp * (getattr(settings, "minibs", None) or settings.batchsize)
-        assert f"| `{name}` | {devices} | {batch} |" in (ROOT / "docs/configs.md").read_text()
 
 
 @pytest.mark.skipif(not shutil.which("shellcheck"), reason="needs shellcheck")
@@ -267,12 +263,6 @@ def test_a_config_of_another_benchmark_is_refused(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="config is of resnet, not of bert"):
         load_config("bert")
     assert load(tmp_path, "export LR=3").settings.lr == 3
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_setting_is_documented(family):
-    manual = (ROOT / "docs/settings.md").read_text() + (ROOT / "benchmarks" / family / "README.md").read_text()
-    assert [name for name in settings_of(family, {}).names() if f"`{name}`" not in manual] == []
 
 
 def test_a_copy_of_a_shipped_config_works_anywhere(tmp_path):

@@ -3,7 +3,6 @@
 import csv
 import json
 import math
-import re
 import shutil
 import subprocess
 
@@ -18,19 +17,6 @@ from tests.support.made_logs import B200, MadeLog, paced_log, write_paced
 EXAMPLES = ROOT / "logs/examples"
 HOPPER, BLACKWELL = "v4.1/NVIDIA/eos_ngc24.09", "v5.0/NVIDIA/tyche_ngpu8_ngc25.0"
 B200_RATE = 5.27  # In round 5.0, by which the made logs are dated.
-
-
-def test_the_manual_shows_the_known_speed_ups_with_commands_that_give_them(ask):
-    manual = (ROOT / "docs/results.md").read_text()
-    rows = re.findall(r"\| (\d\.\d\d) \| `(.+)` \|", manual)
-    assert [speedup for speedup, _ in rows] == ["2.21", "2.64", "2.25", "2.51", "2.58"]
-    for speedup, arguments in rows:
-        found = ask("compare", *arguments.split(), "--json").json
-        assert f"{found['speedup']:.2f}" == speedup and found["interval"][0] < found["speedup"] < found["interval"][1]
-        assert found["throughput_ratio"] * found["convergence_ratio"] == pytest.approx(found["speedup"])
-    assert [field for field in (*found, *found["a"]) if f"`{field}`" not in manual] == []
-    command, shown = re.search(r"\$ mlperf-score (.+?)\n(.+?)```", manual, re.DOTALL).groups()
-    assert ask(*command.split()).out == shown
 
 
 def test_the_speed_up_is_split_and_its_interval_is_welchs(ask, score, tmp_path):

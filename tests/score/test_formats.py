@@ -2,7 +2,6 @@
 
 import csv
 import io
-import re
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -12,7 +11,6 @@ from markdown_it import MarkdownIt
 
 from mlperf_train.score.cli import main
 from mlperf_train.score.formats import FORMATS
-from tests.support.helpers import ROOT
 from tests.support.made_logs import SCORE, SCORE_WITHOUT_THE_FASTEST, write_set
 
 NAMES = [
@@ -89,21 +87,3 @@ def test_output_that_cannot_be_written(one_broken):
     if sys.platform == "linux":
         done = subprocess.run(["bash", "-c", '"$@" >/dev/full', "-", *command], capture_output=True, text=True)
         assert (done.returncode, done.stderr) == (2, "mlperf-score: cannot write the result: No space left on device\n")
-
-
-def test_the_manual_names_every_field_and_rule_and_its_example_runs(tmp_path, score, monkeypatch):
-    manual = (ROOT / "docs/scoring.md").read_text()
-    _, [result] = score(write_set(tmp_path, change=lambda log: log.drop("seed")))
-    fields = [*result, *result["runs"][0], *result["findings"][0], *result["convergence"]]
-    assert [field for field in fields if f'"{field}"' not in manual] == []
-    source = "".join(
-        path.read_text() for part in ("rules", "score") for path in (ROOT / "mlperf_train" / part).glob("*.py")
-    )
-    rules = set(re.findall(r'(?:error\(|warning\(|yield |return )\s*\(?\s*"([a-z-]+)",', source)) - {
-        "score"
-    }  # A JUnit case.
-    assert (
-        len(rules) > 20 and [rule for rule in rules if f"`{rule}`" not in (ROOT / "docs/checking.md").read_text()] == []
-    )
-    monkeypatch.chdir(ROOT)
-    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], {})

@@ -41,12 +41,13 @@ def test_two_ranks_give_the_losses_metric_and_weights_of_one(tiny, train, tmp_pa
 def test_under_torchrun_each_rank_has_its_own_dropout(tiny, tmp_path):
     (tmp_path / "spy.py").write_text(
         "import os, pathlib, sys, torch\n"
-        "from mlperf_train import cli, engine\n"
-        "block = engine.TimedRun._train_block\n"
+        "from mlperf_train import cli\n"
+        "from mlperf_train.engine.run import TimedRun\n"
+        "block = TimedRun._train_block\n"
         "def spy(*arguments):\n"
         "    pathlib.Path(__file__).with_name('seed' + os.environ['RANK']).write_text(str(torch.initial_seed()))\n"
         "    block(*arguments)\n"
-        "engine.TimedRun._train_block = spy\n"
+        "TimedRun._train_block = spy\n"
         "if __name__ == '__main__':\n"
         "    sys.exit(cli.main())\n"
     )

@@ -38,7 +38,7 @@ def choose_recipe(settings: Settings, capability: tuple[int, int]) -> Recipe | N
         return NVFP4
     has_mxfp8 = (10, 0) <= capability < (12, 0)
     if settings.fp8_recipe == "auto":  # In MXFP8 a frozen base takes two copies, as much as in bf16.
-        return MXFP8 if has_mxfp8 and settings.family != "llama_lora" else CURRENT
+        return MXFP8 if has_mxfp8 and not settings.freezes_weights else CURRENT
     if settings.fp8_recipe == "mxfp8" and not has_mxfp8:
         raise InputError(f"FP8_RECIPE=mxfp8 needs compute capability 10 or 11, {found}. Set FP8_RECIPE=current.")
     return {"delayed": DELAYED, "current": CURRENT, "mxfp8": MXFP8}[settings.fp8_recipe]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mlperf_train.backends.base import Backend
 from mlperf_train.commands.doctor.checks import Check, Measured, NotOffered, largest_error
+from mlperf_train.parallel.compat import all_gather, reduce_scatter
 from mlperf_train.parallel.world import World
 
 _ELEMENTS = 2**18  # On each rank.
@@ -75,13 +76,13 @@ class _Ranks:
     def all_gather(self) -> _Outcome:
         own = self._own()
         gathered = torch.zeros_like(own)
-        _renamed("all_gather_single", "all_gather_into_tensor")(gathered, own[:1], group=self._group)
+        all_gather(gathered, own[:1], group=self._group)
         return gathered, self._rows_of_all(0)
 
     def reduce_scatter(self) -> _Outcome:
         own = self._own()
         part = torch.zeros_like(own[:1])
-        _renamed("reduce_scatter_single", "reduce_scatter_tensor")(part, own, group=self._group)
+        reduce_scatter(part, own, group=self._group)
         return part[0], self._total()[self._rank]
 
     def all_to_all(self) -> _Outcome:
@@ -97,7 +98,3 @@ class _Ranks:
         for transfer in dist.batch_isend_irecv(ring):
             transfer.wait()
         return received, self._values(before)
-
-
-def _renamed(name: str, older_name: str) -> Callable[..., object]:
-    return getattr(dist, name, None) or getattr(dist, older_name)

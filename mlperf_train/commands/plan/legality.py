@@ -69,7 +69,7 @@ def expectation(benchmark: Benchmark[Any, Any], plan: RunSpec) -> Expectation | 
         where += ", the smallest that the checker uses"
     elif below[-1] != above[0]:
         where = f"interpolated between batches {below[-1]} and {above[0]}"
-    unit = len(benchmark.inputs.train) // batch * batch if plan.name == "resnet" else 1  # Its points count epochs.
+    unit = len(benchmark.inputs.train) // batch * batch if plan.facts.counts_epochs else 1
     method = f"the mean of the reference runs of {ruleset}, {where}"
     return Expectation(round(reference.reference_mean * unit), round(reference.lowest_mean * unit), method)
 

@@ -1,6 +1,5 @@
 """Data parallelism and gradient accumulation in plain torch."""
 
-import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -15,6 +14,7 @@ from mlperf_train.data.loader import Batch
 from mlperf_train.engine.steppers.base import Stepper
 from mlperf_train.engine.steppers.mean import StepMean
 from mlperf_train.interface.benchmark import Benchmark
+from mlperf_train.parallel.compat import DDP_SYNC_BUFFERS
 from mlperf_train.parallel.world import World
 
 
@@ -106,6 +106,5 @@ class DataParallelStepper(Stepper):
 def _replicate(model: nn.Module, trained: list[nn.Parameter]) -> DistributedDataParallel:
     for parameter in trained:  # DDP's own first broadcast would send a frozen 70B base too.
         torch.distributed.broadcast(parameter.detach(), src=0)
-    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-    own_statistics: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+    own_statistics: dict[str, Any] = {DDP_SYNC_BUFFERS: False}
     return DistributedDataParallel(model, init_sync=False, gradient_as_bucket_view=True, **own_statistics)

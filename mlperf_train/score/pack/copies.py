@@ -3,10 +3,10 @@
 import json
 import shlex
 from dataclasses import fields, replace
-from importlib import import_module
 from pathlib import Path
 
-from mlperf_train.commands.outputs import config_header
+from mlperf_train.config.registry import settings_class
+from mlperf_train.config.resolved import config_header
 from mlperf_train.mllog.records import Damage, Log, Record
 from mlperf_train.rules.settings import PLACES
 from mlperf_train.score.files import Files
@@ -50,7 +50,7 @@ def copy_power_logs(files: Files, source: Path, target: Path, known: Known) -> N
 def write_config(config: Resolved, target: Path, log_name: str, family: str) -> None:
     """Numbers, choices and the submission's names. Where data and weights lay is the submitter's own business."""
     text, left_out = f"export BENCHMARK={family}\n", []
-    for setting in fields(import_module(f"mlperf_train.benchmarks.{family}.settings").SETTINGS):
+    for setting in fields(settings_class(family)):
         if (value := config.settings.get(name := setting.name.upper())) is None:
             continue
         if _is_known(name, value, setting.metadata.get("choices", ())):
