@@ -1,20 +1,21 @@
-"""Typed settings. A field's name in upper case is its name in a config file."""
+"""Typed settings. A config file sets a field by its name in upper case."""
 
 import math
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar, get_args
+from typing import Any, ClassVar, NoReturn, TypeVar, get_args
 
-from mlperf_train.errors import InputError
+from mlperf_train.errors import InputError, SettingError
 from mlperf_train.parallel.layout import Layout
-from mlperf_train.rules.facts import FACTS
+from mlperf_train.rules.facts import FACTS, Facts
 
 FP8_RECIPES = ("auto", "current", "delayed", "mxfp8")
 _BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 _LARGEST_COUNT = 10**9
+_MOST_MICRO_BATCHES = 16_384
 _OUTPUT_PLACES = ("logdir", "save_dir")
 
 
@@ -29,23 +30,19 @@ def setting(
     return field(default=default, metadata={"at_least": at_least, "above": above, "below": below, "choices": choices})
 
 
-def model_setting() -> Any:
-    """A hub name, or a path, which is made absolute so that the resolved config holds from any folder."""
-    return field(default="", metadata={"may_be_path": True})
-
-
 def library_setting() -> Any:
-    """A variable that torch, NCCL or Transformer Engine reads, and that a repeat of the run needs."""
+    """Declare a variable that torch, NCCL or Transformer Engine reads, so that the resolved config records it."""
     return field(default="", metadata={"of_library": True})
 
 
 @dataclass(frozen=True)
 class Settings:
-    """What every benchmark has. docs/settings.md describes each."""
+    """The settings that every benchmark has. docs/reference.md describes each."""
 
     family: ClassVar[str]
     splits_model: ClassVar[bool] = False  # Whether it takes TP, PP, CP and SHARDING.
     takes_fp8: ClassVar[bool] = True
+    has_images: ClassVar[bool] = False
     freezes_weights: ClassVar[bool] = False  # Whether most weights are frozen, which decides the default FP8 recipe.
 
     mini: bool = False
@@ -100,34 +97,66 @@ class Settings:
     mlperf_status: str = setting("onprem", choices=("onprem", "cloud", "preview", "research"))
 
     def __post_init__(self) -> None:
-        split = [f"{name.upper()}={getattr(self, name)}" for name in ("tp", "pp", "cp") if getattr(self, name) > 1]
-        asked = split + [f"SHARDING={self.sharding}"] * (self.sharding != "none")
+        split = [name for name in ("tp", "pp", "cp") if getattr(self, name) > 1]
+        asked = split + ["sharding"] * (self.sharding != "none")
         if asked and not self.splits_model:
-            raise InputError(f"{asked[0]} is not available for {self.family}, which trains with data parallelism alone")
+            self.reject(f"{{}} is not available for {self.family}, which trains with data parallelism alone", asked[0])
         if split and self.sharding.startswith("zero"):
-            raise InputError(f"SHARDING={self.sharding} does not combine with {split[0]}; SHARDING=fsdp does")
+            self.reject("{} does not combine with {}; SHARDING=fsdp does", "sharding", split[0])
         if self.shard_size and self.sharding != "fsdp":
-            raise InputError(f"SHARD_SIZE={self.shard_size} needs SHARDING=fsdp")
+            self.reject("{} needs SHARDING=fsdp", "shard_size")
         if asked and self.cuda_graphs:
-            raise InputError(f"CUDA_GRAPHS=1 does not combine with {asked[0]}, only with plain data parallelism")
-        if self.target and not FACTS[self.family].has_target:
-            raise InputError(
-                f"TARGET={self.target:g} does not apply to {self.family}, which has no target and trains for a fixed "
-                "number of epochs. Unset TARGET."
-            )
-        if self.target and self.target > 1 and FACTS[self.family].higher_is_better:
-            raise InputError(f"TARGET={self.target:g} cannot be reached: accuracy is a fraction, such as 0.9")
+            self.reject("{} does not combine with {}, only with plain data parallelism", "cuda_graphs", asked[0])
+        if self.target and not self.facts.has_target:
+            reason = "which has no target and trains for a fixed number of epochs"
+            self.reject(f"{{}} does not apply to {self.family}, {reason}. Unset TARGET.", "target")
+        if self.target and self.target > 1 and self.facts.higher_is_better:
+            self.reject("{} cannot be reached: accuracy is a fraction, such as 0.9", "target")
+
+    def reject(self, message: str, *names: str) -> NoReturn:
+        """Raise an error about the named fields. Each {} in `message` becomes one NAME=value."""
+        shown = (f"{name.upper()}={_as_text(getattr(self, name)).removesuffix('.0')}" for name in names)
+        raise SettingError(message.format(*shown), *map(str.upper, names))
+
+    def require_multiple(self, name: str, factor: str) -> None:
+        if getattr(self, name) % getattr(self, factor):
+            self.reject("{} is not a multiple of {}", name, factor)
+
+    @property
+    def facts(self) -> Facts:
+        return FACTS[self.family]
 
     @property
     def quality_target(self) -> float | None:
-        facts = FACTS[self.family]
-        return self.target or (facts.mini_target if self.mini else facts.official_target)
+        return self.target or (self.facts.mini_target if self.mini else self.facts.official_target)
+
+    @property
+    def model_name(self) -> str:
+        """The path or hub name of the starting checkpoint, if the settings name one."""
+        return ""
+
+    @property
+    def is_slice(self) -> bool:
+        """Whether the model is cut to fewer layers, so that `bench` projects the speed of the whole model."""
+        return False
+
+    def batch_sizes(self) -> tuple[int, int, int]:
+        """Return one replica's samples in an optimizer step, in a micro-batch, and at most in an evaluation batch."""
+        raise NotImplementedError
+
+    def batch_changes(self, samples: int) -> dict[str, int] | None:
+        """Return the fields that make a step one micro-batch of `samples`, or None if that is not supported."""
+        return None
+
+    def accumulation_changes(self) -> Iterator[dict[str, int]]:
+        """Yield the fields that split the same batch into ever smaller micro-batches."""
+        return iter(())
 
     def layout(self, world_size: int) -> Layout:
         replicas, rest = divmod(world_size, self.tp * self.pp * self.cp)
         if rest:
             raise InputError(f"TP x PP x CP = {self.tp * self.pp * self.cp} does not divide the {world_size} device(s)")
-        holders = replicas * self.cp  # Ranks with the same part of the model.
+        holders = replicas * self.cp  # These ranks hold the same part of the model.
         shard_size = 1 if self.sharding == "none" else self.shard_size or holders
         if holders % shard_size:
             raise InputError(f"SHARD_SIZE={shard_size} does not divide DP x CP = {holders}")
@@ -135,19 +164,17 @@ class Settings:
         return Layout(replicas, self.tp, self.pp, self.cp, chunks, self.tp_pp_dp_mapping, self.sharding, shard_size)
 
     def unavailable(self) -> list[str]:
-        """What is asked for and the benchmark lacks on any device. It stops a run; `plan` names it."""
+        """Describe each requested feature that the benchmark lacks on every device."""
         asked = [] if self.takes_fp8 else ["FP8"] * self.fp8 + ["FP4"] * self.fp4
-        return [
-            f"{name}=1 is not available for {self.family}, only for BERT and Llama. Set {name}=0." for name in asked
-        ]
+        return [f"{name}=1 is not available for {self.family}. Set {name}=0." for name in asked]
 
     @property
     def fp8_activations(self) -> bool:
-        """FP8=0 turns off all that a config says about FP8."""
+        """Whether FP8_ACT applies. FP8=0 turns off every FP8 option of a config."""
         return self.fp8_act and (self.fp8 or self.fp4)
 
     def needs_transformer_engine(self) -> str | None:
-        """The setting that asks for more than torch's own FP8 has."""
+        """Return the setting that torch's own FP8 cannot serve, if there is one."""
         if self.fp4:
             return "FP4=1"
         if self.fp8 and self.fp8_recipe in ("delayed", "mxfp8"):
@@ -158,18 +185,13 @@ class Settings:
     def names(cls) -> list[str]:
         return [item.name.upper() for item in fields(cls)]
 
-    def require_multiple(self, name: str, factor: str) -> None:
-        whole, part = getattr(self, name), getattr(self, factor)
-        if whole % part:
-            raise InputError(f"{name.upper()}={whole} is not a multiple of {factor.upper()}={part}")
-
     def library_variables(self) -> dict[str, str]:
         return {item.name.upper(): getattr(self, item.name) for item in fields(self) if "of_library" in item.metadata}
 
     def as_shell(self) -> str:
-        """Every setting, the empty ones too, so that the environment cannot change a repeat of the run.
+        """Export every setting, even an empty one, so that the environment cannot change a repeat of the run.
 
-        A library's empty variable is left out, since torch refuses one.
+        An empty library variable is left out, because torch rejects it.
         """
         left_out = [*_OUTPUT_PLACES, *(name.lower() for name, text in self.library_variables().items() if not text)]
         values = {item.name: getattr(self, item.name) for item in fields(self) if item.name not in left_out}
@@ -177,22 +199,92 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class ImageSettings(Settings):
+class BatchSettings(Settings):
+    """For a benchmark that states its batch as BATCHSIZE and GRADIENT_STEPS."""
+
+    batchsize: int = setting(1, at_least=1)
+    gradient_steps: int = setting(1, at_least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_multiple("batchsize", "gradient_steps")
+
+    @property
+    def micro_batch(self) -> int:
+        return self.batchsize // self.gradient_steps
+
+    def batch_sizes(self) -> tuple[int, int, int]:
+        return self.batchsize, self.micro_batch, self.micro_batch
+
+    def batch_changes(self, samples: int) -> dict[str, int]:
+        return {"batchsize": samples, "gradient_steps": 1}
+
+    def accumulation_changes(self) -> Iterator[dict[str, int]]:
+        counts = range(self.gradient_steps + 1, min(self.batchsize, _MOST_MICRO_BATCHES) + 1)
+        return ({"gradient_steps": count} for count in counts if self.batchsize % count == 0)
+
+
+@dataclass(frozen=True)
+class ImageSettings(BatchSettings):
+    has_images = True
+
     decoder: str = setting("host", choices=("host", "device"))
+
+
+@dataclass(frozen=True)
+class CheckpointSettings(Settings):
+    """For a benchmark that can start from a checkpoint."""
+
+    # A path is made absolute, so that the resolved config works from any folder.
+    model: str = field(default="", metadata={"may_be_path": True})
+
+    @property
+    def model_name(self) -> str:
+        return self.model
+
+
+@dataclass(frozen=True)
+class SplittableSettings(CheckpointSettings):
+    """For a `Splittable` benchmark. It states its batch as MINIBS and MBS, as NVIDIA's configs do."""
+
+    splits_model = True
+
+    minibs: int = setting(1, at_least=1)
+    mbs: int = setting(1, at_least=1)
+    val_mbs: int | None = setting(None, at_least=1)
+    recompute: bool = False
+    overwritten_num_layers: int | None = setting(None, at_least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_multiple("minibs", "mbs")
+
+    @property
+    def is_slice(self) -> bool:
+        return self.overwritten_num_layers is not None
+
+    def batch_sizes(self) -> tuple[int, int, int]:
+        return self.minibs, self.mbs, self.val_mbs or self.mbs
 
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
 
 
 def parse_settings(kind: type[SettingsT], texts: Mapping[str, str]) -> SettingsT:
-    """An empty value means the default, as it does in the shell."""
-    given = {item: texts.get(item.name.upper(), "").strip() for item in fields(kind)}
-    return kind(**{item.name: _parse(item, text) for item, text in given.items() if text})
+    """Convert a config's variables to settings. An empty value means the default, as it does in the shell."""
+    values = {}
+    for item in fields(kind):
+        if text := texts.get(name := item.name.upper(), "").strip():
+            try:
+                values[item.name] = _parse(item, text)
+            except ValueError as requirement:
+                raise SettingError(f"{name}={text} must be {requirement}", name) from None
+    return kind(**values)
 
 
 def _parse(item: Field[Any], text: str) -> Any:
+    """Convert one value, or raise a ValueError that says what the value must be."""
     kind = (get_args(item.type) or (item.type,))[0]
-    shown = f"{item.name.upper()}={text}"
     path = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     if kind is Path:
         return path
@@ -200,29 +292,29 @@ def _parse(item: Field[Any], text: str) -> Any:
         return str(path) if path.exists() or Path(f"{path}.index").exists() else text
     if kind is bool:
         if text.lower() not in _BOOLEANS:
-            raise InputError(f"{shown} must be 1 or 0")
+            raise ValueError("1 or 0")
         return _BOOLEANS[text.lower()]
     if kind is str:
         choices = item.metadata.get("choices")
         if choices and text.lower() not in choices:
-            raise InputError(f"{shown} must be one of {', '.join(choices)}")
+            raise ValueError(f"one of {', '.join(choices)}")
         return text.lower() if choices else text
-    return _parse_number(int if kind is int else float, text, shown, item.metadata)
+    return _parse_number(int if kind is int else float, text, item.metadata)
 
 
-def _parse_number(kind: type[int] | type[float], text: str, shown: str, limits: Mapping[str, Any]) -> float:
+def _parse_number(kind: type[int] | type[float], text: str, limits: Mapping[str, Any]) -> float:
     try:
         number = kind(text)
         if math.isnan(number):
             raise ValueError
     except (ValueError, OverflowError):
-        raise InputError(f"{shown} must be {'a whole number' if kind is int else 'a number, such as 0.5'}") from None
+        raise ValueError("a whole number" if kind is int else "a number, such as 0.5") from None
     if number >= limits["below"]:
-        raise InputError(f"{shown} must be below {limits['below']}")
+        raise ValueError(f"below {limits['below']}")
     if number < limits["at_least"]:
-        raise InputError(f"{shown} must be at least {limits['at_least']}")
+        raise ValueError(f"at least {limits['at_least']}")
     if number <= limits["above"]:
-        raise InputError(f"{shown} must be above {limits['above']}")
+        raise ValueError(f"above {limits['above']}")
     return number
 
 

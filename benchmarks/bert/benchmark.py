@@ -165,9 +165,6 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
             tokens = min(shape.tokens, size * longest) // (2 if grid.whole_rows else 1)
             yield batch_of_samples(synthetic.evenly(size, tokens), grid, longest, shape)
 
-    def batch_sizes(self) -> tuple[int, int, int]:
-        return self.settings.batchsize, self.settings.micro_batch, self.settings.micro_batch
-
     def build_model(self, backend: Backend) -> nn.Module:
         model = weights.skeleton(self.inputs.shape, self.settings.dropout, backend.kernels)
         return self._load(model.to_empty(device=backend.device))

@@ -1,21 +1,19 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlperf_train.settings import Settings, model_setting, setting
+from mlperf_train.settings import BatchSettings, CheckpointSettings, setting
 
 
 @dataclass(frozen=True)
-class BertSettings(Settings):
+class BertSettings(BatchSettings, CheckpointSettings):
     """The defaults are the reference's at a global batch of 448, on eight devices."""
 
     family = "bert"
 
-    model: str = model_setting()
     evaldir: Path | None = None
     packed_rows: bool = False
 
     batchsize: int = setting(56, at_least=1)
-    gradient_steps: int = setting(1, at_least=1)
     lr: float = setting(0.000425, above=0)
     max_steps: int = setting(6700, at_least=1, below=10**7)
     warmup_steps: int = setting(0, at_least=0)
@@ -25,14 +23,6 @@ class BertSettings(Settings):
     weight_decay_rate: float = setting(0.01, at_least=0)
     dropout: float = setting(0.1, at_least=0, below=1)
     eval_iter_samples: int | None = setting(None, at_least=1)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.require_multiple("batchsize", "gradient_steps")
-
-    @property
-    def micro_batch(self) -> int:
-        return self.batchsize // self.gradient_steps
 
 
 SETTINGS = BertSettings

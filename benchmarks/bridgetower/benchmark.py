@@ -108,10 +108,6 @@ class BridgeTowerBenchmark(Benchmark[BridgeTowerSettings, BridgeTowerInputs]):
             "image_keys": torch.tensor([image_key(str(row).encode()) for row in range(size)]),
         }
 
-    def batch_sizes(self) -> tuple[int, int, int]:
-        micro = self.settings.batchsize // self.settings.gradient_steps
-        return self.settings.batchsize, micro, micro
-
     def build_model(self, backend: Backend) -> nn.Module:
         model = weights.skeleton(self.inputs.shape, self.settings.dropout, backend.kernels)
         model.to_empty(device=backend.device)

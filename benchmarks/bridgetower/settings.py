@@ -1,24 +1,21 @@
 from dataclasses import dataclass
 
-from mlperf_train.errors import InputError
-from mlperf_train.settings import ImageSettings, model_setting, setting
+from mlperf_train.settings import CheckpointSettings, ImageSettings, setting
 
 
 @dataclass(frozen=True)
-class BridgeTowerSettings(ImageSettings):
+class BridgeTowerSettings(ImageSettings, CheckpointSettings):
     """The defaults are those of the published runs."""
 
     family = "bridgetower"
     takes_fp8 = False
 
-    model: str = model_setting()
     image_column: str = ""
     text_column: str = ""
     held_out: float = setting(0.05, above=0, below=1)
     max_seq_length: int = setting(128, at_least=3)
 
     batchsize: int = setting(48, at_least=2)
-    gradient_steps: int = setting(1, at_least=1)
     lr: float = setting(1e-5, above=0)
     numepochs: int = setting(5, at_least=1, below=100_000)
     warmup_steps: int = setting(0, at_least=0)
@@ -29,11 +26,8 @@ class BridgeTowerSettings(ImageSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_multiple("batchsize", "gradient_steps")
-        if self.batchsize == self.gradient_steps:
-            raise InputError(
-                f"GRADIENT_STEPS={self.gradient_steps} leaves one pair, and the loss needs two to contrast"
-            )
+        if self.micro_batch == 1:
+            self.reject("{} leaves one pair, and the loss needs two to contrast", "gradient_steps")
 
 
 SETTINGS = BridgeTowerSettings

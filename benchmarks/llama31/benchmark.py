@@ -91,9 +91,6 @@ class Llama31Benchmark(LlamaBenchmark[Llama31Settings, Llama31Inputs]):
         width = self.settings.seq_length + 1
         return _batch(torch.randint(self.inputs.shape.vocabulary, (size, width), generator=generator))
 
-    def batch_sizes(self) -> tuple[int, int, int]:
-        return self.settings.minibs, self.settings.mbs, self.settings.val_mbs or self.settings.mbs
-
     def build_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         matrices = {"params": [p for p in parameters if p.ndim > 1], "weight_decay": _WEIGHT_DECAY}
         norms = {"params": [p for p in parameters if p.ndim == 1], "weight_decay": 0.0}

@@ -107,9 +107,6 @@ class LlamaLoraBenchmark(LlamaBenchmark[LlamaLoraSettings, LlamaLoraInputs]):
         """Only then may a training row have nothing to predict, so that the ranks must count a step's rows."""
         return any(isinstance(shard, ParquetShard) and not shard.fully_labelled for shard in self.inputs.train.shards)
 
-    def batch_sizes(self) -> tuple[int, int, int]:
-        return self.settings.minibs, self.settings.mbs, self.settings.val_mbs or self.settings.mbs
-
     def build_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         return torch.optim.AdamW(parameters, betas=(0.9, 0.999), eps=1e-8, weight_decay=_WEIGHT_DECAY, fused=True)
 

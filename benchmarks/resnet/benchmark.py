@@ -124,10 +124,6 @@ class ResNetBenchmark(Benchmark[ResNetSettings, ResNetInputs]):
             "labels": torch.randint(len(self.inputs.classes), (size,), generator=generator),
         }
 
-    def batch_sizes(self) -> tuple[int, int, int]:
-        micro = self.settings.batchsize // self.settings.gradient_steps
-        return self.settings.batchsize, micro, micro
-
     def build_model(self, backend: Backend) -> nn.Module:
         return Classifier(self.shape, backend)
 

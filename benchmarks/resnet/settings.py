@@ -1,6 +1,5 @@
 from dataclasses import dataclass
 
-from mlperf_train.errors import InputError
 from mlperf_train.settings import ImageSettings, setting
 
 
@@ -12,7 +11,6 @@ class ResNetSettings(ImageSettings):
     takes_fp8 = False
 
     batchsize: int = setting(400, at_least=2)
-    gradient_steps: int = setting(1, at_least=1)
     lr: float = setting(11.0, above=0)
     numepochs: int = setting(37, at_least=1, below=100_000)
     warmup_epochs: int = setting(2, at_least=0)
@@ -33,11 +31,10 @@ class ResNetSettings(ImageSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_multiple("batchsize", "gradient_steps")
-        if self.batchsize == self.gradient_steps:
-            raise InputError(f"GRADIENT_STEPS={self.gradient_steps} leaves one image for batch norm, which needs two")
+        if self.micro_batch == 1:
+            self.reject("{} leaves one image for batch norm, which needs two", "gradient_steps")
         if self.warmup_epochs > self.numepochs:
-            raise InputError(f"WARMUP_EPOCHS={self.warmup_epochs} is more than NUMEPOCHS={self.numepochs}")
+            self.reject("{} is more than {}", "warmup_epochs", "numepochs")
 
 
 SETTINGS = ResNetSettings

@@ -4,10 +4,14 @@ A benchmark is a folder under `benchmarks/` whose name has a row in `rules/facts
 """
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mlperf_train.rules.facts import FACTS
 from mlperf_train.settings import Settings
+
+if TYPE_CHECKING:
+    from mlperf_train.interface.benchmark import Benchmark
+    from mlperf_train.interface.estimator import Estimator
 
 
 def families() -> list[str]:
@@ -18,14 +22,16 @@ def settings_class(family: str) -> type[Settings]:
     return _export(family, "settings")
 
 
-def benchmark_class(family: str) -> Any:
-    """A subclass of `interface.benchmark.Benchmark`."""
+def benchmark_class(family: str) -> "type[Benchmark[Any, Any]]":
     return _export(family, "benchmark")
 
 
-def estimator_class(family: str) -> Any:
-    """A subclass of `interface.estimator.Estimator`."""
+def estimator_class(family: str) -> "type[Estimator[Any]]":
     return _export(family, "estimator")
+
+
+def estimator_of(benchmark: "Benchmark[Any, Any]") -> "Estimator[Any]":
+    return estimator_class(benchmark.settings.family)(benchmark)
 
 
 def _export(family: str, module: str) -> Any:

@@ -42,7 +42,7 @@ class Benchmark(ABC, Generic[SettingsT, InputsT]):
 
     def __init__(self, settings: SettingsT, inputs: InputsT, replicas: int) -> None:
         self.settings, self.inputs = settings, inputs
-        self.batching = Batching(*self.batch_sizes(), replicas)
+        self.batching = Batching(*settings.batch_sizes(), replicas)
 
     def variant(self: _Self, settings: Any = None, **changed_inputs: Any) -> _Self:
         return type(self)(settings or self.settings, replace(self.inputs, **changed_inputs), self.batching.replicas)
@@ -100,10 +100,6 @@ class Benchmark(ABC, Generic[SettingsT, InputsT]):
         yield self.synthetic_batch(size, generator)
 
     # Training
-
-    @abstractmethod
-    def batch_sizes(self) -> tuple[int, int, int]:
-        """Samples on each replica: for an optimizer step, for a micro-batch, and at most for an evaluation batch."""
 
     @abstractmethod
     def build_model(self, backend: Backend) -> nn.Module:
