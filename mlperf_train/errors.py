@@ -1,4 +1,4 @@
-"""Faults that end in one message, and the words that go to standard error."""
+"""Errors that the user sees as one message, without a traceback, and output to standard error."""
 
 import re
 import sys
@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _LFS_POINTER = re.compile(rb"version https://(git-lfs|hawser)\.github\.com/spec/v1\r?\n(ext-.*\n)*oid sha256:")
-_LFS_POINTER_BYTES = 1024  # The format's limit.
+_LFS_POINTER_BYTES = 1024  # The specification limits a pointer to this size.
 
 
 class InputError(Exception):
@@ -15,7 +15,7 @@ class InputError(Exception):
 
 
 class SettingError(InputError):
-    """A setting has a value that cannot be used. `names` are the settings that the message shows."""
+    """A setting has an invalid value. `names` are the settings that the message mentions."""
 
     def __init__(self, message: str, *names: str) -> None:
         super().__init__(message)
@@ -23,14 +23,14 @@ class SettingError(InputError):
 
 
 class NoAnswer(Exception):
-    """The input was read, and does not allow what was asked."""
+    """The input is valid, but the question cannot be answered from it."""
 
 
 @contextmanager
 def reading(what: object, *files: Path) -> Iterator[None]:
-    """Name the file when a library fails on it. Each parser has its own exception types for damaged input.
+    """Turn any exception into an InputError that names the file. Each parser has its own types for damaged input.
 
-    `files` are those that are read, if `what` is a description and no path.
+    If `what` is a description and not a path, pass the files that are read as `files`.
     """
     try:
         yield
@@ -44,14 +44,14 @@ def reading(what: object, *files: Path) -> Iterator[None]:
 
 
 def refuse_lfs_pointer(path: Path) -> None:
-    """A clone made without Git LFS holds a few lines of text in place of each large file."""
+    """Raise InputError if `path` is a pointer, which a clone made without Git LFS has in place of each large file."""
     with suppress(OSError, ValueError):
         if path.is_file() and path.stat().st_size <= _LFS_POINTER_BYTES and is_lfs_pointer(path.read_bytes()):
             raise lfs_pointer_error(path)
 
 
 def is_lfs_pointer(head: bytes) -> bool:
-    """`head` is a file's content, or its first kilobyte."""
+    """Test `head`, which is a file's content or its first kilobyte."""
     return _LFS_POINTER.match(head) is not None
 
 
@@ -64,9 +64,9 @@ def first_line(error: BaseException) -> str:
 
 
 def printable(text: str) -> str:
-    """Keep terminal escapes in users' text from acting on the terminal."""
+    """Escape control characters, so that text from users' files cannot act on the terminal."""
     return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
 
 
 def note(message: str) -> None:
-    print(f"{printable(message)}\n", end="", file=sys.stderr, flush=True)  # In one write, since ranks share the stream.
+    print(f"{printable(message)}\n", end="", file=sys.stderr, flush=True)  # One write keeps ranks from interleaving.

@@ -1,4 +1,4 @@
-"""The work that each contender is timed on: the same shapes and data for all, and no recomputation."""
+"""The workloads that contenders are timed on. All get the same shapes and data, and none recomputes activations."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,7 +18,7 @@ SMOLLM2_135M = LlamaShape(30, 576, 9, 3, 64, 1536, 49152, rope_theta=1e5, tied_h
 
 @dataclass(frozen=True)
 class Case:
-    config: str  # A shipped one, of which one device takes a replica's batch, or a benchmark with its defaults.
+    config: str  # A shipped config, whose per-replica batch runs on one device, or a benchmark with its defaults.
     description: str
     batch: int
     peers: tuple[str, ...]
@@ -36,7 +36,7 @@ class Case:
         return self.batch // self.peer_micro_batches
 
     def small(self) -> "Case":
-        """With the same blocks to compile. In LoRA the first differs from the second."""
+        """Return a shallower case with the same blocks to compile. In LoRA, the first block differs from the second."""
         if isinstance(self.shape, BridgeTowerShape):
             return replace(self, shape=replace(self.shape, layers=3, cross_layers=3))
         return replace(self, shape=self.shape and replace(self.shape, layers=2, vocabulary=1024))
@@ -48,7 +48,7 @@ def _on_a_gpu(config: str, description: str, batch: int, *model: Any, compiled: 
 
 
 def _on_this_cpu(variant: str = "") -> tuple[str, ...]:
-    """The stock stack in each precision that the CPU has units for."""
+    """Return the stock contenders, one for each precision that this CPU supports natively."""
     return tuple(f"stock {precision}{variant}" for precision in ("bf16", "fp32")[not bf16_units() :])
 
 
@@ -72,7 +72,7 @@ CASES = {
 
 
 def half_filled_samples(case: Case, seed: int) -> list[dict]:
-    """Lengths from an eighth to seven eighths of the row, in pairs that fill exactly half; 15% are masked."""
+    """Return samples of 1/8 to 7/8 of the row length, in pairs that average exactly half. 15% of tokens are masked."""
     rng = np.random.default_rng(seed)
     lengths = rng.integers(case.length // 8, case.length * 7 // 8, case.peer_batch // 2)
     samples = []

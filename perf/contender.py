@@ -1,4 +1,4 @@
-"""One contender, in a process of its own, so that none gains from another's settings."""
+"""Run each contender in its own process, so that none benefits from another's global settings."""
 
 import gc
 import math
@@ -15,12 +15,12 @@ import torch
 from cases import Case
 
 WARM_UP_STEPS = {"cpu": 1, "cuda": 4}
-SECONDS_A_TURN = {"cpu": 3, "cuda": 1.5}
-_MEMORY_TO_COMPILE_IN = 0.12  # Of the GPU.
+SECONDS_PER_ROUND = {"cpu": 3, "cuda": 1.5}
+_MEMORY_TO_COMPILE_IN = 0.12  # As a fraction of the GPU's memory.
 
 
 class Contender:
-    """Starts to import at once, and touches the device only when it is asked to."""
+    """The process starts its imports immediately, but uses the device only on request."""
 
     def __init__(self, case: Case, device: str, name: str) -> None:
         context, self.name, self._case = multiprocessing.get_context("spawn"), name, case
@@ -29,8 +29,8 @@ class Contender:
         self._process.start()
         theirs.close()
 
-    def tell(self, order: str) -> None:
-        self._pipe.send(order)
+    def tell(self, command: str) -> None:
+        self._pipe.send(command)
 
     def answer(self) -> Any:
         try:
@@ -40,8 +40,8 @@ class Contender:
                 f"{self.name} died on {self._case.description}; without a traceback above, it ran out of memory"
             ) from None
 
-    def ask(self, order: str) -> Any:
-        self.tell(order)
+    def ask(self, command: str) -> Any:
+        self.tell(command)
         return self.answer()
 
     def close(self) -> None:
@@ -61,10 +61,10 @@ class _Worker:
         self._case, self._device, self._name = case, device, name
         self._stack = import_module(name.split()[0])
         import_module("torch._inductor.compile_fx")
-        torch._functorch.config.force_non_lazy_backward_lowering = True  # So that all is compiled before anything runs.
+        torch._functorch.config.force_non_lazy_backward_lowering = True  # Compile both passes before either runs.
 
     def compile(self) -> None:
-        """Only fills the compiler's cache, while others do the same. Kernels are tuned later, on an idle GPU."""
+        """Fill the compiler's cache, in parallel with other contenders. Kernels are autotuned later, on an idle GPU."""
         torch._inductor.config.autotune_local_cache = False
         torch.cuda.set_per_process_memory_fraction(_MEMORY_TO_COMPILE_IN)
         with suppress(torch.OutOfMemoryError):
@@ -75,16 +75,16 @@ class _Worker:
         torch.cuda.empty_cache()
 
     def warm_up(self) -> float | None:
-        """Ours knows the operations in a sample."""
+        """Return the FLOPs per sample, which only our own stack reports."""
         flops = self._build(self._case)
-        self._seconds = self._seconds_a_step(WARM_UP_STEPS[self._device])
+        self._seconds = self._seconds_per_step(WARM_UP_STEPS[self._device])
         if self._device == "cuda":
-            self._seconds = self._seconds_a_step(2)
+            self._seconds = self._seconds_per_step(2)
         return flops
 
     def time(self) -> tuple[float, float]:
-        """Samples/s, and the peak in GiB."""
-        self._seconds = self._seconds_a_step(math.ceil(SECONDS_A_TURN[self._device] / self._seconds))
+        """Return samples/s and the peak memory in GiB."""
+        self._seconds = self._seconds_per_step(math.ceil(SECONDS_PER_ROUND[self._device] / self._seconds))
         if self._device == "cuda":
             peak = torch.cuda.max_memory_allocated()
         else:
@@ -93,7 +93,7 @@ class _Worker:
 
     def profile(self) -> str:
         with torch.profiler.profile() as profile:
-            self._seconds_a_step(1)
+            self._seconds_per_step(1)
         column = "self_device_time_total" if self._device == "cuda" else "self_cpu_time_total"
         events = [event for event in profile.key_averages() if event.device_type.name.lower() == self._device]
         events = sorted((e for e in events if not e.is_user_annotation), key=lambda event: -getattr(event, column))
@@ -105,9 +105,9 @@ class _Worker:
         self._step, flops = self._stack.build_step(case, self._device, self._name)
         return flops
 
-    def _seconds_a_step(self, steps: int) -> float:
+    def _seconds_per_step(self, steps: int) -> float:
         began = time.perf_counter()
         losses = [self._step() for _ in range(steps)]
-        if not math.isfinite(losses[-1].item()):  # Also waits for the device.
+        if not math.isfinite(losses[-1].item()):  # This also waits for the device.
             raise SystemExit(f"{self._name} diverged, so its timing would mean nothing")
         return (time.perf_counter() - began) / steps

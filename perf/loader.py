@@ -1,4 +1,4 @@
-"""`bench resnet --part input` beside torchvision's ImageFolder pipeline, on the same photographs and cores."""
+"""Compare `bench resnet --part input` with torchvision's ImageFolder pipeline, on the same photographs and cores."""
 
 import argparse
 import json
@@ -28,7 +28,7 @@ def ours(folder: Path, workers: int, steps: int) -> dict:
 
 
 def stock(folder: Path, workers: int, steps: int) -> float:
-    """Images/s, counted as ours are: from the first request to the last batch, with the workers already started."""
+    """Return images/s, timed like ours: from the first request to the last batch, with the workers already started."""
     augment = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
     normalise = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     images = datasets.ImageFolder(folder / "train", transforms.Compose([*augment, normalise]))

@@ -1,4 +1,4 @@
-"""Our training step, exactly as the engine takes it, on random weights."""
+"""Our training step, exactly as the engine runs it, on random weights."""
 
 from collections.abc import Callable
 from itertools import cycle
@@ -17,7 +17,7 @@ from mlperf_train.parallel.world import World
 
 
 def build_step(case: Case, device: str, variant: str) -> tuple[Callable[[], torch.Tensor], float]:
-    """With the operations that a sample needs."""
+    """Return the step function and the FLOPs per sample."""
     size = [f"{'MINIBS' if 'llama' in case.benchmark else 'BATCHSIZE'}={case.batch}"] * (case.config == case.benchmark)
     parsed = on_one_device(load_config(case.config, None, [f"DEVICE={device}", *size]).settings)
     inputs = {"shape": case.shape} if case.shape else {}

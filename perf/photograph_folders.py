@@ -8,12 +8,12 @@ CLASSES = 10
 
 
 def held_out(count: int) -> list[bytes]:
-    """From seeds that `photographs` does not use."""
+    """Return photographs from seeds that `photographs` does not use."""
     return [photograph(1000 + number) for number in range(count)]
 
 
 def write_class_folders(folder: Path, count: int) -> Path:
-    """Equal files are links to one, so that a large set needs little disk."""
+    """Write the data set. Identical files are hard links, so that a large set needs little disk space."""
     written: dict[bytes, Path] = {}
     for part, images in {"train": photographs(count), "val": held_out(CLASSES)}.items():
         for number, image in enumerate(images):

@@ -1,7 +1,7 @@
 """The same training step from torchvision, transformers and peft.
 
-torch has no LARS or LAMB, so the peers get its fused SGD and AdamW, which do less work. Their batches wait on the
-device, already normalised, while ours are copied in every step.
+torch has no LARS or LAMB, so the peers get its fused SGD and AdamW, which do less work. Their batches are already on
+the device and normalised, while ours are copied in every step.
 """
 
 from collections.abc import Callable

@@ -1,7 +1,7 @@
-"""Training throughput beside the stock stack, in one run.
+"""Compare our training throughput with the stock stack's, in one run.
 
-On a CPU the contenders take turns, so that a busy machine slows all alike. A GPU's speed is steady and its memory
-holds only one of them, so there each takes all its turns at once.
+On a CPU the contenders alternate, so that a busy machine slows them equally. A GPU's speed is steady and its memory
+holds only one contender, so there each runs all its rounds in a row.
 """
 
 import argparse
@@ -54,7 +54,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("benchmarks", nargs="*", help="such as resnet or llama_lora (default: all for the device)")
     parser.add_argument("--device", choices=CASES, default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--rounds", type=int, help="turns for each contender (default: 3 to 15, by case)")
+    parser.add_argument("--rounds", type=int, help="timed rounds for each contender (default: 3 to 9, by case)")
     parser.add_argument("--profile", action="store_true", help="also print where our step spends its time")
     parser.add_argument("--alone", action="store_true", help="leave out the peers")
     parser.add_argument(
@@ -75,11 +75,11 @@ def main() -> None:
             return [stack.enter_context(closing(Contender(case, device, name))) for name in names]
 
         failures = []
-        # A GPU's host has cores to spare, so there all import at the start.
+        # A GPU's host has spare cores, so there all contenders start importing at once.
         for case, contenders in zip(cases, list(map(start, cases)) if cuda else map(start, cases), strict=True):
             try:
                 measure(case, contenders, not cuda, arguments.rounds or case.rounds, arguments.profile)
-            except SystemExit as failure:  # The other cases are still worth their time.
+            except SystemExit as failure:  # The other cases can still run.
                 failures.append(str(failure))
                 for contender in contenders:
                     contender.close()

@@ -1,4 +1,4 @@
-"""`mlperf-train run` on one accelerator with each decoder: generated photographs, random weights, loading included."""
+"""Time `mlperf-train run` on one accelerator with each decoder, on generated photographs and random weights."""
 
 import argparse
 import io
@@ -20,7 +20,7 @@ from mlperf_train.score import read_log
 
 
 def bridgetower(folder: Path) -> dict[str, object]:
-    """50 steps, on a table that is unpacked on the clock of the first run."""
+    """Write data for 50 steps. The first run unpacks the table inside its timed region."""
     model = weights.skeleton(BridgeTowerShape()).bfloat16().to_empty(device="cpu")
     model.randomize()
     weights.save(model.state_dict(), model.shape, 0.1, folder / "model")
@@ -33,7 +33,7 @@ def bridgetower(folder: Path) -> dict[str, object]:
 
 
 def resnet(folder: Path) -> dict[str, object]:
-    """Two blocks of 100 steps. The second has no start-up in it."""
+    """Write data for two blocks of 100 steps. The second block includes no start-up time."""
     schedule = {"NUMEPOCHS": 2, "WARMUP_EPOCHS": 0, "EVAL_OFFSET": 0, "EVAL_PERIOD": 1, "LR": 0.1, "TARGET": 1}
     return schedule | {"DATADIR": write_class_folders(folder, 40_000), "BATCHSIZE": 400, "GRADIENT_STEPS": 1}
 

@@ -1,1 +1,1 @@
-"""Code that depends on the kind of device. Only this package imports a vendor's library."""
+"""Device-specific code. Only this package imports a vendor's library."""

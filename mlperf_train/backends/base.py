@@ -1,4 +1,4 @@
-"""What the engine and the steppers need from a device."""
+"""The interface between a device and the engine and its steppers."""
 
 import time
 from abc import ABC, abstractmethod
@@ -16,36 +16,36 @@ from mlperf_train.ops.kernels import Kernels
 from mlperf_train.parallel.placement import Placement
 from mlperf_train.settings import Settings
 
-# From micro-batches on the device and a learning rate, which may be a tensor there, to the step's results.
+# One optimizer step: takes micro-batches on the device and a learning rate (a float or a device tensor).
 Step = Callable[[list[dict[str, Tensor]], Any], list[Tensor]]
 
 
 def accelerator_dtype(settings: Settings) -> torch.dtype:
-    """Or say why PRECISION cannot be had. This asks no device, so that `plan` can call it too."""
+    """Return the dtype that PRECISION selects on an accelerator. It queries no device, so `plan` can call it too."""
     if settings.precision != "fp32":
         return torch.bfloat16
     if asked := " ".join(["FP8=0"] * settings.fp8 + ["FP4=0"] * settings.fp4):
-        raise InputError(f"PRECISION=fp32 needs {asked} on an accelerator, whose FP8 and FP4 matmuls work beside bf16")
+        raise InputError(f"PRECISION=fp32 needs {asked} on an accelerator, where FP8 and FP4 work only with bf16")
     return torch.float32
 
 
 class Backend(ABC):
     name: ClassVar[str]
-    collectives: ClassVar[str]  # torch.distributed's name for the library.
+    collectives: ClassVar[str]  # The name of the torch.distributed backend.
     widest_float: ClassVar[torch.dtype] = torch.float64
     pins_memory: ClassVar[bool]
-    averages: ClassVar[bool] = True  # Whether its collectives have a mean, or only a sum.
-    zero_options: ClassVar[dict[str, Any]] = {}  # For DeepSpeed's "zero_optimization".
-    compiles_every_shape: ClassVar[bool] = False  # Even that of the vector of a step's losses.
+    averages: ClassVar[bool] = True  # Whether its collectives support ReduceOp.AVG.
+    zero_options: ClassVar[dict[str, Any]] = {}  # Overrides for DeepSpeed's "zero_optimization".
+    compiles_every_shape: ClassVar[bool] = False  # Whether any new tensor shape triggers a compilation.
     least_warm_up_steps = 1
-    compute_dtype: torch.dtype  # Trained weights and the optimizer's state are fp32 in any case.
+    compute_dtype: torch.dtype  # Trained weights and optimizer state are always fp32.
     compiles: bool
     kernels: Kernels
     device: torch.device
 
     @abstractmethod
     def __init__(self, settings: Settings, placement: Placement) -> None:
-        """Claim this rank's device, or say why it, or something that the settings ask of it, cannot be had."""
+        """Acquire this rank's device. Raise InputError if it is missing or does not support the settings."""
 
     @staticmethod
     @abstractmethod
@@ -56,67 +56,67 @@ class Backend(ABC):
 
     @property
     def precision(self) -> str:
-        """`compute_dtype` as the rules spell it."""
+        """Return the rules' name for `compute_dtype`."""
         return "fp32" if self.compute_dtype == torch.float32 else "bfloat16"
 
     @property
     def precision_setting(self) -> str:
-        """`compute_dtype` as PRECISION spells it."""
+        """Return the value of PRECISION that selects `compute_dtype`."""
         return "fp32" if self.compute_dtype == torch.float32 else "bf16"
 
     def versions(self) -> dict[str, str]:
-        """Of the vendor's libraries that torch has loaded."""
+        """Return the versions of the vendor's libraries."""
         return {}
 
     def capacity(self) -> dict[str, Any]:
-        """For the log: an accelerator's `memory_gib` where it tells that, and a CPU's `bf16_units`."""
+        """Return facts for the log, such as an accelerator's `memory_gib` or a CPU's `bf16_units`."""
         return {}
 
     def pci_address(self) -> str | None:
-        """As Linux names it, such as 0000:1b:00.0. It tells which CPUs are near."""
+        """Return the device's PCI address, such as 0000:1b:00.0, which is used to find the nearest CPUs."""
         return None
 
     # Computing
 
     @contextmanager
     def autocast(self) -> Iterator[None]:
-        """Around every forward pass."""
-        narrower = self.compute_dtype != torch.float32
+        """Enter the compute precision. Every forward pass runs inside this context."""
+        mixed = self.compute_dtype != torch.float32
         with (
-            torch.autocast(self.device.type, self.compute_dtype if narrower else None, enabled=narrower),
+            torch.autocast(self.device.type, self.compute_dtype if mixed else None, enabled=mixed),
             self.kernels.matmuls.forward_pass(),
         ):
             yield
 
     def compile(self, region: nn.Module, one_shape: bool) -> None:
-        """In place. Without `one_shape`, the count of tokens takes a few values."""
-        torch._dynamo.config.specialize_float = True  # Ours are constants, even where shapes are not.
-        torch._dynamo.config.optimize_ddp = False  # It would cut a block in pieces, and DDP overlaps between blocks.
+        """Compile `region` in place. `one_shape` is false if the number of tokens varies between calls."""
+        torch._dynamo.config.specialize_float = True  # Our floats are constants, even where shapes vary.
+        torch._dynamo.config.optimize_ddp = False  # It would split a block's graph. DDP overlaps between blocks anyway.
         region.compile(fullgraph=self.kernels.matmuls.traceable, dynamic=not one_shape)
 
     def fused(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
-        """The device's fastest optimizer with the same arithmetic. A state of zeros must equal a fresh one."""
+        """Return the device's fastest equivalent of `optimizer`. Zeroing its state must reset it fully."""
         return optimizer
 
     def replayable(self, step: Step) -> Step:
-        """`step`, from a recorded graph if the settings ask for one."""
+        """Return `step`, wrapped to replay a captured graph if the settings ask for that."""
         return step
 
     def mark_step(self) -> None:  # noqa: B027 (most devices need none)
-        """After a backward pass, an optimizer step or an evaluation batch: a lazy device starts its queued work."""
+        """Launch a lazy device's queued work. Call it after each backward pass, optimizer step and evaluation batch."""
 
     # Moving data
 
     @abstractmethod
     def upload(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Start copying a batch to the device, without waiting for it. A decoder's pixels are there already."""
+        """Start an asynchronous copy of a batch to the device. Pixels from a device decoder are already there."""
 
     def open_decoder(self, view: View, batch_size: int) -> DeviceDecoder:
         raise InputError(f"DECODER=device needs a GPU or a Gaudi, and not DEVICE={self.name}. Set DECODER=host.")
 
     @abstractmethod
     def read_later(self, scalar: Tensor) -> Callable[[], float]:
-        """Start copying a scalar to the host. Calling the result waits for that copy, and for no later work."""
+        """Start copying a scalar to the host. The returned function waits for that copy, but not for later work."""
 
     @abstractmethod
     def synchronize(self) -> None: ...
@@ -124,17 +124,17 @@ class Backend(ABC):
     # Telemetry
 
     def timestamp(self) -> Any:
-        """The moment at which the device gets to this point of its queue. Does not wait."""
+        """Return a marker for the time at which the device reaches this point in its queue. It does not block."""
         return time.perf_counter()
 
     def seconds_between(self, earlier: Any, later: Any) -> float:
-        """Of two timestamps. Waits until the device has passed the later."""
+        """Return the seconds between two timestamps, after waiting for the device to reach the later one."""
         return later - earlier
 
     @abstractmethod
     def peak_memory(self) -> int:
-        """The most bytes held since the start."""
+        """Return the peak memory use since the start, in bytes."""
 
     def open_power_meter(self) -> AbstractContextManager[Callable[[], float]]:
-        """Gives a function that reads this rank's device, in watts, from any thread."""
+        """Yield a function that returns the power of this rank's device in watts. Any thread may call it."""
         raise InputError(f"DEVICE={self.name} has no meter")

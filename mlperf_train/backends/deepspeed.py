@@ -1,4 +1,4 @@
-"""Load DeepSpeed for the device and the ranks that we already have."""
+"""Import DeepSpeed and attach it to the existing device and process group."""
 
 import logging
 import os
@@ -13,19 +13,19 @@ import torch.distributed as dist
 from mlperf_train.errors import InputError
 from mlperf_train.parallel.placement import Placement
 
-LARGEST_BUCKET = 500_000_000  # Elements; DeepSpeed allocates this much even for a small model.
+LARGEST_BUCKET = 500_000_000  # In elements. DeepSpeed allocates this much even for a small model.
 
 
 def import_deepspeed(device: str, collectives: str, placement: Placement) -> Any:
     if not find_spec("deepspeed"):
         raise InputError('ZeRO needs the deepspeed extra. In a clone: pip install ".[train,deepspeed]"')
     os.environ.update(DS_ACCELERATOR=device, LOCAL_RANK=str(placement.local_rank))
-    with redirect_stdout(sys.stderr):  # Its logger takes standard output, which is for results.
+    with redirect_stdout(sys.stderr):  # Its logger binds to standard output, which is reserved for results.
         deepspeed = import_module("deepspeed")
         deepspeed.utils.logger.setLevel(logging.ERROR)
-        # An optional shortcut between CPU ranks, which takes minutes to compile.
+        # This optional shared-memory collective for CPU ranks takes minutes to compile.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        if not dist.is_initialized():  # It wants a process group even for one rank.
+        if not dist.is_initialized():  # DeepSpeed needs a process group even for one rank.
             dist.init_process_group(collectives, store=dist.HashStore(), rank=0, world_size=1)
         deepspeed.init_distributed(collectives, verbose=False)
     return deepspeed

@@ -1,4 +1,4 @@
-"""Everything that differs between kinds of device. Vendor names appear nowhere else."""
+"""Open the back end that the DEVICE setting selects."""
 
 from mlperf_train.backends.base import Backend
 from mlperf_train.backends.cpu.backend import CpuBackend
@@ -14,15 +14,15 @@ _PREFERRED_FIRST: tuple[type[Backend], ...] = (CudaBackend, HpuBackend, CpuBacke
 
 
 def open_backend(settings: Settings, placement: Placement) -> Backend:
-    prepare_environment(settings, placement)  # For callers that do not come through the command line.
+    prepare_environment(settings, placement)  # Callers from Python have not done this yet.
     device = settings.device
     kind = next(each for each in _PREFERRED_FIRST if each.name == device or (device == "auto" and each.present()))
     try:
         return kind(settings, placement)
-    except InputError as fault:
-        if kind is CudaBackend and not kind.present():  # DEVICE may come from DGXSYSTEM, which the fault does not tell.
-            advice = "The config is for a GPU, and none opens. To train on the CPU, set DEVICE=cpu."
-            raise InputError(f"{str(fault).rstrip('.')}. {advice}") from fault
+    except InputError as error:
+        if kind is CudaBackend and not kind.present():  # DGXSYSTEM may have implied DEVICE, so explain the choice.
+            advice = "The config is for a GPU, but none is available. To train on the CPU, set DEVICE=cpu."
+            raise InputError(f"{str(error).rstrip('.')}. {advice}") from error
         raise
 
 

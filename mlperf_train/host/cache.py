@@ -21,7 +21,7 @@ def cache_root() -> Path:
 
 
 def entry_for(kind: str, files: Iterable[Path], salt: str = "") -> Path:
-    """Where to keep something derived from `files`. The place changes when any of them does."""
+    """Return the cache path for something derived from `files`. It changes with any file's path, size or mtime."""
     digest = hashlib.sha256(salt.encode())
     for file in files:
         with reading(file):
@@ -31,13 +31,13 @@ def entry_for(kind: str, files: Iterable[Path], salt: str = "") -> Path:
 
 
 def remember(entry: Path, content: bytes) -> None:
-    """Without a writable cache the work is merely done again next time."""
+    """Write a cache entry. A failure is ignored, since the work can be redone next time."""
     with suppress(InputError):
         write_file(entry, content)
 
 
 def build_once(folder: Path, build: Callable[[Path], None]) -> None:
-    """Make `folder` whole or not at all, also when several processes ask at once."""
+    """Build `folder` atomically unless it exists. A lock makes this safe for concurrent processes."""
     with writing(folder, _ADVICE):
         if folder.is_dir():
             return

@@ -1,4 +1,4 @@
-"""What a run records of its machine, for a submission's system file. Nothing here names the machine or its user."""
+"""Describe the host for a submission's system file. The description includes no host name or user name."""
 
 import platform
 import re

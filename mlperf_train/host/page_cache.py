@@ -1,4 +1,4 @@
-"""Make a run read its data from storage, as the rules ask."""
+"""Clear the page cache, so that a run reads its data from storage as the rules require."""
 
 import os
 from collections.abc import Iterable
@@ -8,12 +8,12 @@ from pathlib import Path
 from mlperf_train.errors import InputError, reading
 
 DROP_CACHES = Path("/proc/sys/vm/drop_caches")
-_THREADS = 16  # ImageNet is a million files, and on a network file system each open is a round trip.
+_THREADS = 16  # A data set can have a million files, and on a network file system each open is a round trip.
 
 
 def clear_page_cache(data_files: Iterable[Path]) -> str:
-    """On this node: all of it for root, and for other users the data's pages. Returns how it was done, for the log."""
-    os.sync()  # Neither way drops a page that is not yet written.
+    """Clear this node's whole cache as root, and otherwise evict the data files. Return the method, for the log."""
+    os.sync()  # Neither method drops dirty pages.
     try:
         DROP_CACHES.write_text("3")
     except OSError:

@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and SIGHUP, as an exception that unwinds the run."""
+"""Turn Ctrl-C, SIGTERM and SIGHUP into an exception that unwinds the run."""
 
 import multiprocessing
 import os
@@ -33,13 +33,13 @@ def handling(signals: Sequence[int], handler: Callable[[int, FrameType | None], 
 
 @contextmanager
 def raising_stopped() -> Iterator[None]:
-    """A signal close behind another is an echo: a rank hears Ctrl-C from the terminal and again from its launcher."""
-    deaf_until = 0.0
+    """Raise Stopped on a signal. Ignore quick repeats: a rank gets Ctrl-C from both the terminal and its launcher."""
+    ignore_until = 0.0
 
     def stop(number: int, _: FrameType | None) -> None:
-        nonlocal deaf_until
-        if time.monotonic() >= deaf_until:
-            deaf_until = time.monotonic() + _SECONDS_TO_UNWIND
+        nonlocal ignore_until
+        if time.monotonic() >= ignore_until:
+            ignore_until = time.monotonic() + _SECONDS_TO_UNWIND
             raise Stopped(number)
 
     with handling(STOP_SIGNALS, stop):
@@ -48,7 +48,7 @@ def raising_stopped() -> Iterator[None]:
 
 @contextmanager
 def on_stop_signal(react: Callable[[Stopped], None]) -> Iterator[None]:
-    """Call `react` from a thread. Python's own handlers wait while a collective blocks on a rank that is gone."""
+    """Call `react` from a thread. Python's own handlers cannot run while a collective waits for a dead rank."""
     receiver, sender = socket.socketpair()
     sender.setblocking(False)
 
@@ -70,7 +70,7 @@ def on_stop_signal(react: Callable[[Stopped], None]) -> Iterator[None]:
 
 
 def end_with_parent() -> None:
-    """For a worker of `multiprocessing`, which would otherwise outlive a parent that is killed outright."""
+    """Make a `multiprocessing` worker exit with its parent, which it would otherwise outlive after SIGKILL."""
     parent = multiprocessing.parent_process()
 
     def watch() -> None:
@@ -82,7 +82,7 @@ def end_with_parent() -> None:
 
 
 def fate(exit_code: int) -> str:
-    """What became of a child process."""
+    """Describe how a child process ended."""
     if exit_code >= 0:
         return f"ended with status {exit_code}"
     usual_cause = {"SIGKILL": ", as when memory runs out", "SIGBUS": ", as when /dev/shm is full"}

@@ -1,8 +1,8 @@
-"""Tell the encoding of a user's text file."""
+"""Detect the encoding of a user's text file."""
 
 import codecs
 
 
 def encoding_of(head: bytes) -> str:
-    """`head` is the start of the file. PowerShell's `>` and Excel's "Unicode text" write UTF-16 with a BOM."""
+    """Choose a codec from the file's first bytes. PowerShell's `>` and Excel's "Unicode text" write UTF-16."""
     return "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"

@@ -1,4 +1,4 @@
-"""Write a file or a folder whole or not at all. What is written follows the umask."""
+"""Write files and folders atomically. Their permissions follow the umask."""
 
 import os
 import tempfile
@@ -11,7 +11,7 @@ from mlperf_train.errors import InputError
 
 @contextmanager
 def writing(what: object, advice: str = "") -> Iterator[None]:
-    """Name the output when the system refuses it, as with a full disk."""
+    """Turn an OSError, such as a full disk, into an InputError that names the output."""
     try:
         yield
     except OSError as error:
@@ -19,14 +19,14 @@ def writing(what: object, advice: str = "") -> Iterator[None]:
 
 
 def write_file(path: Path, content: bytes) -> None:
-    """Replaces a file of that name, and makes missing parent folders."""
+    """Write or replace a file atomically, and create missing parent folders."""
     with drafted(path) as draft:
         draft.write_bytes(content)
 
 
 @contextmanager
 def drafted(path: Path, advice: str = "") -> Iterator[Path]:
-    """An unused path for a file or folder, which becomes `path` if the block ends well.
+    """Yield a temporary path for a file or folder, and rename it to `path` if the block succeeds.
 
     A file replaces a file. A folder replaces only an empty folder.
     """
@@ -39,7 +39,7 @@ def drafted(path: Path, advice: str = "") -> Iterator[Path]:
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """An empty folder, whose content appears in `path` if the block ends well. `path` must be missing or empty."""
+    """Yield an empty folder, whose content moves to `path` if the block succeeds. `path` must be missing or empty."""
     with writing(path):
         if os.path.lexists(path) and (not path.is_dir() or any(path.iterdir())):
             raise _occupied(path)
@@ -50,16 +50,16 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def draft_in(folder: Path) -> Iterator[Path]:
-    """A hidden, unused path on the file system of `folder`. Whatever is left there is removed.
+    """Yield a hidden, unused path on the file system of `folder`, and remove whatever is left there afterwards.
 
-    The temporary folder is private whatever the umask, so the draft lies inside it and is not that folder itself.
+    A temporary folder is private regardless of the umask, so the draft is a child of it.
     """
     with tempfile.TemporaryDirectory(prefix=".mlperf-draft-", dir=folder, ignore_cleanup_errors=True) as scratch:
         yield Path(scratch, "draft")
 
 
 def move_content(source: Path, folder: Path) -> None:
-    """If one entry cannot move, the others move back."""
+    """Move the entries of `source` into `folder`. If one move fails, undo the others."""
     with ExitStack() as undo:
         for part in sorted(source.iterdir()):
             undo.callback(part.rename(folder / part.name).rename, part)
@@ -68,7 +68,7 @@ def move_content(source: Path, folder: Path) -> None:
 
 @contextmanager
 def _drafted_inside(folder: Path) -> Iterator[Path]:
-    """The user's own folder stays: it has its permissions, and may be a mount or a shell's working directory."""
+    """Fill an existing folder without replacing it: it has its own permissions, and may be a mount or someone's cwd."""
     with draft_in(folder) as draft:
         yield draft
         if len(list(folder.iterdir())) > 1:

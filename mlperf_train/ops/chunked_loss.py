@@ -9,14 +9,14 @@ from mlperf_train.ops.kernels import Kernels
 
 
 class TokenLosses(nn.Module):
-    """A module, so that it is compiled: that makes one kernel of it, and no fp32 copy of the logits."""
+    """This is a module so that it gets compiled, into one kernel that makes no fp32 copy of the logits."""
 
-    def forward(self, logits: Tensor, targets: Tensor, differentiates: bool) -> tuple[Tensor, Tensor | None]:
-        """Each token's cross-entropy, and its gradient."""
+    def forward(self, logits: Tensor, targets: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
+        """Return each token's cross-entropy and, if `with_gradient`, its gradient with respect to the logits."""
         with torch.autocast(logits.device.type, enabled=False):
             log_probabilities = logits.log_softmax(1, dtype=torch.float32)
             losses = -log_probabilities.gather(1, targets[:, None])[:, 0]
-            if not differentiates:
+            if not with_gradient:
                 return losses, None
             hits = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
             return losses, log_probabilities.exp_().add_(hits, alpha=-1).to(logits.dtype)
@@ -25,7 +25,7 @@ class TokenLosses(nn.Module):
 def chunked_cross_entropy(
     hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, kernels: Kernels, token_losses: TokenLosses
 ) -> tuple[Tensor, Tensor]:
-    """The weighted sum of the tokens' losses, and its terms, shaped like `targets` and without a gradient."""
+    """Return the weighted sum of the token losses, and its terms, which are shaped like `targets` and detached."""
     if head.requires_grad and not torch.is_grad_enabled():
         head = head.detach()
     total, terms = _ChunkedCrossEntropy.apply(hidden, head, targets.flatten(), weights.flatten(), kernels, token_losses)
@@ -33,14 +33,14 @@ def chunked_cross_entropy(
 
 
 def chunk_tokens(tokens: int, vocabulary: int, kernels: Kernels) -> int:
-    """Halved for as long as that is needed, so that all chunks have one shape where the count allows it."""
+    """Return the tokens per chunk. Repeated halving gives all chunks one shape where the count allows it."""
     while tokens > 1 and tokens * vocabulary > kernels.most_logits:
         tokens = -(-tokens // 2)
     return tokens
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
-    """Takes each chunk's gradient while its logits exist, so that they are neither stored nor computed twice."""
+    """Computes each chunk's gradient in the forward pass, so that logits are neither stored nor computed twice."""
 
     @staticmethod
     def forward(
@@ -58,12 +58,12 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         terms, size = torch.empty_like(weights), chunk_tokens(len(hidden), len(head), kernels)
         for first in range(0, len(hidden), size):
             rows = slice(first, first + size)
-            losses, errors = token_losses(kernels.linear(hidden[rows], head), targets[rows], for_hidden or for_head)
+            losses, grad = token_losses(kernels.linear(hidden[rows], head), targets[rows], for_hidden or for_head)
             terms[rows], weight = losses * weights[rows], weights[rows, None]
             if hidden_gradient is not None:
-                hidden_gradient[rows] = (errors @ head) * weight
+                hidden_gradient[rows] = (grad @ head) * weight
             if for_head:
-                part = errors.T @ (hidden[rows] * weight).to(head.dtype)
+                part = grad.T @ (hidden[rows] * weight).to(head.dtype)
                 head_gradient = part if head_gradient is None else head_gradient.float().add_(part)
         context.save_for_backward(hidden_gradient, head_gradient)
         context.mark_non_differentiable(terms)
@@ -72,7 +72,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         hidden, head = context.saved_tensors
-        factor = upstream[0].view(1, 1)  # With dimensions, its type counts, so one pass also widens the product.
+        factor = upstream[0].view(1, 1)  # Unlike a scalar, this takes part in type promotion, so one pass also upcasts.
         return (
             None if hidden is None else hidden * upstream[0],
             None if head is None else head * factor.to(context.head_dtype),

@@ -1,7 +1,7 @@
-"""FP8 training on torch's own matmul, with nothing to build: E4M3 forward, E5M2 for gradients.
+"""FP8 training with torch's own matmul, which needs no extra library: E4M3 forward, E5M2 for gradients.
 
-Each tensor is scaled by its own largest value at the moment of use, so there is no scaling state. The compiler fuses
-the casts with their neighbours.
+Each tensor is scaled by its current absolute maximum, so there is no scaling state. The compiler fuses the casts with
+the neighbouring operations.
 """
 
 from collections.abc import Callable
@@ -17,30 +17,30 @@ from mlperf_train.settings import Settings
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 ALIGNMENT = 16
-_SMALLEST_RANGE = 1e-30  # A tensor of zeros must not be divided by zero.
+_SMALLEST_RANGE = 1e-30  # This keeps the scale of an all-zero tensor above zero.
 
 
 class Scaled(NamedTuple):
-    """A matrix that stands for `values` times `scale`."""
+    """An FP8 matrix that represents `values * scale`."""
 
     values: Tensor
     scale: Tensor
 
 
 def scale_of(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    """Row by row first: the compiler fuses that with whatever makes the rows, and runs it several times faster."""
+    """Reduce each row first, which the compiler fuses with the producer of the rows and runs several times faster."""
     return matrix.abs().amax(1).amax().float().clamp(min=_SMALLEST_RANGE) / torch.finfo(dtype).max
 
 
 def cast(matrix: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """A stored weight is in FP8 already."""
+    """Scale and cast `matrix`, unless it is a stored weight that is already in FP8."""
     return matrix if matrix.dtype == dtype else _saturate(matrix.float() * scale.reciprocal(), dtype).contiguous()
 
 
-def cast_both_ways(matrix: Tensor, scale: Tensor, dtype: torch.dtype, straight: bool) -> list[Tensor]:
-    """The transpose, and with `straight` also the matrix as it is."""
+def cast_both_ways(matrix: Tensor, scale: Tensor, dtype: torch.dtype, row_major: bool) -> list[Tensor]:
+    """Return the transpose in FP8, followed by the untransposed matrix if `row_major` is true."""
     values = cast(matrix, scale, dtype)
-    return [values.T.contiguous(), values][: 1 + straight]
+    return [values.T.contiguous(), values][: 1 + row_major]
 
 
 def _saturate(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -51,8 +51,8 @@ BothWays = Callable[[Tensor, Tensor, torch.dtype, bool], list[Tensor]]
 
 
 def multiply(left: Scaled, right: Scaled, dtype: torch.dtype, bias: Tensor | None = None, fast: bool = False) -> Tensor:
-    """`left` times the transpose of `right`: tensor cores want the summed dimension contiguous in both."""
-    if any(size % ALIGNMENT for size in right.values.shape):  # A GPU would refuse it, and a CPU would not.
+    """Return `left @ right.T`. Tensor cores need the inner dimension to be contiguous in both operands."""
+    if any(size % ALIGNMENT for size in right.values.shape):  # A GPU rejects this, but a CPU would accept it.
         raise InputError(f"FP8 needs sizes in multiples of {ALIGNMENT}, and a matrix is {tuple(right.values.shape)}")
     return torch._scaled_mm(
         left.values, right.values.T, left.scale, right.scale, bias, out_dtype=dtype, use_fast_accum=fast
@@ -60,9 +60,9 @@ def multiply(left: Scaled, right: Scaled, dtype: torch.dtype, bias: Tensor | Non
 
 
 class _Product(torch.autograd.Function):
-    """Keeps the rows only in FP8, and only if the weight is trained.
+    """Saves the input rows only in FP8, and only if the weight is trained.
 
-    The weight is cast again in the backward pass: a copy for each micro-batch in flight would undo its sharding.
+    The backward pass casts the weight again, since saving a copy for each micro-batch in flight would defeat sharding.
     """
 
     @staticmethod
@@ -79,27 +79,27 @@ class _Product(torch.autograd.Function):
         weight_scale = scale_of(weight, E4M3) if stored_scale is None else stored_scale
         *columns, values = both_ways(rows, scale, E4M3, True) if weight.requires_grad else [cast(rows, scale, E4M3)]
         context.save_for_backward(weight, weight_scale, scale, *columns)
-        narrow_weight = Scaled(cast(weight, weight_scale, E4M3), weight_scale)
+        fp8_weight = Scaled(cast(weight, weight_scale, E4M3), weight_scale)
         # Gradients sum over thousands of tokens, so only this product may use the cheaper accumulation.
-        return multiply(Scaled(values, scale), narrow_weight, rows.dtype, bias, fast=True)
+        return multiply(Scaled(values, scale), fp8_weight, rows.dtype, bias, fast=True)
 
     @staticmethod
     def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         weight, weight_scale, rows_scale, *rows_columns = context.saved_tensors
         for_rows, for_weight, for_bias = context.needs_input_grad[:3]
-        errors, scale = upstream[0], scale_of(upstream[0], E5M2)
-        *columns, values = context.both_ways(errors, scale, E5M2, True) if for_weight else [cast(errors, scale, E5M2)]
-        gradients: list[Tensor | None] = [None, None, errors.sum(0) if for_bias else None, None, None]
+        grad, scale = upstream[0], scale_of(upstream[0], E5M2)
+        *columns, values = context.both_ways(grad, scale, E5M2, True) if for_weight else [cast(grad, scale, E5M2)]
+        gradients: list[Tensor | None] = [None, None, grad.sum(0) if for_bias else None, None, None]
         if for_rows:
             transposed = Scaled(context.both_ways(weight, weight_scale, E4M3, False)[0], weight_scale)
-            gradients[0] = multiply(Scaled(values, scale), transposed, errors.dtype)
+            gradients[0] = multiply(Scaled(values, scale), transposed, grad.dtype)
         if for_weight:
             gradients[1] = multiply(Scaled(columns[0], scale), Scaled(rows_columns[0], rows_scale), weight.dtype)
         return tuple(gradients)
 
 
 class TorchMatmul(Matmul):
-    scale: Tensor | None  # Of a stored weight.
+    scale: Tensor | None  # It is set only for a stored weight.
 
     def __init__(self, dtype: torch.dtype, both_ways: BothWays) -> None:
         super().__init__()
@@ -137,7 +137,7 @@ def swiglu(gate_up: Tensor) -> Tensor:
 
 
 class SwigluFromFp8(torch.autograd.Function):
-    """Keeps its input, a block's largest activation, in one byte for each value. The forward pass is exact."""
+    """Saves its input, a block's largest activation, in FP8 for the backward pass. The forward pass is exact."""
 
     @staticmethod
     def forward(context: Any, gate_up: Tensor) -> Tensor:

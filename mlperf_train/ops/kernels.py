@@ -9,27 +9,27 @@ from mlperf_train.ops.matmuls import Matmuls
 
 class Kernels:
     whole_rows = True  # Whether `packed_attention` needs rows of `longest` tokens, which no sequence crosses.
-    most_logits = 2**25  # That a language model's loss holds at once.
-    keeps_scores = False  # Whether attention with dropout, or packed, holds length x length values for backward.
+    most_logits = 2**25  # The most logits that a language model's loss holds at once.
+    keeps_scores = False  # Whether packed or dropout attention saves length x length values for the backward pass.
     image_layout = torch.channels_last
 
     def __init__(self, matmuls: Matmuls | None = None) -> None:
         self.matmuls = matmuls or Matmuls()
 
     def linear(self, rows: Tensor, weight: Tensor) -> Tensor:
-        """For a language model's head, which is never in FP8."""
+        """Multiply by a language model's head, which is never in FP8."""
         return F.linear(rows, weight)
 
     def stem_convolution(self, images: Tensor, weight: Tensor) -> Tensor:
-        """ResNet's first layer: three channels, 7 x 7, stride 2."""
+        """Apply a convolutional network's first layer: three channels, 7 x 7, stride 2."""
         return F.conv2d(images, weight, stride=2, padding=3)
 
     def convolution(self, x: Tensor, layer: nn.Conv2d) -> Tensor:
-        """Any other layer of ResNet's. They have no bias and no groups."""
+        """Apply any later convolution. `layer` has no bias and no groups."""
         return layer(x)
 
     def batch_norm(self, x: Tensor, norm: nn.BatchNorm2d, shortcut: Tensor | None = None, relu: bool = True) -> Tensor:
-        """With the sum and the activation that follow it."""
+        """Apply batch norm, then add the optional shortcut, then apply the optional ReLU."""
         y = norm(x) if shortcut is None else norm(x).add_(shortcut)
         return y.relu_() if relu else y
 
@@ -40,7 +40,7 @@ class Kernels:
         return F.rms_norm(x, weight.shape, weight.to(x.dtype), epsilon).to(x.dtype)
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        """RoPE on [rows, length, heads, size], with fp32 angles of [length, 1, size / 2].
+        """Apply RoPE to [rows, length, heads, size]. `cos` and `sin` are fp32, of shape [length, 1, size / 2].
 
         Dimension i pairs with i + size/2, as in Hugging Face weights.
         """
@@ -50,16 +50,16 @@ class Kernels:
     def attention(
         self, query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor | None = None, dropout: float = 0.0
     ) -> Tensor:
-        """Each is [rows, heads, length, size]. A query sees the keys for which `key_mask`, [rows, keys], is true."""
+        """Attend over [rows, heads, length, size]. A query sees the keys where `key_mask` ([rows, keys]) is true."""
         mask = None if key_mask is None else key_mask[:, None, None]
         return F.scaled_dot_product_attention(query, key, value, mask, dropout)
 
     def causal_attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Each is [rows, heads, length, size], and `key` and `value` may have fewer heads."""
+        """Attend causally over [rows, heads, length, size]. `key` and `value` may have fewer heads."""
         return F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
 
     def packed_attention(self, qkv: Tensor, boundaries: Tensor, longest: int, dropout: float) -> Tensor:
-        """Attention within each of the sequences that lie end to end in `qkv`, of shape [tokens, 3, heads, size].
+        """Attend within each of the sequences that are concatenated in `qkv`, of shape [tokens, 3, heads, size].
 
         `boundaries` holds each sequence's first token, then the token count. A sequence has 0 to `longest` tokens.
         """
@@ -69,6 +69,6 @@ class Kernels:
 
 
 def block_mask(boundaries: Tensor, tokens: int, longest: int) -> Tensor:
-    """[rows, 1, longest, longest]: true where two tokens of a row belong to one sequence."""
+    """Return a [rows, 1, longest, longest] mask that is true where two tokens belong to the same sequence."""
     owners = (torch.arange(tokens, device=boundaries.device)[:, None] >= boundaries).sum(1).view(-1, 1, longest)
     return owners[..., None] == owners[..., None, :]

@@ -1,6 +1,6 @@
-"""Who multiplies a transformer block's matrices. These classes do it in the back end's own precision.
+"""The interface for a transformer block's matmuls. These base classes compute in the back end's own precision.
 
-An FP8 provider extends both. The model keeps its weights, so that loading, sharding and saving are the same for all.
+An FP8 provider extends both. The model owns the weights, so loading, sharding and saving do not depend on the provider.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from mlperf_train.errors import InputError
 
-# Without one, an older compiler keeps all that an autograd function makes, though the block is recomputed.
+# Without a checkpoint policy, older compilers save all outputs of an autograd function in a recomputed block.
 _NEEDS_POLICY = torch.__version__ < "2.14"
 
 
@@ -23,29 +23,29 @@ def _keep_nothing() -> tuple[Any, Any]:
 
 
 class Matmul(nn.Module):
-    """The product with one matrix. It has no parameters and adds nothing to a state dict."""
+    """Multiplies by one weight matrix. It has no parameters and adds nothing to a state dict."""
 
     def forward(self, rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(rows, weight, bias)
 
     def store(self, weight: nn.Parameter) -> nn.Parameter:
-        """The smallest form of a frozen weight. From now on, `forward` is given that."""
+        """Return the most compact form of a frozen weight. The caller must pass that form to `forward`."""
         return weight
 
 
 class Matmuls:
-    precision: str | None = None  # As the rules spell it, if it is lower than the back end's.
+    precision: str | None = None  # The rules' name for the precision, if it is lower than the back end's.
     description = ""  # The provider and its recipe, for the log.
-    alignment = 1  # Both sides of a matrix, and the count of rows, must be multiples of this.
-    traceable = True  # Whether a block that uses them compiles as one graph.
-    checks_recomputed_shapes = True  # Whether `checkpoint` compares them with those of the first pass.
+    alignment = 1  # Both dimensions of a weight, and the number of rows, must be multiples of this.
+    traceable = True  # Whether a block that uses these matmuls compiles as one graph.
+    checks_recomputed_shapes = True  # Whether `checkpoint` compares recomputed shapes with the original ones.
 
     def new(self, inputs: int, outputs: int) -> Matmul:
-        """Called while a model is built on the meta device."""
+        """Return the Matmul for one weight. It is called while the model is built on the meta device."""
         return Matmul()
 
     def forward_pass(self) -> AbstractContextManager[object]:
-        """Around each call of a model, and never around its backward pass."""
+        """Return a context that wraps each forward pass, but never the backward pass."""
         return nullcontext()
 
     def checkpoint(self, function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ class Matmuls:
         return checkpoint(function, *arguments, use_reentrant=False, determinism_check=check, **policy)
 
     def reset(self) -> None:
-        """Forget what was learnt about scales, so that the warm-up leaves no trace."""
+        """Reset any scaling state, so that the warm-up does not affect the run."""
 
     def require_aligned_sides(self, inputs: int, outputs: int) -> None:
         for side in (inputs, outputs):

@@ -1,7 +1,7 @@
-"""LARS and LAMB as the MLPerf references define them, with no host reads.
+"""LARS and LAMB as the MLPerf references define them, without any device-to-host read.
 
-A rate may be a tensor on the device, and a state of zeros equals a fresh one, as a recorded graph needs.
-Both treat vectors (biases and normalisation weights) apart: no weight decay and no trust ratio.
+For CUDA graphs, the learning rate may be a device tensor, and zeroing the state resets an optimizer fully.
+Vectors (biases and normalisation weights) get no weight decay and no trust ratio.
 """
 
 import math
@@ -37,7 +37,7 @@ class _LayerwiseOptimizer(torch.optim.Optimizer):
 class Lars(_LayerwiseOptimizer):
     def __init__(self, parameters: Iterable[Tensor], momentum: float, weight_decay: float, eta: float) -> None:
         super().__init__(parameters, momentum=momentum, weight_decay=weight_decay, eta=eta)
-        self.update_matrix: Callable[..., None] | None = None  # A back end's own, in two passes.
+        self.update_matrix: Callable[..., None] | None = None  # A back end may supply a fused two-pass update.
 
     def _update(self, weights: list[Tensor], gradients: list[Tensor], group: dict[str, Any]) -> None:
         velocities = self._buffers("velocity", weights)
@@ -51,7 +51,7 @@ class Lars(_LayerwiseOptimizer):
             torch._foreach_add_(gradients, weights, alpha=group["weight_decay"])
             torch._foreach_mul_(gradients, ratios.where((weight_norms > 0) & (gradient_norms > 0), 1.0).unbind())
         torch._foreach_mul_(velocities, group["momentum"])
-        torch._foreach_mul_(gradients, group["lr"])  # Unlike torch's SGD, the rate goes inside the momentum.
+        torch._foreach_mul_(gradients, group["lr"])  # Unlike in torch's SGD, the rate is applied before momentum.
         torch._foreach_add_(velocities, gradients)
         torch._foreach_sub_(weights, velocities)
 
@@ -61,7 +61,7 @@ class Lamb(_LayerwiseOptimizer):
         self, parameters: Iterable[Tensor], betas: tuple[float, float], epsilon: float, weight_decay: float
     ) -> None:
         super().__init__(parameters, betas=betas, epsilon=epsilon, weight_decay=weight_decay)
-        self.update_matrix: Callable[..., None] = _update_matrix  # A back end may compile it, to two passes.
+        self.update_matrix: Callable[..., None] = _update_matrix  # A back end may fuse it into two passes.
 
     def _update(self, weights: list[Tensor], gradients: list[Tensor], group: dict[str, Any]) -> None:
         beta1, beta2 = group["betas"]
@@ -70,7 +70,7 @@ class Lamb(_LayerwiseOptimizer):
         if "updates" not in counter:
             counter["updates"] = weights[0].new_zeros(())
         updates = counter["updates"].add_(1)
-        # 1 - beta ** updates, without losing the few digits that 0.999 leaves in fp32.
+        # This is 1 - beta ** updates. expm1 avoids the cancellation that beta = 0.999 would cause in fp32.
         corrections = [-torch.expm1(updates * (math.log(beta) if beta else -math.inf)) for beta in (beta1, beta2)]
         root_correction = corrections[1].sqrt()
         scale, epsilon = root_correction / corrections[0], group["epsilon"] * root_correction
@@ -98,7 +98,7 @@ def _update_matrix(
     epsilon: Tensor,
     rate: Tensor,
 ) -> None:
-    """Both bias corrections are folded into `scale` and `epsilon`."""
+    """Apply LAMB to one matrix. Both bias corrections are folded into `scale` and `epsilon`."""
     mean.lerp_(gradient, 1 - beta1)
     square.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
     update = (mean / square.sqrt().add_(epsilon)).mul_(scale).add_(weight, alpha=decay)

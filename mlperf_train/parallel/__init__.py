@@ -1,1 +1,1 @@
-"""Ranks: how they are started, where each stands, and how they talk."""
+"""Launching ranks, dividing the work among them, and their collectives."""

@@ -1,4 +1,4 @@
-"""Keep a rank, its loaders and so their memory on the CPUs that are next to its device."""
+"""Bind a rank and its loader workers, and thus their memory, to the CPUs nearest to its device."""
 
 import os
 from collections import Counter
@@ -12,17 +12,17 @@ PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 
 def bind_near(pci_address: str | None, placement: Placement) -> None:
-    """It only narrows what the launcher allows. A rank that is alone on its node keeps every core for its loaders."""
+    """Narrow the CPU affinity that the launcher set. A node's only rank keeps every core for its loader workers."""
     if pci_address is None or placement.local_size == 1 or os.environ.get("MLPERF_TRAIN_BIND") == "0":
         return
     if near := _cpus_near(pci_address) & usable_cpus():
-        for thread in Path("/proc/self/task").iterdir():  # The device's driver has started some already.
+        for thread in Path("/proc/self/task").iterdir():  # The device driver has already started threads.
             with suppress(ProcessLookupError):
                 os.sched_setaffinity(int(thread.name), near)
 
 
 def _cpus_near(pci_address: str) -> set[int]:
-    """Empty where a container or a virtual machine hides the topology."""
+    """Return the device's local CPUs, or an empty set if a container or a virtual machine hides the topology."""
     try:
         ranges = [part.split("-") for part in (PCI_DEVICES / pci_address / "local_cpulist").read_text().split(",")]
         return {cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)}
@@ -31,6 +31,6 @@ def _cpus_near(pci_address: str) -> set[int]:
 
 
 def share_of_cores(own: set[int], on_this_node: Sequence[set[int]]) -> int:
-    """Each core is divided among the ranks that may run on it."""
+    """Return this rank's number of cores, dividing each core equally among the ranks that may run on it."""
     users = Counter(cpu for cpus in on_this_node for cpu in cpus)
     return max(1, sum(count // sharers for sharers, count in Counter(users[cpu] for cpu in own).items()))

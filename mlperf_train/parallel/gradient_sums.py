@@ -1,4 +1,4 @@
-"""Sum gradients over the ranks that hold the same weights, while the backward pass goes on."""
+"""All-reduce gradients among the ranks that hold the same weights, overlapped with the backward pass."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -11,10 +11,10 @@ from mlperf_train.parallel.model_shard import Axis
 
 
 class GradientSums:
-    """All ranks of an axis run the same backward pass, so they start their sums in the same order."""
+    """All ranks of an axis run the same backward pass, so they start their all-reduces in the same order."""
 
     def __init__(self, parameters: Iterable[tuple[Tensor, Axis]]) -> None:
-        self.last_pass = False  # Until then a gradient is still being added to.
+        self.last_pass = False  # Gradients are still accumulating until the step's last backward pass.
         self._started: list[Any] = []
         for parameter, axis in parameters:
             if axis.size > 1:

@@ -1,4 +1,4 @@
-"""Start one process for each device of this machine, and see that they end together."""
+"""Start one process for each local device, and make sure that they all end together."""
 
 import os
 import signal
@@ -18,7 +18,7 @@ _GRACE_SECONDS = 20
 
 
 def launch(arguments: Sequence[str], placements: Sequence[Placement]) -> int:
-    """Run `mlperf-train ARGUMENTS` as each of these ranks. The exit status is that of the first rank to fail."""
+    """Run `mlperf-train ARGUMENTS` as each of these ranks. Return the exit status of the first one to fail."""
     received: list[int] = []
     with tempfile.TemporaryDirectory() as scratch, handling(STOP_SIGNALS, lambda number, _: received.append(number)):
         ranks = [_start(arguments, placement, Path(scratch)) for placement in placements]
@@ -35,10 +35,12 @@ def launch(arguments: Sequence[str], placements: Sequence[Placement]) -> int:
 
 
 def _start(arguments: Sequence[str], placement: Placement, scratch: Path) -> subprocess.Popen[bytes]:
-    environment = os.environ | placement.as_variables() | {OURS.mark: str(os.getpid())}
+    environment = os.environ | placement.as_variables() | {OURS.marker: str(os.getpid())}
     if placement.local_size == placement.size:
         environment.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-        environment[RENDEZVOUS_VARIABLE] = f"file://{scratch}/store"  # torch does not undo a URL's quoting.
+        environment[RENDEZVOUS_VARIABLE] = (
+            f"file://{scratch}/store"  # torch does not unquote the URL, so it is not quoted.
+        )
     return subprocess.Popen([sys.executable, "-m", "mlperf_train", *arguments], env=environment)
 
 

@@ -1,4 +1,4 @@
-"""How the ranks divide a step's work. Arithmetic only, so that it can be planned without torch."""
+"""How the ranks divide a step's work. This is pure arithmetic, so that planning works without torch."""
 
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -11,10 +11,10 @@ class Layout:
     tp: int = 1
     pp: int = 1
     cp: int = 1
-    chunks: int = 1  # Pieces of the model on each pipeline rank; with more than one, the schedule is interleaved.
+    chunks: int = 1  # Model chunks per pipeline rank. More than one selects the interleaved schedule.
     dp_last: bool = False
     sharding: str = "none"
-    shard_size: int = 1  # Ranks that share one copy of their weights under FSDP or ZeRO.
+    shard_size: int = 1  # The number of ranks that one copy of the weights is sharded across, under FSDP or ZeRO.
 
     @property
     def world_size(self) -> int:
@@ -26,12 +26,12 @@ class Layout:
 
     @property
     def divides_model(self) -> bool:
-        """By our own means, as opposed to DeepSpeed's or not at all."""
+        """Return whether TP, PP, CP or FSDP splits the model. DeepSpeed's ZeRO does not count."""
         return self.world_size > self.dp or (self.sharding == "fsdp" and self.shard_size > 1)
 
     @property
     def sizes(self) -> dict[str, int]:
-        """The slowest axis first: neighbouring ranks differ in the last."""
+        """Return each axis's size, outermost first. Consecutive ranks differ along the last axis."""
         outer = ("dp", "pp") if self.dp_last else ("pp", "dp")
         return {axis: getattr(self, axis) for axis in (*outer, "cp", "tp")}
 
@@ -40,9 +40,9 @@ class Layout:
         return rank // prod(faster) % self.sizes[axis]
 
     def stages(self, layers: int) -> list[range]:
-        """The layers of each stage; pipeline rank r holds stages r, r + PP and so on.
+        """Return the layers of each stage. Pipeline rank r holds stages r, r + PP and so on.
 
-        Where the layers do not divide, the two ends get fewer first, since they also hold the embedding and the head.
+        If the layers do not divide evenly, the first and last stages get fewer, since they hold the embedding and head.
         """
         count = self.pp * self.chunks
         each, spare = divmod(layers, count)
@@ -53,8 +53,8 @@ class Layout:
     def layout_errors(
         self, layers: int, heads: int, kv_heads: int, intermediate: int, length: int, steps: int
     ) -> list[str]:
-        """What keeps this layout from dividing a Llama, whose step has `steps` micro-batches on each replica."""
-        demands = [
+        """Return the reasons why this layout cannot split a transformer. `steps` is the micro-batches per replica."""
+        checks = [
             (kv_heads % self.tp, f"TP={self.tp} does not divide the model's {kv_heads} key-value heads"),
             (intermediate % self.tp, f"TP={self.tp} does not divide the model's MLP width, {intermediate}"),
             (heads % (self.tp * self.cp), f"TP x CP = {self.tp * self.cp} does not divide the model's {heads} heads"),
@@ -68,4 +68,4 @@ class Layout:
                 f"an interleaved pipeline needs a multiple of PP={self.pp} micro-batches in a step, and has {steps}",
             ),
         ]
-        return [message for broken, message in demands if broken]
+        return [message for broken, message in checks if broken]

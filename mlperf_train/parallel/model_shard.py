@@ -1,7 +1,8 @@
-"""One rank's share of a transformer layer under tensor and context parallelism, and the exchanges between shares.
+"""One rank's shard of a transformer layer under tensor and context parallelism, and the collectives between shards.
 
-Context parallelism gives each rank a stretch of every row. For attention the ranks trade that for all tokens of some
-heads, so each does the same causal work. Tensor parallelism splits the matrices; between them, it splits the tokens.
+Context parallelism gives each rank a contiguous part of every row. For attention, an all-to-all exchanges that for all
+tokens of some heads, which balances the causal work. Tensor parallelism splits the matrices, and splits the tokens
+between the matmuls (sequence parallelism).
 """
 
 import math
@@ -37,11 +38,11 @@ class ModelShard:
     cp: Axis = Axis()
 
     def own_tokens(self, rows: Tensor) -> Tensor:
-        """From [rows, length] to this rank's tokens, end to end."""
+        """Return this rank's tokens of `rows` ([rows, length]) as one flat tensor."""
         return rows.chunk(self.cp.size, dim=1)[self.cp.index].flatten().chunk(self.tp.size)[self.tp.index]
 
     def row_sums(self, own: Tensor, rows: int) -> Tensor:
-        """What this rank's tokens add to each row."""
+        """Sum this rank's per-token values into one partial sum for each row."""
         padding = self.tp.index * len(own), (self.tp.size - 1 - self.tp.index) * len(own)
         return torch.nn.functional.pad(own, padding).view(rows, -1).sum(1)
 
@@ -52,7 +53,7 @@ class ModelShard:
         return product(self.gather_tokens(x))
 
     def then_scatter(self, x: Tensor, product: Callable[[Tensor], Tensor]) -> Tensor:
-        """The ranks' products are summed, and each keeps its own tokens."""
+        """Apply `product`, then reduce-scatter the result, so that each rank gets the sum for its own tokens."""
         return (
             product(x)
             if self.tp.size == 1
@@ -60,29 +61,29 @@ class ModelShard:
         )
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
-        """All are [rows, length / CP, heads, size]. `attention` sees [rows, length, heads / CP, size]."""
+        """Attend on inputs of [rows, length / CP, heads, size]. `attention` gets [rows, length, heads / CP, size]."""
         if self.cp.size == 1:
             return attention(query, key, value)
         parts = self._heads_by_rank(query, key, value)
-        traded = self._whole_rows(self._trade(torch.cat(parts, dim=3)))
-        attended = attention(*traded.split([part.shape[3] for part in parts], dim=2))
-        return self._all_heads(self._trade(self._tokens_by_rank(attended)))
+        received = self._whole_rows(self._all_to_all(torch.cat(parts, dim=3)))
+        attended = attention(*received.split([part.shape[3] for part in parts], dim=2))
+        return self._all_heads(self._all_to_all(self._tokens_by_rank(attended)))
 
-    # A trade sends and receives [CP, rows, length / CP, heads / CP, size].
+    # An all-to-all sends and receives [CP, rows, length / CP, heads / CP, size].
 
     def _heads_by_rank(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-        if (copies := self.cp.size // math.gcd(key.shape[2], self.cp.size)) > 1:  # Too few to give each rank its own.
+        if (copies := self.cp.size // math.gcd(key.shape[2], self.cp.size)) > 1:  # The KV heads do not divide by CP.
             key, value = key.repeat_interleave(copies, dim=2), value.repeat_interleave(copies, dim=2)
         return [part.unflatten(2, (self.cp.size, -1)).movedim(2, 0) for part in (query, key, value)]
 
-    def _whole_rows(self, traded: Tensor) -> Tensor:
-        return traded.transpose(0, 1).flatten(1, 2)
+    def _whole_rows(self, received: Tensor) -> Tensor:
+        return received.transpose(0, 1).flatten(1, 2)
 
     def _tokens_by_rank(self, attended: Tensor) -> Tensor:
         return attended.unflatten(1, (self.cp.size, -1)).transpose(0, 1)
 
-    def _all_heads(self, traded: Tensor) -> Tensor:
-        return traded.movedim(0, 2).flatten(2, 3)
+    def _all_heads(self, received: Tensor) -> Tensor:
+        return received.movedim(0, 2).flatten(2, 3)
 
-    def _trade(self, parts: Tensor) -> Tensor:
+    def _all_to_all(self, parts: Tensor) -> Tensor:
         return collectives.all_to_all_single_autograd(parts.contiguous(), None, None, self.cp.group)

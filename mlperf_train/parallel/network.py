@@ -1,4 +1,4 @@
-"""What the hosts need in order to reach each other: an interface for gloo, and enough sockets."""
+"""Network setup for multi-node runs: gloo's interface, and the limit on open sockets."""
 
 import os
 import resource
@@ -17,7 +17,7 @@ _FILES_BESIDE_SOCKETS = 64
 
 
 def allow_open_files(ranks: int) -> None:
-    """gloo keeps a socket to every rank, and the first rank's store a second one."""
+    """Raise the open-file limit. gloo keeps a socket to every rank, and rank 0's store keeps a second one."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     needed = 2 * ranks + _FILES_BESIDE_SOCKETS
     most = needed + _AMPLE_FILES if hard == resource.RLIM_INFINITY else min(needed + _AMPLE_FILES, hard)
@@ -28,9 +28,9 @@ def allow_open_files(ranks: int) -> None:
 
 
 def choose_gloo_interface(first_host: str, store: Store, placement: Placement) -> None:
-    """The one that routes to the first host. gloo would take the address of this host's name, often 127.0.1.1.
+    """Give gloo the interface that routes to rank 0's host. Its default is the host name's address, often 127.0.1.1.
 
-    For the same reason the first host may reach itself by loopback, so it routes to the last rank.
+    For the same reason, rank 0's host may reach itself over loopback, so it uses the route to the last rank.
     """
     own = _address_towards(first_host)
     if placement.rank == placement.size - 1:
@@ -41,13 +41,13 @@ def choose_gloo_interface(first_host: str, store: Store, placement: Placement) -
         own = _address_towards(store.get("last").decode())
     family = socket.AF_INET if ip_address(own).version == 4 else socket.AF_INET6
     for name, addresses in psutil.net_if_addrs().items():
-        # gloo takes an interface's first address, so a later one, as on `lo` of a routed host, cannot be named.
+        # gloo uses an interface's first address, so it cannot use a later one, such as one on `lo` of a routed host.
         if [each.address for each in addresses if each.family == family][:1] == [own]:
             os.environ[_GLOO_INTERFACE] = name
 
 
 def advice(error: Exception) -> str:
-    """For a failure to join."""
+    """Return the remedy for a failure to join the process group, with a leading space, or an empty string."""
     text = str(error).lower()
     if "too many open files" in text:
         return " Raise `ulimit -n`."
@@ -60,7 +60,7 @@ def advice(error: Exception) -> str:
 
 
 def _address_towards(host: str) -> str:
-    """Connecting a datagram socket picks the route and sends nothing."""
+    """Return the local address that routes to `host`. Connecting a datagram socket sends nothing."""
     failure = OSError(f"{host} has no address")
     for family, kind, _, _, target in sorted(socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)):  # IPv4 first.
         try:

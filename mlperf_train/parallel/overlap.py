@@ -1,6 +1,6 @@
-"""A share whose exchanges run beside its compute: the work is cut into pieces, and one travels while another is used.
+"""Overlap TP and CP collectives with compute. The work is split into pieces, and one is sent while another is computed.
 
-An exchange is started and awaited in two steps. Each is the other's derivative, so the backward pass overlaps too.
+Starting and awaiting a collective are separate steps. Each is the other's derivative, so backward overlaps too.
 """
 
 import math
@@ -15,9 +15,9 @@ from torch import Tensor
 from mlperf_train.errors import InputError
 from mlperf_train.parallel.model_shard import Attention, Axis, ModelShard
 
-_TOKEN_PIECES = (4, 2)  # The first piece's exchange has nothing to hide behind, and smaller matmuls are slower.
-_HEAD_PIECES = 2  # With fewer heads, attention would no longer fill a device.
-_DERIVATIVES = {"gather": "scatter", "scatter": "gather", "trade": "trade"}
+_TOKEN_PIECES = (4, 2)  # The first piece's collective cannot overlap, but more pieces mean slower matmuls.
+_HEAD_PIECES = 2  # With more pieces, attention would have too few heads to fill a device.
+_DERIVATIVES = {"gather": "scatter", "scatter": "gather", "all_to_all": "all_to_all"}
 _last_on_gloo: list[Tensor] = []
 
 
@@ -39,7 +39,7 @@ class OverlappedShard(ModelShard):
         try:
             for piece in x.unflatten(0, (self.tp.size, -1)).chunk(self.pieces, dim=1):
                 leaving.append(_start("scatter", product(piece.flatten(0, 1)), self.tp))
-        finally:  # Recomputation stops inside the last product, and torch never frees an exchange that is not awaited.
+        finally:  # Recomputation stops inside the last product, and torch leaks a collective that is not awaited.
             sums = [piece.wait() for piece in leaving]
         return torch.cat(sums)
 
@@ -47,30 +47,30 @@ class OverlappedShard(ModelShard):
         if self.cp.size == 1:
             return attention(query, key, value)
         query, key, value = self._heads_by_rank(query, key, value)
-        # Keys and values are few, and one head of them may serve both pieces, so they go first and whole.
-        shared = _start("trade", torch.cat([key, value], dim=3), self.cp)
-        arriving = [_start("trade", piece, self.cp) for piece in query.chunk(_HEAD_PIECES, dim=3)]
+        # Keys and values are small, and one KV head may serve both pieces, so they are sent first and whole.
+        shared = _start("all_to_all", torch.cat([key, value], dim=3), self.cp)
+        arriving = [_start("all_to_all", piece, self.cp) for piece in query.chunk(_HEAD_PIECES, dim=3)]
         keys, values = (part.chunk(_HEAD_PIECES, dim=2) for part in self._whole_rows(shared.wait()).chunk(2, dim=2))
         leaving = []
         for number, piece in enumerate(arriving):
             own = number % len(keys)
             attended = attention(self._whole_rows(piece.wait()), keys[own], values[own])
-            leaving.append(_start("trade", self._tokens_by_rank(attended), self.cp))
+            leaving.append(_start("all_to_all", self._tokens_by_rank(attended), self.cp))
         return self._all_heads(torch.cat([piece.wait() for piece in leaving], dim=3))
 
 
-class _UntracedShare(OverlappedShard):
-    """For matmuls that break the graph: the compiler must see both ends of an exchange, or neither."""
+class _UntracedShard(OverlappedShard):
+    """For matmuls that break the graph. The compiler must see both the start and the wait, or neither."""
 
     gather_then = torch.compiler.disable(OverlappedShard.gather_then)
     then_scatter = torch.compiler.disable(OverlappedShard.then_scatter)
 
 
 def overlapped(
-    share: ModelShard, heads: int, kv_heads: int, length: int, alignment: int, traceable: bool
+    shard: ModelShard, heads: int, kv_heads: int, length: int, alignment: int, traceable: bool
 ) -> ModelShard:
-    """Prepares the compiler too, or says why the work cannot be cut. The last two arguments are the matmuls'."""
-    tp, cp = share.tp.size, share.cp.size
+    """Return `shard` with overlap, and configure Inductor for it. `alignment` and `traceable` come from Matmuls."""
+    tp, cp = shard.tp.size, shard.cp.size
     tokens, multiple = length // cp, math.lcm(tp, alignment)
     pieces = next((count for count in _TOKEN_PIECES if tokens % (count * multiple) == 0), 1)
     if tp > 1 and pieces == 1:
@@ -82,15 +82,15 @@ def overlapped(
         raise InputError(
             f"TP_COMM_OVERLAP=1 with CP={cp} cannot halve a rank's {heads} head(s) and {kv_heads} key-value head(s)"
         )
-    if tp * cp > 1:  # To free buffers sooner, Inductor would move each wait up to the start of its exchange.
+    if tp * cp > 1:  # To free buffers sooner, Inductor would move each wait up to the start of its collective.
         torch._inductor.config.reorder_for_peak_memory = False
-    return (OverlappedShard if traceable else _UntracedShare)(share.tp, share.cp, pieces)
+    return (OverlappedShard if traceable else _UntracedShard)(shard.tp, shard.cp, pieces)
 
 
 class _InFlight(NamedTuple):
     kind: str
-    sent: Tensor  # Only its place in autograd's graph is used.
-    arriving: Tensor  # Not to be touched until it has been awaited.
+    sent: Tensor  # Only its position in the autograd graph is used.
+    arriving: Tensor  # It must not be read before the wait.
     axis: Axis
 
     def wait(self) -> Tensor:
@@ -105,18 +105,18 @@ def _start(kind: str, x: Tensor, axis: Axis) -> _InFlight:
 
 
 def _issue(kind: str, x: Tensor, ranks: int, group: str) -> Tensor:
-    """gloo gets one exchange at a time. With several in flight, torch 2.14 now and then corrupts its heap."""
+    """Start a collective. gloo runs one at a time: with several in flight, torch 2.14 sometimes corrupts its heap."""
     if torch.compiler.is_compiling() or torch.distributed.get_backend() != "gloo":
         return _enqueue(kind, x, ranks, group)
     while _last_on_gloo:
         torch.ops._c10d_functional.wait_tensor(_last_on_gloo.pop())
     arriving = _enqueue(kind, x, ranks, group)
-    _last_on_gloo.append(arriving.detach())  # Without the autograd graph that it will join.
+    _last_on_gloo.append(arriving.detach())  # Detached, so that it does not keep the autograd graph alive.
     return arriving
 
 
 def _enqueue(kind: str, x: Tensor, ranks: int, group: str) -> Tensor:
-    """torch's own wrappers of these operators wait at once when they are traced, and in their backward pass."""
+    """Call the raw operators. torch's wrappers wait immediately when they are traced, and in their backward pass."""
     operators, x = torch.ops._c10d_functional, x.contiguous()
     if kind == "gather":
         return operators.all_gather_into_tensor(x, ranks, group)
@@ -137,7 +137,7 @@ class _Wait(torch.autograd.Function):
 
 
 class _WaitInBackward(torch.autograd.Function):
-    """Autograd runs its latest nodes first, so this one comes after all the work that the exchange ran beside."""
+    """Autograd runs the newest nodes first, so this wait follows all the work that the collective overlaps."""
 
     @staticmethod
     def forward(context: Any, x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Run a rank's part of a pipeline's timetable, and pass activations and gradients between the ranks."""
+"""Run one rank's part of a pipeline schedule, and send activations and gradients between the ranks."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,13 +18,13 @@ def run_pipeline(
     compute: Callable[[Action, Tensor | None], Tensor | None],
     new_buffer: Callable[[int], Tensor],
 ) -> None:
-    """`compute` turns what an action receives into what it sends. `new_buffer` takes a micro-batch's message."""
+    """`compute` maps an action's received tensor to the one it sends. `new_buffer` allocates one to receive into."""
     stages = axis.size * chunks
     received: dict[Action, Tensor] = {}
     arriving: dict[Action, Tensor] = {}
     transfers: list[Any] = []
 
-    def settle() -> None:
+    def finish_transfers() -> None:
         while transfers:
             transfers.pop().wait()
         received.update(arriving)
@@ -33,23 +33,23 @@ def run_pipeline(
     for tick in timetable(axis.size, chunks, micro_batches, training):
         own, result = tick[axis.index], None
         if own:
-            if own in arriving:  # Otherwise the last exchange goes on behind this action.
-                settle()
+            if own in arriving:  # Otherwise the previous transfer overlaps this action.
+                finish_transfers()
             result = compute(own, received.pop(own, None))
-        settle()
+        finish_transfers()
         operations = []
         for rank, action in enumerate(tick):
-            if not (action and (taker := action.feeds(stages))):
+            if not (action and (consumer := action.consumer(stages))):
                 continue
             if rank == axis.index:
                 assert result is not None
-                operations.append(_operation(dist.isend, result.contiguous(), taker.stage % axis.size, axis))
-            elif taker.stage % axis.size == axis.index:
-                arriving[taker] = new_buffer(taker.micro_batch)
-                operations.append(_operation(dist.irecv, arriving[taker], rank, axis))
+                operations.append(_operation(dist.isend, result.contiguous(), consumer.stage % axis.size, axis))
+            elif consumer.stage % axis.size == axis.index:
+                arriving[consumer] = new_buffer(consumer.micro_batch)
+                operations.append(_operation(dist.irecv, arriving[consumer], rank, axis))
         if operations:
             transfers += dist.batch_isend_irecv(operations)
-    settle()
+    finish_transfers()
 
 
 def _operation(kind: Callable[..., Any], tensor: Tensor, peer: int, axis: Axis) -> dist.P2POp:

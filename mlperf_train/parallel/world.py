@@ -1,4 +1,4 @@
-"""The ranks of a run, and the few collectives that the engine needs. With one rank they do nothing."""
+"""The ranks of a run, and the few collectives that the engine needs. With one rank, they do nothing."""
 
 import gc
 import os
@@ -18,13 +18,13 @@ from torch import Tensor
 from mlperf_train.errors import InputError, first_line, note
 from mlperf_train.parallel.binding import share_of_cores
 from mlperf_train.parallel.network import advice, allow_open_files, choose_gloo_interface
-from mlperf_train.parallel.placement import RENDEZVOUS_VARIABLE, Placement, meeting_point, usable_cpus
+from mlperf_train.parallel.placement import RENDEZVOUS_VARIABLE, Placement, rendezvous_endpoint, usable_cpus
 
 T = TypeVar("T")
 
-# NCCL's own 10 minutes are too few for a pipeline whose stages compile one after the other.
-DEVICE_PATIENCE = timedelta(minutes=30)
-_HOST_PATIENCE = timedelta(hours=6)  # The first rank may download weights or index data while the others wait.
+# NCCL's default of 10 minutes is too short for a pipeline whose stages compile one after another.
+COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+_HOST_TIMEOUT = timedelta(hours=6)  # Rank 0 may download weights or index data while the others wait.
 _SECONDS_UNTIL_REMINDER = 60
 
 
@@ -51,14 +51,14 @@ class World:
             dist.barrier(self.host_group)
 
     def gather(self, own: T) -> list[T]:
-        """Every rank's value, on every rank, by way of the hosts."""
+        """Return every rank's value on every rank, using the CPU process group."""
         values = [own] * self.size
         if self.size > 1:
             dist.all_gather_object(values, own, group=self.host_group)
         return values
 
     def broadcast_from_rank0(self, work: Callable[[], T]) -> T:
-        """Do `work` on the first rank and give every rank its result, or its complaint."""
+        """Run `work` on rank 0. Every rank returns its result, or raises its InputError or OSError."""
         if self.size == 1:
             return work()
         outcome: list[Any] = [None]
@@ -80,13 +80,13 @@ def connected(placement: Placement, collectives: str, device: torch.device) -> I
         return
     with _libraries_on_standard_error():
         yield _join(placement, collectives, device)
-        gc.collect()  # NCCL would wait for ever for a CUDA graph that still holds its collectives.
-        dist.destroy_process_group()  # Not after a failure, when it would wait for ranks that are gone.
+        gc.collect()  # NCCL would hang on a live CUDA graph that contains its collectives.
+        dist.destroy_process_group()  # This is skipped after a failure, when it would wait for dead ranks.
 
 
 @contextmanager
 def _libraries_on_standard_error() -> Iterator[None]:
-    """gloo and NCCL write to standard output, which is for results. What Python prints still goes there."""
+    """Send gloo's and NCCL's output to standard error. Python's own output still goes to standard output."""
     sys.stdout.flush()
     with os.fdopen(os.dup(1), "w", 1, sys.stdout.encoding, sys.stdout.errors) as results, redirect_stdout(results):
         os.dup2(2, 1)
@@ -99,16 +99,16 @@ def _libraries_on_standard_error() -> Iterator[None]:
 def _join(placement: Placement, collectives: str, device: torch.device) -> World:
     allow_open_files(placement.size)
     if not (url := os.environ.get(RENDEZVOUS_VARIABLE)):
-        os.environ.update(meeting_point(placement))
+        os.environ.update(rendezvous_endpoint(placement))
     os.environ.update(placement.as_variables())
-    # Intel's plugin wraps this function in one that has no `device_id`.
+    # Intel's plugin replaces init_process_group with a wrapper that has no `device_id`.
     bound: dict[str, Any] = {} if device.index is None else {"device_id": device}
-    place: dict[str, Any] = {"rank": placement.rank, "world_size": placement.size, "timeout": DEVICE_PATIENCE}
+    place: dict[str, Any] = {"rank": placement.rank, "world_size": placement.size, "timeout": COLLECTIVE_TIMEOUT}
     try:
-        store = next(dist.rendezvous(url, **place))[0] if url else _meet_on_the_network(placement)
-        store.set_timeout(DEVICE_PATIENCE)
+        store = next(dist.rendezvous(url, **place))[0] if url else _tcp_rendezvous(placement)
+        store.set_timeout(COLLECTIVE_TIMEOUT)
         dist.init_process_group(collectives, store=dist.PrefixStore("ranks", store), **place, **bound)
-        host_group = dist.new_group(backend="gloo", timeout=_HOST_PATIENCE)
+        host_group = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT)
         cores = _count_cores(placement, host_group)
     except (ValueError, RuntimeError, OSError) as error:
         cause = first_line(error).rstrip(".")
@@ -116,14 +116,14 @@ def _join(placement: Placement, collectives: str, device: torch.device) -> World
     return World(replace(placement, counted_cores=cores), host_group)
 
 
-def _meet_on_the_network(placement: Placement) -> dist.Store:
+def _tcp_rendezvous(placement: Placement) -> dist.Store:
     address, port = os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]
     waiting = f"rank {placement.rank} is still waiting for all {placement.size} ranks to meet at {address}:{port}"
     reminder = threading.Timer(_SECONDS_UNTIL_REMINDER, note, [waiting])
     if placement.local_rank == 0:
         reminder.start()
     try:
-        store = next(dist.rendezvous("env://", placement.rank, placement.size, timeout=DEVICE_PATIENCE))[0]
+        store = next(dist.rendezvous("env://", placement.rank, placement.size, timeout=COLLECTIVE_TIMEOUT))[0]
         choose_gloo_interface(address, dist.PrefixStore("addresses", store), placement)
     finally:
         reminder.cancel()
@@ -131,7 +131,7 @@ def _meet_on_the_network(placement: Placement) -> dist.Store:
 
 
 def _count_cores(placement: Placement, host_group: Any) -> int:
-    """A rank may be bound, by us or by its launcher, so its own CPUs do not tell how many others use them."""
+    """Count this rank's cores. Ranks may be bound to CPUs, so one affinity does not show how many ranks share it."""
     host, own = socket.gethostname(), usable_cpus()
     ranks: list[Any] = [None] * placement.size
     dist.all_gather_object(ranks, (host, own), group=host_group)

@@ -1,1 +1,1 @@
-"""Starting checkpoints: finding them, checking them against a model, and loading them."""
+"""Find, check, load and save checkpoints."""

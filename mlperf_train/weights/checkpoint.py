@@ -1,4 +1,4 @@
-"""Weights on disk, known by their headers and read one file at a time."""
+"""Checkpoints on disk. Shapes come from the files' headers, and tensors are read one file at a time."""
 
 import json
 import pickle
@@ -21,7 +21,7 @@ _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
 class Part(NamedTuple):
-    """A piece of a stored tensor, and where it goes."""
+    """A slice of a stored tensor, and the tensor to copy it into."""
 
     name: str
     where: tuple[slice, ...]
@@ -52,7 +52,7 @@ class SafetensorsFile(WeightFile):
 
 
 class TorchFile(WeightFile):
-    """A state dict, bare or under "model" as NVIDIA saves it. Pickled code is refused, never run."""
+    """A state dict, at the top level or under "model" as NVIDIA saves it. Pickled code is rejected, never run."""
 
     def _read_shapes(self) -> Shapes:
         return {name: tuple(tensor.shape) for name, tensor in self._state().items()}
@@ -62,7 +62,7 @@ class TorchFile(WeightFile):
 
     def _state(self) -> dict[str, Tensor]:
         with self.path.open("rb") as file:
-            zipped = file.read(2) == b"PK"  # Files from before torch 1.6 cannot be mapped.
+            zipped = file.read(2) == b"PK"  # Files from before torch 1.6 cannot be memory-mapped.
         try:
             content = torch.load(self.path, map_location="cpu", weights_only=True, mmap=zipped)
         except pickle.UnpicklingError:
@@ -73,10 +73,10 @@ class TorchFile(WeightFile):
 
 
 class Checkpoint:
-    """Tensors have transformers' names. One that several files hold comes from the last, as in transformers."""
+    """Tensors use transformers' names. If several files hold the same one, the last wins, as in transformers."""
 
     def __init__(self, location: Path, files: Sequence[WeightFile], standard: bool = False) -> None:
-        """`standard` says that transformers would load these files from the folder `location`."""
+        """`standard` is true if transformers would load these files from the folder `location`."""
         self.location, self.files, self.standard = location, list(files), standard
         self._stored = {name: (file, name) for file in files for name in file.shapes}
         self.rename(lambda name: name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias"))
@@ -94,7 +94,7 @@ class Checkpoint:
         self.shapes: Shapes = {name: file.shapes[stored] for name, (file, stored) in renamed.items()}
 
     def tie(self, name: str, twin: str) -> bool:
-        """Leave one tensor under `name`, unless both are stored and differ. That is transformers' rule."""
+        """Keep one tensor under `name`, as transformers does. Return False if both are stored and they differ."""
         if name in self.shapes and twin in self.shapes:
             with reading(self.location):
                 if not torch.equal(self._tensor(name), self._tensor(twin)):
@@ -110,9 +110,9 @@ class Checkpoint:
     def check(
         self, destinations: Mapping[str, Tensor], unused: Callable[[str], bool], padded: Sequence[str] = ()
     ) -> None:
-        """Every destination has its tensor, and no tensor is left over unless `unused` allows it.
+        """Raise InputError if a tensor is missing, has the wrong shape, or is left over and not allowed by `unused`.
 
-        The tensors named in `padded` may have a few rows too many, which `load` cuts off.
+        The tensors named in `padded` may have a few extra rows, which `load` drops.
         """
         for name, destination in destinations.items():
             wanted, found = tuple(destination.shape), self.shapes.get(name)
@@ -129,7 +129,7 @@ class Checkpoint:
 
     @torch.no_grad()
     def load_parts(self, parts: Iterable[Part]) -> None:
-        """Files are mapped, so only the parts are read. Meta destinations take nothing, which verifies the files."""
+        """Copy the parts, reading only their bytes from mapped files. Meta destinations just verify the files."""
         by_file: dict[WeightFile, dict[str, list[Part]]] = defaultdict(dict)
         for part in parts:
             file, stored = self._stored[part.name]

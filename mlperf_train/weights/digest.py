@@ -1,4 +1,4 @@
-"""Tell one set of starting weights from another, wherever they lie and however they are split into files."""
+"""A fingerprint of a checkpoint that does not depend on its location or on how it is split into files."""
 
 import hashlib
 
@@ -9,7 +9,7 @@ from mlperf_train.errors import reading
 from mlperf_train.weights.checkpoint import Checkpoint
 from mlperf_train.weights.tf_bundle import TensorFlowFile
 
-_WINDOWS, _WINDOW = 8, 8192  # Files are mapped, so of a larger tensor only these values are read.
+_WINDOWS, _WINDOW = 8, 8192  # Files are memory-mapped, so only these samples of a large tensor are read.
 
 
 def weights_digest(checkpoint: Checkpoint) -> str:

@@ -1,4 +1,4 @@
-"""From the setting MODEL, a path or a hub name, to a checkpoint."""
+"""Resolve the MODEL setting, a path or a Hugging Face Hub name, to a checkpoint."""
 
 import re
 from pathlib import Path
@@ -12,7 +12,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def find_checkpoint(model: str, advice: str) -> Checkpoint:
-    """`advice` says where the official weights come from."""
+    """`advice` is added to error messages, and says where to get the official weights."""
     if not model:
         raise InputError(f"MODEL is not set. {advice}")
     if Path(model).is_dir():

@@ -1,4 +1,4 @@
-"""Which files of a folder are its weights. transformers' choice comes first, whatever else lies there."""
+"""Select the weight files in a folder. The files that transformers would load take precedence over all others."""
 
 import re
 from pathlib import Path
@@ -18,8 +18,8 @@ _READERS: dict[str, type[WeightFile]] = {
 }
 _INDEX = ".index.json"
 _STANDARD_NAMES = ["model.safetensors", f"model.safetensors{_INDEX}", "pytorch_model.bin", f"pytorch_model.bin{_INDEX}"]
-# What Trainer, Accelerate, DeepSpeed and peft save beside a model.
-_NO_MODEL = re.compile(r"optimizer|scheduler|scaler|sampler|rng_state|training_args|adapter_model|.*optim_states")
+# Trainer, Accelerate, DeepSpeed and peft save these files next to a model.
+_NOT_WEIGHTS = re.compile(r"optimizer|scheduler|scaler|sampler|rng_state|training_args|adapter_model|.*optim_states")
 _SHARD_NUMBER = re.compile(r"\d+(?=-of-\d)")
 
 
@@ -39,21 +39,21 @@ def in_folder(folder: Path, advice: str) -> Checkpoint:
 
 
 def standard_checkpoint(folder: Path) -> Checkpoint | None:
-    """What `from_pretrained(folder)` loads."""
+    """Return the checkpoint that `from_pretrained(folder)` would load, if there is one."""
     entry = next(filter(Path.is_file, (folder / name for name in standard_names(folder))), None)
     refuse_adapter(folder, entry)
     return Checkpoint(folder, in_file(entry).files, standard=True) if entry else None
 
 
 def standard_names(folder: Path) -> list[str]:
-    """The files that transformers looks for, in its order."""
+    """Return the file names that transformers looks for, in its order."""
     path = folder / "config.json"
     named = read_json(path).get("transformers_weights") if path.exists() else None
     return _STANDARD_NAMES if named is None else [str(named)]
 
 
 def refuse_adapter(folder: Path, base: Path | None = None) -> None:
-    """transformers adds an adapter to its base model only where peft is installed, so either may be meant."""
+    """Reject a folder with an adapter. It is ambiguous: transformers applies it only if peft is installed."""
     if (path := folder / ADAPTER_CONFIG).is_file():
         named = base or read_json(path).get("base_model_name_or_path") or "the base model"
         raise InputError(
@@ -63,7 +63,7 @@ def refuse_adapter(folder: Path, base: Path | None = None) -> None:
 
 
 def parts_of(path: Path) -> list[Path]:
-    """The shards that an index names, or else the file itself."""
+    """Return the shards that an index file lists, or else the file itself."""
     if not path.name.endswith(_INDEX):
         return [path]
     places = read_json(path).get("weight_map")
@@ -73,11 +73,11 @@ def parts_of(path: Path) -> list[Path]:
 
 
 def _other_weights(folder: Path) -> list[Path]:
-    """One checkpoint under any name. It may be there in several formats, as MLCommons' BERT often is."""
+    """Return the files of a single checkpoint with a non-standard name. It may be present in several formats."""
     if (names := standard_names(folder)) != _STANDARD_NAMES:
         raise InputError(f"{folder / 'config.json'} names {names[0]} as its transformers_weights, which is missing")
     paths = [path for path in visible(folder) if path.suffix.lower() in _READERS and not path.is_dir()]
-    paths = [path for path in paths if not _NO_MODEL.match(path.name)]
+    paths = [path for path in paths if not _NOT_WEIGHTS.match(path.name)]
     distinct = list({_SHARD_NUMBER.sub("", path.stem): path.name for path in paths}.values())
     if len(distinct) > 1:
         raise InputError(f"{folder} holds both {distinct[0]} and {distinct[1]}: set MODEL to the one to use")

@@ -1,4 +1,4 @@
-"""Download from the Hugging Face Hub the weights that transformers would, and no others."""
+"""Download from the Hugging Face Hub only the weights that transformers would load."""
 
 import errno
 from collections.abc import Iterable
@@ -15,20 +15,20 @@ from mlperf_train.weights.folder import ADAPTER_CONFIG, parts_of, refuse_adapter
 
 _VOCABULARIES = ["tokenizer.json", "vocab.txt", "vocab.json"]
 _SMALL_FILES = [ADAPTER_CONFIG, "preprocessor_config.json", "processor_config.json", "merges.txt"]
-_SECONDS_TO_ASK = 5
+_METADATA_TIMEOUT_SECONDS = 5
 _DOWNLOADS_AT_ONCE = 8
 _UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 
 
 def from_hub(name: str, advice: str) -> Checkpoint:
-    """A whole copy in the hub's cache is used, unless the hub has a later revision."""
+    """Use a complete copy in the Hub's cache, unless the Hub has a later revision."""
     if (cached := _cached(name)) and not _is_outdated(name, cached.location):
         return cached
     try:
         return _download(name, advice)
     except InputError:
         raise
-    except Exception as error:  # The hub's client passes on the errors of whichever HTTP library it is built on.
+    except Exception as error:  # The Hub's client passes on the errors of whichever HTTP library it uses.
         raise InputError(_explanation(error, name, advice)) from error
 
 
@@ -42,8 +42,8 @@ def _cached(name: str) -> Checkpoint | None:
 
 
 def _is_outdated(name: str, snapshot: Path) -> bool:
-    with suppress(Exception):  # Without the network or a login, transformers also takes the cached copy.
-        latest = get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=_SECONDS_TO_ASK).commit_hash
+    with suppress(Exception):  # Without a network or a login, transformers also uses the cached copy.
+        latest = get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=_METADATA_TIMEOUT_SECONDS).commit_hash
         return latest not in (None, snapshot.name)
     return False
 
@@ -53,15 +53,12 @@ def _download(name: str, advice: str) -> Checkpoint:
     first = next((file for file in ("config.json", ADAPTER_CONFIG) if file in listed), None)
     if first is None:
         raise InputError(f"MODEL={name} has no config.json. {advice}")
-    folder = Path(hf_hub_download(name, first)).parent  # It is named for its commit.
+    folder = Path(hf_hub_download(name, first)).parent  # The folder's name is the commit hash.
 
     def fetch(files: Iterable[str]) -> None:
         with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
-            list(
-                pool.map(
-                    lambda file: hf_hub_download(name, file, revision=folder.name), filter(listed.__contains__, files)
-                )
-            )
+            wanted = filter(listed.__contains__, files)
+            list(pool.map(lambda file: hf_hub_download(name, file, revision=folder.name), wanted))
 
     fetch(_SMALL_FILES + _VOCABULARIES)
     refuse_adapter(folder)

@@ -13,7 +13,7 @@ from mlperf_train.errors import first_line
 
 
 def save_weights(folder: Path, tensors: Mapping[str, Tensor], config: Mapping[str, Any], prefix: str = "") -> None:
-    """`<prefix>model.safetensors` and `<prefix>config.json`, the names that Hugging Face libraries look for."""
+    """Write `<prefix>model.safetensors` and `<prefix>config.json`, the names that Hugging Face libraries expect."""
     folder.mkdir(parents=True, exist_ok=True)
     copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     write_tensors(folder / f"{prefix}model.safetensors", copies)
@@ -21,7 +21,7 @@ def save_weights(folder: Path, tensors: Mapping[str, Tensor], config: Mapping[st
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
-    """safetensors makes its files private, and has an exception of its own for a full disk."""
+    """Write a safetensors file that follows the umask, and raise OSError on failure. The library does neither."""
     path.touch()
     mode = path.stat().st_mode
     try:

@@ -55,7 +55,7 @@ def _table_items(table: bytes) -> Iterator[tuple[bytes, bytes]]:
     if not table.endswith(_TABLE_MAGIC):
         raise ValueError("it is truncated, or is not the index of a TensorFlow checkpoint")
     footer = io.BytesIO(table[-_FOOTER_BYTES:])
-    _varint(footer), _varint(footer)  # The place of the meta-index, which is empty.
+    _varint(footer), _varint(footer)  # Skip the offset and size of the meta-index, which is empty.
     for _, place in _block_items(table, footer):
         yield from _block_items(table, io.BytesIO(place))
 

@@ -1,4 +1,4 @@
-"""The host's cores: in bf16 where they have matrix units for it, and otherwise in fp32."""
+"""The CPU back end. It computes in bf16 if the CPU has bf16 instructions, and otherwise in fp32."""
 
 import ctypes
 import os
@@ -38,8 +38,8 @@ class CpuBackend(Backend):
         matmuls = TorchMatmuls(settings, self.compute_dtype) if settings.fp8 or settings.fp4 else None
         # COMPILE=0 runs no compiler at all, and COMPILE=1 leaves all kernels to torch.compile.
         wants_native, dtypes = settings.compile is None, (self.compute_dtype, torch.float32)
-        fault = next(filter(None, map(native.native_fault, dtypes)), None) if wants_native else None
-        self._native, self._fault_to_tell = wants_native and not fault, fault if placement.rank == 0 else None
+        error = next(filter(None, map(native.build_error, dtypes)), None) if wants_native else None
+        self._native, self._error_to_report = wants_native and not error, error if placement.rank == 0 else None
         if self.compiles:
             self.kernels = Kernels(matmuls)
         else:
@@ -64,12 +64,12 @@ class CpuBackend(Backend):
     def fused(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
         if isinstance(optimizer, Lars | Lamb) and self._native:
             optimizer.update_matrix = native.lars_matrix if isinstance(optimizer, Lars) else native.lamb_matrix
-        elif isinstance(optimizer, Lars | Lamb) and self._fault_to_tell:
+        elif isinstance(optimizer, Lars | Lamb) and self._error_to_report:
             note(
                 "warning: batch norm, LARS and LAMB run on torch's slower kernels, since ours do not build "
-                f"({self._fault_to_tell}). Install a C compiler with OpenMP, such as gcc, or set COMPILE=0."
+                f"({self._error_to_report}). Install a C compiler with OpenMP, such as gcc, or set COMPILE=0."
             )
-            self._fault_to_tell = None
+            self._error_to_report = None
         return optimizer
 
     def upload(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -79,23 +79,23 @@ class CpuBackend(Backend):
         return scalar.item
 
     def synchronize(self) -> None:
-        """Work on the host is done when its call returns."""
+        """Do nothing, since CPU operations are synchronous."""
 
     def peak_memory(self) -> int:
         if sys.platform == "darwin":
             return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        # Linux's ru_maxrss starts at the peak of the program that started this one.
+        # Linux's ru_maxrss includes the peak of the parent process.
         return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
 
 
 def cpu_dtype(settings: Settings) -> torch.dtype:
-    """Without the units, bf16 is emulated and slower than fp32."""
-    narrow = settings.precision == "bf16" or (settings.precision == "auto" and bf16_units())
-    return torch.bfloat16 if narrow else torch.float32
+    """Return the dtype that PRECISION selects. Without bf16 instructions, bf16 is emulated and slower than fp32."""
+    use_bf16 = settings.precision == "bf16" or (settings.precision == "auto" and bf16_units())
+    return torch.bfloat16 if use_bf16 else torch.float32
 
 
 def bf16_units() -> str | None:
-    """By the CPU's flags, unless ATEN_CPU_CAPABILITY or ONEDNN_MAX_CPU_ISA keeps torch to AVX2."""
+    """Name the CPU's bf16 instructions, if it has any and ATEN_CPU_CAPABILITY and ONEDNN_MAX_CPU_ISA allow them."""
     if torch.backends.cpu.get_cpu_capability() != "AVX512" or not onednn_has_bf16():
         return None
     if torch.cpu._is_amx_tile_supported():
@@ -104,7 +104,7 @@ def bf16_units() -> str | None:
 
 
 def _keep_freed_memory() -> None:
-    """glibc hands large blocks back to the kernel, so that every step would fault its activations in again."""
+    """Stop glibc from returning large blocks to the kernel, or every step would page-fault on its activations."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)

@@ -1,4 +1,4 @@
-"""Faster forms, for a CPU, of some portable kernels. They do not compile."""
+"""Faster CPU versions of some portable kernels. They do not work under torch.compile."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from mlperf_train.backends.cpu import native
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.ops.matmuls import Matmul, Matmuls
 
-_FEW_ROWS = 512  # With more, packing is a small part of a matmul, and torch's own is the faster.
+_FEW_ROWS = 512  # With more rows, packing the weight is a small part of a matmul, and torch's own is faster.
 _SHORT_ROW = 512
 MOST_PACKED_BYTES = 2 << 30
 
@@ -36,7 +36,7 @@ class CpuKernels(Kernels):
         return (native.batch_norm if fused else super().batch_norm)(x, norm, shortcut, relu)
 
     def packed_attention(self, qkv: Tensor, boundaries: Tensor, longest: int, dropout: float) -> Tensor:
-        """One sequence at a time, so that no work goes into scores that a mask would hide."""
+        """Attend to one sequence at a time, to avoid computing scores that a mask would hide."""
         outputs = []
         for sequence in qkv.split([length for length in boundaries.diff().tolist() if length]):
             query, key, value = sequence.permute(1, 2, 0, 3)
@@ -45,7 +45,7 @@ class CpuKernels(Kernels):
         return torch.cat(outputs)
 
     def dropout(self, values: Tensor, rate: float) -> Tensor:
-        """torch draws one number for each element, on one core. Here one draw serves four, with 16 bits each."""
+        """Use each 64-bit random number for four elements. torch draws one number per element, on one core."""
         if not rate:
             return values
         words = torch.empty((values.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
@@ -56,18 +56,18 @@ class CpuKernels(Kernels):
 
 class CpuBf16Kernels(CpuKernels):
     def linear(self, rows: Tensor, weight: Tensor) -> Tensor:
-        """A trained head arrives as a new bf16 copy in each call, which is not worth packing."""
+        """Pack only parameters. A trained head arrives as a new bf16 copy in each call, which is not worth packing."""
         return super().linear(rows, weight) if isinstance(weight, nn.Parameter) else F.linear(rows, weight)
 
     def causal_attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """On short rows, torch's backward pass takes twice as long in bf16 as in fp32."""
+        """Use fp32 for short rows, where torch's backward pass takes twice as long in bf16."""
         if query.shape[2] > _SHORT_ROW:
             return super().causal_attention(query, key, value)
         with torch.autocast("cpu", enabled=False):
             return super().causal_attention(query.float(), key.float(), value.float()).to(query.dtype)
 
     def convolution(self, x: Tensor, layer: nn.Conv2d) -> Tensor:
-        """In channels-last, a 1 x 1 filter is a matmul, and oneDNN's takes a third less time than its convolution."""
+        """Run a 1 x 1 convolution as a channels-last matmul, which takes a third less time in oneDNN."""
         if layer.kernel_size != (1, 1):
             return layer(x)
         pixels = x if layer.stride == (1, 1) else F.avg_pool2d(x, 1, layer.stride)
@@ -75,7 +75,7 @@ class CpuBf16Kernels(CpuKernels):
 
 
 class _PackingMatmul(Matmul):
-    """A matmul first packs its weight into tiles. A frozen one is packed once, for each of the two passes."""
+    """Caches the tiled layout of a frozen weight and its transpose, which oneDNN would rebuild in every matmul."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -100,7 +100,7 @@ class _PackingMatmul(Matmul):
 
 class _PackingMatmuls(Matmuls):
     def __init__(self, shared: _PackingMatmul) -> None:
-        self._shared = shared  # One store, so that one limit holds for all.
+        self._shared = shared  # All matrices share one cache, so MOST_PACKED_BYTES limits their total.
 
     def new(self, inputs: int, outputs: int) -> Matmul:
         return self._shared

@@ -1,4 +1,4 @@
-// Loops that are bound by memory, each in as few passes as it can take. cpu_native.py compiles and calls them.
+// Memory-bound loops, fused into as few passes as possible. native.py compiles and calls them.
 // An image matrix has a row for each pixel and a column for each channel. Its values are bf16 under -DBF16, else fp32.
 
 #include <math.h>
@@ -6,34 +6,34 @@
 #include <stdint.h>
 #include <string.h>
 
-enum { ROWS_IN_FLOAT = 128 };  // Longer sums go on in double.
+enum { ROWS_IN_FLOAT = 128 };  // Partial sums over this many rows are floats, and their total is a double.
 
 #ifdef BF16
 typedef uint16_t stored;
 
-static inline float widen(stored value) {
+static inline float to_float(stored value) {
     uint32_t bits = (uint32_t)value << 16;
     float wide;
     memcpy(&wide, &bits, sizeof wide);
     return wide;
 }
 
-// To the nearest, and to even on a tie.
-static inline stored narrow(float value) {
+// Round to nearest, ties to even.
+static inline stored from_float(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
     return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
-static inline stored unless_zero(stored value, stored gate) { return value & -((gate & 0x7FFF) != 0); }
+static inline stored masked(stored value, stored gate) { return value & -((gate & 0x7FFF) != 0); }
 #else
 typedef float stored;
 
-static inline float widen(stored value) { return value; }
-static inline stored narrow(float value) { return value; }
+static inline float to_float(stored value) { return value; }
+static inline stored from_float(float value) { return value; }
 
-// On the bits, since compilers make a branch of the comparison.
-static inline stored unless_zero(stored value, stored gate) {
+// This masks the bits, since compilers turn a float comparison into a branch.
+static inline stored masked(stored value, stored gate) {
     union { float value; uint32_t bits; } kept = {value}, by = {gate};
     kept.bits &= -((by.bits & 0x7FFFFFFF) != 0);
     return kept.value;
@@ -41,7 +41,7 @@ static inline stored unless_zero(stored value, stored gate) {
 #endif
 
 // Each thread adds its rows' a and a * b into sums[thread][2][channels].
-// With a `gate`, a counts as 0 where that is 0, and is written so to `gated`.
+// If `gate` is not NULL, a counts as 0 wherever gate is 0, and the masked a is written to `gated`.
 void column_sums(int64_t threads, int64_t rows, int64_t channels, const stored *a, const stored *b,
                  const stored *gate, stored *gated, double *sums) {
 #pragma omp parallel for num_threads(threads) schedule(static)
@@ -54,12 +54,12 @@ void column_sums(int64_t threads, int64_t rows, int64_t channels, const stored *
             const stored *counted = gate ? gated + at : a + at;
             if (gate) {
 #pragma omp simd
-                for (int64_t c = 0; c < channels; c++) gated[at + c] = unless_zero(a[at + c], gate[at + c]);
+                for (int64_t c = 0; c < channels; c++) gated[at + c] = masked(a[at + c], gate[at + c]);
             }
 #pragma omp simd
             for (int64_t c = 0; c < channels; c++) {
-                plain[c] += widen(counted[c]);
-                products[c] += widen(counted[c]) * widen(b[at + c]);
+                plain[c] += to_float(counted[c]);
+                products[c] += to_float(counted[c]) * to_float(b[at + c]);
             }
         }
         double *own = sums + omp_get_thread_num() * 2 * channels;
@@ -79,8 +79,8 @@ void combine_columns(int64_t threads, int64_t rows, int64_t channels, const stor
         const int64_t at = row * channels;
 #pragma omp simd
         for (int64_t c = 0; c < channels; c++) {
-            const float value = p[c] * widen(a[at + c]) + q[c] * widen(b[at + c]) + r[c];
-            out[at + c] = narrow(value < least ? least : value);  // NaN stays NaN.
+            const float value = p[c] * to_float(a[at + c]) + q[c] * to_float(b[at + c]) + r[c];
+            out[at + c] = from_float(value < least ? least : value);  // NaN stays NaN.
         }
     }
 }
@@ -91,7 +91,7 @@ static inline int64_t end_of(int64_t first, int64_t count) {
     return first + VALUES_IN_FLOAT < count ? first + VALUES_IN_FLOAT : count;
 }
 
-// LARS on one matrix, as in optim.py.
+// Apply LARS to one matrix, as ops/optim.py does.
 void lars(int64_t threads, int64_t count, float *weight, const float *gradient, float *velocity, float momentum,
           float decay, float eta, float rate) {
     double weight_squares = 0, gradient_squares = 0;
@@ -116,7 +116,7 @@ void lars(int64_t threads, int64_t count, float *weight, const float *gradient, 
     }
 }
 
-// LAMB on one matrix, as in optim.py. The gradient is overwritten by the update.
+// Apply LAMB to one matrix, as ops/optim.py does. The update overwrites the gradient.
 void lamb(int64_t threads, int64_t count, float *weight, float *gradient, float *mean, float *square, float step1,
           float step2, float decay, float scale, float epsilon, float rate) {
     double weight_squares = 0, update_squares = 0;

@@ -1,6 +1,6 @@
-"""Batch norm, LARS and LAMB on the loops of native.c, which the machine's C compiler builds in under a second.
+"""Batch norm, LARS and LAMB using native.c, which the local C compiler builds in under a second.
 
-torch's separate passes over memory for these take a seventh of a ResNet step in fp32, and about half of one on AMX.
+torch's unfused versions take a seventh of a convolutional network's step in fp32, and about half of it with AMX.
 """
 
 import ctypes
@@ -25,11 +25,11 @@ _X86_FLAGS = ["-mprefer-vector-width=512"] * (platform.machine() == "x86_64")
 
 @cache
 def _build(dtype: torch.dtype) -> ctypes.CDLL | str:
-    """The library, or why there is none. It is built anew in each process, since nodes may differ in their CPUs."""
+    """Return the library or the build's error message. Each process builds it, since nodes may have different CPUs."""
     compiler = shlex.split(os.environ.get("CC") or "cc")
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            built = f"{scratch}/cpu_native.so"
+            built = f"{scratch}/native.so"
             flags = [*_FLAGS.split(), *_X86_FLAGS, *["-DBF16"] * (dtype == torch.bfloat16)]
             command = [*compiler, *flags, str(Path(__file__).with_suffix(".c")), "-o", built, "-lm"]
             subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
@@ -40,8 +40,8 @@ def _build(dtype: torch.dtype) -> ctypes.CDLL | str:
         return first_line(error)
 
 
-def native_fault(dtype: torch.dtype) -> str | None:
-    """Why the loops cannot be had here."""
+def build_error(dtype: torch.dtype) -> str | None:
+    """Return the reason why native.c does not build, or None if it does."""
     library = _build(dtype)
     return library if isinstance(library, str) else None
 
@@ -58,19 +58,19 @@ def _call(name: str, dtype: torch.dtype, *arguments: Tensor | int | float | None
 
 
 def batch_norm(x: Tensor, norm: nn.BatchNorm2d, shortcut: Tensor | None, relu: bool) -> Tensor:
-    """In training."""
+    """Apply batch norm in training mode, then the optional shortcut and ReLU."""
     shortcut = None if shortcut is None else shortcut.to(x.dtype)
     return _BatchNorm.apply(x, shortcut, norm.weight, norm.bias, norm, relu)
 
 
 class _BatchNorm(torch.autograd.Function):
-    """Each pass reads its tensors twice: for the sums over each channel, and to combine them."""
+    """Each pass reads its tensors twice: once for the per-channel sums, and once to compute the result."""
 
     @staticmethod
     def forward(
         context: Any, x: Tensor, shortcut: Tensor | None, weight: Tensor, bias: Tensor, norm: Any, relu: bool
     ) -> Tensor:
-        x, count = _dense(x), x.numel() // len(weight)
+        x, count = _nhwc(x), x.numel() // len(weight)
         mean, mean_square = _column_sums(x, x) / count
         variance = (mean_square - mean.square()).clamp_(min=0)
         inverse_deviation = (variance + norm.eps).rsqrt()
@@ -79,24 +79,24 @@ class _BatchNorm(torch.autograd.Function):
         norm.num_batches_tracked += 1
         scale = weight * inverse_deviation
         factors = scale, torch.full_like(scale, shortcut is not None), bias - mean * scale
-        output = _combine(x, x if shortcut is None else _dense(shortcut), factors, relu, torch.empty_like(x))
+        output = _combine(x, x if shortcut is None else _nhwc(shortcut), factors, relu, torch.empty_like(x))
         context.save_for_backward(x, output if relu else None, mean, inverse_deviation, scale)
         return output
 
     @staticmethod
     def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         x, gate, mean, inverse_deviation, scale = context.saved_tensors
-        errors, count, has_shortcut = _dense(upstream[0]), x.numel() // len(mean), context.needs_input_grad[1]
-        gated = errors if gate is None else torch.empty_like(x)
-        for_bias, products = _column_sums(errors, x, gate, gated)
-        for_weight = (products - mean * for_bias) * inverse_deviation
-        slope = -scale * inverse_deviation * for_weight / count
-        factors = scale, slope, -scale * for_bias / count - slope * mean
-        for_x = _combine(gated, x, factors, False, torch.empty_like(x) if has_shortcut or gate is None else gated)
-        return for_x, gated if has_shortcut else None, for_weight.float(), for_bias.float(), None, None
+        grad, count, has_shortcut = _nhwc(upstream[0]), x.numel() // len(mean), context.needs_input_grad[1]
+        gated = grad if gate is None else torch.empty_like(x)
+        grad_bias, products = _column_sums(grad, x, gate, gated)
+        grad_weight = (products - mean * grad_bias) * inverse_deviation
+        slope = -scale * inverse_deviation * grad_weight / count
+        factors = scale, slope, -scale * grad_bias / count - slope * mean
+        grad_x = _combine(gated, x, factors, False, torch.empty_like(x) if has_shortcut or gate is None else gated)
+        return grad_x, gated if has_shortcut else None, grad_weight.float(), grad_bias.float(), None, None
 
 
-def _dense(images: Tensor) -> Tensor:
+def _nhwc(images: Tensor) -> Tensor:
     assert images.dtype in (torch.bfloat16, torch.float32)
     return images.contiguous(memory_format=torch.channels_last)
 
@@ -115,25 +115,25 @@ def _combine(a: Tensor, b: Tensor, factors: tuple[Tensor, ...], relu: bool, out:
 
 
 def lars_matrix(weight: Tensor, gradient: Tensor, velocity: Tensor, *settings: float) -> None:
-    """`settings` are the momentum, the weight decay, eta and the rate."""
-    _call("lars", weight.dtype, weight.numel(), *_alike(weight, gradient, velocity), *map(float, settings))
+    """Update one matrix. `settings` are the momentum, the weight decay, eta and the learning rate."""
+    _call("lars", weight.dtype, weight.numel(), *_same_layout(weight, gradient, velocity), *map(float, settings))
 
 
 def lamb_matrix(
     weight: Tensor, gradient: Tensor, mean: Tensor, square: Tensor, beta1: float, beta2: float, *settings: Any
 ) -> None:
-    """With the arguments of `Lamb.update_matrix`."""
+    """Update one matrix. The arguments are those of `Lamb.update_matrix`."""
     _call(
         "lamb",
         weight.dtype,
         weight.numel(),
-        *_alike(weight, gradient, mean, square),
+        *_same_layout(weight, gradient, mean, square),
         *map(float, (1 - beta1, 1 - beta2, *settings)),
     )
 
 
-def _alike(*tensors: Tensor) -> tuple[Tensor, ...]:
-    """The loops walk through memory, where autograd and the optimizer lay these out as the weight."""
+def _same_layout(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """Assert that all tensors are fp32 and have the weight's layout, since the C loops index raw memory."""
     layout = torch.contiguous_format if tensors[0].is_contiguous() else torch.channels_last
     assert all(each.dtype == torch.float32 and each.is_contiguous(memory_format=layout) for each in tensors)
     return tensors

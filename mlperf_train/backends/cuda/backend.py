@@ -1,4 +1,4 @@
-"""NVIDIA GPUs."""
+"""The CUDA back end."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -20,7 +20,7 @@ from mlperf_train.ops.optim import Lamb
 from mlperf_train.parallel.placement import Placement
 from mlperf_train.settings import Settings
 
-_STEPS_UNTIL_DDP_SETTLES = 11  # torch asks for these before DDP is recorded in a graph.
+_DDP_STEPS_BEFORE_CAPTURE = 11  # torch requires this many eager steps before DDP is captured in a graph.
 
 
 class CudaBackend(Backend):
@@ -49,8 +49,8 @@ class CudaBackend(Backend):
             self.kernels = CudaKernels(choose_matmuls(settings, capability), self.compiles)
         self._copies, self._graphs = torch.cuda.Stream(), settings.cuda_graphs
         if self._graphs:
-            self.least_warm_up_steps = 1 + (1 if placement.size == 1 else _STEPS_UNTIL_DDP_SETTLES)
-            torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be recorded.
+            self.least_warm_up_steps = 1 + (1 if placement.size == 1 else _DDP_STEPS_BEFORE_CAPTURE)
+            torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
 
     @staticmethod
     def present() -> bool:
@@ -86,7 +86,7 @@ class CudaBackend(Backend):
         return Replayer(step, self.least_warm_up_steps - 1) if self._graphs else step
 
     def upload(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        # The host runs a step ahead, so on a stream of its own this copy overlaps the step before.
+        # The host runs one step ahead, so a copy on a separate stream overlaps the previous step.
         with torch.cuda.stream(self._copies):
             batch = {name: tensor.to(self.device, non_blocking=True) for name, tensor in batch.items()}
         compute = torch.cuda.current_stream()
@@ -129,7 +129,7 @@ class CudaBackend(Backend):
             raise InputError("NVML's binding is missing: pip install nvidia-ml-py") from None
         try:
             pynvml.nvmlInit()
-            # NVML counts all of the machine's GPUs, and CUDA only the visible ones.
+            # NVML numbers all GPUs and CUDA only the visible ones, so their indices can differ.
             handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(self.device).uuid}")
             pynvml.nvmlDeviceGetPowerUsage(handle)
         except pynvml.NVMLError as error:

@@ -1,4 +1,4 @@
-"""A whole optimizer step as one CUDA graph for each shape of batch, so that the host launches nothing else."""
+"""Capture a whole optimizer step as one CUDA graph per batch shape, so that the host launches nothing else."""
 
 from collections import Counter
 from collections.abc import Hashable
@@ -18,24 +18,24 @@ class _Recording:
 
 
 class Replayer:
-    """The first steps of a shape run as usual, since compiling and tuning cannot be recorded.
+    """The first steps of each shape run eagerly, since compilation and autotuning cannot be captured.
 
-    NCCL wants all ranks to launch graphs from one joint capture. So on several ranks, a benchmark must give every
-    training batch the same shape, or refuse CUDA_GRAPHS.
+    NCCL requires all ranks to replay graphs that they captured together. So on several ranks, a benchmark must give
+    every training batch the same shape, or reject CUDA_GRAPHS.
     """
 
-    def __init__(self, step: Step, plain_steps: int) -> None:
-        self._step, self._plain_steps = step, plain_steps
+    def __init__(self, step: Step, eager_steps: int) -> None:
+        self._step, self._eager_steps = step, eager_steps
         self._seen: Counter[Hashable] = Counter()
         self._recordings: dict[Hashable, _Recording] = {}
         self._rate = torch.zeros((), device="cuda")
-        self._pool = torch.cuda.graph_pool_handle()  # A step leaves nothing behind, so all graphs can share memory.
+        self._pool = torch.cuda.graph_pool_handle()  # No temporary outlives a step, so all graphs can share memory.
 
     def __call__(self, batches: list[dict[str, Tensor]], learning_rate: float) -> list[Tensor]:
         self._rate.fill_(learning_rate)
         shapes = tuple((name, tensor.shape) for batch in batches for name, tensor in sorted(batch.items()))
         self._seen[shapes] += 1
-        if self._seen[shapes] <= self._plain_steps:
+        if self._seen[shapes] <= self._eager_steps:
             return self._step(batches, self._rate)
         if shapes not in self._recordings:
             self._recordings[shapes] = self._record(batches)
@@ -46,8 +46,8 @@ class Replayer:
         return [result.clone() for result in recording.results]
 
     def _record(self, batches: list[dict[str, Tensor]]) -> _Recording:
-        graph, own = torch.cuda.CUDAGraph(), [{name: t.clone() for name, t in batch.items()} for batch in batches]
-        # The loader's threads go on pinning memory meanwhile.
+        graph, static = torch.cuda.CUDAGraph(), [{name: t.clone() for name, t in batch.items()} for batch in batches]
+        # The loader's threads keep pinning memory during the capture, hence "thread_local".
         with torch.cuda.graph(graph, self._pool, torch.cuda.current_stream(), capture_error_mode="thread_local"):
-            results = self._step(own, self._rate)
-        return _Recording(graph, own, results)
+            results = self._step(static, self._rate)
+        return _Recording(graph, static, results)

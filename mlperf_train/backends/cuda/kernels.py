@@ -1,4 +1,4 @@
-"""Faster forms, for an NVIDIA GPU, of some portable kernels."""
+"""Faster CUDA versions of some portable kernels."""
 
 from importlib import import_module
 
@@ -16,12 +16,12 @@ class CudaKernels(Kernels):
     most_logits = 2**30
 
     def __init__(self, matmuls: Matmuls | None = None, uses_triton: bool = False) -> None:
-        """Triton needs a C compiler, as torch.compile does."""
+        """`uses_triton` is optional because Triton, like torch.compile, needs a C compiler."""
         super().__init__(matmuls)
         self._triton = import_module("mlperf_train.backends.cuda.triton_attention") if uses_triton else None
 
     def stem_convolution(self, images: Tensor, weight: Tensor) -> Tensor:
-        """Tensor cores want more channels, so 2 x 2 pixels become 16 of them, and the filter 4 x 4 with stride 1."""
+        """Fold 2 x 2 pixels into 16 channels, which suits tensor cores. The filter becomes 4 x 4 with stride 1."""
         height, width = images.shape[2:]
         images = F.pixel_unshuffle(F.pad(images, (4, 2 + width % 2, 4, 2 + height % 2, 0, 1)), 2)
         weight = F.pixel_unshuffle(F.pad(weight, (1, 0, 1, 0, 0, 1)), 2)
@@ -31,7 +31,7 @@ class CudaKernels(Kernels):
     def attention(
         self, query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor | None = None, dropout: float = 0.0
     ) -> Tensor:
-        """Flash attention takes no mask. The plain form is left for heads of a size that no kernel has."""
+        """Use the fastest kernel that applies. Flash attention takes no mask, and MATH covers unusual head sizes."""
         kinds = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
         if key_mask is None and not dropout and query.shape == key.shape:
             kinds = [SDPBackend.CUDNN_ATTENTION, *kinds]
@@ -39,7 +39,7 @@ class CudaKernels(Kernels):
             return super().attention(query, key, value, key_mask, dropout)
 
     def causal_attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Never the plain form, which would hold length x length scores for each head."""
+        """Exclude the MATH kernel, which would store length x length scores for each head."""
         with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
             return super().causal_attention(query, key, value)
 
@@ -55,11 +55,11 @@ class CudaKernels(Kernels):
 
 
 class CudaFp32Kernels(Kernels):
-    """The kernels of flash attention and cuDNN take only 16 bits, so these are the portable ones."""
+    """Flash attention and cuDNN attention support only 16-bit types, so fp32 uses the portable kernels."""
 
     most_logits = 2**29
 
     def causal_attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Each query head gets its own keys, or torch would hold length x length scores for each."""
+        """Repeat the keys and values for each query head, or torch would store length x length scores for each."""
         key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for part in (key, value))
         return F.scaled_dot_product_attention(query, key, value, is_causal=True)

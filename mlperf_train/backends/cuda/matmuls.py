@@ -1,4 +1,4 @@
-"""Which provider multiplies a block's matrices on an NVIDIA GPU."""
+"""Choose the library that computes a transformer block's matmuls on an NVIDIA GPU."""
 
 import torch
 
@@ -14,7 +14,7 @@ def choose_matmuls(settings: Settings, capability: tuple[int, int]) -> Matmuls:
         return TeMatmuls(recipe)
     if not settings.fp8:
         return Matmuls()
-    if settings.compile is False:  # Triton needs a C compiler too.
+    if settings.compile is False:  # COMPILE=0 must work without a C compiler, which Triton needs.
         return TorchMatmuls(settings, torch.bfloat16)
     from mlperf_train.backends.cuda.triton_fp8 import cast_both_ways
 
@@ -22,7 +22,7 @@ def choose_matmuls(settings: Settings, capability: tuple[int, int]) -> Matmuls:
 
 
 def choose_recipe(settings: Settings, capability: tuple[int, int]) -> Recipe | None:
-    """Transformer Engine's, or None where it is not needed. This asks no library, so that `plan` can call it too."""
+    """Return the Transformer Engine recipe, or None if none is needed. It loads no library, so `plan` can call it."""
     found = "and this GPU has {}.{}".format(*capability)
     if settings.fp4 and capability < (10, 0):
         raise InputError(f"FP4=1 needs compute capability 10.0 (Blackwell), {found}. Set FP4=0.")
@@ -37,7 +37,7 @@ def choose_recipe(settings: Settings, capability: tuple[int, int]) -> Recipe | N
     if settings.fp4:
         return NVFP4
     has_mxfp8 = (10, 0) <= capability < (12, 0)
-    if settings.fp8_recipe == "auto":  # In MXFP8 a frozen base takes two copies, as much as in bf16.
+    if settings.fp8_recipe == "auto":  # MXFP8 stores frozen weights twice, which takes as much memory as bf16.
         return MXFP8 if has_mxfp8 and not settings.freezes_weights else CURRENT
     if settings.fp8_recipe == "mxfp8" and not has_mxfp8:
         raise InputError(f"FP8_RECIPE=mxfp8 needs compute capability 10 or 11, {found}. Set FP8_RECIPE=current.")

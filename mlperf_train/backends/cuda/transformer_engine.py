@@ -1,6 +1,6 @@
 """FP8 and FP4 from NVIDIA's Transformer Engine, which is imported only when a run asks for it.
 
-Its `Linear` is built without values, stays outside the model, and is lent the model's weight for each call.
+Its `Linear` is built on the meta device, is not a submodule of the model, and gets the model's weight in each call.
 """
 
 import weakref
@@ -18,7 +18,7 @@ from torch.func import functional_call
 from mlperf_train.errors import InputError, first_line
 from mlperf_train.ops.matmuls import Matmul, Matmuls
 
-OLDEST_RELEASE = (2, 9)  # The first with `autocast`.
+OLDEST_RELEASE = (2, 9)  # This release introduced `autocast`.
 _INSTALL = 'Use NVIDIA\'s PyTorch container, or: pip install --no-build-isolation ".[transformer-engine]"'
 _MOST_COMPILATIONS = 64
 
@@ -26,10 +26,10 @@ _MOST_COMPILATIONS = 64
 @dataclass(frozen=True)
 class Recipe:
     description: str
-    precision: str  # As the rules spell it. They have no name for MXFP8.
+    precision: str  # The rules' name for it. They have no name for MXFP8.
     alignment: int
     kind: str  # The class in transformer_engine.common.recipe.
-    check: str  # The function that says whether it can run here.
+    check: str  # The function that reports whether the GPU supports it.
 
 
 DELAYED = Recipe("delayed scaling", "fp8", 16, "DelayedScaling", "is_fp8_available")
@@ -39,7 +39,7 @@ NVFP4 = Recipe("NVFP4", "nvfp4", 128, "NVFP4BlockScaling", "is_nvfp4_available")
 
 
 class TeMatmuls(Matmuls):
-    traceable = False  # What lies between the matmuls is compiled in pieces, unless it is recomputed.
+    traceable = False  # The code between the matmuls compiles as separate graphs, unless it is recomputed.
 
     def __init__(self, recipe: Recipe) -> None:
         self.te, version = _load()
@@ -48,13 +48,13 @@ class TeMatmuls(Matmuls):
         available, reason = getattr(self.te, recipe.check)(return_reason=True)
         if not available:
             raise InputError(f"{self.description}, cannot run here: {reason}")
-        # Ranks exchange nothing in FP8, so each keeps its own scales. A reduction would wait for all ranks, and hang
-        # where pipeline stages make different numbers of passes.
+        # No FP8 tensor leaves its rank, so each rank keeps its own scales. Reducing them would wait for all ranks, and
+        # would hang if pipeline stages ran different numbers of passes.
         options = {"reduce_amax": False} if recipe is DELAYED else {}
         self._recipe = recipe
         self._scaling = getattr(import_module("transformer_engine.common.recipe"), recipe.kind)(**options)
         self.linears: weakref.WeakSet[Any] = weakref.WeakSet()
-        # One piece serves all of a block's matrices, in training and evaluation. Past the limit it would run eagerly.
+        # One code fragment is recompiled for each matrix, in training and evaluation. Past the limit it runs eagerly.
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_COMPILATIONS)
 
     def new(self, inputs: int, outputs: int) -> Matmul:
@@ -65,10 +65,10 @@ class TeMatmuls(Matmuls):
         return self.te.autocast(recipe=self._scaling)
 
     def checkpoint(self, function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
-        """torch's would recompute outside FP8.
+        """Use Transformer Engine's activation checkpointing, since torch's would recompute outside FP8.
 
-        This one turns the compiler off, and it must stay off: the pieces of a broken graph can be compiled
-        differently in the two passes, which then disagree on what was saved.
+        It disables torch.compile, and that is necessary: the fragments of a graph with breaks can compile differently
+        in the two passes, which then disagree on the saved tensors.
         """
         return self.te.checkpoint(function, *arguments, use_reentrant=False)
 
@@ -78,7 +78,7 @@ class TeMatmuls(Matmuls):
                 linear.reset_fp8_meta_tensors()
 
     def quantize(self, weight: Tensor) -> Tensor:
-        """With one scale for the tensor, one copy serves both passes. Scales for blocks need a copy for each."""
+        """Quantize a frozen weight. With a per-tensor scale both passes share a copy; block scales need one each."""
         te, e4m3 = self.te, import_module("transformer_engine_torch").DType.kFloat8E4M3
         if self._recipe is DELAYED:  # `quantized_model_init` would use a scale of 1, and lose the small weights.
             amax = weight.abs().amax().float().reshape(1)
@@ -99,18 +99,18 @@ class _TeMatmul(Matmul):
         self._product = _Product(provider)
 
     def forward(self, rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if torch.is_autocast_enabled(rows.device.type):  # It quantizes what it is given, and NVFP4 takes only bf16.
+        if torch.is_autocast_enabled(rows.device.type):  # TE quantizes its input as it is, and NVFP4 takes only bf16.
             rows = rows.to(torch.get_autocast_dtype(rows.device.type))
         return self._product.multiply(rows, weight, bias)
 
     def store(self, weight: nn.Parameter) -> nn.Parameter:
-        """The model keeps only the shape, so that the compiler and DDP never meet a quantized tensor."""
+        """Return a placeholder of the weight's shape, so that the compiler and DDP never see a quantized tensor."""
         self._product.stored = self._product.provider.quantize(weight.detach())
         return nn.Parameter(weight.new_full((), torch.nan).expand(weight.shape), requires_grad=False)
 
 
 class _Product:
-    """Not a module, which hides its `Linear` from state dicts, FSDP and DeepSpeed."""
+    """This is not an nn.Module, so that state dicts, FSDP and DeepSpeed do not see its `Linear`."""
 
     def __init__(self, provider: TeMatmuls) -> None:
         self.provider = provider
@@ -123,27 +123,27 @@ class _Product:
             outputs, inputs = weight.shape
             self._linear = self.provider.te.Linear(inputs, outputs, bias=bias is not None, device="meta")
             self.provider.linears.add(self._linear)
-        # Hopper's backward pass needs a transpose, which the tensor then keeps for good. An alias takes it along.
-        lent = {"weight": weight if self.stored is None else self.stored.detach()}
+        # On Hopper the backward pass caches a transpose on the tensor. A detached alias frees it after each step.
+        parameters = {"weight": weight if self.stored is None else self.stored.detach()}
         if bias is not None:
-            lent["bias"] = bias
+            parameters["bias"] = bias
         if isinstance(rows, AsyncCollectiveTensor):
-            rows = _Arrived.apply(rows)
-        product = functional_call(self._linear, lent, rows, tie_weights=False)
+            rows = _Await.apply(rows)
+        product = functional_call(self._linear, parameters, rows, tie_weights=False)
         if product.requires_grad:
-            product.register_hook(_arrived)
+            product.register_hook(_awaited)
         return product
 
 
-def _arrived(tensor: Tensor) -> Tensor:
-    """TP's exchanges give tensors that wait when torch uses them. Another library's kernel would find no data."""
+def _awaited(tensor: Tensor) -> Tensor:
+    """Wait for an async TP collective. torch's operators wait implicitly, but another library's kernels do not."""
     return tensor.wait().detach() if isinstance(tensor, AsyncCollectiveTensor) else tensor
 
 
-class _Arrived(torch.autograd.Function):
+class _Await(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, rows: Tensor) -> Tensor:
-        return _arrived(rows)
+        return _awaited(rows)
 
     @staticmethod
     def backward(context: Any, *upstream: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
-"""Attention within packed sequences, with dropout, in Triton.
+"""A Triton kernel for attention with dropout within packed sequences.
 
-Flash attention spends more on drawing a random number for each score than on the softmax. Here each token has two
-random odd keys for each head, and a score is dropped if its query's key times its key's key, modulo 2^32, is small.
-An odd factor only permutes the odd numbers, so the draws along any row or column are independent.
+Flash attention spends more time on a random number for each score than on the softmax. Here each token gets two random
+odd integers per head (`keys`), one as a query and one as a key. A score is dropped if their product modulo 2^32 is
+small. An odd factor only permutes the odd numbers, so the draws along any row or column are independent.
 """
 
 from typing import Any
@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 HEAD_SIZES = (16, 32, 64, 128)
-# Tokens that a program owns, tokens that it takes in each turn, warps and pipeline stages; tuned on an H100.
+# Rows per program, columns per loop iteration, warps and pipeline stages. They were tuned on an H100.
 TILES = {"forward": (64, 32, 4, 3), "queries": (64, 32, 4, 3), "keys": (128, 32, 4, 3)}
 
 
@@ -28,7 +28,7 @@ def draw_keys(qkv: Tensor) -> Tensor:
 
 @torch.library.custom_op("mlperf_train::attend", mutates_args=())
 def attend(qkv: Tensor, boundaries: Tensor, keys: Tensor | None, longest: int, dropout: float) -> tuple[Tensor, Tensor]:
-    """Also gives the base-2 logarithm of each softmax's sum."""
+    """Return the output and the base-2 logarithm of each softmax's denominator."""
     output, log_sums = _outputs(qkv)
     _launch(_forward, "forward", qkv, boundaries, keys, longest, dropout, output, log_sums)
     return output, log_sums
@@ -47,7 +47,7 @@ def _attend_backward(
 ) -> Tensor:
     gradient, deltas = qkv.new_empty(qkv.shape), torch.empty_like(log_sums)
     shared = qkv, boundaries, keys, longest, dropout, log_sums, upstream.contiguous(), deltas, gradient
-    _launch(_query_gradient, "queries", *shared, output)  # Each pass owns what it writes, so neither needs atomics.
+    _launch(_query_gradient, "queries", *shared, output)  # No two programs write the same row, so no atomics.
     _launch(_key_value_gradient, "keys", *shared)
     return gradient
 
@@ -57,7 +57,7 @@ def _outputs(qkv: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return qkv.new_empty(tokens, heads, size), qkv.new_empty(heads, tokens, dtype=torch.float32)
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*inputs[:3], *output)
     ctx.numbers = inputs[3:]
 
@@ -68,7 +68,7 @@ def _backward(context: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None,
 
 
 attend.register_fake(_outputs)
-attend.register_autograd(_backward, setup_context=_remember)
+attend.register_autograd(_backward, setup_context=_save_for_backward)
 _attend_backward.register_fake(lambda qkv, *_: qkv.new_empty(qkv.shape))
 
 
@@ -82,11 +82,11 @@ def _launch(
     dropout: float,
     *tensors: Tensor,
 ) -> None:
-    (tokens, _, heads, size), (own, turn, warps, stages) = qkv.shape, TILES[name]
+    (tokens, _, heads, size), (rows, columns, warps, stages) = qkv.shape, TILES[name]
     threshold = min(round(dropout * 2**32), 2**32 - 1) - 2**31
-    kernel[triton.cdiv(longest, own), heads, len(boundaries) - 1](
+    kernel[triton.cdiv(longest, rows), heads, len(boundaries) - 1](
         qkv.contiguous(), boundaries, None if keys is None else keys.contiguous(), *tensors, tokens,
-        heads, size, size**-0.5, threshold, 1 / (1 - dropout), own, turn, num_warps=warps, num_stages=stages,
+        heads, size, size**-0.5, threshold, 1 / (1 - dropout), rows, columns, num_warps=warps, num_stages=stages,
     )  # fmt: skip
 
 
@@ -111,21 +111,21 @@ def _drop(values, keys, row_keys, column_keys, columns, stop, THRESHOLD: tl.cons
 @triton.jit
 def _forward(
     qkv, boundaries, keys, output, log_sums, tokens, HEADS: tl.constexpr, SIZE: tl.constexpr, SCALE: tl.constexpr,
-    THRESHOLD: tl.constexpr, GAIN: tl.constexpr, OWN: tl.constexpr, TURN: tl.constexpr,
+    THRESHOLD: tl.constexpr, GAIN: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
     head, sequence = tl.program_id(1), tl.program_id(2)
     start, stop = tl.load(boundaries + sequence), tl.load(boundaries + sequence + 1)
-    if start + tl.program_id(0) * OWN >= stop:
+    if start + tl.program_id(0) * ROWS >= stop:
         return
     WIDTH: tl.constexpr = HEADS * SIZE
     qkv += head * SIZE
-    rows = start + tl.program_id(0) * OWN + tl.arange(0, OWN)
+    rows = start + tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     query = _load(qkv, rows, stop, 3 * WIDTH, SIZE)
     row_keys = rows if keys is None else tl.load(keys + head * tokens + rows, rows < stop, 1)
-    largest, sums = tl.full([OWN], -float("inf"), tl.float32), tl.zeros([OWN], tl.float32)
-    attended = tl.zeros([OWN, SIZE], tl.float32)
-    for first in range(start, stop, TURN):
-        columns = first + tl.arange(0, TURN)
+    largest, sums = tl.full([ROWS], -float("inf"), tl.float32), tl.zeros([ROWS], tl.float32)
+    attended = tl.zeros([ROWS, SIZE], tl.float32)
+    for first in range(start, stop, COLS):
+        columns = first + tl.arange(0, COLS)
         scores = tl.dot(query, _load(qkv + WIDTH, columns, stop, 3 * WIDTH, SIZE).T)
         scores = scores * (SCALE * 1.44269504) + tl.where(columns < stop, 0.0, -float("inf"))[None, :]
         new_largest = tl.maximum(largest, tl.max(scores, 1))
@@ -141,60 +141,60 @@ def _forward(
 @triton.jit
 def _query_gradient(
     qkv, boundaries, keys, log_sums, upstream, deltas, gradient, output, tokens, HEADS: tl.constexpr,
-    SIZE: tl.constexpr, SCALE: tl.constexpr, THRESHOLD: tl.constexpr, GAIN: tl.constexpr, OWN: tl.constexpr,
-    TURN: tl.constexpr,
+    SIZE: tl.constexpr, SCALE: tl.constexpr, THRESHOLD: tl.constexpr, GAIN: tl.constexpr, ROWS: tl.constexpr,
+    COLS: tl.constexpr,
 ):  # fmt: skip
     head, sequence = tl.program_id(1), tl.program_id(2)
     start, stop = tl.load(boundaries + sequence), tl.load(boundaries + sequence + 1)
-    if start + tl.program_id(0) * OWN >= stop:
+    if start + tl.program_id(0) * ROWS >= stop:
         return
     WIDTH: tl.constexpr = HEADS * SIZE
     qkv += head * SIZE
-    rows = start + tl.program_id(0) * OWN + tl.arange(0, OWN)
-    query, errors = _load(qkv, rows, stop, 3 * WIDTH, SIZE), _load(upstream + head * SIZE, rows, stop, WIDTH, SIZE)
-    delta = tl.sum(errors.to(tl.float32) * _load(output + head * SIZE, rows, stop, WIDTH, SIZE), 1) / GAIN
+    rows = start + tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    query, grad = _load(qkv, rows, stop, 3 * WIDTH, SIZE), _load(upstream + head * SIZE, rows, stop, WIDTH, SIZE)
+    delta = tl.sum(grad.to(tl.float32) * _load(output + head * SIZE, rows, stop, WIDTH, SIZE), 1) / GAIN
     tl.store(deltas + head * tokens + rows, delta, rows < stop)
     log_sum = tl.load(log_sums + head * tokens + rows, rows < stop, 0.0)
     row_keys = rows if keys is None else tl.load(keys + head * tokens + rows, rows < stop, 1)
-    total = tl.zeros([OWN, SIZE], tl.float32)
-    for first in range(start, stop, TURN):
-        columns = first + tl.arange(0, TURN)
+    total = tl.zeros([ROWS, SIZE], tl.float32)
+    for first in range(start, stop, COLS):
+        columns = first + tl.arange(0, COLS)
         key = _load(qkv + WIDTH, columns, stop, 3 * WIDTH, SIZE)
         weights = tl.exp2(tl.minimum(tl.dot(query, key.T) * (SCALE * 1.44269504) - log_sum[:, None], 0.0))
-        slopes = tl.dot(errors, _load(qkv + 2 * WIDTH, columns, stop, 3 * WIDTH, SIZE).T)
-        slopes = _drop(slopes, keys, row_keys, (HEADS + head) * tokens, columns, stop, THRESHOLD)
-        # A column past the end has a key of zeros, and so adds nothing.
-        total = tl.dot((weights * (slopes - delta[:, None])).to(key.dtype), key, total)
+        d_attn = tl.dot(grad, _load(qkv + 2 * WIDTH, columns, stop, 3 * WIDTH, SIZE).T)
+        d_attn = _drop(d_attn, keys, row_keys, (HEADS + head) * tokens, columns, stop, THRESHOLD)
+        # A column past the end loads a zero key, so it adds nothing.
+        total = tl.dot((weights * (d_attn - delta[:, None])).to(key.dtype), key, total)
     tl.store(_tile(gradient + head * SIZE, rows, 3 * WIDTH, SIZE), total * (SCALE * GAIN), rows[:, None] < stop)
 
 
 @triton.jit
 def _key_value_gradient(
     qkv, boundaries, keys, log_sums, upstream, deltas, gradient, tokens, HEADS: tl.constexpr, SIZE: tl.constexpr,
-    SCALE: tl.constexpr, THRESHOLD: tl.constexpr, GAIN: tl.constexpr, OWN: tl.constexpr, TURN: tl.constexpr,
+    SCALE: tl.constexpr, THRESHOLD: tl.constexpr, GAIN: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
-    """Its rows are keys and its columns queries."""
+    """In this kernel the rows are keys and the columns are queries."""
     head, sequence = tl.program_id(1), tl.program_id(2)
     start, stop = tl.load(boundaries + sequence), tl.load(boundaries + sequence + 1)
-    if start + tl.program_id(0) * OWN >= stop:
+    if start + tl.program_id(0) * ROWS >= stop:
         return
     WIDTH: tl.constexpr = HEADS * SIZE
     qkv += head * SIZE
-    rows = start + tl.program_id(0) * OWN + tl.arange(0, OWN)
+    rows = start + tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     key, value = _load(qkv + WIDTH, rows, stop, 3 * WIDTH, SIZE), _load(qkv + 2 * WIDTH, rows, stop, 3 * WIDTH, SIZE)
     row_keys = rows if keys is None else tl.load(keys + (HEADS + head) * tokens + rows, rows < stop, 1)
-    key_total, value_total = tl.zeros([OWN, SIZE], tl.float32), tl.zeros([OWN, SIZE], tl.float32)
-    for first in range(start, stop, TURN):
-        columns = first + tl.arange(0, TURN)
+    key_total, value_total = tl.zeros([ROWS, SIZE], tl.float32), tl.zeros([ROWS, SIZE], tl.float32)
+    for first in range(start, stop, COLS):
+        columns = first + tl.arange(0, COLS)
         query = _load(qkv, columns, stop, 3 * WIDTH, SIZE)
-        errors = _load(upstream + head * SIZE, columns, stop, WIDTH, SIZE)
+        grad = _load(upstream + head * SIZE, columns, stop, WIDTH, SIZE)
         log_sum = tl.load(log_sums + head * tokens + columns, columns < stop, 0.0)
         weights = tl.exp2(tl.dot(key, query.T) * (SCALE * 1.44269504) - log_sum[None, :])
         kept = _drop(weights, keys, row_keys, head * tokens, columns, stop, THRESHOLD)
-        value_total = tl.dot(kept.to(errors.dtype), errors, value_total)
+        value_total = tl.dot(kept.to(grad.dtype), grad, value_total)
         delta = tl.load(deltas + head * tokens + columns, columns < stop, 0.0)
-        slopes = kept * tl.dot(value, errors.T) - weights * delta[None, :]
-        key_total = tl.dot(slopes.to(query.dtype), query, key_total)
+        d_attn = kept * tl.dot(value, grad.T) - weights * delta[None, :]
+        key_total = tl.dot(d_attn.to(query.dtype), query, key_total)
     gradient += head * SIZE
     tl.store(_tile(gradient + WIDTH, rows, 3 * WIDTH, SIZE), key_total * (SCALE * GAIN), rows[:, None] < stop)
     tl.store(_tile(gradient + 2 * WIDTH, rows, 3 * WIDTH, SIZE), value_total * GAIN, rows[:, None] < stop)

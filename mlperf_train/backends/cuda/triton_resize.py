@@ -8,11 +8,11 @@ from torch import Tensor
 
 from mlperf_train.data.images.views import CenterCrop, View
 
-TILE = (8, 32, 4)  # Rows, columns and warps.
+TILE = (8, 32, 4)  # The rows, columns and warps of one program.
 
 
 def resize_into(pixels: Tensor, rows: np.ndarray, images: list[Tensor], cuts: np.ndarray, view: View) -> None:
-    """Each of the contiguous [3, height, width] `images` fills one of the `rows` of `pixels`."""
+    """Resize each of the contiguous [3, height, width] `images` into its row of `pixels`, which `rows` lists."""
     places = [(image.data_ptr(), *image.shape[1:], row) for image, row in zip(images, rows.tolist(), strict=True)]
     tables = torch.tensor(places), torch.tensor(cuts, dtype=torch.float32).contiguous()
     high, wide, warps = TILE
@@ -36,11 +36,11 @@ def _resize(
     y, first_y, end_y, y_taps, y_stretch = _axis(ys, top, bottom, height, SIZE, CUBIC, CROPS_FIRST)
     x, first_x, end_x, x_taps, x_stretch = _axis(xs, left, right, width, SIZE, CUBIC, CROPS_FIRST)
 
-    plane, nothing = height * width, tl.zeros((HIGH, WIDE), tl.float32)
-    red, green, blue, total = nothing, nothing, nothing, tl.zeros((HIGH, 1), tl.float32)
+    plane, zeros = height * width, tl.zeros((HIGH, WIDE), tl.float32)
+    red, green, blue, total = zeros, zeros, zeros, tl.zeros((HIGH, 1), tl.float32)
     for y_tap in range(y_taps):
         row = first_y + y_tap
-        row_red, row_green, row_blue, row_total = nothing, nothing, nothing, tl.zeros((1, WIDE), tl.float32)
+        row_red, row_green, row_blue, row_total = zeros, zeros, zeros, tl.zeros((1, WIDE), tl.float32)
         for x_tap in range(x_taps):
             column = first_x + x_tap
             x_weight = tl.where(column < end_x, _weight((column + 0.5 - x) / x_stretch, CUBIC), 0.0)
@@ -50,21 +50,21 @@ def _resize(
             row_blue += x_weight * tl.load(source + 2 * plane).to(tl.float32)
             row_total += x_weight
         y_weight = tl.where(row < end_y, _weight((row + 0.5 - y) / y_stretch, CUBIC), 0.0)
-        red += y_weight * _level(row_red / row_total)  # torch rounds between its two passes too.
-        green += y_weight * _level(row_green / row_total)
-        blue += y_weight * _level(row_blue / row_total)
+        red += y_weight * _to_byte(row_red / row_total)  # torch rounds between its two passes too.
+        green += y_weight * _to_byte(row_green / row_total)
+        blue += y_weight * _to_byte(row_blue / row_total)
         total += y_weight
 
     out = pixels + ((tl.load(place + 3) * SIZE + ys) * SIZE + tl.where(tl.load(cut + 4) != 0, SIZE - 1 - xs, xs)) * 3
     inside = (ys < SIZE) & (xs < SIZE)
-    tl.store(out, _level(red / total).to(tl.uint8), inside)
-    tl.store(out + 1, _level(green / total).to(tl.uint8), inside)
-    tl.store(out + 2, _level(blue / total).to(tl.uint8), inside)
+    tl.store(out, _to_byte(red / total).to(tl.uint8), inside)
+    tl.store(out + 1, _to_byte(green / total).to(tl.uint8), inside)
+    tl.store(out + 2, _to_byte(blue / total).to(tl.uint8), inside)
 
 
 @triton.jit
 def _axis(outputs, start, stop, length, SIZE: tl.constexpr, CUBIC: tl.constexpr, CROPS_FIRST: tl.constexpr):
-    """Each output's centre and first input; where the inputs end; how many it takes; and the filter's width."""
+    """Return each output's centre and first input, the end of the inputs, the number of taps and the filter's scale."""
     scale = (stop - start) / SIZE
     centres = start + (tl.minimum(outputs, SIZE - 1) + 0.5) * scale
     stretch = tl.maximum(scale, 1.0) if CUBIC else tl.full((), 1.0, tl.float32)
@@ -78,7 +78,7 @@ def _axis(outputs, start, stop, length, SIZE: tl.constexpr, CUBIC: tl.constexpr,
 @triton.jit
 def _weight(distance, CUBIC: tl.constexpr):
     d = tl.abs(distance)
-    if CUBIC:  # Keys's, with a = -0.5.
+    if CUBIC:  # Keys's cubic kernel, with a = -0.5.
         weight = tl.where(d < 1, (1.5 * d - 2.5) * d * d + 1, tl.where(d < 2, ((2.5 - 0.5 * d) * d - 4) * d + 2, 0.0))
     else:
         weight = tl.maximum(1 - d, 0.0)
@@ -86,5 +86,5 @@ def _weight(distance, CUBIC: tl.constexpr):
 
 
 @triton.jit
-def _level(value):
+def _to_byte(value):
     return tl.floor(tl.minimum(tl.maximum(value, 0.0), 255.0) + 0.5)

@@ -1,4 +1,4 @@
-"""Intel Gaudi: eager with Intel's compiler, or lazy."""
+"""The Gaudi back end, in eager mode with Intel's compiler or in lazy mode."""
 
 import os
 import sys
@@ -23,18 +23,21 @@ from mlperf_train.parallel.placement import Placement
 from mlperf_train.settings import Settings
 
 CARDS = Path("/sys/class/accel")
-_MOST_COMPILED_SHAPES = 64  # Of one block. Past torch's own 8, it would run uncompiled.
+_MOST_COMPILED_SHAPES = 64  # Past torch's default limit of 8, a block would run uncompiled.
 
 
 class HpuBackend(Backend):
     name = "hpu"
     collectives = "hccl"
     widest_float = torch.float32
-    pins_memory = False  # The plugin stages each copy on a thread of its own.
+    pins_memory = False  # The plugin stages each copy on its own thread.
     averages = False
     compiles_every_shape = True
-    zero_options: ClassVar[dict[str, Any]] = {"overlap_comm": False, "contiguous_gradients": False}  # As Intel's entry.
-    device = torch.device("hpu")  # A process holds one card, so it has no index.
+    zero_options: ClassVar[dict[str, Any]] = {
+        "overlap_comm": False,
+        "contiguous_gradients": False,
+    }  # Intel's MLPerf values.
+    device = torch.device("hpu")  # A process holds one card, so the device has no index.
 
     def __init__(self, settings: Settings, placement: Placement) -> None:
         if refused := refusals(settings):
@@ -101,7 +104,7 @@ class HpuBackend(Backend):
             ) from error
 
     def read_later(self, scalar: Tensor) -> Callable[[], float]:
-        self.mark_step()  # Or what is left of this step would join the next one's graph, and make it a new one.
+        self.mark_step()  # Otherwise the rest of this step would join the next step's graph and recompile it.
         return scalar.item
 
     def synchronize(self) -> None:
@@ -127,7 +130,7 @@ class HpuBackend(Backend):
         except ImportError:
             raise InputError("HLML's binding is missing: pip install habana-pyhlml") from None
         try:
-            with redirect_stdout(sys.stderr):  # It prints its complaints, and standard output is for results.
+            with redirect_stdout(sys.stderr):  # It prints its errors, and standard output is reserved for results.
                 pyhlml.hlmlInit()
             card = _own_card(pyhlml)
             pyhlml.hlmlDeviceGetPowerUsage(card)
@@ -140,11 +143,11 @@ class HpuBackend(Backend):
 
 
 def refusals(settings: Settings) -> list[str]:
-    """What the settings ask for and a Gaudi cannot do."""
+    """Return a message for each setting that Gaudi does not support."""
     lazy, fp8 = settings.hpu_mode == "lazy", settings.fp8
     splits = [f"{name.upper()}={getattr(settings, name)}" for name in ("tp", "pp", "cp") if getattr(settings, name) > 1]
     on_a_mesh = " and ".join(splits + ["SHARDING=fsdp"] * (settings.sharding == "fsdp"))
-    demands = [
+    checks = [
         (settings.cuda_graphs, "CUDA_GRAPHS=1 needs DEVICE=cuda. On Gaudi, HPU_MODE=lazy runs whole graphs."),
         (settings.fp4, "FP4=1 is not available on Gaudi, which has FP8."),
         (settings.fp8_activations, "FP8_ACT=1 is not available on Gaudi. RECOMPUTE=1 saves more memory."),
@@ -157,7 +160,7 @@ def refusals(settings: Settings) -> list[str]:
         (settings.compile and fp8 and not lazy, "COMPILE=1 does not combine with FP8=1 on Gaudi; HPU_MODE=lazy does."),
         (lazy and on_a_mesh, f"HPU_MODE=lazy does not combine with {on_a_mesh}. Set HPU_MODE=eager, or use ZeRO."),
     ]
-    return [message for broken, message in demands if broken]
+    return [message for broken, message in checks if broken]
 
 
 def _load_plugin() -> Any:
@@ -168,15 +171,15 @@ def _load_plugin() -> Any:
         )
     try:
         return import_module(GAUDI_PLUGIN)
-    except Exception as error:  # Another torch than its own, lazy mode on stock torch, or a missing library.
+    except Exception as error:  # The causes are a mismatched torch, lazy mode on stock torch, or a missing library.
         raise InputError(f"Intel's Gaudi software does not load: {first_line(error)}") from error
 
 
 def _own_card(hlml: Any) -> Any:
-    """HLML numbers the cards in another order than their modules."""
+    """Find this rank's card by module ID, since HLML's indices follow another order."""
     cards = [hlml.hlmlDeviceGetHandleByIndex(index) for index in range(hlml.hlmlDeviceGetCount())]
     if len(cards) > 1:
         cards = [card for card in cards if str(hlml.hlmlDeviceGetModuleID(card)) == os.environ.get(MODULE_VARIABLE)]
     if not cards:
-        raise InputError("it is not known which card this rank has: export HABANA_VISIBLE_MODULES")
+        raise InputError("cannot tell which Gaudi card this rank uses: export HABANA_VISIBLE_MODULES")
     return cards[0]

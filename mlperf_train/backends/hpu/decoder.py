@@ -1,4 +1,4 @@
-"""JPEGs decoded, cropped, resized and flipped by Gaudi's media pipe. Importing this file needs Intel's software."""
+"""Decode, crop, resize and flip JPEGs with Gaudi's media pipe. Importing this file needs Intel's software."""
 
 import math
 import sys
@@ -28,25 +28,25 @@ from mlperf_train.errors import InputError, first_line
 _Inputs = tuple[np.ndarray, np.ndarray, np.ndarray]  # Files, windows and flips.
 
 _FILTERS = {"bilinear": ftype.BI_LINEAR, "bicubic": ftype.BICUBIC}
-_LEAST_SIDE, _MOST_ENLARGEMENT = 48, 224 / 76  # Intel's own loader keeps its crops within these.
+_LEAST_SIDE, _MOST_ENLARGEMENT = 48, 224 / 76  # Intel's own loader keeps its crops within these limits.
 _PREFETCHED = 2
 _HOST_IMAGES_AT_ONCE = 16
 _PIPE_NUMBERS = count()
 
 
 class HpuDecoder(DeviceDecoder):
-    """The pipe runs ahead by itself, and asks for its input on the caller's thread, as lazy mode needs."""
+    """The pipe prefetches by itself. It requests its input on the caller's thread, which lazy mode requires."""
 
-    tolerance = 10.0  # The card has filters of its own, and cuts at whole pixels.
+    tolerance = 10.0  # The card has its own resampling filters, and crops at whole pixels.
 
     def __init__(self, view: View, batch_size: int, device: torch.device, mark_step: Callable[[], None]) -> None:
         super().__init__(view, batch_size)
         self.least_window = max(_LEAST_SIDE, math.ceil(view.size / _MOST_ENLARGEMENT))
         self._device, self._mark_step = device, mark_step
-        self._filler = np.frombuffer(padded(gradient(max(view.size, _LEAST_SIDE), "JPEG")), np.uint8)
+        self._padding = np.frombuffer(padded(gradient(max(view.size, _LEAST_SIDE), "JPEG")), np.uint8)
         self._waiting: Iterator[JpegBatch] = iter(())
-        self._under_way: deque[tuple[JpegBatch, _Inputs]] = deque()  # The pipe holds only the inputs' addresses.
-        with redirect_stdout(sys.stderr):  # It prints, and standard output is for results.
+        self._pending: deque[tuple[JpegBatch, _Inputs]] = deque()  # The pipe holds only the inputs' addresses.
+        with redirect_stdout(sys.stderr):  # It prints, and standard output is reserved for results.
             self._pipe = _Pipe(view, batch_size, lambda: self._next_inputs())  # It would deep-copy a bound method.
             self._outputs = HPUGenericPytorchIterator(mediapipe=self._pipe)
 
@@ -55,13 +55,13 @@ class HpuDecoder(DeviceDecoder):
         self._waiting = batches
         try:
             for (pixels,) in self._outputs:
-                yield self._with_host_images(pixels, self._under_way.popleft()[0])
+                yield self._with_host_images(pixels, self._pending.popleft()[0])
         except RuntimeError as error:
-            for batch, _ in self._under_way:
+            for batch, _ in self._pending:
                 raise_if_damaged(batch, self.view)
-            if "Media API" not in str(error):  # A dead worker, for one.
+            if "Media API" not in str(error):  # Other errors, such as a dead worker, are not the pipe's.
                 raise
-            firsts = " and ".join(origin for batch, _ in self._under_way for origin in batch.origins()[:1])
+            firsts = " and ".join(origin for batch, _ in self._pending for origin in batch.origins()[:1])
             raise InputError(
                 f"the media pipe fails on the batches that begin with {firsts}: {first_line(error)} {HOST_ADVICE}"
             ) from error
@@ -73,16 +73,16 @@ class HpuDecoder(DeviceDecoder):
             self._pipe.close()
 
     def _flush(self) -> None:
-        if self._under_way:
+        if self._pending:
             self._waiting = iter(())
             iter(self._outputs)
-            self._under_way.clear()
+            self._pending.clear()
 
     def _next_inputs(self) -> _Inputs:
-        """A pipe has one batch size, so filler stands where the host has decoded."""
+        """Return the next batch for the pipe. Its batch size is fixed, so padding replaces host-decoded images."""
         batch = next(self._waiting)
         files = np.empty(self.batch_size, object)
-        files.fill(self._filler)
+        files.fill(self._padding)
         for row, file in zip(batch.device_rows, batch.files, strict=True):
             files[row] = file
         top, left, bottom, right = (batch.cuts[:, :4] / np.tile(batch.sizes, 2)).T
@@ -90,11 +90,11 @@ class HpuDecoder(DeviceDecoder):
         windows[batch.device_rows] = np.stack([left, top, right - left, bottom - top], axis=1)
         flips = np.zeros(self.batch_size, np.uint8)
         flips[batch.device_rows] = batch.cuts[:, 4]
-        self._under_way.append((batch, (files, windows, flips)))
+        self._pending.append((batch, (files, windows, flips)))
         return files, windows, flips
 
     def _with_host_images(self, pixels: Tensor, batch: JpegBatch) -> Tensor:
-        """In groups of one size, each a graph of its own, so that nothing new is compiled."""
+        """Copy host-decoded images into `pixels`. Each fixed-size group is one graph, so nothing recompiles."""
         for first in range(0, len(batch.host_rows), _HOST_IMAGES_AT_ONCE):
             group = np.arange(first, first + _HOST_IMAGES_AT_ONCE).clip(max=len(batch.host_rows) - 1)
             rows, images = (torch.from_numpy(array[group]) for array in (batch.host_rows, batch.host_pixels.numpy()))
@@ -124,7 +124,7 @@ class _Reader(media_ext_reader_op_impl):
         self._next_inputs, self._batch_size = params["priv_params"]["next_inputs"], fw_params.batch_size
 
     def gen_output_info(self) -> list[Any]:
-        """Shapes name the fastest dimension first."""
+        """Describe the outputs. Intel's shapes list the fastest dimension first."""
         size = self._batch_size
         outputs = [(dtype.NDT, [size]), (dtype.FLOAT32, [4, size]), (dtype.UINT8, [size])]
         return [media_ext_reader_op_tensor_info(kind, np.array(shape, np.uint32), "") for kind, shape in outputs]
@@ -133,10 +133,10 @@ class _Reader(media_ext_reader_op_impl):
         return readerOutType.BUFFER_LIST
 
     def get_largest_file(self) -> str:
-        return ""  # As in Intel's reader of buffers.
+        return ""  # Intel's own buffer reader returns this too.
 
     def __len__(self) -> int:
-        return 1  # Only reported. The pipe reads until `__next__` stops it.
+        return 1  # The pipe only reports this. It reads until `__next__` stops.
 
     def __iter__(self) -> "_Reader":
         return self

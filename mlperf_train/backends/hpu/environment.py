@@ -1,4 +1,4 @@
-"""Variables that a vendor's library reads once, as it loads. This file must not import torch."""
+"""Set the environment variables that Intel's plugin reads once, on import. This file must not import torch."""
 
 import os
 import sys
@@ -11,12 +11,12 @@ from mlperf_train.parallel.placement import Placement
 from mlperf_train.settings import Settings
 
 GAUDI_PLUGIN = "habana_frameworks.torch"
-MODULE_VARIABLE = "HLS_MODULE_ID"  # The card that this process claims.
+MODULE_VARIABLE = "HLS_MODULE_ID"  # It selects the card that this process claims.
 _AUTOCAST_LISTS = Path(__file__).parent / "autocast"
 
 
 def has_gaudi_software() -> bool:
-    """Intel's media loader installs the outer package too, so that alone proves nothing."""
+    """Look for the plugin itself, since Intel's media loader also installs the parent package."""
     return bool(find_spec("habana_frameworks") and find_spec(GAUDI_PLUGIN))
 
 
@@ -30,10 +30,10 @@ def export_variables(exports: Mapping[str, str | None]) -> None:
 
 
 def prepare_environment(settings: Settings, placement: Placement) -> None:
-    """Call it in each rank, before torch is imported."""
+    """Set the plugin's variables, if it is installed. Each rank must call this before it imports torch."""
     if not has_gaudi_software():
         return
-    os.environ["PT_HPU_AUTOLOAD"] = "0"  # The back end loads the plugin, and can then explain a failure.
+    os.environ["PT_HPU_AUTOLOAD"] = "0"  # The back end loads the plugin itself, so that it can explain a failure.
     if settings.device not in ("auto", "hpu"):
         return
     wanted = _gaudi_variables(settings, placement)
@@ -46,19 +46,19 @@ def prepare_environment(settings: Settings, placement: Placement) -> None:
 def _gaudi_variables(settings: Settings, placement: Placement) -> dict[str, str]:
     return {
         "PT_HPU_LAZY_MODE": str(int(settings.hpu_mode == "lazy")),
-        **placement.as_variables(),  # They choose the card. The plugin does not read Slurm's.
+        **placement.as_variables(),  # The plugin picks its card from these, and does not read Slurm's.
         **_own_module(placement),
-        # Intel's lists run every product in bf16, RoPE's angles and the loss included. Ours follow CUDA's.
+        # Intel's default lists run every multiplication in bf16, even RoPE's angles and the loss. Ours follow CUDA's.
         "PT_HPU_AUTOCAST_LOWER_PRECISION_OPS_LIST": str(_AUTOCAST_LISTS / "bf16.txt"),
         "PT_HPU_AUTOCAST_FP32_OPS_LIST": str(_AUTOCAST_LISTS / "fp32.txt"),
-        # It changes each parameter's class, to keep weights tied across `Module.to`. We build them on the device.
+        # Weight sharing changes each parameter's class to keep ties across `Module.to`. We build on the device instead.
         "PT_HPU_WEIGHT_SHARING": "0",
         "PT_HPU_ENABLE_REFINE_DYNAMIC_SHAPES": "0",
     }
 
 
 def _own_module(placement: Placement) -> dict[str, str]:
-    """The plugin keeps an inherited module, which all ranks would share, and for a lone rank it ignores the list."""
+    """Choose this rank's module. The plugin would keep an inherited one, and ignores the list for a single rank."""
     listed = os.environ.get("HABANA_VISIBLE_MODULES")
     if listed is None:
         return {MODULE_VARIABLE: str(placement.local_rank)} if placement.local_size > 1 else {}

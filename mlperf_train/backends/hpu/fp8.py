@@ -19,14 +19,14 @@ class IntelMatmul(Matmul):
     def __init__(self, new_layer: Callable[..., Any], in_fp8: Callable[[], Any]) -> None:
         super().__init__()
         self._new_layer, self._in_fp8 = new_layer, in_fp8
-        # The engine's layer holds the scales. As a submodule it would enter the state dict and ZeRO's trace.
+        # Intel's layer holds the scales. The list keeps it out of the state dict and ZeRO's trace.
         self.layers: list[Any] = []
 
     def forward(self, rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if not self.layers:
             self.layers.append(self._new_layer(bias=bias is not None))
         layer = self.layers[0].train(self.training)
-        with self._in_fp8():  # Here, since a recomputed block runs outside `forward_pass` and would be left in bf16.
+        with self._in_fp8():  # A recomputed block runs outside `forward_pass`, so FP8 is entered here.
             return layer(rows, weight=weight, bias=bias)
 
 
@@ -43,13 +43,13 @@ class IntelMatmuls(Matmuls):
             raise InputError(f"FP8=1 on Gaudi needs Intel's Transformer Engine: {first_line(error)}") from error
         recipe = engine.recipe.DelayedScaling(
             fp8_format=engine.recipe.Format.HYBRID,
-            interval=1,  # Every step measures, so that all have one graph.
+            interval=1,  # Every step measures amax, so that all steps share one graph.
             amax_history_len=_AMAX_HISTORY,
             amax_compute_algo="max",
             reduce_amax=False,  # No FP8 tensor leaves its rank, so the ranks need not agree on scales.
         )
         self._in_fp8 = partial(engine.fp8_autocast, enabled=True, fp8_recipe=recipe)
-        # A layer would keep its whole weight in FP8 for the backward pass, which undoes the sharding.
+        # Without minimize_memory, a layer keeps its whole FP8 weight for the backward pass, which defeats sharding.
         self._new_layer = partial(
             engine.Linear, skip_weight_param_allocation=True, minimize_memory=settings.sharding != "none"
         )
@@ -61,6 +61,6 @@ class IntelMatmuls(Matmuls):
         return matmul
 
     def reset(self) -> None:
-        """The engine has no public way to clear a layer's scales, so each is built anew."""
+        """Discard the layers, since Intel's library has no public way to clear their scales."""
         for matmul in self._matmuls:
             matmul.layers.clear()

@@ -1,6 +1,6 @@
-"""Optimizers for Gaudi, where a Python number that changes with each step can compile a new graph with each step.
+"""Optimizers for Gaudi, where a Python number that changes in every step can trigger a compilation in every step.
 
-Intel's fused LARS and LAMB equal the references when they are set up as here. Its AdamW does not.
+Intel's fused LARS and LAMB match the references when they are configured as here. Its AdamW does not.
 """
 
 import math
@@ -28,7 +28,7 @@ def for_gaudi(optimizer: Optimizer) -> Optimizer:
 
 
 class _Fused(Optimizer):
-    """One of Intel's optimizers for each group. They count steps outside their state, so a reset builds them anew."""
+    """Wraps one of Intel's optimizers per group. They count steps outside their state, so a reset rebuilds them."""
 
     def __init__(self, reference: Optimizer, build: Callable[[_Group], Optimizer]) -> None:
         super().__init__(reference.param_groups, {})
@@ -53,7 +53,7 @@ def _fused_lars(group: _Group) -> Optimizer:
     momentum = FusedResourceApplyMomentum(
         weights, lr=0.0, momentum=group["momentum"], weight_decay=group["weight_decay"]
     )
-    for weight in weights:  # Without a buffer, its first step goes up the gradient.
+    for weight in weights:  # Without a buffer, the first step has the wrong sign.
         momentum.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
     # In spite of its name, the mask is true where LARS applies.
     return FusedLars(momentum, skip_mask=[group["adaptive"]] * len(weights), eeta=group["eta"], eps=0.0)
@@ -67,15 +67,15 @@ def _fused_lamb(group: _Group) -> Optimizer:
         betas=group["betas"],
         eps=group["epsilon"],
         weight_decay=group["weight_decay"] if group["adaptive"] else 0.0,
-        use_lamb=group["adaptive"],  # Or matrices would lose their trust ratio where the decay is 0.
-        max_grad_norm=None,  # The stepper has clipped, over both groups.
+        use_lamb=group["adaptive"],  # Otherwise matrices would lose their trust ratio when the decay is 0.
+        max_grad_norm=None,  # The stepper has already clipped, over both groups.
     )
 
 
 class _AdamW(Optimizer):
-    """torch's arithmetic, with every changing number in a tensor.
+    """Computes torch's AdamW, with every number that changes between steps held in a tensor.
 
-    Intel's adds epsilon before the bias correction, which makes it 32 times as large in LoRA's first step.
+    Intel's adds epsilon before the bias correction, which makes it 32 times as large in step 1 if beta2 is 0.999.
     """
 
     @torch.no_grad()
