@@ -1,4 +1,4 @@
-"""torch's FP8 path, which runs on a CPU as it does on a GPU, and blocks that compile as one graph."""
+"""Test torch's FP8 path, which runs on a CPU as it does on a GPU, and that blocks compile as one graph."""
 
 from functools import partialmethod
 
@@ -25,7 +25,7 @@ class Products(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if function is torch.ops.aten._scaled_mm.default:
             left, right = args[:2]
-            assert left.is_contiguous() and right.T.is_contiguous()  # All that a GPU takes.
+            assert left.is_contiguous() and right.T.is_contiguous()  # A GPU accepts only this layout.
             self.formats.append((left.dtype, right.dtype))
         return function(*args, **(kwargs or {}))
 
@@ -80,12 +80,12 @@ def test_swiglu_keeps_one_byte_for_each_value():
 def test_a_run_multiplies_in_fp8_and_follows_fp32(aligned, train, family):
     settings = aligned[family] | NO_DROPOUT[family]
     with Products() as products:
-        narrow = train(family, settings | FP8 | {"FP8_ACT": 1})
-    wide = train(family, settings)
-    assert narrow.curve() == pytest.approx(wide.curve(), abs=0.06) and narrow.curve() != wide.curve()
+        fp8 = train(family, settings | FP8 | {"FP8_ACT": 1})
+    fp32 = train(family, settings)
+    assert fp8.curve() == pytest.approx(fp32.curve(), abs=0.06) and fp8.curve() != fp32.curve()
     assert set(products.formats) == {(E4M3, E4M3), (E5M2, E4M3)}
-    assert narrow.log().value("lowest_numerical_precision_in_linear") == "fp8"
-    assert narrow.log().value("low_precision_provider") == "torch, current scaling"
+    assert fp8.log().value("lowest_numerical_precision_in_linear") == "fp8"
+    assert fp8.log().value("low_precision_provider") == "torch, current scaling"
 
 
 def test_lora_holds_its_base_in_fp8_and_saves_its_adapters(aligned, train, tmp_path):
@@ -110,7 +110,7 @@ def test_lora_holds_its_base_in_fp8_and_saves_its_adapters(aligned, train, tmp_p
         ("resnet", {}, ["FP8=1", "resnet"]),
     ],
 )
-def test_what_cannot_be_had_is_refused_before_the_clock(aligned, train, family, settings, words):
+def test_unsupported_settings_are_rejected_before_timing_starts(aligned, train, family, settings, words):
     train(family, aligned[family] | FP8 | settings).assert_refused(*words)
 
 
@@ -120,7 +120,7 @@ def test_graphs_are_refused_for_a_mix_of_sizes(aligned):
         benchmark.adapt_to_kernels(Kernels())
 
 
-def test_a_count_of_rows_that_a_gpu_would_refuse_is_refused_here():
+def test_a_row_count_that_a_gpu_would_reject_is_rejected_on_a_cpu():
     product = new_matmul()(torch.randn(24, 48), torch.randn(32, 48, requires_grad=True))
     with pytest.raises(InputError, match="multiples of 16"):
         product.sum().backward()
@@ -130,7 +130,7 @@ def test_fp8_act_alone_changes_nothing(aligned, train):
     assert train("llama31", aligned["llama31"] | {"FP8_ACT": 1}).curve() == train("llama31", aligned["llama31"]).curve()
 
 
-def test_a_thrifty_adapter_drops_out_like_a_plain_one():
+def test_a_memory_saving_adapter_drops_out_like_a_plain_one():
     linear, outputs = Linear(64, 8, "outputs", Kernels(), ModelShard()).requires_grad_(False), []
     linear.add_adapter(4, 8, 0.25, saves_memory=False)
     for parameter in linear.parameters():

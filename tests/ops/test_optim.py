@@ -8,7 +8,7 @@ import torch
 from mlperf_train.ops.optim import Lamb, Lars
 from tests.support.helpers import relative_error
 
-RATES = (0.5, 0.1, 0.9, 0.3)  # A changing rate tells a rate inside the momentum from one outside.
+RATES = (0.5, 0.1, 0.9, 0.3)  # A changing rate shows whether it is applied before or after momentum.
 
 
 @pytest.fixture
@@ -48,7 +48,9 @@ def test_lamb_matches_timm(parameters):
     stock = timm.optim.Lamb(groups, betas=(0.6, 0.85), eps=1e-6, max_grad_norm=None)
     optimizer = Lamb(parameters, betas=(0.6, 0.85), epsilon=1e-6, weight_decay=0.1)
     for rate in RATES:
-        gradients = [torch.randn_like(parameter) * 1e-5 for parameter in parameters]  # Small, so that epsilon counts.
+        gradients = [
+            torch.randn_like(parameter) * 1e-5 for parameter in parameters
+        ]  # They are small, so epsilon matters.
         take_step(optimizer, parameters, gradients, rate)
         take_step(stock, theirs, gradients, rate)
         assert max(map(relative_error, parameters, theirs)) < 1e-10

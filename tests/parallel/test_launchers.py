@@ -1,4 +1,4 @@
-"""What each launcher's variables mean, alone and nested. The MPI families' are those of their real programs."""
+"""Test how each launcher's variables are read, alone and nested. The MPI variables match the real programs'."""
 
 import os
 import re
@@ -7,7 +7,7 @@ import pytest
 
 from mlperf_train.cli import main
 from mlperf_train.errors import InputError
-from mlperf_train.parallel.placement import Placement, job_port, meeting_point, own_ranks
+from mlperf_train.parallel.placement import Placement, job_port, own_ranks, rendezvous_endpoint
 
 
 def named(names, *values):
@@ -34,13 +34,13 @@ PYTORCH_JOB = OLD_POD | TRAIN_JOB | {"WORLD_SIZE": 4, "PET_NPROC_PER_NODE": 2}
 
 
 def in_pyxis(slurm):
-    """With enroot's PyTorch hook."""
+    """Add the variables that enroot's PyTorch hook exports."""
     copies = named("RANK LOCAL_RANK WORLD_SIZE", slurm["SLURM_PROCID"], slurm["SLURM_LOCALID"], slurm["SLURM_NTASKS"])
     return slurm | copies | {"PYTORCH_VERSION": "2.9.0a0", "MASTER_ADDR": "n1"}
 
 
 @pytest.fixture
-def export(monkeypatch):
+def launched_with(monkeypatch):
     def run(variables):
         kept = {name: text for name, text in os.environ.items() if not re.match("SLURM_|OMPI_|MASTER_|PMI", name)}
         monkeypatch.setattr(os, "environ", kept | {name: str(value) for name, value in variables.items()})
@@ -82,13 +82,13 @@ RANKS = {
 
 
 @pytest.mark.parametrize(("variables", "place"), RANKS.values(), ids=RANKS)
-def test_the_innermost_launcher_gives_the_rank(export, variables, place):
-    export(variables)
+def test_the_innermost_launcher_gives_the_rank(launched_with, variables, place):
+    launched_with(variables)
     assert own_ranks(1, 1) == [Placement(*place)]
 
 
-def test_the_config_tells_the_ranks_on_a_node_where_the_launcher_does_not(export):
-    export({"RANK": 5, "WORLD_SIZE": 8, "LOCAL_RANK": 1, "MASTER_ADDR": "a"})
+def test_the_config_tells_the_ranks_on_a_node_where_the_launcher_does_not(launched_with):
+    launched_with({"RANK": 5, "WORLD_SIZE": 8, "LOCAL_RANK": 1, "MASTER_ADDR": "a"})
     assert own_ranks(2, 4) == [Placement(5, 8, 1, 4)]
 
 
@@ -109,8 +109,8 @@ def test_the_config_tells_the_ranks_on_a_node_where_the_launcher_does_not(export
         TRAIN_JOB | {"PET_NNODES": 1, "PET_NODE_RANK": 0},
     ],
 )
-def test_a_lone_process_starts_the_ranks(export, variables):
-    export(variables)
+def test_a_lone_process_starts_the_ranks(launched_with, variables):
+    launched_with(variables)
     assert own_ranks(1, 2) == [Placement(0, 2, 0, 2), Placement(1, 2, 1, 2)]
 
 
@@ -118,8 +118,8 @@ def test_a_lone_process_starts_the_ranks(export, variables):
     ("variables", "nodes", "devices"),
     [(TASK_PER_NODE, 2, 2), (in_pyxis(TASK_PER_NODE), 2, 2), (OLD_POD, 2, 2), (TRAIN_JOB, 2, 2), (PYTORCH_JOB, 1, 1)],
 )
-def test_the_only_task_of_a_node_starts_that_nodes_ranks(export, variables, nodes, devices):
-    export(variables)
+def test_the_only_task_of_a_node_starts_that_nodes_ranks(launched_with, variables, nodes, devices):
+    launched_with(variables)
     assert own_ranks(nodes, devices) == [Placement(2, 4, 0, 2), Placement(3, 4, 1, 2)]
 
 
@@ -144,15 +144,15 @@ def test_the_only_task_of_a_node_starts_that_nodes_ranks(export, variables, node
         ({"PET_NNODES": 2}, "torchrun"),
     ],
 )
-def test_ranks_that_could_not_join_are_refused(export, variables, words):
-    export(variables)
+def test_ranks_that_could_not_join_are_refused(launched_with, variables, words):
+    launched_with(variables)
     with pytest.raises(InputError, match=words):
         own_ranks(1, 1)
 
 
 @pytest.mark.parametrize("command", ["plan", "prepare"])
-def test_plan_and_prepare_read_no_launchers_variables(export, train, tiny, command):
-    export({"RANK": 7, "WORLD_SIZE": "x", "PMIX_RANK": 1, "PET_NNODES": "1:4"})
+def test_plan_and_prepare_read_no_launchers_variables(launched_with, train, tiny, command):
+    launched_with({"RANK": 7, "WORLD_SIZE": "x", "PMIX_RANK": 1, "PET_NNODES": "1:4"})
     assert train("llama31", tiny["llama31"], command=command).status == 0
 
 
@@ -164,23 +164,23 @@ def test_the_flag_that_some_launchers_put_first_is_accepted(flag, capsys):
 @pytest.mark.parametrize(
     ("nodes", "first"), [("gpu[007-009,012],big1", "gpu007"), ("a1,b[2-3]", "a1"), ("r[1-2]n[03,05]-ib", "r1n03-ib")]
 )
-def test_ranks_of_srun_meet_on_the_first_node(export, nodes, first):
-    export(SRUN | {"SLURM_STEP_NODELIST": nodes})
-    assert meeting_point(own_ranks(1, 1)[0])["MASTER_ADDR"] == first
-    export({"MASTER_ADDR": "mine", "MASTER_PORT": 1234})
-    assert meeting_point(own_ranks(1, 1)[0]) == {"MASTER_ADDR": "mine", "MASTER_PORT": "1234"}
+def test_ranks_of_srun_meet_on_the_first_node(launched_with, nodes, first):
+    launched_with(SRUN | {"SLURM_STEP_NODELIST": nodes})
+    assert rendezvous_endpoint(own_ranks(1, 1)[0])["MASTER_ADDR"] == first
+    launched_with({"MASTER_ADDR": "mine", "MASTER_PORT": 1234})
+    assert rendezvous_endpoint(own_ranks(1, 1)[0]) == {"MASTER_ADDR": "mine", "MASTER_PORT": "1234"}
 
 
-def test_pods_meet_where_kubeflow_says(export):
-    export(TRAIN_JOB)
-    assert meeting_point(own_ranks(1, 1)[0]) == {"MASTER_ADDR": "p0", "MASTER_PORT": "5"}
+def test_pods_meet_where_kubeflow_says(launched_with):
+    launched_with(TRAIN_JOB)
+    assert rendezvous_endpoint(own_ranks(1, 1)[0]) == {"MASTER_ADDR": "p0", "MASTER_PORT": "5"}
 
 
 @pytest.mark.parametrize("mpi", [OPEN_MPI, HYDRA])
-def test_mpi_takes_neither_address_nor_port_from_the_step_of_its_daemons(export, mpi):
-    export(BATCH | mpi)
+def test_mpi_takes_neither_address_nor_port_from_the_step_of_its_daemons(launched_with, mpi):
+    launched_with(BATCH | mpi)
     on_the_first_node = job_port()
-    export(TASK_PER_NODE | mpi | {"SLURM_STEP_ID": 3, "SLURM_STEP_NODELIST": "n2"})
+    launched_with(TASK_PER_NODE | mpi | {"SLURM_STEP_ID": 3, "SLURM_STEP_NODELIST": "n2"})
     assert job_port() == on_the_first_node
     with pytest.raises(InputError, match="-x MASTER_ADDR"):
-        meeting_point(own_ranks(1, 1)[0])
+        rendezvous_endpoint(own_ranks(1, 1)[0])

@@ -1,6 +1,6 @@
-"""Compute lies between the start of an exchange and its wait. One rank, whose collectives only pretend to send.
+"""Check that compute runs between the start of a collective and its wait. One rank uses a fake process group.
 
-That the results are right is in test_layouts.py.
+tests/system/test_layouts.py checks that the results are correct.
 """
 
 import re
@@ -26,38 +26,36 @@ from mlperf_train.parallel.placement import Placement
 from mlperf_train.parallel.world import World
 from tests.support.helpers import make_benchmark
 
-KINDS = {"all_gather_into_tensor": "gather", "reduce_scatter_tensor": "scatter", "all_to_all_single": "trade"}
+KINDS = {"all_gather_into_tensor": "gather", "reduce_scatter_tensor": "scatter", "all_to_all_single": "all_to_all"}
 COMPUTE = re.compile(r"mm$|_scaled_dot_product")
 
 
 @pytest.fixture(autouse=True)
 def four_ranks():
     dist.init_process_group("fake", rank=0, world_size=4, store=FakeStore())
-    with torch._inductor.config.patch(reorder_for_peak_memory=True):  # So that other tests get it back.
+    with torch._inductor.config.patch(reorder_for_peak_memory=True):  # The patch restores the option for other tests.
         yield
     dist.destroy_process_group()
 
 
 class Order(TorchDispatchMode):
-    """Each event is an operator's name and, for an exchange, what names its buffer."""
+    """Records each operator's name and, for a collective, the address of its buffer."""
 
     def __init__(self):
         super().__init__()
         self.events, self._kept = [], []
 
     def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
-        if set(types) - {
-            torch.Tensor
-        }:  # A tensor that waits for its exchange when it is used. Its own calls come back here.
+        if set(types) - {torch.Tensor}:  # An AsyncCollectiveTensor dispatches back here with plain tensors.
             return NotImplemented
         result, name = operator(*arguments, **keywords or {}), operator.overloadpacket.__name__
-        self._kept.append(result)  # Or an address could come twice.
+        self._kept.append(result)  # Otherwise an address could be reused.
         self.events.append((name, result.data_ptr() if name in (*KINDS, "wait_tensor") else None))
         return result
 
 
-def hidden(events):
-    """For each kind of exchange: how many have compute between their start and their wait, and how many there are."""
+def overlap_counts(events):
+    """Return, for each kind of collective, how many overlap with compute and how many there are."""
     counts = {}
     for start, (name, buffer) in enumerate(events):
         if name in KINDS:
@@ -68,10 +66,10 @@ def hidden(events):
 
 
 def block(overlap=True, recompute=False, traceable=True):
-    share = build_mesh(Layout(tp=2, cp=2), 0, "cpu").share
-    share = overlapped(share, heads=8, kv_heads=4, length=32, alignment=1, traceable=traceable) if overlap else share
+    shard = build_mesh(Layout(tp=2, cp=2), 0, "cpu").share
+    shard = overlapped(shard, heads=8, kv_heads=4, length=32, alignment=1, traceable=traceable) if overlap else shard
     inputs = torch.randn(8, 32, requires_grad=True), torch.ones(32, 1, 2), torch.ones(32, 1, 2)
-    return Block(LlamaShape(1, 32, 8, 4, 4, 48), Kernels(), recompute, share, False), inputs
+    return Block(LlamaShape(1, 32, 8, 4, 4, 48), Kernels(), recompute, shard, False), inputs
 
 
 def both_passes(module, inputs):
@@ -79,27 +77,27 @@ def both_passes(module, inputs):
         loss = module(*inputs).square().sum()
     with Order() as backward:
         loss.backward()
-    return hidden(forward.events), hidden(backward.events)
+    return overlap_counts(forward.events), overlap_counts(backward.events)
 
 
-def test_all_but_the_first_piece_in_and_the_last_piece_out_travel_beside_compute():
-    assert both_passes(*block()) == ({"gather": (6, 8), "scatter": (6, 8), "trade": (2, 5)},) * 2
-    assert both_passes(*block(overlap=False)) == ({"gather": (0, 2), "scatter": (0, 2), "trade": (0, 2)},) * 2
+def test_all_collectives_but_the_first_gather_and_the_last_scatter_overlap_compute():
+    assert both_passes(*block()) == ({"gather": (6, 8), "scatter": (6, 8), "all_to_all": (2, 5)},) * 2
+    assert both_passes(*block(overlap=False)) == ({"gather": (0, 2), "scatter": (0, 2), "all_to_all": (0, 2)},) * 2
 
 
 def test_recomputation_that_stops_early_awaits_what_it_started():
-    assert both_passes(*block(recompute=True))[1]["scatter"][1] == 8 + 7  # `hidden` finds the wait of each.
+    assert both_passes(*block(recompute=True))[1]["scatter"][1] == 8 + 7  # `overlap_counts` finds each wait.
 
 
 def test_inductor_keeps_the_overlap(monkeypatch):
-    """Read from the code that it writes, which is not built or run."""
+    """This inspects Inductor's generated code, without building or running it."""
     passes = []
 
     def read_instead(graph):
         lines = re.findall(
             r"(?:(\w+) = )?(?:torch\.ops\.\w+|extern_kernels)\.(\w+)[.\w]*\((\w+)", graph.codegen()[0].value
         )
-        passes.append(hidden([(name, first if name == "wait_tensor" else made) for made, name, first in lines]))
+        passes.append(overlap_counts([(name, first if name == "wait_tensor" else made) for made, name, first in lines]))
         outputs = [node and node.meta["val"] for node in graph.module.graph.output_node().args[0]]
         results = lambda _: [o if o is None else torch.empty_strided(o.shape, o.stride()) for o in outputs]  # noqa: E731
         return SimpleNamespace(call=results)
@@ -111,10 +109,10 @@ def test_inductor_keeps_the_overlap(monkeypatch):
     torch.compiler.reset()
     assert len(passes) == 2
     for counts in passes:
-        assert counts["gather"][0] >= 6 and counts["scatter"][0] >= 6 and counts["trade"][0] >= 1, counts
+        assert counts["gather"][0] >= 6 and counts["scatter"][0] >= 6 and counts["all_to_all"][0] >= 1, counts
 
 
-def test_no_graph_ends_with_an_exchange_in_flight_where_matmuls_break_it():
+def test_no_graph_ends_with_a_collective_in_flight_where_matmuls_break_it():
     started, awaited = [], []
 
     def count(graph, _):
@@ -131,7 +129,7 @@ def test_no_graph_ends_with_an_exchange_in_flight_where_matmuls_break_it():
     assert started == awaited and any(started)
 
 
-def test_gradient_sums_start_during_the_last_backward_pass(tiny):
+def test_gradient_all_reduces_start_during_the_last_backward_pass(tiny):
     benchmark = make_benchmark("llama31", tiny["llama31"] | {"TP": 2}, replicas=2)
     backend, mesh = open_backend(benchmark.settings, Placement()), build_mesh(Layout(dp=2, tp=2), 0, "cpu")
     stepper = MeshStepper(benchmark, backend, World(), mesh)
@@ -140,7 +138,7 @@ def test_gradient_sums_start_during_the_last_backward_pass(tiny):
     letters = {"embedding": "F", "allreduce_": "S", "mm": "m"}
     steps = "".join(letters.get(name, "") for name, _ in order.events).split("F")[1:]
     assert [step.count("S") for step in steps] == [0, len(list(stepper.models[0].parameters()))]
-    assert steps[1].count("Sm") >= 4 * 4  # After each of a block's four matrices.
+    assert steps[1].count("Sm") >= 4 * 4  # One starts after each of a block's four matrices.
 
 
 @pytest.mark.parametrize(("length", "alignment", "pieces"), [(8192, 128, 4), (96, 16, 2), (24, 1, 4), (12, 1, 2)])
@@ -149,13 +147,13 @@ def test_pieces_respect_the_matmuls_alignment(length, alignment, pieces):
 
 
 @pytest.mark.parametrize(
-    ("share", "heads", "words"),
+    ("shard", "heads", "words"),
     [
         (ModelShard(Axis(2)), (8, 4), "48 tokens"),
         (ModelShard(cp=Axis(3)), (9, 3), "3 head"),
         (ModelShard(cp=Axis(2)), (12, 6), "3 key"),
     ],
 )
-def test_work_that_cannot_be_cut_is_refused(share, heads, words):
+def test_work_that_cannot_be_cut_is_refused(shard, heads, words):
     with pytest.raises(InputError, match=words):
-        overlapped(share, *heads, 48, 16, True)
+        overlapped(shard, *heads, 48, 16, True)

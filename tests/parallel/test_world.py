@@ -23,7 +23,7 @@ def connected(monkeypatch):
 
 
 def test_a_stepper_is_freed_before_the_collectives_close(connected, monkeypatch):
-    """It refers to itself through its CUDA graphs, and NCCL waits for those."""
+    """A stepper is in a reference cycle with its CUDA graphs, and NCCL waits for those."""
 
     class Stepper:
         def __init__(self):
@@ -64,7 +64,7 @@ def interfaces(**addresses):
     ids=["stock Debian", "addresses on lo"],
 )
 def test_gloo_gets_the_interface_that_leads_to_the_other_node(monkeypatch, first_node, last_node, expected):
-    """On the first node its own name resolves to 127.0.1.1. The tables give the source address for each target."""
+    """The first node's own name resolves to 127.0.1.1. `routes` holds the source address for each target."""
     store, chosen = torch.distributed.HashStore(), {}
     routes = [{"first": "127.0.0.1", "10.0.0.2": "10.0.0.1"}, {"first": "10.0.0.2"}]
     for rank, node in ((1, last_node), (0, first_node)):

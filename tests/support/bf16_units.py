@@ -1,4 +1,4 @@
-"""A stand-in for a CPU's bf16 units, where torch's own emulation would take hours for a mini."""
+"""A stand-in for a CPU's bf16 instructions, since torch's own emulation would take hours for a mini."""
 
 from contextlib import nullcontext
 
@@ -10,8 +10,8 @@ aten = torch.ops.aten
 _PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.convolution, aten.convolution_backward}
 
 
-class _WideProducts(TorchDispatchMode):
-    """As the units do, it multiplies bf16 values, sums in fp32 and rounds once."""
+class _Fp32Products(TorchDispatchMode):
+    """Like the hardware, this multiplies bf16 values, accumulates in fp32 and rounds once."""
 
     def __torch_dispatch__(self, operator, types, arguments=(), options=None):
         if operator.overloadpacket not in _PRODUCTS or arguments[0].dtype != torch.bfloat16:
@@ -21,4 +21,4 @@ class _WideProducts(TorchDispatchMode):
 
 
 def bf16_units():
-    return nullcontext() if torch.cpu._is_avx512_bf16_supported() else _WideProducts()
+    return nullcontext() if torch.cpu._is_avx512_bf16_supported() else _Fp32Products()

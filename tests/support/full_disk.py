@@ -1,4 +1,4 @@
-"""A limit on the size of files stands for a full disk: a write stops part-way, and the next one fails."""
+"""Simulate a full disk with a limit on file sizes: a write stops part-way, and the next one fails."""
 
 import resource
 import sys

@@ -1,4 +1,4 @@
-"""Stands in for `transformer_engine_torch`, the compiled part of Transformer Engine. See te_stand_in.py."""
+"""A stand-in for `transformer_engine_torch`, the compiled part of Transformer Engine. See te_stand_in.py."""
 
 import enum
 import inspect
@@ -32,7 +32,7 @@ class FP8BwdTensors(enum.IntEnum):
 
 class _AnyEnum(type):
     def __getattr__(cls, name):
-        if name == "__members__":  # Only attention's back ends are listed.
+        if name == "__members__":  # Only the attention back ends are ever enumerated.
             return ["NVTE_No_Backend", "NVTE_F16_arbitrary_seqlen", "NVTE_FP8"]
         if name.startswith("_"):
             raise AttributeError(name)
@@ -40,7 +40,7 @@ class _AnyEnum(type):
 
 
 def __getattr__(name):
-    """The other names are needed to import it. To call one is a failure."""
+    """Return a dummy for any other name, which the library needs on import. Calling a dummy function fails."""
     if name.startswith("__"):
         raise AttributeError(name)
     return _AnyEnum(name, (), {}) if name[0].isupper() else MagicMock(side_effect=NotImplementedError(name))
@@ -58,7 +58,7 @@ def _format(value):
 
 
 def _encode(x, dtype, block):
-    """Each `block` values of a row get a scale."""
+    """Quantize `x` with one scale for every `block` values of a row."""
     assert x.shape[1] % block == 0, f"{x.shape[1]} values do not make blocks of {block}"
     blocks = x.unflatten(1, (-1, block))
     largest = 6 if dtype == DType.kFloat4E2M1 else torch.finfo(_TYPES[dtype]).max
@@ -133,7 +133,7 @@ def fp8_transpose(data, dtype, out=None):
 
 
 def _values(x, rowwise):
-    """From the copy that cuBLAS would read, which must exist."""
+    """Dequantize the copy that cuBLAS would read, which must exist."""
     if _format(x) == "Float8":
         data = x._data if rowwise or _has_any_layout() else x._transpose.T
         return data.view(_TYPES[int(x._fp8_dtype)]).float() * x._scale_inv
@@ -145,7 +145,7 @@ def _values(x, rowwise):
 
 
 def generic_gemm(a, transpose_a, b, transpose_b, out, quantizer, out_dtype, bias, *_, **__):
-    """In cuBLAS's column-major terms."""
+    """The arguments follow cuBLAS's column-major convention."""
     assert out is None and quantizer is None
     products.append(("NT"[transpose_a] + "NT"[transpose_b], _format(a), _format(b)))
     a, b = _values(a, rowwise=transpose_a), _values(b, rowwise=not transpose_b)

@@ -1,7 +1,7 @@
 """Transformer Engine on a CPU: the Python source of NVIDIA's own wheel, over an imitation of its compiled kernels.
 
-So its real `Linear`, `autocast`, `checkpoint`, quantizers and recipes take our calls. What the CUDA kernels would
-accept, and how they round, is not shown. The wheel lies outside site-packages, where it would break `import peft`.
+Its real `Linear`, `autocast`, `checkpoint`, quantizers and recipes receive our calls. This does not show what the CUDA
+kernels accept or how they round. The wheel is kept out of site-packages, where it would break `import peft`.
 """
 
 import functools
@@ -12,10 +12,12 @@ from contextlib import nullcontext
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.metadata import distributions
+from importlib.util import find_spec
 from pathlib import Path
 from types import MappingProxyType, SimpleNamespace
 from unittest.mock import MagicMock, patch
 
+import pytest
 import torch
 
 from tests.support import te_kernels
@@ -33,7 +35,7 @@ _ON_THE_HOST = {
 
 
 class _Gpu:
-    """What Transformer Engine asks of `torch.cuda`."""
+    """The parts of `torch.cuda` that Transformer Engine uses."""
 
     capability = (9, 0)
     nvtx = MagicMock()
@@ -87,7 +89,7 @@ class _Finder:
 
 @functools.cache
 def _modules():
-    """Imported once, since it registers operators with torch."""
+    """Import the library only once, since it registers operators with torch."""
     absent = {name: MagicMock(__spec__=ModuleSpec(name, None)) for name in ("onnx", "onnx.defs", "onnxscript")}
     sys.modules.update(absent, transformer_engine_torch=te_kernels)
     with patch.object(sys, "meta_path", [_Finder(), *sys.meta_path]), patch.dict(os.environ, NVTE_TORCH_COMPILE="0"):
@@ -97,17 +99,24 @@ def _modules():
     return {name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith("transformer_engine")}
 
 
+def require_wheel():
+    if find_spec("transformer_engine"):
+        pytest.skip("the whole library is installed, and the GPU tests use that")
+    if not WHEEL.is_dir() and not os.environ.get("CI"):
+        pytest.skip("needs Transformer Engine's Python source, which `make install` fetches")
+
+
 def install(monkeypatch, capability):
-    """`transformer_engine.pytorch` as on a GPU of that compute capability, until the test ends."""
+    """Provide `transformer_engine.pytorch` as on a GPU of this compute capability, until the test ends."""
     modules = _modules()
     for name, module in modules.items():
         monkeypatch.setitem(sys.modules, name, module)
     monkeypatch.setattr(sys, "meta_path", [_Finder(), *sys.meta_path])
-    monkeypatch.setenv("NVTE_UNFUSED_FP8_UPDATE", "1")  # Its own Python version of the update of delayed scales.
+    monkeypatch.setenv("NVTE_UNFUSED_FP8_UPDATE", "1")  # This selects its Python code for updating delayed scales.
     monkeypatch.setattr(_GPU, "capability", capability)
     quantization = modules["transformer_engine.pytorch.quantization"]
     for module in (quantization, modules["transformer_engine.pytorch.utils"]):
-        for name, value in vars(module).items():  # It remembers what the GPU can do.
+        for name, value in vars(module).items():  # The library caches what the GPU supports.
             if hasattr(type(value), "cache_clear"):
                 value.cache_clear()
             elif re.fullmatch("_[A-Z0-9_]+_SUPPORT", name):

@@ -1,4 +1,4 @@
-"""Ranks end when their launcher is killed outright, and a command without a launcher outlives its shell."""
+"""Ranks end when their launcher gets SIGKILL, and a command without a launcher outlives its shell."""
 
 import os
 import signal
@@ -17,7 +17,7 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--lo
 COMMAND = [sys.executable, "-m", "mlperf_train", "run", "llama31/mini"]
 WRAPPER = ["bash", "-c", '"$@"; exit', "wrapper"]
 
-# In the place of torch: an import that has a child and never ends. Like a collective, it lets no signal through.
+# This replaces torch with an import that forks and never ends. Like a blocked collective, it ignores SIGTERM.
 STUCK = """
 import os, pathlib, signal, time
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -35,7 +35,7 @@ def is_alive(process):
 
 @contextmanager
 def stuck(folder, launcher, arguments, count):
-    """The launcher's process, and those of the ranks and their children."""
+    """Yield the launcher's process, and the processes of the ranks and their children."""
     (folder / "torch.py").write_text(STUCK)
     command = [*launcher, "env", f"PYTHONPATH={folder}:{os.environ['PYTHONPATH']}", *COMMAND, *arguments]
     process = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
@@ -70,5 +70,5 @@ def test_a_command_under_nohup_outlives_its_shell(tmp_path, variables):
     with stuck(tmp_path, shell, [], 2) as (process, found):
         os.killpg(process.pid, signal.SIGHUP)
         process.wait()
-        time.sleep(6)  # Longer than a rank outlives its launcher.
+        time.sleep(6)  # This is longer than a rank outlives its launcher.
         assert all(map(is_alive, found))

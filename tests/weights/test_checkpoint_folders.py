@@ -1,4 +1,4 @@
-"""A model's folder gives the weights, and the model, that transformers loads from it."""
+"""We load the same weights and the same model from a folder as transformers does."""
 
 import json
 import shutil
@@ -36,7 +36,7 @@ def other_values(stock, seed):
 
 
 def store(path, tensors):
-    """An index gets two shards."""
+    """Save `tensors`. If `path` is an index file, save them as two shards."""
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.name.endswith(".index.json"):
         stem, suffix = path.name.split(".")[:2]
@@ -69,7 +69,7 @@ def our_llama(model):
 
 def their_model(kind, folder):
     model, report = kind.from_pretrained(folder, output_loading_info=True)
-    assert set(report["missing_keys"]) <= {BIAS}  # An untied BERT never reads that one.
+    assert set(report["missing_keys"]) <= {BIAS}  # An untied BERT never reads this bias.
     return model
 
 
@@ -97,8 +97,8 @@ def assert_bert_as_in_transformers(folder):
     return ours, shape
 
 
-def litter(folder, stock):
-    """What else a model's folder may hold."""
+def add_other_files(folder, stock):
+    """Add the other files that a model's folder may hold."""
     copies = ["model.fp16.safetensors", "consolidated.safetensors", "model-00001-of-00003.safetensors", "a.pt"]
     copies += ["adapter_model.safetensors", "original/consolidated.00.pth", "checkpoint-9/model.safetensors"]
     for name in copies:
@@ -113,11 +113,11 @@ def add_trainer_state(folder):
 
 
 @pytest.mark.parametrize("first", range(4))
-def test_the_files_count_in_transformers_order(tmp_path, first):
+def test_files_take_precedence_in_transformers_order(tmp_path, first):
     stock = stock_llama()
     for seed, name in enumerate(STANDARD[first:]):
         store(tmp_path / name, other_values(stock, seed))
-    litter(tmp_path, stock)
+    add_other_files(tmp_path, stock)
     configure(tmp_path, stock)
     assert_llama_as_in_transformers(tmp_path)
 
@@ -125,10 +125,10 @@ def test_the_files_count_in_transformers_order(tmp_path, first):
 def test_bert_and_bridgetower_among_other_files(tiny, tmp_path):
     store(tmp_path / "bert/pytorch_model.bin", (stock := stock_bert()).state_dict())
     configure(tmp_path / "bert", stock)
-    litter(tmp_path / "bert", stock)
+    add_other_files(tmp_path / "bert", stock)
     assert_bert_as_in_transformers(tmp_path / "bert")
 
-    litter(folder := shutil.copytree(tiny["bridgetower"]["MODEL"], tmp_path / "tower"), stock)
+    add_other_files(folder := shutil.copytree(tiny["bridgetower"]["MODEL"], tmp_path / "tower"), stock)
     checkpoint, shape = bridgetower.find_weights(str(folder))
     bridgetower.load(ours := bridgetower.skeleton(shape).to_empty(device="cpu"), checkpoint)
     theirs = their_model(transformers.BridgeTowerForContrastiveLearning, folder)
@@ -170,7 +170,7 @@ def test_a_trainers_output_folder_names_its_checkpoints(tmp_path):
         our_llama(tmp_path)
 
 
-def test_an_adapter_is_never_dropped_in_silence(tmp_path):
+def test_an_adapter_is_never_silently_dropped(tmp_path):
     store(tmp_path / STANDARD[1], (stock := stock_llama()).state_dict())
     configure(tmp_path, stock)
     adapted = peft.get_peft_model(stock_llama(), peft.LoraConfig(init_lora_weights=False))
@@ -274,7 +274,7 @@ def test_llama_follows_its_config(tmp_path, changes):
         ("bridgetower", "quantization_config", {"quant_method": "bitsandbytes"}),
     ],
 )
-def test_a_field_that_we_cannot_follow_is_named(tiny, train, tmp_path, family, key, value):
+def test_an_unsupported_config_field_is_named(tiny, train, tmp_path, family, key, value):
     path = shutil.copytree(tiny[family]["MODEL"], tmp_path / "model") / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {key: value}))
     train(family, tiny[family] | {"MODEL": path.parent}, command="prepare").assert_refused(path, key)
@@ -307,7 +307,7 @@ def test_bridgetowers_pixels_are_normalised_as_its_processor_says(tiny, tmp_path
         ("bert", "pytorch_model.bin"),
     ],
 )
-def test_a_git_lfs_pointer_is_called_that(tiny, train, tmp_path, family, name):
+def test_a_git_lfs_pointer_is_identified(tiny, train, tmp_path, family, name):
     source = TENSORFLOW / "checkpoint" if family == "bert" else tiny[family]["MODEL"]
     folder = shutil.copytree(source, tmp_path / "model")
     (path := next(folder.glob(name), folder / name)).write_text(POINTER)

@@ -1,4 +1,4 @@
-"""A hub name gives the files that transformers would take. The hub is a server of the test's own."""
+"""A Hub name downloads the files that transformers would load. The tests run their own local Hub server."""
 
 import hashlib
 import json
@@ -68,7 +68,7 @@ def head():
 
 
 @pytest.mark.parametrize("weights", ["model.safetensors", "best.safetensors", "pytorch_model.bin"])
-def test_only_the_weights_that_count_are_downloaded(hub, weights):
+def test_only_the_weights_that_get_loaded_are_downloaded(hub, weights):
     stock = stock_llama()
     for name in ("model.fp16.safetensors", "model-00001-of-00002.safetensors", "pytorch_model.bin.index.json"):
         (hub.folder / name).write_text("stale")

@@ -1,4 +1,4 @@
-"""Intel's FP8 engine: delayed scaling by powers of two, with an E4M3 that ends at 240."""
+"""Intel's Transformer Engine: delayed scaling by powers of two, with an E4M3 whose maximum is 240."""
 
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -52,7 +52,7 @@ class _Scaler:
         self.recipe, self.history = chosen, torch.zeros(chosen.amax_history_len)
 
     def rounded(self, values, kind, measures):
-        """By a scale from earlier calls, which is 1 at first."""
+        """Round to FP8 with a scale from earlier calls, which starts at 1."""
         amax = self.history.max() if self.recipe.amax_compute_algo == "max" else self.history[0]
         scale = (2 ** ((kind[1] / amax).log2().floor() - self.recipe.margin)).where(amax > 0, 1.0)
         if measures:
@@ -70,9 +70,9 @@ class _Product(torch.autograd.Function):
         return rows @ weight.T
 
     @staticmethod
-    def backward(context, errors):
-        (rows, weight), errors = context.saved_tensors, context.layer.scalers[2].rounded(errors, _E5M2, True)
-        return errors @ weight, errors.T @ rows, None, None
+    def backward(context, grad):
+        (rows, weight), grad = context.saved_tensors, context.layer.scalers[2].rounded(grad, _E5M2, True)
+        return grad @ weight, grad.T @ rows, None, None
 
 
 class Linear(torch.nn.Module):
@@ -94,7 +94,7 @@ class Linear(torch.nn.Module):
     def forward(self, inp, weight=None, bias=None, is_first_microbatch=None):
         require(weight is not None and weight.shape == self.size, "the weight is missing or of another shape")
         require((bias is not None) == self.use_bias, "a bias must be given if, and only if, the layer was told of one")
-        if (chosen := _recipes[-1]) is None:  # In silence, as the real one does.
+        if (chosen := _recipes[-1]) is None:  # The real layer also falls back silently.
             return F.linear(inp, weight, bias)
         require(not any(side % 16 for side in (*self.size, len(inp))), "FP8 needs sizes in multiples of 16")
         used.add("te.Linear")

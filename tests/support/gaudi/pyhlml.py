@@ -1,4 +1,4 @@
-"""HLML's binding. The card of module m draws 100 x (m + 1) watts, and the index counts modules backwards."""
+"""HLML's binding. The card of module m draws 100 x (m + 1) watts, and indices list the modules in reverse."""
 
 from stand_in import cards
 

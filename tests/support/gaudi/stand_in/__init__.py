@@ -1,6 +1,6 @@
-"""A strict stand-in for Intel's Gaudi software, which computes on the CPU. Put the folder above on `sys.path`.
+"""A strict stand-in for Intel's Gaudi software, which computes on the CPU. Put the parent folder on `sys.path`.
 
-Signatures and rules follow gaudi-pytorch-bridge 1.19.0 and habana-pyhlml 1.24. docs/gaudi.md says what it proves.
+Signatures and rules follow gaudi-pytorch-bridge 1.19.0 and habana-pyhlml 1.24. docs/hardware.md says what it proves.
 The variable STAND_IN_CARDS sets how many cards there are.
 """
 
@@ -9,7 +9,7 @@ from importlib import import_module
 
 
 class Rejected(Exception):
-    """A Gaudi would fail here, compute something else, or compile on the clock."""
+    """A Gaudi would fail here, compute something else, or compile in the timed region."""
 
 
 def require(condition, message):

@@ -1,4 +1,4 @@
-"""Gives the CPU's autocast the plugin's rules, which its two list files replace."""
+"""Apply the plugin's autocast rules to the CPU's autocast. Two list files can replace the default rules."""
 
 import os
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch.utils._pytree import tree_map_only
 
-# Of Intel's default lists, those that the models use and that the CPU's autocast leaves alone.
+# These are the operators in Intel's default lists that the models use and that the CPU's autocast ignores.
 _LOWER = "batch_norm dropout layer_norm log_softmax mean mul softmax"
 _FP32 = "div embedding exp log pow reciprocal rsqrt"
 _ONLY_THE_INPUT = ("batch_norm", "layer_norm")
@@ -27,7 +27,7 @@ def install():
 
 
 def _listed(variable, default):
-    """Like the plugin, it takes each line as it is."""
+    """Read a list file. Like the plugin, this does not strip the lines."""
     return set(Path(os.environ[variable]).read_text().splitlines() if variable in os.environ else default.split())
 
 

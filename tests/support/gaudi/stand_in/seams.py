@@ -1,4 +1,4 @@
-"""The only places where the stand-in reaches into other code: to call the CPU a Gaudi, and to watch a run."""
+"""All of the stand-in's patches to other code, which make the CPU pass for a Gaudi, and observe a run."""
 
 import sys
 from functools import partial
@@ -29,14 +29,16 @@ def install():
         if key == "run_start":
             used.clear()
         if key == "run_stop":
-            sys.stderr.write(f"the stand-in ran: {' '.join(sorted(used))}\n")  # In one write: ranks share the stream.
+            sys.stderr.write(
+                f"the stand-in ran: {' '.join(sorted(used))}\n"
+            )  # One write keeps ranks from interleaving.
         WATCH.clock_runs = {"run_start": True, "run_stop": False}.get(key, WATCH.clock_runs)
 
     LogWriter.write = write_and_watch
 
 
 def _compile_unwatched(compile_, function, **options):
-    """torch 2.9's guards never hold under a dispatch mode, so `hpu_backend` brings `Watch` back inside the graph."""
+    """Leave `Watch`, since torch 2.9's guards always fail under a dispatch mode. `hpu_backend` enters it again."""
     compiled = compile_(function, **options)
 
     def call(*arguments, **keywords):
@@ -47,7 +49,7 @@ def _compile_unwatched(compile_, function, **options):
 
 
 class _DeepSpeedOnTheCpu:
-    """DeepSpeed's own Gaudi class runs, but for the device's name."""
+    """Makes DeepSpeed's own Gaudi class run on the CPU, by changing only the device's name."""
 
     def find_spec(self, name, path, target=None):
         if name != "deepspeed.accelerator.hpu_accelerator":

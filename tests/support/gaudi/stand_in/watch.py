@@ -1,4 +1,4 @@
-"""Sees every operator, and rejects averaging collectives, and on the clock float64 and any call that is new."""
+"""Observe every operator. Reject averaging collectives and, in the timed region, float64 and any new call."""
 
 import sys
 
@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from stand_in import require
 
-used = set()  # Names of what has run since the clock started.
+used = set()  # The names of the kernels that have run since timing started.
 
 _FREE = ("aten._local_scalar_dense", "aten.lift_fresh", "aten.detach", "profiler.")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -17,7 +17,7 @@ _HOST = ("/mlperf_train/data/", "/torch/utils/data/", "/bridgetower/retrieval.py
 
 @torch.library.custom_op("stand_in::ran", mutates_args=())
 def ran(result: torch.Tensor, name: str) -> torch.Tensor:
-    """Notes that a kernel gave `result`, also from inside a compiled graph."""
+    """Record that a kernel produced `result`. This also works inside a compiled graph."""
     used.add(name)
     return result.clone()
 
@@ -27,7 +27,7 @@ ran.register_autograd(lambda context, gradient: (gradient, None))
 
 
 class Watch(TorchDispatchMode):
-    """An operator is known by its shapes, its types and its Python numbers, since a recipe may hold any of them."""
+    """Identifies a call by its shapes, dtypes and Python numbers, since Gaudi may compile any of them into a graph."""
 
     def __init__(self):
         super().__init__()
@@ -39,7 +39,7 @@ class Watch(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, arguments=(), options=None):
         if any(kind not in _PLAIN and kind.__name__ != "FakeTensor" for kind in types):
-            return NotImplemented  # A DTensor comes back as plain operators.
+            return NotImplemented  # A DTensor dispatches back here with plain tensors.
         if torch._C._current_graph_task_id() != -1:
             self.queued = "a backward pass"
         result = operator(*arguments, **options or {})

@@ -1,1 +1,1 @@
-"""The media pipe in its "legacy" form, after the interface of habana-media-loader 1.24.1. Pillow does the decoding."""
+"""The "legacy" media pipe, with the interface of habana-media-loader 1.24.1. Pillow does the decoding."""

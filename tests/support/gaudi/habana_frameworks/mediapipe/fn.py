@@ -1,4 +1,4 @@
-"""The operators that our pipe uses. Each takes keywords only, and Intel's shapes name the fastest dimension first."""
+"""The operators that our pipe uses. Each takes only keywords, and Intel's shapes list the fastest dimension first."""
 
 import copy
 import inspect
@@ -76,7 +76,7 @@ class ImageDecoder(_OnTheCard):
     def _decode(self, file, window):
         require(file.dtype == np.uint8 and file.flags.c_contiguous and len(file) % 64 == 0, "pad files to 64 bytes")
         try:
-            image = JpegImagePlugin.JpegImageFile(io.BytesIO(file.tobytes() + b"\xff\xd9"))  # A short file passes.
+            image = JpegImagePlugin.JpegImageFile(io.BytesIO(file.tobytes() + b"\xff\xd9"))  # Truncation passes.
             image.load()
         except (OSError, SyntaxError):
             raise RuntimeError("Media API mediaPipelineRunHpu failed! Error Code = mediaFail.") from None

@@ -1,4 +1,4 @@
-"""Those of Intel's constants that bear on our pipe."""
+"""The constants of Intel's that our pipe uses."""
 
 from types import SimpleNamespace
 

@@ -1,4 +1,4 @@
-"""A batch is read as it is queued, and decoded only when it is fetched, so what it points to must live until then."""
+"""A batch is read when it is queued but decoded only when it is fetched, so its inputs must stay alive until then."""
 
 import threading
 import weakref

@@ -1,4 +1,4 @@
-"""What the real plugin does as it loads."""
+"""Imitate what the real plugin does on import."""
 
 import os
 from datetime import timedelta
@@ -41,7 +41,7 @@ def _hccl(store, rank, size, timeout):
 
 
 def _without_averages(options):
-    """Every reduction that starts in Python names its operator in one of these. `Watch` sees the functional ones."""
+    """Reject AVG in the options class of a reduction that starts in Python. `Watch` checks the functional ones."""
     field = options.reduceOp
 
     def choose(self, operator):
@@ -71,7 +71,7 @@ dist.Backend.register_backend("hccl", _hccl, devices=["cpu"])
 for _kind in ("Allreduce", "AllreduceCoalesced", "Reduce", "ReduceScatter"):
     _without_averages(getattr(torch._C._distributed_c10d, f"{_kind}Options"))
 if core.LAZY:
-    core.demand_marks()
+    core.require_mark_steps()
 else:
     register_backend(hpu_backend)
 autocast.install()

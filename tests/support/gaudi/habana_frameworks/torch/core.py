@@ -1,4 +1,4 @@
-"""Lazy mode. Work is done at once, but what a Gaudi would have queued must be marked before the next part begins."""
+"""Lazy mode. Work runs immediately, but mark_step must come before each forward pass and optimizer step."""
 
 import os
 
@@ -17,7 +17,7 @@ def mark_step(device_str="", sync=False):
     WATCH.queued = None
 
 
-def demand_marks():
+def require_mark_steps():
     enter = torch.autocast.__enter__
 
     def enter_forward(self):
@@ -31,6 +31,6 @@ def demand_marks():
 
 
 def _begin(part, may_follow=None):
-    if WATCH.clock_runs:  # Elsewhere a copy to the host may have ended the graph, and no CPU would show that.
+    if WATCH.clock_runs:  # Outside the timed region a copy to the host may end the graph, which a CPU cannot show.
         require(WATCH.queued in (None, may_follow), f"no mark_step between {WATCH.queued} and {part}")
     WATCH.queued = part

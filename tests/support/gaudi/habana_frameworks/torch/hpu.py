@@ -1,4 +1,4 @@
-"""`torch.hpu`, as far as we and DeepSpeed use it."""
+"""The parts of `torch.hpu` that we and DeepSpeed use."""
 
 import os
 import time
@@ -6,7 +6,7 @@ from contextlib import nullcontext
 
 from stand_in import cards, require
 
-from torch import random  # noqa: F401 (DeepSpeed's way to the generator)
+from torch import random  # noqa: F401 (DeepSpeed reaches the generator through this)
 
 _READ_AT_IMPORT = ("PT_HPU_LAZY_MODE", "PT_HPU_AUTOCAST_LOWER_PRECISION_OPS_LIST", "WORLD_SIZE", "RANK", "LOCAL_RANK")
 _AT_IMPORT = {name: os.environ.get(name) for name in _READ_AT_IMPORT}

@@ -1,4 +1,4 @@
-"""The fused optimizers, with the arithmetic that Intel's tests hold each kernel to, and with their traps."""
+"""The fused optimizers, with the arithmetic that Intel's tests expect of each kernel, including its pitfalls."""
 
 from stand_in import require
 from stand_in.watch import used
@@ -11,7 +11,7 @@ def _with_gradients(optimizer):
     used.add(type(optimizer).__name__)
     for group in optimizer.param_groups:
         require(isinstance(group["lr"], float), "the rate must be a float")
-        group["step"] = group.get("step", 0) + 1  # Not in the state, so clearing that does not reset it.
+        group["step"] = group.get("step", 0) + 1  # This is outside the state, so clearing the state does not reset it.
         for index, weight in enumerate(group["params"]):
             if weight.grad is not None:
                 yield group, index, weight
@@ -51,8 +51,10 @@ class FusedLars(Optimizer):
     def step(self):
         for group, index, weight in _with_gradients(self):
             if self.skip_mask[index]:
-                own, pull, decay = weight.norm(), weight.grad.norm(), group["weight_decay"]
-                trust = (self.eeta * own / (pull + decay * own + self.eps)).where((own > 0) & (pull > 0), 1.0)
+                norm, grad_norm, decay = weight.norm(), weight.grad.norm(), group["weight_decay"]
+                trust = (self.eeta * norm / (grad_norm + decay * norm + self.eps)).where(
+                    (norm > 0) & (grad_norm > 0), 1.0
+                )
                 weight.grad.add_(weight, alpha=decay).mul_(trust)
             weight.grad.mul_(torch.tensor(group["lr"]))
         self.optim.step()
@@ -93,19 +95,3 @@ class FusedLamb(Optimizer):
             if group["weight_decay"] or self.use_lamb:
                 update *= (weight.norm() / update.norm()).where((weight.norm() > 0) & (update.norm() > 0), 1.0)
             weight.sub_(update * torch.tensor(group["lr"]))
-
-
-class FusedAdamW(Optimizer):
-    def __init__(
-        self, params, lr=1e-3, betas=(0.9, 0.999), eps=1e-6, weight_decay=0.0, bias_correction=True, moments_dtype=None
-    ):
-        defaults = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
-        super().__init__(params, defaults | {"weight_decay": weight_decay})
-
-    @torch.no_grad()
-    def step(self, closure=None):
-        for group, _, weight in _with_gradients(self):
-            mean, square = _move_moments(self.state[weight], weight, weight.grad, group["betas"])
-            first, second = _corrections(group)
-            weight.mul_(torch.tensor(1 - group["weight_decay"] * group["lr"]))
-            weight.sub_(torch.tensor(group["lr"]) * second.sqrt() / first * mean / (square.sqrt() + group["eps"]))

@@ -1,4 +1,4 @@
-"""Our Triton kernels against plain torch: on a GPU, and on a CPU through Triton's interpreter."""
+"""Compare our Triton kernels with plain torch: on a GPU, and on a CPU through Triton's interpreter."""
 
 import os
 import subprocess
@@ -12,7 +12,7 @@ import torch
 from mlperf_train.ops import fp8
 
 pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
-BOUNDARIES = [0, 5, 5, 130, 131, 200]  # With an empty sequence, one of a single token, and ends inside a tile.
+BOUNDARIES = [0, 5, 5, 130, 131, 200]  # It has an empty sequence, a single token, and ends inside a tile.
 
 
 def kept_scores(keys, rate):
@@ -20,7 +20,7 @@ def kept_scores(keys, rate):
 
 
 def attention_errors(device, dtype, size, rate):
-    """Of the output, and of the gradients of queries, keys and values."""
+    """Return the relative errors of the output and of the query, key and value gradients."""
     from mlperf_train.backends.cuda.triton_attention import attend, draw_keys
 
     torch.manual_seed(0)
@@ -39,7 +39,7 @@ def attention_errors(device, dtype, size, rate):
 
 
 def cast_mismatches(device):
-    """Powers of two, since the interpreter does not round as a GPU does. The sizes end inside a tile."""
+    """Use powers of two, since the interpreter rounds differently from a GPU. The sizes end inside a tile."""
     from mlperf_train.backends.cuda import triton_fp8
 
     matrix, scale = 2.0 ** torch.randint(-2, 9, (80, 144), device=device), torch.tensor(4.0, device=device)
@@ -48,7 +48,7 @@ def cast_mismatches(device):
         (-matrix, scale, fp8.E5M2, False),
         (matrix.to(fp8.E4M3), scale, fp8.E4M3, False),
     ]
-    if device == "cuda":  # Rounding, and saturation.
+    if device == "cuda":  # These cases test rounding and saturation.
         wide = 1000 * torch.randn(80, 144, device=device).bfloat16()
         calls += product((wide, wide.float()), [scale], (fp8.E4M3, fp8.E5M2), (True, False))
     pairs = (zip(triton_fp8.cast_both_ways(*call), fp8.cast_both_ways(*call), strict=True) for call in calls)
@@ -56,8 +56,8 @@ def cast_mismatches(device):
 
 
 def test_kernels_in_the_interpreter():
-    """In a process of its own, since Triton reads the switch when it is imported."""
-    pytest.importorskip("triton", "3.8")  # Older interpreters do not run with today's NumPy.
+    """This uses a new process, since Triton reads TRITON_INTERPRET on import."""
+    pytest.importorskip("triton", "3.8")  # Older interpreters do not run with current NumPy.
     output = subprocess.check_output([sys.executable, __file__], env=os.environ | {"TRITON_INTERPRET": "1"}, text=True)
     errors = list(map(float, output.split()))
     assert len(errors) == 9 and all(error < 1e-5 for error in errors), errors

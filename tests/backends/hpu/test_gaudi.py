@@ -1,4 +1,4 @@
-"""The Gaudi back end's parts against the portable ones, and the stand-in's own strictness."""
+"""Compare the Gaudi back end's parts with the portable ones, using the stand-in for Intel's software."""
 
 import ast
 import os
@@ -10,23 +10,20 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.distributed as dist
 
-from mlperf_train.backends.hpu import backend as hpu
-from mlperf_train.backends.select import open_backend
+from mlperf_train.backends.hpu import environment
+from mlperf_train.backends.hpu.backend import HpuBackend
 from mlperf_train.benchmarks.llm.model import LlamaShape, _rotations
 from mlperf_train.errors import InputError
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.ops.optim import Lamb, Lars
-from mlperf_train.parallel.placement import Placement
-from tests.support.gaudi_processes import STAND_IN, passes
-from tests.support.helpers import COMMAND, settings_of
+from tests.support.gaudi_processes import SRUN, STAND_IN, open_gaudi, passes, rejected
+from tests.support.helpers import COMMAND
 
-# Starting
+# Process start-up
 
 TORCHRUN = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"}
 MPIRUN = {"OMPI_COMM_WORLD_" + name.replace("WORLD_", ""): value for name, value in TORCHRUN.items()}
-SRUN = {"SLURM_PROCID": "5", "SLURM_STEP_NUM_TASKS": "8", "SLURM_LOCALID": "1", "SLURM_STEP_TASKS_PER_NODE": "4(x2)"}
 SEEN = ("PT_HPU_LAZY_MODE", "RANK", "WORLD_SIZE", "LOCAL_RANK", "HLS_MODULE_ID")
 RUN = ["run", "bert/mini", "--set", "HPU_MODE=lazy"]
 
@@ -49,8 +46,8 @@ def test_mode_rank_and_card_are_set_when_torch_is_imported(tmp_path, arguments, 
     report = f"os.write(1, (' '.join(str(os.environ.get(name)) for name in {SEEN}) + '\\n').encode())"
     (tmp_path / "torch.py").write_text(f"import os\n{report}\nos._exit(0)\n")
     path = os.pathsep.join([str(tmp_path), STAND_IN, os.environ["PYTHONPATH"]])
-    environment = os.environ | variables | {"PYTHONPATH": path}
-    process = subprocess.run([*COMMAND, *arguments], env=environment, capture_output=True, text=True, timeout=60)
+    exported = os.environ | variables | {"PYTHONPATH": path}
+    process = subprocess.run([*COMMAND, *arguments], env=exported, capture_output=True, text=True, timeout=60)
     assert sorted(process.stdout.splitlines()) == expected, process.stderr
 
 
@@ -59,12 +56,12 @@ def test_a_card_is_found_on_its_bus_by_its_module(tmp_path, monkeypatch):
         (card := tmp_path / f"accel{index}/device").mkdir(parents=True)
         (card / "module_id").write_text(f"{module}\n")
         (card / "pci_addr").write_text(f"0000:{index}9:00.0\n")
-    monkeypatch.setattr(hpu, "CARDS", tmp_path)
+    monkeypatch.setattr("mlperf_train.backends.hpu.backend.CARDS", tmp_path)
     monkeypatch.setenv("HLS_MODULE_ID", "1")
-    assert hpu.HpuBackend.pci_address(None) == "0000:19:00.0"
+    assert HpuBackend.pci_address(None) == "0000:19:00.0"
 
 
-# Each check below runs in a process of its own.
+# Each check below runs in its own process.
 
 CHECKS = []
 
@@ -74,30 +71,8 @@ def check(function):
     return function
 
 
-def open_gaudi(**settings):
-    return open_backend(settings_of("llama31", {"DEVICE": "hpu", "HPU_MODE": "eager"} | settings), Placement())
-
-
-def rejected(words):
-    return pytest.raises(import_module("stand_in").Rejected, match=words)
-
-
 @check
-def the_stand_in_rejects_a_plugin_that_torch_loads_before_the_mode_is_set():
-    with pytest.raises(RuntimeError) as failure:
-        torch._import_device_backends()
-    assert "before PT_HPU_LAZY_MODE" in str(failure.value.__cause__)
-
-
-@check
-def the_stand_in_rejects_a_plugin_that_is_loaded_before_the_rank_is_set():
-    os.environ.update(SRUN, PT_HPU_LAZY_MODE="0")
-    with rejected("before RANK"):
-        import_module("habana_frameworks.torch")
-
-
-@check
-def a_mode_that_comes_after_the_plugin_is_refused():
+def setting_the_mode_after_the_plugin_has_loaded_is_rejected():
     os.environ["PT_HPU_LAZY_MODE"] = "1"
     plugin = import_module("habana_frameworks.torch")
     with pytest.raises(InputError, match="imported before PT_HPU_LAZY_MODE"):
@@ -105,61 +80,6 @@ def a_mode_that_comes_after_the_plugin_is_refused():
     os.environ["PT_HPU_LAZY_MODE"] = "0"
     with rejected("set after the plugin"):
         plugin.hpu.init()
-
-
-@check
-def the_stand_in_rejects_wrong_arguments():
-    open_gaudi()
-    import intel_transformer_engine as engine
-    from habana_frameworks.torch.hpex import kernels, normalization, optimizers
-
-    x, table = torch.ones(2, 4, 16, 8), torch.ones(1, 1, 16, 8)
-    attention = kernels.FusedSDPA.apply
-    for call in (
-        lambda: attention(x, x, x, is_causal=True),
-        lambda: torch.hpu.synchronize(0),
-        lambda: optimizers.FusedLamb([x], foreach=True),
-        lambda: dist.init_process_group("hccl", device_id=None),
-    ):
-        with pytest.raises(TypeError):
-            call()
-    for words, call in {
-        "one type": lambda: attention(x, x, x.bfloat16()),
-        "additive": lambda: attention(x, x, x, torch.ones(2, 1, 16, 16, dtype=torch.bool)),
-        "misplaced": lambda: attention(x, x, x, None, True),
-        "must be causal": lambda: attention(x, x, x, None, 0.0, False, None, "fast", True),
-        "length first": lambda: kernels.RotaryPosEmbeddingHelperV1.apply(x, table, table, 0),
-        "gamma must have one type": lambda: normalization.FusedRMSNorm.apply(x.bfloat16(), torch.ones(8), 1e-5),
-        "not the recipe": lambda: engine.fp8_autocast(True, object()).__enter__(),
-        "dynamic=False": lambda: import_module("habana_frameworks.torch").hpu_backend(None, [torch.SymInt(None)]),
-    }.items():
-        with rejected(words):
-            call()
-    with pytest.raises(RuntimeError, match="foreach"):
-        torch.nn.utils.get_total_norm([x], foreach=True)
-
-
-@check
-def the_stand_in_rejects_an_average():
-    open_gaudi()
-    dist.init_process_group("hccl", store=dist.HashStore(), rank=0, world_size=1)
-    dist.all_reduce(torch.ones(2))
-    with rejected("Unsupported ReduceOp"):
-        dist.all_reduce(torch.ones(2), dist.ReduceOp.AVG)
-    with rejected("Unsupported ReduceOp"):
-        torch.ops._c10d_functional.all_reduce(torch.ones(2), "avg", dist.group.WORLD.group_name)
-
-
-@check
-def the_stand_in_rejects_new_shapes_and_numbers_once_the_clock_runs():
-    open_gaudi()
-    full, short = torch.ones(4), torch.ones(3)
-    full.mul(0.5)
-    import_module("stand_in.watch").WATCH.clock_runs = True
-    full.mul(0.5)
-    for call in (lambda: short.mul(0.5), lambda: full.mul(0.25)):
-        with rejected("new after the warm-up"):
-            call()
 
 
 def rope_error(backend):
@@ -183,9 +103,8 @@ def our_autocast_lists_keep_angles_norms_and_losses_in_fp32():
 
 @check
 def intels_autocast_lists_would_ruin_the_angles():
-    before_import = import_module("mlperf_train.backends.hpu.environment")
-    variables = before_import._gaudi_variables
-    before_import._gaudi_variables = lambda *both: {k: v for k, v in variables(*both).items() if "AUTOCAST" not in k}
+    variables = environment._gaudi_variables
+    environment._gaudi_variables = lambda *both: {k: v for k, v in variables(*both).items() if "AUTOCAST" not in k}
     assert rope_error(open_gaudi()) > 0.5
 
 
@@ -204,8 +123,8 @@ def the_fused_kernels_equal_the_portable_ones_with_their_gradients():
     ]:
         inputs = [torch.randn(size, requires_grad=True) for size in sizes]
         found, expected = (getattr(kernels, name)(*inputs, *rest) for kernels in (fused, portable))
-        errors = torch.randn_like(expected)
-        results = [(each, *torch.autograd.grad(each, inputs, errors)) for each in (found, expected)]
+        upstream = torch.randn_like(expected)
+        results = [(each, *torch.autograd.grad(each, inputs, upstream)) for each in (found, expected)]
         torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
 
 
@@ -217,14 +136,14 @@ def a_recomputed_block_stays_in_fp8():
     for call in (matmuls.checkpoint, lambda function, rows: function(rows)):
         matmul = matmuls.new(16, 16)
         with backend.autocast():
-            matmul(x, weight)  # From now on the scales stay as they are.
+            matmul(x, weight)  # After this call the scales no longer change.
             y = call(lambda rows, matmul=matmul: matmul(rows, weight).sin(), x)
         gradients += torch.autograd.grad(y.sum(), x)
     assert torch.equal(*gradients) and not matmul.state_dict()
 
 
 def moved(build, after_a_warm_up=False):
-    """How far three steps move a matrix and a vector, with gradients as small as a language model's."""
+    """Return the change in a matrix and a vector after three steps, with gradients as small as a language model's."""
     torch.manual_seed(0)
     start = [torch.randn(6, 5), torch.randn(5)]
     weights = [each.clone().requires_grad_() for each in start]
@@ -270,26 +189,6 @@ def each_optimizer_equals_its_reference_after_a_warm_up():
 
 
 @check
-def intels_optimizers_differ_from_the_references_when_they_are_called_plainly():
-    open_gaudi()
-    from habana_frameworks.torch.hpex import optimizers as intel
-
-    def lars(weights):  # Its first step has the wrong sign.
-        return intel.FusedLars(intel.FusedResourceApplyMomentum(weights, 0.0, 0.9, 5e-5), [True, False], 0.001, 0.0)
-
-    def lamb(weights):  # It ties the trust ratio to the decay.
-        return intel.FusedLamb(weights, weight_decay=0.0)
-
-    def adamw_with_epsilon(epsilon):
-        return lambda weights: intel.FusedAdamW(weights, betas=(0.9, 0.95), eps=epsilon, weight_decay=1e-3)
-
-    for name, build in {"LARS": lars, "LAMB without decay": lamb, "AdamW": adamw_with_epsilon(1e-5)}.items():
-        assert relative_error_in_fp32(moved(build), moved(REFERENCES[name])) > 0.1, name
-    exact = moved(lambda weights: torch.optim.AdamW(weights, betas=(0.9, 0.95), eps=0.0, weight_decay=1e-3))
-    assert relative_error_in_fp32(moved(adamw_with_epsilon(0.0)), exact) < 1e-4  # So epsilon is all that differs.
-
-
-@check
 def the_meter_reads_this_ranks_card_in_watts():
     backend = open_gaudi()
     with pytest.raises(InputError, match="HABANA_VISIBLE_MODULES"), backend.open_power_meter():
@@ -311,6 +210,6 @@ def test_the_real_hlml_binding_has_the_stand_ins_functions_and_its_failure_is_ex
         assert list(signature(getattr(real, function.name)).parameters) == [each.arg for each in function.args.args]
     if not Path("/usr/lib/habanalabs/libhlml.so").exists():
         card = SimpleNamespace(describe=lambda: "GAUDI2")
-        with pytest.raises(InputError, match="Uninitialized"), hpu.HpuBackend.open_power_meter(card):
+        with pytest.raises(InputError, match="Uninitialized"), HpuBackend.open_power_meter(card):
             pass
         assert not capsys.readouterr().out

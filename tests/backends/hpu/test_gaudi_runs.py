@@ -1,4 +1,4 @@
-"""Whole runs through the Gaudi stand-in, held against the CPU's in fp32."""
+"""Compare whole runs on the Gaudi stand-in with fp32 runs on the CPU."""
 
 import os
 import sys
@@ -38,7 +38,7 @@ LAYOUTS = {
 
 @pytest.fixture(scope="module")
 def short(tiny, tmp_path_factory):
-    """Fewer images, since a CPU is slow in bf16, and rows whose length suits FP8."""
+    """Return tiny settings with fewer images, since a CPU is slow in bf16, and a row length that suits FP8."""
     reports = tmp_path_factory.mktemp("reports")
     write_parquet(reports / "train-00000-of-00001.parquet", llama_rows(13, 0, length=32))
     write_parquet(reports / "validation-00000-of-00001.parquet", llama_rows(7, 1, hide_prompts=True, length=32))
@@ -57,13 +57,13 @@ def gaudi(short, tmp_path):
 
 
 def ran(result):
-    """What the first rank ran on the clock. No tiny run reaches its target, if it has one."""
+    """Return the kernels that rank 0 ran in the timed region. No tiny run reaches its target, if it has one."""
     assert result.status == bool(result.log().first("quality_target")) and "Traceback" not in result.err, result.err
     return set(result.err.partition("the stand-in ran:")[2].splitlines()[0].split())
 
 
 def assert_trains_alike(found, expected, family, tolerance):
-    """Accuracy on a few samples moves in jumps, so the classifiers are held by their losses."""
+    """Compare only the losses of classifiers, since accuracy on a few samples moves in jumps."""
     count = len(expected.log().all("tracked_stats")) if "llama" not in family else None
     assert len(found.curve()) == len(expected.curve())
     assert found.curve()[:count] == pytest.approx(expected.curve()[:count], rel=tolerance)
@@ -80,7 +80,7 @@ def test_each_benchmark_trains_as_on_the_cpu(gaudi, family, mode):
 
 @pytest.fixture
 def media_pipe(tmp_path_factory):
-    """The images are enlarged, where the stand-in's filter is the reference's."""
+    """These images get enlarged, which is the case in which the stand-in's filter equals the reference's."""
     pictures = write_pictures(tmp_path_factory.mktemp("pictures"), lambda number: (64 - number % 3, 60 + number % 4))
     return {"DATADIR": pictures, "DECODER": "device", "BATCHSIZE": 6, "CROP_MIN_AREA": 0.85, "IMAGE_SIZE": 64}
 
@@ -131,7 +131,7 @@ def test_several_cards_train_as_the_cpu_does(gaudi, name):
 
 
 def test_the_plain_command_finds_a_gaudi_trains_with_dropout_and_reads_its_power(short, tmp_path, monkeypatch):
-    """In a new process, where torch would load the plugin by itself."""
+    """This uses a new process, in which torch would load the plugin by itself."""
     monkeypatch.setenv("PYTHONPATH", STAND_IN, prepend=os.pathsep)
     monkeypatch.setenv("HABANA_VISIBLE_MODULES", "2")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
@@ -142,7 +142,7 @@ def test_the_plain_command_finds_a_gaudi_trains_with_dropout_and_reads_its_power
     assert energy.value == pytest.approx(300 * (stop.time_ms - start.time_ms) / 1000, rel=0.2)
 
 
-def test_the_warm_up_leaves_no_trace_in_fp8s_scales(gaudi):
+def test_the_warm_up_does_not_change_the_fp8_scales(gaudi):
     settings = {"HPU_MODE": "lazy", "FP8": 1, "SEQ_LENGTH": 32, "OVERWRITTEN_NUM_LAYERS": 1}
     brief, long = (gaudi("llama31", settings | {"WARMUP_TRAIN_STEPS": steps}) for steps in (1, 3))
     assert "te.Linear" in ran(brief) and brief.curve() == long.curve()
@@ -155,7 +155,7 @@ def break_the_back_end(name, value):
 
 
 @pytest.mark.parametrize(
-    ("name", "value", "ranks", "settings", "complaint"),
+    ("name", "value", "ranks", "settings", "message"),
     [
         ("averages", True, 2, UNCOMPILED | {"SHARDING": "fsdp"}, "Unsupported ReduceOp"),
         ("mark_step", int, 1, {}, "no mark_step between"),
@@ -163,9 +163,9 @@ def break_the_back_end(name, value):
         ("widest_float", torch.float64, 1, {}, "Gaudi has no float64"),
     ],
 )
-def test_a_run_fails_without_each_of_the_back_ends_precautions(gaudi, name, value, ranks, settings, complaint):
+def test_a_run_fails_without_each_of_the_back_ends_precautions(gaudi, name, value, ranks, settings, message):
     settings = {"HPU_MODE": "lazy", "OVERWRITTEN_NUM_LAYERS": 1} | settings
-    assert f"Rejected: {complaint}" in gaudi("llama31", settings, ranks, partial(break_the_back_end, name, value)).err
+    assert f"Rejected: {message}" in gaudi("llama31", settings, ranks, partial(break_the_back_end, name, value)).err
 
 
 @pytest.mark.parametrize(
@@ -217,6 +217,6 @@ def install_only(folder):
     ],
     ids=str,
 )
-def test_what_a_gaudi_cannot_do_is_refused(train, short, settings):
+def test_settings_that_gaudi_does_not_support_are_rejected(train, short, settings):
     result = train("llama31", short["llama31"] | {"DEVICE": "hpu"} | settings)
     result.assert_refused("{}={}".format(*next(iter(settings.items()))))

@@ -1,4 +1,4 @@
-"""Every Triton kernel compiles for Hopper and Blackwell, and fits. Triton's compiler needs no GPU."""
+"""Every Triton kernel compiles for Hopper and Blackwell, within their memory limits. Compiling needs no GPU."""
 
 from types import SimpleNamespace
 
@@ -14,13 +14,13 @@ from mlperf_train.ops import fp8
 triton = pytest.importorskip("triton")
 
 GPUS = (90, 100, 103)
-SHARED_BYTES = 227 * 1024  # The most that one block may have on all three.
+SHARED_BYTES = 227 * 1024  # All three GPUs allow a block this much shared memory.
 TENSOR_MEMORY_COLUMNS = 512
 
 
 @pytest.fixture(params=GPUS, ids="sm_{}".format)
 def compiled(request, monkeypatch, tmp_path):
-    """Launches compile for that GPU and run nothing, so types, alignments, warps and stages are the product's own."""
+    """Make each launch compile for that GPU and run nothing, with the real types, alignments, warps and stages."""
     target, kernels = triton.backends.compiler.GPUTarget("cuda", request.param, 32), []
     gpu = SimpleNamespace(
         get_current_device=lambda: request.param, get_current_stream=lambda _: 0, get_current_target=lambda: target
@@ -48,7 +48,7 @@ def compiled(request, monkeypatch, tmp_path):
     ("compiled", "widest"), [*((each, False) for each in GPUS), (100, True)], indirect=["compiled"]
 )
 def test_attention(compiled, widest):
-    """BERT's heads on each, and the widest heads where they take the most memory."""
+    """Compile BERT's head size for each GPU, and the largest head size for the GPU where it takes the most memory."""
     from mlperf_train.backends.cuda.triton_attention import HEAD_SIZES, packed_attention
 
     qkv = torch.zeros(512, 3, 16, max(HEAD_SIZES) if widest else 64, dtype=torch.bfloat16, requires_grad=True)

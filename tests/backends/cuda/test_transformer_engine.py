@@ -1,10 +1,8 @@
-"""Our Transformer Engine provider on the library's real Python source, and on the whole library where it works."""
+"""Test our Transformer Engine provider on the library's Python source, and on the full library if installed."""
 
 import functools
 import gc
-import os
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
@@ -15,7 +13,7 @@ import yaml
 from mlperf_logging import compliance_checker
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
-from mlperf_train.backends.cpu import backend as cpu
+from mlperf_train.backends.cpu import backend
 from mlperf_train.backends.cuda.matmuls import choose_matmuls
 from mlperf_train.backends.cuda.transformer_engine import TeMatmuls
 from mlperf_train.errors import InputError
@@ -27,7 +25,7 @@ from tests.support.helpers import relative_error, settings_of
 
 HOPPER, BLACKWELL = (9, 0), (10, 0)
 TE = {"FP8": 1, "FP8_PROVIDER": "te"}
-# Settings, the GPU, the operands' format, and how far a product may be from the exact one.
+# The settings, the GPU, the operands' format, and the tolerance against the exact product.
 RECIPES = {
     "delayed": ({"FP8": 1, "FP8_RECIPE": "delayed"}, HOPPER, "Float8", 0.08),
     "current": (TE | {"FP8_RECIPE": "current"}, HOPPER, "Float8", 0.08),
@@ -38,18 +36,15 @@ RECIPES = {
 
 @pytest.fixture
 def wheel():
-    if find_spec("transformer_engine"):
-        pytest.skip("the whole library is installed, and the GPU tests use that")
-    if not te_stand_in.WHEEL.is_dir() and not os.environ.get("CI"):
-        pytest.skip("needs Transformer Engine's Python source, which `make install` fetches")
+    te_stand_in.require_wheel()
 
 
 def act_like_a_gpu(capability, patch):
-    """The CPU back end in bf16, with the provider that this GPU would get."""
-    patch.setattr(cpu, "cpu_dtype", lambda _: torch.bfloat16)
-    patch.setattr(cpu, "CpuBf16Kernels", lambda matmuls, _: Kernels(matmuls))
-    patch.setattr(cpu.CpuBackend, "fused", lambda _, optimizer: optimizer)
-    patch.setattr(cpu, "TorchMatmuls", lambda settings, _: choose_matmuls(settings, capability))
+    """Patch the CPU back end to run in bf16, with the provider that this GPU would get."""
+    patch.setattr(backend, "cpu_dtype", lambda _: torch.bfloat16)
+    patch.setattr(backend, "CpuBf16Kernels", lambda matmuls, _: Kernels(matmuls))
+    patch.setattr(backend.CpuBackend, "fused", lambda _, optimizer: optimizer)
+    patch.setattr(backend, "TorchMatmuls", lambda settings, _: choose_matmuls(settings, capability))
     return te_stand_in.install(patch, capability)
 
 
@@ -61,7 +56,7 @@ def on(wheel, monkeypatch):
 
 @pytest.fixture(scope="module")
 def models(tiny, tmp_path_factory):
-    """Every side of a matrix, and the rows' length, is a multiple of 128."""
+    """Return settings in which every matrix dimension and the row length are multiples of 128."""
     root, sizes = tmp_path_factory.mktemp("aligned"), {"hidden_size": 128, "intermediate_size": 128}
     stock_bert(**sizes, max_position_embeddings=128).save_pretrained(root / "bert")
     stock_llama(**sizes, num_attention_heads=2).save_pretrained(root / "llama")
@@ -90,7 +85,7 @@ def curve(result):
 
 
 def product_errors(provider, device, frozen):
-    """Of the product and each gradient. The second pass counts, when delayed scaling has seen the tensors."""
+    """Return the errors of the product and its gradients in a second pass, after delayed scaling has seen the data."""
     torch.manual_seed(0)
     rows, upstream = torch.randn(256, 128, device=device).requires_grad_(), torch.randn(256, 384, device=device) / 1e4
     weight, bias = (torch.nn.Parameter(torch.randn(size, device=device) / 1000) for size in ((384, 128), 384))
@@ -184,7 +179,7 @@ def test_the_rest_of_a_block_compiles_before_the_clock(on, train, models, monkey
     on_marker("run_start", lambda: graphs.append("clock"))
     assert curve(train("llama_lora", settings | {"COMPILE": 1})) == pytest.approx(expected, rel=0.01)
     assert graphs.pop() == "clock"
-    assert sum(training and "silu" in code for training, code in graphs) == 1 - recompute  # Layers share it.
+    assert sum(training and "silu" in code for training, code in graphs) == 1 - recompute  # The layers share one graph.
 
 
 def test_rows_and_gradients_that_are_still_in_flight_are_awaited(on):
@@ -197,17 +192,9 @@ def test_rows_and_gradients_that_are_still_in_flight_are_awaited(on):
     assert relative_error(product, values) < 1e-6 and relative_error(rows.grad, values) < 1e-6
 
 
-def test_a_wrong_call_is_caught(on):
-    te = on(HOPPER)
-    with pytest.raises(TypeError, match="fp8_recipe"):
-        te.autocast(fp8_recipe=None)  # The keyword of its older `fp8_autocast`.
-    with pytest.raises(TypeError, match="use_bias"):
-        te.Linear(16, 16, use_bias=False)
-
-
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_its_recipes_get_only_fields_that_they_have(on, monkeypatch, recipe):
-    """They are pydantic's dataclasses, which would drop another keyword in silence."""
+def test_recipes_get_only_fields_that_they_have(on, monkeypatch, recipe):
+    """They are pydantic dataclasses, which silently ignore unknown keywords."""
     settings, capability, *_ = RECIPES[recipe]
     on(capability)
     recipes, spy, built = sys.modules["transformer_engine.common.recipe"], ModuleType("spy"), []
@@ -260,7 +247,7 @@ def test_what_a_gpu_or_a_provider_lacks_is_refused(settings, capability, words):
         choose_matmuls(settings_of("llama31", settings), capability)
 
 
-def test_a_faulty_installation_or_shape_is_named(on, train, models, monkeypatch):
+def test_a_broken_installation_or_a_bad_shape_is_reported(on, train, models, monkeypatch):
     on(HOPPER)
     settings = models["llama31"] | TE
     train("llama31", settings | {"FFN_SIZE": 72}).assert_refused("multiples of 16", 72)
