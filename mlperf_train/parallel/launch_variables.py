@@ -97,9 +97,7 @@ def _tasks_on_each_node(compressed: str) -> str:
     """Expand Slurm's notation, in which `4(x2),3` means two nodes with four tasks and one with three."""
     counts = {part.partition("(")[0] for part in compressed.split(",")}
     if len(counts) > 1:
-        raise InputError(
-            f"srun placed {compressed} tasks on its nodes, but all need the same number: set --ntasks-per-node"
-        )
+        raise InputError(f"srun placed unequal numbers of tasks on its nodes ({compressed}): set --ntasks-per-node")
     return counts.pop()
 
 

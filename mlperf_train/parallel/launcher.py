@@ -38,9 +38,7 @@ def _start(arguments: Sequence[str], placement: Placement, scratch: Path) -> sub
     environment = os.environ | placement.as_variables() | {OURS.marker: str(os.getpid())}
     if placement.local_size == placement.size:
         environment.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-        environment[RENDEZVOUS_VARIABLE] = (
-            f"file://{scratch}/store"  # torch does not unquote the URL, so it is not quoted.
-        )
+        environment[RENDEZVOUS_VARIABLE] = f"file://{scratch}/store"  # torch does not unquote URLs.
     return subprocess.Popen([sys.executable, "-m", "mlperf_train", *arguments], env=environment)
 
 

@@ -48,9 +48,7 @@ def test_lamb_matches_timm(parameters):
     stock = timm.optim.Lamb(groups, betas=(0.6, 0.85), eps=1e-6, max_grad_norm=None)
     optimizer = Lamb(parameters, betas=(0.6, 0.85), epsilon=1e-6, weight_decay=0.1)
     for rate in RATES:
-        gradients = [
-            torch.randn_like(parameter) * 1e-5 for parameter in parameters
-        ]  # They are small, so epsilon matters.
+        gradients = [torch.randn_like(parameter) * 1e-5 for parameter in parameters]  # Epsilon matters here.
         take_step(optimizer, parameters, gradients, rate)
         take_step(stock, theirs, gradients, rate)
         assert max(map(relative_error, parameters, theirs)) < 1e-10

@@ -33,10 +33,7 @@ class HpuBackend(Backend):
     pins_memory = False  # The plugin stages each copy on its own thread.
     averages = False
     compiles_every_shape = True
-    zero_options: ClassVar[dict[str, Any]] = {
-        "overlap_comm": False,
-        "contiguous_gradients": False,
-    }  # Intel's MLPerf values.
+    zero_options: ClassVar[dict[str, Any]] = {"overlap_comm": False, "contiguous_gradients": False}  # Intel's values.
     device = torch.device("hpu")  # A process holds one card, so the device has no index.
 
     def __init__(self, settings: Settings, placement: Placement) -> None:

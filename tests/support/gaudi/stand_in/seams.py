@@ -29,9 +29,7 @@ def install():
         if key == "run_start":
             used.clear()
         if key == "run_stop":
-            sys.stderr.write(
-                f"the stand-in ran: {' '.join(sorted(used))}\n"
-            )  # One write keeps ranks from interleaving.
+            sys.stderr.write(f"the stand-in ran: {' '.join(sorted(used))}\n")  # One write does not interleave.
         WATCH.clock_runs = {"run_start": True, "run_stop": False}.get(key, WATCH.clock_runs)
 
     LogWriter.write = write_and_watch
