@@ -11,6 +11,8 @@ from io import BufferedReader
 from itertools import chain
 from typing import Any
 
+from mlperf_train.host.text import encoding_of
+
 _CHUNK_BYTES = 1 << 18
 _DECOMPRESSORS: dict[bytes, Callable[[BufferedReader], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -28,7 +30,7 @@ def text_chunks(file: BufferedReader) -> Generator[bytes, None, None]:
     chunks = _decompressed(file)
     first = next(chunks, b"")
     chunks = chain([first], chunks)
-    if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # What PowerShell's `>` writes.
+    if encoding_of(first) == "utf-16":
         yield from (text.encode() for text in codecs.iterdecode(chunks, "utf-16", errors="replace"))
     else:
         yield from chunks

@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cache
 from pathlib import Path
 
@@ -29,9 +30,16 @@ _VERSION = re.compile(r"(?:(?:training|hpc)[-_ ]?)?v?(\d+\.\d+)(?:\.0)?", re.IGN
 # `v5.0` or `training_results_v5.0-main` is a round. `my_results_2.1` may be one, and `pytorch_v2.1` is none.
 _ROUND = r"(?:(?:training|hpc)_(?:results_)?)?v(\d\.\d)(?:\.0)?(?:-main|-master|\.[a-z].*)?"
 _MAYBE_ROUND = r"(?:.*(?:training|hpc|mlperf|results|submissions?)[-_ ]?v?|v)(\d\.\d)(?:\.0)?(?:[-_ ].*|\.[a-z].*)?"
+BENCHMARK_ALIASES = {"mask": "maskrcnn"}  # Other names that published logs and folders use.
 _LAST_SECOND = 2**35
 _FEWEST_UNOFFICIAL_RUNS = 3
-BY_DATE = "the date of the runs"
+
+
+class RulesetSource(Enum):
+    OPTION = auto()
+    LOGS = auto()
+    PATH = auto()
+    DATE = auto()
 
 
 @dataclass(frozen=True)
@@ -85,25 +93,27 @@ def parse_version(text: str) -> str:
     return f"{match[1]}.0"
 
 
-def infer_ruleset(benchmark: str, logs: Sequence[Log], place: Path, asked: str | None) -> tuple[Ruleset, str]:
+def infer_ruleset(
+    benchmark: str, logs: Sequence[Log], place: Path, asked: str | None
+) -> tuple[Ruleset, RulesetSource, str]:
     """The ruleset for runs of a known benchmark that lie at `place`, and why. It may lack the benchmark."""
     candidates = rulesets_of(benchmark)
     usage = candidates[0].usage
     if asked:
-        return Ruleset(usage, asked), "as asked"
+        return Ruleset(usage, asked), RulesetSource.OPTION, "as asked"
     if recorded := recorded_version(logs):
-        return Ruleset(usage, recorded), "as the logs record"
+        return Ruleset(usage, recorded), RulesetSource.LOGS, "as the logs record"
     for part in reversed(place.parts):
         for pattern, possible in ((_ROUND, installed_rulesets()), (_MAYBE_ROUND, candidates)):
             match = re.fullmatch(pattern, part, re.IGNORECASE)
             if match and (ruleset := Ruleset(usage, f"{match[1]}.0")) in possible:
-                return ruleset, f"from {shown(part)} in the path"
+                return ruleset, RulesetSource.PATH, f"from {shown(part)} in the path"
     starts = [record.time_ms for log in logs for key in ("init_start", "run_start") if (record := log.first(key))]
     date = time.strftime("%Y-%m-%d", time.gmtime(min(max([0, *starts]) / 1000, _LAST_SECOND)))
     for ruleset in candidates:
         if date[:7] <= _PUBLISHED[usage].get(ruleset.version.removesuffix(".0"), "9999"):
-            return ruleset, f"from {BY_DATE}, {date}"
-    return candidates[-1], f"the last with this benchmark before {BY_DATE}, {date}"
+            return ruleset, RulesetSource.DATE, f"from the date of the runs, {date}"
+    return candidates[-1], RulesetSource.DATE, f"the last with this benchmark before the date of the runs, {date}"
 
 
 def is_ours(log: Log) -> bool:

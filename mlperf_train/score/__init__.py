@@ -5,7 +5,7 @@ from mlperf_train.mllog.reader import read_log
 from mlperf_train.mllog.records import Log, Record
 from mlperf_train.rules.findings import Finding
 from mlperf_train.score.results import ResultSet
-from mlperf_train.score.runs import Run
+from mlperf_train.score.scoring.runs import Run
 from mlperf_train.score.sets import check, score
 
 __all__ = ["Finding", "InputError", "Log", "Record", "ResultSet", "Run", "check", "read_log", "score"]

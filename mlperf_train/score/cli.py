@@ -14,8 +14,8 @@ from mlperf_train import __version__
 from mlperf_train.errors import InputError, NoAnswer, note
 from mlperf_train.host.signals import Stopped, raising_stopped
 from mlperf_train.score.formats import FORMATS
+from mlperf_train.score.inputs.skipped import Skipped, collected, skipped_lines
 from mlperf_train.score.sets import check
-from mlperf_train.score.skipped import Skipped, collected, skipped_lines
 from mlperf_train.score.text import as_text, one_line
 
 _COMMANDS = {
@@ -56,9 +56,14 @@ def _run(argv: list[str], skipped: list[Skipped]) -> tuple[str, bool]:
     if len(places) == 1 and Path(name).is_dir() and not {"-h", "--help"} & set(argv):
         note(f"mlperf-score: {name} is a folder here, so it is scored")
         return _score(argv, skipped)
-    commands = import_module("mlperf_train.score.commands")  # Scoring starts sooner without it.
+    # Each command's module defines add_options and run. It is imported late so that plain scoring starts sooner.
+    command = import_module(f"mlperf_train.score.{name}.command")
+    purpose = _COMMANDS[name]
+    parser = argparse.ArgumentParser(prog=f"mlperf-score {name}", description=purpose[0].upper() + purpose[1:])
+    command.add_options(parser)
+    del argv[places[0]]
     with raising_stopped():  # So that a draft is removed.
-        return commands.run(name, _COMMANDS[name], argv[: places[0]] + argv[places[0] + 1 :], skipped)
+        return command.run(parser, parser.parse_intermixed_args(argv, argparse.Namespace(skipped=skipped)))
 
 
 def _score(argv: list[str], skipped: list[Skipped]) -> tuple[str, bool]:

@@ -9,8 +9,8 @@ from mlperf_train.rules.facts import Tier, tier_of
 from mlperf_train.rules.findings import listed
 from mlperf_train.rules.samples import present_name, same_benchmark
 from mlperf_train.score.results import ResultSet
-from mlperf_train.score.summary import sound_runs, typical_runs
-from mlperf_train.score.traits import Traits, unlike
+from mlperf_train.score.scoring.summary import sound_runs, typical_runs
+from mlperf_train.score.scoring.traits import Traits, unlike
 
 
 @dataclass(frozen=True)

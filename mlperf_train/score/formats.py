@@ -10,8 +10,8 @@ from typing import Any
 from xml.etree import ElementTree
 
 from mlperf_train.rules.findings import FILED_FACTOR, UNCHANGED, Finding
+from mlperf_train.score.inputs.skipped import Skipped
 from mlperf_train.score.results import ResultSet
-from mlperf_train.score.skipped import Skipped
 from mlperf_train.score.text import (
     as_text,
     caveat,

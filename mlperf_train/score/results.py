@@ -7,10 +7,10 @@ from mlperf_train.rules.convergence import Convergence
 from mlperf_train.rules.facts import Tier, facts_of, tier_of
 from mlperf_train.rules.findings import Finding
 from mlperf_train.rules.rulesets import Ruleset, rulesets_of
-from mlperf_train.score.breakdown import Breakdown
-from mlperf_train.score.runs import Run
-from mlperf_train.score.selection import Window
-from mlperf_train.score.traits import Traits
+from mlperf_train.score.scoring.breakdown import Breakdown
+from mlperf_train.score.scoring.runs import Run
+from mlperf_train.score.scoring.selection import Window
+from mlperf_train.score.scoring.traits import Traits
 
 
 @dataclass(frozen=True)

@@ -9,17 +9,24 @@ from mlperf_train.errors import InputError
 from mlperf_train.rules.facts import facts_of, tier_of
 from mlperf_train.rules.findings import NO_SCORE, Finding, error, shown, warning
 from mlperf_train.rules.integrity import check_integrity
-from mlperf_train.rules.rulesets import BY_DATE, Ruleset, infer_ruleset, parse_version, recorded_version, rulesets_of
-from mlperf_train.score.discovery import Group, find_folders, read_groups, submission_root
-from mlperf_train.score.files import absolute
-from mlperf_train.score.mixtures import mixed_runs
+from mlperf_train.rules.rulesets import (
+    Ruleset,
+    RulesetSource,
+    infer_ruleset,
+    parse_version,
+    recorded_version,
+    rulesets_of,
+)
+from mlperf_train.score.inputs.discovery import Group, find_folders, read_groups, submission_root
+from mlperf_train.score.inputs.files import absolute
+from mlperf_train.score.inputs.skipped import skip
 from mlperf_train.score.results import ResultSet
-from mlperf_train.score.runs import Run, judge_run, time_run
-from mlperf_train.score.scoring import score_group
-from mlperf_train.score.selection import good_runs
-from mlperf_train.score.skipped import skip
-from mlperf_train.score.summary import with_breakdown
-from mlperf_train.score.throughput import score_throughput
+from mlperf_train.score.scoring.mixtures import mixed_runs
+from mlperf_train.score.scoring.runs import Run, judge_run, time_run
+from mlperf_train.score.scoring.selection import good_runs
+from mlperf_train.score.scoring.summary import with_breakdown
+from mlperf_train.score.scoring.throughput import score_throughput
+from mlperf_train.score.scoring.time_to_train import score_group
 
 
 def score(*paths: str | PathLike[str], ruleset: str | None = None) -> list[ResultSet]:
@@ -45,15 +52,16 @@ def score_so_far(*logs: Path) -> list[ResultSet]:
 
 def groups_under(paths: Sequence[Path]) -> Iterator[Group]:
     """One by one, so that only one folder's records need be held."""
-    any_record, skipped = False, []
+    any_record = False
+    skipped: dict[Path, str] = {}
     for folder in find_folders(paths):
         for group in read_groups(folder):
             any_record = any_record or any(log.records or log.damage for log in group.logs)
-            skipped += group.skipped
+            skipped |= group.skipped
             yield group
     if not any_record:
-        for finding in skipped:  # Their sets are not shown.
-            skip(Path(finding.file or ""), finding.message.removeprefix("skipped: "))
+        for path, reason in skipped.items():  # Their sets are not shown.
+            skip(path, reason)
         raise InputError(f"no :::MLLOG record of a run can be read in {', '.join(map(str, paths))}")
 
 
@@ -71,10 +79,10 @@ def _scored(group: Group, version: str | None, strict: bool) -> ResultSet:
         found = f"submission_benchmark is {shown(group.benchmark)}" if named else "no run logs submission_benchmark"
         return _without_rules(group, f"{found}; expected a benchmark of MLPerf Training, of HPC, or of ours")
     place = submission_root(group.files, group.path) or absolute(group.path)
-    ruleset, reason = infer_ruleset(group.benchmark, group.logs, place, version)
+    ruleset, source, reason = infer_ruleset(group.benchmark, group.logs, place, version)
     if ruleset in holders:
         result = score_group(group, ruleset, strict)
-        if BY_DATE in reason:
+        if source is RulesetSource.DATE:
             result.findings.extend(_better_ruleset(group, result.runs, holders[: holders.index(ruleset)]))
     else:
         remedy = f"--ruleset can name one of {', '.join(holder.version for holder in holders)}"
@@ -86,7 +94,7 @@ def _without_rules(group: Group, message: str) -> ResultSet:
     places = ((log.path, record.line) for log in group.logs if (record := log.first("submission_benchmark")))
     file, line = next(places, (None, None))
     damage = [finding for log in group.logs for finding in check_integrity(log) if finding.rule == "damaged-record"]
-    findings = [*damage, error("benchmark", file, line, message, NO_SCORE), *mixed_runs(group), *group.skipped]
+    findings = [*damage, error("benchmark", file, line, message, NO_SCORE), *mixed_runs(group), *group.skipped_findings]
     return ResultSet(group.path, group.benchmark, [time_run(log) for log in group.logs], findings)
 
 

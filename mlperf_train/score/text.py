@@ -9,7 +9,7 @@ from mlperf_train.errors import printable
 from mlperf_train.rules.facts import UNCOUNTED_STEPS
 from mlperf_train.rules.findings import NO_SCORE, Finding, shown
 from mlperf_train.score.results import ResultSet
-from mlperf_train.score.runs import Run, Standing
+from mlperf_train.score.scoring.runs import Run, Standing
 
 _PLACES_NAMED = 3
 _BREAKDOWN_COLUMNS = {

@@ -8,9 +8,9 @@ from mlperf_train.mllog.reader import parse_log
 from mlperf_train.rules.rulesets import Ruleset
 from mlperf_train.rules.samples import Positions, positions_of
 from mlperf_train.rules.targets import targets
-from mlperf_train.score.accelerators import accelerator_model, accelerators_of
-from mlperf_train.score.breakdown import break_down
 from mlperf_train.score.cli import main
+from mlperf_train.score.inputs.hardware import accelerators_of
+from mlperf_train.score.scoring.breakdown import break_down
 from tests.support.made_logs import MAY_2025, MadeLog, paced_log, write_paced, write_set
 
 
@@ -97,24 +97,6 @@ def test_targets_are_read_from_the_rule_files():
     assert targets(rules, "llama2_70b_lora") == {"": 0.925} and targets(rules, "dlrm_dcnv2") == {"": 0.80275}
     assert targets(rules, "stable_diffusion") == {"FID": 90, "CLIP": 0.15}
     assert targets(Ruleset("training", "2.1.0"), "maskrcnn") == {"BBOX": 0.377, "SEGM": 0.339}
-
-
-@pytest.mark.parametrize(
-    ("model", "spellings"),
-    {
-        "H100": ["NVIDIA H100 80GB HBM3", "NVIDIA H100-SXM5-80GB", "h100"],
-        "H100 PCIe": ["NVIDIA H100 PCIe", "NVIDIA H100-PCIe-80GB"],
-        "H100 NVL": ["H100 NVL Tensor Core GPU (PCIe)"],
-        "B200": ["NVIDIA B200", "NVIDIA Blackwell GPU (B200-SXM-180GB)"],
-        "GB200": ["NVIDIA Blackwell GPU (GB200)", "GB200 NVL"],
-        "A100 40GB": ["NVIDIA A100-SXM4-40GB"],
-        "Gaudi2": ["GAUDI2 (lazy)", "Intel(R) Gaudi(R) 2 AI Accelerator", "Habana Gaudi2"],
-        "MI325X": ["AMD Instinct MI325X 256GB HBM3E DLC"],
-        "RTX A5000": ["NVIDIA RTX A5000"],
-    }.items(),
-)
-def test_one_name_for_each_model(model, spellings):
-    assert {accelerator_model(name) for name in (*spellings, model)} == {model}
 
 
 @pytest.mark.parametrize("nodes", ["many", "nan", "1e999", -1, [], None, "0"])

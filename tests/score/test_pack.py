@@ -117,7 +117,7 @@ def test_configs_repeat_their_runs_but_for_the_places_of_data_and_weights(ask, o
 def test_only_what_is_known_is_copied(ask, score, tmp_path):
     def leak(log):
         log.find("seed")["metadata"] |= {"file": f"/home/{SECRET}/train.py", "note": SECRET, SECRET: 1}
-        log.find("run_stop")["metadata"]["reason"] = SECRET
+        log.find("run_stop")["metadata"] |= {"reason": SECRET, "cause": "error"}
         log.find("run_start").update(namespace=SECRET, value=SECRET, extra=SECRET)
         log.add("command_line", f"train --key {SECRET}")
         log.add(SECRET, 1)
@@ -146,6 +146,7 @@ def test_only_what_is_known_is_copied(ask, score, tmp_path):
     [result], log = score("check", tmp_path / "acme")[1], read_log(tmp_path / "acme" / SET / "result_0.txt")
     assert (result["passed"], result["minutes"], result["energy_joules"]) == (True, SCORE, 500 * 60 * SCORE)
     assert log.first("seed").metadata == {"file": "train.py", "lineno": 7}
+    assert log.first("run_stop").metadata == {"file": "train.py", "lineno": 7, "status": "success"}
     assert log.value("tracked_stats")["throughput"] == 7.5
     assert json.loads((tmp_path / "acme/systems/box.json").read_text())["hw_notes"] == "two racks"
 

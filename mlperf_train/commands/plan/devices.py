@@ -5,16 +5,12 @@ from statistics import median
 from typing import NamedTuple
 
 from mlperf_train.errors import InputError
+from mlperf_train.host.accelerators import ACCELERATORS, find_accelerator
 from mlperf_train.score.published.table import all_entries, nearest_round, peers, read_table
 from mlperf_train.settings import Settings
 
-# In GiB. A name comes before those that it contains.
-MEMORY = {
-    **{"GB300": 277.5, "GB200": 185.0, "B300": 270.0, "B200": 179.1},
-    **{"H200": 141.0, "H100": 79.6, "A100": 80.0, "Gaudi2": 96.0},
-}
-CAPABILITY = {"A100": (8, 0), "H100": (9, 0), "H200": (9, 0)} | dict.fromkeys(("B200", "GB200"), (10, 0))
-CAPABILITY |= dict.fromkeys(("B300", "GB300"), (10, 3))
+MEMORY = {name: each.memory_gib for name, each in ACCELERATORS.items()}
+CAPABILITY = {name: each.capability for name, each in ACCELERATORS.items() if each.capability}
 
 
 class Rate(NamedTuple):
@@ -30,7 +26,7 @@ class Device:
 
 def target_device(settings: Settings, asked: str | None, memory_gib: float | None) -> Device | None:
     """None for a CPU, and where nothing names a device."""
-    name = _named_in(asked or settings.dgxsystem)
+    name = found.name if (found := find_accelerator(asked or settings.dgxsystem)) else None
     if asked and not name and not memory_gib:
         raise InputError(f"--accelerator {asked} is not one of {', '.join(MEMORY)}: give its --memory too")
     if not asked:
@@ -38,10 +34,6 @@ def target_device(settings: Settings, asked: str | None, memory_gib: float | Non
     if memory_gib:
         return Device(name or asked or "device", memory_gib)
     return Device(name, MEMORY[name]) if name else None
-
-
-def _named_in(text: str) -> str | None:
-    return next((name for name in MEMORY if name.lower() in text.lower()), None)
 
 
 def published_rate(benchmark: str, device: Device | None, count: int) -> Rate | None:

@@ -9,9 +9,9 @@ from mlperf_train.config.registry import settings_class
 from mlperf_train.config.resolved import config_header
 from mlperf_train.mllog.records import Damage, Log, Record
 from mlperf_train.rules.settings import PLACES
-from mlperf_train.score.files import Files
+from mlperf_train.score.inputs.files import Files
+from mlperf_train.score.inputs.resolved import Resolved
 from mlperf_train.score.pack.known import Known, is_number_text, is_plain_name
-from mlperf_train.score.resolved import Resolved
 
 _DAMAGED = ":::MLLOG damaged in the original\n"  # So that the copy is no better than its run.
 _NAMES = ("DGXSYSTEM", "MLPERF_SUBMITTER")

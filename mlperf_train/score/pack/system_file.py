@@ -9,8 +9,8 @@ from mlperf_train.errors import InputError
 from mlperf_train.mllog.records import Log, is_number
 from mlperf_train.rules.findings import shown
 from mlperf_train.rules.systems import REQUIRED_FIELDS, STATUSES
-from mlperf_train.score.accelerators import accelerators_of
-from mlperf_train.score.files import Files
+from mlperf_train.score.inputs.files import Files
+from mlperf_train.score.inputs.hardware import accelerators_of
 from mlperf_train.score.pack.known import WITHHELD
 
 _NOTES = ("hw_notes", "sw_notes")

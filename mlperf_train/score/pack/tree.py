@@ -4,7 +4,7 @@ import json
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,11 @@ from mlperf_train.mllog.records import Log
 from mlperf_train.rules.facts import facts_of, tier_of
 from mlperf_train.rules.findings import NO_SCORE, shown
 from mlperf_train.rules.systems import lists_statuses
-from mlperf_train.score.accelerators import accelerators_of
-from mlperf_train.score.discovery import Group
-from mlperf_train.score.files import absolute
-from mlperf_train.score.log_files import stem_of
+from mlperf_train.score.inputs.discovery import Group
+from mlperf_train.score.inputs.files import absolute
+from mlperf_train.score.inputs.hardware import accelerators_of
+from mlperf_train.score.inputs.log_files import stem_of
+from mlperf_train.score.inputs.submission import SCALING_FILE, WAIVER_FILE, system_fields, system_folder, waivers_of
 from mlperf_train.score.pack.copies import copy_power_logs, known_part, write_config, write_log
 from mlperf_train.score.pack.known import Known
 from mlperf_train.score.pack.system_file import (
@@ -31,9 +32,8 @@ from mlperf_train.score.pack.system_file import (
     read_given,
 )
 from mlperf_train.score.results import ResultSet
-from mlperf_train.score.selection import choose_runs
+from mlperf_train.score.scoring.selection import choose_runs
 from mlperf_train.score.sets import check, groups_under, result_set
-from mlperf_train.score.submission import WAIVER_FILE, system_fields, system_folder, waivers_of
 from mlperf_train.score.text import described, selection, title
 
 # The package checker lets any other fault of one run pass.
@@ -180,7 +180,7 @@ def _write_set(choice: _Choice, tree: Path, packed: Packed, known: Known) -> Non
 def _verify(choice: _Choice, tree: Path, packed: Packed) -> None:
     """Score the copies where they now lie, and file the factor that they get there."""
     folder = tree / choice.place
-    if choice.filed and choice.result.scaling_source == "scaling.json":
+    if choice.filed and choice.result.scaling_source == SCALING_FILE:
         _file_factor(folder, choice.result.scaling_factor)
     [result] = check(folder, ruleset=choice.result.ruleset)
     _file_factor(folder, result.scaling_factor)
@@ -201,22 +201,4 @@ def _verify(choice: _Choice, tree: Path, packed: Packed) -> None:
 
 
 def _file_factor(folder: Path, factor: float) -> None:
-    (folder / "scaling.json").write_text(json.dumps({"scaling_factor": factor}) + "\n")
-
-
-def as_lines(packed: Packed) -> Iterator[str]:
-    yield f"wrote {packed.path}"
-    for each in packed.sets:
-        runs = f"{len(each['runs'])} runs" + f" of {len(each['runs'] + each['left_out'])}" * bool(each["left_out"])
-        yield f"  {each['path']}: {each['minutes']:.3f} min, from {runs}"
-        if each["selection"]:
-            yield f"    {each['selection']}"
-    yield "copied: the known records and settings, without other output, paths, or the reasons of aborted runs"
-    if packed.not_copied:
-        yield f"  nor these: {', '.join(packed.not_copied)}"
-    yield from (f"warning: {warning}" for warning in packed.warnings)
-    yield "left for you:"
-    yield from (f"  fill in {path}: {', '.join(fields)}" for path, fields in packed.to_fill.items())
-    yield "  read systems/ before you publish it: its text is yours, and is copied as it is"
-    yield from (f"  add the code and a README under {folder}" for folder in packed.to_add)
-    yield from (f"  run {command}" for command in packed.commands)
+    (folder / SCALING_FILE).write_text(json.dumps({"scaling_factor": factor}) + "\n")

@@ -1,1 +1,1 @@
-"""Figures that our scorer derives from MLCommons' published logs."""
+"""`mlperf-score published`: the figures that our scorer derives from MLCommons' published logs."""

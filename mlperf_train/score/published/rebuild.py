@@ -7,17 +7,29 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from mlperf_train.errors import InputError, note
+from mlperf_train.host.writing import write_file
 from mlperf_train.rules.findings import NO_SCORE
 from mlperf_train.rules.rulesets import parse_version
-from mlperf_train.score.entries import entry_of
-from mlperf_train.score.files import absolute
-from mlperf_train.score.published.table import Round
+from mlperf_train.score.entries import entry_of, round_number
+from mlperf_train.score.inputs.files import absolute
+from mlperf_train.score.published.table import Round, read_file, table_text
 from mlperf_train.score.sets import groups_under, result_set
 
 _RUN = re.compile(r"[^/]+/results/[^/]+/[^/]+/result_[^/]*\.txt")
 
 
-def round_of_clone(clone: Path) -> str:
+def rebuild_table(clones: list[Path], output: Path) -> list[Round]:
+    """Write the rounds of `clones` to the table at `output`, keeping its other rounds. Return all of them."""
+    if len(set(map(_round_of_clone, clones))) < len(clones):
+        raise InputError("--rebuild takes one clone for each round")
+    rounds = {each.name: each for each in read_file(output)} if output.exists() and output.stat().st_size else {}
+    rounds |= {each.name: each for each in map(_rebuild_round, clones)}
+    ordered = sorted(rounds.values(), key=lambda each: round_number(each.name))
+    write_file(output, table_text(ordered).encode())
+    return ordered
+
+
+def _round_of_clone(clone: Path) -> str:
     if not clone.is_dir():
         raise InputError(f"{clone} is not a folder")
     if not (match := re.fullmatch(r"(?:training_results_)?(v\d+\.\d+)(?:-\w+)?", absolute(clone).name)):
@@ -25,8 +37,8 @@ def round_of_clone(clone: Path) -> str:
     return match[1]
 
 
-def rebuild_round(clone: Path) -> Round:
-    name = round_of_clone(clone)
+def _rebuild_round(clone: Path) -> Round:
+    name = _round_of_clone(clone)
     note(f"scoring {clone}")
     entries, left_out = [], _incomplete(clone)
     for group in groups_under([clone]):

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
 from mlperf_train.errors import InputError, reading
+from mlperf_train.host.accelerators import accelerator_model
 from mlperf_train.mllog.records import is_number
 from mlperf_train.rules.findings import shown
-from mlperf_train.score.accelerators import accelerator_model
 from mlperf_train.score.entries import Entry, round_number
 
 SHIPPED = Path(__file__).with_name("table.json")

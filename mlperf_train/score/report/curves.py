@@ -9,10 +9,10 @@ from mlperf_train.mllog.records import Log, Record, is_number
 from mlperf_train.rules.facts import facts_of
 from mlperf_train.rules.samples import positions_of
 from mlperf_train.rules.targets import targets
-from mlperf_train.score.breakdown import evaluations
 from mlperf_train.score.results import ResultSet
-from mlperf_train.score.runs import Run
-from mlperf_train.score.summary import sound_runs
+from mlperf_train.score.scoring.breakdown import evaluations
+from mlperf_train.score.scoring.runs import Run
+from mlperf_train.score.scoring.summary import sound_runs
 
 Standing = Literal["counted", "dropped", "failed"]
 

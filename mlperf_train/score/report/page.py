@@ -11,16 +11,16 @@ from mlperf_train.mllog.records import Log, Record
 from mlperf_train.rules.convergence import reference_points
 from mlperf_train.rules.samples import positions_of
 from mlperf_train.score import text
-from mlperf_train.score.accept import Criteria, Verdict, accept
-from mlperf_train.score.discovery import Group, submission_root
+from mlperf_train.score.accept.verdict import Criteria, Verdict, accept
 from mlperf_train.score.entries import Entry, entry_of
-from mlperf_train.score.files import absolute
+from mlperf_train.score.inputs.discovery import Group, submission_root
+from mlperf_train.score.inputs.files import absolute
+from mlperf_train.score.inputs.skipped import Skipped
 from mlperf_train.score.published.table import peers
 from mlperf_train.score.report import charts
 from mlperf_train.score.report.curves import Standing, metrics_of, standings
 from mlperf_train.score.results import ResultSet
 from mlperf_train.score.sets import groups_under, result_set
-from mlperf_train.score.skipped import Skipped
 
 SIGNATURE = '<meta name="generator" content="mlperf-score'
 _MOST_PEERS = 8

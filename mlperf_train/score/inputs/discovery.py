@@ -10,9 +10,9 @@ from pathlib import Path
 from mlperf_train.errors import InputError, reading
 from mlperf_train.mllog.records import Log
 from mlperf_train.rules.findings import Finding, warning
-from mlperf_train.rules.rulesets import required_runs, rulesets_of
-from mlperf_train.score.files import ARCHIVE_SUFFIXES, Archive, Files, absolute
-from mlperf_train.score.log_files import (
+from mlperf_train.rules.rulesets import BENCHMARK_ALIASES, required_runs, rulesets_of
+from mlperf_train.score.inputs.files import ARCHIVE_SUFFIXES, Archive, Files, absolute
+from mlperf_train.score.inputs.log_files import (
     NoRun,
     has_log_suffix,
     is_job_output,
@@ -21,12 +21,11 @@ from mlperf_train.score.log_files import (
     quotes_records,
     read_run,
 )
-from mlperf_train.score.resolved import Resolved, resolved_configs
-from mlperf_train.score.skipped import skip
+from mlperf_train.score.inputs.resolved import Resolved, resolved_configs
+from mlperf_train.score.inputs.skipped import skip
 
 _OF_A_TRIAL = re.compile(r"job_[\d-]+_trial_\d+\.out")  # What ranks print under run.sub, beside their log.
 _TOOLS_FOLDERS = {".git", "__pycache__", "node_modules", "site-packages"}
-_ALIASES = {"mask": "maskrcnn"}
 _POWER_LOGS = ("node_", "sw_")
 
 
@@ -47,9 +46,13 @@ class Group:
     path: Path
     benchmark: str
     logs: list[Log]
-    skipped: list[Finding]
+    skipped: dict[Path, str]  # Each file that was left out of this set, with the reason.
     configs: dict[Path, Resolved]  # Of our own runs, by their logs.
     published: bool = False  # Known to be a result that MLCommons has accepted.
+
+    @property
+    def skipped_findings(self) -> list[Finding]:
+        return [warning("skipped-file", path, None, f"skipped: {why}") for path, why in self.skipped.items()]
 
 
 def find_folders(paths: Iterable[Path]) -> list[Folder]:
@@ -87,7 +90,7 @@ def read_groups(folder: Folder) -> Iterator[Group]:
     names = sorted(folder.named | folder.found, key=_natural)
     read = {name: read_run(folder.files, folder.path / name, name in folder.named) for name in names}
     logs = [log for log in read.values() if isinstance(log, Log)]
-    by_folder = _ALIASES.get(name := absolute(folder.path).name, name)
+    by_folder = BENCHMARK_ALIASES.get(name := absolute(folder.path).name, name)
     if not (any(log.records or log.damage for log in logs) or rulesets_of(by_folder)):
         read |= {log.path.name: NoRun("it has no :::MLLOG record") for log in logs}
         logs = []
@@ -99,11 +102,10 @@ def read_groups(folder: Folder) -> Iterator[Group]:
     for log in logs:
         groups[_benchmark(log) or default].append(log)
     for benchmark, group in groups.items():
-        skipped = list(_bystanders(folder, group, required_runs(benchmark)))
-        left_out = {finding.file for finding in skipped}
-        runs = [log for log in group if str(log.path) not in left_out]
+        skipped = dict(_bystanders(folder, group, required_runs(benchmark)))
+        runs = [log for log in group if log.path not in skipped]
         if len(runs) < required_runs(benchmark):  # The files that it lacks may be these.
-            skipped += [warning("skipped-file", path, None, f"skipped: {why}") for path, why in lost.items()]
+            skipped |= lost
             lost = {}
         yield Group(folder.files, folder.path, benchmark, runs, skipped, resolved_configs(folder.files, runs))
     for path, why in (*lost.items(), *_runs_aside(folder, logs)):
@@ -178,7 +180,7 @@ def _runs_aside(folder: Folder, logs: list[Log]) -> Iterator[tuple[Path, str]]:
             yield folder.path / name, log.reason
 
 
-def _bystanders(folder: Folder, logs: list[Log], required: int) -> Iterator[Finding]:
+def _bystanders(folder: Folder, logs: list[Log], required: int) -> Iterator[tuple[Path, str]]:
     """Logs with other names that repeat a run, as a job's whole output does, or lie beside a complete set."""
 
     def standing(log: Log) -> int:
@@ -191,13 +193,13 @@ def _bystanders(folder: Folder, logs: list[Log], required: int) -> Iterator[Find
     for log in filter(standing, logs):
         earlier = (owners[moment] for moment in sorted(_times(log)) if standing(owners[moment]) < standing(log))
         if owner := next((owner for owner in earlier if _times(owner) <= _times(log)), None):
-            message = f"skipped: it repeats the run in {owner.path.name}"
+            message = f"it repeats the run in {owner.path.name}"
             starts = (record for record in log.all("run_start") if owners[record.key, record.time_ms] is log)
             if lines := ", ".join(str(record.line) for record in starts):
                 message += f"; no other file has the run(s) that start on its line(s) {lines}"
-            yield warning("skipped-file", log.path, None, message)
+            yield log.path, message
         elif complete:
-            yield warning("skipped-file", log.path, None, "skipped: the result_*.txt files beside it are a whole set")
+            yield log.path, "the result_*.txt files beside it are a whole set"
 
 
 def _times(log: Log) -> set[tuple[str, float]]:
@@ -206,7 +208,7 @@ def _times(log: Log) -> set[tuple[str, float]]:
 
 def _benchmark(log: Log) -> str | None:
     name = log.value("submission_benchmark")
-    return _ALIASES.get(name, name) if isinstance(name, str) and name else None
+    return BENCHMARK_ALIASES.get(name, name) if isinstance(name, str) and name else None
 
 
 def _without_numbers(name: str) -> str:

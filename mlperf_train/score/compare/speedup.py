@@ -8,9 +8,8 @@ from mlperf_train.errors import InputError, NoAnswer
 from mlperf_train.rules.convergence import t_quantile
 from mlperf_train.rules.facts import scored_by_throughput
 from mlperf_train.score.entries import Entry, differences
-from mlperf_train.score.text import figure
 
-_CONFIDENCE = 0.95
+CONFIDENCE = 0.95
 _NAMED = 3
 
 
@@ -79,7 +78,7 @@ def _interval(speedup: float, a: Entry, b: Entry) -> tuple[float, float] | None:
     first, second = a.deviation**2 / a.runs, b.deviation**2 / b.runs
     spread = first**2 / (a.runs - 1) + second**2 / (b.runs - 1)
     freedom = min(int((first + second) ** 2 / spread + 1e-9), 1000) if spread else 1
-    margin = math.exp(t_quantile(freedom, (1 + _CONFIDENCE) / 2) * math.sqrt(first + second))
+    margin = math.exp(t_quantile(freedom, (1 + CONFIDENCE) / 2) * math.sqrt(first + second))
     return speedup / margin, speedup * margin
 
 
@@ -92,28 +91,3 @@ def _gaps(side: str, entry: Entry) -> Iterator[str]:
         yield f"{side}'s logs do not count samples, so the speed-up cannot be split"
     if not entry.accelerators:
         yield f"{side}'s logs have no system file that counts accelerators, so there is no figure for each"
-
-
-def as_lines(found: Comparison) -> Iterator[str]:
-    for side, entry in (("A", found.a), ("B", found.b)):
-        yield f"{side}  {entry.name}"
-        figures = [f"{entry.minutes:.3f} min on {entry.hardware}"]
-        figures += [f"{figure(entry.rate_on_the_clock)} samples/s on the clock"] * bool(entry.samples_per_second)
-        figures += [f"{figure(entry.samples_to_converge)} samples"] * bool(entry.samples_to_converge)
-        figures += [f"scaling factor {entry.scaling_factor:.4f}"] * (entry.scaling_factor != 1)
-        yield f"   {', '.join(figures)}"
-    interval = " ({:.0%} interval: {:.2f} to {:.2f})".format(_CONFIDENCE, *found.interval) if found.interval else ""
-    yield ""
-    yield f"{found.benchmark}: B is {found.speedup:.2f}x as fast as A{interval}"
-    if found.interval and found.interval[0] <= 1 <= found.interval[1]:
-        yield "  that is within the variation between runs"
-    if found.throughput_ratio and found.convergence_ratio:
-        training = found.training_throughput_ratio
-        yield f"  throughput   {found.throughput_ratio:.2f}x" + (
-            f" ({training:.2f}x without evaluation)" if training else ""
-        )
-        yield f"  convergence  {found.convergence_ratio:.2f}x"
-    if found.speedup_per_accelerator and found.a.accelerators != found.b.accelerators:
-        each = found.throughput_ratio_per_accelerator
-        yield f"  per accelerator: {found.speedup_per_accelerator:.2f}x" + (f", throughput {each:.2f}x" if each else "")
-    yield from (f"warning: {warning}" for warning in found.warnings)

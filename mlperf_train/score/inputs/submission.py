@@ -11,9 +11,10 @@ from mlperf_train.mllog.records import is_number
 from mlperf_train.rules.findings import NO_SCORE, UNCHANGED, Finding, error, shown, warning
 from mlperf_train.rules.rulesets import Ruleset, required_runs
 from mlperf_train.rules.systems import check_system
-from mlperf_train.score.discovery import Group, submission_root
-from mlperf_train.score.files import absolute
+from mlperf_train.score.inputs.discovery import Group, submission_root
+from mlperf_train.score.inputs.files import absolute
 
+SCALING_FILE = "scaling.json"
 WAIVER_FILE = "package_checker_params"
 _WAIVERS = {"rcp-bypass": "convergence", "seed-checker-bypass": "seed"}
 
@@ -37,7 +38,7 @@ def read_submission(group: Group, ruleset: Ruleset | None) -> Submission:
     findings: list[Finding] = []
     if system and ruleset:
         division, findings = _read_system(group, system, ruleset, logged)
-    scaling_file, factor, line = group.files.find(group.path, "scaling.json"), None, None
+    scaling_file, factor, line = group.files.find(group.path, SCALING_FILE), None, None
     try:
         factor, line = _filed_factor(group, scaling_file) if scaling_file else (None, None)
     except InputError as cause:

@@ -8,12 +8,11 @@ from statistics import median
 
 from mlperf_train.rules.findings import listed
 from mlperf_train.rules.rulesets import dropped_at_each_end
-from mlperf_train.score.entries import Entry, differences, entry_of, hardware_name
+from mlperf_train.score.entries import Entry, differences, entry_of
 from mlperf_train.score.published.table import nearest_round, peers
 from mlperf_train.score.results import ResultSet
-from mlperf_train.score.summary import sound_runs
-from mlperf_train.score.text import figure
-from mlperf_train.score.traits import changes_the_work, unlike
+from mlperf_train.score.scoring.summary import sound_runs
+from mlperf_train.score.scoring.traits import changes_the_work, unlike
 
 TOLERANCE = 0.05
 _FURTHER_TOLERANCE = 0.10  # For one run, and for the rate with evaluation. Both vary more, and hide no large fault.
@@ -172,17 +171,3 @@ def _about_comparators(own: Entry, others: Sequence[Entry], ratio: float, criter
         yield f"the baseline is on {hardware}; where both counts are known, its rate is scaled to this system's"
     if ratio > _SUSPICIOUSLY_FAST:
         yield "this is much faster than expected: check that the accelerators and the work are the same"
-
-
-def as_lines(verdict: Verdict) -> Iterator[str]:
-    word = "PASS" if verdict.passed else "FAIL" if verdict.comparators else "NOT JUDGED"
-    yield f"{word}  {verdict.benchmark} in {verdict.path}: {verdict.reason}"
-    if verdict.comparators:
-        scope = "with" if verdict.includes_evaluation else "without"
-        hardware = hardware_name(verdict.accelerator, verdict.accelerators)
-        yield f"  {figure(verdict.samples_per_second):>12}  samples/s on {hardware}, {scope} evaluation"
-        yield f"  {figure(verdict.expected_samples_per_second):>12}  expected: the median of {len(verdict.comparators)}"
-    for each in sorted(verdict.comparators, key=lambda each: -each.samples_per_second):
-        batch = f", batch {each.global_batch_size:,.10g}" if each.global_batch_size else ""
-        yield f"  {figure(each.samples_per_second):>12}    {each.name}{batch}"
-    yield from (f"  warning: {warning}" for warning in verdict.warnings)

@@ -15,7 +15,7 @@ from mlperf_train.rules.rulesets import Ruleset
 from mlperf_train.rules.throughput import Throughput, count_throughput
 from mlperf_train.rules.unofficial import check_unofficial
 from mlperf_train.rules.written import check_written_rules
-from mlperf_train.score.breakdown import Breakdown
+from mlperf_train.score.scoring.breakdown import Breakdown
 
 Standing = Literal[
     "counted", "dropped as the fastest", "dropped as the slowest", "outside the median window", "left out"

@@ -6,13 +6,13 @@ from statistics import fmean
 from mlperf_train.rules.facts import Facts
 from mlperf_train.rules.findings import LEFT_OUT, NO_SCORE, SLOWEST, Finding, error
 from mlperf_train.rules.seeds import copied_runs
-from mlperf_train.score.accelerators import nodes_of
-from mlperf_train.score.discovery import Group
-from mlperf_train.score.energy import add_device_energy, mean_joules
-from mlperf_train.score.mixtures import mixed_runs
+from mlperf_train.score.inputs.discovery import Group
+from mlperf_train.score.inputs.hardware import nodes_of
 from mlperf_train.score.results import ResultSet
-from mlperf_train.score.runs import Run, judge_run
-from mlperf_train.score.selection import good_runs
+from mlperf_train.score.scoring.energy import add_device_energy, mean_joules
+from mlperf_train.score.scoring.mixtures import mixed_runs
+from mlperf_train.score.scoring.runs import Run, judge_run
+from mlperf_train.score.scoring.selection import good_runs
 
 
 def score_throughput(group: Group, facts: Facts, strict: bool) -> ResultSet:
@@ -20,7 +20,7 @@ def score_throughput(group: Group, facts: Facts, strict: bool) -> ResultSet:
     runs = [judge_run(log, group.benchmark, None, strict, nodes_of(log, {})) for log in group.logs]
     good = {run.file for run in good_runs(runs)}
     logs = [log for log in group.logs if log.path in good]
-    findings = [*mixed_runs(replace(group, logs=logs)), *copied_runs(logs), *group.skipped]
+    findings = [*mixed_runs(replace(group, logs=logs)), *copied_runs(logs), *group.skipped_findings]
     if not good:
         findings.append(error("run-count", None, None, "a score needs a run with a throughput", NO_SCORE))
     coherent = not any(finding.effect == NO_SCORE for finding in findings)

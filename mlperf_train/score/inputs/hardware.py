@@ -1,34 +1,17 @@
 """Which accelerators trained a set, under one name for each model."""
 
-import re
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from mlperf_train.host.accelerators import accelerator_model
 from mlperf_train.mllog.records import Log
 
-_VENDORS_WORDS = re.compile(r"\((R|TM)\)|\b(NVIDIA|AMD|Intel|Habana|Instinct|Radeon|GeForce|GPU)\b", re.IGNORECASE)
-_MODEL = re.compile(r"\b(G[BH]\d{3}|[ABHV]\d00|MI\d{3}[AX]?)(?![^\W_])", re.IGNORECASE)
-_LONGEST_NAME = 200
 _MOST_DEVICES = 10**7
 
 
 class Accelerators(NamedTuple):
     model: str | None = None
     number: int | None = None
-
-
-def accelerator_model(name: str) -> str:
-    """Drivers and submitters spell one model in many ways. Forms that differ in speed stay apart."""
-    name = " ".join(_VENDORS_WORDS.sub(" ", name[:_LONGEST_NAME]).split())
-    if gaudi := re.search(r"gaudi\W?(\d)", name, re.IGNORECASE):
-        return f"Gaudi{gaudi[1]}"
-    if re.search(r"\bCPU\b|^N/A$", name, re.IGNORECASE):
-        return "CPU"
-    if not (model := _MODEL.search(name)):
-        return name
-    forms = [form for form in ("NVL", "PCIe") if re.search(rf"\b{form}\b", name, re.IGNORECASE)]
-    forms = forms[:1] * (len(model[1]) == len("H100")) + ["40GB"] * bool(re.search(r"\b40 ?GB", name, re.IGNORECASE))
-    return " ".join([model[1].upper(), *forms])
 
 
 def accelerators_of(log: Log | None, system: dict[str, Any]) -> Accelerators:

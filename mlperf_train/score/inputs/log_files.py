@@ -9,7 +9,7 @@ from mlperf_train.errors import InputError, reading
 from mlperf_train.mllog.reader import MARKER, PointerError
 from mlperf_train.mllog.records import Log
 from mlperf_train.mllog.streams import COMPRESSED_SUFFIXES, text_chunks
-from mlperf_train.score.files import ARCHIVE_SUFFIXES, Archive, Files
+from mlperf_train.score.inputs.files import ARCHIVE_SUFFIXES, Archive, Files
 
 _JOB_OUTPUT_SUFFIXES = (".log", ".out")
 _LOG_SUFFIXES = (".txt", *_JOB_OUTPUT_SUFFIXES)

@@ -9,9 +9,9 @@ from statistics import fmean
 from mlperf_train.errors import InputError
 from mlperf_train.mllog.records import Log, is_number
 from mlperf_train.rules.findings import NO_ENERGY, UNCHANGED, Finding, shown, warning
-from mlperf_train.score.discovery import Group
-from mlperf_train.score.log_files import stem_of
-from mlperf_train.score.runs import Run
+from mlperf_train.score.inputs.discovery import Group
+from mlperf_train.score.inputs.log_files import stem_of
+from mlperf_train.score.scoring.runs import Run
 
 _LEAST_COVERED = 0.75  # Of the run, and of the measurement. Meters start and stop a little apart from the clock.
 

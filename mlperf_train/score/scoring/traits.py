@@ -4,34 +4,16 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import cache
 from typing import Any, NamedTuple
 
 from mlperf_train.mllog.records import Log, Record, is_number
 from mlperf_train.rules.facts import scored_by_throughput
 from mlperf_train.rules.findings import shown
+from mlperf_train.rules.keys import describes_setup
 from mlperf_train.rules.rulesets import is_ours
 from mlperf_train.rules.settings import INCIDENTAL, LOGGED_AS_USED, MODEL_SIZES, PLACES
-from mlperf_train.score.discovery import Group
+from mlperf_train.score.inputs.discovery import Group
 
-# Submitters name their keys freely, so a key describes a run by the words in it.
-_DESCRIBING = re.compile(
-    r"(^|_)(opt|optimizer|lars|lamb|adamw?|lora|lr|learning_rate|scheduler|momentum|decay|warmup|epsilon|clip"
-    r"|batch|batchnorm|accumulation|dropout|smoothing|augment|perturbaton|oversampling|moe|precision|dtype|parallelism"
-    r"|model|network|layers|heads|hidden|vocab|tokenizer|dataset|length|seq|image|shape|candidates|target"
-    r"|max_(steps|samples|epochs)|planned_steps|init_checkpoint|starting_weights|evaluation_frequency"
-    r"|(train|eval)_samples|number_of|accelerators?|gpus?|world_size)(_|$)"
-)
-_INCIDENTAL_KEY = re.compile(
-    r"(^|_)(seed|path|dir|file|filename|url|id|uuid|host|hostname|time|timing|duration|memory|reached|saved?|sec"
-    r"|current|actual|abs|loss)(_|$)"
-)
-# Hyperparameters of MLCommons' rule files that those words miss, or take for measurements.
-_HYPERPARAMETER = re.compile(
-    r"\w+_(loss_weight|loss_coeff)|fape_loss_\w+_weight|data_spec_augment_time_\w+|data_(train_)?num_buckets"
-    r"|data_train_max_duration|max_(extra_msa|msa_clusters|templates)|num_recycling_iters|train_sequence_crop_size"
-    r"|(swa|templates)_enabled|generation_\w+_rollout_\w+|num_(generations_per_prompt|prompts_per_step)"
-)
 # The fields of our own records that count. None stands for all.
 _FIELDS = {
     "model": None,
@@ -117,7 +99,7 @@ def _logged(log: Log, benchmark: str) -> Iterator[tuple[str, Trait]]:
             yield from ((f"{key}.{name}", Trait(record.value[name], record.line)) for name in stated)
         elif key == "submission_platform" and isinstance(record.value, str):
             yield from _platform(record)
-        elif _describes(key) and _is_stated(record.value) and not (started and _moves(log, key)):
+        elif describes_setup(key) and _is_stated(record.value) and not (started and _moves(log, key)):
             yield key, Trait(record.value, record.line)
 
 
@@ -127,12 +109,6 @@ def _platform(record: Record) -> Iterator[tuple[str, Trait]]:
         yield record.key, Trait(record.value, record.line)
     if nodes := re.match(r"(\d{1,9})x", record.value):
         yield f"{record.key} (nodes)", Trait(int(nodes[1]), record.line)
-
-
-@cache
-def _describes(key: str) -> bool:
-    name = key.lower()
-    return bool(_HYPERPARAMETER.fullmatch(name) or (_DESCRIBING.search(name) and not _INCIDENTAL_KEY.search(name)))
 
 
 def _moves(log: Log, key: str) -> bool:

@@ -11,7 +11,7 @@ from mlperf_train.rules.convergence import olympic_mean
 from mlperf_train.rules.facts import tier_of
 from mlperf_train.rules.findings import NO_SCORE, Finding, error, listed
 from mlperf_train.rules.rulesets import dropped_at_each_end, required_runs
-from mlperf_train.score.runs import Run, Standing, scored_minutes
+from mlperf_train.score.scoring.runs import Run, Standing, scored_minutes
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from mlperf_train.config.resolved import HEADER_PATTERN
 from mlperf_train.errors import InputError
 from mlperf_train.mllog.records import Log
-from mlperf_train.score.files import Files
-from mlperf_train.score.log_files import stem_of
+from mlperf_train.score.inputs.files import Files
+from mlperf_train.score.inputs.log_files import stem_of
 
 
 class Resolved(NamedTuple):

@@ -17,10 +17,11 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from mlperf_train.errors import InputError, is_lfs_pointer, lfs_pointer_error, reading
+from mlperf_train.host.text import encoding_of
 from mlperf_train.mllog.reader import parse_log
 from mlperf_train.mllog.records import Log
 from mlperf_train.mllog.streams import text_chunks
-from mlperf_train.score.skipped import skip
+from mlperf_train.score.inputs.skipped import skip
 
 ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".txz", ".tar.bz2", ".tbz2", ".tbz", ".zip")
 _MAX_ARCHIVE_BYTES = 10**9
@@ -75,7 +76,7 @@ class Files:
                     raise ValueError("it is larger than 1 MB")
         if is_lfs_pointer(content):
             raise lfs_pointer_error(path)
-        return content.decode("utf-8-sig", errors="replace")
+        return content.decode(encoding_of(content), errors="replace")
 
     def read_object(self, path: Path) -> tuple[dict[str, Any], dict[str, int]]:
         """A JSON object, and the line of each field."""

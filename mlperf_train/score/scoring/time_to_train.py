@@ -7,15 +7,15 @@ from mlperf_train.mllog.records import is_number
 from mlperf_train.rules.findings import LEFT_OUT, NO_SCORE, SLOWEST, Finding
 from mlperf_train.rules.rulesets import Ruleset, recorded_version, required_runs
 from mlperf_train.rules.seeds import check_seeds, copied_runs, shared_seeds
-from mlperf_train.score.accelerators import nodes_of
-from mlperf_train.score.discovery import Group
-from mlperf_train.score.energy import add_device_energy, add_energy, mean_joules
-from mlperf_train.score.mixtures import mixed_runs
+from mlperf_train.score.inputs.discovery import Group
+from mlperf_train.score.inputs.hardware import nodes_of
+from mlperf_train.score.inputs.submission import Submission, read_submission, system_fields
 from mlperf_train.score.results import ResultSet, WeakScaling
-from mlperf_train.score.runs import Run, Standing, judge_run, scored_minutes
-from mlperf_train.score.scaling import convergence_findings, convergence_of, scaling_factor
-from mlperf_train.score.selection import choose_runs, estimate, good_runs
-from mlperf_train.score.submission import Submission, read_submission, system_fields
+from mlperf_train.score.scoring.energy import add_device_energy, add_energy, mean_joules
+from mlperf_train.score.scoring.mixtures import mixed_runs
+from mlperf_train.score.scoring.runs import Run, Standing, judge_run, scored_minutes
+from mlperf_train.score.scoring.scaling import convergence_findings, convergence_of, scaling_factor
+from mlperf_train.score.scoring.selection import choose_runs, estimate, good_runs
 
 
 def score_group(group: Group, ruleset: Ruleset | None, strict: bool) -> ResultSet:
@@ -28,7 +28,7 @@ def score_group(group: Group, ruleset: Ruleset | None, strict: bool) -> ResultSe
         *mixed_runs(group, spoiled if ruleset and good_runs(runs) else ()),
         *_independence(group, ruleset, submission),
     ]
-    findings += submission.findings + group.skipped
+    findings += submission.findings + group.skipped_findings
     coherent = not any(finding.effect == NO_SCORE for finding in findings)
 
     choice = choose_runs(runs, benchmark, submission.weak_scaling)

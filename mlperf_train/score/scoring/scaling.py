@@ -7,8 +7,8 @@ from mlperf_train.mllog.records import Log, is_number
 from mlperf_train.rules.convergence import Convergence, check_convergence, reference_points
 from mlperf_train.rules.findings import FILED_FACTOR, UNCHANGED, Finding, error, warning
 from mlperf_train.rules.rulesets import Ruleset
-from mlperf_train.score.runs import Run
-from mlperf_train.score.submission import Submission
+from mlperf_train.score.inputs.submission import SCALING_FILE, Submission
+from mlperf_train.score.scoring.runs import Run
 
 _FIRST_SCALED_ROUND = (2, 1)
 
@@ -52,7 +52,7 @@ def scaling_factor(
         message = f"the filed scaling_factor is {filed:.6f}; expected {ours:.6f}, {source}"
         report = error if filed < 1 else warning  # No rule makes a result faster.
         finding = report("scaling", submission.scaling_file, submission.scaling_line, message, FILED_FACTOR)
-        return filed, "scaling.json", [] if math.isclose(filed, ours, rel_tol=1e-6) else [finding]
+        return filed, SCALING_FILE, [] if math.isclose(filed, ours, rel_tol=1e-6) else [finding]
     # A set that converges too soon gets its factor from the review committee, or is refused.
     if binding and binding.passed and ruleset and ruleset.usage == "training" and ruleset.round >= _FIRST_SCALED_ROUND:
         return ours, "convergence points", []

@@ -1,0 +1,55 @@
+"""The options and output of `mlperf-score compare`."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from dataclasses import asdict
+
+from mlperf_train.errors import InputError
+from mlperf_train.rules.samples import present_name
+from mlperf_train.score.compare.speedup import CONFIDENCE, Comparison, compare, matching_pair
+from mlperf_train.score.entries import without_traits
+from mlperf_train.score.subcommand import RESULT_HELP, add_common_options, json_or_text, read_entries
+from mlperf_train.score.text import figure
+
+
+def add_options(parser: ArgumentParser) -> None:
+    parser.add_argument("a", metavar="A", help=RESULT_HELP)
+    parser.add_argument("b", metavar="B", help="the result to compare with A, in either form")
+    parser.add_argument("--benchmark", metavar="NAME", help="the benchmark to compare, if A and B have several")
+    add_common_options(parser)
+
+
+def run(parser: ArgumentParser, arguments: Namespace) -> tuple[str, bool]:
+    sides = [read_entries(name, arguments) for name in (arguments.a, arguments.b)]
+    if arguments.benchmark:
+        wanted = present_name(arguments.benchmark.lower(), None)
+        sides = [[each for each in side if wanted in (each.present_name, each.benchmark)] for side in sides]
+        if not all(sides):
+            raise InputError(f"{arguments.b if sides[0] else arguments.a} has no {arguments.benchmark} result")
+    found = compare(*matching_pair(*sides))
+    return json_or_text(arguments, asdict(found, dict_factory=without_traits), _lines(found)), True
+
+
+def _lines(found: Comparison) -> Iterator[str]:
+    for side, entry in (("A", found.a), ("B", found.b)):
+        yield f"{side}  {entry.name}"
+        figures = [f"{entry.minutes:.3f} min on {entry.hardware}"]
+        figures += [f"{figure(entry.rate_on_the_clock)} samples/s on the clock"] * bool(entry.samples_per_second)
+        figures += [f"{figure(entry.samples_to_converge)} samples"] * bool(entry.samples_to_converge)
+        figures += [f"scaling factor {entry.scaling_factor:.4f}"] * (entry.scaling_factor != 1)
+        yield f"   {', '.join(figures)}"
+    interval = " ({:.0%} interval: {:.2f} to {:.2f})".format(CONFIDENCE, *found.interval) if found.interval else ""
+    yield ""
+    yield f"{found.benchmark}: B is {found.speedup:.2f}x as fast as A{interval}"
+    if found.interval and found.interval[0] <= 1 <= found.interval[1]:
+        yield "  that is within the variation between runs"
+    if found.throughput_ratio and found.convergence_ratio:
+        training = found.training_throughput_ratio
+        yield f"  throughput   {found.throughput_ratio:.2f}x" + (
+            f" ({training:.2f}x without evaluation)" if training else ""
+        )
+        yield f"  convergence  {found.convergence_ratio:.2f}x"
+    if found.speedup_per_accelerator and found.a.accelerators != found.b.accelerators:
+        each = found.throughput_ratio_per_accelerator
+        yield f"  per accelerator: {found.speedup_per_accelerator:.2f}x" + (f", throughput {each:.2f}x" if each else "")
+    yield from (f"warning: {warning}" for warning in found.warnings)

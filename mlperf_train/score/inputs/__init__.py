@@ -1,0 +1,1 @@
+"""Find and read logs, and the configs and submission files around them."""
