@@ -1,6 +1,6 @@
-"""MLCommons' summarizer and convergence checker on each set of an `mlperf-score --json` result.
+"""Run MLCommons' summarizer and convergence checker on each set of an `mlperf-score --json` result.
 
-All in one process, so that they pay for their imports once.
+Everything runs in one process, so that the tools' import time counts only once.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""The scorer's CPU time, start-up time and memory, beside MLCommons' tools in one run."""
+"""Measure the scorer's CPU time, start-up time and memory, and those of MLCommons' tools in the same run."""
 
 import argparse
 import json
@@ -59,7 +59,7 @@ def cold_start(logs: Path, scratch: Path) -> None:
 
 
 def large_log(scratch: Path, megabytes: int, newlines: bool) -> None:
-    """A real run, with a record after every 20 kB of other output."""
+    """Time a real log that is padded to `megabytes`, with a record after every 20 kB of other output."""
     path, block = scratch / "result_0.txt", NOISE * 200 + RECORD
     shutil.copy(ROOT / "logs/examples/resnet_mini/result_0.txt", path)
     with path.open("ab") as file:
@@ -84,11 +84,11 @@ def report(corpus: Path, scratch: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("corpus", nargs="?", type=Path, default=ROOT.parent / "shared/corpus", help="of *.tar.xz")
+    parser.add_argument("corpus", nargs="?", type=Path, default=ROOT.parent / "shared/corpus", help="holds *.tar.xz")
     archives = sorted(parser.parse_args().corpus.glob("*.tar.xz"))
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        # First, since a child's peak memory starts at this process's.
+        # These come first, since a child's peak memory starts at this process's.
         for megabytes, newlines in ((100, True), (1000, True), (1000, False)):
             large_log(scratch, megabytes, newlines)
         if not archives:

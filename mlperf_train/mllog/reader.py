@@ -1,4 +1,4 @@
-"""Find the records in a log, whatever text surrounds them, in linear time and without holding that text."""
+"""Find the records in a log, whatever text surrounds them, in linear time and without keeping that text in memory."""
 
 import json
 import re
@@ -20,7 +20,7 @@ MARKER = b":::MLL"
 _COLOUR = r"(?:\x1b\[[\d;]*[mK])*"  # `grep --color` puts these between the marker and its record.
 _LEAD = re.compile(rf"OG{_COLOUR}(?:[ \t]+{_COLOUR}|(?=\{{))")
 _OLD_LEAD = re.compile(r" (\d+\.?\d*) (\w+) ?:\s+")  # Round 0.6 wrote `:::MLL seconds key: {...}`.
-_BARE = re.compile(r"OG(?:\w|\r?$)")  # Maybe a torn record; one in quotes, as in a traced grep, is only text.
+_BARE = re.compile(r"OG(?:\w|\r?$)")  # This may be a truncated record. A marker in quotes, as in a traced grep, is not.
 _decode = json.JSONDecoder().raw_decode
 
 
@@ -37,7 +37,7 @@ def read_log(path: str | PathLike[str]) -> Log:
 def parse_log(path: Path, chunks: Iterable[bytes]) -> Log:
     log, line = Log(path), 1
     try:
-        for line, text in _marked_texts(_checked(path, chunks)):
+        for line, text in _marked_texts(_cleaned(path, chunks)):
             try:
                 _add_record(log, line, text[:MAX_RECORD_BYTES].decode(errors="replace"))
             except ValueError as error:
@@ -50,8 +50,8 @@ def parse_log(path: Path, chunks: Iterable[bytes]) -> Log:
     return log
 
 
-def _checked(path: Path, chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """Without NULs, which no record has: a crash leaves runs of them, and UTF-16 has one beside each letter."""
+def _cleaned(path: Path, chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Reject a Git LFS pointer, and strip NULs. Records have none, but crashes and UTF-16 without a BOM leave them."""
     for number, chunk in enumerate(chunks):
         if number == 0 and is_lfs_pointer(chunk):
             raise PointerError(str(lfs_pointer_error(path)))
@@ -59,7 +59,7 @@ def _checked(path: Path, chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def _marked_texts(chunks: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
-    """Each marker's line, and the text from it to the next marker or LF. A progress bar's CR starts no line."""
+    """Yield each marker's line number, and its text up to the next marker or LF. A progress bar's CR starts no line."""
     line, unread = 1, b""
     for chunk in chunks:
         noise, *pieces = (unread + chunk).split(MARKER)
@@ -78,7 +78,7 @@ def _marked_texts(chunks: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
 
 
 def _add_record(log: Log, line: int, text: str) -> None:
-    if text.startswith("OG {"):  # Nearly every record, and faster than the pattern.
+    if text.startswith("OG {"):  # Nearly every record starts so, and this test is faster than the pattern.
         fields = _fields(text, 3)
     elif lead := _LEAD.match(text):
         fields = _fields(text, lead.end())

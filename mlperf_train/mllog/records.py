@@ -1,4 +1,4 @@
-"""What a log holds."""
+"""The parsed contents of a log."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -25,7 +25,7 @@ class Log:
     path: Path
     records: list[Record] = field(default_factory=list)
     damage: list[Damage] = field(default_factory=list)
-    oddities: dict[str, int] = field(default_factory=dict)  # `time_s`, `metadata` or `marker`, and its first line.
+    oddities: dict[str, int] = field(default_factory=dict)  # The first line of each kind: time_s, metadata, marker.
 
     def all(self, key: str) -> list[Record]:
         return self._by_key.get(key, [])
@@ -38,11 +38,11 @@ class Log:
         return record.value if record else None
 
     def keys(self) -> list[str]:
-        """In the order of their first records."""
+        """Return the keys in the order of their first records."""
         return list(self._by_key)
 
     def precedes(self, earlier: str, later: str) -> bool:
-        """By the first record of each key. Line numbers cannot tell, since records may share a line."""
+        """Compare the order of each key's first record. Line numbers would not do, since records may share a line."""
         keys = self.keys()
         return earlier in keys and later in keys and keys.index(earlier) < keys.index(later)
 
@@ -55,5 +55,5 @@ class Log:
 
 
 def is_number(value: object) -> TypeGuard[float]:
-    """Not NaN, and small enough that sums and products stay finite."""
+    """Return whether `value` is an int or a float, not NaN, and small enough that sums and products stay finite."""
     return (type(value) is int or type(value) is float) and abs(value) < 2**64

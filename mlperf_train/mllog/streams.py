@@ -1,4 +1,4 @@
-"""A log's text as chunks of UTF-8, however it was compressed and encoded."""
+"""Read a log as chunks of UTF-8, however it was compressed and encoded."""
 
 import bz2
 import codecs
@@ -44,6 +44,6 @@ def _decompressed(file: BufferedReader) -> Iterator[bytes]:
         return
     try:
         with decompress(file) as stream:
-            yield from iter(partial(stream.read1, _CHUNK_BYTES), b"")  # read1 hands over what precedes a break.
+            yield from iter(partial(stream.read1, _CHUNK_BYTES), b"")  # read1 returns the data before a corruption.
     except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
         raise BrokenStreamError from error

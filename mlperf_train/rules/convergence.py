@@ -1,4 +1,4 @@
-"""Hold a set against the reference convergence points of the installed mlperf-logging."""
+"""Compare a set with the reference convergence points of the installed mlperf-logging."""
 
 import json
 import math
@@ -31,7 +31,7 @@ class Convergence:
 
     @property
     def factor(self) -> float:
-        """What makes up for converging sooner than the reference."""
+        """Return the scaling factor that compensates for converging sooner than the reference."""
         ratio = self.reference_mean / self.mean if self.reference_mean and self.mean > 0 else 1.0
         return ratio if ratio > 1 + _ROUNDING else 1.0
 
@@ -51,7 +51,7 @@ def check_convergence(ruleset: Ruleset, benchmark: str, batch: float, positions:
     point = next((point for point in points if point.batch == batch), points[0])
     for low, high in pairwise(points):
         if low.batch < batch < high.batch:
-            point = _between(low, high, batch)._replace(runs=2 * runs)
+            point = _interpolate(low, high, batch)._replace(runs=2 * runs)
     margin = t_quantile(point.runs + runs - 4) * point.deviation * math.sqrt(1 / point.runs + 1 / (runs - 2))
     lowest = max(point.mean - margin, 0) - _ALLOWANCE.get(benchmark, 0)
     return Convergence(mean >= lowest * (1 - _ROUNDING), batch, mean, point.mean, lowest)
@@ -59,7 +59,7 @@ def check_convergence(ruleset: Ruleset, benchmark: str, batch: float, positions:
 
 @cache
 def reference_points(ruleset: Ruleset, benchmark: str) -> list[Point]:
-    """By rising batch, pruned as the official checker prunes them. Empty where there are none."""
+    """Return the points by increasing batch size, pruned as in the official checker. There may be none."""
     files = {path.name: path for path in (INSTALLED / "rcp_checker").glob(f"{ruleset.folder}/*.json")}
     if (path := files.get(f"rcps_{benchmark}.json")) is None:
         return []
@@ -71,16 +71,16 @@ def reference_points(ruleset: Ruleset, benchmark: str) -> list[Point]:
     points = points[points.index(min(points, key=lambda point: point.mean)) :]
     kept = points[:1]
     for point, following in pairwise(points[1:]):
-        if point.mean <= _between(kept[-1], following, point.batch).mean:
+        if point.mean <= _interpolate(kept[-1], following, point.batch).mean:
             kept.append(point)
     return kept + points[1:][-1:]
 
 
-def _between(low: Point, high: Point, batch: float) -> Point:
-    share = (batch - low.batch) / (high.batch - low.batch)
+def _interpolate(low: Point, high: Point, batch: float) -> Point:
+    fraction = (batch - low.batch) / (high.batch - low.batch)
     mean, deviation = (
-        low.mean + share * (high.mean - low.mean),
-        low.deviation + share * (high.deviation - low.deviation),
+        low.mean + fraction * (high.mean - low.mean),
+        low.deviation + fraction * (high.deviation - low.deviation),
     )
     return Point(batch, mean, deviation, low.runs)
 
@@ -90,34 +90,34 @@ def olympic_mean(values: Sequence[float], dropped: int = 1) -> float:
 
 
 @cache
-def t_quantile(freedom: int, confidence: float = _CONFIDENCE) -> float:
-    """Student's one-sided bound. Importing scipy for it would take longer than all the scoring."""
-    low, high = 0.0, math.pi / 2  # The angle whose tangent is t / sqrt(freedom).
+def t_quantile(degrees: int, confidence: float = _CONFIDENCE) -> float:
+    """Return a quantile of Student's t distribution. Importing scipy would take longer than all the scoring."""
+    low, high = 0.0, math.pi / 2  # The angle whose tangent is t / sqrt(degrees).
     for _ in range(60):
         angle = (low + high) / 2
-        low, high = (angle, high) if _t_share_within(angle, freedom) < 2 * confidence - 1 else (low, angle)
-    return math.sqrt(freedom) * math.tan(low)
+        low, high = (angle, high) if _t_central_probability(angle, degrees) < 2 * confidence - 1 else (low, angle)
+    return math.sqrt(degrees) * math.tan(low)
 
 
-def _t_share_within(angle: float, freedom: int) -> float:
-    """The finite series for whole degrees of freedom."""
-    odd, cosine = freedom % 2, math.cos(angle)
+def _t_central_probability(angle: float, degrees: int) -> float:
+    """Return P(|T| < t), from the finite series for whole degrees of freedom."""
+    odd, cosine = degrees % 2, math.cos(angle)
     term, total = cosine**odd, 0.0
-    for power in range(odd, freedom - 1, 2):
+    for power in range(odd, degrees - 1, 2):
         total += term
         term *= cosine**2 * (power + 1) / (power + 2)
     return 2 / math.pi * (angle + math.sin(angle) * total) if odd else math.sin(angle) * total
 
 
 def position_field(ruleset: Ruleset, benchmark: str) -> str:
-    """The metadata of an evaluation that says how far training has come."""
+    """Return the metadata field in which an evaluation records the progress of training."""
     if benchmark == "stable_diffusion" and ruleset.round == (3, 1):
         return "step_num"
     return "epoch_num" if benchmark in _COUNT_EPOCHS or ruleset.usage == "hpc" else "samples_count"
 
 
 def to_converge(log: Log, ruleset: Ruleset, benchmark: str) -> float | None:
-    """Where a successful run met its target: at the last evaluation before run_stop."""
+    """Return the position at which a successful run met its target: that of the last evaluation before run_stop."""
     field = position_field(ruleset, benchmark)
     evaluations = _evaluations(list(takewhile(lambda record: record.key != "run_stop", log.records)), field)
     evaluations = evaluations or _evaluations(log.records, field)

@@ -12,7 +12,7 @@ UNCOUNTED_STEPS = 3  # The throughput of a benchmark without a target leaves out
 class Facts:
     family: str
     official_name: str
-    ruleset: str | None  # The last one that holds the benchmark. None if it is not MLPerf's.
+    ruleset: str | None  # The last ruleset that includes the benchmark. None if it is not MLPerf's.
     metric: str
     higher_is_better: bool
     official_target: float | None = None
@@ -40,7 +40,7 @@ _ROWS = (
     Facts("llama31", "llama31_405b", "6.0.0", "loss", False, official_target=5.6, mini_target=2.35, model_size="405b"),
     Facts("bridgetower", "bridgetower", None, "retrieval accuracy", True),
 )
-# Each family's first row. Its others differ only in what an official run needs.
+# This holds each family's first row. The other rows differ only in what an official run needs.
 FACTS = {row.family: next(first for first in _ROWS if first.family == row.family) for row in _ROWS}
 
 
@@ -49,7 +49,7 @@ def facts_for(family: str, model_size: str = "") -> Facts:
 
 
 def facts_of(log_name: str) -> Facts | None:
-    """The row behind a `submission_benchmark` value, if it is one of ours."""
+    """Return the row for a `submission_benchmark` value, or None if we do not train that benchmark."""
     tier = tier_of(log_name)
     return next((facts for facts in _ROWS if facts.log_name(tier) == log_name), None)
 

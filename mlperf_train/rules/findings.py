@@ -1,4 +1,4 @@
-"""What a check has to say about a log or a set of logs."""
+"""Errors, warnings and notes about a log or a set of logs."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,8 +19,8 @@ NO_SCORE: Effect = "the set has no score"
 NO_ENERGY: Effect = "the set has no energy figure"
 FILED_FACTOR: Effect = "the score has the filed factor"
 
-_LONGEST_VALUE = 200
-_MOST_NAMES = 10
+_MAX_VALUE_LENGTH = 200
+_MAX_NAMES = 10
 
 
 @dataclass(frozen=True)
@@ -42,13 +42,13 @@ def warning(rule: str, file: Path | None, line: int | None, message: str, effect
 
 
 def listed(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(names[:_MOST_NAMES]) + more
+    more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
+    return ", ".join(names[:_MAX_NAMES]) + more
 
 
 def shown(value: object) -> str:
-    """A logged value, fit for a message: text is quoted, so that it cannot pass for our words."""
+    """Format a logged value for a message. Text is quoted, so that it cannot be mistaken for part of the message."""
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
     text = repr(value)
-    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."
+    return text if len(text) <= _MAX_VALUE_LENGTH else f"{text[:_MAX_VALUE_LENGTH]}..."

@@ -1,4 +1,4 @@
-"""What makes any log believable, whatever its benchmark, tier and ruleset."""
+"""Check a log for damage, appended runs and impossible times, whatever its benchmark, tier and ruleset."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -53,7 +53,7 @@ def _damage(log: Log) -> Iterator[Finding]:
 
 
 def _second_run(log: Log) -> Record | None:
-    """Ranks may repeat a marker, but none starts anew once training is under way."""
+    """Return the record that starts a second run. Ranks may repeat a start marker, but not once training has begun."""
     seen: set[str] = set()
     training = False
     for record in log.records:
@@ -63,13 +63,13 @@ def _second_run(log: Log) -> Record | None:
             return record
         training = training or (record.key in _TRAINING and "run_start" in seen)
         seen.add(record.key)
-    # A launch that died while it initialised: ranks also repeat these, but without such a pause.
+    # Detect a launch that died during initialisation. Ranks also repeat these records, but without so long a pause.
     pairs = pairwise(log.all("submission_benchmark") if len(log.all("init_start")) > 1 else [])
     return next((later for earlier, later in pairs if later.time_ms - earlier.time_ms > _RANK_SKEW_MS), None)
 
 
 def _training_after_early_stop(log: Log, stop: Record) -> Record | None:
-    """Evaluation may follow run_stop, and so may the end of a block, but not all of the training."""
+    """Return a block that starts after a run_stop which no evaluation precedes. Such a run_stop came too early."""
     if any(log.precedes(key, "run_stop") for key in ("eval_start", "eval_accuracy", "eval_error")):
         return None
     blocks = (record for key in ("block_start", "epoch_start") for record in log.all(key))

@@ -3,7 +3,7 @@
 import re
 from functools import cache
 
-# Submitters name their keys freely, so a key describes a run by the words in it.
+# Submitters name their keys freely, so a key is recognised by the words in it.
 _DESCRIBING = re.compile(
     r"(^|_)(opt|optimizer|lars|lamb|adamw?|lora|lr|learning_rate|scheduler|momentum|decay|warmup|epsilon|clip"
     r"|batch|batchnorm|accumulation|dropout|smoothing|augment|perturbaton|oversampling|moe|precision|dtype|parallelism"
@@ -15,7 +15,7 @@ _INCIDENTAL_KEY = re.compile(
     r"(^|_)(seed|path|dir|file|filename|url|id|uuid|host|hostname|time|timing|duration|memory|reached|saved?|sec"
     r"|current|actual|abs|loss)(_|$)"
 )
-# Hyperparameters of MLCommons' rule files that those words miss, or take for measurements.
+# The two patterns above miss these hyperparameters of MLCommons' rule files, or take them for measurements.
 _HYPERPARAMETER = re.compile(
     r"\w+_(loss_weight|loss_coeff)|fape_loss_\w+_weight|data_spec_augment_time_\w+|data_(train_)?num_buckets"
     r"|data_train_max_duration|max_(extra_msa|msa_clusters|templates)|num_recycling_iters|train_sequence_crop_size"

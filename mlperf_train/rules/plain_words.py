@@ -1,4 +1,4 @@
-"""Say in words what a failed expression of a rule file found, and what it expected."""
+"""Explain a failed expression of a rule file in words: what was found, and what was expected."""
 
 import ast
 import re
@@ -50,8 +50,8 @@ _SPANS = {"in_epoch": "an epoch", "in_block": "a block", "in_eval": "an evaluati
 
 
 def explain(test: str, key: str | None, evaluate: Evaluate) -> tuple[str, str]:
-    """Our name for the rule that `test` is, and a message. `key` is None for a test at the end of the log."""
-    node = _culprit(ast.parse(test.strip(), mode="eval").body, evaluate)
+    """Return our rule name and a message for the failed `test`. `key` is None for a test at the end of the log."""
+    node = _failing_part(ast.parse(test.strip(), mode="eval").body, evaluate)
     source = ast.unparse(node)
     if match := re.fullmatch(r"(?:not )?s\['(\w+)'\](?: == (?:True|False))?", source):
         return "clock-order", _out_of_order(key, match[1], evaluate)
@@ -79,12 +79,14 @@ def explain_target(test: str, key: str, last: object, evaluate: Evaluate) -> str
     return f"no {key} reaches the target: the last is {shown(last)}; expected {wanted}"
 
 
-def _culprit(node: ast.expr, evaluate: Evaluate) -> ast.expr:
-    """The smallest part of a failed expression that fails."""
+def _failing_part(node: ast.expr, evaluate: Evaluate) -> ast.expr:
+    """Return the smallest part of a failed expression that fails."""
     if isinstance(node, ast.BoolOp) and isinstance(node.op, ast.And):
-        return _culprit(next((part for part in node.values if not _holds(part, evaluate)), node.values[0]), evaluate)
+        return _failing_part(
+            next((part for part in node.values if not _holds(part, evaluate)), node.values[0]), evaluate
+        )
     if isinstance(node, ast.IfExp):
-        return _culprit(node.body if _holds(node.test, evaluate) else node.orelse, evaluate)
+        return _failing_part(node.body if _holds(node.test, evaluate) else node.orelse, evaluate)
     return node
 
 

@@ -1,6 +1,6 @@
-"""Run MLCommons' YAML rule files on a log, to the verdict of their compliance checker.
+"""Run MLCommons' YAML rule files on a log, and reach the same verdict as their compliance checker.
 
-The files hold Python, and come from the installed mlperf-logging alone. Logged values reach that code only as data.
+The files contain Python, and come only from the installed mlperf-logging. Logged values reach that code only as data.
 """
 
 import ast
@@ -51,19 +51,19 @@ def run_rule_files(log: Log, ruleset: Ruleset) -> list[Finding]:
 
 
 def target_test(ruleset: Ruleset, benchmark: str) -> str:
-    """The expression that an evaluation must meet in the closed division. Empty if there is none."""
+    """Return the expression that an evaluation must satisfy in the closed division, or an empty string."""
     path = _installed_files().get(f"{ruleset.folder}/closed_{benchmark}.yaml")
     rules = _load(path)[1].values() if path else ()
     return next((rule["ATLEAST_ONE_CHECK"] for rule in rules if "ATLEAST_ONE_CHECK" in rule), "")
 
 
 def known_keys() -> set[str]:
-    """Those that any installed rule file speaks of."""
+    """Return the keys that any installed rule file mentions."""
     return {key for text in _texts() for key in re.findall(r"NAME: *(\w+)", text)}
 
 
 def known_words() -> set[str]:
-    """The text that any installed rule file holds a value against."""
+    """Return the quoted strings of all installed rule files."""
     return {word for text in _texts() for word in re.findall(r"""(?=['"]([\w ./-]+)['"])""", text)}
 
 
@@ -74,13 +74,13 @@ def _texts() -> list[str]:
 
 @cache
 def _installed_files() -> dict[str, Path]:
-    """Those of all rulesets, since one may borrow a file from another."""
+    """Return the rule files of all rulesets, since one ruleset may use a file of another."""
     return {f"{path.parent.name}/{path.name}": path for path in (INSTALLED / "compliance_checker").glob("*/*.yaml")}
 
 
 @cache
 def _load(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Any]], dict[str, Any]]:
-    """A rule file's BEGIN block, its rules by key, and its END block."""
+    """Return a rule file's BEGIN block, its rules by key, and its END block."""
     entries = yaml.load(path.read_bytes(), getattr(yaml, "CBaseLoader", yaml.BaseLoader)) or []
     blocks = {kind: block for entry in entries for kind, block in entry.items()}
     rules = {entry["KEY"]["NAME"]: entry["KEY"] for entry in entries if "KEY" in entry}
@@ -91,7 +91,7 @@ def _load(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Any]], dict[s
 def _compiled(source: str, mode: str) -> CodeType:
     tree = ast.parse(source.strip(), mode=mode)
     for node in ast.walk(tree):
-        # Logged text times a number, or as a % format, could fill the memory.
+        # Multiplying logged text, or using it as a % format, could exhaust memory.
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult | ast.Mod):
             node.left, node.right = (
                 side if isinstance(side, ast.Constant) else ast.Call(ast.Name("_number", ast.Load()), [side], [])
@@ -107,7 +107,7 @@ def _number(value: object) -> float:
 
 
 class _FileCheck:
-    """One rule file, on one log."""
+    """Applies one rule file to one log."""
 
     def __init__(self, name: str, log: Log, ruleset: Ruleset, queue: list[str]) -> None:
         self._log, self._ruleset, self._queue = log, ruleset, queue
@@ -118,7 +118,7 @@ class _FileCheck:
         self._scope["is_integer"] = lambda value: abs(round(value) - value) < 1e-5
 
     def run(self, lines: list[_Line]) -> list[tuple[str | None, Finding]]:
-        """The findings, each with the key under which a later file may replace it."""
+        """Return the findings, each with the key under which a later file may replace it."""
         self._start(lines)
         seen: dict[str, list[_Line]] = defaultdict(list)
         reached = set()
@@ -138,7 +138,7 @@ class _FileCheck:
             self._count(key, rule.get("REQ", ""), seen)
         self._execute(self._end.get("PRE", ""), None)
         self._test(self._end.get("CHECK", []), None)
-        self._scope.clear()  # It refers back to us, which would keep the log until the collector runs.
+        self._scope.clear()  # The scope refers to self, and that cycle would keep the log in memory.
         repeated = list(self._harmless_repeats(seen))
         return [(key, finding) for (key, _), finding in self._findings.items()] + [(None, each) for each in repeated]
 
@@ -199,14 +199,14 @@ class _FileCheck:
                 self._fail(key, code, "bad-value", line, f"{found}, for which {self._ruleset} has no rules")
 
     def _enqueue(self, name: str) -> None:
-        """The name holds logged text, so it is looked up among the installed files and never opened as it is."""
+        """Queue an installed rule file. The name contains logged text, so it is never opened as a path."""
         if name not in _installed_files():
             raise LookupError(name)
         if name not in self._queue:
             self._queue.append(name)
 
-    def _count(self, key: str, demand: str, seen: dict[str, list[_Line]]) -> None:
-        kind, _, argument = demand.removesuffix(")").partition("(")
+    def _count(self, key: str, requirement: str, seen: dict[str, list[_Line]]) -> None:
+        kind, _, argument = requirement.removesuffix(")").partition("(")
         lines, missing = seen[key], partial(self._fail, rule="missing-key", line=None)
         if kind == "AT_LEAST_ONE_OR":
             alternatives = sorted({key, *(name.strip() for name in argument.split(","))})

@@ -1,4 +1,4 @@
-"""The rulesets that the installed mlperf-logging knows, and which of them a set of runs belongs to."""
+"""List the rulesets of the installed mlperf-logging, and infer which one a set of runs belongs to."""
 
 import re
 import time
@@ -17,7 +17,7 @@ from mlperf_train.rules.facts import scored_by_throughput
 from mlperf_train.rules.findings import shown
 
 INSTALLED = Path(mlperf_logging.__file__).parent
-# The month in which each round was published. A later ruleset takes every run after the last of these.
+# The month in which each round was published. Runs after the last of these belong to a later ruleset.
 _PUBLISHED = {
     "training": {
         **{"0.6": "2019-07", "0.7": "2020-07", "1.0": "2021-06", "1.1": "2021-12", "2.0": "2022-06"},
@@ -27,12 +27,12 @@ _PUBLISHED = {
     "hpc": {"1.0": "2021-11", "2.0": "2022-11", "3.0": "2023-11"},
 }
 _VERSION = re.compile(r"(?:(?:training|hpc)[-_ ]?)?v?(\d+\.\d+)(?:\.0)?", re.IGNORECASE)
-# `v5.0` or `training_results_v5.0-main` is a round. `my_results_2.1` may be one, and `pytorch_v2.1` is none.
+# `v5.0` or `training_results_v5.0-main` is a round. `my_results_2.1` may be one, and `pytorch_v2.1` is not.
 _ROUND = r"(?:(?:training|hpc)_(?:results_)?)?v(\d\.\d)(?:\.0)?(?:-main|-master|\.[a-z].*)?"
 _MAYBE_ROUND = r"(?:.*(?:training|hpc|mlperf|results|submissions?)[-_ ]?v?|v)(\d\.\d)(?:\.0)?(?:[-_ ].*|\.[a-z].*)?"
 BENCHMARK_ALIASES = {"mask": "maskrcnn"}  # Other names that published logs and folders use.
 _LAST_SECOND = 2**35
-_FEWEST_UNOFFICIAL_RUNS = 3
+_MIN_UNOFFICIAL_RUNS = 3
 
 
 class RulesetSource(Enum):
@@ -55,7 +55,7 @@ class Ruleset:
     def round(self) -> tuple[int, ...]:
         return tuple(map(int, self.version.split(".")[:2]))
 
-    def holds(self, benchmark: str) -> bool:
+    def includes(self, benchmark: str) -> bool:
         return benchmark in get_allowed_benchmarks(self.usage, self.version)
 
     def __str__(self) -> str:
@@ -70,14 +70,14 @@ def installed_rulesets() -> list[Ruleset]:
 
 
 def rulesets_of(benchmark: str) -> list[Ruleset]:
-    return [ruleset for ruleset in installed_rulesets() if ruleset.holds(benchmark)]
+    return [ruleset for ruleset in installed_rulesets() if ruleset.includes(benchmark)]
 
 
 def required_runs(benchmark: str) -> int:
     if scored_by_throughput(benchmark):
         return 1
     counts = get_result_file_counts("training") | get_result_file_counts("hpc")
-    return counts.get(benchmark, _FEWEST_UNOFFICIAL_RUNS)
+    return counts.get(benchmark, _MIN_UNOFFICIAL_RUNS)
 
 
 def dropped_at_each_end(benchmark: str) -> int:
@@ -85,7 +85,7 @@ def dropped_at_each_end(benchmark: str) -> int:
 
 
 def parse_version(text: str) -> str:
-    """`5.0`, `v5.0` and `5.0.0` name the same ruleset."""
+    """Return the full version for a name such as `5.0`, `v5.0` or `5.0.0`."""
     known = list(dict.fromkeys(ruleset.version for ruleset in installed_rulesets()))
     match = _VERSION.fullmatch(text.strip())
     if not match or f"{match[1]}.0" not in known:
@@ -96,7 +96,10 @@ def parse_version(text: str) -> str:
 def infer_ruleset(
     benchmark: str, logs: Sequence[Log], place: Path, asked: str | None
 ) -> tuple[Ruleset, RulesetSource, str]:
-    """The ruleset for runs of a known benchmark that lie at `place`, and why. It may lack the benchmark."""
+    """Return the ruleset for a known benchmark's runs at `place`, its source, and the reason in words.
+
+    The ruleset may lack the benchmark.
+    """
     candidates = rulesets_of(benchmark)
     usage = candidates[0].usage
     if asked:
@@ -110,10 +113,11 @@ def infer_ruleset(
                 return ruleset, RulesetSource.PATH, f"from {shown(part)} in the path"
     starts = [record.time_ms for log in logs for key in ("init_start", "run_start") if (record := log.first(key))]
     date = time.strftime("%Y-%m-%d", time.gmtime(min(max([0, *starts]) / 1000, _LAST_SECOND)))
+    when = f"the date of the runs, {date}"
     for ruleset in candidates:
         if date[:7] <= _PUBLISHED[usage].get(ruleset.version.removesuffix(".0"), "9999"):
-            return ruleset, RulesetSource.DATE, f"from the date of the runs, {date}"
-    return candidates[-1], RulesetSource.DATE, f"the last with this benchmark before the date of the runs, {date}"
+            return ruleset, RulesetSource.DATE, f"from {when}"
+    return candidates[-1], RulesetSource.DATE, f"the last with this benchmark before {when}"
 
 
 def is_ours(log: Log) -> bool:
@@ -121,6 +125,6 @@ def is_ours(log: Log) -> bool:
 
 
 def recorded_version(logs: Sequence[Log]) -> str | None:
-    """Our own logs name their ruleset."""
+    """Return the ruleset version that the logs record. Only our own logs have one."""
     matches = (_VERSION.fullmatch(name[:20]) for log in logs if isinstance(name := log.value("ruleset"), str))
     return next((f"{match[1]}.0" for match in matches if match), None)

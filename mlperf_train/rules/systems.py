@@ -1,4 +1,4 @@
-"""The checks of a submission's system file."""
+"""Check a submission's system file."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,7 +22,7 @@ REQUIRED_FIELDS = (
     *("accelerator_interconnect", "accelerator_interconnect_topology", "cooling", "hw_notes"),
     *("other_software_stack", "operating_system", "sw_notes"),
 )
-# A log's words, and the system file's.
+# This maps a log's submission_status to the system file's status.
 STATUSES = {"onprem": "Available on-premise", "cloud": "Available cloud"}
 STATUSES |= {"research": "Research, Development, or Internal (RDI)", "preview": "Preview"}
 _STATUSES = list(STATUSES.values())

@@ -1,4 +1,4 @@
-"""The quality that a benchmark must reach, as its installed rule file states it."""
+"""Read the quality that a benchmark must reach from its installed rule file."""
 
 import re
 from functools import cache
@@ -11,9 +11,11 @@ _VALUE = r"v\['value'\](?:\['(\w+)'\])?"
 
 @cache
 def targets(ruleset: Ruleset, benchmark: str) -> dict[str, float]:
-    """By the metric's name, which is empty where there is only one. A target that depends on the run is left out."""
+    """Return the targets by metric name (empty for a single metric). Targets that depend on the run are omitted."""
     test = target_test(ruleset, benchmark)
     bounds = re.findall(rf"{_VALUE} *[<>]= *(\d+\.?\d*)", test)
     bounds += [(name, bound) for bound, name in re.findall(rf"(\d+\.?\d*) *<= *{_VALUE}", test)]
-    real = [(name, float(bound)) for name, bound in bounds if float(bound) not in (0, 1)]  # Those only end the scale.
+    real = [
+        (name, float(bound)) for name, bound in bounds if float(bound) not in (0, 1)
+    ]  # 0 and 1 only bound the range.
     return {name: bound for name, bound in real if [other for other, _ in real].count(name) == 1}

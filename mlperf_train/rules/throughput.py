@@ -1,4 +1,4 @@
-"""A run without a target: what its markers must say, and the throughput that follows from them."""
+"""Check the markers of a run without a target, and compute its throughput from them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from mlperf_train.mllog.records import Log, Record, is_number
 from mlperf_train.rules.facts import UNCOUNTED_STEPS, Facts
 from mlperf_train.rules.findings import LEFT_OUT, Finding, error, shown, warning
 
-_Breach = tuple[str, int | None, str]  # rule, line, message
+_Violation = tuple[str, int | None, str]  # rule, line, message
 
 _FOLLOWERS = {
     "run_start": ("block_start",),
@@ -20,7 +20,7 @@ _FOLLOWERS = {
     "eval_stop": ("block_start", "run_stop"),
     "run_stop": (),
 }
-_CLOCK_DRIFT, _ROUNDING_MS = 0.01, 2  # Between the markers' clock and the one by which a block times itself.
+_CLOCK_DRIFT, _ROUNDING_MS = 0.01, 2  # The markers' clock and a block's own timer may differ by this much.
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,14 @@ class Throughput:
 
 
 def count_throughput(log: Log, facts: Facts) -> tuple[Throughput | None, list[Finding]]:
-    """Of a finished run, or why it has none. From the first counted step to the last, less any evaluations."""
+    """Return a finished run's throughput, or findings that say why it has none.
+
+    The time runs from the first counted step to the last, without the evaluations in between.
+    """
     markers = [record for record in log.records if record.key in _FOLLOWERS]
-    breaches = [*_sizes(log), *_claims(log, facts), *_order(markers)] or list(_positions(log, markers))
-    if breaches:
-        return None, [error(rule, log.path, line, message) for rule, line, message in breaches]
+    violations = [*_sizes(log), *_claims(log, facts), *_order(markers)] or list(_positions(log, markers))
+    if violations:
+        return None, [error(rule, log.path, line, message) for rule, line, message in violations]
     steps, batch, last = log.value("planned_steps"), log.value("global_batch_size"), log.all("block_stop")[-1]
     if steps <= UNCOUNTED_STEPS:
         why = f"the run has {steps} step(s), and its first {UNCOUNTED_STEPS} are not counted; expected more"
@@ -51,8 +54,8 @@ def count_throughput(log: Log, facts: Facts) -> tuple[Throughput | None, list[Fi
     return Throughput(rate, rate / _devices(log)), []
 
 
-def overstated_blocks(log: Log) -> Iterator[_Breach]:
-    """A block times itself between its markers, so they cannot be closer than that time."""
+def overstated_blocks(log: Log) -> Iterator[_Violation]:
+    """Find a block whose markers are closer than its own timer allows. That timer runs between the markers."""
     for (start, stop), report in zip(_pairs(log, "block"), log.all("tracked_stats"), strict=False):
         rate = report.value.get("throughput") if isinstance(report.value, dict) else None
         if is_number(rate) and rate > 0:
@@ -67,7 +70,7 @@ def overstated_blocks(log: Log) -> Iterator[_Breach]:
                 return
 
 
-def _sizes(log: Log) -> Iterator[_Breach]:
+def _sizes(log: Log) -> Iterator[_Violation]:
     for key in ("global_batch_size", "planned_steps", "devices"):
         if not (record := log.first(key)):
             yield "missing-key", None, f"there is no {key} record; expected one"
@@ -75,11 +78,15 @@ def _sizes(log: Log) -> Iterator[_Breach]:
             yield "bad-value", record.line, f"{key} is {shown(record.value)}; expected a count of at least 1"
 
 
-def _claims(log: Log, facts: Facts) -> Iterator[_Breach]:
+def _claims(log: Log, facts: Facts) -> Iterator[_Violation]:
     if record := log.first("quality_target"):
         yield "bad-value", record.line, f"quality_target is {shown(record.value)}; expected none for {facts.family}"
     if (record := log.first("submission_division")) and record.value == "closed":
-        yield "bad-value", record.line, "submission_division is 'closed'; expected open, as this is not MLPerf's"
+        yield (
+            "bad-value",
+            record.line,
+            "submission_division is 'closed'; expected open, as this is not an MLPerf benchmark",
+        )
     for record in log.all("eval_accuracy"):
         if not is_number(record.value) or (facts.higher_is_better and not 0 <= record.value <= 1):
             wanted = "from 0 to 1" if facts.higher_is_better else "as a number"
@@ -91,7 +98,7 @@ def _claims(log: Log, facts: Facts) -> Iterator[_Breach]:
             return
 
 
-def _order(markers: list[Record]) -> Iterator[_Breach]:
+def _order(markers: list[Record]) -> Iterator[_Violation]:
     if markers[0].key != "run_start":
         yield "clock-order", markers[0].line, f"{markers[0].key} is the first marker; expected run_start"
         return
@@ -106,8 +113,8 @@ def _order(markers: list[Record]) -> Iterator[_Breach]:
             return
 
 
-def _positions(log: Log, markers: list[Record]) -> Iterator[_Breach]:
-    """Only a block moves the position, by whole batches, and the last one to the end of the schedule."""
+def _positions(log: Log, markers: list[Record]) -> Iterator[_Violation]:
+    """Check that only blocks advance the position, by whole batches, and that the last one ends the schedule."""
     batch, position = log.value("global_batch_size"), 0.0
     for record in markers[1:]:
         moved = _samples(record) - position
@@ -127,7 +134,7 @@ def _pairs(log: Log, name: str) -> Iterator[tuple[Record, Record]]:
 
 
 def _samples(record: Record) -> float:
-    """-1, which no position is, if the record has none."""
+    """Return the record's samples_count, or -1 if it has none."""
     return count if is_number(count := record.metadata.get("samples_count")) else -1
 
 

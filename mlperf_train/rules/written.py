@@ -1,4 +1,4 @@
-"""The written rules that the official checker skips: `check --strict`."""
+"""Check the written rules that the official checker skips, for `check --strict`."""
 
 import math
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from mlperf_train.rules.findings import UNCHANGED, Finding, error, shown, warnin
 from mlperf_train.rules.rulesets import Ruleset, is_ours
 from mlperf_train.rules.throughput import overstated_blocks
 
-_Breach = tuple[str, int, str]  # rule, line, message
+_Violation = tuple[str, int, str]  # rule, line, message
 
 _FIXED: dict[str, dict[str, float]] = {
     "bert": {"opt_gradient_clip_norm": 1.0, "opt_lamb_learning_rate_decay_poly_power": 1, "max_sequence_length": 512},
@@ -25,7 +25,7 @@ _FIXED: dict[str, dict[str, float]] = {
     "llama31_405b": {"opt_end_learning_rate": 8e-7},
 }
 _FREE_MOMENTUM_BATCH = 32_768
-# The detection benchmarks log batches under this key, and the rule files hold the other sizes.
+# The detection benchmarks log batches as eval_samples, and the rule files check the other benchmarks' sizes.
 _EVALUATION_SAMPLES = {"resnet": 50_000, "bert": 10_000, "llama2_70b_lora": 173, "stable_diffusion": 30_000}
 _EVALUATION_SAMPLES |= {"gnn": 788_379, "rgat": 788_379, "flux1": 29_696}
 _EVERY_EPOCHS = {"retinanet": 1, "ssd": 1, "maskrcnn": 1, "rnnt": 1, "gnn": 0.05, "rgat": 0.05, "dlrm_dcnv2": 0.05}
@@ -34,7 +34,7 @@ _GPT3_TOKENS = 2048
 
 
 class _Cadence(NamedTuple):
-    """In the unit of the benchmark's positions."""
+    """When evaluations are due, in the unit of the benchmark's positions."""
 
     interval: float
     slack: float  # For rounding to whole batches.
@@ -43,45 +43,45 @@ class _Cadence(NamedTuple):
 
 
 def check_written_rules(log: Log, benchmark: str, ruleset: Ruleset | None, nodes: int | None = None) -> list[Finding]:
-    """Without a ruleset, the run is not MLPerf's."""
+    """Return the run's violations. `ruleset` is None for an unofficial run."""
     if ruleset is None:
         findings = [warning(rule, log.path, line, message) for rule, line, message in _cache(log, nodes)]
         own = overstated_blocks(log) if scored_by_throughput(benchmark) else _mini(log, benchmark)
         return findings + [error(rule, log.path, line, text, UNCHANGED) for rule, line, text in own]
-    breaches = [*_cache(log, nodes), *_evaluation_size(log, benchmark)]
+    violations = [*_cache(log, nodes), *_evaluation_size(log, benchmark)]
     if log.value("submission_division") == "closed":
-        breaches += [*_hyperparameters(log, benchmark), *_evaluations(log, benchmark, ruleset)]
-    return [error(rule, log.path, line, message, UNCHANGED) for rule, line, message in breaches]
+        violations += [*_hyperparameters(log, benchmark), *_evaluations(log, benchmark, ruleset)]
+    return [error(rule, log.path, line, message, UNCHANGED) for rule, line, message in violations]
 
 
-def _cache(log: Log, nodes: int | None) -> Iterator[_Breach]:
-    # The references log null here, so only an explicit no counts.
+def _cache(log: Log, nodes: int | None) -> Iterator[_Violation]:
+    # The reference implementations log null here, so only an explicit false is a violation.
     if record := next((r for r in log.all("cache_clear") if str(r.value).lower() in ("false", "0")), None):
         yield "cache-clear", record.line, f"cache_clear is {shown(record.value)}; expected true, for a cold start"
-    elif (records := log.all("cache_clear")) and nodes and len(records) < nodes and not _stands_for_all_nodes(log):
+    elif (records := log.all("cache_clear")) and nodes and len(records) < nodes and not _covers_all_nodes(log):
         found = f"cache_clear is logged {len(records)} time(s), and the system has {nodes} nodes"
         yield "cache-clear", records[0].line, f"{found}; expected one for each node"
 
 
-def _stands_for_all_nodes(log: Log) -> bool:
-    """A record of ours that names no node was written once every node had cleared its caches."""
+def _covers_all_nodes(log: Log) -> bool:
+    """Our own cache_clear without a node is written after every node has cleared its caches."""
     return is_ours(log) and not any("node" in record.metadata for record in log.all("cache_clear"))
 
 
-def _mini(log: Log, benchmark: str) -> Iterator[_Breach]:
+def _mini(log: Log, benchmark: str) -> Iterator[_Violation]:
     facts, record = facts_of(benchmark), log.first("quality_target")
     if facts and record and tier_of(benchmark) == "mini" and record.value != facts.mini_target:
         yield "fixed-value", record.line, f"quality_target is {shown(record.value)}; expected {facts.mini_target}"
 
 
-def _evaluation_size(log: Log, benchmark: str) -> Iterator[_Breach]:
-    """Padding may add samples."""
+def _evaluation_size(log: Log, benchmark: str) -> Iterator[_Violation]:
+    """Require at least the whole evaluation set. Padding may add samples."""
     size, record = _EVALUATION_SAMPLES.get(benchmark), log.first("eval_samples")
     if size and record and not (is_number(record.value) and record.value >= size):
         yield "evaluation-size", record.line, f"eval_samples is {shown(record.value)}; expected the whole set, {size}"
 
 
-def _hyperparameters(log: Log, benchmark: str) -> Iterator[_Breach]:
+def _hyperparameters(log: Log, benchmark: str) -> Iterator[_Violation]:
     fixed, batch, rate = (
         dict(_FIXED.get(benchmark, {})),
         log.value("global_batch_size"),
@@ -101,7 +101,7 @@ def _hyperparameters(log: Log, benchmark: str) -> Iterator[_Breach]:
             )
 
 
-def _evaluations(log: Log, benchmark: str, ruleset: Ruleset) -> Iterator[_Breach]:
+def _evaluations(log: Log, benchmark: str, ruleset: Ruleset) -> Iterator[_Violation]:
     batch, field = log.value("global_batch_size"), position_field(ruleset, benchmark)
     cadence = _cadence(benchmark, ruleset, batch) if is_number(batch) and batch >= 1 else None
     places = ((record.metadata.get(field), record.line) for record in reversed(log.all("eval_accuracy")))

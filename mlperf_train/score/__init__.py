@@ -1,4 +1,4 @@
-"""Read, score and check MLPerf logs. These names are the package's Python API; see docs/scoring.md."""
+"""Read, score and check MLPerf logs. These names are the package's Python API; see docs/score.md."""
 
 from mlperf_train.errors import InputError
 from mlperf_train.mllog.reader import read_log

@@ -1,4 +1,4 @@
-"""`mlperf-score`."""
+"""The entry point of `mlperf-score`: score and check logs, or run a subcommand."""
 
 import argparse
 import gc
@@ -19,21 +19,21 @@ from mlperf_train.score.sets import check
 from mlperf_train.score.text import as_text, one_line
 
 _COMMANDS = {
-    "compare": "how much faster B is than A, and why",
-    "accept": "is this system as fast as published ones like it?",
+    "compare": "show how much faster B is than A, and why",
+    "accept": "test whether a system is as fast as similar published ones",
     "published": "list MLCommons' published results",
-    "report": "write one HTML page",
+    "report": "write an HTML report",
     "pack": "write a submission tree",
 }
 _INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    gc.set_threshold(100_000)  # Records form no cycles, so searching them for some is wasted time.
+    gc.set_threshold(100_000)  # Records form no reference cycles, so frequent collections waste time.
     try:
         with collected() as skipped:
             try:
-                text, is_well = _run(list(sys.argv[1:] if argv is None else argv), skipped)
+                text, succeeded = _run(list(sys.argv[1:] if argv is None else argv), skipped)
             finally:
                 for line in skipped_lines(skipped):
                     note(f"mlperf-score: warning: {one_line(line)}")
@@ -44,16 +44,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         return stop.exit_status
     except KeyboardInterrupt:
         return _INTERRUPTED
-    return 2 if not _print(text) else 0 if is_well else 1
+    return 2 if not _print(text) else 0 if succeeded else 1
 
 
 def _run(argv: list[str], skipped: list[Skipped]) -> tuple[str, bool]:
-    """What to print, and whether all is well."""
-    valued = {at + 1 for at, word in enumerate(argv) if word in ("--ruleset", "--format")}
-    places = [at for at, word in enumerate(argv) if not word.startswith("-") and at not in valued]
-    if not places or (name := argv[places[0]]) not in _COMMANDS:
+    """Return the text to print, and whether the exit status is 0."""
+    option_values = {at + 1 for at, word in enumerate(argv) if word in ("--ruleset", "--format")}
+    positionals = [at for at, word in enumerate(argv) if not word.startswith("-") and at not in option_values]
+    if not positionals or (name := argv[positionals[0]]) not in _COMMANDS:
         return _score(argv, skipped)
-    if len(places) == 1 and Path(name).is_dir() and not {"-h", "--help"} & set(argv):
+    if len(positionals) == 1 and Path(name).is_dir() and not {"-h", "--help"} & set(argv):
         note(f"mlperf-score: {name} is a folder here, so it is scored")
         return _score(argv, skipped)
     # Each command's module defines add_options and run. It is imported late so that plain scoring starts sooner.
@@ -61,8 +61,8 @@ def _run(argv: list[str], skipped: list[Skipped]) -> tuple[str, bool]:
     purpose = _COMMANDS[name]
     parser = argparse.ArgumentParser(prog=f"mlperf-score {name}", description=purpose[0].upper() + purpose[1:])
     command.add_options(parser)
-    del argv[places[0]]
-    with raising_stopped():  # So that a draft is removed.
+    del argv[positionals[0]]
+    with raising_stopped():  # A signal becomes an exception, so that partial output is removed.
         return command.run(parser, parser.parse_intermixed_args(argv, argparse.Namespace(skipped=skipped)))
 
 
@@ -74,16 +74,16 @@ def _score(argv: list[str], skipped: list[Skipped]) -> tuple[str, bool]:
     if not paths:
         parser.error("check needs a PATH")
     if arguments.strict and not checking:
-        parser.error("--strict goes with check: mlperf-score check --strict PATH")
+        parser.error("--strict needs the check command: mlperf-score check --strict PATH")
     if arguments.breakdown and arguments.format not in ("text", "json"):
-        parser.error("--breakdown goes with the text format; JSON always has it")
+        parser.error("--breakdown applies only to the text format; JSON always includes it")
     if not os.path.lexists(paths[0]) and (close := get_close_matches(paths[0], [*_COMMANDS, "check"], 1, 0.8)):
         raise InputError(f"{paths[0]} does not exist; did you mean the command {close[0]}?")
     sets = check(*paths, ruleset=arguments.ruleset, strict=arguments.strict)
-    is_well = all(result.passed if checking else result.valid for result in sets)
+    succeeded = all(result.passed if checking else result.valid for result in sets)
     if arguments.format == "text":
-        return as_text(sets, checking, arguments.breakdown), is_well
-    return FORMATS[arguments.format](sets, checking, skipped), is_well
+        return as_text(sets, checking, arguments.breakdown), succeeded
+    return FORMATS[arguments.format](sets, checking, skipped), succeeded
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -95,10 +95,10 @@ def _parser() -> argparse.ArgumentParser:
         description="Score every set of MLPerf logs under the paths. `check` also fails on any broken rule:\n"
         "those of MLCommons' rule files, convergence points, seeds and system files.\n\n"
         f"commands, each with its own --help:\n{commands}",
-        epilog="Exit status: 0 all is well; 1 no valid score, or a rule broken;\n2 wrong usage or nothing readable.",
+        epilog="Exit status: 0 success; 1 no valid score, or a rule broken;\n2 wrong usage or nothing readable.",
     )
     parser.add_argument("paths", nargs="+", metavar="PATH", help="a log, a folder, or a tar or zip archive")
-    parser.add_argument("--ruleset", metavar="VERSION", help="such as 5.1; by default from the logs, path or date")
+    parser.add_argument("--ruleset", metavar="VERSION", help="such as 5.1 (default: from the logs, path or date)")
     parser.add_argument("--strict", action="store_true", help="add the written rules that the official checker skips")
     parser.add_argument("--breakdown", action="store_true", help="add each run's times, samples and throughput")
     output = parser.add_mutually_exclusive_group()
@@ -109,7 +109,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _print(text: str) -> bool:
-    """False if the result was lost. A reader that has seen enough, as `head` has, loses nothing."""
+    """Return False if the output could not be written. A pipe that its reader closed, as `head` does, is no error."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -1,4 +1,4 @@
-"""A result as a few figures: the form in which scored sets and published ones are held against each other."""
+"""Summarise a result in a few figures, so that scored sets and published ones can be compared."""
 
 import math
 from dataclasses import dataclass, field
@@ -7,56 +7,56 @@ from typing import Any
 
 from mlperf_train.rules.facts import Tier, tier_of
 from mlperf_train.rules.findings import listed
-from mlperf_train.rules.samples import present_name, same_benchmark
+from mlperf_train.rules.samples import current_name, same_benchmark
 from mlperf_train.score.results import ResultSet
-from mlperf_train.score.scoring.summary import sound_runs, typical_runs
-from mlperf_train.score.scoring.traits import Traits, unlike
+from mlperf_train.score.scoring.summary import typical_runs, usable_runs
+from mlperf_train.score.scoring.traits import Traits, differing_traits
 
 
 @dataclass(frozen=True)
 class Entry:
     name: str  # A folder, or round/submitter/system/benchmark.
-    round: str | None  # Such as v5.0. For a folder, that of its ruleset.
+    round: str | None  # Such as v5.0. A folder has the round of its ruleset.
     benchmark: str
     division: str | None
     accelerator: str | None
     accelerators: int | None
     global_batch_size: float | None
     precision: str | None
-    minutes: float | None  # The score, or without one an estimate.
+    minutes: float | None  # The score, or an estimate if there is no score.
     scaling_factor: float
-    runs: int  # The sound ones.
-    deviation: float | None  # Of the logarithm of a run's time: 0.1 is about 10%.
+    runs: int  # The number of usable runs.
+    deviation: float | None  # The standard deviation of log(run time): 0.1 is about 10%.
     samples_to_converge: float | None
     samples_per_second: float | None
-    evaluation_share: float | None  # Of the time. Where it is unknown, the rate includes evaluation.
+    evaluation_share: float | None  # The fraction of time in evaluation. If None, the rate includes evaluation.
     valid: bool = True
-    traits: Traits = field(default_factory=dict, compare=False, repr=False)  # Of logs; no table or JSON has them.
+    traits: Traits = field(default_factory=dict, compare=False, repr=False)  # Never written to a table or JSON.
 
     @property
     def tier(self) -> Tier:
         return tier_of(self.benchmark)
 
     @property
-    def present_name(self) -> str:
-        return present_name(self.benchmark, self.round and self.round.removeprefix("v"))
+    def current_name(self) -> str:
+        return current_name(self.benchmark, self.round and self.round.removeprefix("v"))
 
     @property
-    def rate_on_the_clock(self) -> float | None:
+    def rate_with_evaluation(self) -> float | None:
         return self.samples_per_second and self.samples_per_second * (1 - (self.evaluation_share or 0))
 
     @property
     def hardware(self) -> str:
         return hardware_name(self.accelerator, self.accelerators)
 
-    def is_like(self, other: "Entry") -> bool:
-        return same_benchmark(self.present_name, other.present_name)
+    def has_same_benchmark(self, other: "Entry") -> bool:
+        return same_benchmark(self.current_name, other.current_name)
 
 
 def entry_of(result: ResultSet) -> Entry:
-    typical, sound = typical_runs(result), sound_runs(result)
+    typical, usable = typical_runs(result), usable_runs(result)
     minutes = fmean(run.minutes or 0 for run in typical) if typical else None
-    spread = [math.log((run.samples_per_second if result.metric else run.minutes) or 1) for run in sound]
+    spread = [math.log((run.samples_per_second if result.metric else run.minutes) or 1) for run in usable]
     paused = 0 if result.metric else result.evaluation_minutes  # A score by throughput leaves evaluation out.
     return Entry(
         name=str(result.path),
@@ -69,7 +69,7 @@ def entry_of(result: ResultSet) -> Entry:
         precision=result.precision,
         minutes=result.minutes or minutes,
         scaling_factor=result.scaling_factor if result.valid else 1.0,
-        runs=len(sound),
+        runs=len(usable),
         deviation=stdev(spread) if len(spread) > 1 else None,
         samples_to_converge=result.samples_to_converge,
         samples_per_second=result.samples_per_second,
@@ -80,7 +80,7 @@ def entry_of(result: ResultSet) -> Entry:
 
 
 def without_traits(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    """For `asdict`."""
+    """Serve as the `dict_factory` of `asdict`, leaving out the traits."""
     return {name: value for name, value in fields if name != "traits"}
 
 
@@ -97,16 +97,16 @@ def _states_its_model(entry: Entry) -> bool:
 
 
 def differences(first: Entry, second: Entry) -> list[str]:
-    """What, beside the systems, may explain a gap between two results."""
+    """List the differences, other than hardware, that may explain a gap between two results."""
     found = []
     names = {"precision": "precision", "global_batch_size": "global batch", "round": "ruleset"}
     for figure, words in (names | {"division": "division", "tier": "tier"}).items():
         values = getattr(first, figure), getattr(second, figure)
         if values[0] != values[1] and (None not in values or figure == "precision"):
-            spelt = ("not logged" if v is None else v if isinstance(v, str) else f"{v:,.10g}" for v in values)
-            found.append("the {} differs: {} and {}".format(words, *spelt))
-    said = ("global_batch_size", "lowest_numerical_precision_in_linear", "submission_platform", "devices", "host")
-    if further := [name for name in unlike(first.traits, second.traits) if not name.startswith(said)]:
+            texts = ("not logged" if v is None else v if isinstance(v, str) else f"{v:,.10g}" for v in values)
+            found.append("the {} differs: {} and {}".format(words, *texts))
+    covered = ("global_batch_size", "lowest_numerical_precision_in_linear", "submission_platform", "devices", "host")
+    if further := [name for name in differing_traits(first.traits, second.traits) if not name.startswith(covered)]:
         found.append(f"the runs differ in {listed(further)}")
     elif first.tier == second.tier == "custom" and not all(map(_states_its_model, (first, second))):
         found.append("both are of the custom tier, and may have trained different things")

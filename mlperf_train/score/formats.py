@@ -1,4 +1,4 @@
-"""Result sets for programs and CI systems. In each format, users' text stays text."""
+"""Format result sets for programs and CI systems. Text from users' logs is escaped in every format."""
 
 import csv
 import io
@@ -33,7 +33,7 @@ _SET_FIELDS = (
 )
 _FIGURES = ("samples_per_second", "samples_per_second_per_device", "quality")
 _TIMES = ("init_minutes", "training_minutes", "evaluation_minutes", "samples_to_converge")
-# Programs read CSV columns by their place, so a new one goes at the end of these.
+# Programs read CSV columns by position, so add new ones at the end.
 _LAST_FIELDS = (
     *("device_energy_joules", "mlperf_benchmark", *_FIGURES, "metric"),
     *("accelerator", "accelerators", "global_batch_size", "precision", *_TIMES),
@@ -84,7 +84,7 @@ def _run_figures(result: ResultSet) -> list[str]:
 def csv_cell(value: object) -> object:
     if value is None or isinstance(value, int | float):
         return str(value).lower() if isinstance(value, bool) else value
-    # A spreadsheet runs a cell that starts like a formula, and in many locales a semicolon starts a cell.
+    # A spreadsheet evaluates a cell that looks like a formula, and in many locales a semicolon starts a cell.
     return re.sub(r"(^|;)(?=[\s\"]*[=+\-@])", r"\1'", one_line(str(value)))
 
 
@@ -120,7 +120,7 @@ def _verdict(result: ResultSet, checking: bool) -> str:
 
 
 def _escaped(text: str) -> str:
-    """An underscore inside a word is no markup, and most names have one."""
+    """Escape Markdown. An underscore inside a word is not markup, so it is left alone."""
     text = re.sub(r"[\\`*\[\]|~#$@!]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.", r"\\\g<0>", one_line(text))
     return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
@@ -149,11 +149,11 @@ def as_junit(sets: Sequence[ResultSet], checking: bool, skipped: Sequence[Skippe
 
 
 def _cases(result: ResultSet) -> Iterator[tuple[str, list[Finding], str]]:
-    of_runs = {finding for run in result.runs for finding in run.findings}
+    run_findings = {finding for run in result.runs for finding in run.findings}
     for run in result.runs:
         remarks = figures(run, result.metric), shown_standing(run, result)
         yield run.file.name, run.findings, ", ".join(filter(None, remarks))
-    yield "score", [finding for finding in result.findings if finding not in of_runs], _scored(result)
+    yield "score", [finding for finding in result.findings if finding not in run_findings], _score_summary(result)
 
 
 def as_github(sets: Sequence[ResultSet], checking: bool, skipped: Sequence[Skipped] = ()) -> str:
@@ -163,7 +163,7 @@ def as_github(sets: Sequence[ResultSet], checking: bool, skipped: Sequence[Skipp
             level = "error" if _fails(finding, result, checking) else "warning"
             words = sentence(finding) if finding.file else f"{title(result)}: {sentence(finding)}"
             lines.append(_annotation(level, words, file=finding.file, line=finding.line, title=finding.rule))
-        for remark in (*_run_figures(result), _scored(result)):
+        for remark in (*_run_figures(result), _score_summary(result)):
             lines.append(_annotation("notice", f"{title(result)}: {remark}", title="mlperf-score"))
     lines += [_annotation("warning", str(each), file=each.file, title="skipped-file") for each in skipped]
     return "\n".join([*lines, summary(sets, checking)])
@@ -178,13 +178,13 @@ def _annotation(level: str, message: str, **properties: object) -> str:
 
 
 def _fails(finding: Finding, result: ResultSet, checking: bool) -> bool:
-    """Whether this finding is a reason for exit status 1."""
+    """Return whether this finding causes exit status 1."""
     return finding.severity == "error" and (
         checking or (not result.valid and finding.effect not in (UNCHANGED, FILED_FACTOR))
     )
 
 
-def _scored(result: ResultSet) -> str:
+def _score_summary(result: ResultSet) -> str:
     words = [outcome(result)]
     if result.valid and result.scaling_factor != 1:
         words.append(f"raw score {result.minutes_unscaled:.3f} min, scaling factor {result.scaling_factor:.4f}")

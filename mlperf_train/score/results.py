@@ -24,7 +24,7 @@ class ResultSet(Breakdown):
     path: Path
     benchmark: str
     runs: list[Run]
-    findings: list[Finding]  # Those of the runs, then those of the set.
+    findings: list[Finding]  # The runs' findings come first, then the set's own.
     usage: str | None = None
     ruleset: str | None = None
     ruleset_reason: str | None = None
@@ -42,10 +42,10 @@ class ResultSet(Breakdown):
     accelerators: int | None = None
     global_batch_size: float | None = None
     precision: str | None = None
-    # Of a benchmark without a target: the mean over the counted runs, and its name.
+    # For a benchmark without a target: the mean quality of the counted runs, and the metric's name.
     quality: float | None = None
     metric: str | None = None
-    windows: list[Window] = field(default_factory=list)  # With more runs than an official score needs.
+    windows: list[Window] = field(default_factory=list)  # Filled if an official set has more runs than needed.
     traits: Traits = field(default_factory=dict, repr=False)
 
     @property
@@ -54,12 +54,12 @@ class ResultSet(Breakdown):
 
     @property
     def rules(self) -> Ruleset | None:
-        """MLCommons' rules that the set was judged by."""
+        """Return the MLCommons ruleset that the set was checked against."""
         return Ruleset(self.usage, self.ruleset) if self.usage and self.ruleset else None
 
     @property
     def mlperf_benchmark(self) -> bool:
-        """Whether the benchmark is MLPerf's, whatever the tier of these runs."""
+        """Return whether the benchmark is one of MLPerf's, whatever the tier of these runs."""
         facts = facts_of(self.benchmark)
         return facts.ruleset is not None if facts else bool(rulesets_of(self.benchmark))
 
@@ -73,5 +73,5 @@ class ResultSet(Breakdown):
 
     @property
     def passed(self) -> bool:
-        """The verdict of `check`."""
+        """Return the verdict of `check`."""
         return self.valid and not any(finding.severity == "error" for finding in self.findings)

@@ -30,18 +30,18 @@ from mlperf_train.score.scoring.time_to_train import score_group
 
 
 def score(*paths: str | PathLike[str], ruleset: str | None = None) -> list[ResultSet]:
-    """One set for each benchmark in each folder. `InputError` if a path cannot be read, or none holds a run."""
+    """Return one set for each benchmark in each folder. Raise `InputError` if a path is unreadable or none has runs."""
     return check(*paths, ruleset=ruleset)
 
 
 def check(*paths: str | PathLike[str], ruleset: str | None = None, strict: bool = False) -> list[ResultSet]:
-    """As `score`; the verdict is each set's `passed`. `strict` adds the rules that MLCommons' checker skips."""
+    """Do as `score` does; each set's `passed` is the verdict. `strict` adds the rules that MLCommons' checker skips."""
     version = None if ruleset is None else parse_version(ruleset)
     return [result_set(group, version, strict) for group in groups_under(list(map(Path, paths)))]
 
 
 def score_so_far(*logs: Path) -> list[ResultSet]:
-    """For the summary after training. Fewer runs than a score needs are what was asked for, and no fault."""
+    """Score the logs for the summary after training. Too few runs are only a note, since the user chose the number."""
 
     def noted(result: ResultSet) -> list[Finding]:
         short = len(result.runs) < (result.required_runs or 0)
@@ -51,7 +51,7 @@ def score_so_far(*logs: Path) -> list[ResultSet]:
 
 
 def groups_under(paths: Sequence[Path]) -> Iterator[Group]:
-    """One by one, so that only one folder's records need be held."""
+    """Yield the groups one by one, so that only one folder's records need to be in memory."""
     any_record = False
     skipped: dict[Path, str] = {}
     for folder in find_folders(paths):
@@ -60,7 +60,7 @@ def groups_under(paths: Sequence[Path]) -> Iterator[Group]:
             skipped |= group.skipped
             yield group
     if not any_record:
-        for path, reason in skipped.items():  # Their sets are not shown.
+        for path, reason in skipped.items():  # Their sets are never printed, so report them here.
             skip(path, reason)
         raise InputError(f"no :::MLLOG record of a run can be read in {', '.join(map(str, paths))}")
 
@@ -74,18 +74,18 @@ def _scored(group: Group, version: str | None, strict: bool) -> ResultSet:
         return score_throughput(group, facts, strict)
     if facts and tier_of(group.benchmark) != "official":
         return replace(score_group(group, None, strict), ruleset=recorded_version(group.logs))
-    if not (holders := rulesets_of(group.benchmark)):
+    if not (rulesets := rulesets_of(group.benchmark)):
         named = any(log.first("submission_benchmark") for log in group.logs)
         found = f"submission_benchmark is {shown(group.benchmark)}" if named else "no run logs submission_benchmark"
-        return _without_rules(group, f"{found}; expected a benchmark of MLPerf Training, of HPC, or of ours")
+        return _without_rules(group, f"{found}; expected a benchmark of MLPerf Training, MLPerf HPC or mlperf-train")
     place = submission_root(group.files, group.path) or absolute(group.path)
     ruleset, source, reason = infer_ruleset(group.benchmark, group.logs, place, version)
-    if ruleset in holders:
+    if ruleset in rulesets:
         result = score_group(group, ruleset, strict)
         if source is RulesetSource.DATE:
-            result.findings.extend(_better_ruleset(group, result.runs, holders[: holders.index(ruleset)]))
+            result.findings.extend(_suggest_earlier_ruleset(group, result.runs, rulesets[: rulesets.index(ruleset)]))
     else:
-        remedy = f"--ruleset can name one of {', '.join(holder.version for holder in holders)}"
+        remedy = f"--ruleset can name one of {', '.join(each.version for each in rulesets)}"
         result = _without_rules(group, f"ruleset {ruleset.version} ({reason}) lacks {group.benchmark}; {remedy}")
     return replace(result, usage=ruleset.usage, ruleset=ruleset.version, ruleset_reason=reason)
 
@@ -98,12 +98,12 @@ def _without_rules(group: Group, message: str) -> ResultSet:
     return ResultSet(group.path, group.benchmark, [time_run(log) for log in group.logs], findings)
 
 
-def _better_ruleset(group: Group, runs: list[Run], earlier: list[Ruleset]) -> Iterator[Finding]:
-    """Code from an old round may run at any later date. Its ruleset is only suggested, since it may check less."""
+def _suggest_earlier_ruleset(group: Group, runs: list[Run], earlier: list[Ruleset]) -> Iterator[Finding]:
+    """Suggest an earlier ruleset that a run satisfies, since old code may run at any date. It may check less."""
     finished = [log for log, run in zip(group.logs, runs, strict=True) if run.converged]
     if finished and not good_runs(runs):
         for ruleset in reversed(earlier):
             if judge_run(finished[0], group.benchmark, ruleset, strict=False).compliant:
-                hint = f"if it is of that round, give --ruleset {ruleset.version}"
-                yield warning("ruleset", finished[0].path, None, f"this run keeps the rules of {ruleset}; {hint}")
+                hint = f"if it is from that round, give --ruleset {ruleset.version}"
+                yield warning("ruleset", finished[0].path, None, f"this run follows the rules of {ruleset}; {hint}")
                 return

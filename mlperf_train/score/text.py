@@ -1,4 +1,4 @@
-"""Result sets for a terminal, and the phrases that the other formats share."""
+"""Format result sets for a terminal. The other formats share these phrases."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from mlperf_train.rules.findings import NO_SCORE, Finding, shown
 from mlperf_train.score.results import ResultSet
 from mlperf_train.score.scoring.runs import Run, Standing
 
-_PLACES_NAMED = 3
+_MAX_LOCATIONS = 3
 _BREAKDOWN_COLUMNS = {
     **{"init_minutes": "init min", "training_minutes": "training min", "evaluation_minutes": "evaluation min"},
     **{"samples_to_converge": "samples", "samples_per_second": "samples/s"},
@@ -25,7 +25,7 @@ def as_text(sets: Sequence[ResultSet], checking: bool = False, breakdown: bool =
 
 
 def one_line(text: str) -> str:
-    """Users' text cannot start a line or steer a terminal."""
+    """Escape newlines and control characters, so that users' text cannot start a line or control the terminal."""
     return printable(text).replace("\n", "\\n")
 
 
@@ -63,7 +63,7 @@ def outcome(result: ResultSet) -> str:
 
 
 def selection(result: ResultSet) -> str:
-    """With more runs than a score needs: which of them count, and why. Otherwise empty."""
+    """Say which runs count and why. The text is empty unless there are more runs than a score needs."""
     parts = [_windows(result)] if result.windows else []
     if result.valid and len(result.runs) > (result.required_runs or 0):
         for standing in get_args(Standing):
@@ -83,7 +83,7 @@ def shown_standing(run: Run, result: ResultSet) -> str:
 
 
 def figures(of: Run | ResultSet, metric: str | None) -> str:
-    """Empty, unless the benchmark has no target."""
+    """Describe the throughput and quality of a benchmark without a target. The text is empty for the others."""
     words = [] if of.quality is None else [f"{metric} {of.quality:.4f}"]
     if metric and of.samples_per_second and of.samples_per_second_per_device:
         total, each = (
@@ -94,10 +94,10 @@ def figures(of: Run | ResultSet, metric: str | None) -> str:
 
 
 def caveat(result: ResultSet) -> str:
-    """Why a score is not to be held against MLPerf's, if it is not."""
+    """Say why a score cannot be compared with MLPerf's. The text is empty if it can."""
     if result.metric and not result.mlperf_benchmark:
-        unlike = f"; {result.tier} tier: not comparable with published figures" * (result.tier != "official")
-        return f"not an MLPerf benchmark{unlike}"
+        tier_note = f"; {result.tier} tier: not comparable with published figures" * (result.tier != "official")
+        return f"not an MLPerf benchmark{tier_note}"
     return "" if result.tier == "official" else f"{result.tier} tier: not comparable with MLPerf results"
 
 
@@ -106,7 +106,7 @@ def sentence(finding: Finding) -> str:
 
 
 def place(finding: Finding, result: ResultSet) -> str:
-    """Where a finding is, seen from its set's folder. Empty for the set as a whole."""
+    """Return a finding's file and line, relative to the set's folder. The text is empty if it has no file."""
     if finding.file is None:
         return ""
     path = Path(finding.file)
@@ -169,11 +169,11 @@ def _breakdown(result: ResultSet, width: int) -> Iterator[str]:
         values = {name: getattr(row, name) for name in _BREAKDOWN_COLUMNS}
         cells = (f"{v:.3f}" if "minutes" in name and v is not None else figure(v) for name, v in values.items())
         yield f"  {label:<{width}}" + "".join(f"{cell:>15}" for cell in cells)
-    yield from (f"  {words}" for words in gaps(result.runs))
+    yield from (f"  {words}" for words in missing_figures(result.runs))
 
 
-def gaps(runs: Sequence[Run]) -> Iterator[str]:
-    """Which figures of the breakdown some run lacks, and why."""
+def missing_figures(runs: Sequence[Run]) -> Iterator[str]:
+    """Say which figures of the breakdown some run lacks, and why."""
     columns: dict[str, dict[str, None]] = defaultdict(dict)
     for run in runs:
         for name, why in run.unknown.items():
@@ -190,11 +190,11 @@ def _state(run: Run) -> str:
 
 
 def findings_lines(result: ResultSet, checking: bool) -> Iterator[str]:
-    """`check` lists every error. Otherwise, what several files share is said once."""
+    """Merge the findings that several files share into one line. `check` still lists each error separately."""
     places = defaultdict(list)
     for index, finding in enumerate(result.findings):
         alone = index if checking and finding.severity == "error" else None
         places[finding.severity, sentence(finding), alone].append(place(finding, result))
     for (severity, words, _), where in places.items():
-        more = f" and {len(where) - _PLACES_NAMED} more" if len(where) > _PLACES_NAMED else ""
-        yield ": ".join(filter(None, (severity, ", ".join(where[:_PLACES_NAMED]) + more, words)))
+        more = f" and {len(where) - _MAX_LOCATIONS} more" if len(where) > _MAX_LOCATIONS else ""
+        yield ": ".join(filter(None, (severity, ", ".join(where[:_MAX_LOCATIONS]) + more, words)))

@@ -1,4 +1,4 @@
-"""Logs as they are really saved, and as they are really damaged."""
+"""Read logs in the many forms in which they are saved, and with realistic damage."""
 
 import bz2
 import gzip
@@ -95,7 +95,7 @@ def test_a_cut_off_file_is_damaged(tmp_path, score, cut):
     assert not findings(result, "not-converged") + findings(result, "target")
 
 
-def test_the_limits_are_where_they_are_said_to_be():
+def test_the_limits_on_depth_and_damage_are_exact():
     assert not parse_log(Path(), [nested(MAX_DEPTH).encode()]).damage
     endless = (b":::MLLOG {" * 100 for _ in iter(int, 1))
     assert len(parse_log(Path(), endless).damage) == MAX_DAMAGE
@@ -134,7 +134,7 @@ def test_noise_between_records_changes_no_score(folder, noise):
     assert (result.minutes, result.findings) == (SCORE, [])
 
 
-def assert_an_answer(folder):
+def assert_every_format_works(folder):
     sets = check(folder, strict=True)
     assert all(write(sets, True).encode() for write in FORMATS.values())
     json.loads(FORMATS["json"](sets, True), parse_constant=pytest.fail)
@@ -155,7 +155,7 @@ PIECES = [
 @given(st.lists(st.binary() | st.sampled_from(PIECES), max_size=40))
 def test_arbitrary_bytes_never_raise(folder, pieces):
     (folder / "result_2.txt").write_bytes(b"".join(pieces))
-    assert_an_answer(folder)
+    assert_every_format_works(folder)
 
 
 @settings(seeded, max_examples=300)
@@ -168,4 +168,4 @@ def test_no_value_in_a_record_raises(folder, index, part, value):
     record = (log := lora_log(12, 2))[index]
     (record if part in record else record["metadata"])[part] = value
     (folder / "result_2.txt").write_text(log.text())
-    assert_an_answer(folder)
+    assert_every_format_works(folder)

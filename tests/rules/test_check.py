@@ -126,7 +126,7 @@ def test_strict_allows_whole_batches_and_leaves_the_open_division_free(tmp_path,
         (lambda log: log.find("seed").update(metadata={}), "no file and lineno"),
     ],
 )
-def test_seeds_bind_the_closed_division(tmp_path, score, change, words):
+def test_the_seed_rule_applies_only_to_the_closed_division(tmp_path, score, change, words):
     status, [result] = score("check", write_set(tmp_path, change=change))
     assert (status, result["minutes"]) == (1, SCORE) and words in findings(result, "seed")[0]["message"]
     assert score("check", write_set(tmp_path, change=change, submission_division="open"))[0] == 0

@@ -1,4 +1,4 @@
-"""Our verdicts beside those of mlperf-logging's own code."""
+"""Compare our verdicts with those of mlperf-logging's own code."""
 
 import ast
 import json
@@ -35,7 +35,7 @@ def rule_files(ruleset):
     return sorted((INSTALLED / "compliance_checker" / ruleset.folder).glob("*.yaml"))
 
 
-def test_the_made_submission_passes_and_scores_the_same_there(tmp_path):
+def test_the_synthetic_submission_passes_their_checker_with_our_score(tmp_path):
     folder = write_submission(tmp_path, samples=3072)
     [ours] = score(tmp_path)
     assert package_checker.check_training_result_files(
@@ -64,7 +64,7 @@ def official_verdict(path, ruleset):
         return False
 
 
-@pytest.mark.parametrize("ruleset", [r for r in installed_rulesets() if r.holds("llama2_70b_lora")], ids=str)
+@pytest.mark.parametrize("ruleset", [r for r in installed_rulesets() if r.includes("llama2_70b_lora")], ids=str)
 def test_changed_logs_get_their_verdict(tmp_path, ruleset):
     generator, path, verdicts = random.Random(ruleset.version), tmp_path / "result_0.txt", []
     disclosed = {f"lowest_numerical_precision_in_{part}": "fp8" for part in ("linear", "attn", "comm")}
@@ -97,7 +97,7 @@ def test_changed_logs_get_their_verdict(tmp_path, ruleset):
 
 
 @each_ruleset
-def test_every_installed_rule_has_words(ruleset):
+def test_every_installed_rule_has_an_explanation(ruleset):
     class Anything(dict):
         def __contains__(self, _):
             return True
@@ -129,8 +129,8 @@ def test_every_installed_rule_has_words(ruleset):
         "s['lr_min'] is not None",
         "s.get('lr_min') is not None",
     }
-    unsaid = [source for source in sources if "holds:" in explain(source, "key", evaluate)[1]]
-    assert len(unsaid) <= (1 if ruleset.round == (0, 6) else 0), unsaid
+    unexplained = [source for source in sources if "holds:" in explain(source, "key", evaluate)[1]]
+    assert len(unexplained) <= (1 if ruleset.round == (0, 6) else 0), unexplained
 
 
 def test_the_t_quantile_is_scipys():

@@ -1,4 +1,4 @@
-"""Every log is scored or named with the reason, and of more runs than needed, every format says which counted."""
+"""Every log is scored or reported with a reason, and every format says which runs counted."""
 
 import gzip
 import io
@@ -26,7 +26,7 @@ def tar_of(name, content):
     return packed.getvalue()
 
 
-LOST = {
+UNSCORED = {
     "seed_1.out": (re.sub(r'"time_ms": \d+, ', "", RUN).encode(), "no number for time_ms"),
     "docker.json": (json.dumps({"log": RUN}).encode(), "not JSON"),
     "tail.txt": (RUN.splitlines()[-1].encode(), "only part of a run"),
@@ -53,7 +53,7 @@ LOST = {
 @pytest.mark.parametrize("packing", [None, "gztar", "zip"])
 def test_each_log_that_is_not_scored_is_named_with_the_reason(ask, tmp_path, packing):
     folder = write_set(tmp_path / "runs")
-    for name, (content, _) in LOST.items():
+    for name, (content, _) in UNSCORED.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
     (folder / "compliance_checker.log").write_text((folder / "result_0.txt").read_text())
@@ -63,15 +63,15 @@ def test_each_log_that_is_not_scored_is_named_with_the_reason(ask, tmp_path, pac
     answer = ask(path, "--json")
     reasons = {os.path.relpath(each["file"], path): each["reason"] for each in answer.json["skipped"]}
     assert (answer.status, [each["minutes"] for each in answer.json["sets"]]) == (0, [SCORE])
-    assert reasons.keys() == LOST.keys() and all(words in reasons[name] for name, (_, words) in LOST.items())
+    assert reasons.keys() == UNSCORED.keys() and all(words in reasons[name] for name, (_, words) in UNSCORED.items())
     assert all(os.path.basename(name) in ask(path).err for name in ("seed_1.out", "more.tar"))  # noqa: PTH119
     for form in ("markdown", "junit", "github"):
         assert "Git LFS pointer" in ask(path, "--format", form).out
 
 
-@pytest.mark.parametrize(("content", "words"), [(LOST["seed_1.out"][0], "time_ms"), (POINTER.encode(), "Git LFS")])
+@pytest.mark.parametrize(("content", "words"), [(UNSCORED["seed_1.out"][0], "time_ms"), (POINTER.encode(), "Git LFS")])
 @pytest.mark.parametrize("folder", ["runs", "bert"])
-def test_logs_that_cannot_be_read_are_not_called_absent(ask, tmp_path, content, words, folder):
+def test_unreadable_logs_are_not_reported_as_missing(ask, tmp_path, content, words, folder):
     (tmp_path / folder).mkdir()
     (tmp_path / folder / "seed_1.out").write_bytes(content)
     (tmp_path / folder / "result_0.txt").touch()
@@ -79,7 +79,7 @@ def test_logs_that_cannot_be_read_are_not_called_absent(ask, tmp_path, content, 
     assert answer.status == 2 and "seed_1.out" in answer.err and words in answer.err
 
 
-def test_a_pointer_is_no_run_that_died(score, tmp_path):
+def test_a_git_lfs_pointer_is_not_taken_for_a_failed_run(score, tmp_path):
     (write_set(tmp_path) / "result_0.txt").write_text(POINTER)
     status, [result] = score(tmp_path)
     assert status == 1 and "Git LFS pointer" in findings(result, "skipped-file")[0]["message"]
@@ -94,7 +94,7 @@ def test_a_log_of_any_name_may_have_nuls_and_late_markers(score, tmp_path, form)
     assert score(tmp_path)[1][0]["minutes"] == SCORE
 
 
-def test_links(ask, tmp_path):
+def test_links_to_files_are_followed_and_others_are_reported(ask, tmp_path):
     folder = write_set(tmp_path / "all/runs")
     (folder / "result_3.txt").rename(tmp_path / "all/third.bin")
     (folder / "result_3.txt").symlink_to("../third.bin")
@@ -124,7 +124,7 @@ def test_logs_outside_a_submissions_results_are_named_in_python_too(tmp_path):
     assert len(api.score(tmp_path, example)) == 2
 
 
-def test_a_jobs_output_tells_of_runs_that_only_it_has(score, tmp_path):
+def test_runs_found_only_in_a_jobs_output_are_reported(score, tmp_path):
     first = (write_set(tmp_path, TIMES[:3]) / "result_0.txt").read_text()
     (tmp_path / "slurm-1.out").write_text(first + RUN)
     line = first.count("\n") + lora_log(99, 40).line("run_start")

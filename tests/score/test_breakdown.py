@@ -19,7 +19,7 @@ def parsed(log):
 
 
 def timeline(**minutes):
-    """A key may come several times, with digits after its name."""
+    """Build a log from markers and their minutes. Append digits to a key to repeat it."""
     log = MadeLog()
     for key, minute in minutes.items():
         log.add(key.rstrip("0123456789"), None, MAY_2025 + minute * 60_000, samples_count=600)
@@ -42,13 +42,13 @@ def test_a_set_and_each_of_its_runs(tmp_path, score):
     ("markers", "paused"),
     [
         ({"eval_start": 4, "eval_stop": 5, "eval_start2": 8, "eval_stop2": 10}, 3),
-        ({"eval_start": 4, "epoch_start": 4.5, "eval_stop": 7}, 0.5),  # Beside training.
-        ({"eval_start": 20, "eval_stop": 50}, 0),  # Of saved checkpoints.
-        ({"eval_start": 4, "eval_start2": 4.5, "eval_stop": 5, "eval_stop2": 5.5}, 1),  # From two ranks.
+        ({"eval_start": 4, "epoch_start": 4.5, "eval_stop": 7}, 0.5),  # It overlaps training.
+        ({"eval_start": 20, "eval_stop": 50}, 0),  # Checkpoints are evaluated after run_stop.
+        ({"eval_start": 4, "eval_start2": 4.5, "eval_stop": 5, "eval_stop2": 5.5}, 1),  # Two ranks log the markers.
         ({"eval_start": 9}, 1),
     ],
 )
-def test_only_a_pause_on_the_clock_is_evaluation_time(markers, paused):
+def test_only_a_pause_in_the_timed_region_is_evaluation_time(markers, paused):
     found = break_down(timeline(run_start=0, **markers, run_stop=10), Positions("samples_count"), 600, 2)
     assert (found.evaluation_minutes, found.training_minutes) == (paused, 10 - paused)
     assert found.samples_per_second_per_device == pytest.approx(600 / (10 - paused) / 60 / 2)
@@ -100,11 +100,11 @@ def test_targets_are_read_from_the_rule_files():
 
 
 @pytest.mark.parametrize("nodes", ["many", "nan", "1e999", -1, [], None, "0"])
-def test_a_system_file_that_does_not_count(nodes):
+def test_an_invalid_node_count_gives_no_accelerator_count(nodes):
     assert accelerators_of(None, {"number_of_nodes": nodes, "accelerators_per_node": "8"}).number is None
 
 
-def test_our_own_run_agrees_with_its_own_count(tiny, train):
+def test_the_breakdown_agrees_with_the_throughput_that_a_run_logs(tiny, train):
     result = train("llama31", tiny["llama31"] | {"TARGET": 99}, "--json")
     [run], log = json.loads(result.out)["sets"][0]["runs"], result.log()
     assert run["samples_to_converge"] == 8 and run["unknown"] == {}

@@ -1,4 +1,4 @@
-"""Published sets, against the answers that MLCommons' tools gave for them."""
+"""Compare our results for published sets with those of MLCommons' tools."""
 
 import csv
 import json
@@ -117,7 +117,7 @@ def test_an_archive_scores_as_its_folder_does(sets):
     assert [result.minutes for result in check(CORPUS / "v4.0.tar.xz")] == unpacked
 
 
-def test_nvidias_sets_keep_the_written_rules(root):
+def test_nvidias_sets_follow_the_written_rules(root):
     results = check(*(root / name / "NVIDIA" for name in ("v2.1", "v4.1", "v5.0", "v5.1")), strict=True)
     written = {"fixed-value", "cadence", "evaluation-size", "cache-clear"}
     assert [(str(result.path), f.message) for result in results for f in result.findings if f.rule in written] == []
@@ -129,7 +129,7 @@ def test_a_missed_pair_of_metrics_has_its_true_line(sets):
     assert b"eval_accuracy" in line and "FID from 0.0 to 90.0" in finding.message
 
 
-# Decisions
+# compare, accept, published, pack and report
 
 
 @each_set(lambda entry: entry["round"] in ("v2.1", "v4.0", "v4.1", "v5.0", "v5.1"))
@@ -155,7 +155,7 @@ def test_throughput_agrees_with_the_step_times_that_nvidia_logs(sets, path):
 
 
 def test_a_position_in_another_unit_gives_no_false_throughput(sets):
-    """That UNet3D counts samples where its round counts epochs, and that BERT counts neither."""
+    """This UNet3D log counts samples although its round counts epochs, and this BERT log counts neither."""
     [unet] = (found for path, found in sets.items() if path.startswith("v3.1/Supermicro"))
     peers = published.peers(published.all_entries(published.read_table()), "unet3d")
     assert unet.samples_per_second_per_device < max(each.samples_per_second / each.accelerators for each in peers)

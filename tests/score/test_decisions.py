@@ -16,7 +16,7 @@ from tests.support.made_logs import B200, MadeLog, paced_log, write_paced
 
 EXAMPLES = ROOT / "logs/examples"
 HOPPER, BLACKWELL = "v4.1/NVIDIA/eos_ngc24.09", "v5.0/NVIDIA/tyche_ngpu8_ngc25.0"
-B200_RATE = 5.27  # In round 5.0, by which the made logs are dated.
+B200_RATE = 5.27  # Samples/s in round 5.0, the round in which the synthetic logs are dated.
 
 
 def test_the_speed_up_is_split_and_its_interval_is_welchs(ask, score, tmp_path):
@@ -37,13 +37,13 @@ def test_the_speed_up_is_split_and_its_interval_is_welchs(ask, score, tmp_path):
 
 
 def test_what_differs_is_named(ask, tmp_path):
-    narrow = write_paced(tmp_path / "a", 4, runs=1, lowest_numerical_precision_in_linear="fp8", ruleset="5.1.0")
-    wide = write_paced(tmp_path / "b", 4, batch=16, lowest_numerical_precision_in_linear="bfloat16")
-    found = ask("compare", narrow, wide, "--json").json
+    fp8_runs = write_paced(tmp_path / "a", 4, runs=1, lowest_numerical_precision_in_linear="fp8", ruleset="5.1.0")
+    bf16_runs = write_paced(tmp_path / "b", 4, batch=16, lowest_numerical_precision_in_linear="bfloat16")
+    found = ask("compare", fp8_runs, bf16_runs, "--json").json
     text = "\n".join(found["warnings"])
     assert all(words in text for words in ("fp8 and bfloat16", "8 and 16", "v5.1 and v5.0", "A has no valid score"))
     assert found["interval"] is None
-    assert "tier differs: mini and official" in ask("compare", EXAMPLES, wide).out
+    assert "tier differs: mini and official" in ask("compare", EXAMPLES, bf16_runs).out
 
 
 def test_bridgetower_is_compared_by_its_throughput(ask, score):
@@ -70,7 +70,7 @@ def test_what_cannot_be_compared(ask, tmp_path):
         ({"rate": B200_RATE, "runs": 1}, [], 0),
         ({"rate": B200_RATE, "later": 1920}, [], 0),
         ({"rate": B200_RATE / 1.15}, [], 1),
-        ({"rate": B200_RATE / 1.15, "later": -768}, [], 1),  # Luck hides the fault in its time to train.
+        ({"rate": B200_RATE / 1.15, "later": -768}, [], 1),  # Early convergence hides the low throughput.
         ({"rate": B200_RATE / 1.15}, ["--tolerance", "15%"], 0),
         ({"rate": B200_RATE * 0.97}, ["--tolerance", "0.02"], 1),
         ({"rate": B200_RATE}, ["--round", "5.1"], 1),
@@ -83,7 +83,7 @@ def test_throughput_decides(ask, tmp_path, options, arguments, status):
     assert len(found["comparators"]) > 5 and all(each["accelerators"] == 8 for each in found["comparators"])
 
 
-def test_no_comparator_is_no_pass(ask, tmp_path):
+def test_a_set_without_a_comparator_does_not_pass(ask, tmp_path):
     folder = write_paced(tmp_path / "odd", 9, system=B200 | {"accelerators_per_node": "3"})
     bare = shutil.copytree(folder, tmp_path / "bare")
     for path, words in ((folder, "on 3 x B200, only on 8, 16"), (bare, "--accelerator"), (EXAMPLES, "--baseline")):
@@ -103,11 +103,11 @@ def test_a_baseline_is_a_folder_or_an_entry_and_is_scaled(ask, tmp_path):
     assert "no llama2_70b_lora set" in ask("accept", baseline, "--baseline", EXAMPLES).out
 
 
-def test_a_set_is_no_part_of_its_own_baseline(ask, tmp_path):
+def test_a_set_is_left_out_of_its_own_baseline(ask, tmp_path):
     monday, tuesday = write_paced(tmp_path / "monday", 4), write_paced(tmp_path / "tuesday", 3.7)
     [found] = ask("accept", tuesday, "--baseline", tmp_path / "monday/..", "--json").json["sets"]
     assert not found["passed"] and found["ratio"] == pytest.approx(3.7 / 4)
-    assert "beside the judged runs" in ask("accept", monday, "--baseline", monday).out
+    assert "other than the judged runs" in ask("accept", monday, "--baseline", monday).out
     assert ask("accept", monday / "result_0.txt", "--baseline", monday).status == 0
     with pytest.raises(SystemExit, match="2"):
         ask("accept", monday, "--baseline", "")
@@ -184,7 +184,7 @@ def clone(tmp_path):
     return root
 
 
-def test_a_new_round_needs_no_release(ask, clone, tmp_path, monkeypatch, train):
+def test_a_user_can_add_a_round_to_the_table(ask, clone, tmp_path, monkeypatch, train):
     table = tmp_path / "table.json"
     assert "1 entries; 2 set(s)" in ask("published", "--rebuild", clone, "-o", table).out
     [new] = ask("published", "--table", table, "--round", "v6.0", "--json").json["rounds"]

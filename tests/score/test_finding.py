@@ -1,4 +1,4 @@
-"""Which files are runs, and which runs are a set."""
+"""Finding the files that are runs, and grouping them into sets."""
 
 import gzip
 import os
@@ -29,7 +29,7 @@ def add_other_files(folder):
 
 
 @pytest.mark.parametrize("name", ["result_{}.txt", "RESULT_{}.TXT", "240517_{}.log", "slurm-8{}.out", "job.o{}", "{}"])
-def test_any_log_names_and_no_other_files(tmp_path, score, name):
+def test_logs_of_any_name_are_found_and_other_files_ignored(tmp_path, score, name):
     add_other_files(write_set(tmp_path, name=name))
     status, [result] = score("check", tmp_path)
     assert (status, result["minutes"], len(result["runs"]), result["findings"]) == (0, SCORE, 10, [])
@@ -52,7 +52,7 @@ def test_a_jobs_whole_output_is_not_another_run(tmp_path, score):
     assert findings(result, "skipped-file")[0]["file"] == str(tmp_path / "job.out")
 
 
-def test_a_whole_set_of_result_files_stands_alone(tmp_path, score):
+def test_other_logs_beside_a_complete_set_are_skipped(tmp_path, score):
     (write_set(tmp_path) / "trial.log").write_text(lora_log(99, 40).text())
     _, [result] = score(tmp_path)
     assert (result["minutes"], len(findings(result, "skipped-file"))) == (SCORE, 1)
@@ -131,7 +131,7 @@ def test_the_scorer_runs_without_the_heavy_libraries(tmp_path):
     assert subprocess.run([sys.executable, "-c", code, "check", "--strict", write_submission(tmp_path)]).returncode == 0
 
 
-def test_a_set_whose_runs_all_died_before_a_record_is_not_passed_over(tmp_path, score):
+def test_a_set_whose_runs_all_died_before_a_record_is_reported(tmp_path, score):
     (write_submission(tmp_path).parent / "bert").mkdir()
     (tmp_path / "results/box/bert/result_0.txt").write_text("srun: error")
     status, sets = score(tmp_path)
@@ -142,13 +142,13 @@ def test_a_set_whose_runs_all_died_before_a_record_is_not_passed_over(tmp_path, 
     assert main([str(tmp_path / "results/box/bert")]) == 2
 
 
-def test_a_short_set_names_the_logs_that_were_passed_over(tmp_path, score):
+def test_a_short_set_names_the_skipped_logs(tmp_path, score):
     (write_set(tmp_path, TIMES[:9], name="lora_compliance_{}.log") / "slurm-83.out").write_text("srun: error")
     _, [result] = score(tmp_path)
     assert (len(result["runs"]), findings(result, "skipped-file")[0]["file"]) == (9, str(tmp_path / "slurm-83.out"))
 
 
-def test_runs_that_start_together_are_no_repeats(tmp_path, score):
+def test_runs_that_start_together_are_not_duplicates(tmp_path, score):
     (write_set(tmp_path, TIMES[:9]) / "slurm-83.out").write_text(lora_log(30, seed=1).text())
     assert score(tmp_path)[1][0]["minutes"] == SCORE
 
@@ -158,7 +158,7 @@ def test_what_cannot_be_read_is_named(tmp_path, capsys, monkeypatch, closed, sta
     (write_set(tmp_path) / "more").mkdir()
     (tmp_path / "notes.txt").touch()
 
-    def refusing(call):  # File modes do not bind root.
+    def refusing(call):  # File modes do not apply to root.
         def refuse(path, *arguments, **options):
             if path == tmp_path / closed:
                 raise PermissionError(13, "Permission denied")

@@ -1,4 +1,4 @@
-"""Each format holds the result, and keeps users' text as text."""
+"""Each format contains the result, and escapes text from users' logs."""
 
 import csv
 import io
@@ -39,7 +39,7 @@ def test_csv(one_broken, output):
     [row] = csv.DictReader(io.StringIO(output(one_broken, "--format", "csv")[1]))
     assert (row["path"], float(row["minutes"]), row["passed"]) == (str(one_broken), SCORE_WITHOUT_THE_FASTEST, "false")
     assert "result_0.txt:16: lora_rank is 8; expected 16" in row["findings"]
-    assert list(row)[14:18] == ["estimate_minutes", "energy_joules", "runs", "findings"]  # Programs count columns.
+    assert list(row)[14:18] == ["estimate_minutes", "energy_joules", "runs", "findings"]  # Programs read by position.
 
 
 def test_markdown(one_broken, output):

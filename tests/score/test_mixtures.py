@@ -43,7 +43,7 @@ def with_one_other(folder, key, usual, other):
         ("starting_weights", "1e10000000000000", "2e10000000000000"),
     ],
 )
-def test_unlike_runs_have_no_score(tmp_path, score, key, usual, other):
+def test_runs_that_differ_have_no_score(tmp_path, score, key, usual, other):
     status, [result] = score(with_one_other(tmp_path, key, usual, other))
     [finding] = findings(result, "mixed-runs")
     assert (status, result["minutes"], result["estimate_minutes"], result["samples_per_second"]) == (1, *[None] * 3)
@@ -63,7 +63,7 @@ def test_unlike_runs_have_no_score(tmp_path, score, key, usual, other):
         ("devices", B200, B200 | {"memory_gib": 179}),
     ],
 )
-def test_what_rightly_differs_splits_no_set(tmp_path, score, key, usual, other):
+def test_incidental_differences_keep_the_score(tmp_path, score, key, usual, other):
     status, [result] = score(with_one_other(tmp_path, key, usual, other))
     assert (status, result["minutes"], result["findings"]) == (0, SCORE, [])
 
@@ -83,7 +83,7 @@ def test_a_published_mixture_keeps_its_score(tmp_path, score, later, minutes, se
 @pytest.mark.parametrize(
     ("unverified", "listing", "minutes"), [("names", "names", SCORE), ("other names", "names", None)]
 )
-def test_verified_data_is_held_against_unverified(tmp_path, score, unverified, listing, minutes):
+def test_verified_data_is_compared_with_unverified(tmp_path, score, unverified, listing, minutes):
     def fingerprint(log):
         verified = log.find("seed")["value"] > 100
         log.add("data_fingerprint", "content" if verified else unverified, verified=verified, listing=listing)
@@ -102,14 +102,14 @@ def test_verified_data_is_held_against_unverified(tmp_path, score, unverified, l
         ("bert", "CLEAR_CACHES=1", True),
     ],
 )
-def test_logs_that_state_no_settings_are_told_by_their_configs(tmp_path, score, name, setting, valid):
+def test_logs_without_settings_are_compared_by_their_configs(tmp_path, score, name, setting, valid):
     config = shutil.copytree(EXAMPLES / f"{name}_mini", tmp_path / "runs") / "config_1.sh"
     config.write_text(re.sub(f"export {setting.split('=')[0]}=.*", f"export {setting}", config.read_text()))
     _, [result] = score(config.parent)
     assert result["valid"] is valid and "private" not in json.dumps(result)
 
 
-def test_no_command_averages_unlike_runs(ask, tmp_path):
+def test_no_command_averages_runs_that_differ(ask, tmp_path):
     good = write_paced(tmp_path / "good", 4)
     for name, options in (("known", {}), ("unknown", {"submission_benchmark": "my_net"})):
         mixed = write_paced(tmp_path / name, 4, runs=3, **options)
@@ -138,7 +138,7 @@ def test_our_logs_state_what_tells_runs_apart(tiny, train, score, tmp_path):
 
     def run(name, seed, **changes):
         log = train("llama_lora", tiny["llama_lora"] | {"SEED": seed, "MAX_STEPS": 1} | changes).log()
-        return shutil.copy(log.path, tmp_path / f"{name}.txt")  # Without its resolved config.
+        return shutil.copy(log.path, tmp_path / f"{name}.txt")  # The resolved config is left behind.
 
     def mixture(*logs):
         return " ".join(finding["message"] for finding in findings(score(*logs)[1][0], "mixed-runs"))
@@ -172,7 +172,7 @@ def test_too_few_runs_are_a_note_after_training_and_an_error_of_the_scorer(score
         (2, {"software": {"mlperf_train": "0.1.0"}}, False),
     ],
 )
-def test_strict_wants_the_cache_of_each_node_cleared(tmp_path, score, records, options, passed):
+def test_strict_requires_a_cache_clear_for_each_node(tmp_path, score, records, options, passed):
     def clear(log):
         for node in range(1, records):
             log.add("cache_clear", True, node=node)

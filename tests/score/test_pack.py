@@ -1,4 +1,4 @@
-"""`mlperf-score pack`, against MLCommons' package checker."""
+"""Check the output of `mlperf-score pack` with MLCommons' package checker."""
 
 import gzip
 import json
@@ -24,7 +24,7 @@ from tests.support.made_logs import (
 )
 
 SET = "results/box/llama2_70b_lora"
-SECRET = "quiet_owl"  # No pattern could tell it from a word.
+SECRET = "quiet_owl"  # No secret scanner could tell this from an ordinary word.
 OUR_KEYS = ("host", "devices", "software", "model", "starting_weights", "schedule", "settings", "data_fingerprint")
 
 
@@ -62,7 +62,7 @@ def test_the_factor_that_we_file_is_the_one_that_the_checker_files(ask, tmp_path
 
 @pytest.fixture
 def ours(tiny, train, tmp_path, monkeypatch):
-    """Official runs, with the records and the configs that a real run on this machine leaves."""
+    """Return a folder of official runs, with the records and the configs that a real run writes."""
     monkeypatch.setenv("HF_TOKEN", SECRET)
     real, folder = train("llama31", tiny["llama31"]).log(), tmp_path / "runs"
     folder.mkdir()
@@ -103,7 +103,7 @@ def leaks(folder):
     return [path for path, content in contents(folder).items() if SECRET in f"{path.relative_to(folder)}{content}"]
 
 
-def test_configs_repeat_their_runs_but_for_the_places_of_data_and_weights(ask, ours, tmp_path):
+def test_packed_configs_keep_every_setting_except_paths(ask, ours, tmp_path):
     with (ours / "config_3.sh").open("a") as file:
         file.write(f"export WANDB_API_KEY={SECRET}\n# {SECRET}\nexport LR={SECRET}\n")
     assert ask("pack", ours, "-o", tmp_path / "acme").status == 0 and leaks(tmp_path / "acme") == []
@@ -210,7 +210,7 @@ def test_mini_runs_are_refused(ask, tmp_path, name):
     ask("pack", ROOT / "logs/examples" / name, "-o", tmp_path / "acme").assert_refused(1, "mini tier")
 
 
-def test_nothing_is_overwritten_or_left_half(ask, tmp_path, monkeypatch):
+def test_nothing_is_overwritten_or_left_half_written(ask, tmp_path, monkeypatch):
     runs, out = write_set(tmp_path / "runs"), tmp_path / "acme"
     out.mkdir()
     inode = out.stat().st_ino

@@ -120,8 +120,8 @@ def write_power(folder, index, watts):
     node, switch = MadeLog(), MadeLog()
     node.add("power_measurement_start", None, 0)
     node.add("conversion_eff", 0.5, 0)
-    for minute, share in ((10, 4), (40, 4 / 3)):
-        node.add("power_reading", watts * share, minute * 60_000)
+    for minute, factor in ((10, 4), (40, 4 / 3)):
+        node.add("power_reading", watts * factor, minute * 60_000)
     node.add("power_measurement_stop", None, 40 * 60_000)
     node.add("power_reading", 10**6, 50 * 60_000)
     switch.add("interconnect_power_est", 100)
@@ -131,7 +131,7 @@ def write_power(folder, index, watts):
 
 
 @pytest.mark.parametrize(
-    "spoil",
+    "damage",
     [
         lambda path: path.unlink(),
         lambda path: path.write_text(path.read_text()[:-20]),
@@ -139,13 +139,13 @@ def write_power(folder, index, watts):
         lambda path: path.write_text(path.read_text().replace("3600", "null", 1)),
     ],
 )
-def test_energy_is_that_of_the_counted_runs_if_all_are_measured(tmp_path, score, spoil):
+def test_energy_is_that_of_the_counted_runs_if_all_are_measured(tmp_path, score, damage):
     write_set(tmp_path)
     for index in range(10):
         write_power(tmp_path, index, watts=900 if 0 < index < 9 else 5)
     _, [result] = score(tmp_path)
     assert result["energy_joules"] == pytest.approx(1000 * SCORE * 60)
-    spoil(tmp_path / "power/result_5/node_0.txt")
+    damage(tmp_path / "power/result_5/node_0.txt")
     _, [result] = score(tmp_path)
     assert (result["minutes"], result["energy_joules"]) == (SCORE, None)
     assert findings(result, "power")[-1]["effect"] == "the set has no energy figure"
@@ -171,7 +171,7 @@ def test_the_ruleset_is_inferred(tmp_path, score, folder, options, flags, rulese
     assert (status, result["ruleset"]) == (0, ruleset) and reason in result["ruleset_reason"]
 
 
-def test_old_code_run_today_is_told_its_ruleset(tmp_path, score):
+def test_an_earlier_ruleset_is_suggested_for_old_code_run_later(tmp_path, score):
     status, [result] = score(write_set(tmp_path, date=MAY_2025 + 2 * YEAR))
     assert (status, result["ruleset"]) == (1, "6.1.0")
     assert "--ruleset 6.0.0" in findings(result, "ruleset")[0]["message"]
@@ -185,7 +185,7 @@ def test_old_code_run_today_is_told_its_ruleset(tmp_path, score):
         ({"submission_benchmark": "resnet_tiny"}, [], "'resnet_tiny'"),
     ],
 )
-def test_a_benchmark_that_the_ruleset_lacks_gets_one_sentence(tmp_path, score, options, flags, words):
+def test_a_benchmark_that_the_ruleset_lacks_gets_one_finding(tmp_path, score, options, flags, words):
     status, [result] = score(write_set(tmp_path, **options), *flags)
     [finding] = result["findings"]
     assert (status, finding["rule"]) == (1, "benchmark") and words in finding["message"]

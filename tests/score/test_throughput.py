@@ -1,4 +1,4 @@
-"""Scores of a benchmark without a target, from logs whose times are chosen here."""
+"""Scores of a benchmark without a target, from synthetic logs with known times."""
 
 import csv
 import json
@@ -61,7 +61,7 @@ def rate(step_ms):
 
 def test_one_run_scores_without_its_first_steps_and_evaluations(tmp_path, score):
     found = records()
-    last(found, "tracked_stats")["value"]["throughput"] = 10**6  # What a run says of itself does not count.
+    last(found, "tracked_stats")["value"]["throughput"] = 10**6  # The score ignores self-reported throughput.
     status, [result] = score("check", "--strict", write(tmp_path, found))
     assert (status, result["findings"], result["mlperf_benchmark"], result["ruleset"]) == (0, [], False, None)
     for scored in (result, result["runs"][0]):

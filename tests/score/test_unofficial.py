@@ -125,12 +125,12 @@ def test_the_committed_runs_pass(score):
     assert (status, {found["benchmark"] for found in sets}) == (0, {f"{name}_mini" for name in FACTS})
 
 
-def test_a_miss_is_no_broken_rule(tmp_path, score):
+def test_a_missed_target_breaks_no_rule(tmp_path, score):
     status, [result] = score("check", write_set(tmp_path, [1, 2, 3], aborted=[0]))
     assert (status, result["minutes"], [finding["rule"] for finding in result["findings"]]) == (0, 3, ["not-converged"])
 
 
-def test_strict_holds_a_mini_run_to_its_shipped_target(tmp_path, score):
+def test_strict_requires_the_shipped_target_of_a_mini_run(tmp_path, score):
     status, [result] = score("check", "--strict", write_set(tmp_path, [1, 2, 3]))
     errors = {finding["message"] for finding in result["findings"] if finding["severity"] == "error"}
     assert (status, result["minutes"], errors) == (1, 2, {"quality_target is 0.8; expected 0.97"})

@@ -1,4 +1,4 @@
-"""Small logs of the closed LoRA benchmark. MLCommons' checker accepts them (test_score_official_tools.py)."""
+"""Small synthetic logs of the closed LoRA benchmark. tests/rules/test_official_tools.py shows that they comply."""
 
 import json
 
@@ -63,7 +63,7 @@ def lora_log(minutes, index=0, samples=3456, batch=8, first=1536, every=384, dat
 
 
 def write_set(folder, times=TIMES, change=None, changed=(0,), name="result_{}.txt", **options):
-    """`change` edits the logs whose numbers are in `changed`."""
+    """Write one log for each of `times`. `change` edits the logs whose numbers are in `changed`."""
     folder.mkdir(parents=True, exist_ok=True)
     for index, minutes in enumerate(times):
         log = lora_log(minutes, index, **options)
@@ -74,7 +74,7 @@ def write_set(folder, times=TIMES, change=None, changed=(0,), name="result_{}.tx
 
 
 def write_submission(root, system=None, **options):
-    """Returns the set's folder."""
+    """Write a set and its system file, and return the set's folder."""
     fields = dict.fromkeys(REQUIRED_FIELDS, "1") | {"division": "closed", "status": "Preview"} | (system or {})
     (root / "systems").mkdir(parents=True)
     (root / "systems/box.json").write_text(
@@ -96,7 +96,7 @@ TO_CONVERGE = [3072, 3456, 3072, 3072, 2688, 3840, 3072, 3072, 3456, 3456]
 
 
 def paced_log(rate, index=0, samples=3072, evaluation_ms=12_000, **options):
-    """Trains at `rate` samples/s, after two minutes of initialisation."""
+    """Return the log of a run that trains at `rate` samples/s, after two minutes of initialisation."""
     made, log, paused = lora_log(1, index, samples, **options), MadeLog(), 0
     start = now = made.find("run_start")["time_ms"]
     made.find("init_start")["time_ms"] -= 120_000
@@ -114,7 +114,7 @@ def paced_log(rate, index=0, samples=3072, evaluation_ms=12_000, **options):
 
 
 def write_paced(root, rate, later=0, runs=10, system=B200, **options):
-    """A submission. Returns the set's folder."""
+    """Write a submission of paced logs, and return the set's folder."""
     folder = write_submission(root, system, times=[])
     for index, samples in enumerate((TO_CONVERGE * 2)[:runs]):
         (folder / f"result_{index}.txt").write_text(paced_log(rate, index, samples + later, **options).text())

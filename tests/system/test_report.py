@@ -1,4 +1,4 @@
-"""`mlperf-score report`, in Chromium."""
+"""Open the page of `mlperf-score report` in Chromium."""
 
 import os
 import shutil
@@ -42,15 +42,15 @@ def report(tmp_path_factory):
 
 @pytest.fixture
 def page(browser, report):
-    """Any request, dialog or complaint of the browser fails the test."""
-    opened, surprises = browser.new_page(viewport={"width": 1150, "height": 800}, bypass_csp=True), []
+    """Open the report. Any request, dialog, page error or console message fails the test."""
+    opened, unexpected = browser.new_page(viewport={"width": 1150, "height": 800}, bypass_csp=True), []
     for event in ("dialog", "pageerror", "console"):
-        opened.on(event, lambda what: surprises.append(what))
-    opened.on("request", lambda request: request.url == report.as_uri() or surprises.append(request.url))
+        opened.on(event, lambda what: unexpected.append(what))
+    opened.on("request", lambda request: request.url == report.as_uri() or unexpected.append(request.url))
     opened.goto(report.as_uri())
     yield opened
     opened.close()
-    assert surprises == []
+    assert unexpected == []
 
 
 def test_a_set_shows_its_score_charts_times_place_and_findings(page, report, score):

@@ -1,4 +1,4 @@
-"""The devices that a job may be planned for, and what MLPerf entries reached on them."""
+"""Choose the device that a job is planned for, and look up the throughput of MLPerf entries on it."""
 
 from dataclasses import dataclass
 from statistics import median
@@ -14,7 +14,7 @@ CAPABILITY = {name: each.capability for name, each in ACCELERATORS.items() if ea
 
 
 class Rate(NamedTuple):
-    per_device: float  # Samples a second.
+    per_device: float  # Samples per second.
     source: str
 
 
@@ -25,7 +25,7 @@ class Device:
 
 
 def target_device(settings: Settings, asked: str | None, memory_gib: float | None) -> Device | None:
-    """None for a CPU, and where nothing names a device."""
+    """Return None for a CPU, or if neither the options nor the settings name a device."""
     name = found.name if (found := find_accelerator(asked or settings.dgxsystem)) else None
     if asked and not name and not memory_gib:
         raise InputError(f"--accelerator {asked} is not one of {', '.join(MEMORY)}: give its --memory too")
@@ -37,7 +37,7 @@ def target_device(settings: Settings, asked: str | None, memory_gib: float | Non
 
 
 def published_rate(benchmark: str, device: Device | None, count: int) -> Rate | None:
-    """Of the closed entries on this device that are nearest in size, and among those of the latest round."""
+    """Return the median rate of the closed entries on this device: those nearest in size, from their latest round."""
     if device is None:
         return None
     closed = peers(all_entries(read_table()), benchmark)

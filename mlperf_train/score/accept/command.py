@@ -20,7 +20,7 @@ from mlperf_train.score.text import figure
 def add_options(parser: ArgumentParser) -> None:
     parser.epilog = "Exit status: 0 every set passes; 1 one fails, or cannot be judged; 2 wrong usage."
     parser.add_argument("paths", nargs="+", metavar="PATH", help="logs; one run is enough")
-    parser.add_argument("--baseline", type=_non_empty, metavar="RESULT", help=f"compare with these {RESULT_HELP}")
+    parser.add_argument("--baseline", type=_non_empty, metavar="RESULT", help=f"compare with: {RESULT_HELP}")
     slowdown = "the slowdown that still passes (default: 5%%)"
     parser.add_argument("--tolerance", type=_fraction, default=TOLERANCE, metavar="FRACTION", help=slowdown)
     round_help = "the round to compare with (default: the latest up to the logs' ruleset)"

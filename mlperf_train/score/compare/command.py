@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from mlperf_train.errors import InputError
-from mlperf_train.rules.samples import present_name
+from mlperf_train.rules.samples import current_name
 from mlperf_train.score.compare.speedup import CONFIDENCE, Comparison, compare, matching_pair
 from mlperf_train.score.entries import without_traits
 from mlperf_train.score.subcommand import RESULT_HELP, add_common_options, json_or_text, read_entries
@@ -22,8 +22,8 @@ def add_options(parser: ArgumentParser) -> None:
 def run(parser: ArgumentParser, arguments: Namespace) -> tuple[str, bool]:
     sides = [read_entries(name, arguments) for name in (arguments.a, arguments.b)]
     if arguments.benchmark:
-        wanted = present_name(arguments.benchmark.lower(), None)
-        sides = [[each for each in side if wanted in (each.present_name, each.benchmark)] for side in sides]
+        wanted = current_name(arguments.benchmark.lower(), None)
+        sides = [[each for each in side if wanted in (each.current_name, each.benchmark)] for side in sides]
         if not all(sides):
             raise InputError(f"{arguments.b if sides[0] else arguments.a} has no {arguments.benchmark} result")
     found = compare(*matching_pair(*sides))
@@ -34,7 +34,7 @@ def _lines(found: Comparison) -> Iterator[str]:
     for side, entry in (("A", found.a), ("B", found.b)):
         yield f"{side}  {entry.name}"
         figures = [f"{entry.minutes:.3f} min on {entry.hardware}"]
-        figures += [f"{figure(entry.rate_on_the_clock)} samples/s on the clock"] * bool(entry.samples_per_second)
+        figures += [f"{figure(entry.rate_with_evaluation)} samples/s on the clock"] * bool(entry.samples_per_second)
         figures += [f"{figure(entry.samples_to_converge)} samples"] * bool(entry.samples_to_converge)
         figures += [f"scaling factor {entry.scaling_factor:.4f}"] * (entry.scaling_factor != 1)
         yield f"   {', '.join(figures)}"

@@ -1,4 +1,4 @@
-"""Find the logs of runs under some paths, one folder at a time. A log that joins no set is named, with the reason."""
+"""Find the logs of runs under some paths, one folder at a time. A log that joins no set is reported with the reason."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from mlperf_train.rules.findings import Finding, warning
 from mlperf_train.rules.rulesets import BENCHMARK_ALIASES, required_runs, rulesets_of
 from mlperf_train.score.inputs.files import ARCHIVE_SUFFIXES, Archive, Files, absolute
 from mlperf_train.score.inputs.log_files import (
-    NoRun,
+    NotARun,
     has_log_suffix,
     is_job_output,
     is_result,
@@ -24,8 +24,8 @@ from mlperf_train.score.inputs.log_files import (
 from mlperf_train.score.inputs.resolved import Resolved, resolved_configs
 from mlperf_train.score.inputs.skipped import skip
 
-_OF_A_TRIAL = re.compile(r"job_[\d-]+_trial_\d+\.out")  # What ranks print under run.sub, beside their log.
-_TOOLS_FOLDERS = {".git", "__pycache__", "node_modules", "site-packages"}
+_TRIAL_OUTPUT = re.compile(r"job_[\d-]+_trial_\d+\.out")  # run.sub writes the ranks' output here, beside the log.
+_TOOL_FOLDERS = {".git", "__pycache__", "node_modules", "site-packages"}
 _POWER_LOGS = ("node_", "sw_")
 
 
@@ -33,9 +33,9 @@ _POWER_LOGS = ("node_", "sw_")
 class Folder:
     files: Files
     path: Path
-    named: set[str] = field(default_factory=set)  # On the command line.
+    named: set[str] = field(default_factory=set)  # Files given on the command line.
     found: set[str] = field(default_factory=set)
-    aside: dict[str, str] = field(default_factory=dict)  # Files that count only if they are named, and why.
+    excluded: dict[str, str] = field(default_factory=dict)  # Files that count only if named, with the reason.
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Group:
     benchmark: str
     logs: list[Log]
     skipped: dict[Path, str]  # Each file that was left out of this set, with the reason.
-    configs: dict[Path, Resolved]  # Of our own runs, by their logs.
+    configs: dict[Path, Resolved]  # The resolved configs of our own runs, by log path.
     published: bool = False  # Known to be a result that MLCommons has accepted.
 
     @property
@@ -67,13 +67,13 @@ def find_folders(paths: Iterable[Path]) -> list[Folder]:
             if not path.exists():
                 raise InputError(f"{path} does not exist")
             if path.is_dir():
-                next(path.iterdir(), None)  # So that a closed folder is not called empty.
+                next(path.iterdir(), None)  # Raise for an unreadable folder, which would otherwise look empty.
             elif not path.name.lower().endswith(ARCHIVE_SUFFIXES):
                 folder_at(Files(), path.parent).named.add(path.name)
                 continue
         files = Files() if path.is_dir() else Archive(path)
         for parent, names, why in _walk(files, path, links):
-            _file_under(folder_at(files, parent), names, why)
+            _add_files(folder_at(files, parent), names, why)
     for link in links:
         if Path(os.path.realpath(link)) not in folders:
             skip(link, "a link to a folder is not followed; give it as a PATH")
@@ -81,20 +81,20 @@ def find_folders(paths: Iterable[Path]) -> list[Folder]:
 
 
 def submission_root(files: Files, folder: Path) -> Path | None:
-    """The organisation's folder, if `folder` lies under its `results`."""
+    """Return the submitter's folder, if `folder` lies under its `results`."""
     roots = (parent.parent for parent in absolute(folder).parents[:4] if parent.name == "results")
     return next((root for root in roots if "systems" in files.listing(root).folders), None)
 
 
 def read_groups(folder: Folder) -> Iterator[Group]:
-    names = sorted(folder.named | folder.found, key=_natural)
+    names = sorted(folder.named | folder.found, key=_natural_sort_key)
     read = {name: read_run(folder.files, folder.path / name, name in folder.named) for name in names}
     logs = [log for log in read.values() if isinstance(log, Log)]
     by_folder = BENCHMARK_ALIASES.get(name := absolute(folder.path).name, name)
     if not (any(log.records or log.damage for log in logs) or rulesets_of(by_folder)):
-        read |= {log.path.name: NoRun("it has no :::MLLOG record") for log in logs}
+        read |= {log.path.name: NotARun("it has no :::MLLOG record") for log in logs}
         logs = []
-    lost = dict(_lost(folder, read, logs))
+    unusable = dict(_unusable_files(folder, read, logs))
     benchmarks = list(dict.fromkeys(filter(None, map(_benchmark, logs))))
     # A run that died before it named its benchmark still counts against the folder's set.
     default = benchmarks[0] if len(benchmarks) == 1 else by_folder if rulesets_of(by_folder) else "unknown"
@@ -102,18 +102,18 @@ def read_groups(folder: Folder) -> Iterator[Group]:
     for log in logs:
         groups[_benchmark(log) or default].append(log)
     for benchmark, group in groups.items():
-        skipped = dict(_bystanders(folder, group, required_runs(benchmark)))
+        skipped = dict(_redundant_logs(folder, group, required_runs(benchmark)))
         runs = [log for log in group if log.path not in skipped]
-        if len(runs) < required_runs(benchmark):  # The files that it lacks may be these.
-            skipped |= lost
-            lost = {}
+        if len(runs) < required_runs(benchmark):  # These files may be the missing runs.
+            skipped |= unusable
+            unusable = {}
         yield Group(folder.files, folder.path, benchmark, runs, skipped, resolved_configs(folder.files, runs))
-    for path, why in (*lost.items(), *_runs_aside(folder, logs)):
+    for path, why in (*unusable.items(), *_excluded_runs(folder, logs)):
         skip(path, why)
 
 
 def _walk(files: Files, top: Path, links: list[Path]) -> Iterator[tuple[Path, list[str], str | None]]:
-    """Each folder, its files, and why they are no results, if so. Links to folders are added to `links`."""
+    """Yield each folder, its files, and any reason to exclude them. Links to folders are added to `links`."""
     pending: list[tuple[Path, str | None]] = [(top, None)]
     while pending:
         path, why = pending.pop()
@@ -121,20 +121,22 @@ def _walk(files: Files, top: Path, links: list[Path]) -> Iterator[tuple[Path, li
         if listing.failure:
             skip(path, listing.failure)
         submission = not why and {"results", "systems"} <= set(listing.folders)
-        if submission:  # Its code holds logs that are no results.
+        if submission:  # A submission's code may contain logs that are not results.
             why = "it lies outside the submission's results/"
         elif not why:
             links += (path / name for name in listing.links if not name.startswith("."))
-            for name, fault in listing.faults.items():
+            for name, problem in listing.unreadable.items():
                 if not (name.startswith(".") or quotes_records(name)):
-                    skip(path / name, fault)
+                    skip(path / name, problem)
         yield path, listing.files, why
         is_set = not why and any(map(is_result, listing.files)) and submission_root(files, path) is not None
-        for name in sorted(set(listing.folders) - _TOOLS_FOLDERS, key=_natural, reverse=True):
-            pending.append((path / name, None if submission and name == "results" else why or _why_not(name, is_set)))
+        for name in sorted(set(listing.folders) - _TOOL_FOLDERS, key=_natural_sort_key, reverse=True):
+            pending.append(
+                (path / name, None if submission and name == "results" else why or _exclusion_reason(name, is_set))
+            )
 
 
-def _why_not(folder: str, below_set: bool) -> str | None:
+def _exclusion_reason(folder: str, below_set: bool) -> str | None:
     if folder.startswith("."):
         return "it lies in a hidden folder"
     if folder == "power":
@@ -144,54 +146,58 @@ def _why_not(folder: str, below_set: bool) -> str | None:
     return None
 
 
-def _file_under(folder: Folder, names: list[str], why: str | None) -> None:
+def _add_files(folder: Folder, names: list[str], why: str | None) -> None:
     for name in names:
         if why or name.startswith("."):
             power_log = name.lower().startswith(_POWER_LOGS) and "power" in folder.path.parts
             if may_be_log(name) and not (power_log or quotes_records(name)):
-                folder.aside[name] = why or "it is a hidden file"
+                folder.excluded[name] = why or "it is a hidden file"
         elif quotes_records(name):
-            folder.aside[name] = "its name is that of a script, a document or a checker's report"
+            folder.excluded[name] = "its name is that of a script, a document or a checker's report"
         else:
             folder.found.add(name)
 
 
-def _lost(folder: Folder, read: dict[str, Log | NoRun], logs: list[Log]) -> Iterator[tuple[Path, str]]:
-    """Files that are no runs. One without a record is worth a word only if its name is a log's."""
+def _unusable_files(folder: Folder, read: dict[str, Log | NotARun], logs: list[Log]) -> Iterator[tuple[Path, str]]:
+    """Yield the files that are not runs. A file without records is reported only if it is named like a log."""
     patterns = {_without_numbers(log.path.name) for log in logs}
     for name, found in read.items():
-        if isinstance(found, NoRun) and not quotes_records(name) and not (found.blank and _OF_A_TRIAL.fullmatch(name)):
+        if (
+            isinstance(found, NotARun)
+            and not quotes_records(name)
+            and not (found.blank and _TRIAL_OUTPUT.fullmatch(name))
+        ):
             like_a_log = is_job_output(name) or _without_numbers(name) in patterns
             if not found.blank or like_a_log or (has_log_suffix(name) and re.search(r"\d", name)):
                 yield folder.path / name, found.reason
 
 
-def _runs_aside(folder: Folder, logs: list[Log]) -> Iterator[tuple[Path, str]]:
-    """A report that quotes the folder's own runs loses nothing."""
+def _excluded_runs(folder: Folder, logs: list[Log]) -> Iterator[tuple[Path, str]]:
+    """Yield the excluded files that look like runs. A report that only quotes the folder's own runs is left out."""
     known = set().union(*map(_times, logs))
-    for name in sorted(folder.aside.keys() - folder.named - folder.found, key=_natural):
+    for name in sorted(folder.excluded.keys() - folder.named - folder.found, key=_natural_sort_key):
         try:
             log = read_run(folder.files, folder.path / name, named=False)
         except InputError:
             log = Log(folder.path / name)
         if isinstance(log, Log) and (is_result(name) or _times(log) - known):
-            yield log.path, f"{folder.aside[name]}; give it as a PATH"
-        elif isinstance(log, NoRun) and not (log.blank or quotes_records(name)):
+            yield log.path, f"{folder.excluded[name]}; give it as a PATH"
+        elif isinstance(log, NotARun) and not (log.blank or quotes_records(name)):
             yield folder.path / name, log.reason
 
 
-def _bystanders(folder: Folder, logs: list[Log], required: int) -> Iterator[tuple[Path, str]]:
-    """Logs with other names that repeat a run, as a job's whole output does, or lie beside a complete set."""
+def _redundant_logs(folder: Folder, logs: list[Log], required: int) -> Iterator[tuple[Path, str]]:
+    """Yield logs not named result_*.txt that repeat a run, as a job's output does, or lie beside a complete set."""
 
-    def standing(log: Log) -> int:
+    def precedence(log: Log) -> int:
         if log.path.name in folder.named or is_result(log.path.name):
             return 0
         return 2 if len(log.all("run_stop")) > 1 or log.path.name.startswith("slurm-") else 1
 
-    owners = {moment: log for log in sorted(logs, key=standing, reverse=True) for moment in _times(log)}
+    owners = {marker: log for log in sorted(logs, key=precedence, reverse=True) for marker in _times(log)}
     complete = sum(is_result(log.path.name) for log in logs) >= required
-    for log in filter(standing, logs):
-        earlier = (owners[moment] for moment in sorted(_times(log)) if standing(owners[moment]) < standing(log))
+    for log in filter(precedence, logs):
+        earlier = (owners[marker] for marker in sorted(_times(log)) if precedence(owners[marker]) < precedence(log))
         if owner := next((owner for owner in earlier if _times(owner) <= _times(log)), None):
             message = f"it repeats the run in {owner.path.name}"
             starts = (record for record in log.all("run_start") if owners[record.key, record.time_ms] is log)
@@ -199,7 +205,7 @@ def _bystanders(folder: Folder, logs: list[Log], required: int) -> Iterator[tupl
                 message += f"; no other file has the run(s) that start on its line(s) {lines}"
             yield log.path, message
         elif complete:
-            yield log.path, "the result_*.txt files beside it are a whole set"
+            yield log.path, "the result_*.txt files beside it are a complete set"
 
 
 def _times(log: Log) -> set[tuple[str, float]]:
@@ -215,5 +221,5 @@ def _without_numbers(name: str) -> str:
     return re.sub(r"\d+", "0", name)
 
 
-def _natural(name: str) -> list[tuple[int, str]]:
+def _natural_sort_key(name: str) -> list[tuple[int, str]]:
     return [(len(part) if index % 2 else 0, part) for index, part in enumerate(re.split(r"(\d+)", name))]

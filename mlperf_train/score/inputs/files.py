@@ -27,26 +27,26 @@ ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".txz", ".tar.bz2", ".
 _MAX_ARCHIVE_BYTES = 10**9
 _MAX_SMALL_FILE_BYTES = 10**6
 _BROKEN_LINK = "it is a link that leads to no file"
-_LONGEST_LINK = 4096
+_MAX_LINK_BYTES = 4096
 
 
 @dataclass
 class Listing:
     folders: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
-    links: list[str] = field(default_factory=list)  # To folders.
-    faults: dict[str, str] = field(default_factory=dict)  # Entries that cannot be read as files, and why.
+    links: list[str] = field(default_factory=list)  # Symbolic links to folders.
+    unreadable: dict[str, str] = field(default_factory=dict)  # Entries that cannot be read, with the reason.
     failure: str | None = None
 
 
 class Files:
-    """The disk."""
+    """Reads from the disk. `Archive` has the same interface."""
 
     def open(self, path: Path) -> io.BufferedReader:
         return path.open("rb")
 
     def listing(self, folder: Path) -> Listing:
-        """Empty for a folder that is missing or closed to us."""
+        """List a folder. If it is missing or unreadable, the listing is empty and has a `failure`."""
         try:
             entries = list(os.scandir(folder))
         except OSError as error:
@@ -60,7 +60,7 @@ class Files:
             elif os.path.isdir(entry):  # noqa: PTH112
                 listing.links.append(entry.name)
             else:
-                listing.faults[entry.name] = _BROKEN_LINK if entry.is_symlink() else "it is not a regular file"
+                listing.unreadable[entry.name] = _BROKEN_LINK if entry.is_symlink() else "it is not a regular file"
         return listing
 
     def read_log(self, path: Path) -> Log:
@@ -79,7 +79,7 @@ class Files:
         return content.decode(encoding_of(content), errors="replace")
 
     def read_object(self, path: Path) -> tuple[dict[str, Any], dict[str, int]]:
-        """A JSON object, and the line of each field."""
+        """Return a JSON object, and the line number of each field."""
         with reading(path):
             content = json.loads(text := self.read_text(path))
             if not isinstance(content, dict):
@@ -88,28 +88,28 @@ class Files:
         return content, {name: number for number, line in lines for name in re.findall(r'"([\w-]+)"\s*:', line)}
 
     def find(self, folder: Path, name: str) -> Path | None:
-        """The file of this name, in any letter case."""
+        """Return the file with this name, ignoring case."""
         names = self.listing(folder).files
         found = name if name in names else next((each for each in names if each.lower() == name.lower()), None)
         return folder / found if found else None
 
 
 class Archive(Files):
-    """A tar or zip file, seen as a folder. A tar file reads only forwards, so its members are held, compressed."""
+    """A tar or zip file, seen as a folder. Members are kept compressed in memory, since tar has no random access."""
 
     def __init__(self, path: Path) -> None:
         self._packed: dict[Path, bytes] = {}
         self._folders: dict[Path, set[str]] = defaultdict(set)
         self._files: dict[Path, set[str]] = defaultdict(set)
         self._broken: dict[Path, dict[str, str]] = defaultdict(dict)
-        self._root, self._held, links = absolute(path), 0, {}
+        self._root, self._held_bytes, links = absolute(path), 0, {}
         with reading(path):
             for name, content in _members(path):
-                member = self._place(name)
+                member = self._member_path(name)
                 for child, parent in pairwise(member.parents[: len(member.parts) - len(self._root.parts)]):
                     self._folders[parent].add(child.name)
                 if isinstance(content, str):
-                    links[member] = self._place(content)
+                    links[member] = self._member_path(content)
                     continue
                 if (packed := self._pack(content, path)) != self._packed.get(member, packed):
                     skip(path / member.relative_to(self._root), "a later member of the archive has the same name")
@@ -126,10 +126,10 @@ class Archive(Files):
     def listing(self, folder: Path) -> Listing:
         folder = absolute(folder)
         folders, files = (list(names.get(folder, ())) for names in (self._folders, self._files))
-        return Listing(folders, files, faults=self._broken.get(folder, {}))
+        return Listing(folders, files, unreadable=self._broken.get(folder, {}))
 
-    def _place(self, name: str) -> Path:
-        """Some zip programs of Windows write backslashes."""
+    def _member_path(self, name: str) -> Path:
+        """Some zip programs on Windows write backslashes."""
         return self._root.joinpath(*(part for part in PurePosixPath(name.replace("\\", "/")).parts if part.strip("/.")))
 
     def _add(self, member: Path, packed: bytes) -> None:
@@ -141,26 +141,26 @@ class Archive(Files):
         with gzip.GzipFile(fileobj=packed, mode="wb", compresslevel=1, mtime=0) as writer:
             while chunk := stream.read(1 << 20):
                 writer.write(chunk)
-                if self._held + packed.tell() > _MAX_ARCHIVE_BYTES:
+                if self._held_bytes + packed.tell() > _MAX_ARCHIVE_BYTES:
                     raise InputError(f"{archive} needs over 1 GB of memory; unpack it first")
-        self._held += packed.tell()
+        self._held_bytes += packed.tell()
         return packed.getvalue()
 
 
 def absolute(path: Path) -> Path:
-    """Without `..`, but with links left as they are: a tree's layout is in the names that lead to it."""
+    """Remove `..` but do not resolve links, since a submission's layout is read from the names in its path."""
     return Path(os.path.abspath(path))  # noqa: PTH100
 
 
 def _members(path: Path) -> Iterator[tuple[str, IO[bytes] | str]]:
-    """Each file's name and content, and each link's name and target."""
+    """Yield each file's name and content, and each link's name and target."""
     if path.stat().st_size > _MAX_ARCHIVE_BYTES:
         raise InputError(f"{path} is over 1 GB; unpack it first")
     if path.suffix.lower() == ".zip":
         with zipfile.ZipFile(path) as zipped:
             for item in zipped.infolist():
                 if stat.S_ISLNK(item.external_attr >> 16):
-                    yield item.filename, _target(item.filename, os.fsdecode(zipped.open(item).read(_LONGEST_LINK)))
+                    yield item.filename, _target(item.filename, os.fsdecode(zipped.open(item).read(_MAX_LINK_BYTES)))
                 elif not item.filename.endswith(("/", "\\")):
                     yield item.filename, zipped.open(item)
     else:

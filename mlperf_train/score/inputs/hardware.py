@@ -1,4 +1,4 @@
-"""Which accelerators trained a set, under one name for each model."""
+"""Read a run's accelerator model, accelerator count and node count from its log or its system file."""
 
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from mlperf_train.host.accelerators import accelerator_model
 from mlperf_train.mllog.records import Log
 
-_MOST_DEVICES = 10**7
+_MAX_DEVICES = 10**7
 
 
 class Accelerators(NamedTuple):
@@ -15,7 +15,7 @@ class Accelerators(NamedTuple):
 
 
 def accelerators_of(log: Log | None, system: dict[str, Any]) -> Accelerators:
-    """What the run logged counts before the system file, which may describe a larger machine."""
+    """Prefer the log to the system file, which may describe a larger machine than the run used."""
     devices = log.value("devices") if log else None
     devices = devices if isinstance(devices, dict) else {}
     name = devices.get("name") or system.get("accelerator_model_name")
@@ -36,10 +36,11 @@ def nodes_of(log: Log, system: dict[str, Any]) -> int | None:
 
 
 def _product(*counts: Any) -> int | None:
+    """Multiply counts that may be text. Return None unless the result is a plausible whole number."""
     product = 1.0
     with suppress(TypeError, ValueError, OverflowError):
         for count in counts:
             product *= float(count)
-        if 1 <= product <= _MOST_DEVICES and product.is_integer():
+        if 1 <= product <= _MAX_DEVICES and product.is_integer():
             return int(product)
     return None

@@ -1,4 +1,4 @@
-"""Whether a file is the log of a run, and why one that looks like a log is none."""
+"""Decide whether a file is the log of a run, and if it is not, say why."""
 
 import re
 from contextlib import closing
@@ -13,8 +13,8 @@ from mlperf_train.score.inputs.files import ARCHIVE_SUFFIXES, Archive, Files
 
 _JOB_OUTPUT_SUFFIXES = (".log", ".out")
 _LOG_SUFFIXES = (".txt", *_JOB_OUTPUT_SUFFIXES)
-_OTHER_PACKINGS = (".zst", ".tzst", ".zstd", ".lz4", ".lzma", ".lz", ".lzo", ".br", ".z", ".7z", ".rar")
-# Code and documents that quote records, and the checkers' own reports, which do too.
+_UNSUPPORTED_SUFFIXES = (".zst", ".tzst", ".zstd", ".lz4", ".lzma", ".lz", ".lzo", ".br", ".z", ".7z", ".rar")
+# Code, documents and the checkers' own reports may quote records.
 _QUOTES_RECORDS = re.compile(
     r"\.(py|ipynb|sh|sub|sbatch|md|rst|adoc|html|xml|ya?ml|csv|patch|diff|bin)$|^readme|^compliance|checker"
 )
@@ -23,39 +23,39 @@ _CONTROL_BYTES = bytes(set(range(1, 32)) - set(b"\a\b\t\n\f\r\x1b"))
 _TAR_MAGIC = slice(257, 262)
 
 
-class NoRun(NamedTuple):
+class NotARun(NamedTuple):
     reason: str
-    blank: bool = False  # It has no record at all, as most files that are no logs.
+    blank: bool = False  # The file has no records at all, like most files that are not logs.
 
 
-def read_run(files: Files, path: Path, named: bool) -> Log | NoRun:
-    """A result_*.txt is a run though it be empty, and so is any file with records that the user has `named`."""
+def read_run(files: Files, path: Path, named: bool) -> Log | NotARun:
+    """Read a run. A result_*.txt is a run even if it is empty, and so is a `named` file that has records."""
     name = path.name.lower()
-    if name.endswith(_OTHER_PACKINGS):
-        return NoRun("only gzip, xz, bzip2, tar and zip can be read; unpack it first")
+    if name.endswith(_UNSUPPORTED_SUFFIXES):
+        return NotARun("only gzip, xz, bzip2, tar and zip can be read; unpack it first")
     if name.endswith(ARCHIVE_SUFFIXES):
         return _inner_archive(files)
     certain = named or is_result(name)
     try:
         if not certain and not has_log_suffix(name):
             if (head := _head(files, path))[_TAR_MAGIC] == b"ustar":
-                return NoRun("it is a tar archive; unpack it first")
+                return NotARun("it is a tar archive; unpack it first")
             if not _is_text(head):
-                return NoRun("it is not text", blank=True)
+                return NotARun("it is not text", blank=True)
         log = files.read_log(path)
     except PointerError as cause:
-        return NoRun(str(cause).replace(str(path), "it", 1), blank=not certain and not has_log_suffix(name))
+        return NotARun(str(cause).replace(str(path), "it", 1), blank=not certain and not has_log_suffix(name))
     except InputError as cause:
         if certain:
             raise
-        return NoRun(str(cause).removeprefix(f"cannot read {path}: "))
+        return NotARun(str(cause).removeprefix(f"cannot read {path}: "))
     if is_result(name) or any(map(log.first, _RUN_KEYS)) or (named and (log.records or log.damage)):
         return log
     if log.records:
-        return NoRun(f"its records are only part of a run, with none of {', '.join(_RUN_KEYS)}")
+        return NotARun(f"its records are only part of a run, with none of {', '.join(_RUN_KEYS)}")
     if log.damage:
-        return NoRun(f"none of its records can be read (line {log.damage[0].line}: {log.damage[0].cause})")
-    return NoRun("it has no :::MLLOG record; if its run died early, name it result_*.txt", blank=True)
+        return NotARun(f"none of its records can be read (line {log.damage[0].line}: {log.damage[0].cause})")
+    return NotARun("it has no :::MLLOG record; if its run died early, name it result_*.txt", blank=True)
 
 
 def is_result(name: str) -> bool:
@@ -68,7 +68,7 @@ def has_log_suffix(name: str) -> bool:
 
 
 def may_be_log(name: str) -> bool:
-    """For places that hold no results. Code, data and caches may lie there, and are not read through."""
+    """Judge by the name alone. This is for excluded folders, whose code, data and caches are not worth reading."""
     plain = _uncompressed(name).lower()
     return plain.startswith("result_") or plain.endswith((*_LOG_SUFFIXES, ".err", ".jsonl", ".mllog"))
 
@@ -89,10 +89,10 @@ def _uncompressed(name: str) -> str:
     return name.rpartition(".")[0] if name.lower().endswith(COMPRESSED_SUFFIXES) else name
 
 
-def _inner_archive(files: Files) -> NoRun:
+def _inner_archive(files: Files) -> NotARun:
     if isinstance(files, Archive):
-        return NoRun("an archive inside an archive is not opened; unpack the outer one first")
-    return NoRun("an archive inside a folder is not opened; give it as a PATH")
+        return NotARun("an archive inside an archive is not opened; unpack the outer one first")
+    return NotARun("an archive inside a folder is not opened; give it as a PATH")
 
 
 def _head(files: Files, path: Path) -> bytes:
@@ -101,6 +101,6 @@ def _head(files: Files, path: Path) -> bytes:
 
 
 def _is_text(head: bytes) -> bool:
-    """Checkpoints and data sets are told from their start, and not read through. A log may have NULs too."""
+    """Detect checkpoints and data sets from their first bytes. NULs alone prove nothing, since logs have them too."""
     text = head.replace(b"\0", b"")
     return text == head or MARKER in text or len(text.translate(None, _CONTROL_BYTES)) >= 0.99 * len(text)

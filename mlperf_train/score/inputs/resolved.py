@@ -1,4 +1,4 @@
-"""The resolved configs that `mlperf-train run` leaves beside its logs. They are read as text, and never run."""
+"""Read the resolved configs that `mlperf-train run` stores beside its logs. They are parsed, never executed."""
 
 import shlex
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ class Resolved(NamedTuple):
 
 
 def resolved_configs(files: Files, logs: Sequence[Log]) -> dict[Path, Resolved]:
-    """Of one folder's logs, by their paths. The seed tells whether a config is that of the log with its number."""
+    """Return the configs of one folder's logs, by log path. A config must have its log's number and seed."""
     found, names = {}, set(files.listing(logs[0].path.parent).files if logs else ())
     for log in logs:
         name = f"config_{stem_of(log.path.name).lower().removeprefix('result_')}.sh"

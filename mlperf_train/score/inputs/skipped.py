@@ -1,4 +1,4 @@
-"""Files that may be logs and are in no set. In Python each is a `UserWarning`."""
+"""Report files that may be logs but are in no set. The Python API issues a `UserWarning` for each."""
 
 import warnings
 from collections import defaultdict
@@ -24,7 +24,7 @@ def skip(file: Path, reason: str) -> None:
 
 @contextmanager
 def collected() -> Iterator[list[Skipped]]:
-    """What has been skipped so far, each once. Other warnings go to standard error."""
+    """Yield a list that collects each skipped file once. Other warnings go to standard error."""
     found: list[Skipped] = []
     seen: set[str] = set()
 
@@ -42,7 +42,7 @@ def collected() -> Iterator[list[Skipped]]:
 
 
 def skipped_lines(skipped: Sequence[Skipped]) -> Iterator[str]:
-    """One for each folder and reason."""
+    """Yield one line for each folder and reason."""
     names = defaultdict(list)
     for each in skipped:
         names[each.file.parent, each.reason].append(each.file.name)

@@ -1,4 +1,4 @@
-"""What the files around a set's logs say: its system, its filed scaling factor, and waived checks."""
+"""Read the files around a set's logs: its system description, its filed scaling factor and its waived checks."""
 
 import math
 from contextlib import suppress
@@ -49,13 +49,13 @@ def read_submission(group: Group, ruleset: Ruleset | None) -> Submission:
 
 
 def system_folder(group: Group) -> Path | None:
-    """`results/<system>`, if the set lies in a submission."""
+    """Return `results/<system>`, if the set lies in a submission."""
     root = submission_root(group.files, group.path)
     return root / "results" / absolute(group.path).relative_to(root / "results").parts[0] if root else None
 
 
 def system_fields(group: Group) -> dict[str, Any]:
-    """Empty without a readable system file."""
+    """Return the fields of the system file, or an empty dict if there is no readable one."""
     system = system_folder(group)
     with suppress(InputError):
         if system and (path := group.files.find(system.parents[1] / "systems", f"{system.name}.json")):
@@ -73,7 +73,7 @@ def waivers_of(group: Group) -> list[str]:
 
 
 def _is_weak_scaling(group: Group, place: Path) -> bool:
-    """As the folders say. Where they do not, more models than a score needs were all training at once."""
+    """Go by the folder names. Failing that, a set is weak scaling if it has extra runs and all ran at once."""
     if named := [name for name in map(str.lower, place.parts[-2:]) if name in ("strong", "weak")]:
         return named[-1] == "weak"
     starts, stops = ([r.time_ms for log in group.logs if (r := log.first(key))] for key in ("run_start", "run_stop"))
@@ -81,7 +81,7 @@ def _is_weak_scaling(group: Group, place: Path) -> bool:
 
 
 def _read_system(group: Group, system: Path, ruleset: Ruleset, logged: str | None) -> tuple[str | None, list[Finding]]:
-    """The system file decides the division, as it does for the official tools."""
+    """Return the division and the system file's findings. As in the official tools, that file decides the division."""
     checked = ruleset.round >= (1, 0)
     folder, name = _as_given(system.parents[1], group.path) / "systems", f"{system.name}.json"
     path = group.files.find(folder, name)
@@ -102,7 +102,7 @@ def _read_system(group: Group, system: Path, ruleset: Ruleset, logged: str | Non
 
 
 def _as_given(root: Path, folder: Path) -> Path:
-    """`root` in the user's own spelling, if the path that they gave passes through it."""
+    """Return `root` as the user spelled it, if their path passes through it."""
     return next((parent for parent in folder.parents if absolute(parent) == root), root)
 
 

@@ -1,1 +1,1 @@
-"""`mlperf-score pack`: from folders of runs to a submission."""
+"""`mlperf-score pack`: build a submission from folders of runs."""

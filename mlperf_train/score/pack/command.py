@@ -31,7 +31,7 @@ def _lines(packed: Packed) -> Iterator[str]:
             yield f"    {each['selection']}"
     yield "copied: the known records and settings, without other output, paths, or the reasons of aborted runs"
     if packed.not_copied:
-        yield f"  nor these: {', '.join(packed.not_copied)}"
+        yield f"  also left out: {', '.join(packed.not_copied)}"
     yield from (f"warning: {warning}" for warning in packed.warnings)
     yield "left for you:"
     yield from (f"  fill in {path}: {', '.join(fields)}" for path, fields in packed.to_fill.items())

@@ -1,4 +1,4 @@
-"""Write a run's files into a submission. They are made anew from what we know of them, and no text is copied."""
+"""Write a run's files into a submission. They are regenerated from their parsed contents, so no raw text is copied."""
 
 import json
 import shlex
@@ -11,18 +11,18 @@ from mlperf_train.mllog.records import Damage, Log, Record
 from mlperf_train.rules.settings import PLACES
 from mlperf_train.score.inputs.files import Files
 from mlperf_train.score.inputs.resolved import Resolved
-from mlperf_train.score.pack.known import Known, is_number_text, is_plain_name
+from mlperf_train.score.pack.known import RecordFilter, is_number_text, is_plain_name
 
-_DAMAGED = ":::MLLOG damaged in the original\n"  # So that the copy is no better than its run.
+_DAMAGED = ":::MLLOG damaged in the original\n"  # The copy of a damaged log must fail the same checks.
 _NAMES = ("DGXSYSTEM", "MLPERF_SUBMITTER")
 
 
-def known_part(log: Log, known: Known) -> Log:
+def filtered_log(log: Log, known: RecordFilter) -> Log:
     return replace(log, records=list(filter(None, map(known.record, log.records))))
 
 
 def write_log(log: Log, target: Path, first_round: bool = False) -> None:
-    """The checker of round 0.6 reads only that round's form."""
+    """Write the records and mark the damage. `first_round` selects the only format that round 0.6's checker reads."""
     parts: list[Record | Damage] = [*log.records, *log.damage]
     with target.open("x", encoding="ascii") as copy:
         for part in sorted(parts, key=lambda part: part.line):
@@ -38,17 +38,17 @@ def _line(record: Record, first_round: bool) -> str:
     return f":::MLLOG {json.dumps(head | content)}\n"
 
 
-def copy_power_logs(files: Files, source: Path, target: Path, known: Known) -> None:
-    """The package checker wants nodes, and switches, numbered from 0."""
+def copy_power_logs(files: Files, source: Path, target: Path, known: RecordFilter) -> None:
+    """Copy the logs of nodes and of switches, each numbered from 0 as the package checker requires."""
     for kind in ("node", "sw"):
         names = sorted((len(name), name) for name in files.listing(source).files if name.lower().startswith(kind))
         for number, (_, name) in enumerate(names):
             target.mkdir(parents=True, exist_ok=True)
-            write_log(known_part(files.read_log(source / name), known), target / f"{kind}_{number}.txt")
+            write_log(filtered_log(files.read_log(source / name), known), target / f"{kind}_{number}.txt")
 
 
 def write_config(config: Resolved, target: Path, log_name: str, family: str) -> None:
-    """Numbers, choices and the submission's names. Where data and weights lay is the submitter's own business."""
+    """Write only numbers, choices and the submission's names. Paths to data and weights stay private."""
     text, left_out = f"export BENCHMARK={family}\n", []
     for setting in fields(settings_class(family)):
         if (value := config.settings.get(name := setting.name.upper())) is None:

@@ -1,6 +1,6 @@
-"""What of a log goes into a submission: numbers, and the keys, fields and words that MLCommons or we define.
+"""Filter a log for a submission: keep numbers, and the keys, fields and words that MLCommons or this package define.
 
-Nothing here looks for secrets. What is not known is left out, whatever it holds.
+This is an allow list and does not search for secrets. Anything unknown is left out, whatever it contains.
 """
 
 import re
@@ -28,10 +28,10 @@ _WORDS |= {"posix_fadvise", "auto", "none", "fsdp", "zero1", "zero2", "zero3", "
 _WORDS |= {"throughput", "train_loss", "loss", "gradient_norm", "data_wait", "data_wait_rank", "train_step_time"}
 
 _NUMBER = re.compile(r"-?\d{1,20}(\.\d{1,20})?(e[-+]?\d{1,3})?", re.ASCII | re.IGNORECASE)
-_NAME = re.compile(r"[\w .,+()&/-]{0,100}|[\w .,()-]{1,90} @ [\d.]+GHz")  # No address, assignment or command.
+_NAME = re.compile(r"[\w .,+()&/-]{0,100}|[\w .,()-]{1,90} @ [\d.]+GHz")  # Admits no URL, assignment or command.
 _DIGEST = re.compile("[0-9a-f]{16}")
 _FIELD = re.compile(r"[A-Za-z][\w -]{0,39}", re.ASCII)
-# The only text that is not from a fixed list: the names that a submission is filed under, and what our logs measure.
+# The only free text that is kept is the submission's names, and the versions and digests that we log.
 _TEXTS = dict.fromkeys(("submission_org", "submission_platform"), _NAME) | {"ruleset": re.compile(r"\d+\.\d+\.\d+")}
 _TEXTS |= dict.fromkeys(("data_fingerprint", "starting_weights"), _DIGEST)
 _TEXTS["low_precision_provider"] = re.compile(r"(torch|(Intel )?Transformer Engine( \d[\w.+]{0,30})?), [\w -]{1,30}")
@@ -47,15 +47,15 @@ _TEXT_FIELDS = {
 _SOURCE_FILE = re.compile(r"[\w.-]{1,60}\.(py|c|cc|cpp|cu|h|sh)", re.ASCII)
 
 
-class Known:
-    """Rewrites records, and remembers the names of what they lost."""
+class RecordFilter:
+    """Filters records, and remembers the names of what it dropped."""
 
     def __init__(self) -> None:
-        self.lost: dict[str, None] = {}
+        self.dropped: dict[str, None] = {}
 
     def record(self, record: Record) -> Record | None:
         if record.key not in _keys():
-            self.lost[record.key] = None
+            self.dropped[record.key] = None
             return None
         value = self._value(record.value, record.key, _TEXTS.get(record.key))
         metadata = {"file": _source_file(record.metadata["file"])} if "file" in record.metadata else {}
@@ -71,11 +71,11 @@ class Known:
             return self._fields(value, place)
         if not isinstance(value, str) or _is_known(value) or (text and text.fullmatch(value)):
             return value
-        self.lost[f"the text of {place}"] = None
+        self.dropped[f"the text of {place}"] = None
         return WITHHELD
 
     def _fields(self, value: Mapping[str, Any], place: str) -> dict[str, Any]:
-        """Our own records have fields of their own, which hold numbers."""
+        """Keep the known fields. Our own records may have further fields, if they hold no unknown text."""
         kept = {}
         for name, part in value.items():
             if name in _TEXT_FIELDS.get(place, ()):
@@ -83,7 +83,7 @@ class Known:
             elif _is_known(name) or (place.partition(".")[0] in _OUR_KEYS and _is_our_field(name, part)):
                 kept[name] = self._value(part, f"{place}.{name}")
             else:
-                self.lost[f"fields of {place}"] = None
+                self.dropped[f"fields of {place}"] = None
         return kept
 
 
@@ -104,7 +104,7 @@ def _is_known(text: str) -> bool:
 
 
 def _source_file(path: object) -> str:
-    """The seed checker needs it. The folders above it are the user's own."""
+    """Keep the file name, which the seed checker needs, and drop the user's folders."""
     name = PureWindowsPath(path).name if isinstance(path, str) else ""
     return name if _SOURCE_FILE.fullmatch(name) else WITHHELD
 

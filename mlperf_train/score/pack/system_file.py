@@ -1,4 +1,4 @@
-"""A submission's system description, from what its runs logged."""
+"""Build a submission's system description from what its runs logged."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ from mlperf_train.score.inputs.hardware import accelerators_of
 from mlperf_train.score.pack.known import WITHHELD
 
 _NOTES = ("hw_notes", "sw_notes")
-# Further fields of MLCommons' forms, among them that for power.
+# These are the other fields of MLCommons' forms, including the form for power.
 _OPTIONAL_FIELDS = (
     *("framework_name", "system_type", "system_type_detail", "host_network_card_count", "other_hardware", "filesystem"),
     *("boot_firmware_version", "management_firmware_version", "disk_controllers", "disk_drives", "network_speed_mbit"),
@@ -38,9 +38,11 @@ def read_given(path: Path) -> dict[str, Any]:
 
 
 def describe_system(logs: Sequence[Log], given: dict[str, Any]) -> dict[str, Any]:
-    """What `given` states in MLCommons' fields is kept. A field on which the runs disagree stays empty."""
+    """Keep the MLCommons fields of `given`, and fill the rest from the logs wherever the runs agree."""
     recorded = [_recorded(log) for log in logs]
-    system = dict.fromkeys(REQUIRED_FIELDS, "") | {name: given[name] for name in given if not is_foreign(name, given)}
+    system = dict.fromkeys(REQUIRED_FIELDS, "") | {
+        name: given[name] for name in given if not is_unknown_field(name, given)
+    }
     for field in REQUIRED_FIELDS:
         values = {each[field] for each in recorded if each.get(field)}
         if system[field] in ("", None):
@@ -50,7 +52,7 @@ def describe_system(logs: Sequence[Log], given: dict[str, Any]) -> dict[str, Any
     return system
 
 
-def is_foreign(field: str, given: dict[str, Any]) -> bool:
+def is_unknown_field(field: str, given: dict[str, Any]) -> bool:
     return field not in REQUIRED_FIELDS + _OPTIONAL_FIELDS or isinstance(given[field], dict | list)
 
 
@@ -62,12 +64,12 @@ def contradictions(system: dict[str, Any], logs: Sequence[Log]) -> Iterator[str]
                 yield f"it gives the accelerators' {what} as {said}, and the logs as {found}"
 
 
-def left_for_a_person(system: dict[str, Any]) -> list[str]:
+def unfilled_fields(system: dict[str, Any]) -> list[str]:
     return [field for field in REQUIRED_FIELDS if not system[field] and field not in _NOTES]
 
 
-def present_status(status: object, logs: Sequence[Log]) -> str:
-    """From an older spelling, or else from the logs. Empty where neither tells."""
+def current_status(status: object, logs: Sequence[Log]) -> str:
+    """Return the current spelling of `status`, or else the status in the logs, or else an empty string."""
     letters = re.sub("[^a-z]", "", str(status).lower())
     named = (words for key, words in STATUSES.items() if key in letters or (key, letters) == ("research", "rdi"))
     return next(named, None) or describe_system(logs, {})["status"]

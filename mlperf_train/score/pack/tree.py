@@ -1,4 +1,4 @@
-"""From folders of runs to a submission tree. The fields of `Packed` are those of `pack --json`."""
+"""Write a submission tree from folders of runs. `Packed` has the fields of `pack --json`."""
 
 import json
 import re
@@ -20,23 +20,23 @@ from mlperf_train.score.inputs.files import absolute
 from mlperf_train.score.inputs.hardware import accelerators_of
 from mlperf_train.score.inputs.log_files import stem_of
 from mlperf_train.score.inputs.submission import SCALING_FILE, WAIVER_FILE, system_fields, system_folder, waivers_of
-from mlperf_train.score.pack.copies import copy_power_logs, known_part, write_config, write_log
-from mlperf_train.score.pack.known import Known
+from mlperf_train.score.pack.copies import copy_power_logs, filtered_log, write_config, write_log
+from mlperf_train.score.pack.known import RecordFilter
 from mlperf_train.score.pack.system_file import (
     contradictions,
+    current_status,
     describe_system,
-    is_foreign,
-    left_for_a_person,
+    is_unknown_field,
     logged_text,
-    present_status,
     read_given,
+    unfilled_fields,
 )
 from mlperf_train.score.results import ResultSet
 from mlperf_train.score.scoring.selection import choose_runs
 from mlperf_train.score.sets import check, groups_under, result_set
 from mlperf_train.score.text import described, selection, title
 
-# The package checker lets any other fault of one run pass.
+# The package checker tolerates any other error in a single run.
 _FATAL_WHEN_CLOSED = ("convergence", "seed", "damaged-record")
 _ONE_SYSTEM = ("host_processor_model_name", "framework")
 
@@ -45,7 +45,7 @@ _ONE_SYSTEM = ("host_processor_model_name", "framework")
 class Packed:
     path: str
     sets: list[dict[str, Any]] = field(default_factory=list)
-    to_fill: dict[str, list[str]] = field(default_factory=dict)  # A file, and its empty fields.
+    to_fill: dict[str, list[str]] = field(default_factory=dict)  # The empty fields of each file.
     to_add: list[str] = field(default_factory=list)
     commands: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -54,12 +54,12 @@ class Packed:
 
 @dataclass(frozen=True)
 class _Choice:
-    """The runs of one benchmark on one system that the rules submit, each with the folder that it came from."""
+    """The runs to submit for one benchmark on one system, each with the group that it came from."""
 
     system: str
     result: ResultSet
     runs: list[tuple[Group, Log]]
-    filed: bool  # Whether a scaling.json or a waiver beside the logs was made for just these runs.
+    filed: bool  # Whether a scaling.json or a waiver beside the logs applies to exactly these runs.
 
     @property
     def place(self) -> Path:
@@ -71,9 +71,9 @@ def pack(paths: Sequence[Path], output: Path, system_file: Path | None, ruleset:
     found = list(groups_under(paths))
     inputs = (*paths, *(group.path for group in found))
     if inside := next((path for path in inputs if output.resolve().is_relative_to(path.resolve())), None):
-        raise InputError(f"{output} lies in {inside}, whose runs would then be there twice; choose another folder")
+        raise InputError(f"{output} lies in {inside}, which would then hold each run twice; choose another folder")
     given = read_given(system_file) if system_file else None
-    packed, known = Packed(str(output)), Known()
+    packed, known = Packed(str(output)), RecordFilter()
     with new_folder(output) as tree:
         sources: dict[tuple[str, str], list[Group]] = defaultdict(list)
         for group in found:
@@ -84,12 +84,12 @@ def pack(paths: Sequence[Path], output: Path, system_file: Path | None, ruleset:
         for choice in choices:
             _write_set(choice, tree, packed, known)
             _verify(choice, tree, packed)
-    packed.not_copied += known.lost
+    packed.not_copied += known.dropped
     for usage, version in dict.fromkeys((choice.result.usage, choice.result.ruleset) for choice in choices):
         checker = ["python", "-m", "mlperf_logging.package_checker", str(output), str(usage), str(version)]
         packed.commands.append(shlex.join(checker))
     if len(packed.commands) > 1:
-        packed.warnings.append("the sets follow different rulesets, and a round takes only those of its own")
+        packed.warnings.append("the sets follow different rulesets, and a round accepts only sets of its own ruleset")
     return packed
 
 
@@ -102,72 +102,72 @@ def _submittable(group: Group) -> str:
 
 
 def _system_name(group: Group, system_file: Path | None) -> str:
-    """MLCommons' checker of repositories refuses spaces and a leading dot."""
+    """Return a safe folder name. MLCommons' repository checker rejects spaces and a leading dot."""
     folder = system_folder(group)
-    logs = (known_part(log, Known()) for log in group.logs)
+    logs = (filtered_log(log, RecordFilter()) for log in group.logs)
     logged = next(filter(None, (logged_text(log, "submission_platform") for log in logs)), "")
     name = system_file.stem if system_file else folder.name if folder else logged
     return re.sub(r"[^A-Za-z0-9_.+-]+", "_", name).strip("._")[:100] or "system"
 
 
 def _choose(system: str, groups: list[Group], ruleset: str | None) -> _Choice:
-    _refuse_several_machines(groups)
+    _require_one_system(groups)
     runs = [(group, log) for group in groups for log in group.logs]
     configs = {path: config for group in groups for path, config in group.configs.items()}
     pooled = replace(groups[0], logs=[log for _, log in runs], configs=configs)
     result = result_set(pooled, ruleset, strict=False)
-    faults = [each for each in result.findings if each.effect == NO_SCORE]
-    if faults or not result.valid:
+    errors = [each for each in result.findings if each.effect == NO_SCORE]
+    if errors or not result.valid:
         others = f" and {len(groups) - 1} more folder(s)" * (len(groups) > 1)
-        raise NoAnswer(f"{title(result)}{others} has no valid score: {'; '.join(each.message for each in faults[:1])}")
+        raise NoAnswer(f"{title(result)}{others} has no valid score: {'; '.join(each.message for each in errors[:1])}")
     files = {run.file for run in choose_runs(result.runs, result.benchmark, bool(result.weak_scaling)).judged}
     chosen = [(group, log) for group, log in runs if log.path in files]
     return _Choice(system, result, chosen, filed=len(groups) == 1)
 
 
-def _refuse_several_machines(groups: list[Group]) -> None:
-    def marks(group: Group) -> tuple[object, ...]:
+def _require_one_system(groups: list[Group]) -> None:
+    def identity(group: Group) -> tuple[object, ...]:
         folder, system = system_folder(group), system_fields(group)
         stated = (str(system.get(name) or "") for name in _ONE_SYSTEM)
         return folder and folder.name, *accelerators_of(group.logs[0], system), *stated
 
-    for values in zip(*map(marks, groups), strict=True):
+    for values in zip(*map(identity, groups), strict=True):
         if len(known := {value: group for value, group in zip(values, groups, strict=True) if value}) > 1:
             found = " and ".join(f"{group.path} ({value})" for value, group in list(known.items())[:2])
-            raise NoAnswer(f"{found} ran on different systems, so pack them apart")
+            raise NoAnswer(f"{found} ran on different systems, so pack them separately")
 
 
 def _write_system(
-    choices: list[_Choice], given: dict[str, Any] | None, tree: Path, packed: Packed, known: Known
+    choices: list[_Choice], given: dict[str, Any] | None, tree: Path, packed: Packed, known: RecordFilter
 ) -> None:
     runs, place = [run for choice in choices for run in choice.runs], Path("systems", f"{choices[0].system}.json")
     sizes = {(each.result.accelerator, each.result.accelerators) for each in choices if not each.result.weak_scaling}
     if len(sizes) > 1 or len({choice.result.division for choice in choices}) > 1:
         what = "accelerators" if len(sizes) > 1 else "division"
-        raise NoAnswer(f"the sets of {choices[0].system} differ in their {what}, so pack them apart")
-    logs = [known_part(log, known) for _, log in runs]
+        raise NoAnswer(f"the sets of {choices[0].system} differ in their {what}, so pack them separately")
+    logs = [filtered_log(log, known) for _, log in runs]
     given = system_fields(runs[0][0]) if given is None else given
     system = describe_system(logs, given)
-    packed.not_copied += (f"{name} of {place}" for name in given if is_foreign(name, given))
+    packed.not_copied += (f"{name} of {place}" for name in given if is_unknown_field(name, given))
     spelling_matters = any(choice.result.rules and lists_statuses(choice.result.rules) for choice in choices)
-    if spelling_matters and (status := present_status(system["status"], logs)) != system["status"]:
+    if spelling_matters and (status := current_status(system["status"], logs)) != system["status"]:
         packed.warnings.append(
-            f"{place}: the checker refuses the status {shown(system['status'])}; it is now {status!r}"
+            f"{place}: the checker rejects the status {shown(system['status'])}; changed it to {status!r}"
         )
         system["status"] = status
     packed.warnings += (f"{place}: {words}" for words in contradictions(system, logs))
     (tree / place).parent.mkdir(exist_ok=True)
     (tree / place).write_text(json.dumps(system, indent=2) + "\n")
-    if empty := left_for_a_person(system):
+    if empty := unfilled_fields(system):
         packed.to_fill[str(place)] = empty
 
 
-def _write_set(choice: _Choice, tree: Path, packed: Packed, known: Known) -> None:
+def _write_set(choice: _Choice, tree: Path, packed: Packed, known: RecordFilter) -> None:
     folder, facts = tree / choice.place, facts_of(choice.result.benchmark)
     folder.mkdir(parents=True)
     for index, (group, log) in enumerate(choice.runs):
         name, power = f"result_{index}.txt", group.path / "power" / stem_of(log.path.name)
-        write_log(known_part(log, known), folder / name, first_round=choice.result.ruleset == "0.6.0")
+        write_log(filtered_log(log, known), folder / name, first_round=choice.result.ruleset == "0.6.0")
         if facts and (config := group.configs.get(log.path)):
             write_config(config, folder / f"config_{index}.sh", name, facts.family)
         copy_power_logs(group.files, power, folder / "power" / f"result_{index}", known)
@@ -178,7 +178,7 @@ def _write_set(choice: _Choice, tree: Path, packed: Packed, known: Known) -> Non
 
 
 def _verify(choice: _Choice, tree: Path, packed: Packed) -> None:
-    """Score the copies where they now lie, and file the factor that they get there."""
+    """Score the copied logs in their new location, and write the resulting scaling factor."""
     folder = tree / choice.place
     if choice.filed and choice.result.scaling_source == SCALING_FILE:
         _file_factor(folder, choice.result.scaling_factor)
@@ -190,7 +190,7 @@ def _verify(choice: _Choice, tree: Path, packed: Packed) -> None:
         )
         fatal = not result.valid or (result.division == "closed" and finding.rule in _FATAL_WHEN_CLOSED)
         if finding.severity == "error" and fatal:
-            raise NoAnswer(f"MLCommons' checker would refuse {words}")
+            raise NoAnswer(f"MLCommons' checker would reject {words}")
         if finding.severity == "error" or finding.rule in ("system-file", "mixed-runs"):
             packed.warnings.append(words)
     figures = {name: getattr(result, name) for name in ("benchmark", "ruleset", "minutes", "scaling_factor")}

@@ -1,4 +1,4 @@
-"""`mlperf-score published`: choose entries of the table, and print them."""
+"""Filter the entries of the published table, and format them."""
 
 import csv
 import io
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mlperf_train.rules.samples import present_name
+from mlperf_train.rules.samples import current_name
 from mlperf_train.score.entries import Entry
 from mlperf_train.score.formats import csv_cell
 from mlperf_train.score.published.table import Round, all_entries, submitter_and_system
@@ -29,10 +29,10 @@ class Filter:
         return named and all(wanted.lower() == found.lower() for wanted, found in self.pairs(entry).values())
 
     def pairs(self, entry: Entry) -> dict[str, tuple[str, str]]:
-        """For each option that is given, its value and the entry's."""
+        """Return the wanted value and the entry's value for each option that is set."""
         pairs = {
             "round": (self.round, entry.round),
-            "benchmark": (self.benchmark and present_name(self.benchmark, None), entry.present_name),
+            "benchmark": (self.benchmark and current_name(self.benchmark, None), entry.current_name),
             "submitter": (self.submitter, submitter_and_system(entry)[0]),
             "accelerator": (self.accelerator, entry.accelerator),
             "accelerators": (self.accelerators, entry.accelerators),
@@ -83,7 +83,7 @@ def as_lines(rounds: Sequence[Round]) -> Iterator[str]:
     if entries:
         width = max(len(entry.hardware) for entry in entries)
         yield f"{'minutes':>9} {'samples/s':>12} {'batch':>8}  {'division':<8}  {'accelerators':<{width}}  entry"
-        for e in sorted(entries, key=lambda entry: (entry.present_name, entry.minutes)):
+        for e in sorted(entries, key=lambda entry: (entry.current_name, entry.minutes)):
             figures = f"{e.minutes:9.3f} {figure(e.samples_per_second):>12} {figure(e.global_batch_size):>8}"
             yield f"{figures}  {e.division or '-':<8}  {e.hardware:<{width}}  {e.name}"
     yield from summary(rounds)

@@ -58,7 +58,7 @@ def _rebuild_round(clone: Path) -> Round:
 
 
 def _incomplete(clone: Path) -> dict[str, str]:
-    """Sets of which the commit has logs that the clone lacks."""
+    """Return the sets for which the commit has logs that the working tree lacks."""
     missing = defaultdict(list)
     for file in filter(_RUN.fullmatch, _git(clone, "ls-tree", "-r", "-z", "--name-only", "HEAD").split("\0")):
         if not (clone / file).exists():
@@ -67,7 +67,7 @@ def _incomplete(clone: Path) -> dict[str, str]:
 
 
 def _git(clone: Path, *arguments: str) -> str:
-    """Empty for a download that is no clone."""
+    """Return git's output, or an empty string if the folder is not a git clone."""
     if not (clone / ".git").exists():
         return ""
     try:

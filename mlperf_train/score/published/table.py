@@ -1,4 +1,4 @@
-"""The table of published results: the one that we ship, with the rounds of a user's own table laid over it."""
+"""Read and write the table of published results. The rounds in a user's own table override the shipped ones."""
 
 import difflib
 import json
@@ -22,7 +22,7 @@ _FIGURES = [field.name for field in fields(Entry) if field.name not in ("name", 
 _SPELLINGS: dict[str, Callable[[str], str]] = {"benchmark": str.lower, "division": str.lower}
 _SPELLINGS |= {"accelerator": accelerator_model}
 _DIGITS = 7
-_LARGEST_TABLE = 50 * 10**6
+_MAX_TABLE_BYTES = 50 * 10**6
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,12 @@ class Round:
     name: str
     source: str
     commit: str | None
-    left_out: dict[str, str]  # A set's folder, and why.
+    left_out: dict[str, str]  # The reason for each set's folder that has no entry.
     entries: list[Entry]
 
 
 def read_table(own: Path | None = None) -> list[Round]:
-    """From the oldest round to the newest."""
+    """Return the rounds, oldest first."""
     paths = [SHIPPED, *filter(None, [own or os.environ.get(TABLE_VARIABLE)])]
     rounds = {each.name: each for path in paths for each in read_file(Path(path))}
     return sorted(rounds.values(), key=lambda each: round_number(each.name))
@@ -50,7 +50,7 @@ def submitter_and_system(entry: Entry) -> list[str]:
 
 
 def named(entries: Sequence[Entry], name: str) -> list[Entry]:
-    """By round/submitter/system, with or without the benchmark. A path in a results repository also names one."""
+    """Look up round/submitter/system, with or without the benchmark. A path in a results repository works too."""
     parts = [part for part in name.lower().removeprefix("training_results_").split("/") if part not in ("", "results")]
     if found := [entry for entry in entries if len(parts) > 2 and entry.name.lower().split("/")[: len(parts)] == parts]:
         return found
@@ -59,13 +59,13 @@ def named(entries: Sequence[Entry], name: str) -> list[Entry]:
     raise InputError(f"{name} is neither a path nor a published entry; {hint}")
 
 
-def peers(entries: Sequence[Entry], present_name: str) -> list[Entry]:
-    """Closed results of the same benchmark. The open division may change the model."""
-    return [entry for entry in entries if entry.present_name == present_name and entry.division == "closed"]
+def peers(entries: Sequence[Entry], current_name: str) -> list[Entry]:
+    """Return the closed-division results of a benchmark. The open division may change the model."""
+    return [entry for entry in entries if entry.current_name == current_name and entry.division == "closed"]
 
 
 def nearest_round(entries: Sequence[Entry], wanted: str | None) -> list[Entry]:
-    """Those of the last round up to `wanted`, or else of the first after it. Software gets faster with each round."""
+    """Return the entries of the last round up to `wanted`, or else the next. Software gets faster with each round."""
     rounds = {round_number(entry.round) for entry in entries}
     earlier = [each for each in rounds if not wanted or each <= round_number(wanted)]
     chosen = max(earlier) if earlier else min(rounds, default=None)
@@ -73,7 +73,7 @@ def nearest_round(entries: Sequence[Entry], wanted: str | None) -> list[Entry]:
 
 
 def table_text(rounds: Iterable[Round]) -> str:
-    """JSON with a line for each entry, so that a change to it can be read."""
+    """Return JSON with one line for each entry, so that diffs are readable."""
 
     def line(value: object) -> str:
         return json.dumps(value, separators=(",", ":"))
@@ -93,7 +93,7 @@ def table_text(rounds: Iterable[Round]) -> str:
 
 def read_file(path: Path) -> list[Round]:
     with reading(path):
-        if path.stat().st_size > _LARGEST_TABLE:
+        if path.stat().st_size > _MAX_TABLE_BYTES:
             raise ValueError("it is larger than 50 MB")
         table = json.loads(path.read_bytes())
         if not isinstance(table, dict) or table.get("format") != FORMAT:
@@ -124,13 +124,13 @@ def _round(stored: dict[str, Any], columns: list[str]) -> Round:
         row |= {key: spell(row[key].strip()) for key, spell in _SPELLINGS.items() if isinstance(row[key], str)}
         title = f"{name}/{row['submitter']}/{row['system']}/{row['benchmark']}"
         for figure in _FIGURES:
-            if not _fits(figure, row[figure], get_args(kinds[figure]) or (kinds[figure],)):
+            if not _is_valid(figure, row[figure], get_args(kinds[figure]) or (kinds[figure],)):
                 raise ValueError(f"{title} has {figure} = {shown(row[figure])}")
         entries.append(Entry(title, name, **{figure: row[figure] for figure in _FIGURES}))
     return Round(name, str(stored["source"]), stored["commit"], _part(stored, "left_out", dict), entries)
 
 
-def _fits(figure: str, value: object, kinds: tuple[type, ...]) -> bool:
+def _is_valid(figure: str, value: object, kinds: tuple[type, ...]) -> bool:
     if not is_number(value) or str in kinds:
         return isinstance(value, kinds) and not isinstance(value, int | float) and (figure, value) != ("minutes", None)
     if figure in ("deviation", "evaluation_share"):

@@ -1,1 +1,1 @@
-"""`mlperf-score report`: one HTML page that needs no network."""
+"""`mlperf-score report`: write one self-contained HTML page."""

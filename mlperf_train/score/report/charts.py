@@ -1,4 +1,4 @@
-"""Charts as SVG for a page. They hold only numbers and our own words; whatever a log names stays in the HTML."""
+"""Draw SVG charts. They contain only numbers and fixed labels; text from logs stays in the escaped HTML."""
 
 import io
 import math
@@ -15,7 +15,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from mlperf_train.rules.convergence import Convergence, Point
 from mlperf_train.score.report.curves import Metric, Standing
 
-# Okabe and Ito's blue and vermilion, which all eyes tell apart. The dashes say the same in grey print.
+# Okabe and Ito's blue and vermilion are colour-blind safe. The dashes distinguish the lines in greyscale.
 STYLES: dict[Standing, tuple[str, str]] = {
     "dropped": ("#767676", "--"),
     "failed": ("#d55e00", ":"),
@@ -26,7 +26,7 @@ _SETTINGS = {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9.5, "axes
 
 
 def quality_chart(metric: Metric, against: str) -> str | None:
-    """`against` is "samples" or "minutes". None if the logs do not give it."""
+    """Plot quality against "samples" or "minutes". Return None if the logs lack that axis."""
     lines: dict[Standing, list[tuple[float, float]]] = {standing: [] for standing in STYLES}
     ends: dict[Standing, list[int]] = {standing: [] for standing in STYLES}
     for standing, points in metric.runs:
@@ -46,10 +46,10 @@ def quality_chart(metric: Metric, against: str) -> str | None:
 
 
 def convergence_chart(points: Sequence[Point], found: Convergence, runs: Sequence[float], unit: float) -> str:
-    """Batches go by their logarithm. `unit` turns the reference's positions into samples."""
+    """Plot the runs and the reference over a logarithmic batch axis. `unit` converts positions to samples."""
     batch = math.log2(found.global_batch_size)
     above = sum(point.batch <= found.global_batch_size for point in points)
-    points = points[max(0, min(above, len(points) - 1) - 1) : above + 1]  # Far ones would flatten the picture.
+    points = points[max(0, min(above, len(points) - 1) - 1) : above + 1]  # Distant points would flatten the chart.
     with _axes() as axes:
         means = [point.mean * unit for point in points]
         axes.plot([math.log2(point.batch) for point in points], means, "s-", color=_INK, lw=1.2, ms=4)
@@ -67,7 +67,7 @@ def convergence_chart(points: Sequence[Point], found: Convergence, runs: Sequenc
 
 @contextmanager
 def _axes() -> Iterator[Axes]:
-    """Making a figure costs more than drawing it, so all charts share one."""
+    """Yield the shared axes and clear them afterwards. Creating a figure costs more than drawing one."""
     with matplotlib.rc_context(_SETTINGS):  # type: ignore[arg-type]
         axes = _shared_axes()
         for axis in (axes.xaxis, axes.yaxis):
@@ -89,7 +89,7 @@ def _shared_axes() -> Axes:
     axes.set_axisbelow(True)
     axes.grid(color="#e2e2e2", lw=0.6)
     axes.tick_params(length=0)
-    axes.xaxis.set_label_coords(0.5, -0.13)  # Placing labels by themselves would measure every tick.
+    axes.xaxis.set_label_coords(0.5, -0.13)  # Automatic placement would measure every tick.
     axes.yaxis.set_label_coords(0, 0)
     axes.set_title("", y=1)
     return axes

@@ -1,4 +1,4 @@
-"""Each run's quality, against its samples and its time."""
+"""Extract each run's quality as a function of samples and of time."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,12 +12,12 @@ from mlperf_train.rules.targets import targets
 from mlperf_train.score.results import ResultSet
 from mlperf_train.score.scoring.breakdown import evaluations
 from mlperf_train.score.scoring.runs import Run
-from mlperf_train.score.scoring.summary import sound_runs
+from mlperf_train.score.scoring.summary import usable_runs
 
 Standing = Literal["counted", "dropped", "failed"]
 
-_MOST_METRICS = 2
-_MOST_POINTS = 120
+_MAX_METRICS = 2
+_MAX_POINTS = 120
 
 
 class Point(NamedTuple):
@@ -34,10 +34,10 @@ class Metric:
 
 
 def standings(result: ResultSet) -> list[Standing]:
-    """Without a score, no run has been dropped."""
-    sound = {run.file for run in sound_runs(result)}
+    """Classify each run for the charts. In a set without a score, no run is dropped."""
+    usable = {run.file for run in usable_runs(result)}
     return [
-        "failed" if run.file not in sound else "counted" if run.counted or not result.valid else "dropped"
+        "failed" if run.file not in usable else "counted" if run.counted or not result.valid else "dropped"
         for run in result.runs
     ]
 
@@ -55,22 +55,22 @@ def metrics_of(result: ResultSet, logs: list[Log]) -> list[Metric]:
         for name, points in curves.items():
             label = name or (facts.metric if facts else "quality")
             points.sort(key=lambda point: (point.samples or 0, point.minutes or 0))
-            thinned = points[:: -(len(points) // _MOST_POINTS + 1)][::-1]
+            thinned = points[:: -(len(points) // _MAX_POINTS + 1)][::-1]
             metrics.setdefault(name, Metric(label, wanted.get(name))).runs.append((standing, thinned))
-    return list(metrics.values())[:_MOST_METRICS]
+    return list(metrics.values())[:_MAX_METRICS]
 
 
 def _points(result: ResultSet, run: Run, log: Log) -> Iterator[tuple[str, Point]]:
     positions, start = positions_of(log, result.benchmark, result.rules), log.first("run_start")
     records = evaluations(log)
-    # Saved checkpoints may be evaluated long after the clock has stopped. They then go where training had made them.
+    # Checkpoints may be evaluated long after run_stop. Plot those at the estimated time when they were saved.
     last = start and records and (max(record.time_ms for record in records) - start.time_ms) / 60_000
     pace = run.minutes / run.samples_to_converge if run.minutes and run.samples_to_converge else None
-    afterwards = bool(last and run.minutes and last > 1.1 * run.minutes)
+    evaluated_later = bool(last and run.minutes and last > 1.1 * run.minutes)
     for record in records:
         samples = positions.samples(record.metadata.get(positions.field))
         minutes = (record.time_ms - start.time_ms) / 60_000 if start and record.time_ms >= start.time_ms else None
-        if afterwards:
+        if evaluated_later:
             minutes = samples and pace and samples * pace
         for name, quality in _qualities(record).items():
             if is_number(quality):

@@ -23,7 +23,7 @@ from mlperf_train.score.results import ResultSet
 from mlperf_train.score.sets import groups_under, result_set
 
 SIGNATURE = '<meta name="generator" content="mlperf-score'
-_MOST_PEERS = 8
+_MAX_PEERS = 8
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Place:
     faster: int
     count: int
     same_size: bool
-    shown: list[Entry]  # With the set's own.
+    shown: list[Entry]  # Includes the set's own entry.
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Section:
 def read_sections(paths: Sequence[Path], ruleset: str | None, table: Sequence[Entry]) -> list[Section]:
     sections = []
     for group in groups_under(paths):
-        result = _for_others(result_set(_without_reasons(group), ruleset, strict=False), group, paths)
+        result = _with_short_paths(result_set(_without_reasons(group), ruleset, strict=False), group, paths)
         entry, verdict = entry_of(result), accept(result, Criteria(table))
         curves, convergence = _curves(result, group.logs), _convergence(result, group.logs[0])
         place = None if result.weak_scaling else _place(entry, table)
@@ -64,7 +64,7 @@ def read_sections(paths: Sequence[Path], ruleset: str | None, table: Sequence[En
 
 
 def _without_reasons(group: Group) -> Group:
-    """Why a run stopped is an exception's text, which may hold any path or address."""
+    """Drop each record's `reason`. It is an exception's text, which may contain any path or URL."""
 
     def plain(record: Record) -> Record:
         return record._replace(metadata={name: part for name, part in record.metadata.items() if name != "reason"})
@@ -72,8 +72,8 @@ def _without_reasons(group: Group) -> Group:
     return replace(group, logs=[replace(log, records=list(map(plain, log.records))) for log in group.logs])
 
 
-def _for_others(result: ResultSet, group: Group, paths: Sequence[Path]) -> ResultSet:
-    """A page is passed on, so it names no folder above the PATH, or above the submission."""
+def _with_short_paths(result: ResultSet, group: Group, paths: Sequence[Path]) -> ResultSet:
+    """Hide the folders above the given PATH or the submission, since a report is meant to be shared."""
     place = absolute(group.path)
     tops = [place, submission_root(group.files, place) or place, *map(absolute, paths)]
     top = min(filter(place.is_relative_to, tops), key=lambda top: len(top.parts))
@@ -84,10 +84,10 @@ def _for_others(result: ResultSet, group: Group, paths: Sequence[Path]) -> Resul
             words = words.replace(f"{folder}/", f"{top.name}/") if folder.name else words
         return words
 
-    def near(file: str) -> str:
+    def relative(file: str) -> str:
         return str(absolute(Path(file)).relative_to(top.parent))
 
-    findings = [replace(f, file=f.file and near(f.file), message=short(f.message)) for f in result.findings]
+    findings = [replace(f, file=f.file and relative(f.file), message=short(f.message)) for f in result.findings]
     return replace(result, path=place.relative_to(top.parent), findings=findings)
 
 
@@ -129,14 +129,14 @@ def _convergence(result: ResultSet, log: Log) -> Chart | None:
 
 
 def _place(own: Entry, table: Sequence[Entry]) -> Place | None:
-    """Among results with as many accelerators, or else among all. Each kind of system shows its best."""
-    if not (own.minutes and (others := peers(table, own.present_name))):
+    """Rank the set among results with as many accelerators, or else all. Show the best for each hardware and round."""
+    if not (own.minutes and (others := peers(table, own.current_name))):
         return None
     same_size = [entry for entry in others if own.accelerators and entry.accelerators == own.accelerators]
     others = sorted(same_size or others, key=lambda entry: entry.minutes or 0)
     minutes = own.minutes
     best = {(entry.hardware, entry.round): entry for entry in reversed(others)}.values()
     nearest = sorted(best, key=lambda entry: max((entry.minutes or 1) / minutes, minutes / (entry.minutes or 1)))
-    shown = sorted([own, *nearest[:_MOST_PEERS]], key=lambda entry: entry.minutes or 0)
+    shown = sorted([own, *nearest[:_MAX_PEERS]], key=lambda entry: entry.minutes or 0)
     faster = sum((entry.minutes or 0) < minutes * (1 - 1e-6) for entry in others)
     return Place(faster, len(others), bool(same_size), shown)

@@ -1,4 +1,4 @@
-"""Where a run's time went, and how fast it trained, from its markers alone."""
+"""Compute where a run's time went, and how fast it trained, from its log's markers."""
 
 from dataclasses import dataclass, field
 
@@ -6,26 +6,26 @@ from mlperf_train.mllog.records import Log, Record
 from mlperf_train.rules.samples import Positions
 
 _MINUTE_MS = 60_000
-_TRAINING_GOES_ON = ("eval_stop", "block_start", "epoch_start")
+_TRAINING_RESUMES = ("eval_stop", "block_start", "epoch_start")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Breakdown:
     init_minutes: float | None = None
     training_minutes: float | None = None
-    evaluation_minutes: float | None = None  # On the clock, while training paused.
+    evaluation_minutes: float | None = None  # Counts only the pauses in training within the timed region.
     samples_to_converge: float | None = None
-    samples_per_second: float | None = None  # Over the training time, or where that is unknown over the whole time.
+    samples_per_second: float | None = None  # Uses the training time, or the total time if that is unknown.
     samples_per_second_per_device: float | None = None
     unknown: dict[str, str] = field(default_factory=dict)  # Why a field above has no value.
 
 
 def break_down(log: Log, positions: Positions, converged_at: float | None, devices: int | None) -> Breakdown:
-    """`converged_at` is in the unit of `positions`. Without it, the rate is that up to the last evaluation."""
+    """`converged_at` is in the unit of `positions`. If it is None, the rate is measured up to the last evaluation."""
     unknown: dict[str, str] = {}
     init = _span(log, "init_start", "init_stop")
     if not init:
-        unknown["init_minutes"] = "the log has no init_start that is followed by init_stop"
+        unknown["init_minutes"] = "the log has no init_start followed by init_stop"
     clock = _span(log, "run_start", "run_stop")
     paused = _paused_ms(log, *clock) if clock else None
     if paused is None:
@@ -38,7 +38,7 @@ def break_down(log: Log, positions: Positions, converged_at: float | None, devic
         unknown["samples_to_converge"] = why
     rate = _rate(samples, *clock, paused) if clock and samples else _rate_so_far(log, positions)
     if not rate:
-        why = "no evaluation on the clock says how many samples came before it" if positions.samples_each else uncounted
+        why = "no evaluation before run_stop has a sample count" if positions.samples_each else uncounted
         unknown |= dict.fromkeys(("samples_per_second", "samples_per_second_per_device"), why)
     elif not devices:
         unknown["samples_per_second_per_device"] = "neither the log nor a system file counts any accelerators"
@@ -63,10 +63,10 @@ def _span(log: Log, opening: str, closing: str) -> tuple[float, float] | None:
 
 
 def _paused_ms(log: Log, start: float, stop: float) -> float | None:
-    """An evaluation that runs beside training, or after the clock has stopped, costs no time."""
+    """Return how long training paused for evaluation. One that overlaps training or follows `stop` is free."""
     if not log.first("eval_start"):
         return None
-    markers = (record for record in log.records if record.key == "eval_start" or record.key in _TRAINING_GOES_ON)
+    markers = (record for record in log.records if record.key == "eval_start" or record.key in _TRAINING_RESUMES)
     paused, since = 0.0, None
     for record in sorted(markers, key=lambda record: record.time_ms):
         moment = min(max(record.time_ms, start), stop)

@@ -1,4 +1,4 @@
-"""A run's energy: from the power logs of its nodes and switches, and, apart from that, from its devices' sensors."""
+"""Compute a run's energy from the power logs of its nodes and switches, and separately from its devices' sensors."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,8 @@ from mlperf_train.score.inputs.discovery import Group
 from mlperf_train.score.inputs.log_files import stem_of
 from mlperf_train.score.scoring.runs import Run
 
-_LEAST_COVERED = 0.75  # Of the run, and of the measurement. Meters start and stop a little apart from the clock.
+# Readings must cover this fraction of the run and of the measurement. Meters do not start and stop exactly with a run.
+_MIN_COVERAGE = 0.75
 
 
 class _PowerLogError(Exception):
@@ -22,7 +23,7 @@ class _PowerLogError(Exception):
 
 
 def add_device_energy(group: Group, runs: Sequence[Run]) -> tuple[list[Run], list[Finding]]:
-    """What `mlperf-train run --energy` has logged."""
+    """Add the energy that `mlperf-train run --energy` logged to each run."""
     measured, findings = [], []
     for run, log in zip(runs, group.logs, strict=True):
         record = log.first("device_energy")
@@ -36,10 +37,10 @@ def add_device_energy(group: Group, runs: Sequence[Run]) -> tuple[list[Run], lis
     return measured, findings
 
 
-def mean_joules(of_runs: Sequence[float | None], factor: float) -> float | None:
-    """A set has a figure only if every run that counts has one."""
-    known = [joules for joules in of_runs if joules is not None]
-    return fmean(known) * factor if known and len(known) == len(of_runs) else None
+def mean_joules(per_run: Sequence[float | None], factor: float) -> float | None:
+    """Return the scaled mean, or None unless every run has a figure."""
+    known = [joules for joules in per_run if joules is not None]
+    return fmean(known) * factor if known and len(known) == len(per_run) else None
 
 
 def add_energy(group: Group, runs: Sequence[Run]) -> tuple[list[Run], list[Finding]]:
@@ -50,9 +51,9 @@ def add_energy(group: Group, runs: Sequence[Run]) -> tuple[list[Run], list[Findi
     for run, paths in zip(runs, meters, strict=True):
         try:
             joules = _watts(group, run, paths, findings) * run.minutes * 60 if run.minutes else None
-        except _PowerLogError as fault:
+        except _PowerLogError as problem:
             joules = None
-            findings.append(warning("power", *fault.place, fault.message, NO_ENERGY if run.counted else UNCHANGED))
+            findings.append(warning("power", *problem.place, problem.message, NO_ENERGY if run.counted else UNCHANGED))
         measured.append(replace(run, energy_joules=joules))
     return measured, findings
 
@@ -89,13 +90,13 @@ def _watts(group: Group, run: Run, paths: list[Path], findings: list[Finding]) -
 
 def _switch_watts(log: Log, findings: list[Finding]) -> float:
     if not (estimates := _numbers(log, "interconnect_power_est")):
-        message = "there is no interconnect_power_est record; expected one; as officially, this switch adds no energy"
+        message = "there is no interconnect_power_est record; expected one; the switch counts as 0 W, as for MLCommons"
         findings.append(warning("power", log.path, None, message))
     return estimates[0] if estimates else 0
 
 
 def _node_watts(log: Log, run: Run) -> float:
-    """Each reading stands for the time since the one before it."""
+    """Return the mean power. Each reading applies to the time since the previous one."""
     start, stop = log.first("power_measurement_start"), log.first("power_measurement_stop")
     if start is None:
         raise _PowerLogError(log.path, None, "there is no power_measurement_start record; expected one")
@@ -110,7 +111,7 @@ def _node_watts(log: Log, run: Run) -> float:
             area += record.value * (record.time_ms - previous)
             previous = record.time_ms
     span = (stop.time_ms if stop else previous) - start.time_ms
-    covered, wanted = previous - start.time_ms, _LEAST_COVERED * max(span, (run.minutes or 0) * 60_000)
+    covered, wanted = previous - start.time_ms, _MIN_COVERAGE * max(span, (run.minutes or 0) * 60_000)
     if covered <= wanted:
         message = f"the readings cover {covered / 1000:.0f} s; expected more than {wanted / 1000:.0f} s"
         raise _PowerLogError(log.path, start.line, message)

@@ -1,4 +1,4 @@
-"""Judge one run alone."""
+"""Time and check a single run."""
 
 import math
 from dataclasses import dataclass, replace
@@ -27,7 +27,7 @@ _MISSED_TARGET = ("target", "bad-quality")
 @dataclass(frozen=True)
 class Run(Breakdown):
     file: Path
-    status: str  # As run_stop gives it; without one, `unfinished` or `damaged`.
+    status: str  # The status in run_stop. Without a run_stop it is `unfinished` or `damaged`.
     start_ms: float | None
     minutes: float | None
     compliant: bool
@@ -35,9 +35,9 @@ class Run(Breakdown):
     to_converge: float | None = None
     energy_joules: float | None = None
     device_energy_joules: float | None = None
-    counted: bool = False  # Whether its time is one of those that make the score.
-    standing: Standing | None = None  # Why it is counted or not, in a set with a score.
-    quality: float | None = None  # At the last evaluation, of a benchmark without a target.
+    counted: bool = False  # Whether its time enters the score.
+    standing: Standing | None = None  # Why it is counted or not. None if the set has no score.
+    quality: float | None = None  # The last evaluation's result, for a benchmark without a target.
 
     @property
     def converged(self) -> bool:
@@ -45,13 +45,13 @@ class Run(Breakdown):
 
 
 def scored_minutes(run: Run) -> float:
-    """A run that missed its target or broke a rule is slower than any other."""
-    spoiled = any(finding.effect != UNCHANGED for finding in run.findings)
-    return run.minutes if run.minutes and run.converged and not spoiled else math.inf
+    """Return the run's time, or infinity if it missed its target or broke a rule."""
+    invalid = any(finding.effect != UNCHANGED for finding in run.findings)
+    return run.minutes if run.minutes and run.converged and not invalid else math.inf
 
 
 def time_run(log: Log) -> Run:
-    """A run for which there are no rules: it has a time, and is not shown to comply."""
+    """Return a run with its time and status, without checking any rule. It is marked as not compliant."""
     starts, stops = ([record.time_ms for record in log.all(key)] for key in ("run_start", "run_stop"))
     minutes = (max(stops) - min(starts)) / 60_000 if starts and stops and stops[0] > starts[0] else None
     if stop := log.first("run_stop"):
@@ -63,20 +63,20 @@ def time_run(log: Log) -> Run:
 
 
 def judge_run(log: Log, benchmark: str, ruleset: Ruleset | None, strict: bool, nodes: int | None = None) -> Run:
-    """Without a ruleset, the run is not MLPerf's. `nodes` are those of its system."""
+    """Time a run and check its rules. `ruleset` is None for an unofficial run; `nodes` is its system's node count."""
     run, facts = time_run(log), facts_of(benchmark)
     if ruleset:
-        breaches = run_rule_files(log, ruleset)
+        violations = run_rule_files(log, ruleset)
         if ruleset.folder == "training_0.6.0":  # That round published results which fail its rule files.
-            run, breaches = _by_saved_model(run, log), [replace(finding, effect=UNCHANGED) for finding in breaches]
+            run, violations = _by_saved_model(run, log), [replace(finding, effect=UNCHANGED) for finding in violations]
         run = replace(run, to_converge=to_converge(log, ruleset, benchmark) if run.converged else None)
     else:
         assert facts is not None
-        breaches = check_unofficial(log, facts)
-        if run.converged and not facts.has_target and not breaches:
-            throughput, breaches = count_throughput(log, facts)
-            run = _with_figures(run, log, throughput) if all(f.severity != "error" for f in breaches) else run
-    findings = _without_echoes([*check_integrity(log), *breaches])
+        violations = check_unofficial(log, facts)
+        if run.converged and not facts.has_target and not violations:
+            throughput, violations = count_throughput(log, facts)
+            run = _with_figures(run, log, throughput) if all(f.severity != "error" for f in violations) else run
+    findings = _without_redundant([*check_integrity(log), *violations])
     if strict:
         findings += check_written_rules(log, benchmark, ruleset, nodes)
     compliant = not any(finding.severity == "error" for finding in findings)
@@ -90,29 +90,29 @@ def _with_figures(run: Run, log: Log, throughput: Throughput | None) -> Run:
 
 
 def _by_saved_model(run: Run, log: Log) -> Run:
-    """In round 0.6, minigo played its saved models afterwards, and logged when the first good one was saved."""
+    """Use the logged time of the first good checkpoint. One benchmark of round 0.6 evaluated after training."""
     seconds = result.metadata.get("timestamp") if (result := log.first("eval_result")) else None
     return replace(run, minutes=seconds / 60, status="success") if is_number(seconds) and seconds > 0 else run
 
 
-def _without_echoes(findings: list[Finding]) -> list[Finding]:
-    """Leave out what only follows from a plainer finding."""
+def _without_redundant(findings: list[Finding]) -> list[Finding]:
+    """Drop duplicates, and findings that only follow from a clearer one."""
     unusable = {finding.line for finding in findings if (finding.rule, finding.severity) == ("bad-quality", "error")}
     appended = any(finding.rule == "appended-runs" for finding in findings)
 
-    def is_echo(finding: Finding) -> bool:
+    def is_redundant(finding: Finding) -> bool:
         kind = finding.rule, finding.severity
         if kind in (("bad-quality", "warning"), ("bad-value", "error")):
             return finding.line in unusable
         return appended and kind == ("repeated-key", "warning")
 
-    return [finding for finding in dict.fromkeys(findings) if not is_echo(finding)]
+    return [finding for finding in dict.fromkeys(findings) if not is_redundant(finding)]
 
 
 def _with_outcome(findings: list[Finding], run: Run, log: Log) -> list[Finding]:
-    """Tell a run that missed its target, which the rules allow, from a log that lost a record."""
+    """Distinguish a run that missed its target, which the rules allow, from a log that lost a record."""
     if log.damage:
-        hint = " (it may be a damaged one)"
+        hint = " (the record may be damaged)"
         findings = [replace(f, message=f.message + hint) if f.rule == "missing-key" else f for f in findings]
         findings = [finding for finding in findings if finding.rule != "target"]
     stop = log.first("run_stop")

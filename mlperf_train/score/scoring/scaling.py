@@ -1,4 +1,4 @@
-"""A set's convergence verdict, and the factor on its score."""
+"""Check a set's convergence, and find the scaling factor for its score."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ _FIRST_SCALED_ROUND = (2, 1)
 
 
 def convergence_of(runs: Sequence[Run], logs: Sequence[Log], ruleset: Ruleset, benchmark: str) -> Convergence | None:
-    """None where there are no reference points, or the runs do not say enough to find their place among them."""
+    """Return None if there are no reference points, or if the logs lack the batch size or where the runs converged."""
     batch = next((size for log in logs if is_number(size := log.value("global_batch_size"))), None)
     if batch is None or not reference_points(ruleset, benchmark):
         return None
@@ -42,18 +42,24 @@ def convergence_findings(convergence: Convergence | None, ruleset: Ruleset, benc
 def scaling_factor(
     convergence: Convergence | None, ruleset: Ruleset | None, submission: Submission
 ) -> tuple[float, str | None, list[Finding]]:
-    """The factor, its source, and a warning if a filed one is not ours."""
+    """Return the factor, its source, and a finding if the one in scaling.json differs from the one we compute."""
     if submission.weak_scaling:
         return 1.0, None, []
-    binding = convergence if submission.division == "closed" else None
-    ours, filed = binding.factor if binding else 1.0, submission.filed_factor
+    applicable = convergence if submission.division == "closed" else None
+    ours, filed = applicable.factor if applicable else 1.0, submission.filed_factor
     if filed is not None:
-        source = "from the convergence points" if binding else "since no convergence point applies"
+        source = "from the convergence points" if applicable else "since no convergence point applies"
         message = f"the filed scaling_factor is {filed:.6f}; expected {ours:.6f}, {source}"
         report = error if filed < 1 else warning  # No rule makes a result faster.
         finding = report("scaling", submission.scaling_file, submission.scaling_line, message, FILED_FACTOR)
         return filed, SCALING_FILE, [] if math.isclose(filed, ours, rel_tol=1e-6) else [finding]
-    # A set that converges too soon gets its factor from the review committee, or is refused.
-    if binding and binding.passed and ruleset and ruleset.usage == "training" and ruleset.round >= _FIRST_SCALED_ROUND:
+    # A set that converges too soon gets its factor from the review committee, or is rejected.
+    if (
+        applicable
+        and applicable.passed
+        and ruleset
+        and ruleset.usage == "training"
+        and ruleset.round >= _FIRST_SCALED_ROUND
+    ):
         return ours, "convergence points", []
     return 1.0, None, []

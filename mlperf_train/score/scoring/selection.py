@@ -1,4 +1,4 @@
-"""Which runs make a score, and what keeps a set from having one."""
+"""Choose the runs that make a score, or explain why a set has none."""
 
 import math
 from collections import defaultdict
@@ -16,7 +16,7 @@ from mlperf_train.score.scoring.runs import Run, Standing, scored_minutes
 
 @dataclass(frozen=True)
 class Window:
-    """As many consecutive runs as a score needs."""
+    """A series of consecutive runs, as many as a score needs."""
 
     first: Path
     last: Path
@@ -26,10 +26,10 @@ class Window:
 
 @dataclass(frozen=True)
 class Choice:
-    judged: list[Run] = field(default_factory=list)  # Together, as one result.
-    counted: list[Run] = field(default_factory=list)  # Those of them whose times make the score.
+    judged: list[Run] = field(default_factory=list)  # The runs that form one result.
+    counted: list[Run] = field(default_factory=list)  # The judged runs whose times make the score.
     windows: list[Window] = field(default_factory=list)
-    shortfall: list[Finding] = field(default_factory=list)  # Why none counts.
+    shortfall: list[Finding] = field(default_factory=list)  # Why no run counts, if none does.
 
     def standing(self, run: Run) -> Standing | None:
         if not self.counted:
@@ -68,7 +68,7 @@ def estimate(runs: Sequence[Run]) -> float | None:
 
 
 def _median_window(runs: Sequence[Run], size: int, dropped: int) -> tuple[list[Run], list[Window]]:
-    """With more runs than needed, the rules forbid picking: they take the median of all consecutive windows."""
+    """Return the median window's runs, and all windows. The rules forbid picking among more runs than needed."""
     launched = sorted(runs, key=lambda run: run.start_ms or 0)
     minutes = [scored_minutes(run) for run in launched]
     scores = [olympic_mean(minutes[first : first + size], dropped) for first in range(len(runs) - size + 1)]

@@ -1,4 +1,4 @@
-"""Give each run of a scored set its breakdown, and the set that of the runs which stand for it."""
+"""Add a breakdown to each run of a scored set, and the mean over its typical runs to the set."""
 
 from dataclasses import fields, replace
 from statistics import fmean
@@ -26,48 +26,52 @@ def with_breakdown(result: ResultSet, group: Group) -> ResultSet:
     system = system_fields(group)
     hardware = {log.path: accelerators_of(log, system) for log in group.logs}
     parts = zip(result.runs, group.logs, strict=True)
-    result = replace(result, runs=[_of_run(run, log, result, hardware[log.path].number) for run, log in parts])
+    result = replace(
+        result, runs=[_run_with_breakdown(run, log, result, hardware[log.path].number) for run, log in parts]
+    )
     files = {run.file for run in typical_runs(result)}
     logs = [log for log in group.logs if log.path in files] or group.logs
     batch, precision = (
-        _shared([log.value(key) for log in logs])
+        _common_value([log.value(key) for log in logs])
         for key in ("global_batch_size", "lowest_numerical_precision_in_linear")
     )
     found = [hardware[log.path] for log in logs]
     return replace(
         result,
-        accelerator=_shared([each.model for each in found]),
-        accelerators=_shared([each.number for each in found]),
+        accelerator=_common_value([each.model for each in found]),
+        accelerators=_common_value([each.number for each in found]),
         global_batch_size=batch if is_number(batch) else None,
         precision=precision if isinstance(precision, str) else None,
         traits={name: trait for each in traits_of(replace(group, logs=logs)) for name, trait in each.items()},
-        **_of_set(result),
+        **_set_breakdown(result),
     )
 
 
 def typical_runs(result: ResultSet) -> list[Run]:
-    """Those that make the score. Without a score, the good ones but the fastest and the slowest."""
+    """Return the counted runs. Without a score, return the usable runs except the fastest and the slowest."""
     if result.valid or result.metric:
         return [run for run in result.runs if run.counted]
-    if _mixture(result):
+    if _mixed_runs_message(result):
         return []
-    runs = sorted(sound_runs(result), key=lambda run: run.minutes or 0)
+    runs = sorted(usable_runs(result), key=lambda run: run.minutes or 0)
     return runs[1:-1] or runs
 
 
-def sound_runs(result: ResultSet) -> list[Run]:
+def usable_runs(result: ResultSet) -> list[Run]:
+    """Return the good runs or, if there are none, the converged runs whose timing can be trusted."""
+
     def is_trusted(run: Run) -> bool:
         return not any(finding.rule in _UNTRUSTED and finding.severity == "error" for finding in run.findings)
 
     return good_runs(result.runs) or [run for run in result.runs if run.converged and run.minutes and is_trusted(run)]
 
 
-def _of_run(run: Run, log: Log, result: ResultSet, devices: int | None) -> Run:
+def _run_with_breakdown(run: Run, log: Log, result: ResultSet, devices: int | None) -> Run:
     positions, converged_at = positions_of(log, result.benchmark, result.rules), run.to_converge
     if run.converged and not result.rules and not result.metric and evaluations(log):
         converged_at = evaluations(log)[-1].metadata.get(positions.field)
     found = vars(break_down(log, positions, converged_at, devices))
-    if result.metric:  # Its rate is its score, which is counted in a way of its own.
+    if result.metric:  # Keep the rate that makes the score, which is computed differently.
         unknown = {name: why for name, why in found["unknown"].items() if name not in _RATES}
         unknown |= {name: "the run has no throughput" for name in _RATES if getattr(run, name) is None}
         unknown["samples_to_converge"] = "the benchmark has no target"
@@ -75,14 +79,14 @@ def _of_run(run: Run, log: Log, result: ResultSet, devices: int | None) -> Run:
     return replace(run, **found)
 
 
-def _of_set(result: ResultSet) -> dict[str, Any]:
-    """Means. A rate is all samples over all time, so that it and the samples to converge explain the score."""
+def _set_breakdown(result: ResultSet) -> dict[str, Any]:
+    """Average the runs' figures. A rate is total samples over total time, so that it agrees with the score."""
     runs, figures, unknown = typical_runs(result), {}, {}
     for name in _FIGURES:
         values = [getattr(run, name) for run in runs]
         if not runs or None in values:
             reasons = (run.unknown[name] for run in runs if name in run.unknown)
-            unknown[name] = next(reasons, _mixture(result) or "no run met its target with a sound log")
+            unknown[name] = next(reasons, _mixed_runs_message(result) or "no run met its target with a usable log")
         elif name in _RATES:
             seconds = [(run.samples_to_converge or 0) / rate or 1 for run, rate in zip(runs, values, strict=True)]
             figures[name] = sum(rate * time for rate, time in zip(values, seconds, strict=True)) / sum(seconds)
@@ -91,12 +95,12 @@ def _of_set(result: ResultSet) -> dict[str, Any]:
     return figures | {"unknown": unknown}
 
 
-def _mixture(result: ResultSet) -> str | None:
+def _mixed_runs_message(result: ResultSet) -> str | None:
     return next(
         (each.message for each in result.findings if (each.rule, each.effect) == ("mixed-runs", NO_SCORE)), None
     )
 
 
-def _shared(values: list[Any]) -> Any:
+def _common_value(values: list[Any]) -> Any:
     known = [value for value in values if value is not None]
     return known[0] if known and all(value == known[0] for value in known) else None

@@ -1,4 +1,4 @@
-"""From the logs of a benchmark without a target to its score: the mean throughput of its good runs."""
+"""Score a benchmark without a target by the mean throughput of its good runs."""
 
 from dataclasses import replace
 from statistics import fmean
@@ -23,9 +23,9 @@ def score_throughput(group: Group, facts: Facts, strict: bool) -> ResultSet:
     findings = [*mixed_runs(replace(group, logs=logs)), *copied_runs(logs), *group.skipped_findings]
     if not good:
         findings.append(error("run-count", None, None, "a score needs a run with a throughput", NO_SCORE))
-    coherent = not any(finding.effect == NO_SCORE for finding in findings)
-    runs = [replace(run, counted=coherent and run.file in good, findings=_left_out(run.findings)) for run in runs]
-    if good and coherent:
+    scorable = not any(finding.effect == NO_SCORE for finding in findings)
+    runs = [replace(run, counted=scorable and run.file in good, findings=_left_out(run.findings)) for run in runs]
+    if good and scorable:
         runs = [replace(run, standing="counted" if run.counted else "left out") for run in runs]
     runs, sensor_findings = add_device_energy(group, runs)
     counted = [run for run in runs if run.counted]

@@ -1,4 +1,4 @@
-"""From one group of logs to its score and findings."""
+"""Score a group of logs by time to train, and collect its findings."""
 
 from dataclasses import replace
 from statistics import fmean
@@ -19,21 +19,21 @@ from mlperf_train.score.scoring.selection import choose_runs, estimate, good_run
 
 
 def score_group(group: Group, ruleset: Ruleset | None, strict: bool) -> ResultSet:
-    """Without a ruleset, the runs are of the mini or custom tier."""
+    """Score one set. `ruleset` is None for runs of the mini or custom tier."""
     submission, benchmark = read_submission(group, ruleset), group.benchmark
     system = system_fields(group) if strict else {}
     runs = [judge_run(log, benchmark, ruleset, strict, nodes_of(log, system)) for log in group.logs]
-    spoiled = {run.file for run in runs if not run.compliant} - {run.file for run in good_runs(runs)}
+    invalid = {run.file for run in runs if not run.compliant} - {run.file for run in good_runs(runs)}
     findings = [
-        *mixed_runs(group, spoiled if ruleset and good_runs(runs) else ()),
-        *_independence(group, ruleset, submission),
+        *mixed_runs(group, invalid if ruleset and good_runs(runs) else ()),
+        *_independence_findings(group, ruleset, submission),
     ]
     findings += submission.findings + group.skipped_findings
-    coherent = not any(finding.effect == NO_SCORE for finding in findings)
+    scorable = not any(finding.effect == NO_SCORE for finding in findings)
 
     choice = choose_runs(runs, benchmark, submission.weak_scaling)
-    if coherent:
-        runs = [_placed(run, choice.standing(run), submission.weak_scaling) for run in runs]
+    if scorable:
+        runs = [_with_standing(run, choice.standing(run), submission.weak_scaling) for run in runs]
     runs, power_findings = add_energy(group, runs)
     runs, sensor_findings = add_device_energy(group, runs)
     counted = [run for run in runs if run.counted]
@@ -46,38 +46,38 @@ def score_group(group: Group, ruleset: Ruleset | None, strict: bool) -> ResultSe
         if ruleset and submission.division == "closed":
             findings += convergence_findings(convergence, ruleset, benchmark)
 
-    runs = [replace(run, findings=_in_context(run.findings, submission)) for run in runs]
+    runs = [replace(run, findings=_adjusted(run.findings, submission)) for run in runs]
     return ResultSet(
         group.path,
         benchmark,
         runs,
-        findings=[finding for run in runs for finding in run.findings] + _in_context(findings, submission),
+        findings=[finding for run in runs for finding in run.findings] + _adjusted(findings, submission),
         division=submission.division,
         required_runs=required_runs(benchmark),
         minutes_unscaled=_minutes(counted, submission.weak_scaling) if counted else None,
         scaling_factor=factor,
         scaling_source=source,
-        estimate_minutes=estimate(runs) if coherent and not choice.judged and not submission.weak_scaling else None,
+        estimate_minutes=estimate(runs) if scorable and not choice.judged and not submission.weak_scaling else None,
         energy_joules=mean_joules([run.energy_joules for run in counted], factor),
         device_energy_joules=mean_joules([run.device_energy_joules for run in counted], factor),
         convergence=convergence,
         weak_scaling=_weak_scaling(group, counted) if counted and submission.weak_scaling else None,
-        windows=choice.windows if coherent else [],
+        windows=choice.windows if scorable else [],
     )
 
 
-def _placed(run: Run, standing: Standing | None, weak_scaling: bool) -> Run:
+def _with_standing(run: Run, standing: Standing | None, weak_scaling: bool) -> Run:
     counted = standing == "counted"
     return replace(run, counted=counted, standing="left out" if weak_scaling and standing and not counted else standing)
 
 
-def _independence(group: Group, ruleset: Ruleset | None, submission: Submission) -> list[Finding]:
+def _independence_findings(group: Group, ruleset: Ruleset | None, submission: Submission) -> list[Finding]:
     if copies := list(copied_runs(group.logs)):
         return copies
     ours = ruleset is None or recorded_version(group.logs) is not None
-    binding = ruleset is not None and ruleset.round >= (1, 0) and submission.division == "closed"
-    shared = list(shared_seeds(group.logs, fatal=ours)) if ours or not binding else []
-    return shared or (list(check_seeds(group.logs)) if binding else [])
+    seed_rule_applies = ruleset is not None and ruleset.round >= (1, 0) and submission.division == "closed"
+    shared = list(shared_seeds(group.logs, fatal=ours)) if ours or not seed_rule_applies else []
+    return shared or (list(check_seeds(group.logs)) if seed_rule_applies else [])
 
 
 def _minutes(counted: list[Run], weak_scaling: bool) -> float:
@@ -93,7 +93,8 @@ def _weak_scaling(group: Group, counted: list[Run]) -> WeakScaling:
     return WeakScaling(len(counted), nodes * max(each, 1) if is_number(nodes) and is_number(each) else None)
 
 
-def _in_context(findings: list[Finding], submission: Submission) -> list[Finding]:
+def _adjusted(findings: list[Finding], submission: Submission) -> list[Finding]:
+    """Apply the submission's waivers. Under weak scaling, a failed run is left out rather than counted as slowest."""
     if submission.weak_scaling:
         findings = [replace(f, effect=LEFT_OUT) if f.effect == SLOWEST else f for f in findings]
     waiver = "; package_checker_params waives this check"

@@ -1,4 +1,4 @@
-"""What a log says of the run's model, data, hyperparameters, target, precision and system."""
+"""Extract a run's traits: what its log says about its model, data, hyperparameters, target, precision and system."""
 
 import math
 import re
@@ -14,7 +14,7 @@ from mlperf_train.rules.rulesets import is_ours
 from mlperf_train.rules.settings import INCIDENTAL, LOGGED_AS_USED, MODEL_SIZES, PLACES
 from mlperf_train.score.inputs.discovery import Group
 
-# The fields of our own records that count. None stands for all.
+# These fields of our own records are traits. None stands for all fields.
 _FIELDS = {
     "model": None,
     "schedule": None,
@@ -24,7 +24,7 @@ _FIELDS = {
     "data_loader": ("decoder",),
 }
 _NOT_STATED = re.compile(r"|unknown|n/a|.*placeholder")
-_MEMORY_TOLERANCE = 0.1  # Like machines reserve different amounts.
+_MEMORY_TOLERANCE = 0.1  # Identical machines may reserve different amounts.
 _WORK = MODEL_SIZES | {"IMAGE_SIZE", "SEQ_LENGTH", "MAX_SEQ_LENGTH", "max_sequence_length"}
 _WORK |= {"model", "num_layers", "num_heads", "hidden_size", "ffn_hidden_size"}
 
@@ -38,7 +38,7 @@ Traits = dict[str, Trait]
 
 
 def traits_of(group: Group) -> list[Traits]:
-    """For each of its logs."""
+    """Return the traits of each log in the group."""
     found = [dict(_logged(log, group.benchmark)) for log in group.logs]
     fingerprints = [log.first("data_fingerprint") for log in group.logs]
     unverified = any(record and not _is_verified(record) for record in fingerprints)
@@ -56,10 +56,10 @@ def traits_of(group: Group) -> list[Traits]:
 
 
 def same(name: str, first: Any, second: Any) -> bool:
-    """8, 8.0 and "8" are one value, and so are a rate in single and in double precision."""
+    """Compare two values loosely: 8, 8.0 and "8" are equal, and so are a number's float32 and float64 forms."""
     if isinstance(first, list) and isinstance(second, list):
         return len(first) == len(second) and all(same(name, *pair) for pair in zip(first, second, strict=True))
-    first, second = _plain(name, first), _plain(name, second)
+    first, second = _normalised(name, first), _normalised(name, second)
     if not (is_number(first) and is_number(second)):
         return bool(first == second or repr(first) == repr(second))  # NaN does not equal itself.
     if name.endswith("memory_gib"):
@@ -67,22 +67,22 @@ def same(name: str, first: Any, second: Any) -> bool:
     return math.isclose(first, second, rel_tol=0 if first % 1 == second % 1 == 0 else 1e-6)
 
 
-def unlike(first: Mapping[str, Trait], second: Mapping[str, Trait]) -> list[str]:
-    """Of the traits that both state."""
+def differing_traits(first: Mapping[str, Trait], second: Mapping[str, Trait]) -> list[str]:
+    """Return the names of the traits that both state, with different values."""
     return [name for name in first if name in second and not same(name, first[name].value, second[name].value)]
 
 
 def changes_the_work(name: str) -> bool:
-    """Whether a sample costs something else when this trait differs."""
+    """Return whether this trait changes the cost of a sample."""
     return name.partition(".")[0] in _WORK
 
 
-def spelt(name: str, value: Any) -> str:
-    """For a message, which may be published, so a path or an address is not shown."""
+def trait_text(name: str, value: Any) -> str:
+    """Format a value for a message. Paths and URLs are hidden, since messages may be published."""
     if value is None:
         return "the default"
     if name in PLACES or "/" in repr(value):
-        return "one place"
+        return "a path or URL"
     return shown(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
@@ -99,7 +99,7 @@ def _logged(log: Log, benchmark: str) -> Iterator[tuple[str, Trait]]:
             yield from ((f"{key}.{name}", Trait(record.value[name], record.line)) for name in stated)
         elif key == "submission_platform" and isinstance(record.value, str):
             yield from _platform(record)
-        elif describes_setup(key) and _is_stated(record.value) and not (started and _moves(log, key)):
+        elif describes_setup(key) and _is_stated(record.value) and not (started and _is_measurement(log, key)):
             yield key, Trait(record.value, record.line)
 
 
@@ -111,8 +111,8 @@ def _platform(record: Record) -> Iterator[tuple[str, Trait]]:
         yield f"{record.key} (nodes)", Trait(int(nodes[1]), record.line)
 
 
-def _moves(log: Log, key: str) -> bool:
-    """Whether a key that is logged on the clock is a measurement. Many log how far they came as train_samples."""
+def _is_measurement(log: Log, key: str) -> bool:
+    """Return whether a key logged after run_start is a measurement. Many logs report progress as train_samples."""
     first, *others = (record.value for record in log.all(key))
     return any(value != first for value in others) or (key == "train_samples" and log.precedes("eval_accuracy", key))
 
@@ -126,11 +126,11 @@ def _is_verified(fingerprint: Record) -> bool:
 
 
 def _listing(fingerprint: Record) -> Any:
-    """The digest of the files' names and sizes. Until `prepare` has read the data, the fingerprint is that."""
+    """Return the digest of the files' names and sizes, which is the fingerprint until `prepare` has read the data."""
     return fingerprint.metadata.get("listing") if _is_verified(fingerprint) else fingerprint.value
 
 
-def _plain(name: str, value: Any) -> Any:
+def _normalised(name: str, value: Any) -> Any:
     if isinstance(value, str) and name not in PLACES and not name.startswith(("data_fingerprint", "starting_weights")):
         with suppress(ValueError):
             return float(value)
