@@ -1,7 +1,8 @@
-"""The bookkeeping of slurm/run.sub, which calls it as `python -m mlperf_train.trials COMMAND`.
+"""Record the trials of a Slurm job. slurm/run.sub calls this as `python -m mlperf_train.trials COMMAND`.
 
-A job's trials are recorded in LOGDIR, so that a requeued job goes on where it was. What run.sub needs to know is
-printed as `export` lines; all else is for the user.
+The record is kept in LOGDIR, so that a requeued job continues where it stopped. Lines that start with `export` are
+for run.sub, and all other output is for the user. Only the commands that read logs import the scorer, which is slow
+to load.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import secrets
 import shlex
 import socket
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from itertools import count
@@ -20,18 +22,14 @@ from pathlib import Path
 from mlperf_train.commands.outputs import TRIAL_VARIABLE, files_of_trial, open_logdir
 from mlperf_train.config.dialects.translate import benchmarks_suggested_by, translated_names
 from mlperf_train.config.load import load_config
+from mlperf_train.config.registry import families
 from mlperf_train.errors import InputError, note, printable, reading
 from mlperf_train.host.writing import write_file
 from mlperf_train.parallel.placement import job_port
-from mlperf_train.rules.facts import FACTS
-from mlperf_train.score import check, read_log
-from mlperf_train.score.sets import score_so_far
-from mlperf_train.score.text import as_text, described, figures
 from mlperf_train.settings import Settings
 
-_OWN_ENDS = ("target missed", "the loss is", "the evaluation gives")  # The engine's reasons that no cut causes.
-_CUT_FOLDER = ".cut"  # Hidden, so that the scorer does not count its logs.
-# Like settings, these must win over an image's own values when the user exports them.
+_CUT_FOLDER = ".cut"  # It holds the logs of interrupted trials, and is hidden so that the scorer skips them.
+# If the user exports these, they must override a container image's values, as settings do.
 _LIBRARY_VARIABLE = re.compile(
     r"(?!NCCL_VERSION$)(NCCL|TORCH_NCCL|GLOO|HCCL|NVTE|UCX|FI)_\w+|PYTORCH_(CUDA_)?ALLOC_CONF|"
     r"CUDA_DEVICE_MAX_CONNECTIONS|OMP_NUM_THREADS",
@@ -43,8 +41,8 @@ _LIBRARY_VARIABLE = re.compile(
 class Trial:
     number: int
     seed: int
-    name: str  # Unique to this attempt; its resolved config is signed with it.
-    state: str = "running"  # Then passed, failed or cut.
+    name: str  # It is unique to this attempt, and marks the attempt's resolved config.
+    state: str = "running"  # It becomes "passed", "failed" or "cut" (interrupted by a requeue).
     log: str | None = None
 
 
@@ -105,7 +103,7 @@ def _dispatch(command: str, status: int) -> int:
 
 
 def _record_paths(logdir: Path, job: str) -> tuple[Path, Path]:
-    """The latest record of this job number, and an unused name. Numbers recur, as with two calls in one allocation."""
+    """Return this job ID's latest record and an unused path. An ID recurs if run.sub runs twice in an allocation."""
     latest = unused = logdir / f"job_{job}.json"
     later = (logdir / f"job_{job}-{number}.json" for number in count(2))
     while unused.exists():
@@ -115,24 +113,26 @@ def _record_paths(logdir: Path, job: str) -> tuple[Path, Path]:
 
 def exported_benchmark() -> str:
     if name := os.environ.get("BENCHMARK"):
-        if name not in FACTS:
-            raise InputError(f"BENCHMARK={name} must be one of {', '.join(FACTS)}")
+        if name not in families():
+            raise InputError(f"BENCHMARK={name} must be one of {', '.join(families())}")
         return name
     matches = benchmarks_suggested_by(os.environ)
     if len(matches) != 1:
-        found = f"fit {' and '.join(matches)}" if matches else "do not tell the benchmark"
-        raise InputError(f"the exported variables {found}: export BENCHMARK as one of {', '.join(FACTS)}")
+        found = f"fit {' and '.join(matches)}" if matches else "do not identify the benchmark"
+        raise InputError(f"the exported variables {found}: export BENCHMARK as one of {', '.join(families())}")
     return matches[0]
 
 
 def _resume(record: Record) -> Record:
-    """Only the last trial can have been cut. Its log decides, since run.sub may have seen the cut as a failure."""
+    """Mark the last trial as cut if the requeue interrupted it. Its log decides, as run.sub sees only a failure."""
+    from mlperf_train.score import read_log
+
     if not record.trials or (last := record.trials[-1]).state == "cut":
         return record
     logdir = record.path.parent
     files = files_of_trial(logdir, last.name)
     stop = read_log(files.log).first("run_stop") if files and files.log.exists() else None
-    if stop and (stop.metadata.get("status") == "success" or str(stop.metadata.get("reason")).startswith(_OWN_ENDS)):
+    if stop and ended_by_itself(stop.metadata):
         if last.state == "running":
             _judge(last, logdir, status=0)
     else:
@@ -143,9 +143,22 @@ def _resume(record: Record) -> Record:
             for path in filter(Path.exists, (files.log, files.config)):
                 path.rename(logdir / folder / path.name)
             last.log = str(folder / files.log.name)
-        print(f"trial {last.number}: cut by the requeue, and runs again with its seed{_where(last)}")
+        print(f"trial {last.number}: interrupted by the requeue, and runs again with its seed{_where(last)}")
     print(f"requeued: {len(record.counted)} finished trial(s) are kept")
     return record
+
+
+def ended_by_itself(run_stop: Mapping[str, object]) -> bool:
+    """Return whether the run reached a result of its own, which a repeat must not replace."""
+    cause = run_stop.get("cause") or _cause_from_reason(str(run_stop.get("reason")))
+    return run_stop.get("status") == "success" or cause in ("target_missed", "diverged")
+
+
+def _cause_from_reason(reason: str) -> str | None:
+    """Derive the cause for an older log, whose `run_stop` has only a reason."""
+    if reason.startswith("target missed"):
+        return "target_missed"
+    return "diverged" if reason.startswith(("the loss is", "the evaluation gives")) else None
 
 
 def _begin_trial(record: Record, settings: Settings, job: str) -> None:
@@ -163,15 +176,18 @@ def _begin_trial(record: Record, settings: Settings, job: str) -> None:
 
 
 def _free_port() -> int:
-    """This runs on the first rank's node."""
+    """Return a port that is free on this node, which is rank 0's."""
     for attempt in range(100):
         with socket.socket() as probe, suppress(OSError):
             probe.bind(("", job_port(attempt)))
             return job_port(attempt)
-    raise InputError("there is no free port for the ranks to meet on: export MASTER_PORT")
+    raise InputError("there is no free port for the ranks' rendezvous: export MASTER_PORT")
 
 
 def _judge(trial: Trial, logdir: Path, status: int) -> None:
+    from mlperf_train.score import check
+    from mlperf_train.score.text import described, figures
+
     files = files_of_trial(logdir, trial.name)
     trial.state, trial.log = "failed", files.log.name if files else None
     lines = [f"no record of a run, exit status {status}"]
@@ -195,18 +211,22 @@ def _where(trial: Trial) -> str:
 
 
 def _score(record: Record) -> int:
-    """The job's exit status. A set that is only too small is no failure, as more jobs may fill it."""
+    """Print the score and return the job's exit status. Too few runs are not a failure, as other jobs may add more."""
+    from mlperf_train.score import read_log
+    from mlperf_train.score.sets import score_so_far
+    from mlperf_train.score.text import as_text
+
     if not any(trial.log for trial in record.counted):
         raise InputError("no trial left a log; the messages above say why")
     own, logs = {trial.log for trial in record.counted}, sorted(record.path.parent.glob("result_*.txt"))
     running = [path for path in logs if path.name not in own and not read_log(path).first("run_stop")]
     for path in running:
-        print(printable(f"{path.name} is another job's and unfinished, and is left out here"))
+        print(printable(f"{path.name} is another job's unfinished log, and is left out of this score"))
     sets = score_so_far(*(path for path in logs if path not in running))
     passed = sum(trial.state == "passed" for trial in record.counted)
     print(f"\n{as_text(sets)}\n{passed} of {len(record.counted)} trials passed")
-    faulty = any(finding.severity == "error" for result in sets for finding in result.findings)
-    return 0 if passed == len(record.counted) and not faulty else 1
+    has_errors = any(finding.severity == "error" for result in sets for finding in result.findings)
+    return 0 if passed == len(record.counted) and not has_errors else 1
 
 
 def _export(**variables: object) -> None:

@@ -3,9 +3,12 @@
 A benchmark is a folder under `benchmarks/` whose name has a row in `rules/facts.py`.
 """
 
+from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from mlperf_train.interface.dialect import Dialect
 from mlperf_train.rules.facts import FACTS
 from mlperf_train.settings import Settings
 
@@ -20,6 +23,12 @@ def families() -> list[str]:
 
 def settings_class(family: str) -> type[Settings]:
     return _export(family, "settings")
+
+
+@cache
+def dialect_of(family: str) -> Dialect:
+    """Return the benchmark's DIALECT, or an empty one if it has no dialect.py."""
+    return _export(family, "dialect") if find_spec(f"mlperf_train.benchmarks.{family}.dialect") else Dialect()
 
 
 def benchmark_class(family: str) -> "type[Benchmark[Any, Any]]":

@@ -2,7 +2,7 @@
 
 import re
 
-# Its group is the version that wrote the file.
+# The group captures the version that wrote the file.
 HEADER_PATTERN = re.compile(r"# Resolved by mlperf-train (\d[\w.+]{0,20})\. ", re.ASCII)
 
 

@@ -1,4 +1,4 @@
-"""The device and the precision that a config means where it does not say."""
+"""Infer the device and the precision of a config that does not state them."""
 
 import re
 
@@ -8,24 +8,24 @@ _GPU_IN_SYSTEM = (
     r"(?i)DGX|HGX|GPU|RTX|(?<![a-z])(G?[BH][1238]00|[AV]100|[AH]800|A[456]000)|(?-i:[AVBH][123]00|L40|MI[23]\d\d)"
     r"|(?<![a-wyz])(L4|T4|A[134]0G?)(?![a-wyz\d])|\dx\d+xtp\d"
 )
-# Only the configs of GPU systems set these, whatever their makers call the system.
+# Only the configs of GPU systems set these, whatever the system is called.
 _GPU_SIGNS = ("DGXSOCKETCORES", "DGXNSOCKET", "DGXHT", "NVTE_FUSED_ATTN", "KVSTORE")
 _PRECISIONS = {"bfloat16": "bf16", "bf16-mixed": "bf16", "float32": "fp32", "32": "fp32", "32-true": "fp32"}
 _IN_EVERY_RESOLVED_CONFIG = {"MINI", "TARGET", "SEED", "DEVICE", "COMPILE", "NUM_WORKERS", "SHARDING", "MLPERF_STATUS"}
 
 
-def translate(config: Translation) -> None:
-    _before_precision(config)
+def resolve_device_and_precision(config: Translation) -> None:
+    _complete_older_resolved_config(config)
     config.texts["PRECISION"] = _PRECISIONS.get(config.get("PRECISION").lower(), config.get("PRECISION"))
     is_default = config.get("PRECISION") == config.get("DEFAULT_PRECISION") and config.source("PRECISION") < Source.SET
-    if is_default and (config.is_on("FP8") or config.is_on("FP4")):  # On an accelerator they need bf16 beside them.
+    if is_default and (config.is_on("FP8") or config.is_on("FP4")):  # On an accelerator, FP8 and FP4 need bf16.
         config.texts["PRECISION"] = ""
     if config.get("DEVICE").lower() in ("", "auto"):
-        config.texts["DEVICE"] = _device(config)
+        config.texts["DEVICE"] = _infer_device(config)
 
 
-def _before_precision(config: Translation) -> None:
-    """A resolved config sets every setting. One without these was stored when a CPU had only fp32."""
+def _complete_older_resolved_config(config: Translation) -> None:
+    """Fill in PRECISION and PACKED_ROWS, which older resolved configs lack. Those runs used fp32 on a CPU."""
     source = config.source("MLPERF_STATUS")
     if not config.texts.keys() >= _IN_EVERY_RESOLVED_CONFIG or config.source("NUM_WORKERS") < source:
         return
@@ -35,7 +35,7 @@ def _before_precision(config: Translation) -> None:
             config.texts[name] = value
 
 
-def _device(config: Translation) -> str:
+def _infer_device(config: Translation) -> str:
     system = config.get("DGXSYSTEM")
     if "gaudi" in system.lower():
         return "hpu"
@@ -45,8 +45,8 @@ def _device(config: Translation) -> str:
     return "cuda" if names_gpu or (any(signs) and not config.is_on("MINI")) else ""
 
 
-def graphs_may_yield(config: Translation) -> bool:
-    """Whether CUDA_GRAPHS is a config's choice for its own device, and not the user's wish for this run."""
+def graphs_are_optional(config: Translation) -> bool:
+    """Return whether CUDA_GRAPHS is a config's choice for its own device, rather than the user's request."""
     source = config.source("CUDA_GRAPHS")
     return source < Source.SET and (
         config.is_on("DEFAULT_CUDA_GRAPHS") or Source.FILE == source < config.source("DEVICE")

@@ -1,43 +1,104 @@
-"""Configs written for other trainers: their names become ours, and what they ask for in vain is named."""
+"""Translate other trainers' names into our settings, by the shared rules below and the benchmark's own `Dialect`."""
 
+import re
 from collections.abc import Mapping
 
-from mlperf_train.config.dialects import device, intel, nvidia, reference
-from mlperf_train.interface.dialect import Translation
+from mlperf_train.config.dialects.device import resolve_device_and_precision
+from mlperf_train.config.registry import dialect_of, families, settings_class
+from mlperf_train.errors import InputError
+from mlperf_train.interface.dialect import Source, Translation
+from mlperf_train.settings import FP8_RECIPES
 
-# Variables that, among the configs of others, only one benchmark's export.
-_SIGNS = {
-    "resnet": ("LARSETA", "LRSCHED", "EVAL_OFFSET", "EVAL_PERIOD", "LARS_DECAY_EPOCHS"),
-    "bert": ("OPT_LAMB_BETA_1", "EVAL_ITER_SAMPLES", "MAX_SAMPLES_TERMINATION"),
-    "llama_lora": ("MBS", "TP", "SKIP_EVALS"),
-    "llama31": ("MODEL_SIZE",),
-}
+# MLCommons' reference uses these names, and every benchmark accepts them.
+_COUNT_SPELLINGS = {"NNODES": "DGXNNODES", "GPUS_PER_NODE": "DGXNGPU"}
+_SHARED_SPELLINGS = _COUNT_SPELLINGS | {"MAX_LR": "LR", "LEARNING_RATE": "LR"}
+_GLOBAL_BATCH_NAMES = ("GBS", "GLOBAL_BATCH_SIZE")
 
 
 def benchmarks_suggested_by(variables: Mapping[str, str]) -> list[str]:
-    """Others' configs do not name their benchmark. Ours export BENCHMARK."""
-    if variables.get("SIZE") and variables.get("GBS"):  # MLCommons' reference, which has LoRA's MBS too.
-        return ["llama31"]
-    return [family for family, signs in _SIGNS.items() if any(map(variables.get, signs))]
+    """Return the benchmarks that a config may belong to. Unlike ours, other trainers' configs export no BENCHMARK."""
+    dialects = {family: dialect_of(family) for family in families()}
+    sure = [name for name, each in dialects.items() if each.sure_signs and all(map(variables.get, each.sure_signs))]
+    return sure or [name for name, each in dialects.items() if any(map(variables.get, each.signs))]
 
 
 def spellings(family: str) -> dict[str, str]:
-    """Others' names for our settings."""
-    own = (dialect.SPELLINGS.get(family, {}) for dialect in (nvidia, reference, intel))
-    return reference.SHARED_SPELLINGS | {theirs: ours for table in own for theirs, ours in table.items()}
+    """Return a map from other trainers' names to our settings."""
+    return {**_SHARED_SPELLINGS, **dialect_of(family).spellings}
 
 
 def translated_names(family: str) -> list[str]:
-    read = [name for dialect in (nvidia, reference, intel) for name in dialect.READ.get(family, [])]
-    return [*spellings(family), *reference.SHARED_READ, *read]
+    """Return every name that `translate` reads in place of a setting."""
+    return [*spellings(family), *_GLOBAL_BATCH_NAMES, *dialect_of(family).reads]
 
 
-def translate(config: Translation, settings: list[str]) -> None:
-    """Bring `config` under the names in `settings`."""
-    reference.drop_site_names(config)
+def translate(config: Translation) -> None:
+    """Rewrite `config` in terms of our settings. The order matters: a rule reads what earlier rules have set."""
+    dialect = dialect_of(config.family)
+    for rule in (
+        _drop_other_programs_names,
+        _apply_spellings,
+        _launch_defaults,
+        *dialect.rules,
+        _fp8_recipe,
+        _respell_global_batch,
+        *dialect.before_global_batch,
+        _divide_global_batch,
+        *dialect.after_global_batch,
+        resolve_device_and_precision,
+    ):
+        rule(config)
+
+
+def _drop_other_programs_names(config: Translation) -> None:
+    """Other programs export some of the reference's names too, so those count only beside more of its names."""
+    if config.source("SIZE") == Source.ENVIRONMENT and not re.fullmatch(r"(?i)\d+b", config.get("SIZE")):
+        config.texts.pop("SIZE", None)
+    if config.get("TENSOR_PARALLEL_SIZE") == "0":  # In the reference, 0 selects the default.
+        del config.texts["TENSOR_PARALLEL_SIZE"]
+    if any(config.get(name) and config.source(name) == Source.ENVIRONMENT for name in (*_GLOBAL_BATCH_NAMES, "SIZE")):
+        return
+    trusted = dialect_of(config.family).trusts_exported_counts
+    for theirs, ours in _COUNT_SPELLINGS.items():
+        if config.source(theirs) > Source.ENVIRONMENT or (trusted and not config.get(ours)):
+            continue
+        if config.source(ours) == Source.ENVIRONMENT and config.get(theirs) not in ("", config.get(ours) or "1"):
+            config.notes.append(f"the exported {config.shown(theirs)} is ignored; our setting is {ours}")
+        config.texts.pop(theirs, None)
+
+
+def _apply_spellings(config: Translation) -> None:
     for theirs, ours in spellings(config.family).items():
         config.respell(theirs, ours)
-    intel.translate(config)
-    nvidia.translate(config)
-    reference.translate(config, settings)
-    device.translate(config)
+
+
+def _launch_defaults(config: Translation) -> None:
+    """Fill in what NVIDIA's run.sub would. NVIDIA's configs for nodes of eight GPUs may omit DGXNGPU."""
+    if not config.get("SEED"):
+        config.texts["SEED"] = config.get("SEED_BASE")
+    if not config.get("DGXNGPU") and re.search(r"_\d+x8x\d", config.get("DGXSYSTEM")):
+        config.texts["DGXNGPU"] = "8"
+
+
+def _fp8_recipe(config: Translation) -> None:
+    if config.get("FP8_RECIPE").lower() == "tensorwise":
+        config.texts["FP8_RECIPE"] = "current"
+    if not config.is_on("FP8") and config.get("FP8_RECIPE").lower() not in FP8_RECIPES:
+        config.texts["FP8_RECIPE"] = ""
+
+
+def _respell_global_batch(config: Translation) -> None:
+    config.respell("GLOBAL_BATCH_SIZE", "GBS")
+
+
+def _divide_global_batch(config: Translation) -> None:
+    if not config.get("GBS"):
+        return
+    ours = "MINIBS" if "MINIBS" in settings_class(config.family).names() else "BATCHSIZE"
+    if config.overrides(ours, "GBS"):
+        config.superseded.append("GLOBAL_BATCH_SIZE")  # GBS may have been copied from it.
+        return
+    per_replica, rest = divmod(config.count("GBS"), replicas := config.replicas())
+    if rest:
+        raise InputError(f"{config.shown('GBS')} is not a multiple of the {replicas} data-parallel replicas")
+    config.derive(ours, str(per_replica), "GBS")

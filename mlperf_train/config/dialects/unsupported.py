@@ -1,13 +1,16 @@
-"""What others' configs ask for and we lack. Speed-ups get a note; what would change the training is refused."""
+"""Report unsupported options. A speed-up gets a note, and an option that would change the training is an error."""
 
 import re
 from collections.abc import Iterable
+from functools import cache
 
+from mlperf_train.config.registry import dialect_of, families
 from mlperf_train.errors import InputError
 from mlperf_train.interface.dialect import Translation, are_equal
 
-# The names that ask for a feature unless they are off.
-_LEFT_OUT = {
+_KERNELS = "NVIDIA's kernels"
+# Maps each unsupported feature to the names that turn it on.
+_FEATURES = {
     "attention in FP8": r"FP8_DPA|NVTE_(FP8_DPA|DPA_FP8)\w+",
     "a change from FP4 to FP8 during the run": r"HEALING_\w+|\w+_HEALING",
     "FP8 and FP4 options": r"(?!NVTE_NVFP4_)(NVTE_\w*|NV)?FP[48]_\w+|PRE_QUANTIZED_MODEL|\w*LAYERS_\w*BF16",
@@ -16,8 +19,8 @@ _LEFT_OUT = {
     "NVIDIA's overlap options": r"(MC_|MCORE_OPTIM_|NVTE_|DDP_)?(TP_(COMM_)?)?OVERLAP\w*|ALIGN_PARAM_GATHER"
     r"|DEFER_EMBEDDING_WGRAD_COMPUTE|WGRAD_DEFERRAL_LIMIT|BUCKET_SIZE|UB_SKIPMC|TE_UB_\w+|\w+_[DW]GRAD_SM"
     r"|(SYNC_)?BATCH_(P2P_)?COMM",
-    "NVIDIA's kernels": r"NVTE_(FLASH|FUSED|NORM|FWD|BWD|RS|UB|TORCH)_\w+|USE_TE_OPS|FUSED_\w*QKV_ROPE|CE_FUSION_IMPL"
-    r"|USE_FLASH_ATTENTION|ON_DEVICE_CLIP_GRAD|LORA_A2A|NEMO_LORA_\w+|GRAD(IENT)?_ACCUM\w*_FUSION",
+    _KERNELS: r"NVTE_(FLASH|FUSED|NORM|FWD|BWD|RS|UB|TORCH)_\w+|USE_TE_OPS|FUSED_\w*QKV_ROPE|CE_FUSION_IMPL"
+    r"|USE_FLASH_ATTENTION|ON_DEVICE_CLIP_GRAD|GRAD(IENT)?_ACCUM\w*_FUSION",
     "NVIDIA's network tuning": r"(USE_)?SHARP|USE_NVSHMEM|NCCL_CFG_PATH",
     "MXNet, Horovod and DALI": r"(MXNET|HOROVOD|DALI)_(?!VERSION|BUILD|URL)\w+|KVSTORE|INPUT_BATCH_MULTIPLIER",
     "clock and power control": r"VBOOST_VALUE|MAXQ_CLK|MINEDP_CLK|SUSTAINED_TRAINING_TIME",
@@ -30,9 +33,9 @@ _LEFT_OUT = {
     "NeMo's own options": r"EXTRA_ARGS|LIMIT_TEST_BATCHES|WARMUP_VALIDATION_STEPS|GC_(TRAIN|VALID)|ASYM_PP_\w+"
     r"|LEGACY_DATASET|CP_EVAL|NO_CKPT|RESET_FP8_STATS_AFTER_WARMUP|RUN_WARMUP_ON_SYNTH_DATA",
 }
-_AS_IT_IS_HERE = {("FP4_RECIPE", "nvfp4"), ("FP8_HYBRID", "true"), ("FP8_HYBRID", "1")}
+_SAME_AS_OURS = {("FP4_RECIPE", "nvfp4"), ("FP8_HYBRID", "true"), ("FP8_HYBRID", "1")}
 
-# The only value that each may have, and why.
+# Maps space-separated names to the only value that they may have, and the reason.
 _SHARED_FIXED = {
     "USE_SYNTHETIC_DATA SYNTH_DATA MOCK_DATASET": ("0", "a run reads real data, and `bench` times synthetic batches"),
     "TRAIN_ONLY": ("0", "a run always evaluates"),
@@ -41,51 +44,40 @@ _SHARED_FIXED = {
     "EXPERT_PARALLEL": ("1", "the model has no experts"),
     "LIMIT_TRAIN_BATCHES LIMIT_VAL_BATCHES": ("null", "batches are not cut off"),
 }
-_BY_THE_RULES = "the rules fix it"
-_FIXED = {
-    "resnet": {
-        "BN_GROUP": ("1", "batch norm stays on each device"),
-        "END_LEARNING_RATE": ("0.0001", _BY_THE_RULES),
-    },
-    "llama_lora": {
-        "MAX_SEQLEN MAX_SEQ_LEN": ("8192", "the data gives the length of a row"),
-        "LORA_R LORA_RANK": ("16", _BY_THE_RULES),
-        "LORA_ALPHA": ("32", _BY_THE_RULES),
-        "WD WEIGHT_DECAY": ("0.0001", _BY_THE_RULES),
-        "MAX_GRAD_NORM": ("0.3", _BY_THE_RULES),
-        "LR_SCHEDULER_TYPE": ("cosine", _BY_THE_RULES),
-        "LORA_TARGET_MODULES": ("qkv_proj,o_proj", _BY_THE_RULES),
-    },
-    "llama31": {"MAX_SEQLEN": ("8192", "ours is SEQ_LENGTH")},
-}
 
 
-def is_lacking(family: str, name: str) -> bool:
+def is_unsupported(family: str, name: str) -> bool:
     return name in _fixed(family) or bool(_feature(name))
 
 
-def report_lacking(config: Translation, names: Iterable[str], meant: Iterable[str]) -> None:
-    """`names` are none of ours. Of these, `meant` are known to be part of this config."""
+def report_unsupported(config: Translation, names: Iterable[str], in_config: Iterable[str]) -> None:
+    """Check `names`, which are not ours. Only those `in_config` must have their fixed value."""
     fixed = _fixed(config.family)
-    for name in sorted(fixed.keys() & {*names} & {*meant}):
+    for name in sorted(fixed.keys() & {*names} & {*in_config}):
         value, reason = fixed[name]
-        whole = name.startswith("LIMIT_") and config.get(name) == "1.0"  # Lightning's "all of them".
+        whole = name.startswith("LIMIT_") and config.get(name) == "1.0"  # In Lightning, 1.0 means all batches.
         off = value in ("0", "null") and not config.is_on(name)
         if config.get(name) and not (are_equal(config.get(name), value) or whole or off):
             raise InputError(f"{config.shown(name)} is not available, since {reason}: unset it, or set {name}={value}")
     if override := re.search(r"\b(model|trainer|optim|data)\.[\w.]+=\S+", config.get("EXTRA_ARGS")):
-        raise InputError(f"{override[0]} in EXTRA_ARGS is NeMo's, and may change the training: export our setting")
+        raise InputError(f"{override[0]} in EXTRA_ARGS is for NeMo and may change the training: export our setting")
     on = [name for name in sorted(names) if config.is_on(name)]
-    asked = {name: _feature(name) for name in on if (name, config.get(name).lower()) not in _AS_IT_IS_HERE}
-    for feature in _LEFT_OUT:
+    asked = {name: _feature(name) for name in on if (name, config.get(name).lower()) not in _SAME_AS_OURS}
+    for feature in _FEATURES:
         if listed := [name for name in asked if asked[name] == feature]:
             config.notes.append(f"not available, and left out: {feature}: {', '.join(listed)}")
 
 
+@cache
+def _features() -> dict[str, str]:
+    switches = [pattern for family in families() for pattern in dialect_of(family).kernel_switches]
+    return _FEATURES | {_KERNELS: "|".join([_FEATURES[_KERNELS], *switches])}
+
+
 def _feature(name: str) -> str | None:
-    return next((feature for feature, names in _LEFT_OUT.items() if re.fullmatch(names, name)), None)
+    return next((feature for feature, names in _features().items() if re.fullmatch(names, name)), None)
 
 
 def _fixed(family: str) -> dict[str, tuple[str, str]]:
-    table = _SHARED_FIXED | _FIXED.get(family, {})
+    table = {**_SHARED_FIXED, **dialect_of(family).fixed}
     return {name: entry for names, entry in table.items() for name in names.split()}
