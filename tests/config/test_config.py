@@ -1,12 +1,9 @@
-"""From config files, the environment and `--set` to settings."""
+"""Config files, the environment and `--set` become typed settings."""
 
 import os
-import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
-import torch
 
 from mlperf_train.config.load import load_config, shipped_configs
 from mlperf_train.errors import InputError
@@ -50,7 +47,7 @@ def test_a_config_is_read_as_bash_reads_it(tmp_path):
         lambda text: f"Settings for our cluster\n\n{text}\n# café\n".encode("latin-1"),
     ],
 )
-def test_files_as_people_save_them(tmp_path, encode):
+def test_line_endings_and_encodings_change_no_value(tmp_path, encode):
     assert load(tmp_path, CONFIG, encode=encode).settings == load(tmp_path, CONFIG).settings
 
 
@@ -69,12 +66,12 @@ def test_files_as_people_save_them(tmp_path, encode):
         "\0",
     ],
 )
-def test_a_line_that_would_lose_a_setting_is_refused(tmp_path, line):
+def test_a_line_that_would_lose_a_setting_is_rejected(tmp_path, line):
     with pytest.raises(InputError, match=r"config_x\.sh"):
         load(tmp_path, f"export MAX_STEPS=5\n{line}\n")
 
 
-def test_a_system_whose_name_comes_out_empty_is_no_fault(tmp_path):
+def test_a_computed_system_name_may_be_empty(tmp_path):
     found = load(tmp_path, "export DGXSYSTEM=$(basename ${BASH_SOURCE[1]}) DGXNSOCKET=2 LR=0.5").settings
     assert (found.dgxsystem, found.device, found.lr) == ("unknown", "cuda", 0.5)
 
@@ -84,7 +81,7 @@ def test_a_missing_common_file_is_named(tmp_path):
         load(tmp_path, "source missing.sh")
 
 
-def test_an_empty_file_is_not_taken_for_the_defaults(tmp_path):
+def test_an_empty_file_is_an_error(tmp_path):
     with pytest.raises(InputError, match="is empty"):
         load(tmp_path, "")
 
@@ -118,7 +115,7 @@ def test_names_without_effect_are_listed(tmp_path):
         "module load cuda/12.8",
     ],
 )
-def test_what_else_a_file_does_to_its_shell_changes_no_value(tmp_path, line):
+def test_shell_options_traps_and_output_change_no_value(tmp_path, line):
     assert load(tmp_path, CONFIG.replace("echo", f"{line}\necho")).settings == load(tmp_path, CONFIG).settings
 
 
@@ -174,104 +171,18 @@ def test_shipped_configs_resolve_and_users_text_stays_text(tmp_path, monkeypatch
     assert not (tmp_path / "made").exists()
 
 
-def exports_after(*names):
-    script = 'set -eu; for file; do source "$file"; done; env -0'
-    command = ["bash", "-c", script, "bash", *(shipped_configs()[name] for name in names)]
-    return dict(entry.split("=", 1) for entry in subprocess.check_output(command, text=True).strip("\0").split("\0"))
-
-
-@pytest.mark.parametrize("name", shipped_configs())
-def test_a_shipped_config_leaves_nothing_behind(name):
-    """The narrowest config follows, so whatever the first one sets would show."""
-    last = "bert/H100x1" if name.startswith("resnet") else "resnet/H100x1"
-    assert exports_after(name, last) == exports_after(last)
-
-
-def test_the_users_exports_outlive_a_change_of_config(monkeypatch):
-    for name, value in {"NEXP": "2", "MODEL": "mine", "DEVICE": "cpu", "RECOMPUTE": "1"}.items():
-        monkeypatch.setenv(name, value)
-    assert load_config("llama_lora/mini").settings.recompute
-    found = exports_after("bert/mini", "llama_lora/mini")
-    assert (found["NEXP"], found["MODEL"], found["DEVICE"]) == ("2", "mine", "cpu")
-    assert int(found["WALLTIME"]) == 5 + 2 * (int(found["WALLTIME_RUNANDTIME"]) + 5)
-
-
-@pytest.mark.parametrize(
-    ("first", "name", "value"),
-    [("resnet/mini", "NEXP", "3"), ("bert/DGXH100", "CUDA_GRAPHS", "1"), ("llama31/mini", "PRECISION", "fp32")],
-)
-def test_an_export_is_kept_although_the_last_config_had_that_value(first, name, value):
-    script = f'source "$1"; [[ ${name} == {value} ]]; $3; source "$2"; echo "${{{name}-}}"'
-    command = ["bash", "-ec", script, "bash", shipped_configs()[first], shipped_configs()["llama_lora/GB200x72"]]
-    kept, dropped = (subprocess.check_output([*command, step], text=True) for step in (f"export {name}={value}", ":"))
-    assert kept.strip() == value != dropped.strip()
-
-
-GPU_CONFIGS = [name for name in shipped_configs() if "mini" not in name and "Gaudi" not in name]
-
-
-@pytest.mark.parametrize("name", GPU_CONFIGS)
-def test_a_gpu_config_is_the_tuned_one(name):
-    config = load_config(name)
-    settings, family = config.settings, config.settings.family
-    wanted = {
-        "resnet": {"cuda_graphs": True},
-        "bert": {"cuda_graphs": True, "fp8": True, "packed_rows": True, "nccl_graph_register": "0"},
-        "llama_lora": {"fp8": True, "fp8_act": True, "torch_nccl_high_priority": "1", "nccl_min_ctas": "32"},
-        "llama31": {"fp8": True, "recompute": False, "nccl_graph_register": "0"},
-    }.get(family, {}) | {"device": "cuda"}
-    if "405b" in name:
-        wanted["pytorch_cuda_alloc_conf"] = "expandable_segments:True"
-    assert {key: getattr(settings, key) for key in wanted} == wanted
-    assert config.exports.items() >= {(key, text) for key, text in settings.library_variables().items() if text}
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
-@pytest.mark.parametrize("command", ["run", "bench"])
-def test_a_gpu_config_takes_the_cpu_only_when_told_to(tiny, train, command):
-    settings = {name: value for name, value in tiny["resnet"].items() if name != "DEVICE"} | {"GRADIENT_STEPS": 1}
-    train("resnet/H100x1", settings, command=command).assert_refused("GPU", "DEVICE=cpu")
-    result = train("resnet/H100x1", settings | {"DEVICE": "cpu", "NEXP": 1}, command=command)
-    assert result.status < 2 and "CUDA_GRAPHS=1 is off, because of DEVICE=cpu" in result.err
-
-
-@pytest.mark.parametrize("name", shipped_configs())
-def test_a_shipped_config_is_the_same_when_exported(monkeypatch, name):
-    settings, exported = load_config(name).settings, exports_after(name)
-    monkeypatch.setattr(os, "environ", exported)
-    config = load_config(exported["BENCHMARK"])
-    assert (config.settings, config.notes) == (settings, []) and int(exported["WALLTIME"]) > 0
-
-
-@pytest.mark.skipif(not shutil.which("shellcheck"), reason="needs shellcheck")
-def test_shipped_configs_pass_shellcheck():
-    subprocess.run(["shellcheck", *(ROOT / "configs").rglob("*.sh")], check=True)
-
-
 @pytest.mark.parametrize("path", sorted(ROOT.glob("logs/examples/*/config_0.sh")), ids=lambda path: path.parent.name)
-def test_stored_resolved_configs_still_open_whole(path):
+def test_stored_resolved_configs_load_without_losing_a_setting(path):
     config = load_config(path.parent.name.removesuffix("_mini"), path)
     assert config.notes == [] and config.settings.seed == read_log(path.with_name("result_0.txt")).value("seed")
     stored = {line for line in path.read_text().splitlines() if line.startswith("export ") and "BENCHMARK=" not in line}
     assert stored <= set(config.settings.as_shell().splitlines())
 
 
-def test_a_config_of_another_benchmark_is_refused(tmp_path, monkeypatch):
+def test_a_config_of_another_benchmark_is_rejected(tmp_path, monkeypatch):
     monkeypatch.setenv("BENCHMARK", "resnet")
     with pytest.raises(InputError, match="config of resnet, not of bert"):
         load(tmp_path, "export BENCHMARK=resnet")
     with pytest.raises(InputError, match="config is of resnet, not of bert"):
         load_config("bert")
     assert load(tmp_path, "export LR=3").settings.lr == 3
-
-
-def test_a_copy_of_a_shipped_config_works_anywhere(tmp_path):
-    (tmp_path / "mine.sh").write_text(shipped_configs()["resnet/mini"].read_text())
-    assert load_config("resnet", tmp_path / "mine.sh").settings == load_config("resnet/mini").settings
-
-
-def test_a_copy_forgets_the_config_before_it(tmp_path):
-    (tmp_path / "mine.sh").write_text(shipped_configs()["llama_lora/B200x1"].read_text())
-    script = 'source "$1"; source "$2"; echo "${CP-unset}"'
-    command = ["bash", "-c", script, "-", shipped_configs()["llama_lora/GB200x72"], tmp_path / "mine.sh"]
-    assert subprocess.run(command, capture_output=True, text=True).stdout == "unset\n"

@@ -1,4 +1,4 @@
-"""Configs in NVIDIA's spellings. They are written here, from the published values."""
+"""Configs that use NVIDIA's names. The tests build them from the published values."""
 
 import pytest
 
@@ -104,23 +104,23 @@ def test_precedence_holds_across_spellings(export, from_file, low, high):
     assert load_config("llama31", None, [f"{high}="]).settings.tp == 1
 
 
-def test_what_we_lack_is_named(load):
+def test_unsupported_options_get_a_note(load):
     asked = "FP8_DPA=1 FP8_AMAX_HISTORY=4 HEALING_ITER=350 MCORE_CUDA_GRAPH=1 MC_TP_OVERLAP_AG=True SP=0"
     asked += " SLOW_DATADIR=/far"
-    granted = "TP_COMM_OVERLAP=True FP4_RECIPE=nvfp4 FP8_HYBRID=True FP8_ACTIVATION=True LAYER_CUDA_GRAPH=0"
-    notes = load("llama_lora", f"{asked} {granted} TP=2 FP4=True FP8_PARAM_GATHER=False").notes
-    lacking = " ".join(note for note in notes if "not available" in note)
-    assert [word for word in asked.split() if word.partition("=")[0] not in lacking] == []
-    assert [word for word in [*granted.split(), "FP8_PARAM_GATHER"] if word.partition("=")[0] in lacking] == []
+    supported = "TP_COMM_OVERLAP=True FP4_RECIPE=nvfp4 FP8_HYBRID=True FP8_ACTIVATION=True LAYER_CUDA_GRAPH=0"
+    notes = load("llama_lora", f"{asked} {supported} TP=2 FP4=True FP8_PARAM_GATHER=False").notes
+    reported = " ".join(note for note in notes if "not available" in note)
+    assert [word for word in asked.split() if word.partition("=")[0] not in reported] == []
+    assert [word for word in [*supported.split(), "FP8_PARAM_GATHER"] if word.partition("=")[0] in reported] == []
     assert "no effect" not in " ".join(notes)
 
 
-def test_set_turns_off_what_we_lack(from_file):
+def test_set_turns_off_an_unsupported_option(from_file):
     off = ["FP8_DPA=0", "MCORE_CUDA_GRAPH=0", "SEQ_PARALLEL=1"]
     assert from_file("llama_lora", "FP8_DPA=True MCORE_CUDA_GRAPH=1 TP=2 SP=0", *off).notes == []
 
 
-def test_berts_flags_become_settings_or_are_named(load):
+def test_berts_flags_become_settings_or_get_a_note(load):
     text = "BATCHSIZE=8 EXTRA_PARAMS='--use_cuda_graph --use_transformer_engine2 --pad_fmha' EVAL_ITER_START_SAMPLES=5"
     config, off = load("bert", text), load("bert", text, "FP8=0").settings
     assert config.settings.fp8 and not off.fp8
@@ -167,12 +167,17 @@ def test_set_counts_rows_in_a_packed_config(load):
         ("bert", "BATCHSIZE=x PACKING_FACTOR=2", "BATCHSIZE=x must be a whole number"),
         ("bert", "PACKING_FACTOR=2", "set BATCHSIZE"),
         ("bert", "MAX_STEPS=9 WARMUP_PROPORTION=nan", "WARMUP_PROPORTION=nan"),
-        ("llama_lora", "WARMUP_RATIO=0.1", "share of MAX_STEPS"),
+        ("llama_lora", "WARMUP_RATIO=0.1", "fraction of MAX_STEPS"),
     ],
 )
-def test_a_mistake_is_named_as_it_was_written(load, family, text, words):
+def test_an_error_shows_the_name_that_the_user_wrote(load, family, text, words):
     with pytest.raises(InputError, match=words):
         load(family, text)
+
+
+def test_an_error_mentions_only_the_spellings_of_its_own_settings(from_file):
+    with pytest.raises(InputError, match=r"^VAL_MBS=0 must be at least 1$"):
+        from_file("llama31", "MICRO_BATCH_SIZE=1 VAL_MBS=0")
 
 
 def test_a_common_file_can_name_the_config_that_sourced_it(tmp_path):

@@ -1,4 +1,4 @@
-"""Configs in the names of MLCommons' reference and of Intel. They are written here, from the published values."""
+"""Configs that use the names of MLCommons' reference or of Intel. The tests build them from the published values."""
 
 import os
 import subprocess
@@ -19,7 +19,7 @@ INTELS = (
 )
 
 
-def test_the_small_model_keeps_its_batch_rate_and_cadence(load):
+def test_the_small_model_keeps_its_batch_learning_rate_and_evaluation_interval(load):
     settings = load("llama31", SMALL + "SEEDS='7 8 9' NEXP=3 PREPROCESSED_PATH=/c4").settings
     assert batch_and_layout(settings) == (32, Layout(dp=8, sharding="fsdp", shard_size=8))
     assert (settings.model_size, settings.lr, settings.mbs, settings.warmup_steps) == ("8b", 5e-4, 2, 128)
@@ -27,7 +27,7 @@ def test_the_small_model_keeps_its_batch_rate_and_cadence(load):
     assert (settings.device, str(settings.datadir)) == ("cuda", "/c4")
 
 
-def test_the_large_model_gets_the_layout_that_the_reference_has_in_its_code(load):
+def test_the_large_model_gets_the_layout_that_the_reference_hard_codes(load):
     settings = load("llama31", LARGE + "USE_CKPT=1 FROM_HF=1 MODEL_CKPT=/weights").settings
     batch, layout = batch_and_layout(settings)
     assert (settings.model_size, settings.model, batch) == ("405b", "/weights", 1152)
@@ -39,7 +39,7 @@ def test_the_global_batch_stays_when_the_devices_change(load):
     assert batch_and_layout(load("llama31", SMALL, "MINIBS=2").settings)[0] == 16
 
 
-def test_intels_resnet(from_file):
+def test_intels_resnet_config_keeps_its_batch_and_schedule(from_file):
     settings = from_file("resnet", INTELS).settings
     assert (batch_and_layout(settings)[0], settings.device, settings.num_workers) == (4096, "hpu", None)
     assert (settings.lr, settings.numepochs, settings.eval_offset, settings.eval_period) == (9, 36, 2, 4)
@@ -69,9 +69,9 @@ def test_a_name_that_would_change_the_training_is_never_ignored(load, family, te
         load(family, text)
 
 
-@pytest.mark.parametrize("text", ["lr=1", "ADAM_BETA2=0.9", "OPTIM=sgd", "data_dir=/mine"])
-def test_a_file_answers_for_more_names_than_the_environment(from_file, text):
-    with pytest.raises(InputError, match=f"{text.partition('=')[0]} is no setting of bert"):
+@pytest.mark.parametrize("text", ["lr=1", "ADAM_BETA2=0.9", "OPTIM=sgd", "LORA_R=8", "data_dir=/mine"])
+def test_a_file_is_checked_for_more_names_than_the_environment(from_file, text):
+    with pytest.raises(InputError, match=f"{text.partition('=')[0]} is not a setting of bert"):
         from_file("bert", text)
 
 
@@ -88,12 +88,12 @@ def test_a_clusters_own_counts_do_not_stop_a_job(export):
 
 
 @pytest.mark.parametrize("text", ["NUM_GPUS=8", "DGXNGPU=4 DGXNGPUS=8"])
-def test_a_count_that_was_meant_for_us_is_refused(load, text):
+def test_a_count_that_was_meant_for_us_is_rejected(load, text):
     with pytest.raises(InputError, match="Did you mean DGXNGPU"):
         load("bert", text)
 
 
-def test_a_global_batch_that_lost_to_the_file_is_not_said_to_count(export):
+def test_a_global_batch_that_the_file_overrides_is_reported_as_overridden(export):
     export("GLOBAL_BATCH_SIZE=512")
     config = load_config("resnet/mini")
     assert config.settings.batchsize == 64 and "GLOBAL_BATCH_SIZE" in config.superseded
@@ -104,7 +104,7 @@ def test_a_global_batch_that_lost_to_the_file_is_not_said_to_count(export):
     ("system", "device"),
     [("DGXH100_1x8x4xtp4", "cuda"), ("XE9680xH200", "cuda"), ("HLS-Gaudi2", "hpu"), ("laptop", "auto")],
 )
-def test_the_system_tells_the_device(load, system, device):
+def test_the_system_name_selects_the_device(load, system, device):
     assert load("llama_lora", f"DGXSYSTEM={system}").settings.device == device
     assert load("llama_lora", f"DGXSYSTEM={system}", "DEVICE=cpu").settings.device == "cpu"
 

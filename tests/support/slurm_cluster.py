@@ -16,7 +16,7 @@ import pytest
 
 SEARCH_PATH = f"{os.environ['PATH']}:/usr/sbin"
 
-# A job clears caches, and as root it would drop those of the whole machine. This sends it the way of other users.
+# As root, a job would drop the page cache of the whole machine. This makes it use the method of other users.
 WITHOUT_ROOT = """
 import os
 try:
@@ -102,7 +102,7 @@ class Cluster:
 def running_cluster():
     require("munged", "mungekey", "slurmctld", "slurmd", "sbatch")
     with ExitStack() as stack:
-        # Not under pytest's folder: the path of a socket is limited to about a hundred characters.
+        # pytest's folder is too deep, since a socket's path is limited to about a hundred characters.
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-", ignore_cleanup_errors=True)))
         cluster = Cluster(folder)
         _write_files(folder)
@@ -141,5 +141,5 @@ def _write_files(folder):
         (folder / name).mkdir()
     settings = CONFIG.format(folder=folder, address=address, ports=ports, user=getpass.getuser())
     (folder / "slurm.conf").write_text(settings)
-    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # Or slurmd exits where none is mounted.
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # Otherwise slurmd exits if no cgroup is mounted.
     (folder / "site/sitecustomize.py").write_text(WITHOUT_ROOT)

@@ -13,21 +13,22 @@ import psutil
 import pytest
 
 from mlperf_train.score import check, read_log
+from tests.support.assets import write_images
 from tests.support.helpers import ROOT
 from tests.support.slurm_cluster import Cluster, cancel_jobs, require, running_cluster, wait_for
 
 SLURM = ROOT / "slurm"
 QUICK = {"TARGET": 0.01, "SEED": 40, "NUM_WORKERS": 0, "DEVICE": "cpu", "WALLTIME_RUNANDTIME": 10, "WALLTIME": 30}
-QUICK |= {"IMAGE_SIZE": 8, "RESNET_WIDTH": 2, "BATCHSIZE": 120, "WARMUP_TRAIN_STEPS": 0, "DGXNNODES": 2}
-NO_PLAN = {"CHECK_PLAN": 0}  # It imports torch once more.
-# With the settings of the other trials, so that all make one set.
+QUICK |= {"IMAGE_SIZE": 8, "RESNET_WIDTH": 2, "BATCHSIZE": 3, "LR": 0.01, "WARMUP_TRAIN_STEPS": 0, "DGXNNODES": 2}
+NO_PLAN = {"CHECK_PLAN": 0}  # Importing torch is most of what a rank or the plan costs, so the tests start few.
+# This keeps a trial running without changing its settings, so that all trials still form one set.
 ENDLESS_STEPS = """
 from mlperf_train.engine.steppers.data_parallel import DataParallelStepper
 step = DataParallelStepper.step
-def for_ever(*arguments):
+def forever(*arguments):
     while True:
         step(*arguments)
-DataParallelStepper.step = for_ever
+DataParallelStepper.step = forever
 """
 
 
@@ -62,7 +63,7 @@ class Job:
         return [(trial["seed"], trial["state"], trial["log"]) for trial in trials]
 
     def rank(self, number):
-        """Found by this cluster's own file, so that it is never another's process."""
+        """Return a rank's process. Matching this cluster's SLURM_CONF rules out any other cluster's."""
         wanted = {"SLURM_CONF": self.cluster.environment["SLURM_CONF"], "SLURM_PROCID": str(number)}
         for process in psutil.process_iter():
             with suppress(psutil.Error):
@@ -77,6 +78,11 @@ def cluster():
         yield cluster
 
 
+@pytest.fixture(scope="module")
+def images(tmp_path_factory):
+    return write_images(tmp_path_factory.mktemp("images"), {"train": 4, "val": 3})
+
+
 @pytest.fixture
 def folder(tmp_path):
     (tmp_path / "my work").mkdir()
@@ -84,11 +90,11 @@ def folder(tmp_path):
 
 
 @pytest.fixture
-def submit(cluster, folder):
-    """As a user does: source a config, change some values, and call sbatch."""
+def submit(cluster, folder, images):
+    """Submit a job as a user does: source a config, change some values, and call sbatch."""
 
     def run(settings, nodes='"$DGXNNODES"'):
-        values = QUICK | {"MLPERF_PYTHON": sys.executable} | settings
+        values = QUICK | {"MLPERF_PYTHON": sys.executable, "DATADIR": images} | settings
         exports = " ".join(f"{name}={shlex.quote(str(value))}" for name, value in values.items())
         script = f'umask 027 && source "$0" && export {exports} && sbatch --parsable -N {nodes} -t "$WALLTIME" "$1"'
         number = cluster.call(
@@ -108,7 +114,7 @@ def script(path, text):
 
 
 def endless_for(folder, *seeds):
-    """A trial goes on until it is stopped, if a file is named after its seed."""
+    """Make the trials with these seeds run until they are stopped, for as long as their `endless-SEED` file exists."""
     for seed in seeds:
         (folder / f"endless-{seed}").touch()
     script(folder / "endless/sitecustomize.py", ENDLESS_STEPS)
@@ -121,22 +127,31 @@ def last_record(path):
     return record.key, record.metadata.get("status")
 
 
-def test_two_nodes_of_two_ranks_run_three_trials_and_score_them(submit, folder):
-    job = submit({"DGXNGPU": 2, "NEXP": 3, "SAVE_DIR": folder / "my weights"})
+def test_two_nodes_of_two_ranks_train_together(submit, folder):
+    job = submit({"DGXNGPU": 2, "NEXP": 1, "SAVE_DIR": folder / "my weights"})
+    assert job.wait() == 0 and job.trials() == [(40, "passed", "result_0.txt")], job.output()
+    assert check(job.logdir, strict=True)[0].runs[0].compliant
+    log = read_log(job.logdir / "result_0.txt")
+    assert log.value("global_batch_size") == 4 * QUICK["BATCHSIZE"]
+    assert log.first("cache_clear").metadata["method"] == "posix_fadvise"
+    assert "export DGXNNODES=2\nexport DGXNGPU=2\n" in (job.logdir / "config_0.sh").read_text()
+    assert len(list(folder.glob("my weights/*.safetensors"))) == 1
+
+
+def test_a_job_runs_three_trials_and_scores_them(submit, folder):
+    job = submit(NO_PLAN | {"DGXNNODES": 1, "NEXP": 3, "SAVE_DIR": folder / "my weights"})
     assert job.wait() == 0, job.output()
     [result] = check(job.logdir, strict=True)
     assert result.passed and f"time to train: {result.minutes:.3f} min" in job.output()
     assert job.trials() == [(40 + index, "passed", f"result_{index}.txt") for index in range(3)]
     for index in range(3):
         log = read_log(job.logdir / f"result_{index}.txt")
-        assert (log.value("seed"), log.value("global_batch_size")) == (40 + index, 4 * QUICK["BATCHSIZE"])
-        assert log.first("cache_clear").metadata["method"] == "posix_fadvise"
-        assert "export DGXNNODES=2\nexport DGXNGPU=2\n" in (job.logdir / f"config_{index}.sh").read_text()
+        assert log.value("seed") == 40 + index and log.first("cache_clear")
     assert len(list(folder.glob("my weights/trial_[123]/*.safetensors"))) == 3
     assert {path.stat().st_mode & 0o777 for path in folder.rglob("*")} == {0o640, 0o750}
 
 
-def test_a_killed_rank_fails_one_trial_and_a_requeue_repeats_the_cut_one(cluster, submit, folder):
+def test_a_killed_rank_fails_one_trial_and_a_requeue_repeats_the_interrupted_one(cluster, submit, folder):
     job = submit(NO_PLAN | {"NEXP": 3} | endless_for(folder, 41, 42))
     job.wait_until_training(1)
     finished = (job.logdir / "result_0.txt").read_bytes()
@@ -183,7 +198,7 @@ def test_scancel_keeps_the_finished_log_and_starts_no_more(cluster, submit, fold
         ({"FP8": 1}, 2, "CHECK_PLAN=0"),
     ],
 )
-def test_a_mistake_ends_the_job_before_any_trial(submit, settings, nodes, words):
+def test_an_error_ends_the_job_before_any_trial(submit, settings, nodes, words):
     job = submit(settings, nodes)
     assert job.wait() == 2 and words in job.output(), job.output()
     assert "Beginning trial" not in job.output() and "Traceback" not in job.output()
@@ -204,7 +219,7 @@ def test_a_batch_script_without_srun_starts_its_own_ranks(cluster, folder):
 ASK = "from mlperf_train.parallel.placement import launcher_placement as p; print('size', p() and p().size)"
 
 
-def test_the_shell_of_srun_pty_is_no_rank_and_what_it_starts_with_srun_is(cluster, folder):
+def test_the_shell_of_srun_pty_is_not_a_rank_but_its_srun_tasks_are(cluster, folder):
     """Steps and batch scripts inherit the shell's variables."""
     require("script")
     ask = shlex.quote(str(script(folder / "ask", shlex.join([sys.executable, "-c", ASK]))))
@@ -230,7 +245,7 @@ for word; do
     esac
 done
 exec {shutil.which("srun")} "${{options[@]}}" "${{inside[@]}}" "$@" """,
-    # What the image, enroot's PyTorch hook and pyxis export. Only names in --container-env keep the host's value.
+    # This exports what the image, enroot's PyTorch hook and pyxis do. Only names in --container-env keep their value.
     "pyxis": """touch "$CALLS/$SLURMD_NODENAME/$CONTAINER"
 for pair in PYTORCH_VERSION=2.9.0a0 NCCL_DEBUG=image TRITON_CACHE_DIR=/image WORLD_SIZE="$SLURM_NTASKS" \\
     MASTER_ADDR="$(scontrol show hostname "$SLURM_STEP_NODELIST" | head -n1)" MASTER_PORT=$((SLURM_JOB_ID + 61000)); do
@@ -253,7 +268,7 @@ def in_container(cluster, submit, tmp_path):
             script(tmp_path / "bin" / program, STAND_INS[program])
         settings = {"PATH": f"{tmp_path / 'bin'}:{cluster.environment['PATH']}", "CALLS": tmp_path}
         settings |= {"CONT": image, "EXTRA_MOUNTS": "/a:/b:ro", "HF_HOME": tmp_path / "hub"}
-        settings |= {"TRITON_CACHE_DIR": "", "TORCHINDUCTOR_CACHE_DIR": ""}  # torch has set one in this process.
+        settings |= {"TRITON_CACHE_DIR": "", "TORCHINDUCTOR_CACHE_DIR": ""}  # Importing torch sets one in this process.
         return submit(settings | {"NEXP": 1, "SEED": "", "SEED_BASE": 900} | changes)
 
     return run
@@ -263,7 +278,7 @@ def mounts(*places):
     return ",".join([*(f"{place}:{place}" for place in places), "/a:/b:ro"])
 
 
-def test_two_nodes_train_with_the_variables_of_pyxis_and_enroot(in_container, folder, tmp_path, ask):
+def test_two_nodes_train_with_the_variables_of_pyxis_and_enroot(in_container, folder, images, tmp_path, ask):
     for node in ("n1", "n2"):
         script(tmp_path / node / "pyxis_another_job", "")
     job = in_container(["srun", "pyxis", "enroot"], "nvcr.io#me/train:1", {"DGXNGPU": 2, "NCCL_DEBUG": "WARN"})
@@ -282,8 +297,8 @@ def test_two_nodes_train_with_the_variables_of_pyxis_and_enroot(in_container, fo
     options = dict(word.partition("=")[::2] for word in words if word.startswith("--"))
     assert {"SEED", "LR", "MASTER_ADDR", "MASTER_PORT", "LOGDIR"} <= set(options.pop("--container-env").split(","))
     assert words[-2] == "bash" and options["--time"] == "10" and options["--kill-on-bad-exit"] == "1"
-    # The first stands for "my work" and the logs in it.
-    places = [tmp_path, os.environ["MLPERF_TRAIN_CACHE"], tmp_path / "hub"]
+    # tmp_path is mounted in place of "my work", whose name has a space.
+    places = [tmp_path, os.environ["MLPERF_TRAIN_CACHE"], tmp_path / "hub", images]
     assert {name: value for name, value in options.items() if "container" in name} == {
         "--container-image": "nvcr.io#me/train:1",
         "--container-name": container,
