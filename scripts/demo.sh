@@ -1,21 +1,21 @@
 #!/usr/bin/env bash
-# Train every mini benchmark, then score them together. One whose weights are out of reach is skipped.
+# Train every mini benchmark, then score them together. Skip one whose weights cannot be downloaded.
 set -uo pipefail
-unset DATADIR EVALDIR MODEL TARGET SAVE_DIR # Left over from other work, they would change what is shown.
+unset DATADIR EVALDIR MODEL TARGET SAVE_DIR # Values left over from other work would change the results.
 
 logs="logs/demo-$(date +%Y%m%d-%H%M%S)"
 skipped=()
 status=0
 
 configs="$(dirname "$0")/../configs"
-benchmarks=(resnet) # First, as it is quick and needs no network.
+offline=() online=() # Those that need no download run first.
 for config in "$configs"/*/config_mini.sh; do
     benchmark=$(basename "$(dirname "$config")")
-    [[ $benchmark == resnet ]] || benchmarks+=("$benchmark")
+    if grep -q DEFAULT_MODEL "$config"; then online+=("$benchmark"); else offline+=("$benchmark"); fi
 done
 
-for benchmark in "${benchmarks[@]}"; do
-    if grep -q DEFAULT_MODEL "$configs/$benchmark/config_mini.sh" && ! report=$(mlperf-train prepare "$benchmark/mini" 2>&1); then
+for benchmark in "${offline[@]}" "${online[@]}"; do
+    if [[ " ${online[*]} " == *" $benchmark "* ]] && ! report=$(mlperf-train prepare "$benchmark/mini" 2>&1); then
         echo "$report" >&2
         [[ $report == *"cannot reach"* ]] || exit 2
         skipped+=("$benchmark/mini")
@@ -28,5 +28,5 @@ done
 
 echo "\$ mlperf-score $logs"
 mlperf-score "$logs" || status=$?
-((${#skipped[@]} == 0)) || echo -e "\nSkipped ${skipped[*]}: their weights need a network, once."
+((${#skipped[@]} == 0)) || echo -e "\nSkipped ${skipped[*]}: their weights must first be downloaded."
 exit "$status"

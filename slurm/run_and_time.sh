@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# One rank of one trial, with the settings of the exported environment. Arguments go to `mlperf-train run`.
+# Run one rank of one trial, with the exported settings. Arguments go to `mlperf-train run`.
 # Start it once for each device with srun, mpirun or `torchrun --no-python`; started alone, it starts the node's ranks.
 set -euo pipefail
 python=${MLPERF_PYTHON:-python3}

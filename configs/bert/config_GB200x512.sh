@@ -1,8 +1,6 @@
-# shellcheck shell=bash disable=SC1091
-# BERT-large on 512 GB200, with the hyperparameters of NVIDIA's v5.0 entry. Needs DATADIR and MODEL.
-[ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
-    source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
-! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
+# shellcheck shell=bash
+# BERT-large on 512 GB200, with the hyperparameters of NVIDIA's v5.0 entry. Set DATADIR and MODEL.
+{ command source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"; mlperf_train_reset; } 2>/dev/null || true
 export BENCHMARK=bert DGXSYSTEM=GB200x512 DGXNNODES=128 DGXNGPU=4 DEVICE="${DEVICE:-cuda}"
 export BATCHSIZE=16 GRADIENT_STEPS=1
 export LR=0.00344 MAX_STEPS=600 WARMUP_STEPS=170200 START_WARMUP_STEP=-200000

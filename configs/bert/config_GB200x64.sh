@@ -1,8 +1,6 @@
-# shellcheck shell=bash disable=SC1091
-# BERT-large on 64 GB200 of one rack, with the hyperparameters of NVIDIA's v5.0 entry. Needs DATADIR and MODEL.
-[ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
-    source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
-! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
+# shellcheck shell=bash
+# BERT-large on 64 GB200 of one rack, with the hyperparameters of NVIDIA's v5.0 entry. Set DATADIR and MODEL.
+{ command source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"; mlperf_train_reset; } 2>/dev/null || true
 export BENCHMARK=bert DGXSYSTEM=GB200x64 DGXNNODES=16 DGXNGPU=4 DEVICE="${DEVICE:-cuda}"
 export BATCHSIZE=72 GRADIENT_STEPS=1
 export LR=0.00258 MAX_STEPS=780 WARMUP_STEPS=170200 START_WARMUP_STEP=-200000

@@ -1,8 +1,7 @@
-# shellcheck shell=bash disable=SC1091
-# BERT-large on one H100, which accumulates the batch of NVIDIA's v4.0 entry for eight. Needs DATADIR and MODEL.
-[ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
-    source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
-! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
+# shellcheck shell=bash
+# BERT-large on one H100. Accumulation gives the global batch of NVIDIA's v4.0 entry for eight GPUs.
+# Set DATADIR and MODEL.
+{ command source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"; mlperf_train_reset; } 2>/dev/null || true
 export BENCHMARK=bert DGXSYSTEM=H100x1 DGXNNODES=1 DGXNGPU=1 DEVICE="${DEVICE:-cuda}"
 export BATCHSIZE=768 GRADIENT_STEPS=8
 export LR=0.00096 MAX_STEPS=3680 WARMUP_STEPS=0 START_WARMUP_STEP=0

@@ -1,8 +1,6 @@
-# shellcheck shell=bash disable=SC1091
-# A two-layer BERT, trained on from Google's checkpoint, on the prose of Python's language reference.
-[ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
-    source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
-! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
+# shellcheck shell=bash
+# A two-layer BERT that starts from Google's checkpoint and trains on the text of Python's language reference.
+{ command source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"; mlperf_train_reset; } 2>/dev/null || true
 export BENCHMARK=bert DGXSYSTEM=mini DGXNNODES=1 DGXNGPU=1 MINI=1
 export MODEL="${MODEL:-${DEFAULT_MODEL:=google/bert_uncased_L-2_H-128_A-2}}"
 export BATCHSIZE=32 GRADIENT_STEPS=1

@@ -1,8 +1,6 @@
-# shellcheck shell=bash disable=SC1091
-# BridgeTower-large on one node of eight H100, as in Hugging Face's published comparison. Needs DATADIR.
-[ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
-    source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
-! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
+# shellcheck shell=bash
+# BridgeTower-large on one node of eight H100, as in Hugging Face's published comparison. Set DATADIR.
+{ command source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"; mlperf_train_reset; } 2>/dev/null || true
 export BENCHMARK=bridgetower DGXSYSTEM=DGXH100 DGXNNODES=1 DGXNGPU=8 DEVICE="${DEVICE:-cuda}"
 export MODEL="${MODEL:-${DEFAULT_MODEL:=BridgeTower/bridgetower-large-itm-mlm-itc}}"
 export BATCHSIZE=48 GRADIENT_STEPS=1 MAX_SEQ_LENGTH=128

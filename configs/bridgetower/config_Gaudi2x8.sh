@@ -1,9 +1,7 @@
-# shellcheck shell=bash disable=SC1091
-# BridgeTower-large on one node of eight Gaudi2, as in Hugging Face's published comparison. Needs DATADIR.
-# Its best figure is with the media pipe: add DECODER=device once `doctor` has passed that.
-[ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
-    source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
-! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
+# shellcheck shell=bash
+# BridgeTower-large on one node of eight Gaudi2, as in Hugging Face's published comparison. Set DATADIR.
+# The best published result uses Gaudi's media pipeline: add DECODER=device once `doctor` passes with it.
+{ command source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"; mlperf_train_reset; } 2>/dev/null || true
 export BENCHMARK=bridgetower DGXSYSTEM=Gaudi2x8 DGXNNODES=1 DGXNGPU=8 DEVICE=hpu HPU_MODE=lazy
 export MODEL="${MODEL:-${DEFAULT_MODEL:=BridgeTower/bridgetower-large-itm-mlm-itc}}"
 export BATCHSIZE=48 GRADIENT_STEPS=1 MAX_SEQ_LENGTH=128

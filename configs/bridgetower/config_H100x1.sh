@@ -1,8 +1,6 @@
-# shellcheck shell=bash disable=SC1091
-# BridgeTower-large on one H100, with the published batch for a device. Needs DATADIR.
-[ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
-    source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
-! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
+# shellcheck shell=bash
+# BridgeTower-large on one H100, with the published per-device batch size. Set DATADIR.
+{ command source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"; mlperf_train_reset; } 2>/dev/null || true
 export BENCHMARK=bridgetower DGXSYSTEM=H100x1 DGXNNODES=1 DGXNGPU=1 DEVICE="${DEVICE:-cuda}"
 export MODEL="${MODEL:-${DEFAULT_MODEL:=BridgeTower/bridgetower-large-itm-mlm-itc}}"
 export BATCHSIZE=48 GRADIENT_STEPS=1 MAX_SEQ_LENGTH=128

@@ -1,8 +1,6 @@
-# shellcheck shell=bash disable=SC1091
+# shellcheck shell=bash
 # A small BridgeTower from random weights, on scikit-learn's digits with captions made from their labels.
-[ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
-    source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
-! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
+{ command source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"; mlperf_train_reset; } 2>/dev/null || true
 export BENCHMARK=bridgetower DGXSYSTEM=mini DGXNNODES=1 DGXNGPU=1 MINI=1
 export BATCHSIZE=48 GRADIENT_STEPS=1 MAX_SEQ_LENGTH=16
 export LR=0.001 WARMUP_STEPS=10 EVAL_PERIOD=1

@@ -1,8 +1,6 @@
-# shellcheck shell=bash disable=SC1091
-# Llama 3.1 8B on one B200, which accumulates the batch of Nebius's v5.1 entry for eight. Needs DATADIR.
-[ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
-    source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
-! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
+# shellcheck shell=bash
+# Llama 3.1 8B on one B200. Accumulation gives the global batch of Nebius's v5.1 entry for eight GPUs. Set DATADIR.
+{ command source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"; mlperf_train_reset; } 2>/dev/null || true
 export BENCHMARK=llama31 DGXSYSTEM=B200x1_8b DGXNNODES=1 DGXNGPU=1 DEVICE="${DEVICE:-cuda}"
 export MODEL_SIZE=8b MINIBS=16 MBS=1
 export FP8=1

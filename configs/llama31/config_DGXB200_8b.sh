@@ -1,8 +1,6 @@
-# shellcheck shell=bash disable=SC1091
-# Llama 3.1 8B on one node of eight B200, with the hyperparameters of Nebius's v5.1 entry. Needs DATADIR.
-[ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
-    source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
-! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
+# shellcheck shell=bash
+# Llama 3.1 8B on one node of eight B200, with the hyperparameters of Nebius's v5.1 entry. Set DATADIR.
+{ command source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"; mlperf_train_reset; } 2>/dev/null || true
 export BENCHMARK=llama31 DGXSYSTEM=DGXB200_8b DGXNNODES=1 DGXNGPU=8 DEVICE="${DEVICE:-cuda}"
 export MODEL_SIZE=8b MINIBS=2 MBS=2
 export SHARDING=fsdp

@@ -1,9 +1,7 @@
-# shellcheck shell=bash disable=SC1091
-# Llama 3.1 8B on one node of eight H100. Needs DATADIR.
-# No entry has this system, so the hyperparameters are those of the convergence point at a global batch of 16.
-[ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
-    source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
-! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
+# shellcheck shell=bash
+# Llama 3.1 8B on one node of eight H100. Set DATADIR.
+# No entry uses this system, so the hyperparameters come from the reference convergence point for a global batch of 16.
+{ command source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"; mlperf_train_reset; } 2>/dev/null || true
 export BENCHMARK=llama31 DGXSYSTEM=DGXH100_8b DGXNNODES=1 DGXNGPU=8 DEVICE="${DEVICE:-cuda}"
 export MODEL_SIZE=8b MINIBS=2 MBS=1
 export SHARDING=fsdp

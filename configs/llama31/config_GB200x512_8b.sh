@@ -1,9 +1,7 @@
-# shellcheck shell=bash disable=SC1091
-# Llama 3.1 8B on 512 GB200, with the hyperparameters and layout of NVIDIA's v5.1 entry. Needs DATADIR.
+# shellcheck shell=bash
+# Llama 3.1 8B on 512 GB200, with the hyperparameters and layout of NVIDIA's v5.1 entry. Set DATADIR.
 # The weights are sharded inside each segment of 64 GPUs, so that they are gathered over NVLink.
-[ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
-    source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
-! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
+{ command source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"; mlperf_train_reset; } 2>/dev/null || true
 export BENCHMARK=llama31 DGXSYSTEM=GB200x512_8b DGXNNODES=128 DGXNGPU=4 SEGMENT=16 DEVICE="${DEVICE:-cuda}"
 export MODEL_SIZE=8b MINIBS=1 MBS=1
 export TP=2 CP=4 SHARDING=fsdp SHARD_SIZE=32

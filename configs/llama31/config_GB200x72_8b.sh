@@ -1,8 +1,6 @@
-# shellcheck shell=bash disable=SC1091
-# Llama 3.1 8B on a rack of 72 GB200, with the hyperparameters and layout of NVIDIA's v5.1 entry. Needs DATADIR.
-[ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
-    source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
-! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
+# shellcheck shell=bash
+# Llama 3.1 8B on a rack of 72 GB200, with the hyperparameters and layout of NVIDIA's v5.1 entry. Set DATADIR.
+{ command source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"; mlperf_train_reset; } 2>/dev/null || true
 export BENCHMARK=llama31 DGXSYSTEM=GB200x72_8b DGXNNODES=18 DGXNGPU=4 SEGMENT=18 DEVICE="${DEVICE:-cuda}"
 export MODEL_SIZE=8b MINIBS=1 MBS=1
 export CP=2 SHARDING=fsdp

@@ -1,8 +1,6 @@
-# shellcheck shell=bash disable=SC1091
+# shellcheck shell=bash
 # A Llama of 180,800 parameters that learns, from scratch, to predict the next byte of Python's language reference.
-[ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
-    source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
-! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
+{ command source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"; mlperf_train_reset; } 2>/dev/null || true
 export BENCHMARK=llama31 DGXSYSTEM=mini DGXNNODES=1 DGXNGPU=1 MINI=1
 export OVERWRITTEN_NUM_LAYERS=4 HIDDEN_SIZE=64 NUM_HEADS=8 NUM_KV_HEADS=4 FFN_SIZE=128
 export VOCAB_SIZE=256 SEQ_LENGTH=64

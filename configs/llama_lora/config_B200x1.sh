@@ -1,8 +1,7 @@
-# shellcheck shell=bash disable=SC1091
-# Llama 2 70B LoRA on one B200, which accumulates the batch of NVIDIA's v5.0 entry for eight. Needs DATADIR and MODEL.
-[ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
-    source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
-! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
+# shellcheck shell=bash
+# Llama 2 70B LoRA on one B200. Accumulation gives the global batch of NVIDIA's v5.0 entry for eight GPUs.
+# Set DATADIR and MODEL.
+{ command source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"; mlperf_train_reset; } 2>/dev/null || true
 export BENCHMARK=llama_lora DGXSYSTEM=B200x1 DGXNNODES=1 DGXNGPU=1 DEVICE="${DEVICE:-cuda}"
 export MINIBS=8 MBS=1
 export FP8=1 FP8_ACT=1

@@ -1,9 +1,7 @@
-# shellcheck shell=bash disable=SC1091
-# Llama 2 70B LoRA on one node of eight B200, with the hyperparameters of NVIDIA's v5.0 entry. Needs DATADIR and MODEL.
-# Each GPU holds the whole base in FP8.
-[ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
-    source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
-! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
+# shellcheck shell=bash
+# Llama 2 70B LoRA on one node of eight B200, with the hyperparameters of NVIDIA's v5.0 entry. Set DATADIR and MODEL.
+# Each GPU holds the whole base model in FP8.
+{ command source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"; mlperf_train_reset; } 2>/dev/null || true
 export BENCHMARK=llama_lora DGXSYSTEM=DGXB200 DGXNNODES=1 DGXNGPU=8 DEVICE="${DEVICE:-cuda}"
 export MINIBS=1 MBS=1
 export FP8=1 FP8_ACT=1

@@ -1,9 +1,7 @@
-# shellcheck shell=bash disable=SC1091
+# shellcheck shell=bash
 # Llama 2 70B LoRA on two nodes of four GB200, with the hyperparameters and layout of NVIDIA's v5.1 entry.
-# Needs DATADIR and MODEL. Each GPU holds the whole base in FP8, and half a row.
-[ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
-    source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
-! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
+# Set DATADIR and MODEL. Each GPU holds the whole base model in FP8, and half of each sequence.
+{ command source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"; mlperf_train_reset; } 2>/dev/null || true
 export BENCHMARK=llama_lora DGXSYSTEM=GB200x8 DGXNNODES=2 DGXNGPU=4 DEVICE="${DEVICE:-cuda}"
 export MINIBS=2 MBS=1
 export CP=2

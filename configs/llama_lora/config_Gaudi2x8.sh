@@ -1,9 +1,7 @@
-# shellcheck shell=bash disable=SC1091
+# shellcheck shell=bash
 # Llama 2 70B LoRA on one node of eight Gaudi2, with the hyperparameters, sharding and FP8 of Intel's v4.0 entry.
-# Needs DATADIR and MODEL.
-[ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
-    source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
-! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
+# Set DATADIR and MODEL.
+{ command source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"; mlperf_train_reset; } 2>/dev/null || true
 export BENCHMARK=llama_lora DGXSYSTEM=Gaudi2x8 DGXNNODES=1 DGXNGPU=8 DEVICE=hpu HPU_MODE=lazy
 export MINIBS=1 MBS=1
 export SHARDING=zero3 RECOMPUTE=1 FP8=1

@@ -1,8 +1,6 @@
-# shellcheck shell=bash disable=SC1091
+# shellcheck shell=bash
 # LoRA on SmolLM2-135M, which learns to summarise the functions of Python's standard library.
-[ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
-    source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
-! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
+{ command source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"; mlperf_train_reset; } 2>/dev/null || true
 export BENCHMARK=llama_lora DGXSYSTEM=mini DGXNNODES=1 DGXNGPU=1 MINI=1
 export MODEL="${MODEL:-${DEFAULT_MODEL:=HuggingFaceTB/SmolLM2-135M}}"
 export MINIBS=1 MBS=1 VAL_MBS=2

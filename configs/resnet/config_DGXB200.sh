@@ -1,9 +1,7 @@
-# shellcheck shell=bash disable=SC1091
-# ResNet-50 on one node of eight B200. Needs DATADIR.
+# shellcheck shell=bash
+# ResNet-50 on one node of eight B200. Set DATADIR.
 # The benchmark was retired before Blackwell, so these are the hyperparameters of NVIDIA's v4.0 entry for eight H100.
-[ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
-    source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
-! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
+{ command source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"; mlperf_train_reset; } 2>/dev/null || true
 export BENCHMARK=resnet DGXSYSTEM=DGXB200 DGXNNODES=1 DGXNGPU=8 DEVICE="${DEVICE:-cuda}"
 export BATCHSIZE=400 GRADIENT_STEPS=1
 export LR=11 WD=0.00005 MOM=0.9 WARMUP_EPOCHS=2 NUMEPOCHS=37 DEFAULT_NUMEPOCHS=37

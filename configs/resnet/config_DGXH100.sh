@@ -1,8 +1,6 @@
-# shellcheck shell=bash disable=SC1091
-# ResNet-50 on one node of eight H100, with the hyperparameters of NVIDIA's v4.0 entry. Needs DATADIR.
-[ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
-    source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
-! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
+# shellcheck shell=bash
+# ResNet-50 on one node of eight H100, with the hyperparameters of NVIDIA's v4.0 entry. Set DATADIR.
+{ command source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"; mlperf_train_reset; } 2>/dev/null || true
 export BENCHMARK=resnet DGXSYSTEM=DGXH100 DGXNNODES=1 DGXNGPU=8 DEVICE="${DEVICE:-cuda}"
 export BATCHSIZE=400 GRADIENT_STEPS=1
 export LR=11 WD=0.00005 MOM=0.9 WARMUP_EPOCHS=2 NUMEPOCHS=37 DEFAULT_NUMEPOCHS=37

@@ -1,8 +1,6 @@
-# shellcheck shell=bash disable=SC1091
-# ResNet-50 on one H100, which accumulates the batch of NVIDIA's v4.0 entry for eight. Needs DATADIR.
-[ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
-    source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
-! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
+# shellcheck shell=bash
+# ResNet-50 on one H100. Accumulation gives the global batch of NVIDIA's v4.0 entry for eight GPUs. Set DATADIR.
+{ command source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"; mlperf_train_reset; } 2>/dev/null || true
 export BENCHMARK=resnet DGXSYSTEM=H100x1 DGXNNODES=1 DGXNGPU=1 DEVICE="${DEVICE:-cuda}"
 export BATCHSIZE=3200 GRADIENT_STEPS=8
 export LR=11 WD=0.00005 MOM=0.9 WARMUP_EPOCHS=2 NUMEPOCHS=37 DEFAULT_NUMEPOCHS=37

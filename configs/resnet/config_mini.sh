@@ -1,8 +1,6 @@
-# shellcheck shell=bash disable=SC1091
-# A narrow ResNet-14 on scikit-learn's digits. With DATADIR it trains on any folder of class folders.
-[ ! -f "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh" ] ||
-    source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"
-! command -v mlperf_train_reset >/dev/null || mlperf_train_reset
+# shellcheck shell=bash
+# A narrow ResNet-14 on scikit-learn's digits. With DATADIR it trains on any folder with one subfolder for each class.
+{ command source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"; mlperf_train_reset; } 2>/dev/null || true
 export BENCHMARK=resnet DGXSYSTEM=mini DGXNNODES=1 DGXNGPU=1 MINI=1
 export RESNET_DEPTH=14 RESNET_WIDTH=16
 export IMAGE_SIZE=32 CROP_MIN_AREA=0.6 FLIP=0
