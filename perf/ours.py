@@ -7,11 +7,12 @@ import torch
 from cases import BATCHES, Case, half_filled_samples
 
 from mlperf_train.backends.select import open_backend
-from mlperf_train.commands.bench.slices import on_one_device
+from mlperf_train.commands.bench.start import on_one_device
 from mlperf_train.commands.bench.synthetic import synthetic_benchmark
 from mlperf_train.config.load import load_config
-from mlperf_train.engine.steppers.data_parallel import DataParallelStepper
-from mlperf_train.interface.estimator import estimator_of
+from mlperf_train.config.registry import estimator_of
+from mlperf_train.engine.steppers.build import build_stepper
+from mlperf_train.parallel.mesh import Mesh
 from mlperf_train.parallel.placement import Placement
 from mlperf_train.parallel.world import World
 
@@ -23,8 +24,7 @@ def build_step(case: Case, device: str, variant: str) -> tuple[Callable[[], torc
     inputs = {"shape": case.shape} if case.shape else {}
     inputs |= {"length": case.length} if case.benchmark == "llama_lora" else {}
     backend, benchmark = open_backend(parsed, Placement()), synthetic_benchmark(parsed, 1)[0].variant(parsed, **inputs)
-    benchmark.adapt_to_kernels(backend.kernels)
-    stepper, batching = DataParallelStepper(benchmark, backend, World()), benchmark.batching
+    stepper, batching = build_stepper(benchmark, backend, World(), Mesh()), benchmark.batching
     assert batching.global_size == case.batch, "the peers must get the config's batch"
     if case.benchmark == "bert" and not benchmark.inputs.rows:
         batches = [benchmark.collate(half_filled_samples(case, seed), None) for seed in range(BATCHES)]

@@ -105,17 +105,17 @@ def score(capsys):
 @pytest.fixture
 def on_marker(monkeypatch):
     """Call a function just after the engine writes a key."""
-    from mlperf_train.mllog.writer import LogWriter
+    from mlperf_train.mllog.run_log import RunLog
 
     def register(wanted, react):
-        write = LogWriter.write
+        write = RunLog.write
 
         def write_and_react(self, key, *value, **metadata):
             write(self, key, *value, **metadata)
             if key == wanted:
                 react()
 
-        monkeypatch.setattr(LogWriter, "write", write_and_react)
+        monkeypatch.setattr(RunLog, "write", write_and_react)
 
     return register
 

@@ -102,7 +102,7 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
             note(f"packed {len(train):,} samples, {rows.samples_in_a_row:.3f} in a row")
         return self.variant(rows=rows, obstacle=obstacle)
 
-    def as_the_data_allows(self) -> "BertBenchmark":
+    def without_unusable_speedups(self) -> "BertBenchmark":
         settings, replicas = self.settings, self.batching.replicas
         if not self.inputs.obstacle:
             return self
@@ -113,7 +113,7 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
     def training_split(self, seed: int) -> Split:
         return self.inputs.rows.split if self.inputs.rows else self.inputs.train
 
-    def copies(self) -> list[Path]:
+    def cached_files(self) -> list[Path]:
         own = {shard.path for shard in self.inputs.train.shards}
         return [shard.path for shard in self.training_split(0).shards if shard.path not in own]
 

@@ -19,7 +19,13 @@ from mlperf_train.benchmarks.bert.settings import BertSettings
 from mlperf_train.benchmarks.bert.shapes import ROW_COUNTS_AS
 from mlperf_train.benchmarks.bert.weights import find_weights
 from mlperf_train.data.loader import Batch
-from mlperf_train.interface.estimator import Estimator, LocalInputs, size_only_splits
+from mlperf_train.interface.estimator import (
+    TRANSFORMER_TOLERANCES,
+    Estimator,
+    LocalInputs,
+    SmallModel,
+    size_only_splits,
+)
 from mlperf_train.interface.memory import FP32, Memory, Precision, count_parameters
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.parallel.layout import Layout
@@ -31,6 +37,14 @@ _FILES_LOOKED_AT = 4
 
 
 class BertEstimator(Estimator[BertBenchmark]):
+    small_model = SmallModel(
+        {"BATCHSIZE": 8, "DROPOUT": 0},
+        {"shape": BertShape(layers=2, hidden=128, heads=2, intermediate=256, vocabulary=500, positions=128)},
+        TRANSFORMER_TOLERANCES,
+        compiled=("plain",),
+        optimizer="LAMB",
+    )
+
     @staticmethod
     def assume(settings: BertSettings, replicas: int, local_inputs: LocalInputs) -> BertBenchmark:
         traits = BertBenchmark.mini_traits if settings.mini else BertBenchmark.official_traits
@@ -38,7 +52,7 @@ class BertEstimator(Estimator[BertBenchmark]):
         checkpoint, shape = local_inputs.weights(find_weights, traits["checkpoint"]) or usual
         longest = min(LONGEST, shape.positions) if settings.mini and not settings.datadir else None
         inputs = BertInputs(*size_only_splits(BertBenchmark.official_traits), checkpoint, shape, longest)
-        seen = local_inputs.data(lambda datadir: _rows_at_hand(settings, datadir, shape.positions))
+        seen = local_inputs.data(lambda datadir: _local_rows(settings, datadir, shape.positions))
         rows, obstacle = seen or (None, odd_micro_batch(settings) if settings.packed_rows else None)
         # The settings decide, so that `bench` times the same shape before `prepare` and after it.
         if settings.packed_rows or (not seen and needs_one_shape(settings, replicas)):
@@ -55,6 +69,10 @@ class BertEstimator(Estimator[BertBenchmark]):
     def tokens_per_sample(self, batches: Sequence[Batch]) -> float:
         return fmean(sample_lengths(batches))
 
+    @property
+    def layers(self) -> int:
+        return self.benchmark.inputs.shape.layers
+
     def memory(self, layout: Layout, precision: Precision) -> Memory:
         benchmark, shape = self.benchmark, self.benchmark.inputs.shape
         with torch.device("meta"):
@@ -64,16 +82,16 @@ class BertEstimator(Estimator[BertBenchmark]):
             tokens = benchmark.batching.micro // ROW_COUNTS_AS * shape.positions
         else:  # The warm-up has a micro-batch of the longest samples, though the data's fill half of their rows.
             tokens = benchmark.batching.micro * longest
-        width, narrow, masks = precision.width, precision.narrow, 2 * bool(benchmark.settings.dropout)
+        width, low, masks = precision.width, precision.low, 2 * bool(benchmark.settings.dropout)
         # The norms' inputs stay in fp32. Then come QKV, the attended values, dropout's masks, and GELU's input.
         layer: float = shape.hidden * (2 * FP32 + 4 * width + masks) + shape.intermediate * width
         inputs = 2 * shape.hidden + shape.intermediate  # Of the matmuls, but for the attended values.
-        layer += (inputs + shape.hidden) * narrow.row if narrow else inputs * width
+        layer += (inputs + shape.hidden) * low.activation if low else inputs * width
         if precision.kernels.keeps_scores:  # With dropout, also its mask and its output.
             layer += shape.heads * longest * width * (1 + masks)
         logits = _MASKED * shape.vocabulary * (width + 3 * FP32)
         kept = tokens * shape.layers * layer
-        copies = weights * (narrow.copied if narrow else width)
+        copies = weights * (low.weight_copy if low else width)
         return Memory(weights * FP32, weights * FP32, 2 * weights * FP32, kept, tokens * logits + copies)
 
     def check_shapes(self, layout: Layout, kernels: Kernels) -> None:
@@ -85,7 +103,7 @@ class BertEstimator(Estimator[BertBenchmark]):
         return self.benchmark.variant(settings, shape=replace(shape, layers=min(shape.layers, _SHALLOW_LAYERS)))
 
 
-def _rows_at_hand(settings: BertSettings, datadir: Path, positions: int) -> tuple[Rows | None, Obstacle | None]:
+def _local_rows(settings: BertSettings, datadir: Path, positions: int) -> tuple[Rows | None, Obstacle | None]:
     """A few files stand for all, since counting a whole set takes minutes."""
     files = find_files(datadir, settings.evaldir).train
     packed = packed_files(list(filter(holds_packed_rows, files[:_FILES_LOOKED_AT])))

@@ -23,23 +23,22 @@ from mlperf_train.data.images.views import CenterCrop
 from mlperf_train.data.loader import Batch
 from mlperf_train.data.split import Sample, Split, read_through
 from mlperf_train.errors import InputError
-from mlperf_train.interface.benchmark import Benchmark, Inputs
-from mlperf_train.weights.checkpoint import Checkpoint
+from mlperf_train.interface.benchmark import Inputs
+from mlperf_train.interface.images import ImageBenchmark
+from mlperf_train.interface.metric import Metric, WholeSetMetric
 
 _BETAS = (0.9, 0.999)
 
 
 @dataclass(frozen=True)
 class BridgeTowerInputs(Inputs):
-    checkpoint: Checkpoint | None  # Without one the weights are random.
     shape: BridgeTowerShape
     tokenizer: Tokenizer
 
 
-class BridgeTowerBenchmark(Benchmark[BridgeTowerSettings, BridgeTowerInputs]):
+class BridgeTowerBenchmark(ImageBenchmark[BridgeTowerSettings, BridgeTowerInputs]):
     useful_workers = 8
     clip_norm = 1.0
-    needs_whole_set = True
     official_traits: ClassVar[dict[str, Any]] = {
         "model": BridgeTowerShape(),
         "training samples": 9792,
@@ -155,8 +154,8 @@ class BridgeTowerBenchmark(Benchmark[BridgeTowerSettings, BridgeTowerInputs]):
         assert isinstance(model, BridgeTower)
         return *model.embed(batch["pixels"], batch["tokens"]), batch["tokens"], batch["image_keys"]
 
-    def metric(self, *terms: Tensor) -> Tensor:
-        return retrieval_accuracy(*terms)
+    def build_metric(self, backend: Backend) -> Metric:
+        return WholeSetMetric(self.settings.facts.metric, backend, retrieval_accuracy)
 
     def epoch_num(self, step: int) -> float:
         return step * self.batching.global_size // len(self.inputs.train)

@@ -18,7 +18,14 @@ from mlperf_train.benchmarks.bridgetower.tables import Columns, open_table
 from mlperf_train.benchmarks.bridgetower.text import byte_tokenizer
 from mlperf_train.data.loader import Batch
 from mlperf_train.data.split import Split
-from mlperf_train.interface.estimator import Estimator, LocalInputs, SizeOnlySplit, size_only_splits
+from mlperf_train.interface.estimator import (
+    TRANSFORMER_TOLERANCES,
+    Estimator,
+    LocalInputs,
+    SizeOnlySplit,
+    SmallModel,
+    size_only_splits,
+)
 from mlperf_train.interface.memory import FP32, Memory, Precision, count_parameters
 from mlperf_train.parallel.layout import Layout
 
@@ -28,6 +35,10 @@ _DESCRIPTION = "Two people stand in an office, and one of them points at a very 
 
 
 class BridgeTowerEstimator(Estimator[BridgeTowerBenchmark]):
+    small_model = SmallModel(
+        {"BATCHSIZE": 8, "MAX_SEQ_LENGTH": 16, "DROPOUT": 0}, {"shape": mini.SHAPE}, TRANSFORMER_TOLERANCES
+    )
+
     @staticmethod
     def assume(settings: BridgeTowerSettings, replicas: int, local_inputs: LocalInputs) -> BridgeTowerBenchmark:
         usual = None, mini.SHAPE if settings.mini else BridgeTowerShape()
@@ -43,6 +54,10 @@ class BridgeTowerEstimator(Estimator[BridgeTowerBenchmark]):
 
     def flops_per_sample(self, batches: Sequence[Batch]) -> float:
         return bridgetower_flops(self.benchmark.inputs.shape, self.benchmark.settings.max_seq_length)
+
+    @property
+    def layers(self) -> int:
+        return self.benchmark.inputs.shape.layers
 
     def memory(self, layout: Layout, precision: Precision) -> Memory:
         """The last cross-modal layer keeps only its inputs, keys and values."""

@@ -16,14 +16,14 @@ from mlperf_train.benchmarks.llama31.schedule import cadence_of, closed_division
 from mlperf_train.benchmarks.llama31.settings import EVALUATION_SAMPLES, ROW_LENGTH, SIZES, Llama31Settings
 from mlperf_train.benchmarks.llama31.shape import find_start, llama31_shape
 from mlperf_train.benchmarks.llm.benchmark import LlamaBenchmark
+from mlperf_train.benchmarks.llm.checkpoint import save_llama
 from mlperf_train.benchmarks.llm.model import LlamaShape
-from mlperf_train.benchmarks.llm.weights import LlamaSpec, save_llama
+from mlperf_train.benchmarks.llm.weights import LlamaSpec
 from mlperf_train.data.formats.megatron import TokenShard
 from mlperf_train.data.loader import Batch
 from mlperf_train.data.split import Sample, Split
 from mlperf_train.errors import InputError
 from mlperf_train.interface.benchmark import Inputs
-from mlperf_train.weights.checkpoint import Checkpoint
 
 _BETAS = (0.9, 0.95)
 _EPSILON = 1e-5
@@ -35,9 +35,8 @@ _MINI_SIZES = {"layers": 4, "hidden": 64, "heads": 8, "kv_heads": 4, "intermedia
 
 @dataclass(frozen=True)
 class Llama31Inputs(Inputs):
-    training_shards: list[TokenShard]
-    checkpoint: Checkpoint | None
     shape: LlamaShape
+    training_shards: list[TokenShard]
 
 
 class Llama31Benchmark(LlamaBenchmark[Llama31Settings, Llama31Inputs]):
@@ -60,7 +59,7 @@ class Llama31Benchmark(LlamaBenchmark[Llama31Settings, Llama31Inputs]):
     @staticmethod
     def find_inputs(settings: Llama31Settings, datadir: Path | None) -> Llama31Inputs:
         train, evaluation = find_shards(settings, datadir)
-        return Llama31Inputs(Split(train), Split(evaluation), train, *find_start(settings))
+        return Llama31Inputs(Split(train), Split(evaluation), *find_start(settings), train)
 
     @staticmethod
     def build_mini_data(settings: Llama31Settings, folder: Path) -> None:

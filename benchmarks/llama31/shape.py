@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from mlperf_train.benchmarks.llama31.settings import SIZE_SETTINGS, SIZES, Llama31Settings
+from mlperf_train.benchmarks.llm.checkpoint import find_llama
 from mlperf_train.benchmarks.llm.model import LlamaShape, RopeScaling
-from mlperf_train.benchmarks.llm.weights import find_llama
 from mlperf_train.errors import InputError
 from mlperf_train.weights.checkpoint import Checkpoint
 

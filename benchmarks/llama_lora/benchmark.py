@@ -19,6 +19,7 @@ from mlperf_train.benchmarks.llama_lora.settings import LlamaLoraSettings
 from mlperf_train.benchmarks.llama_lora.shard import ParquetShard
 from mlperf_train.benchmarks.llm.benchmark import LlamaBenchmark
 from mlperf_train.benchmarks.llm.model import IGNORED_LABEL, LlamaShape
+from mlperf_train.benchmarks.llm.stage import has_labels
 from mlperf_train.benchmarks.llm.weights import Adapters, LlamaSpec
 from mlperf_train.data.loader import Batch
 from mlperf_train.data.split import Sample, Split
@@ -34,9 +35,9 @@ _RULES_INTERVAL = 384
 
 @dataclass(frozen=True)
 class LlamaLoraInputs(Inputs):
-    length: int
     checkpoint: Checkpoint
     shape: LlamaShape
+    length: int
 
 
 class LlamaLoraBenchmark(LlamaBenchmark[LlamaLoraSettings, LlamaLoraInputs]):
@@ -71,7 +72,7 @@ class LlamaLoraBenchmark(LlamaBenchmark[LlamaLoraSettings, LlamaLoraInputs]):
         for shard in train + evaluation:
             if shard.largest_token >= shape.vocabulary:
                 raise InputError(f"{shard.path} holds token {shard.largest_token}; the model knows {shape.vocabulary}")
-        return LlamaLoraInputs(Split(train), Split(evaluation), length, checkpoint, shape)
+        return LlamaLoraInputs(Split(train), Split(evaluation), checkpoint, shape, length)
 
     @staticmethod
     def build_mini_data(settings: LlamaLoraSettings, folder: Path) -> None:
@@ -100,7 +101,7 @@ class LlamaLoraBenchmark(LlamaBenchmark[LlamaLoraSettings, LlamaLoraInputs]):
         return self._with_counted(super().synthetic_batch(size, generator))
 
     def _with_counted(self, batch: Batch) -> Batch:
-        return batch | {"counted": self.labelled(batch)} if self._masks_training else batch
+        return batch | {"counted": has_labels(batch)} if self._masks_training else batch
 
     @cached_property
     def _masks_training(self) -> bool:

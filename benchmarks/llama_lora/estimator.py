@@ -6,10 +6,10 @@ from mlperf_train.benchmarks.llama_lora.benchmark import LlamaLoraBenchmark, Lla
 from mlperf_train.benchmarks.llama_lora.data import find_rows
 from mlperf_train.benchmarks.llama_lora.settings import LlamaLoraSettings
 from mlperf_train.benchmarks.llama_lora.weights import find_weights
-from mlperf_train.benchmarks.llm.estimator import LlamaEstimator
+from mlperf_train.benchmarks.llm.estimator import SMALL_SHAPE, LlamaEstimator
 from mlperf_train.benchmarks.llm.model import LlamaShape
 from mlperf_train.data.split import Split
-from mlperf_train.interface.estimator import LocalInputs, size_only_splits
+from mlperf_train.interface.estimator import TRANSFORMER_TOLERANCES, LocalInputs, SmallModel, size_only_splits
 from mlperf_train.weights.checkpoint import Checkpoint
 
 _MINI_SHAPE = LlamaShape(30, 576, 9, 3, 64, 1536, 49152, tied_head=True)
@@ -17,21 +17,27 @@ _MINI_LENGTH = 256
 
 
 class LlamaLoraEstimator(LlamaEstimator):
+    small_model = SmallModel(
+        {"LORA_DROPOUT": 0, "RECOMPUTE": 1},
+        {"shape": SMALL_SHAPE, "length": 256},
+        TRANSFORMER_TOLERANCES,
+        compiled=("plain", "FP8_ACT"),
+    )
+
     @staticmethod
     def assume(settings: LlamaLoraSettings, replicas: int, local_inputs: LocalInputs) -> LlamaLoraBenchmark:
         official = LlamaLoraBenchmark.official_traits
         name, shape, length = "70b", official["model"], official["row length"]
         if settings.mini:
             name, shape, length = LlamaLoraBenchmark.mini_traits["checkpoint"], _MINI_SHAPE, _MINI_LENGTH
-        weights = local_inputs.weights(find_weights, name) or (Checkpoint(Path(settings.model), []), shape)
+        checkpoint, shape = local_inputs.weights(find_weights, name) or (Checkpoint(Path(settings.model), []), shape)
         splits = size_only_splits(official)
         if rows := local_inputs.data(find_rows):  # Memory goes with the row length, which the footers give.
             train, evaluation, length = rows
             splits = Split(train), Split(evaluation)
-        return LlamaLoraBenchmark(settings, LlamaLoraInputs(*splits, length, *weights), replicas)
+        return LlamaLoraBenchmark(settings, LlamaLoraInputs(*splits, checkpoint, shape, length), replicas)
 
-    @property
-    def whole_depth(self) -> int:
+    def whole_model_layers(self) -> int:
         return self.benchmark.inputs.shape.layers
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mlperf_train.benchmarks.llm.model import Llama, LlamaShape, RopeScaling
-from mlperf_train.benchmarks.llm.slices import place, whole_shapes
+from mlperf_train.benchmarks.llm.slices import model_slices
 from mlperf_train.errors import InputError, note
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.weights.checkpoint import Checkpoint
@@ -24,6 +24,7 @@ from mlperf_train.weights.model_config import (
     require,
 )
 from mlperf_train.weights.save import write_tensors
+from mlperf_train.weights.slices import whole_shapes
 
 _SUPPORTED: dict[str, list[Any]] = {
     "model_type": ["llama"],
@@ -59,7 +60,7 @@ def find_llama(model: str, advice: str, vocabulary: int | None = None) -> tuple[
             f"{checkpoint.location} has no tensor {_HEAD}, and its config does not set tie_word_embeddings"
         )
     with torch.device("meta"):
-        shapes = whole_shapes(place(Llama(shape, Kernels(), recompute=False), has_fused_qkv(checkpoint)))
+        shapes = whole_shapes(model_slices(Llama(shape, Kernels(), recompute=False), has_fused_qkv(checkpoint)))
         wanted = {name: torch.empty(size) for name, size in shapes.items()}
     checkpoint.check(wanted, unused=lambda name: name.endswith("rotary_emb.inv_freq"))
     return checkpoint, replace(shape, vocabulary=min(shape.vocabulary, vocabulary or shape.vocabulary))

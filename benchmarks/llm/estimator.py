@@ -1,7 +1,6 @@
 """The estimator that the benchmarks which train a Llama share."""
 
 import math
-from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,19 +16,18 @@ from mlperf_train.interface.memory import Memory, Precision
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.parallel.model_shard import Axis, ModelShard
-from mlperf_train.parallel.overlap import overlapped
 
+SMALL_SHAPE = LlamaShape(layers=2, hidden=256, heads=2, kv_heads=1, head_size=128, intermediate=512, vocabulary=512)
 _LARGEST_SHALLOW_VOCABULARY = 4096
 
 
 class LlamaEstimator(Estimator[LlamaBenchmark[Any, Any]]):
     @property
-    @abstractmethod
-    def whole_depth(self) -> int:
-        """The layers of the model of which OVERWRITTEN_NUM_LAYERS keeps a slice."""
+    def layers(self) -> int:
+        return self.benchmark.spec.shape.layers
 
     def flops_per_sample(self, batches: Sequence[Batch]) -> float:
-        return self.flops_at_depth(self.benchmark.spec.shape.layers)
+        return self.flops_at_depth(self.layers)
 
     def flops_at_depth(self, layers: int) -> float:
         spec = self.benchmark.spec
@@ -54,10 +52,8 @@ class LlamaEstimator(Estimator[LlamaBenchmark[Any, Any]]):
         ]
 
     def check_shapes(self, layout: Layout, kernels: Kernels) -> None:
-        spec, share, matmuls = self.benchmark.spec, ModelShard(Axis(layout.tp), Axis(layout.cp)), kernels.matmuls
-        if self.benchmark.settings.tp_comm_overlap:
-            overlapped(share, spec.shape.heads, spec.shape.kv_heads, spec.length, matmuls.alignment, matmuls.traceable)
-        spec.skeleton(kernels, torch.bfloat16, share, range(1))
+        shard = self.benchmark.with_overlap(ModelShard(Axis(layout.tp), Axis(layout.cp)), kernels)
+        self.benchmark.spec.skeleton(kernels, torch.bfloat16, shard, range(1))
 
     def shallow_copy(self, settings: Any) -> LlamaBenchmark[Any, Any]:
         """One rank's share of one layer."""

@@ -28,7 +28,7 @@ class _Rank:
     def __init__(self, step: LlamaStep, layout: Layout, index: int) -> None:
         self.step, self.layout, self.index = step, layout, index
         self.shape = shape = step.spec.shape
-        self.width, self.narrow = step.precision.width, step.precision.narrow
+        self.width, self.low = step.precision.width, step.precision.low
         self.stages = layout.stages(shape.layers)
         self.layers = sum(map(len, self.stages[index :: layout.pp]))
         self.is_last = index == layout.pp - 1
@@ -65,7 +65,7 @@ class _Rank:
 
     def _weights(self) -> float:
         layout, width = self.layout, self.width
-        stored = self.narrow.stored if self.narrow and self.compact else width
+        stored = self.low.frozen if self.low and self.compact else width
         size = 0 if self.trains_base else self.layers * self.block * stored + self.tables * width
         size += self.trained * width if layout.zero_stage else 0  # DeepSpeed keeps these beside their fp32 masters.
         whole = layout.zero_stage in (1, 2)
@@ -86,7 +86,7 @@ class _Rank:
 
     def _kept_by_block(self) -> float:
         """What backward needs of one micro-batch. The compiler computes what is cheap a second time."""
-        shape, width, narrow, compiled = self.shape, self.width, self.narrow, self.step.precision.one_graph
+        shape, width, low, compiled = self.shape, self.width, self.low, self.step.precision.one_graph
         query, key, _ = shape.qkv_sizes
         size: float = shape.intermediate * (2 if self.step.spec.fp8_activations else width * (2 if compiled else 3))
         saves_memory = compiled and self.step.spec.fp8_activations and not self.step.spec.recompute
@@ -94,10 +94,10 @@ class _Rank:
         size += 2 * shape.hidden * (width if compiled else FP32 * (1 + self.trains_base))  # For the norms.
         if self.trains_base:  # The matrices' inputs.
             inputs = shape.intermediate + 2 * shape.hidden * self.layout.tp
-            size += narrow.row * (inputs + query) if narrow else width * (inputs + query * (self.layout.cp > 1))
+            size += low.activation * (inputs + query) if low else width * (inputs + query * (self.layout.cp > 1))
         else:  # Each adapter's input, and its dropout mask.
             size += (width * (not saves_memory) + (1 if compiled else width)) * (shape.hidden + query)
-        return self.tokens * size + self.block * (narrow.copied * (not self.compact) if narrow else self.cast)
+        return self.tokens * size + self.block * (low.weight_copy * (not self.compact) if low else self.cast)
 
     def _activations(self) -> float:
         """The most that the pipeline's timetable leaves waiting for backward. It repeats after the first rounds."""
@@ -112,12 +112,12 @@ class _Rank:
 
     def _cached_casts(self) -> float:
         """Autocast holds them until forward ends, also those that backward will make again."""
-        cached = self.step.spec.recompute and not self.narrow
+        cached = self.step.spec.recompute and not self.low
         return self.layers / self.layout.chunks * self.block * self.cast * cached
 
     def _quantizing(self, rows: float) -> float:
         """The widest tensors are the gate and up matrix, and the gradient of its product."""
-        return self.narrow.scratch * rows * 2 * self.shape.intermediate / self.layout.tp if self.narrow else 0
+        return self.low.scratch * rows * 2 * self.shape.intermediate / self.layout.tp if self.low else 0
 
     def _block_forward(self) -> float:
         gathering = 3 * self.block * self.width * self.gathers_blocks  # Two buffers, and the weights from one.

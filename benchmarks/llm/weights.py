@@ -2,21 +2,20 @@
 
 import math
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import nn
 
-from mlperf_train.benchmarks.llm.checkpoint import find_llama, has_fused_qkv, save_llama
+from mlperf_train.benchmarks.llm.checkpoint import has_fused_qkv
 from mlperf_train.benchmarks.llm.model import WHOLE, Linear, Llama, LlamaShape
-from mlperf_train.benchmarks.llm.slices import ParameterSlices, place, whole_shapes
+from mlperf_train.benchmarks.llm.slices import model_slices, module_slices
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.parallel.model_shard import ModelShard
 from mlperf_train.weights.checkpoint import Checkpoint, Part, Shapes
-
-__all__ = ["Adapters", "LlamaSpec", "StartingWeights", "find_llama", "save_llama"]
+from mlperf_train.weights.slices import ParameterSlices, whole_shapes
 
 _DEVIATION = 0.02
 _ROWS_A_DRAW = 128  # Each band of rows has a seed of its own, so that a rank draws little more than it keeps.
@@ -49,12 +48,9 @@ class LlamaSpec:
             model.to(dtype).add_adapters(self.adapters.rank, self.adapters.alpha, self.adapters.dropout)
         return model
 
-    def place(self, model: Llama) -> list[ParameterSlices]:
-        return place(model, has_fused_qkv(self.checkpoint))
-
     def whole(self) -> list[ParameterSlices]:
         """The parameters of the undivided model, without values."""
-        return place(self.skeleton(Kernels(), torch.float32))
+        return model_slices(self.skeleton(Kernels(), torch.float32))
 
     def trained_shapes(self) -> Shapes:
         return whole_shapes(each for each in self.whole() if each.parameter.requires_grad)
@@ -70,20 +66,18 @@ class StartingWeights:
             name: torch.empty(size).uniform_(-(size[1] ** -0.5), size[1] ** -0.5) for name, size in adapters
         }
 
-    def load(self, model: Llama, device: torch.device, compact: bool) -> None:
-        """Give a skeleton its values. A block at a time, since a frozen base may fit only in its `compact` form."""
-        for module in filter(None, (model.embedding, *model.blocks, model.norm, model.head)):
-            own = set(module.to_empty(device=device).parameters())
-            self.fill(each for each in self._spec.place(model) if each.parameter in own)
-            for linear in module.modules():
-                if compact and isinstance(linear, Linear) and not linear.weight.requires_grad:
-                    linear.weight = linear.matmul.store(linear.weight)
-
     @torch.no_grad()
-    def fill(self, placed: Iterable[ParameterSlices]) -> None:
-        """Reads or draws only what these parameters hold."""
+    def load(self, model: Llama, module: nn.Module, compact: bool) -> None:
+        """Fill one allocated module of `model`. With `compact`, frozen matrices take their smallest form."""
+        self._fill(module_slices(model, module, has_fused_qkv(self._spec.checkpoint)))
+        for linear in module.modules():
+            if compact and isinstance(linear, Linear) and not linear.weight.requires_grad:
+                linear.weight = linear.matmul.store(linear.weight)
+
+    def _fill(self, parameters: Iterable[ParameterSlices]) -> None:
+        """Read or draw only the slices that these parameters hold."""
         base = []
-        for part in (part for each in placed for part in each.parts()):
+        for part in (part for each in parameters for part in each.parts()):
             if "lora_A" in part.name:
                 part.destination.copy_(self._adapters[part.name][part.where])
             elif "lora_B" in part.name:
@@ -110,10 +104,3 @@ class StartingWeights:
             )
             start, stop = max(first, rows.start), min(first + _ROWS_A_DRAW, rows.stop)
             part.destination[start - rows.start : stop - rows.start].copy_(band[start - first : stop - first, columns])
-
-
-def trained_tensors(placed: Iterable[ParameterSlices]) -> Iterator[tuple[str, Tensor]]:
-    """Under their Hugging Face names, for parameters that this rank holds whole."""
-    for each in placed:
-        if each.parameter.requires_grad:
-            yield from ((part.name, part.destination) for part in each.parts())

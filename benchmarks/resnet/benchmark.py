@@ -24,7 +24,8 @@ from mlperf_train.data.loader import Batch
 from mlperf_train.data.overlap import has_official_counts
 from mlperf_train.data.split import Sample, read_through
 from mlperf_train.errors import InputError
-from mlperf_train.interface.benchmark import Benchmark, Inputs
+from mlperf_train.interface.benchmark import Inputs
+from mlperf_train.interface.images import ImageBenchmark
 from mlperf_train.ops.optim import Lars
 from mlperf_train.weights.save import save_weights
 
@@ -48,13 +49,13 @@ class Classifier(nn.Module):
         super().__init__()
         self.network = ResNet(shape, backend.kernels)
         self.network.to(backend.device, memory_format=backend.kernels.image_layout)  # type: ignore[call-overload]
-        self.means = torch.tensor(_CHANNEL_MEANS, device=backend.device)  # Not a buffer: ranks average those.
+        self.means = torch.tensor(_CHANNEL_MEANS, device=backend.device)
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self.network((pixels - self.means).permute(0, 3, 1, 2))  # The permutation is channels-last already.
 
 
-class ResNetBenchmark(Benchmark[ResNetSettings, ResNetInputs]):
+class ResNetBenchmark(ImageBenchmark[ResNetSettings, ResNetInputs]):
     useful_workers = 16
     official_traits: ClassVar[dict[str, Any]] = {
         "model": ResNetShape(),
@@ -77,7 +78,8 @@ class ResNetBenchmark(Benchmark[ResNetSettings, ResNetInputs]):
 
     @staticmethod
     def find_inputs(settings: ResNetSettings, datadir: Path | None) -> ResNetInputs:
-        return ResNetInputs(*find_images(datadir))
+        train, evaluation, classes = find_images(datadir)
+        return ResNetInputs(train, evaluation, None, classes)
 
     @staticmethod
     def build_mini_data(settings: ResNetSettings, folder: Path) -> None:

@@ -14,7 +14,7 @@ from mlperf_train.benchmarks.resnet.model import ResNet, ResNetShape
 from mlperf_train.benchmarks.resnet.settings import ResNetSettings
 from mlperf_train.data.loader import Batch
 from mlperf_train.data.split import Split
-from mlperf_train.interface.estimator import Estimator, LocalInputs, SizeOnlySplit, size_only_splits
+from mlperf_train.interface.estimator import Estimator, LocalInputs, SizeOnlySplit, SmallModel, size_only_splits
 from mlperf_train.interface.memory import FP32, Memory, Precision, count_parameters
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.parallel.layout import Layout
@@ -24,11 +24,19 @@ _PHOTOGRAPH_CLASSES = 10
 
 
 class ResNetEstimator(Estimator[ResNetBenchmark]):
+    small_model = SmallModel(
+        {"RESNET_DEPTH": 14, "RESNET_WIDTH": 16, "IMAGE_SIZE": 64, "BATCHSIZE": 8},
+        {"classes": [""] * 16},
+        {"fp32": 0.02, "bfloat16": 0.3},  # Rounding changes which ReLUs are active, and which values max pooling picks.
+        optimizer="LARS",
+    )
+
     @staticmethod
     def assume(settings: ResNetSettings, replicas: int, local_inputs: LocalInputs) -> ResNetBenchmark:
         traits = ResNetBenchmark.mini_traits if settings.mini else ResNetBenchmark.official_traits
         train, evaluation = map(SizeOnlySplit, _DIGITS) if settings.mini else size_only_splits(traits)
-        return ResNetBenchmark(settings, ResNetInputs(train, evaluation, [""] * traits["model"].classes), replicas)
+        inputs = ResNetInputs(train, evaluation, None, [""] * traits["model"].classes)
+        return ResNetBenchmark(settings, inputs, replicas)
 
     def flops_per_sample(self, batches: Sequence[Batch]) -> float:
         return resnet_flops(self.benchmark.shape, self.benchmark.settings.image_size)

@@ -1,15 +1,16 @@
 """Find, build and verify what a benchmark needs, before any clock starts."""
 
-import sys
+import json
+import platform
 from dataclasses import dataclass, replace
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from mlperf_train.config.registry import benchmark_class
 from mlperf_train.data.overlap import has_official_counts
 from mlperf_train.data.verify import Fingerprint, known_fingerprint, verify
 from mlperf_train.engine.run_spec import RunSpec, make_run_spec
-from mlperf_train.errors import note
+from mlperf_train.errors import note, printable
 from mlperf_train.host.cache import build_once, cache_root
 from mlperf_train.interface.benchmark import Benchmark, Inputs
 from mlperf_train.settings import Settings
@@ -20,14 +21,33 @@ _MINI_DATA_VERSION = 1
 @dataclass(frozen=True)
 class Prepared:
     benchmark: Benchmark[Any, Any]
-    plan: RunSpec
+    spec: RunSpec
     datadir: Path | None
     fingerprint: Fingerprint
 
 
+def prepare_and_report(settings: Settings, wants_json: bool) -> int:
+    """Carry out `mlperf-train prepare`, and return its exit status."""
+    prepared = prepare(settings, settings.layout(settings.dgxnnodes * settings.dgxngpu).dp, thorough=True)
+    summary = {
+        "benchmark": prepared.spec.name,
+        "tier": prepared.spec.tier,
+        "departures": prepared.spec.reasons,
+        "datadir": str(prepared.datadir),
+        "train_samples": len(prepared.benchmark.inputs.train),
+        "eval_samples": len(prepared.benchmark.inputs.evaluation),
+        "data_fingerprint": prepared.fingerprint.digest,
+    }
+    lines = (f"{key:<17} {'; '.join(v) if isinstance(v, list) else v}" for key, v in summary.items() if v)
+    print(json.dumps(summary, indent=2) if wants_json else printable("\n".join(lines)))
+    if wrong := prepared.spec.wrong_counts:
+        note(f"mlperf-train: this is not the official data: {'; '.join(wrong)}. For data of your own, set TARGET.")
+    return 1 if wrong else 0
+
+
 def prepare(settings: Settings, replicas: int, thorough: bool) -> Prepared:
     """`thorough` reads every sample and weight, and builds derived data. A mini's samples are read once without it."""
-    kind: type[Benchmark[Any, Any]] = import_module(f"mlperf_train.benchmarks.{settings.family}.benchmark").BENCHMARK
+    kind = benchmark_class(settings.family)
     datadir, built_in = settings.datadir, _mini_folder(settings)
     if settings.mini and not datadir:
         build_once(built_in, lambda draft: kind.build_mini_data(settings, draft))
@@ -38,7 +58,7 @@ def prepare(settings: Settings, replicas: int, thorough: bool) -> Prepared:
         inputs = replace(inputs, train=train, evaluation=evaluation)
     benchmark = kind(settings, inputs, replicas)
     built_in_data = all(shard.path.is_relative_to(built_in) for shard in inputs.train.shards + inputs.evaluation.shards)
-    plan = make_run_spec(benchmark, built_in_data)
+    spec = make_run_spec(benchmark, built_in_data)
     limits = repr(benchmark.traits()["model"])
     published = built_in_data or has_official_counts(inputs.train, inputs.evaluation, benchmark.rules_traits())
     fingerprint = known_fingerprint(inputs.train, inputs.evaluation, limits, published)
@@ -49,14 +69,12 @@ def prepare(settings: Settings, replicas: int, thorough: bool) -> Prepared:
     if thorough:
         benchmark.verify_weights()
         benchmark = benchmark.with_derived_data()
-    return Prepared(benchmark.as_the_data_allows(), plan, datadir, fingerprint)
+    return Prepared(benchmark.without_unusable_speedups(), spec, datadir, fingerprint)
 
 
 def _mini_folder(settings: Settings) -> Path:
     """Mini text comes from the running Python's own library, and is cut by the model's tokenizer, if there is one."""
-    name = f"{settings.family}-v{_MINI_DATA_VERSION}"
-    if hasattr(settings, "model"):
-        name += f"-python{'.'.join(map(str, sys.version_info[:3]))}"
-        if settings.model:
-            name += f"-{settings.model.strip('/').replace('/', '--')[-150:]}"
+    name = f"{settings.family}-v{_MINI_DATA_VERSION}-python{platform.python_version()}"
+    if settings.model_name:
+        name += f"-{settings.model_name.strip('/').replace('/', '--')[-150:]}"
     return cache_root() / "mini" / name

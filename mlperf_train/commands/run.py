@@ -3,16 +3,16 @@
 import gc
 import secrets
 import shlex
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from mlperf_train.backends.select import open_backend, require_one_precision
+from mlperf_train.commands.input_advice import input_advice
 from mlperf_train.commands.outputs import RunFiles, check_save_dir, claim_run_files, open_logdir, settle_weights
 from mlperf_train.commands.prepare import prepare
 from mlperf_train.config.load import Config
-from mlperf_train.engine.data_wait import verdict
 from mlperf_train.engine.energy import require_meters
 from mlperf_train.engine.explain import explained
 from mlperf_train.engine.progress import Progress
@@ -20,15 +20,17 @@ from mlperf_train.engine.run import Diverged, Job, Outcome, TimedRun
 from mlperf_train.engine.steppers.base import Stepper
 from mlperf_train.errors import InputError, note
 from mlperf_train.host.writing import draft_in, writing
-from mlperf_train.mllog.writer import LogWriter
 from mlperf_train.parallel.binding import bind_near
 from mlperf_train.parallel.mesh import build_mesh
 from mlperf_train.parallel.placement import Placement
 from mlperf_train.parallel.world import connected
+from mlperf_train.score.formats import as_json
+from mlperf_train.score.sets import score_so_far
+from mlperf_train.score.text import as_text
 
 
-def run_all(config: Config, placement: Placement) -> tuple[Path, bool]:
-    """The folder of the logs, and whether every run reached its target, or without one its end."""
+def run(config: Config, placement: Placement, wants_json: bool) -> int:
+    """Take every run, print the score, and return the exit status."""
     settings = config.settings
     layout = settings.layout(placement.size)
     backend = open_backend(settings, placement)
@@ -39,28 +41,29 @@ def run_all(config: Config, placement: Placement) -> tuple[Path, bool]:
             require_meters(backend, world)
         prepared = world.broadcast_from_rank0(lambda: prepare(settings, layout.dp, thorough=False))
         mesh = build_mesh(layout, world.rank, backend.device.type)
-        job = Job(prepared.benchmark, prepared.plan, prepared.fingerprint, config.filename, backend, world, mesh)
+        job = Job(prepared.benchmark, prepared.spec, prepared.fingerprint, config.filename, backend, world, mesh)
         if settings.save_dir:
             world.broadcast_from_rank0(partial(check_save_dir, settings.save_dir))
-        logdir = world.broadcast_from_rank0(lambda: open_logdir(settings.logdir, job.plan.name))
+        logdir = world.broadcast_from_rank0(lambda: open_logdir(settings.logdir, job.spec.name))
         if world.rank == 0:
             _introduce(job, logdir)
         reached = [_run_one(job, number, logdir) for number in range(settings.nexp)]
-    return logdir, all(reached)
+    if placement.rank == 0:
+        sets = score_so_far(*logdir.glob("result_*.txt"))
+        print(as_json(sets) if wants_json else as_text(sets))
+    return 0 if all(reached) else 1
 
 
 def _introduce(job: Job, logdir: Path) -> None:
-    plan = job.plan
-    goal = f"to {plan.facts.metric} {plan.target:g}" if plan.target else f"for {job.benchmark.last_step:,} steps"
+    spec = job.spec
+    goal = f"to {spec.facts.metric} {spec.target:g}" if spec.target else f"for {job.benchmark.last_step:,} steps"
     note(
-        f"{plan.name}{'' if plan.facts.ruleset else ' (not an MLPerf benchmark)'}: train {goal} "
+        f"{spec.name}{'' if spec.facts.ruleset else ' (not an MLPerf benchmark)'}: train {goal} "
         f"on {job.world.size} x {job.backend.describe()}, in {job.backend.precision_setting}, "
         f"global batch {job.benchmark.batching.global_size}; logs in {logdir}"
     )
-    if plan.departures:
-        note(
-            f"{'open division' if plan.tier == 'official' else 'custom tier'}, because of {'; '.join(plan.departures)}"
-        )
+    if spec.departures:
+        note(f"{'open division' if spec.tier == 'official' else 'custom tier'}, because of {'; '.join(spec.reasons)}")
     if not job.fingerprint.verified:
         note("warning: only the data's headers are checked; `mlperf-train prepare` reads every sample")
 
@@ -70,11 +73,11 @@ def _run_one(job: Job, number: int, logdir: Path) -> bool:
     gc.collect()  # The last run's model must be gone before the next is built.
     seed = world.broadcast_from_rank0(lambda: secrets.randbits(32) if settings.seed is None else settings.seed + number)
     chosen = {"device": job.backend.name, "precision": job.backend.precision_setting}
-    resolved = replace(settings, seed=seed, nexp=1, target=job.plan.target, **chosen)
+    resolved = replace(settings, seed=seed, nexp=1, target=job.spec.target, **chosen)
     files = world.broadcast_from_rank0(lambda: claim_run_files(logdir, resolved))
     label = f"run {number + 1}/{settings.nexp}"
     try:
-        outcome = _execute(job, seed, files, Progress(label, job.plan, shown=first))
+        outcome = _execute(job, seed, files, Progress(label, job.spec, shown=first))
     except Diverged as fault:
         if first:
             note(f"{label}: aborted, because {fault}")
@@ -82,7 +85,7 @@ def _run_one(job: Job, number: int, logdir: Path) -> bool:
     if first:
         _tell_of_input(job, outcome, files, label)
     if first and not outcome.succeeded:
-        note(f"{label}: aborted, because {job.plan.facts.metric} {outcome.quality:.4f} misses {job.plan.target:g}")
+        note(f"{label}: aborted, because {job.spec.facts.metric} {outcome.quality:.4f} misses {job.spec.target:g}")
     if settings.save_dir:
         folder = _save(job, outcome.stepper, settings.save_dir, files.index)
         if first:
@@ -115,20 +118,20 @@ def _tell_of_input(job: Job, outcome: Outcome, files: RunFiles, label: str) -> N
     settings = job.benchmark.settings
     command = ["mlperf-train", "bench", settings.family, "--config", str(files.config), "--part", "input"]
     command += ["--set", "DGXNNODES=1"] * (settings.dgxnnodes > 1)
-    cached, official = bool(job.benchmark.copies()), job.plan.tier == "official"
-    if advice := verdict(outcome.inputs, settings, job.backend.name != "cpu", cached, shlex.join(command), official):
-        note(f"{label}: {advice}")
-    if job.benchmark.images and job.benchmark.images.decoder == "device":
-        note(f"{label}: {outcome.host_fallbacks:,} image(s) went through the host, as the device cannot decode them")
+    cached, official = bool(job.benchmark.cached_files()), job.spec.tier == "official"
+    advice = input_advice(
+        outcome.waits, outcome.stage.advice(), settings.datadir, cached, shlex.join(command), official
+    )
+    for message in filter(None, (advice, outcome.stage.summary(outcome.stage_totals))):
+        note(f"{label}: {message}")
 
 
 def _execute(job: Job, seed: int, files: RunFiles, progress: Progress) -> Outcome:
-    with closing(LogWriter(files.log if job.world.rank == 0 else None)) as log:
-        run = TimedRun(job, seed, log, progress)
-        try:
-            with explained(job.benchmark, job.backend, job.world):
-                return run.execute()
-        except (InputError, OSError):
-            if not run.clock_started and job.world.rank == 0:
-                files.discard()  # Nothing was timed, so the set must not count a failed run.
-            raise
+    timed_run = TimedRun(job, seed, files.log, progress)
+    try:
+        with explained(job.benchmark, job.backend, job.world):
+            return timed_run.execute()
+    except (InputError, OSError):
+        if not timed_run.clock_started and job.world.rank == 0:
+            files.discard()  # Nothing was timed, so the set must not count a failed run.
+        raise

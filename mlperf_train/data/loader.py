@@ -28,18 +28,18 @@ _ADVICE = "Check host memory and /dev/shm, or lower NUM_WORKERS."
 
 
 def empty_batch(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """For `collate` to fill. In a worker it lies in shared memory, and so reaches the rank without a copy."""
+    """Allocate a tensor for `collate` to fill. A worker puts it in shared memory, to send it without a copy."""
     if get_worker_info() is None or not math.prod(shape):
         return torch.empty(shape, dtype=dtype)
     try:
         storage = torch.UntypedStorage._new_shared(math.prod(shape) * dtype.itemsize)
     except RuntimeError as error:
-        raise _cannot_hand_over(error) from error
+        raise _cannot_send(error) from error
     return torch.empty(0, dtype=dtype).set_(storage).view(*shape)
 
 
 class Loader:
-    """Starts its workers at once, with nothing to do, so that their start-up stays off the clock."""
+    """Starts its workers at once, with nothing to do, so that their start-up is not timed."""
 
     def __init__(self, split: Split, collate: Collate, workers: int, pin_memory: bool) -> None:
         self._queue = _Queue()
@@ -51,13 +51,13 @@ class Loader:
             persistent_workers=workers > 0,
             pin_memory=pin_memory,
             worker_init_fn=_start_worker,
-            generator=torch.Generator(),  # Or it would draw from the generator that dropout uses.
+            generator=torch.Generator(),  # The default generator is the one that dropout uses.
         )
         for _ in range(2):  # The first pass starts the workers, and the second waits for their answer.
             iter(self._loader)
 
     def load(self, requests: Iterable[list[Request]]) -> Iterator[list[Batch]]:
-        """Reading begins with this call. Each batch gains "real", which is false for filler samples."""
+        """Start reading. Each batch gains a field "real", which is false for the samples that pad it."""
         assert self._loader is not None
         self._queue.requests = requests
         return map(_split_or_raise, iter(self._loader))
@@ -66,7 +66,7 @@ class Loader:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        """A worker's death raises an error wherever the rank happens to be. Here it gets its explanation."""
+        """Stop the workers. A worker's death can raise an error anywhere in the rank, so it is explained here."""
         iterator: Any = self._loader._iterator if self._loader is not None else None
         self._loader = None
         if iterator is None:
@@ -75,7 +75,7 @@ class Loader:
         # torch stops workers only when the iterator is collected, which an exception's traceback would delay.
         iterator._shutdown_workers()
         for worker in iterator._workers:
-            worker.kill()  # One that is stuck has ignored torch's SIGTERM, and Python would wait for it at exit.
+            worker.kill()  # A stuck worker ignores torch's SIGTERM, and Python would wait for it at exit.
         if deaths and isinstance(error, Exception):
             raise InputError(f"a loader worker {fate(deaths[0])}. {_ADVICE}") from error
 
@@ -88,33 +88,33 @@ class _Queue:
 
 
 @dataclass(frozen=True)
-class _Parcel:
-    """A step that is pickled already. A queue pickles in a thread, where a failure would leave the rank waiting."""
+class _PickledStep:
+    """A queue would pickle the step in a thread, where a failure would leave the rank waiting for ever."""
 
     pickled: bytes
 
     @staticmethod
-    def of(step: _Step) -> "_Parcel":
+    def of(step: _Step) -> "_PickledStep":
         try:
-            return _Parcel(bytes(ForkingPickler.dumps(step)))
+            return _PickledStep(bytes(ForkingPickler.dumps(step)))
         except (RuntimeError, OSError) as error:
-            raise _cannot_hand_over(error) from error
+            raise _cannot_send(error) from error
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpack, (self.pickled,)
 
 
-class _Batches(Dataset[_Step | _Parcel | InputError]):
+class _Batches(Dataset[_Step | _PickledStep | InputError]):
     def __init__(self, split: Split, collate: Collate) -> None:
         self._split, self._collate = split, collate
         self._reader: Reader | None = None
 
-    def __getitem__(self, requests: list[Request]) -> _Step | _Parcel | InputError:
+    def __getitem__(self, requests: list[Request]) -> _Step | _PickledStep | InputError:
         try:
             step = _join([self._batch(request) for request in requests])
-            return step if get_worker_info() is None else _Parcel.of(step)
+            return step if get_worker_info() is None else _PickledStep.of(step)
         except InputError as error:
-            return error  # Raised in a worker, it would arrive wrapped in a traceback.
+            return error  # If a worker raised it, torch would wrap it in a traceback.
 
     def _batch(self, request: Request) -> Batch:
         self._reader = self._reader or Reader(self._split)
@@ -123,7 +123,7 @@ class _Batches(Dataset[_Step | _Parcel | InputError]):
 
 
 def _join(batches: list[Batch]) -> _Step:
-    """Every tensor that leaves a worker holds a file descriptor, so a step travels as one tensor for each field."""
+    """Concatenate the micro-batches, because every tensor that leaves a worker holds a file descriptor."""
     fields = {name: [batch[name] for batch in batches] for name in batches[0]}
     return {name: (_concatenate(parts), list(map(len, parts))) for name, parts in fields.items()}
 
@@ -138,7 +138,7 @@ def _unpack(pickled: bytes) -> _Step | InputError:
     try:
         return pickle.loads(pickled)  # It fetches each tensor's file descriptor from the worker.
     except (RuntimeError, OSError, EOFError) as error:
-        return _cannot_hand_over(error)
+        return _cannot_send(error)
 
 
 def _split_or_raise(step: _Step | InputError) -> list[Batch]:
@@ -148,7 +148,7 @@ def _split_or_raise(step: _Step | InputError) -> list[Batch]:
     return [dict(zip(step, tensors, strict=True)) for tensors in parts]
 
 
-def _cannot_hand_over(error: Exception) -> InputError:
+def _cannot_send(error: Exception) -> InputError:
     return InputError(f"a loader worker cannot hand over its batch: {first_line(error).rstrip('.')}. {_ADVICE}")
 
 
@@ -158,15 +158,12 @@ def _start_worker(_: int) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     signal.set_wakeup_fd(-1)
-    sys.excepthook = _report_unless_hung_up
+    sys.excepthook = _report_unless_disconnected
 
 
-def _report_unless_hung_up(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-    """A rank that is stopped while it fetches a batch hangs up on the worker's thread that hands batches over."""
+def _report_unless_disconnected(
+    kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+) -> None:
+    """Stay silent when a rank is stopped during a fetch, which closes its connection to the worker."""
     if not isinstance(error, ConnectionError | EOFError):
         sys.__excepthook__(kind, error, traceback)
-
-
-def without_filler(terms: list[Tensor], real: Tensor) -> list[Tensor]:
-    """On the host. `real` joins that entry of all evaluation batches."""
-    return [term[real.bool()] for term in terms]

@@ -15,24 +15,24 @@ from mlperf_train.interface.benchmark import Benchmark
 from mlperf_train.rules.settings import IN_MODEL_OR_SCHEDULE, INCIDENTAL, LOGGED_AS_USED, PLACES
 from mlperf_train.weights.digest import weights_digest
 
-_EVALUATIONS_LISTED = 3  # They give the offset and the interval.
+_EVALUATIONS_LISTED = 3  # The first few evaluations show the offset and the interval.
 
 
-def disclosure(benchmark: Benchmark[Any, Any], plan: RunSpec, backend: Backend, config_filename: str) -> dict[str, Any]:
+def disclosure(benchmark: Benchmark[Any, Any], spec: RunSpec, backend: Backend, config_filename: str) -> dict[str, Any]:
     settings, batching, matmuls = benchmark.settings, benchmark.batching, backend.kernels.matmuls
     layout = settings.layout(batching.replicas * settings.tp * settings.pp * settings.cp)
     # Plain data parallelism sends only gradients, which are fp32. Any other layout sends weights or activations too.
     sent = backend.precision if layout.divides_model or layout.zero_stage else "fp32"
-    checkpoint = getattr(benchmark.inputs, "checkpoint", None)
+    checkpoint = benchmark.inputs.checkpoint
     versions = {"Python": platform.python_version(), **backend.versions()}
     return {
-        "submission_benchmark": plan.name,
-        "submission_division": plan.division,
+        "submission_benchmark": spec.name,
+        "submission_division": spec.division,
         "submission_org": settings.mlperf_submitter,
         "submission_platform": settings.dgxsystem,
         "submission_status": settings.mlperf_status,
-        **({"ruleset": plan.facts.ruleset} if plan.facts.ruleset else {}),
-        **({"quality_target": plan.target} if plan.target else {"planned_steps": benchmark.last_step}),
+        **({"ruleset": spec.facts.ruleset} if spec.facts.ruleset else {}),
+        **({"quality_target": spec.target} if spec.target else {"planned_steps": benchmark.last_step}),
         "software": {"mlperf_train": __version__, "torch": torch.__version__, **versions},
         "devices": {"name": backend.describe(), "count": layout.world_size, **backend.capacity()},
         "host": {"nodes": settings.dgxnnodes, "devices": settings.dgxngpu, **describe_host()},
@@ -53,13 +53,13 @@ def disclosure(benchmark: Benchmark[Any, Any], plan: RunSpec, backend: Backend, 
         **benchmark.hyperparameters(),
         "model": asdict(benchmark.traits()["model"]),
         "starting_weights": weights_digest(checkpoint) if checkpoint else "random",
-        "schedule": {"first_evaluations": plan.evaluation_steps[:_EVALUATIONS_LISTED], "steps": benchmark.last_step},
+        "schedule": {"first_evaluations": spec.evaluation_steps[:_EVALUATIONS_LISTED], "steps": benchmark.last_step},
         "settings": _other_settings(benchmark, backend, layout.shard_size),
     }
 
 
 def _other_settings(benchmark: Benchmark[Any, Any], backend: Backend, shard_size: int) -> dict[str, Any]:
-    """Those that change the training or its speed, and that no other record states."""
+    """Return the settings that affect the training or its speed, and that no other record states."""
     values = {item.name.upper(): getattr(benchmark.settings, item.name) for item in fields(benchmark.settings)}
     used = {"COMPILE": backend.compiles, "SHARD_SIZE": shard_size, "VAL_MBS": benchmark.batching.evaluation}
     left_out = INCIDENTAL | PLACES | LOGGED_AS_USED | IN_MODEL_OR_SCHEDULE

@@ -1,4 +1,4 @@
-"""The energy that the devices draw during a run, by their own power sensors."""
+"""Measure the energy that the devices draw during a run, with their own power sensors."""
 
 import math
 import threading
@@ -13,8 +13,8 @@ from mlperf_train.errors import InputError, first_line
 from mlperf_train.parallel.world import World
 
 _SECONDS_BETWEEN_READINGS = 0.1
-_LONGEST_GAP = 5.0  # Seconds. A reading says nothing about a time that lies further away.
-_MOST_UNMEASURED = 0.05  # Of a run. Up to this much is filled in from the readings around it.
+_LONGEST_GAP = 5.0  # Two readings more seconds apart than this leave the time between them unmeasured.
+_MOST_UNMEASURED = 0.05  # Up to this fraction of a run is filled in with the mean power.
 
 
 class Reading(NamedTuple):
@@ -24,18 +24,18 @@ class Reading(NamedTuple):
 
 class Energy(NamedTuple):
     joules: float | None
-    fault: str = ""  # Why there is no figure.
+    failure: str = ""  # This says why `joules` is None.
 
 
 def require_meters(backend: Backend, world: World) -> None:
-    """Every rank raises the same error if any of them cannot read its device's power."""
-    fault = ""
+    """Raise the same error on every rank if any rank cannot read its device's power."""
+    failure = ""
     try:
         with backend.open_power_meter() as read_watts:
             _checked(read_watts())
     except Exception as error:  # Each vendor's binding has its own exception types.
-        fault = first_line(error)
-    for rank, found in enumerate(world.gather(fault)):
+        failure = first_line(error)
+    for rank, found in enumerate(world.gather(failure)):
         if found:
             raise InputError(f"ENERGY=1 cannot read the power of rank {rank}'s device: {found}")
 
@@ -46,7 +46,7 @@ class Recorder:
     def __init__(self, read_watts: Callable[[], float]) -> None:
         self._read_watts = read_watts
         self._readings: list[Reading] = []
-        self._fault = "the meter stopped answering"
+        self._failure = "the meter stopped answering"
         self._start = self._stop = 0.0
         self._done = threading.Event()
         self._read()
@@ -67,7 +67,7 @@ class Recorder:
     def energy(self) -> Energy:
         self.close()
         joules = integrate(list(self._readings), self._start, self._stop)
-        return Energy(joules, self._fault if joules is None else "")
+        return Energy(joules, self._failure if joules is None else "")
 
     def _keep_reading(self) -> None:
         while not self._done.wait(_SECONDS_BETWEEN_READINGS):
@@ -77,8 +77,8 @@ class Recorder:
     def _read(self) -> None:
         try:
             watts = _checked(self._read_watts())
-        except Exception as error:  # Whatever the meter does, the run goes on.
-            watts, self._fault = None, first_line(error)
+        except Exception as error:  # A failing meter must not stop the run.
+            watts, self._failure = None, first_line(error)
         self._readings.append(Reading(time.monotonic(), watts))
 
 
@@ -95,7 +95,7 @@ def recording(backend: Backend) -> Iterator[Recorder]:
 
 
 def integrate(readings: Sequence[Reading], start: float, stop: float) -> float | None:
-    """Joules, with the power taken as linear between readings. None if too much of the time has no readings."""
+    """Return the joules by linear interpolation, or None if too much of the time has no readings."""
     joules = measured = 0.0
     for before, after in pairwise(readings):
         first, last, gap = max(before.time, start), min(after.time, stop), after.time - before.time
@@ -109,10 +109,10 @@ def integrate(readings: Sequence[Reading], start: float, stop: float) -> float |
 
 
 def total(of_ranks: Sequence[Energy]) -> Energy:
-    """A sum that lacks a device would look like a saving, so then there is none."""
+    """Sum over the ranks. If one has no figure there is no sum, since it would look like a saving."""
     for rank, energy in enumerate(of_ranks):
         if energy.joules is None:
-            return Energy(None, f"rank {rank}: {energy.fault}")
+            return Energy(None, f"rank {rank}: {energy.failure}")
     return Energy(sum(energy.joules or 0 for energy in of_ranks))
 
 

@@ -1,4 +1,4 @@
-"""The faults of a training step that a user can mend. Any other is ours, and keeps its traceback."""
+"""Turn the training errors that a user can fix into messages. Any other error is a bug, and keeps its traceback."""
 
 import traceback
 from collections.abc import Iterator
@@ -14,6 +14,8 @@ from mlperf_train.errors import InputError, first_line
 from mlperf_train.interface.benchmark import Benchmark
 from mlperf_train.parallel.world import World, lost_a_rank
 
+# On a CPU and on Gaudi, torch raises a plain RuntimeError with these words.
+_OUT_OF_MEMORY = ("can't allocate memory", "Allocation failed for size")
 _COMPILER_ADVICE = (
     "It needs a C and C++ compiler and Python.h (on Debian, build-essential and python3-dev); COMPILE=0 does without."
 )
@@ -32,13 +34,12 @@ def explained(benchmark: Benchmark[Any, Any], backend: Backend, world: World) ->
 
 
 def _explanation(error: Exception, benchmark: Benchmark[Any, Any], backend: Backend, world: World) -> str | None:
-    in_words = any(words in str(error) for words in ("can't allocate memory", "Allocation failed for size"))  # CPU, HPU
+    in_words = any(words in str(error) for words in _OUT_OF_MEMORY)
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or in_words:
-        sliceable = hasattr(benchmark.settings, "overwritten_num_layers")
         return (
             f"{backend.describe()} is out of memory with micro-batches of {benchmark.batching.micro}. Lower BATCHSIZE "
             "or MBS, raise GRADIENT_STEPS, set RECOMPUTE=1, or use a larger device, as the benchmark allows."
-        ) + " OVERWRITTEN_NUM_LAYERS keeps fewer layers, for `bench`." * sliceable
+        ) + " OVERWRITTEN_NUM_LAYERS keeps fewer layers, for `bench`." * benchmark.settings.splits_model
     if isinstance(error, BackendCompilerFailed | InductorError):
         cause = first_line(error.inner_exception)  # The outer first line names only the compiler.
         return f"torch.compile failed: {cause}. {_COMPILER_ADVICE}"
@@ -52,6 +53,6 @@ def _explanation(error: Exception, benchmark: Benchmark[Any, Any], backend: Back
 
 
 def _triton_cannot_build(error: Exception) -> bool:
-    """Our own kernels reach Triton without torch.compile, and its errors there have no type of their own."""
+    """Our own kernels call Triton without torch.compile, and its build errors have no exception type of their own."""
     frames = traceback.walk_tb(error.__traceback__)
     return any(frame.f_globals.get("__name__") == "triton.runtime.build" for frame, _ in frames)

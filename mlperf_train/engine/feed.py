@@ -1,50 +1,37 @@
-"""A benchmark's batches, from the files to the stepper."""
+"""A benchmark's whole input pipeline: the loader's workers, then the device stage."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from typing import Any
 
 from mlperf_train.backends.base import Backend
-from mlperf_train.data.images.device_decoder import DeviceDecoder
-from mlperf_train.data.loader import Batch, Collate, Loader
+from mlperf_train.data.loader import Batch, Loader
 from mlperf_train.data.order import Request, evaluation_size
 from mlperf_train.data.split import Split
 from mlperf_train.interface.benchmark import Benchmark
 
-_USEFUL_READERS = 6  # Workers that only read files, since the device decodes.
-
 
 class Feed:
-    """Starts at once, and reads nothing until `load`."""
+    """The workers start at once, but read nothing until `load` is called."""
 
     def __init__(
         self, benchmark: Benchmark[Any, Any], backend: Backend, split: Split, cores: int, training: bool
     ) -> None:
-        images, batching, asked = benchmark.images, benchmark.batching, benchmark.settings.num_workers
-        collate: Collate = benchmark.collate
-        useful = benchmark.useful_workers
-        self.host_fallbacks = 0  # Images so far that were meant for the device's decoder, and that it cannot take.
-        self._decoder: DeviceDecoder | None = None
+        benchmark.adapt_to_kernels(backend.kernels)
+        batching, asked = benchmark.batching, benchmark.settings.num_workers
+        size = batching.micro if training else evaluation_size(len(split), batching)
         self._ahead = batching.accumulation + 1
         with ExitStack() as resources:
-            if images and images.decoder == "device":
-                view = images.training if training else images.evaluation
-                size = batching.micro if training else evaluation_size(len(split), batching)
-                self._decoder = resources.enter_context(closing(backend.open_decoder(view, size)))
-                self._decoder.warm_up()
-                collate, useful = self._decoder.packer(collate), min(useful, _USEFUL_READERS)
+            self.stage = resources.enter_context(closing(benchmark.open_device_stage(backend, size, training)))
+            self.stage.warm_up()
+            useful = min(filter(None, (benchmark.useful_workers, self.stage.useful_workers)))
             self.workers = max(1, min(useful, cores - 1)) if asked is None else asked
+            collate = self.stage.wrap_collate(benchmark.collate)
             self._loader = resources.enter_context(Loader(split, collate, self.workers, backend.pins_memory))
             self._resources = resources.pop_all()
 
     def load(self, requests: Iterable[list[Request]]) -> Iterator[list[Batch]]:
-        steps = self._loader.load(requests)
-        return self._counted(self._decoder.finish(steps, self._ahead)) if self._decoder else steps
-
-    def _counted(self, steps: Iterator[tuple[list[Batch], int]]) -> Iterator[list[Batch]]:
-        for step, fallbacks in steps:
-            self.host_fallbacks += fallbacks
-            yield step
+        return self.stage.process(self._loader.load(requests), self._ahead)
 
     def __enter__(self) -> "Feed":
         return self

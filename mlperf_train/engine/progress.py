@@ -13,8 +13,8 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 class Progress:
-    def __init__(self, label: str, plan: RunSpec, shown: bool) -> None:
-        self._label, self._plan, self._shown = label, plan, shown
+    def __init__(self, label: str, spec: RunSpec, shown: bool) -> None:
+        self._label, self._spec, self._shown = label, spec, shown
         self._step, self._loss, self._rate, self._quality = 0, "-", "-", "-"
         self._last_line = time.monotonic()
         self._bar = progress.Progress(
@@ -26,7 +26,7 @@ class Progress:
             redirect_stdout=False,
             disable=not (shown and sys.stderr.isatty()),
         )
-        self._task = self._bar.add_task(self._status(), total=plan.evaluation_steps[-1])
+        self._task = self._bar.add_task(self._status(), total=spec.evaluation_steps[-1])
 
     def __enter__(self) -> "Progress":
         if not self._bar.disable:
@@ -54,9 +54,9 @@ class Progress:
             note(f"{self._label}  {self._status()}")
 
     def _status(self) -> str:
-        plan = self._plan
-        target = f" (target {plan.target:g})" if plan.target else ""
+        spec = self._spec
+        target = f" (target {spec.target:g})" if spec.target else ""
         return (
-            f"step {self._step}/{plan.evaluation_steps[-1]}  loss {self._loss}  {self._rate} samples/s  "
+            f"step {self._step}/{spec.evaluation_steps[-1]}  loss {self._loss}  {self._rate} samples/s  "
             f"eval {self._quality}{target}"
         )

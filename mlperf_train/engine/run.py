@@ -1,6 +1,6 @@
-"""One run, from `cache_clear` to `run_stop`. Only this file writes markers.
+"""One timed run, from `cache_clear` to `run_stop`.
 
-The loaders are given nothing to read until `run_start` is written, so no benchmark can touch a sample off the clock.
+The loaders get no requests until `run_start` is written, so no benchmark can read a sample before the clock starts.
 """
 
 import math
@@ -10,16 +10,18 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any
+from pathlib import Path
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
 from mlperf_train.backends.base import Backend
+from mlperf_train.data.device_stage import DeviceStage
 from mlperf_train.data.loader import Batch
 from mlperf_train.data.order import Shuffle, evaluation_requests, training_requests
 from mlperf_train.data.verify import Fingerprint
-from mlperf_train.engine.data_wait import RankInput, TimedBatches
+from mlperf_train.engine.data_wait import DataWait, TimedBatches
 from mlperf_train.engine.disclosure import disclosure
 from mlperf_train.engine.energy import Recorder, recording, total
 from mlperf_train.engine.feed import Feed
@@ -29,11 +31,9 @@ from mlperf_train.engine.steppers.base import Stepper
 from mlperf_train.engine.steppers.build import build_stepper
 from mlperf_train.engine.steppers.mean import NO_LOSS
 from mlperf_train.engine.warm_up import warm_up
-from mlperf_train.errors import first_line
 from mlperf_train.host.page_cache import clear_page_cache
-from mlperf_train.host.signals import on_stop_signal
 from mlperf_train.interface.benchmark import Benchmark
-from mlperf_train.mllog.writer import LogWriter
+from mlperf_train.mllog.run_log import Cause, RunLog
 from mlperf_train.parallel.mesh import Mesh
 from mlperf_train.parallel.world import World
 from mlperf_train.rules.facts import UNCOUNTED_STEPS
@@ -45,10 +45,10 @@ class Diverged(Exception):
 
 @dataclass(frozen=True)
 class Job:
-    """What all runs of one command share."""
+    """The objects that all runs of one command share."""
 
     benchmark: Benchmark[Any, Any]
-    plan: RunSpec
+    spec: RunSpec
     fingerprint: Fingerprint
     config_filename: str
     backend: Backend
@@ -61,115 +61,99 @@ class Outcome:
     succeeded: bool
     quality: float
     stepper: Stepper
-    inputs: list[RankInput]
-    host_fallbacks: int  # Of all ranks.
+    waits: list[DataWait]  # Indexed by rank.
+    stage: DeviceStage
+    stage_totals: dict[str, int]
 
 
 class TimedRun:
-    def __init__(self, job: Job, seed: int, log: LogWriter, progress: Progress) -> None:
-        self._job, self._seed, self._log, self._progress = job, seed, log, progress
+    def __init__(self, job: Job, seed: int, log_path: Path, progress: Progress) -> None:
+        self._job, self._seed, self._progress = job, seed, progress
+        self._log = RunLog(log_path if job.world.rank == 0 else None, self._position)
         self._step, self._training_seconds = 0, 0.0
         self.clock_started = False
 
     def execute(self) -> Outcome:
-        """However the run ends, short of SIGKILL, its log gets a `run_stop`."""
-        with ExitStack() as resources:
-            resources.enter_context(on_stop_signal(self._abort))
-            try:
-                return self._execute(resources)
-            except BaseException as error:
-                self._abort(error)
-                raise
+        # The log records a failure first, since shutting down the loaders takes time.
+        with ExitStack() as resources, self._log.recording():
+            return self._execute(resources)
 
     def _execute(self, resources: ExitStack) -> Outcome:
         job, log = self._job, self._log
-        benchmark, rank, replica = job.benchmark, job.world.rank, job.mesh.replica
-        for node, method in enumerate(self._clear_caches()):
-            log.write("cache_clear", method is not None, node=node, **({"method": method} if method else {}))
-        log.write("init_start")
-        if rank == 0:  # The others have no log, and need not read the weights for their digest.
-            for key, value in disclosure(benchmark, job.plan, job.backend, job.config_filename).items():
-                log.write(key, value)
-        log.write("seed", self._seed)
-        fingerprint = job.fingerprint
-        log.write("data_fingerprint", fingerprint.digest, verified=fingerprint.verified, listing=fingerprint.listing)
-
-        benchmark.adapt_to_kernels(job.backend.kernels)
-        samples = benchmark.training_split(self._seed)
-        cores = job.world.placement.cores
-        training = resources.enter_context(Feed(benchmark, job.backend, samples, cores, training=True))
-        evaluation = resources.enter_context(
-            Feed(benchmark, job.backend, benchmark.inputs.evaluation, cores, training=False)
-        )
-        decoder = {"decoder": benchmark.images.decoder} if benchmark.images else {}
-        log.write("data_loader", {"workers": training.workers, **decoder})
+        benchmark, backend, world = job.benchmark, job.backend, job.world
+        self._log_setup()
+        samples, cores = benchmark.training_split(self._seed), world.placement.cores
+        training = resources.enter_context(Feed(benchmark, backend, samples, cores, training=True))
+        held_out = resources.enter_context(Feed(benchmark, backend, benchmark.inputs.evaluation, cores, training=False))
+        log.write("data_loader", {"workers": training.workers, **training.stage.log_values()})
         shuffle = Shuffle(len(samples), benchmark.shuffle_run, self._seed)
-        torch.manual_seed(_derived_seed(self._seed))  # The same weights on every rank.
-        stepper = build_stepper(benchmark, job.backend, job.world, job.mesh)
-        warm_up(benchmark, stepper, job.backend)
-        self._of_each_rank(0)  # Nor may this exchange be new on the clock.
-        torch.manual_seed(_derived_seed(self._seed, rank))  # Its own dropout on each.
-        recorder = resources.enter_context(recording(job.backend)) if benchmark.settings.energy else None
-        job.backend.synchronize()
-        job.world.barrier()
+        stepper = build_stepper(benchmark, backend, world, job.mesh, _derived_seed(self._seed))
+        warm_up(benchmark, stepper, backend)
+        self._all_gather(0)  # Warm up this collective before timing starts.
+        torch.manual_seed(_derived_seed(self._seed, world.rank))  # Each rank draws its own dropout masks.
+        recorder = resources.enter_context(recording(backend)) if benchmark.settings.energy else None
+        backend.synchronize()
+        world.barrier()
         log.write("init_stop")
         if recorder:
             recorder.start()
         log.write("run_start")
         self.clock_started = True
-        job.world.barrier()  # No rank opens the data before the marker is written.
+        world.barrier()  # No rank opens the data before the marker is written.
 
         resources.enter_context(self._progress)
-        requests = training_requests(shuffle, benchmark.batching, replica, job.plan.evaluation_steps[-1])
-        batches = TimedBatches(training.load(requests), job.backend)
-        succeeded, quality = self._train(stepper, batches, evaluation)
-        fallbacks = 0
-        if benchmark.images:
-            fallbacks = round(sum(self._of_each_rank(training.host_fallbacks + evaluation.host_fallbacks)))
-            log.write("host_fallbacks", fallbacks)
-        ending = {"status": "success"} if succeeded else {"status": "aborted", "reason": "target missed"}
-        log.write("run_stop", **ending, **self._position())
+        requests = training_requests(shuffle, benchmark.batching, job.mesh.replica, job.spec.evaluation_steps[-1])
+        batches = TimedBatches(training.load(requests), backend)
+        succeeded, quality = self._train(stepper, batches, held_out)
+        totals = self._log_counts(training.stage, held_out.stage)
+        if succeeded:
+            log.write("run_stop", status="success")
+        else:
+            log.abort(Cause.TARGET_MISSED, "target missed")
         if recorder:
             self._log_energy(recorder)
-        shares = (seconds / self._training_seconds for seconds in (batches.seconds_waited(), batches.first_wait or 0))
-        own = RankInput(socket.gethostname(), cores, training.workers, self._training_seconds, *shares)
-        inputs = job.world.gather(own)
-        return Outcome(succeeded, quality, stepper, inputs, fallbacks)
+        waited = (seconds / self._training_seconds for seconds in (batches.seconds_waited(), batches.first_wait or 0))
+        own = DataWait(socket.gethostname(), cores, training.workers, self._training_seconds, *waited)
+        return Outcome(succeeded, quality, stepper, world.gather(own), training.stage, totals)
 
-    def _train(self, stepper: Stepper, batches: TimedBatches, evaluation: Feed) -> tuple[bool, float]:
-        """To the target, or without one to the last step. Whether it got there, and the last quality."""
-        benchmark, plan, replica = self._job.benchmark, self._job.plan, self._job.mesh.replica
-        for block_end in plan.evaluation_steps:
-            held_out = evaluation.load(
-                evaluation_requests(len(benchmark.inputs.evaluation), benchmark.batching, replica)
-            )
-            if plan.target is None and self._step < UNCOUNTED_STEPS < block_end:  # Throughput counts from a marker.
-                self._train_block(stepper, batches, UNCOUNTED_STEPS)
-            self._train_block(stepper, batches, block_end)
-            quality = self._evaluate(stepper, chain.from_iterable(held_out))
-            if plan.target is not None and plan.facts.reached(quality, plan.target):
-                return True, quality
-        return plan.target is None, quality
-
-    def _log_energy(self, recorder: Recorder) -> None:
-        """After `run_stop`, so that the sum over the ranks is off the clock and cannot cost the run."""
-        recorder.stop()
-        joules, fault = total(self._job.world.gather(recorder.energy()))
-        self._log.write("device_energy", joules, unit="J", **({"reason": fault} if fault else {}))
+    def _log_setup(self) -> None:
+        job, log, fingerprint = self._job, self._log, self._job.fingerprint
+        for node, method in enumerate(self._clear_caches()):
+            log.write("cache_clear", method is not None, node=node, **({"method": method} if method else {}))
+        log.write("init_start")
+        if job.world.rank == 0:  # The other ranks have no log, and need not read the weights for their digest.
+            for key, value in disclosure(job.benchmark, job.spec, job.backend, job.config_filename).items():
+                log.write(key, value)
+        log.write("seed", self._seed)
+        log.write("data_fingerprint", fingerprint.digest, verified=fingerprint.verified, listing=fingerprint.listing)
 
     def _clear_caches(self) -> list[str | None]:
-        """How each node's were cleared, once all are. A single None if that was not asked for."""
+        """Return the method that each node used, once all have finished, or [None] if CLEAR_CACHES is off."""
         benchmark, world, methods = self._job.benchmark, self._job.world, []
         if not benchmark.settings.clear_caches:
             return [None]
         if world.placement.local_rank == 0:
             shards = benchmark.inputs.train.shards + benchmark.inputs.evaluation.shards
-            methods = [clear_page_cache([file for shard in shards for file in shard.files()] + benchmark.copies())]
+            files = [file for shard in shards for file in shard.files()]
+            methods = [clear_page_cache(files + benchmark.cached_files())]
         return [method for of_rank in world.gather(methods) for method in of_rank]
+
+    def _train(self, stepper: Stepper, batches: TimedBatches, held_out: Feed) -> tuple[bool, float]:
+        """Train to the target, or without one to the last step. Return whether it got there, and the last quality."""
+        benchmark, spec, replica = self._job.benchmark, self._job.spec, self._job.mesh.replica
+        for block_end in spec.evaluation_steps:
+            steps = held_out.load(evaluation_requests(len(benchmark.inputs.evaluation), benchmark.batching, replica))
+            if spec.target is None and self._step < UNCOUNTED_STEPS < block_end:
+                self._train_block(stepper, batches, UNCOUNTED_STEPS)  # The scorer counts throughput from its end.
+            self._train_block(stepper, batches, block_end)
+            quality = self._evaluate(stepper, chain.from_iterable(steps))
+            if spec.target is not None and spec.facts.reached(quality, spec.target):
+                return True, quality
+        return spec.target is None, quality
 
     def _train_block(self, stepper: Stepper, batches: TimedBatches, block_end: int) -> None:
         benchmark, first_step, waited = self._job.benchmark, self._step, batches.seconds_waited()
-        self._log.write("block_start", **self._position())
+        self._log.write("block_start")
         began = time.perf_counter()
 
         statistics: dict[str, float] = {}
@@ -177,7 +161,7 @@ class TimedRun:
         def report(step: int, read_loss: Callable[[], float]) -> None:
             loss = read_loss()
             if not math.isfinite(loss):
-                raise Diverged(f"the loss is {loss} at step {step}")
+                self._diverged(f"the loss is {loss} at step {step}")
             rate = (step - first_step) * benchmark.batching.global_size / (time.perf_counter() - began)
             if loss != NO_LOSS:
                 self._progress.trained(step, loss, rate)
@@ -195,15 +179,42 @@ class TimedRun:
         report(self._step, latest)
         seconds = time.perf_counter() - began
         self._training_seconds += seconds
-        shares = self._of_each_rank((batches.seconds_waited() - waited) / seconds)
-        statistics |= {"data_wait": round(max(shares), 4), "data_wait_rank": shares.index(max(shares))}
+        fractions = self._all_gather((batches.seconds_waited() - waited) / seconds)
+        statistics |= {"data_wait": round(max(fractions), 4), "data_wait_rank": fractions.index(max(fractions))}
         if stepper.gradient_norm is not None:
             statistics["gradient_norm"] = stepper.gradient_norm.item()
-        self._log.write("tracked_stats", statistics, step=self._step, **self._position())
-        self._log.write("block_stop", **self._position())
+        self._log.write("tracked_stats", statistics, step=self._step)
+        self._log.write("block_stop")
 
-    def _of_each_rank(self, own: float) -> list[float]:
-        """By one small sum on the devices. The hosts' gather would show on the clock of a thousand ranks."""
+    def _evaluate(self, stepper: Stepper, batches: Iterator[Batch]) -> float:
+        self._log.write("eval_start")
+        quality = stepper.evaluate(batches)[self._job.spec.facts.metric]
+        self._log.write("eval_accuracy", quality)
+        self._log.write("eval_stop")
+        self._progress.evaluated(quality)
+        if not math.isfinite(quality):
+            self._diverged(f"the evaluation gives {quality} at step {self._step}")
+        return quality
+
+    def _diverged(self, reason: str) -> NoReturn:
+        self._log.abort(Cause.DIVERGED, reason)
+        raise Diverged(reason)
+
+    def _log_counts(self, training: DeviceStage, evaluation: DeviceStage) -> dict[str, int]:
+        totals = {}
+        for key, count in training.counts().items():
+            totals[key] = round(sum(self._all_gather(count + evaluation.counts()[key])))
+            self._log.write(key, totals[key])
+        return totals
+
+    def _log_energy(self, recorder: Recorder) -> None:
+        """This follows `run_stop`, so that gathering from the ranks is not timed and cannot spoil the run."""
+        recorder.stop()
+        joules, failure = total(self._job.world.gather(recorder.energy()))
+        self._log.write("device_energy", joules, unit="J", **({"reason": failure} if failure else {}))
+
+    def _all_gather(self, own: float) -> list[float]:
+        """Gather by one small all-reduce on the devices. `World.gather` would cost time on a thousand ranks."""
         world = self._job.world
         if world.size == 1:
             return [own]
@@ -211,21 +222,8 @@ class TimedRun:
         slots[world.rank] = own
         return world.all_reduce(self._job.backend.upload({"slots": torch.from_numpy(slots)})["slots"]).tolist()
 
-    def _evaluate(self, stepper: Stepper, batches: Iterator[Batch]) -> float:
-        self._log.write("eval_start", **self._position())
-        quality = stepper.evaluate(batches).item()
-        self._log.write("eval_accuracy", quality, **self._position())
-        self._log.write("eval_stop", **self._position())
-        self._progress.evaluated(quality)
-        if not math.isfinite(quality):
-            raise Diverged(f"the evaluation gives {quality} at step {self._step}")
-        return quality
-
-    def _abort(self, cause: BaseException) -> None:
-        self._log.write("run_stop", status="aborted", reason=first_line(cause), **self._position())
-
     def _position(self) -> dict[str, float]:
-        """Rulesets differ in which of the two they ask for."""
+        """Return both measures of progress, because rulesets differ in which one they require."""
         benchmark = self._job.benchmark
         return {
             "epoch_num": benchmark.epoch_num(self._step),

@@ -1,19 +1,28 @@
-"""What a run is, derived from what was found: its tier, division and evaluation steps."""
+"""Derive a run's tier, division and evaluation steps from its settings, data and weights."""
 
 import sys
 from dataclasses import dataclass, is_dataclass
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlperf_train.interface.benchmark import Benchmark
-from mlperf_train.rules.facts import Facts, Tier, facts_for
+from mlperf_train.rules.facts import Facts, Tier
+
+_SAMPLE_COUNTS = ("training samples", "evaluation samples")
+
+
+class Departure(NamedTuple):
+    """One reason why a run is custom or, if it is official, why it is not in the closed division."""
+
+    trait: str
+    message: str
 
 
 @dataclass(frozen=True)
 class RunSpec:
     facts: Facts
     tier: Tier
-    departures: list[str]  # Why the run is custom, or, if it is official, why it is not closed.
+    departures: list[Departure]
     target: float | None
     evaluation_steps: list[int]
 
@@ -22,9 +31,13 @@ class RunSpec:
         return self.facts.log_name(self.tier)
 
     @property
+    def reasons(self) -> list[str]:
+        return [departure.message for departure in self.departures]
+
+    @property
     def wrong_counts(self) -> list[str]:
-        """A run that aims at the official target on other data most likely has half a download."""
-        counts = [departure for departure in self.departures if departure.partition(":")[0].endswith(" samples")]
+        """A run that has the official target but another sample count most likely has an incomplete download."""
+        counts = [message for trait, message in self.departures if trait in _SAMPLE_COUNTS]
         return counts if self.target and self.target == self.facts.official_target else []
 
     @property
@@ -33,13 +46,12 @@ class RunSpec:
 
     @property
     def division(self) -> str:
-        """Runs that are not MLPerf's belong to neither division, but the common rules want one named."""
+        """A run that is not MLPerf's belongs to neither division, but MLCommons' common rules require one."""
         return "closed" if self.is_mlperf and not self.departures else "open"
 
 
 def make_run_spec(benchmark: Benchmark[Any, Any], built_in_data: bool) -> RunSpec:
-    settings = benchmark.settings
-    facts = facts_for(settings.family, getattr(settings, "model_size", ""))
+    settings, facts = benchmark.settings, benchmark.settings.facts
     found = benchmark.traits() | {
         "target": settings.quality_target,
         "data": "built-in" if built_in_data else "your own",
@@ -49,11 +61,11 @@ def make_run_spec(benchmark: Benchmark[Any, Any], built_in_data: bool) -> RunSpe
     }
     fewest_steps = next(benchmark.evaluation_steps()) if facts.has_target else 1
     rules = {"target": facts.official_target, "steps": range(fewest_steps, sys.maxsize)}
-    not_official = _differences(found, benchmark.rules_traits() | rules, "official")
-    not_mini = _differences(found, benchmark.mini_traits | {"target": facts.mini_target, "data": "built-in"}, "mini")
+    not_official = _departures(found, benchmark.rules_traits() | rules, "official")
+    not_mini = _departures(found, benchmark.mini_traits | {"target": facts.mini_target, "data": "built-in"}, "mini")
     tier: Tier = "official" if not not_official else "mini" if not not_mini else "custom"
     departures = {
-        "official": benchmark.closed_division_breaches(),
+        "official": [Departure("hyperparameter", message) for message in benchmark.closed_division_breaches()],
         "mini": [],
         "custom": not_mini if settings.mini else not_official,
     }[tier]
@@ -61,23 +73,23 @@ def make_run_spec(benchmark: Benchmark[Any, Any], built_in_data: bool) -> RunSpe
     return RunSpec(facts, tier, departures, settings.quality_target, steps)
 
 
-def _differences(found: dict[str, Any], wanted: dict[str, Any], tier: str) -> list[str]:
-    differences = []
+def _departures(found: dict[str, Any], wanted: dict[str, Any], tier: str) -> list[Departure]:
+    departures = []
     for name, expected in wanted.items():
         value = found[name]
         if is_dataclass(expected):
-            differences += _differences(vars(value), vars(expected), tier)
+            departures += _departures(vars(value), vars(expected), tier)
         elif isinstance(expected, range):
             if value not in expected:
                 upper = "or more" if expected.stop == sys.maxsize else f"to {expected[-1]}"
-                differences.append(f"{name}: {value} ({tier}: {expected.start} {upper})")
+                departures.append(Departure(name, f"{name}: {value} ({tier}: {expected.start} {upper})"))
         elif value != expected:
-            differences.append(f"{name}: {value} ({tier}: {expected})")
-    return differences
+            departures.append(Departure(name, f"{name}: {value} ({tier}: {expected})"))
+    return departures
 
 
 def _evaluation_steps(benchmark: Benchmark[Any, Any], on_cadence_only: bool) -> list[int]:
-    """An official run to a target evaluates on the rules' cadence only, or a shorter schedule could stop its clock.
+    """An official run evaluates only on the rules' cadence, since an extra evaluation could stop its clock early.
 
     Other runs also evaluate after their last step.
     """

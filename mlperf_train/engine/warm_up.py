@@ -1,4 +1,4 @@
-"""Compile, tune and allocate on synthetic batches, and leave no trace of it."""
+"""Compile, tune and allocate on synthetic batches, and then restore all training state."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ def warm_up(benchmark: Benchmark[Any, Any], stepper: Stepper, backend: Backend, 
         real = {"real": torch.ones(size, dtype=torch.bool)}
         return [batch | real for batch in benchmark.warm_up_batches(size, generator, training)]
 
-    # A graph holds a whole step. Otherwise a first and a last micro-batch stand for all.
+    # A graph records a whole step. Without one, a first and a last micro-batch cover every code path.
     whole = settings.cuda_graphs or backend.compiles_every_shape
     micro_batches = batching.accumulation if whole else min(2, batching.accumulation)
     with stepper.discard_updates():

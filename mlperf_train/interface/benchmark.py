@@ -1,4 +1,4 @@
-"""What a benchmark tells the engine. It describes itself; it never reads a clock or writes a marker."""
+"""The class that every benchmark implements. A benchmark never reads a clock or writes to the log."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -10,12 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from mlperf_train.backends.base import Backend
-from mlperf_train.data.images.pipeline import ImagePipeline
+from mlperf_train.data.device_stage import DeviceStage
 from mlperf_train.data.loader import Batch
 from mlperf_train.data.order import Batching
 from mlperf_train.data.split import Sample, Split
+from mlperf_train.interface.metric import Metric, RatioOfSums
 from mlperf_train.ops.kernels import Kernels
+from mlperf_train.parallel.layout import Layout
 from mlperf_train.settings import SettingsT
+from mlperf_train.weights.checkpoint import Checkpoint
 
 InputsT = TypeVar("InputsT", bound="Inputs")
 _Self = TypeVar("_Self", bound="Benchmark[Any, Any]")
@@ -23,20 +26,20 @@ _Self = TypeVar("_Self", bound="Benchmark[Any, Any]")
 
 @dataclass(frozen=True)
 class Inputs:
-    """What was found on disk. The first rank looks, and sends this to the others."""
+    """The data and weights found on disk. Rank 0 finds them and broadcasts this object."""
 
     train: Split
     evaluation: Split
+    checkpoint: Checkpoint | None  # None means random starting weights.
 
 
 class Benchmark(ABC, Generic[SettingsT, InputsT]):
-    shuffle_run: ClassVar[int] = 1  # Neighbouring samples that are read together.
-    useful_workers: ClassVar[int] = 1
-    one_shape: ClassVar[bool] = True  # Otherwise a batch has one of the few shapes in `warm_up_batches`.
+    shuffle_run: ClassVar[int] = 1  # The shuffle keeps this many neighbouring samples together, for faster reads.
+    useful_workers: ClassVar[int] = 1  # More loader workers than this bring no gain.
+    one_shape: ClassVar[bool] = True  # If false, a batch has one of the few shapes that `warm_up_batches` yields.
     clip_norm: ClassVar[float | None] = None
-    needs_whole_set: ClassVar[bool] = False  # Whether the metric is `metric`, and not a ratio of sums.
 
-    # The traits of each named tier. A run that differs from both is custom.
+    # The values that `traits` must have in each tier. A run that matches neither is custom.
     official_traits: ClassVar[dict[str, Any]]
     mini_traits: ClassVar[dict[str, Any]]
 
@@ -49,61 +52,64 @@ class Benchmark(ABC, Generic[SettingsT, InputsT]):
 
     # Data and weights
 
-    @property
-    def images(self) -> ImagePipeline | None:
-        """What `collate` hands its images to, if the samples have any."""
-        return None
-
     @staticmethod
     @abstractmethod
     def find_inputs(settings: SettingsT, datadir: Path | None) -> InputsT:
-        """Check names, counts and shapes. Must not read a sample."""
+        """Check file names, counts and shapes. This runs before the clock, so it must not read a sample."""
 
     @staticmethod
     @abstractmethod
     def build_mini_data(settings: SettingsT, folder: Path) -> None: ...
 
     def verify_weights(self) -> None:
-        """Read the whole starting checkpoint."""
+        """Read the whole starting checkpoint, for `prepare`."""
 
     def verify_evaluation(self) -> None:
-        """Refuse an evaluation set that cannot measure what training learns. Part of verification, so it may read."""
+        """Reject an evaluation set that cannot measure what training learns. This may read samples."""
 
     def with_derived_data(self) -> "Benchmark[SettingsT, InputsT]":
-        """Build what `prepare` makes from the verified samples, and use it."""
+        """Build any files that `prepare` derives from the verified samples, and return a benchmark that uses them."""
         return self
 
-    def as_the_data_allows(self) -> "Benchmark[SettingsT, InputsT]":
-        """Without the settings that only speed it up and that its data cannot serve. The user is told of those."""
+    def without_unusable_speedups(self) -> "Benchmark[SettingsT, InputsT]":
+        """Turn off, with a warning, any setting that only affects speed and that the data does not support."""
         return self
 
-    def copies(self) -> list[Path]:
-        """The files in the user cache that a run reads its samples from."""
+    def cached_files(self) -> list[Path]:
+        """Return the files in the user's cache from which a run reads samples."""
         return [file for shard in self.inputs.train.shards + self.inputs.evaluation.shards for file in shard.copies()]
 
     def adapt_to_kernels(self, kernels: Kernels) -> None:
-        """Shape the batches for these kernels, or say why that cannot be done. Called before any is made."""
+        """Choose batch shapes that suit these kernels, or raise an error. This is called before any batch is made."""
 
     def training_split(self, seed: int) -> Split:
-        """What a run with this seed draws its samples from. Called before the clock, so it must not read a sample."""
+        """Return the samples that a run with this seed trains on, without reading any."""
         return self.inputs.train
 
     @abstractmethod
     def collate(self, samples: list[Sample], seeds: Sequence[int] | None) -> Batch:
-        """Check samples and join them. Runs in a worker. Only training has `seeds`."""
+        """Check the samples and stack them, in a loader worker. `seeds` is None during evaluation."""
+
+    def open_device_stage(self, backend: Backend, batch_size: int, training: bool) -> DeviceStage:
+        """Return the part of the input pipeline that runs on the device. By default it does nothing."""
+        return DeviceStage()
 
     @abstractmethod
     def synthetic_batch(self, size: int, generator: torch.Generator) -> Batch: ...
 
     def warm_up_batches(self, size: int, generator: torch.Generator, training: bool = True) -> Iterator[Batch]:
-        """One of each shape that `size` samples can take, the largest first."""
+        """Yield one batch of each shape that `size` samples can have, the largest first."""
         yield self.synthetic_batch(size, generator)
 
     # Training
 
     @abstractmethod
     def build_model(self, backend: Backend) -> nn.Module:
-        """With its starting weights, on the device. Random weights come from torch's host generator."""
+        """Return the model on the device, with its starting weights. Draw random ones from torch's CPU generator."""
+
+    def layout_errors(self, layout: Layout) -> list[str]:
+        """Describe each reason why this layout cannot divide the model."""
+        return []
 
     @abstractmethod
     def compile_regions(self, model: nn.Module) -> list[nn.Module]: ...
@@ -121,45 +127,42 @@ class Benchmark(ABC, Generic[SettingsT, InputsT]):
 
     @abstractmethod
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        """Summed over the samples. The stepper divides once, by the global batch size or the sum of "counted"."""
+        """Return the sum over the samples. The stepper divides once; see `engine.steppers.mean`."""
 
     # Evaluation
 
     @abstractmethod
     def evaluation_steps(self) -> Iterator[int]:
-        """After how many steps each evaluation comes, without end."""
+        """Yield, without end, the step counts after which the model is evaluated."""
 
     @abstractmethod
     def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, ...]:
-        """A numerator and a denominator for each sample. The metric is the ratio of their sums over the whole set.
+        """Return the metric's inputs, each with one row for each sample."""
 
-        With `needs_whole_set`, whatever `metric` takes, each with a row for each sample.
-        """
+    def build_metric(self, backend: Backend) -> Metric:
+        """Return a new metric for one evaluation. The default takes a numerator and a denominator for each sample."""
+        return RatioOfSums(self.settings.facts.metric, backend)
 
-    def metric(self, *terms: Tensor) -> Tensor:
-        """From what `evaluate` gave for the whole set, in its order, on the host, as floats of 32 bits or more."""
-        raise NotImplementedError
-
-    # The record
+    # Logging and saving
 
     def epoch_num(self, step: int) -> float:
-        """The position that the log calls `epoch_num`. For language models the rules put samples there."""
+        """Return the position that the log calls `epoch_num`. For language models, the rules count samples."""
         return step * self.batching.global_size
 
     @abstractmethod
     def hyperparameters(self) -> dict[str, Any]:
-        """This benchmark's own log keys."""
+        """Return this benchmark's own log keys and their values."""
 
     @abstractmethod
     def traits(self) -> dict[str, Any]:
-        """What this run is, under the names that `official_traits` and `mini_traits` use."""
+        """Describe this run under the keys of `official_traits` and `mini_traits`. "model" holds a dataclass."""
 
     def rules_traits(self) -> dict[str, Any]:
-        """`official_traits`, for a family in which the settings choose between official models."""
+        """Return `official_traits`. Override this if a setting chooses between several official models."""
         return self.official_traits
 
     def closed_division_breaches(self) -> list[str]:
-        """Hyperparameters that put an official run into the open division."""
+        """Describe each hyperparameter that puts an official run into the open division."""
         return []
 
     @abstractmethod

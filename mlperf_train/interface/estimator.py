@@ -1,16 +1,15 @@
-"""What `plan` and `bench` know of a benchmark without its data or weights. Each has one, in its `estimator.py`."""
+"""What `plan`, `bench` and `doctor` need to know about a benchmark, without its data or weights."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from importlib import import_module
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import numpy as np
 
 from mlperf_train.data.loader import Batch
 from mlperf_train.data.split import Split
-from mlperf_train.errors import InputError
 from mlperf_train.interface.benchmark import Benchmark
 from mlperf_train.interface.memory import FP32, Memory, Precision
 from mlperf_train.ops.kernels import Kernels
@@ -19,20 +18,21 @@ from mlperf_train.parallel.layout import Layout
 BenchmarkT = TypeVar("BenchmarkT", bound=Benchmark[Any, Any])
 FoundT = TypeVar("FoundT")
 
+# The relative error that `doctor` allows in the gradients of a small transformer, for each precision.
+TRANSFORMER_TOLERANCES = {"fp32": 1e-3, "bfloat16": 0.05, "fp8": 0.3, "nvfp4": 0.7}
+
 
 class LocalInputs(Protocol):
-    """Looks at what is on this machine. Where a method gives None, the user is told why."""
+    """Looks for inputs on this machine. A method that finds none returns None, and the user is told why."""
 
     def weights(self, find: Callable[[str], FoundT], usual_name: str) -> FoundT | None:
-        """`find` gets a path, and never a hub name. A MODEL that holds `usual_name` is taken for the usual model."""
+        """Call `find` with the path of MODEL. If MODEL is missing but contains `usual_name`, that model is assumed."""
 
     def data(self, find: Callable[[Path], FoundT]) -> FoundT | None:
-        """`find` gets DATADIR."""
+        """Call `find` with DATADIR."""
 
 
 class SizeOnlySplit(Split):
-    """A set of which only the size is known."""
-
     def __init__(self, count: int | range) -> None:
         self.shards, self.starts = [], np.array([0, count[len(count) // 2] if isinstance(count, range) else count])
 
@@ -41,18 +41,32 @@ def size_only_splits(traits: dict[str, Any]) -> tuple[Split, Split]:
     return SizeOnlySplit(traits["training samples"]), SizeOnlySplit(traits["evaluation samples"])
 
 
+@dataclass(frozen=True)
+class SmallModel:
+    """The model that `doctor` runs on the device and on the CPU. Every FP8 recipe accepts multiples of 128."""
+
+    settings: Mapping[str, object]  # They have their names in a config, and must turn off dropout.
+    inputs: Mapping[str, Any]  # These fields of the benchmark's `Inputs` are replaced.
+    tolerances: Mapping[str, float]
+    compiled: tuple[str, ...] = ()  # The variants to check compiled too, as named in `commands.doctor.training`.
+    optimizer: str | None = None  # If this names the optimizer, it gets a check of its own.
+    checks_steps: bool = False  # Whether whole steps are checked too, with and without a CUDA graph.
+
+
 class Estimator(ABC, Generic[BenchmarkT]):
+    small_model: ClassVar[SmallModel]
+
     def __init__(self, benchmark: BenchmarkT) -> None:
         self.benchmark = benchmark
 
     @staticmethod
     @abstractmethod
     def assume(settings: Any, replicas: int, local_inputs: LocalInputs) -> BenchmarkT:
-        """The benchmark on its usual inputs, or on those at hand. Nothing is downloaded, and no sample is read."""
+        """Build the benchmark on local inputs, or else on its usual ones. Download nothing, and read no sample."""
 
     @abstractmethod
     def flops_per_sample(self, batches: Sequence[Batch]) -> float:
-        """Of training, as the mean over these batches, and as MLPerf submitters count it.
+        """Return the mean training FLOPs over these batches, counted as MLPerf submitters do.
 
         Only matmuls and convolutions count, at two operations for each multiply-add. Recomputation and padding do not.
         """
@@ -60,37 +74,40 @@ class Estimator(ABC, Generic[BenchmarkT]):
     def tokens_per_sample(self, batches: Sequence[Batch]) -> float | None:
         return None
 
+    @property
+    def layers(self) -> int | None:
+        """The number of transformer layers, if the model has any."""
+        return None
+
     @abstractmethod
     def memory(self, layout: Layout, precision: Precision) -> Memory:
-        """On the fullest device, by counting the tensors that a training step holds."""
+        """Count the tensors that a training step holds on the fullest device."""
 
     def trained_parameters(self) -> float:
         return self.memory(Layout(), Precision(Kernels(), FP32)).weights / FP32
 
     def memory_remedies(self) -> list[str]:
-        """Each completes "To need less, ..."."""
+        """Return phrases that complete "To need less, ..."."""
         return ["raise GRADIENT_STEPS", "lower BATCHSIZE"]
 
     def slow_paths(self) -> list[str]:
-        """Where the data at hand would fall off the fast path, and how to mend that."""
+        """Describe any way in which the local data would slow the run down, and how to fix it."""
         return []
 
     def check_shapes(self, layout: Layout, kernels: Kernels) -> None:
-        """Raise what a run would while it builds its first block."""
+        """Raise the error that a run would raise while it builds its first block, if any."""
 
     def shallow_copy(self, settings: Any) -> BenchmarkT:
-        """A few layers, which one device can train beside the whole model. `settings` are those for one device."""
+        """Return a few layers of the model, to be trained alone with `settings`, which are for one device."""
         return self.benchmark.variant(settings)
 
     def on_photographs(self, photographs: Iterable[bytes], folder: Path) -> BenchmarkT:
-        """Write these JPEG files into an empty folder, as a training set in this benchmark's layout, and use that."""
-        raise InputError(f"{self.benchmark.settings.family} has no images, so its input cannot be generated")
+        """Write these JPEG files as a training set, and return a benchmark on it. `Settings.has_images` needs this."""
+        raise NotImplementedError
 
+    def whole_model_layers(self) -> int:
+        """Return the depth of the model before it was cut. `Settings.is_slice` needs this and `flops_at_depth`."""
+        raise NotImplementedError
 
-def estimator_kind(family: str) -> type[Estimator[Any]]:
-    """Imported only when it is asked for, since a benchmark's data readers take long to load."""
-    return import_module(f"mlperf_train.benchmarks.{family}.estimator").ESTIMATOR
-
-
-def estimator_of(benchmark: BenchmarkT) -> Estimator[BenchmarkT]:
-    return estimator_kind(benchmark.settings.family)(benchmark)
+    def flops_at_depth(self, layers: int) -> float:
+        raise NotImplementedError

@@ -1,4 +1,4 @@
-"""The terms in which `plan` counts the bytes of a training step."""
+"""The types with which an `Estimator` counts the bytes of a training step."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,24 +12,24 @@ FP32 = 4
 
 @dataclass(frozen=True)
 class LowPrecisionBytes:
-    """Bytes of a value under FP8 or FP4."""
+    """The bytes that one value takes under FP8 or FP4, in each place where it is kept."""
 
-    stored: float  # In a frozen matrix that is not sharded.
-    copied: float  # In the copy of any other matrix, if one waits for the backward pass.
-    row: float  # In the input of a trained matrix.
-    scratch: float = 0  # While a tensor is being quantized, outside compiled code.
+    frozen: float  # In a frozen matrix that is not sharded.
+    weight_copy: float  # In the quantized copy of any other matrix, if backward needs one.
+    activation: float  # In the saved input of a trained matrix.
+    scratch: float = 0  # In temporary tensors, while uncompiled code quantizes.
 
 
 @dataclass(frozen=True)
 class Precision:
     kernels: Kernels
-    width: int  # Bytes of a value in the compute precision.
-    narrow: LowPrecisionBytes | None = None
-    one_graph: bool = False  # Whether inductor compiles a block whole, and so chooses what its backward pass keeps.
+    width: int  # The bytes of a value in the compute precision.
+    low: LowPrecisionBytes | None = None
+    one_graph: bool = False  # Whether Inductor compiles a whole block, and so chooses what is saved for backward.
 
 
 class Memory(NamedTuple):
-    """Bytes at the peak of a step."""
+    """The bytes in use at the peak of a step."""
 
     weights: float
     gradients: float

@@ -95,6 +95,10 @@ def open_feed(settings, training):
     return feed, lambda: evaluation_requests(len(split), benchmark.batching, 0)
 
 
+def fallbacks(feed):
+    return feed.stage.counts()["host_fallbacks"]
+
+
 # What a worker sends
 
 
@@ -210,9 +214,9 @@ def test_the_device_gets_the_hosts_batches_and_counts_what_it_left(settings, tra
     (host, requests), (device, _) = open_feed(settings, training), open_feed(settings | ON_DEVICE, training)
     with host, device:
         next(device.load(requests()))
-        before, expected, found = device.host_fallbacks, list(host.load(requests())), list(device.load(requests()))
+        before, expected, found = fallbacks(device), list(host.load(requests())), list(device.load(requests()))
     assert list(map(len, found)) == list(map(len, expected))
-    assert (host.host_fallbacks, device.host_fallbacks - before) == (0, epochs * len(FOR_THE_HOST))
+    assert (fallbacks(host), fallbacks(device) - before) == (0, epochs * len(FOR_THE_HOST))
     for ours, theirs in zip(chain(*found), chain(*expected), strict=True):
         assert ours.keys() == theirs.keys() and all(ours[name].equal(theirs[name]) for name in ("labels", "real"))
         assert (ours["pixels"].dtype, ours["pixels"].device.type) == (torch.uint8, settings["DEVICE"])
@@ -225,7 +229,7 @@ def test_a_set_without_a_jpeg_goes_through_the_host(settings, tiny):
     feed, requests = open_feed(settings | ON_DEVICE | {"DATADIR": tiny["resnet"]["DATADIR"], "NUM_WORKERS": 1}, False)
     with feed:
         shapes = [batch["pixels"].shape for [batch] in feed.load(requests())]
-    assert (shapes, feed.host_fallbacks) == ([(5, 32, 32, 3)] * 3, 15)
+    assert (shapes, fallbacks(feed)) == ([(5, 32, 32, 3)] * 3, 15)
 
 
 @pytest.mark.parametrize("settings", ["cpu"], indirect=True)

@@ -22,11 +22,11 @@ import transformers
 from mlperf_train.backends.select import open_backend
 from mlperf_train.commands.prepare import prepare
 from mlperf_train.config.load import shipped_configs
+from mlperf_train.data.device_stage import DeviceStage
 from mlperf_train.data.formats.tensorflow import masked_crc
 from mlperf_train.engine import run as engine
 from mlperf_train.engine.progress import Progress
 from mlperf_train.mllog.reader import read_log
-from mlperf_train.mllog.writer import LogWriter
 from mlperf_train.parallel.placement import Placement
 from mlperf_train.parallel.world import World
 from mlperf_train.score import check
@@ -146,7 +146,7 @@ def places(tmp_path_factory):
 
 
 class NoFeed(nullcontext):
-    workers, host_fallbacks = 1, 0
+    workers, stage = 1, DeviceStage()
 
     def __init__(self, *_, training):
         super().__init__(self)
@@ -158,28 +158,28 @@ class NoFeed(nullcontext):
 class ScriptedStepper:
     gradient_norm = None
 
-    def __init__(self, qualities):
-        self.qualities = iter(qualities)
+    def __init__(self, metric, qualities):
+        self.results = ({metric: quality} for quality in qualities)
 
     def step(self, *_):
         return torch.ones(())
 
     def evaluate(self, _):
-        return torch.tensor(next(self.qualities), dtype=torch.float64)
+        return next(self.results)
 
 
 def scripted_log(name, settings, misses, path, monkeypatch):
     """The target is reached after `misses` evaluations."""
     settings = replace(settings_of(name, settings), warmup_train_steps=0)
     prepared = prepare(settings, settings.layout(settings.dgxngpu * settings.dgxnnodes).dp, thorough=False)
-    assert prepared.plan.departures == []
-    miss, hit = QUALITIES[prepared.plan.name]
+    assert prepared.spec.departures == []
+    miss, hit = QUALITIES[prepared.spec.name]
     qualities = [miss] * misses + [hit]
     backend = open_backend(replace(settings, device="cpu", cuda_graphs=False), Placement())
-    job = engine.Job(prepared.benchmark, prepared.plan, prepared.fingerprint, "config.sh", backend, World())
+    job = engine.Job(prepared.benchmark, prepared.spec, prepared.fingerprint, "config.sh", backend, World())
     monkeypatch.setattr(engine, "Feed", NoFeed)
-    monkeypatch.setattr(engine, "build_stepper", lambda *_: ScriptedStepper(qualities))
-    engine.TimedRun(job, 1, LogWriter(path), Progress("", job.plan, shown=False)).execute()
+    monkeypatch.setattr(engine, "build_stepper", lambda *_: ScriptedStepper(settings.facts.metric, qualities))
+    engine.TimedRun(job, 1, path, Progress("", job.spec, shown=False)).execute()
     return read_log(path)
 
 
@@ -267,4 +267,4 @@ def test_a_hyperparameter_that_the_closed_division_fixes_makes_a_run_open(places
 def assert_custom(family, settings, cause):
     plan = prepare(settings_of(family, settings), 8, thorough=False).plan
     assert (plan.name, plan.division) == (f"{family}_custom", "open")
-    assert [departure.partition(":")[0] for departure in plan.departures] == [cause]
+    assert [departure.trait for departure in plan.departures] == [cause]

@@ -22,12 +22,11 @@ from mlperf_train.commands.bench import timing
 from mlperf_train.commands.bench.peaks import peak_tflops
 from mlperf_train.commands.bench.projection import project
 from mlperf_train.commands.bench.ranks import slow_ranks
-from mlperf_train.commands.bench.slices import is_slice
 from mlperf_train.commands.bench.synthetic import synthetic_benchmark
 from mlperf_train.config.load import shipped_configs
+from mlperf_train.config.registry import estimator_of
 from mlperf_train.engine.run_spec import make_run_spec
 from mlperf_train.engine.steppers.data_parallel import DataParallelStepper
-from mlperf_train.interface.estimator import estimator_of
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.parallel.layout import Layout
 from tests.support.helpers import FAMILIES, ROOT, flags, make_benchmark, settings_of
@@ -174,9 +173,9 @@ def test_without_a_faster_shallow_slice_the_head_is_still_counted_once(shallower
 
 
 def test_a_model_of_its_own_width_is_no_slice():
-    assert not is_slice(settings_of("llama31/mini", {})) and not is_slice(settings_of("bert/mini", {}))
-    assert not is_slice(settings_of("llama31/DGXH100_8b", {"OVERWRITTEN_NUM_LAYERS": 32}))
-    assert is_slice(settings_of("llama31/GB200x512_405b", {"OVERWRITTEN_NUM_LAYERS": 32}))
+    assert not settings_of("llama31/mini", {}).is_slice and not settings_of("bert/mini", {}).is_slice
+    assert not settings_of("llama31/DGXH100_8b", {"OVERWRITTEN_NUM_LAYERS": 32}).is_slice
+    assert settings_of("llama31/GB200x512_405b", {"OVERWRITTEN_NUM_LAYERS": 32}).is_slice
 
 
 def test_a_run_of_a_cut_lora_is_custom(tiny, train):
@@ -186,7 +185,7 @@ def test_a_run_of_a_cut_lora_is_custom(tiny, train):
     for benchmark, tier in ((assumed("llama_lora/mini"), "mini"), (mini, "custom")):
         assert make_run_spec(benchmark, built_in_data=True).tier == tier
     official = assumed("llama_lora/B200x1", {"OVERWRITTEN_NUM_LAYERS": 2, "MINIBS": 8})
-    assert make_run_spec(official, built_in_data=False).departures == ["layers: 2 (official: 80)"]
+    assert make_run_spec(official, built_in_data=False).reasons == ["layers: 2 (official: 80)"]
 
 
 def slow_down_rank_1():

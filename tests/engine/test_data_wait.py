@@ -3,20 +3,17 @@
 import os
 import shlex
 import time
-from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
 import pytest
-import torch
 
 from mlperf_train.backends.cpu.backend import CpuBackend
 from mlperf_train.benchmarks.resnet.data import ClassFolder
 from mlperf_train.cli import main
-from mlperf_train.engine import data_wait
+from mlperf_train.commands import input_advice
+from mlperf_train.data.device_stage import DeviceStage
 from mlperf_train.engine import run as engine
-from mlperf_train.engine.data_wait import RankInput, verdict
-from tests.support.helpers import settings_of
 from tests.support.ranks import run_ranks
 
 STEPS = 20
@@ -25,7 +22,7 @@ STEPS = 20
 class ScriptedDevice:
     """Stands in for the clock, the feed, the stepper and a device's queue. Only what is scripted takes time."""
 
-    gradient_norm, workers, host_fallbacks = None, 1, 0
+    gradient_norm, workers, stage = None, 1, DeviceStage()
 
     def __init__(self, fetch, launch, work, decode):
         self.fetch, self.launch, self.work, self.decode = fetch, launch, work, decode
@@ -49,7 +46,7 @@ class ScriptedDevice:
         self.now += self.launch
 
     def evaluate(self, _):
-        return torch.zeros(())
+        return {"loss": 0.0}
 
     def timestamp(self):
         return max(self.now, self.busy_until)
@@ -111,7 +108,7 @@ def test_slow_storage_makes_a_run_input_bound(tiny, train, monkeypatch, workers)
     settings = tiny["resnet"] | {"NUM_WORKERS": workers, "BATCHSIZE": 8, "NUMEPOCHS": 1}
     with monkeypatch.context() as patch:
         slow_storage(patch.setattr)
-        patch.setattr(data_wait, "_SECONDS_WORTH_SAVING", 0)
+        patch.setattr(input_advice, "_SECONDS_WORTH_SAVING", 0)
         result = train("resnet", settings)
     log = result.log()
     assert log.value("tracked_stats")["data_wait"] > 0.3 and log.value("tracked_stats")["data_wait_rank"] == 0
@@ -131,7 +128,7 @@ def test_a_loader_that_keeps_ahead_is_not_blamed(tiny, train, monkeypatch):
         return stepper
 
     monkeypatch.setattr(engine, "build_stepper", slow_stepper)
-    monkeypatch.setattr(data_wait, "_SECONDS_WORTH_SAVING", 0)
+    monkeypatch.setattr(input_advice, "_SECONDS_WORTH_SAVING", 0)
     result = train("resnet", tiny["resnet"] | {"NUM_WORKERS": 1, "WARMUP_TRAIN_STEPS": 0})
     assert "input-bound" not in result.err and "NUM_WORKERS" not in result.err
 
@@ -142,18 +139,9 @@ def test_a_run_of_seconds_gets_no_advice(tiny, train, monkeypatch):
     assert result.log().value("tracked_stats")["data_wait"] > 0.3 and "waited" not in result.err
 
 
-@pytest.mark.parametrize(
-    ("seconds", "share", "official", "advised"),
-    [(20, 0.3, False, False), (600, 0.06, False, True), (6000, 0.04, False, False), (6, 0.3, True, True)],
-)
-def test_advice_needs_a_saving_that_matters(seconds, share, official, advised):
-    rank = RankInput("node", cores=12, workers=2, training_seconds=seconds, share=share, first_share=0)
-    assert bool(verdict([rank], settings_of("resnet", {}), True, False, "", official)) == advised
-
-
 def slow_rank_1():
     slow_storage(rank=1)
-    data_wait._SECONDS_WORTH_SAVING = 0
+    input_advice._SECONDS_WORTH_SAVING = 0
 
 
 def test_the_worst_rank_is_named(tiny, tmp_path):
@@ -161,23 +149,3 @@ def test_the_worst_rank_is_named(tiny, tmp_path):
     result = run_ranks(2, "resnet", settings, tmp_path / "run", before=slow_rank_1)
     assert result.log().value("tracked_stats")["data_wait_rank"] == 1
     assert "input-bound: rank 1 on " in result.err and "the worst of 2" in result.err
-
-
-@pytest.mark.parametrize(
-    ("family", "changes", "workers", "accelerator", "advised"),
-    [
-        ("resnet", {}, 0, True, {"NUM_WORKERS=11", "DECODER=device"}),
-        ("resnet", {}, 11, True, {"more cores", "DECODER=device"}),
-        ("resnet", {"DECODER": "device"}, 2, True, {"NUM_WORKERS=11", "DECODER=host"}),
-        ("bridgetower", {}, 11, False, {"more cores", "MLPERF_TRAIN_CACHE"}),
-        ("resnet", {}, 2, False, {"NUM_WORKERS=11"}),
-        ("bert", {}, 16, True, {"more cores"}),
-    ],
-)
-def test_the_advice_follows_the_settings_and_cores(family, changes, workers, accelerator, advised):
-    rank = RankInput("node", cores=12, workers=workers, training_seconds=600, share=0.3, first_share=0.01)
-    said = verdict([rank], settings_of(family, changes), accelerator, family == "bridgetower", "")
-    remedies = ("NUM_WORKERS=11", "DECODER=device", "DECODER=host", "more cores", "MLPERF_TRAIN_CACHE")
-    assert {words for words in remedies if words in said} == advised
-    only_at_the_start = verdict([replace(rank, first_share=0.29)], settings_of(family, changes), accelerator, False, "")
-    assert only_at_the_start is None

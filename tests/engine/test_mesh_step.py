@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from mlperf_train.backends.cpu.backend import CpuBackend
 from mlperf_train.benchmarks.llm.weights import StartingWeights
 from mlperf_train.engine.steppers.mesh import MeshStepper
+from mlperf_train.interface.metric import RatioOfSums
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.parallel.mesh import build_mesh
 from mlperf_train.parallel.placement import Placement
@@ -42,7 +43,8 @@ def test_a_rank_that_owns_no_weights_copies_nothing_from_the_host(tiny, monkeypa
     benchmark = make_benchmark("llama_lora", tiny["llama_lora"] | {"CP": 2, "DGXNGPU": 4}, replicas=2)
     backend, crossings = CpuBackend(benchmark.settings, Placement()), Crossings()
     backend.device, backend.kernels = torch.device(device), Kernels()
-    monkeypatch.setattr(StartingWeights, "fill", lambda *_: None)
+    monkeypatch.setattr(StartingWeights, "_fill", lambda *_: None)
+    monkeypatch.setattr(RatioOfSums, "compute", lambda metric, _: metric._totals)  # Its last act is to read the result.
     # Module.to swaps fake parameters in place, and would refuse because the fake mode remembers them.
     monkeypatch.setattr(torch.utils, "weakref", SimpleNamespace(getweakrefs=lambda _: []))
     if device == "cuda":

@@ -1,17 +1,11 @@
-"""What the engine offers any benchmark: a run without a target, and a metric over the whole held-out set."""
+"""Any benchmark can run without a target, and is then scored by its throughput."""
 
 import json
 from dataclasses import replace
 
 import pytest
-import torch
-import torch.nn.functional as F
 
-from mlperf_train.benchmarks.resnet.benchmark import ResNetBenchmark
-from mlperf_train.ops.kernels import Kernels
 from mlperf_train.rules import facts
-from tests.support.helpers import make_benchmark, read_all
-from tests.support.ranks import run_ranks
 
 
 @pytest.fixture
@@ -52,36 +46,3 @@ def test_prepare_takes_any_number_of_samples_and_plan_times_the_whole_schedule(u
     forecast = json.loads(planned.out)
     assert (planned.status, forecast["benchmark"], forecast["division"]) == (0, "resnet", None)
     assert (forecast["samples_to_converge"], forecast["minutes"]) == (None, round(2 * 1281 / 60, 2))
-
-
-def terms(_benchmark, _model, batch):
-    return batch["pixels"].float().mean((1, 2)), batch["labels"]
-
-
-def checksum(_benchmark, colours, labels):
-    """Changes if a sample is lost, repeated or moved."""
-    return ((colours.double().sum(1) + labels) * torch.arange(1, len(labels) + 1)).sum() / -1e6
-
-
-def use_the_checksum():
-    ResNetBenchmark.needs_whole_set, ResNetBenchmark.evaluate, ResNetBenchmark.metric = True, terms, checksum
-
-
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_metric_gets_each_held_out_sample_once_and_in_order(tiny, tmp_path, ranks):
-    settings = tiny["resnet"] | {"BATCHSIZE": 4, "NUMEPOCHS": 1}
-    benchmark = make_benchmark("resnet", settings)
-    whole = benchmark.collate(read_all(benchmark.inputs.evaluation), None)
-    assert len(whole["labels"]) % 4
-    result = run_ranks(ranks, "resnet", settings, tmp_path / "run", before=use_the_checksum)
-    assert result.log().value("eval_accuracy") == pytest.approx(checksum(None, *terms(None, None, whole)).item())
-
-
-def test_attention_sees_all_keys_but_the_masked_ones():
-    query, (key, value) = torch.randn(2, 3, 5, 8), torch.randn(2, 2, 3, 7, 8)
-    lengths = [7, 4]
-    found = Kernels().attention(query, key, value, torch.arange(7) < torch.tensor(lengths)[:, None])
-    for row, length in enumerate(lengths):
-        weights = F.softmax(query[row] @ key[row, :, :length].mT / 8**0.5, dim=-1)
-        torch.testing.assert_close(found[row], weights @ value[row, :, :length])
-    assert not torch.allclose(Kernels().attention(query, key, value, dropout=0.5)[0], found[0])

@@ -137,7 +137,7 @@ def test_gradient_all_reduces_start_during_the_last_backward_pass(tiny):
         stepper.step([benchmark.synthetic_batch(2, torch.Generator())] * 2, 0.01)
     letters = {"embedding": "F", "allreduce_": "S", "mm": "m"}
     steps = "".join(letters.get(name, "") for name, _ in order.events).split("F")[1:]
-    assert [step.count("S") for step in steps] == [0, len(list(stepper.models[0].parameters()))]
+    assert [step.count("S") for step in steps] == [0, len(list(stepper.stages[0].parameters()))]
     assert steps[1].count("Sm") >= 4 * 4  # One starts after each of a block's four matrices.
 
 

@@ -7,20 +7,25 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from mlperf_train.backends.select import open_backend
+from mlperf_train.benchmarks.llm.stage import LlamaStage
+from mlperf_train.benchmarks.llm.weights import StartingWeights
 from mlperf_train.commands.prepare import prepare
 from mlperf_train.config.load import load_config
+from mlperf_train.config.registry import families, settings_class
 from mlperf_train.data.split import Reader
 from mlperf_train.engine.steppers.data_parallel import DataParallelStepper
 from mlperf_train.mllog.reader import read_log
+from mlperf_train.ops.kernels import Kernels
 from mlperf_train.parallel.placement import Placement
 from mlperf_train.parallel.world import World
 
 ROOT = Path(__file__).parents[2]
 TENSORFLOW = ROOT / "tests/support/fixtures/tensorflow"
-FP8_FAMILIES = ("bert", "llama_lora", "llama31")
-FAMILIES = ("resnet", *FP8_FAMILIES, "bridgetower")
+FAMILIES = tuple(families())
+FP8_FAMILIES = tuple(family for family in FAMILIES if settings_class(family).takes_fp8)
 NO_DROPOUT = {"resnet": {}, "bert": {"DROPOUT": 0}, "llama_lora": {"LORA_DROPOUT": 0}, "llama31": {}}
 NO_DROPOUT["bridgetower"] = {"DROPOUT": 0}
 COMMAND = [sys.executable, "-m", "mlperf_train"]
@@ -81,7 +86,7 @@ def settings_of(name, settings):
 
 def batch_and_layout(settings):
     layout = settings.layout(settings.dgxnnodes * settings.dgxngpu)
-    return layout.dp * (getattr(settings, "minibs", None) or settings.batchsize), layout
+    return layout.dp * settings.batch_sizes()[0], layout
 
 
 def make_benchmark(name, settings, replicas=1):
@@ -92,6 +97,12 @@ def make_stepper(benchmark):
     backend = open_backend(benchmark.settings, Placement())
     benchmark.adapt_to_kernels(backend.kernels)
     return DataParallelStepper(benchmark, backend, World())
+
+
+def load_llama(spec, matmuls=None, dtype=torch.float32):
+    llama = spec.skeleton(Kernels(matmuls), dtype)
+    LlamaStage(llama, StartingWeights(spec)).materialize(torch.device("cpu"), compact=True)
+    return llama
 
 
 def read_all(split):

@@ -11,12 +11,13 @@ from safetensors.torch import save_file
 
 from mlperf_train.benchmarks.bert import weights as bert
 from mlperf_train.benchmarks.bridgetower import weights as bridgetower
-from mlperf_train.benchmarks.llm.slices import place
-from mlperf_train.benchmarks.llm.weights import LlamaSpec, StartingWeights, find_llama, save_llama, trained_tensors
+from mlperf_train.benchmarks.llm.checkpoint import find_llama, save_llama
+from mlperf_train.benchmarks.llm.slices import model_slices
+from mlperf_train.benchmarks.llm.weights import LlamaSpec
 from mlperf_train.errors import InputError
-from mlperf_train.ops.kernels import Kernels
+from mlperf_train.weights.slices import trained_tensors
 from tests.support.assets import POSITIONS, VOCABULARY, stock_bert, stock_llama
-from tests.support.helpers import TENSORFLOW, relative_error
+from tests.support.helpers import TENSORFLOW, load_llama, relative_error
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'ab' * 32}\nsize 123456789\n"
 TOKENS = torch.arange(3, 3 + POSITIONS)[None]
@@ -62,8 +63,7 @@ def write_model(folder, stock, tensors=None, **changes):
 def our_llama(model):
     checkpoint, shape = find_llama(str(model), "")
     spec = LlamaSpec(shape, 0, False, checkpoint)
-    llama = spec.skeleton(Kernels(), torch.float32).to_empty(device="cpu")
-    StartingWeights(spec).fill(spec.place(llama))
+    llama = load_llama(spec)
     return llama
 
 
@@ -200,7 +200,7 @@ def test_llamas_head_with_every_flag(tmp_path, tied, stored):
             our_llama(tmp_path)
         return
     ours = assert_llama_as_in_transformers(tmp_path)
-    save_llama(trained_tensors(place(ours)), ours.shape, tmp_path / "saved")
+    save_llama(trained_tensors(model_slices(ours)), ours.shape, tmp_path / "saved")
     assert assert_llama_as_in_transformers(tmp_path / "saved").shape == ours.shape
 
 

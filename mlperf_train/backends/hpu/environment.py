@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -18,15 +17,6 @@ _AUTOCAST_LISTS = Path(__file__).parent / "autocast"
 def has_gaudi_software() -> bool:
     """Look for the plugin itself, since Intel's media loader also installs the parent package."""
     return bool(find_spec("habana_frameworks") and find_spec(GAUDI_PLUGIN))
-
-
-def export_variables(exports: Mapping[str, str | None]) -> None:
-    """A config's `exports`. Call it in each rank and not in their launcher, since each reads the config itself."""
-    for name, value in exports.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
 
 
 def prepare_environment(settings: Settings, placement: Placement) -> None:

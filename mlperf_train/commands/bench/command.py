@@ -11,7 +11,6 @@ from typing import Any
 
 from mlperf_train.backends.base import Backend
 from mlperf_train.backends.select import open_backend, require_one_precision
-from mlperf_train.benchmarks.llm.benchmark import LlamaBenchmark
 from mlperf_train.commands.bench.peaks import peak_tflops
 from mlperf_train.commands.bench.projection import Projection, project
 from mlperf_train.commands.bench.ranks import slow_ranks, time_alone
@@ -20,10 +19,10 @@ from mlperf_train.commands.bench.room import shortage
 from mlperf_train.commands.bench.synthetic import synthetic_benchmark
 from mlperf_train.commands.bench.timing import Timing, time_steps
 from mlperf_train.commands.outputs import make_writable
+from mlperf_train.config.registry import estimator_of
 from mlperf_train.engine.explain import explained
 from mlperf_train.errors import InputError, note
 from mlperf_train.interface.benchmark import Benchmark
-from mlperf_train.interface.estimator import estimator_of
 from mlperf_train.parallel.binding import bind_near
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.parallel.mesh import Mesh, build_mesh
@@ -88,7 +87,7 @@ def _summarise(
     peak = peak_tflops(backend.describe(), precision)
     return Report(
         benchmark=settings.family,
-        layers=getattr(benchmark.traits()["model"], "layers", None),
+        layers=estimator.layers,
         device=backend.describe(),
         precision=precision,
         provider=backend.kernels.matmuls.description or None,
@@ -123,8 +122,7 @@ def _compare_ranks(benchmark: Benchmark[Any, Any], backend: Backend, world: Worl
 
 def _project(benchmark: Benchmark[Any, Any], backend: Backend, layout: Layout, timing: Timing) -> Projection:
     """A second, shallower slice tells the time of a layer from that of the embedding and the head."""
-    assert isinstance(benchmark, LlamaBenchmark)
-    layers = benchmark.spec.shape.layers
+    layers = benchmark.settings.overwritten_num_layers
     timings = {layers: timing}
     if fewer := layers // 2:
         note(f"{benchmark.settings.family}: the same with {fewer} layer(s), for the projection")

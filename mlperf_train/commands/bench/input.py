@@ -21,13 +21,14 @@ from mlperf_train.commands.bench.input_report import InputReport, LoaderRate
 from mlperf_train.commands.bench.synthetic import synthetic_benchmark
 from mlperf_train.commands.bench.timing import time_steps
 from mlperf_train.commands.prepare import prepare
+from mlperf_train.config.registry import estimator_of
+from mlperf_train.data.images.stages import FALLBACKS
 from mlperf_train.data.order import Request, Shuffle, training_requests
 from mlperf_train.data.split import Split
 from mlperf_train.engine.explain import explained
 from mlperf_train.engine.feed import Feed
 from mlperf_train.errors import InputError, note
 from mlperf_train.interface.benchmark import Benchmark
-from mlperf_train.interface.estimator import estimator_of
 from mlperf_train.parallel.binding import bind_near
 from mlperf_train.parallel.mesh import Mesh, build_mesh
 from mlperf_train.parallel.placement import Placement
@@ -52,7 +53,7 @@ def bench_input(
     with connected(placement, backend.collectives, backend.device) as world, TemporaryDirectory() as scratch:
         mesh = build_mesh(layout, world.rank, backend.device.type)
         synthetic = world.broadcast_from_rank0(lambda: synthetic_benchmark(settings, layout.dp))[0]
-        generated = bool(synthetic.images and not settings.datadir)
+        generated = settings.has_images and not settings.datadir
         benchmark, data = _on_photographs(synthetic, Path(scratch)) if generated else _on_real_data(synthetic, world)
         split = benchmark.training_split(seed=0)
         if world.rank == 0:
@@ -103,19 +104,18 @@ def _time_loader(
     benchmark: Benchmark[Any, Any], backend: Backend, world: World, split: Split, requests: Requests, steps: int | None
 ) -> LoaderRate:
     """The clock runs from the first request to the last batch, so nothing that was read ahead comes for free."""
-    benchmark.adapt_to_kernels(backend.kernels)
     with Feed(benchmark, backend, split, world.placement.cores, training=True) as feed:
         one_each = max(1, feed.workers)
         _drain(feed, backend, islice(requests, one_each))
         world.barrier()  # All load at once, as in a run, since they share cores and disks.
-        fallbacks, began = feed.host_fallbacks, time.perf_counter()
+        fallbacks, began = feed.stage.counts().get(FALLBACKS, 0), time.perf_counter()
         taken = _drain(feed, backend, islice(requests, steps) if steps else _for_a_while(requests, one_each))
-        pace, fallbacks = taken / (time.perf_counter() - began), feed.host_fallbacks - fallbacks
+        pace, fallbacks = taken / (time.perf_counter() - began), feed.stage.counts().get(FALLBACKS, 0) - fallbacks
         world.barrier()
         memory = peak_during(lambda: _drain(feed, backend, islice(requests, one_each)))
     paces, memories, all_fallbacks = zip(*world.gather((pace, memory, fallbacks)), strict=True)
     rate = min(paces) * benchmark.batching.global_size  # In a run, all wait for the slowest.
-    decoder = benchmark.images.decoder if benchmark.images else None
+    decoder = feed.stage.log_values().get("decoder")
     if world.rank == 0:
         note(f"{f'{decoder} decoder, ' * bool(decoder)}{feed.workers} worker(s): {figure(rate)} samples/s")
     return LoaderRate(decoder, feed.workers, taken, rate, max(memories) / 2**30, sum(all_fallbacks))
@@ -144,11 +144,10 @@ def _time_model(
         batch = benchmark.synthetic_batch(_FEWEST_SAMPLES, torch.Generator().manual_seed(0))
         steps, affordable = _CPU_STEPS, int(_CPU_STEP_FLOPS / estimator_of(benchmark).flops_per_sample([batch]))
         if affordable < benchmark.batching.per_replica:
-            if affordable < _FEWEST_SAMPLES or not hasattr(benchmark.settings, "batchsize"):
+            smaller = benchmark.settings.batch_changes(affordable)
+            if affordable < _FEWEST_SAMPLES or not smaller:
                 return None, "not timed, since that takes long on a CPU; --part model does it"
-            smaller = {"batchsize": affordable, "gradient_steps": 1}
-            known = {name: value for name, value in smaller.items() if hasattr(benchmark.settings, name)}
-            benchmark = benchmark.variant(replace(benchmark.settings, **known))
+            benchmark = benchmark.variant(replace(benchmark.settings, **smaller))
             remark = f"at batch {benchmark.batching.global_size}, to be quick on a CPU"
     if world.rank == 0:
         note(f"warm up, then time {steps} step(s) of the model; --no-model leaves that out")

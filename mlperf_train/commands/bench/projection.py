@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from mlperf_train.benchmarks.llm.benchmark import LlamaBenchmark
-from mlperf_train.benchmarks.llm.estimator import LlamaEstimator
-from mlperf_train.interface.estimator import estimator_of
+from mlperf_train.config.registry import estimator_of
+from mlperf_train.interface.benchmark import Benchmark
 from mlperf_train.parallel.layout import Layout
 
 LEFT_OUT = "communication, pipeline bubbles, the smaller matmuls of a split model, and whether the whole model fits"
@@ -23,11 +22,10 @@ class Projection:
     left_out: str = LEFT_OUT
 
 
-def project(benchmark: LlamaBenchmark[Any, Any], layout: Layout, seconds_by_depth: dict[int, float]) -> Projection:
+def project(benchmark: Benchmark[Any, Any], layout: Layout, seconds_by_depth: dict[int, float]) -> Projection:
     """`seconds_by_depth` has the step of the slice, and of a shallower one if there is one."""
     estimator = estimator_of(benchmark)
-    assert isinstance(estimator, LlamaEstimator)
-    whole, flops = estimator.whole_depth, estimator.flops_at_depth
+    whole, flops = estimator.whole_model_layers(), estimator.flops_at_depth
     deep, shallow = max(seconds_by_depth), min(seconds_by_depth)
     seconds = seconds_by_depth[deep]
     layer = (seconds - seconds_by_depth[shallow]) / max(1, deep - shallow)

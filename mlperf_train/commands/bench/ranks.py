@@ -10,14 +10,12 @@ from collections.abc import Sequence
 from statistics import median, quantiles
 from typing import Any
 
-import torch
-
 from mlperf_train.backends.base import Backend
-from mlperf_train.commands.bench.slices import on_one_device
+from mlperf_train.commands.bench.start import on_one_device
 from mlperf_train.commands.bench.synthetic import synthetic_batches
+from mlperf_train.config.registry import estimator_of
 from mlperf_train.engine.steppers.build import build_stepper
 from mlperf_train.interface.benchmark import Benchmark
-from mlperf_train.interface.estimator import estimator_of
 from mlperf_train.parallel.mesh import Mesh
 from mlperf_train.parallel.world import World
 
@@ -29,8 +27,6 @@ def time_alone(benchmark: Benchmark[Any, Any], backend: Backend, world: World) -
     """Seconds for each step of one micro-batch."""
     gc.collect()
     probe, seconds = estimator_of(benchmark).shallow_copy(on_one_device(benchmark.settings)), []
-    probe.adapt_to_kernels(backend.kernels)
-    torch.manual_seed(0)
     stepper, batch = build_stepper(probe, backend, World(), Mesh()), synthetic_batches(probe, backend, seed=0)[0]
     for _ in range(backend.least_warm_up_steps + _SETTLING_STEPS + _TIMED_STEPS):
         world.barrier()  # All work at once, as in a run, since they share cores, power and cooling.

@@ -6,12 +6,11 @@ from typing import Any
 from mlperf_train.backends.cuda.backend import CudaBackend
 from mlperf_train.backends.hpu.environment import has_gaudi_software
 from mlperf_train.commands.bench.synthetic import DIFFERENT_BATCHES, synthetic_benchmark
-from mlperf_train.commands.plan.fitting import layout_errors
 from mlperf_train.commands.plan.host import host_memory, host_room
 from mlperf_train.commands.plan.precision import cpu_precision
+from mlperf_train.config.registry import estimator_of
 from mlperf_train.errors import InputError
 from mlperf_train.interface.benchmark import Benchmark
-from mlperf_train.interface.estimator import estimator_of
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.parallel.placement import Placement
 from mlperf_train.settings import Settings
@@ -27,7 +26,7 @@ def require_room(settings: Settings, placement: Placement) -> None:
 
 def shortage(benchmark: Benchmark[Any, Any], layout: Layout, on_cpu: bool, running_ranks: int) -> str | None:
     settings = benchmark.settings
-    if layout_errors(benchmark, layout):  # The stepper names those.
+    if benchmark.layout_errors(layout):  # The stepper names those.
         return None
     cpu = cpu_precision(settings) if on_cpu else None
     needed, room = host_memory(benchmark, layout, cpu, settings.dgxngpu, DIFFERENT_BATCHES), host_room(running_ranks)

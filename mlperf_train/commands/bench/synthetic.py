@@ -34,9 +34,8 @@ def synthetic_benchmark(settings: Settings, replicas: int) -> tuple[Benchmark[An
     assumed = Assumed(settings, replicas)
     if faults := [finding.message for finding in assumed.findings if finding.severity == "error"]:
         raise InputError(faults[0])
-    guess = f"MODEL={getattr(settings, 'model', '')} is not on this machine, so the benchmark's usual model is timed"
-    weights = {"checkpoint": RandomWeights()} if hasattr(assumed.benchmark.inputs, "checkpoint") else {}
-    return assumed.benchmark.variant(settings, **weights), [guess] * assumed.guessed
+    guess = f"MODEL={settings.model_name} is not on this machine, so the benchmark's usual model is timed"
+    return assumed.benchmark.variant(settings, checkpoint=RandomWeights()), [guess] * assumed.guessed
 
 
 def synthetic_batches(benchmark: Benchmark[Any, Any], backend: Backend, seed: int) -> list[Batch]:

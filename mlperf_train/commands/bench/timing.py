@@ -39,23 +39,22 @@ def time_steps(
     benchmark: Benchmark[Any, Any], backend: Backend, world: World, mesh: Mesh, steps: int, trace: Path | None = None
 ) -> Timing:
     gc.collect()  # An earlier model must be gone before this one is built.
-    benchmark.adapt_to_kernels(backend.kernels)
-    accumulation, pool = benchmark.batching.accumulation, synthetic_batches(benchmark, backend, mesh.replica)
     began = time.perf_counter()
-    torch.manual_seed(0)
     stepper = build_stepper(benchmark, backend, world, mesh)
     backend.synchronize()
-    built = time.perf_counter()
+    build_seconds = time.perf_counter() - began
+    accumulation, pool = benchmark.batching.accumulation, synthetic_batches(benchmark, backend, mesh.replica)
     batches, numbers = cycle(pool), count()
 
     def queue_step() -> Callable[[], float]:
         rate = benchmark.learning_rate(min(next(numbers), benchmark.last_step - 1))
         return backend.read_later(stepper.step(list(islice(batches, accumulation)), rate))
 
+    began = time.perf_counter()
     warm_up(benchmark, stepper, backend, evaluates=False)
     queue_step()()  # A whole step, which the warm-up's need not be.
     world.barrier()
-    warmed = time.perf_counter()
+    warm_up_seconds = time.perf_counter() - began
 
     # As in a run, a loss is read once the next step is queued. Between two such reads lies one whole step.
     ends, previous = [], queue_step()
@@ -69,7 +68,7 @@ def time_steps(
         _write_trace(queue_step, trace)
     seconds = [later - earlier for earlier, later in pairwise(ends)]
     timed = list(islice(cycle(pool), 2 * accumulation, (2 + steps) * accumulation))
-    return Timing(built - began, warmed - built, seconds, peak, loss, timed)
+    return Timing(build_seconds, warm_up_seconds, seconds, peak, loss, timed)
 
 
 def _write_trace(queue_step: Callable[[], Callable[[], float]], path: Path) -> None:

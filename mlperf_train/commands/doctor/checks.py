@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -52,13 +51,12 @@ class Machine:
     texts: Texts
     placement: Placement
 
-    def settings(self, family: str, changes: Texts) -> Settings:
-        kind = import_module(f"mlperf_train.benchmarks.{family}.settings").SETTINGS
+    def settings(self, kind: type[Settings], changes: Texts) -> Settings:
         return parse_settings(kind, {name: str(value) for name, value in {**self.texts, **changes}.items()})
 
     def backend(self, changes: Texts) -> Backend:
         try:
-            return open_backend(self.settings("llama31", changes), self.placement)
+            return open_backend(self.settings(Settings, changes), self.placement)
         except InputError as refusal:
             raise NotOffered(str(refusal)) from refusal
 

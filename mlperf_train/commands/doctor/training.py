@@ -3,15 +3,14 @@
 import zlib
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from mlperf_train.backends.base import Backend
-from mlperf_train.benchmarks.bert.model import BertShape
-from mlperf_train.benchmarks.llm.model import LlamaShape
 from mlperf_train.commands.bench.synthetic import synthetic_benchmark
 from mlperf_train.commands.doctor.checks import (
     LOW_PRECISIONS,
@@ -24,49 +23,46 @@ from mlperf_train.commands.doctor.checks import (
     normal,
     precision_of,
 )
+from mlperf_train.config.registry import estimator_class, families, settings_class
+from mlperf_train.engine.steppers.build import build_stepper
 from mlperf_train.engine.steppers.data_parallel import DataParallelStepper
 from mlperf_train.interface.benchmark import Benchmark
+from mlperf_train.interface.estimator import SmallModel
+from mlperf_train.parallel.mesh import Mesh
 from mlperf_train.parallel.world import World
 from mlperf_train.weights.checkpoint import Checkpoint, Part
 
-# Sizes are multiples of 128, which every recipe takes.
-_LLAMA = LlamaShape(layers=2, hidden=256, heads=2, kv_heads=1, head_size=128, intermediate=512, vocabulary=512)
-_BERT = BertShape(layers=2, hidden=128, heads=2, intermediate=256, vocabulary=500, positions=128)
-_SMALL: dict[str, tuple[Texts, dict[str, Any]]] = {  # Settings, and changes to the inputs.
-    "resnet": ({"RESNET_DEPTH": 14, "RESNET_WIDTH": 16, "IMAGE_SIZE": 64, "BATCHSIZE": 8}, {"classes": [""] * 16}),
-    "bert": ({"BATCHSIZE": 8, "DROPOUT": 0}, {"shape": _BERT}),
-    "llama_lora": ({"LORA_DROPOUT": 0, "RECOMPUTE": 1}, {"shape": _LLAMA, "length": 256}),
-    "llama31": ({"MINIBS": 1, "SEQ_LENGTH": 256}, {"shape": _LLAMA}),
-}
-_TOLERANCES = {"fp32": 1e-3, "bfloat16": 0.05, "fp8": 0.3, "nvfp4": 0.7}
-_RESNET_TOLERANCES = {"fp32": 0.02, "bfloat16": 0.3}  # Rounding flips ReLUs, and the winners of the pooling.
+# The settings of each variant that a `SmallModel` may name.
+_VARIANTS: dict[str, Texts] = {"plain": {}, **LOW_PRECISIONS, "FP8_ACT": {"FP8": 1, "FP8_ACT": 1, "RECOMPUTE": 0}}
 _STEP_TOLERANCES = {"fp32": 1e-3, "bfloat16": 0.15}
 _OPTIMIZER_TOLERANCE = 1e-3
 _EAGER: Texts = {"COMPILE": 0}
 
 
 def model_checks(machine: Machine) -> Iterator[Check]:
-    for family in _SMALL:
-        yield Check("model", family, partial(_model, machine, family, _EAGER))
-    for name, asked in LOW_PRECISIONS.items():
-        for family in ("bert", "llama_lora", "llama31"):
-            yield Check("model", f"{name}: {family}", partial(_model, machine, family, {**asked, **_EAGER}))
-    narrow_activations = {"FP8": 1, "FP8_ACT": 1, "RECOMPUTE": 0}
-    narrow_name = "FP8_ACT: llama_lora"
-    yield Check("model", narrow_name, partial(_model, machine, "llama_lora", {**narrow_activations, **_EAGER}))
-    # Each of these takes seconds, so they are few.
-    for family in ("bert", "llama_lora"):
-        yield Check("compiled", family, partial(_compiled, machine, family, {}))
-    yield Check("compiled", narrow_name, partial(_compiled, machine, "llama_lora", narrow_activations))
-    for name in ("FP8 torch", "FP8 te current"):
-        yield Check("compiled", f"{name}: llama31", partial(_compiled, machine, "llama31", LOW_PRECISIONS[name]))
+    def name(variant: str, family: str) -> str:
+        return family if variant == "plain" else f"{variant}: {family}"
+
+    for (variant, asked), (family, small) in product(_VARIANTS.items(), _small_models().items()):
+        low_precision = variant in LOW_PRECISIONS and settings_class(family).takes_fp8
+        if low_precision or variant in ("plain", *small.compiled):
+            yield Check("model", name(variant, family), partial(_model, machine, family, {**asked, **_EAGER}))
+    for family, small in _small_models().items():
+        for variant in small.compiled:  # Each of these takes seconds, so a benchmark names only a few.
+            yield Check("compiled", name(variant, family), partial(_compiled, machine, family, _VARIANTS[variant]))
 
 
 def step_checks(machine: Machine) -> Iterator[Check]:
-    for name, family in {"LARS": "resnet", "LAMB": "bert", "AdamW": "llama31"}.items():
-        yield Check("optimizer", name, partial(_optimizer, machine, family))
-    yield Check("step", "llama31", partial(_steps, machine, _EAGER))
-    yield Check("step", "CUDA graph: llama31", partial(_steps, machine, {"CUDA_GRAPHS": 1, **_EAGER}))
+    for family, small in _small_models().items():
+        if small.optimizer:
+            yield Check("optimizer", small.optimizer, partial(_optimizer, machine, family))
+    for family in (family for family, small in _small_models().items() if small.checks_steps):
+        yield Check("step", family, partial(_steps, machine, family, _EAGER))
+        yield Check("step", f"CUDA graph: {family}", partial(_steps, machine, family, {"CUDA_GRAPHS": 1, **_EAGER}))
+
+
+def _small_models() -> dict[str, SmallModel]:
+    return {family: estimator_class(family).small_model for family in families()}
 
 
 class _SeededWeights(Checkpoint):
@@ -80,16 +76,14 @@ class _SeededWeights(Checkpoint):
 
 
 def _small(machine: Machine, family: str, asked: Texts) -> Benchmark[Any, Any]:
-    texts, inputs = _SMALL[family]
-    settings = machine.settings(family, {**texts, **asked})
-    weights = {} if family == "resnet" else {"checkpoint": _SeededWeights(Path(), [])}
-    return synthetic_benchmark(settings, replicas=1)[0].variant(settings, **inputs, **weights)
+    small = estimator_class(family).small_model
+    settings = machine.settings(settings_class(family), {**small.settings, **asked})
+    benchmark = synthetic_benchmark(settings, replicas=1)[0]
+    return benchmark.variant(settings, **small.inputs, checkpoint=_SeededWeights(Path(), []))
 
 
 def _stepper(benchmark: Benchmark[Any, Any], backend: Backend) -> DataParallelStepper:
-    benchmark.adapt_to_kernels(backend.kernels)
-    torch.manual_seed(0)
-    return DataParallelStepper(benchmark, backend, World())
+    return cast(DataParallelStepper, build_stepper(benchmark, backend, World(), Mesh()))
 
 
 def _compiled(machine: Machine, family: str, asked: Texts) -> Measured:
@@ -102,7 +96,7 @@ def _model(machine: Machine, family: str, asked: Texts) -> Measured:
     backend = machine.backend(asked)
     found = _loss_and_gradients(_small(machine, family, asked), backend)
     expected = _loss_and_gradients(_small(machine, family, {}), machine.reference())
-    tolerances = _RESNET_TOLERANCES if family == "resnet" else _TOLERANCES
+    tolerances = estimator_class(family).small_model.tolerances
     return largest_error(found, expected, tolerances[precision_of(backend)])
 
 
@@ -110,8 +104,8 @@ def _loss_and_gradients(benchmark: Benchmark[Any, Any], backend: Backend) -> dic
     model = _stepper(benchmark, backend).model
     # Some vectors, such as the keys' bias, have a gradient of nothing but rounding.
     matrices = {name: each for name, each in model.named_parameters() if each.requires_grad and each.ndim > 1}
-    for name, matrix in matrices.items():
-        if name.endswith("lora_b"):  # At zero it would hide A's gradient.
+    for matrix in matrices.values():
+        if not matrix.any():  # A matrix of zeros would hide the gradient of the layer before it.
             matrix.detach().copy_(normal(*matrix.shape) / 32)
     for norm in model.modules():
         if isinstance(norm, nn.BatchNorm2d):  # Few values then lie where rounding flips a ReLU.
@@ -145,7 +139,7 @@ def _optimizer(machine: Machine, family: str) -> Measured:
     return largest_error(changes(machine.backend({})), changes(machine.reference()), _OPTIMIZER_TOLERANCE)
 
 
-def _steps(machine: Machine, asked: Texts) -> Measured:
+def _steps(machine: Machine, family: str, asked: Texts) -> Measured:
     """Each step has a new batch and a new rate, which a graph that replayed old ones would miss."""
     backend, reference = machine.backend(asked), machine.reference()
     rates = [0.0] * backend.least_warm_up_steps + [1e-4, 3e-4, 2e-4]
@@ -159,6 +153,6 @@ def _steps(machine: Machine, asked: Texts) -> Measured:
         after = stepper.model.named_parameters()
         return {f"the change of {name}": each.detach().cpu() - before[name] for name, each in after if each.ndim > 1}
 
-    found = changes(_small(machine, "llama31", asked), backend)
-    expected = changes(_small(machine, "llama31", {}), reference)
+    found = changes(_small(machine, family, asked), backend)
+    expected = changes(_small(machine, family, {}), reference)
     return largest_error(found, expected, _STEP_TOLERANCES[backend.precision])

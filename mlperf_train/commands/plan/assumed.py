@@ -11,20 +11,22 @@ from typing import Any
 from huggingface_hub import try_to_load_from_cache
 
 from mlperf_train.commands.plan.findings import PlanFinding, error, warning
+from mlperf_train.config.registry import estimator_class
 from mlperf_train.errors import InputError
 from mlperf_train.interface.benchmark import Benchmark
-from mlperf_train.interface.estimator import FoundT, estimator_kind
+from mlperf_train.interface.estimator import FoundT
+from mlperf_train.settings import Settings
 
 
 class Assumed:
-    def __init__(self, settings: Any, replicas: int) -> None:
+    def __init__(self, settings: Settings, replicas: int) -> None:
         self._settings = settings
         self.findings: list[PlanFinding] = []
         self.guessed = False  # The model's shape is not known, so nothing that rests on it may refuse the job.
         if not (settings.datadir.is_dir() if settings.datadir else settings.mini):
             state = f"={settings.datadir} is not a folder on this machine" if settings.datadir else " is not set"
             self.findings.append(warning("data", f"DATADIR{state}; the job needs it"))
-        self.benchmark: Benchmark[Any, Any] = estimator_kind(settings.family).assume(settings, replicas, self)
+        self.benchmark: Benchmark[Any, Any] = estimator_class(settings.family).assume(settings, replicas, self)
 
     def data(self, find: Callable[[Path], FoundT]) -> FoundT | None:
         if (datadir := self._settings.datadir) and datadir.is_dir():
@@ -35,7 +37,7 @@ class Assumed:
         return None
 
     def weights(self, find: Callable[[str], FoundT], usual_name: str) -> FoundT | None:
-        model = self._settings.model
+        model = self._settings.model_name
         if not model:
             self.findings.append(warning("weights", "MODEL is not set; the job needs it"))
             return None

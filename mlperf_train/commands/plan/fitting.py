@@ -5,13 +5,11 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from mlperf_train.benchmarks.llm.benchmark import LlamaBenchmark
 from mlperf_train.commands.plan.devices import Device
 from mlperf_train.commands.plan.precision import planned_precision, shape_faults
+from mlperf_train.config.registry import estimator_of
 from mlperf_train.errors import InputError
 from mlperf_train.interface.benchmark import Benchmark
-from mlperf_train.interface.estimator import estimator_of
-from mlperf_train.parallel.layout import Layout
 
 USABLE = 0.9  # The rest is for the runtime, the collectives' buffers and the allocator's gaps.
 _MOST_DEVICES = 16_384
@@ -20,14 +18,10 @@ _LARGEST_SPLIT = 16
 Changes = dict[str, Any]
 
 
-def layout_errors(benchmark: Benchmark[Any, Any], layout: Layout) -> list[str]:
-    return benchmark.layout_errors(layout) if isinstance(benchmark, LlamaBenchmark) else []
-
-
 def fitting_settings(benchmark: Benchmark[Any, Any], device: Device) -> tuple[Changes, float] | None:
     """The settings to change, with the global batch kept, and the GiB that the job then takes."""
     settings, room = benchmark.settings, USABLE * device.memory_gib
-    candidates = _layouts(benchmark, device) if settings.splits_model else _accumulations(settings)
+    candidates = _layouts(benchmark, device) if settings.splits_model else settings.accumulation_changes()
     for changes in candidates:
         try:
             changed = replace(settings, **changes)
@@ -36,7 +30,7 @@ def fitting_settings(benchmark: Benchmark[Any, Any], device: Device) -> tuple[Ch
             continue
         other = type(benchmark)(changed, benchmark.inputs, layout.dp)
         precision = planned_precision(changed, device)
-        if layout_errors(other, layout) or (gib := estimator_of(other).memory(layout, precision).gib) > room:
+        if other.layout_errors(layout) or (gib := estimator_of(other).memory(layout, precision).gib) > room:
             continue
         if not shape_faults(other, layout, precision.kernels):
             new = {name: value for name, value in changes.items() if value != getattr(settings, name)}
@@ -46,13 +40,6 @@ def fitting_settings(benchmark: Benchmark[Any, Any], device: Device) -> tuple[Ch
 
 def _as_setting(value: object) -> object:
     return "" if value is None else int(value) if isinstance(value, bool) else value
-
-
-def _accumulations(settings: Any) -> Iterator[Changes]:
-    if not hasattr(settings, "gradient_steps"):
-        return iter(())
-    counts = range(settings.gradient_steps + 1, min(settings.batchsize, _MOST_DEVICES) + 1)
-    return ({"gradient_steps": count} for count in counts if settings.batchsize % count == 0)
 
 
 def _layouts(benchmark: Benchmark[Any, Any], device: Device) -> Iterator[Changes]:

@@ -7,16 +7,16 @@ from mlperf_train.backends.hpu import backend as hpu
 from mlperf_train.commands.plan.assumed import Assumed
 from mlperf_train.commands.plan.devices import Device, Rate, published_rate
 from mlperf_train.commands.plan.findings import PlanFinding, error, warning
-from mlperf_train.commands.plan.fitting import USABLE, fitting_settings, layout_errors
+from mlperf_train.commands.plan.fitting import USABLE, fitting_settings
 from mlperf_train.commands.plan.host import host_memory, host_room
 from mlperf_train.commands.plan.legality import convergence_findings, expectation, rule_findings
 from mlperf_train.commands.plan.precision import cpu_precision, planned_precision, shape_faults
 from mlperf_train.commands.plan.submission import Submission
 from mlperf_train.config.load import Config
+from mlperf_train.config.registry import estimator_of
 from mlperf_train.engine.run_spec import RunSpec, make_run_spec
 from mlperf_train.errors import InputError
 from mlperf_train.interface.benchmark import Benchmark
-from mlperf_train.interface.estimator import estimator_of
 from mlperf_train.interface.memory import Precision
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.settings import Settings
@@ -71,16 +71,16 @@ def make_forecast(config: Config, submission: Submission, device: Device | None,
         forecast.findings.append(error("settings" if forecast.layout else "layout", str(fault)))
     else:
         benchmark = assumed.benchmark
-        plan = make_run_spec(benchmark, built_in_data=settings.mini and not settings.datadir)
-        forecast.benchmark, forecast.division = plan.name, plan.division if plan.is_mlperf else None
+        spec = make_run_spec(benchmark, built_in_data=settings.mini and not settings.datadir)
+        forecast.benchmark, forecast.division = spec.name, spec.division if spec.is_mlperf else None
         forecast.global_batch_size, forecast.micro_batch_size = benchmark.batching.global_size, benchmark.batching.micro
-        forecast.findings += [*assumed.findings, *rule_findings(benchmark, plan)]
+        forecast.findings += [*assumed.findings, *rule_findings(benchmark, spec)]
         faults = _add_memory(forecast, benchmark, layout, precision) if precision else []
         forecast.findings += [warning(f.rule, f.message) for f in faults] if assumed.guessed else faults
         forecast.findings += [warning("fast-path", message) for message in estimator_of(benchmark).slow_paths()]
         if forecast.memory_gib is not None:
             _add_host_memory(forecast, benchmark, layout)
-        _add_time(forecast, benchmark, plan, throughput)
+        _add_time(forecast, benchmark, spec, throughput)
     forecast.setup, forecast.sbatch = submission.setup(), submission.sbatch(forecast.minutes)
     if forecast.minutes:  # Only the user's own rate, with a known end, is firm enough to refuse a job.
         severity = error if throughput and forecast.samples_to_converge else warning
@@ -100,7 +100,7 @@ def _precision(forecast: Forecast, settings: Settings) -> Precision | None:
 def _add_memory(
     forecast: Forecast, benchmark: Benchmark[Any, Any], layout: Layout, precision: Precision
 ) -> list[PlanFinding]:
-    if broken := layout_errors(benchmark, layout):
+    if broken := benchmark.layout_errors(layout):
         return [error("layout", message) for message in broken]
     if broken := shape_faults(benchmark, layout, precision.kernels):
         return [error("shape", message) for message in broken]
@@ -140,13 +140,13 @@ def _add_host_memory(forecast: Forecast, benchmark: Benchmark[Any, Any], layout:
         forecast.findings.append(warning("host-memory", f"{message} to give"))
 
 
-def _add_time(forecast: Forecast, benchmark: Benchmark[Any, Any], plan: RunSpec, throughput: float | None) -> None:
-    expected = expectation(benchmark, plan)
-    forecast.findings += convergence_findings(benchmark, plan, expected)
+def _add_time(forecast: Forecast, benchmark: Benchmark[Any, Any], spec: RunSpec, throughput: float | None) -> None:
+    expected = expectation(benchmark, spec)
+    forecast.findings += convergence_findings(benchmark, spec, expected)
     if (
         rate := Rate(throughput, "--throughput")
         if throughput
-        else published_rate(plan.name, forecast.device, forecast.world_size)
+        else published_rate(spec.name, forecast.device, forecast.world_size)
     ):
         forecast.samples_per_second_per_device = rate.per_device
         forecast.methods["samples_per_second_per_device"] = rate.source

@@ -8,8 +8,8 @@ import psutil
 import torch
 
 from mlperf_train.backends.cpu.kernels import MOST_PACKED_BYTES
+from mlperf_train.config.registry import estimator_of
 from mlperf_train.interface.benchmark import Benchmark
-from mlperf_train.interface.estimator import estimator_of
 from mlperf_train.interface.memory import FP32, Precision
 from mlperf_train.parallel.layout import Layout
 

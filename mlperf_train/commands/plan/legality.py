@@ -24,43 +24,43 @@ class Expectation:
     method: str
 
 
-def ruleset_of(plan: RunSpec) -> Ruleset:
-    assert plan.facts.ruleset
-    return Ruleset("training", plan.facts.ruleset)
+def ruleset_of(spec: RunSpec) -> Ruleset:
+    assert spec.facts.ruleset
+    return Ruleset("training", spec.facts.ruleset)
 
 
-def rule_findings(benchmark: Benchmark[Any, Any], plan: RunSpec) -> Iterator[PlanFinding]:
-    if plan.departures:
-        if plan.tier == "official":
-            yield from (warning("closed-division", f"open division, because of {why}") for why in plan.departures)
+def rule_findings(benchmark: Benchmark[Any, Any], spec: RunSpec) -> Iterator[PlanFinding]:
+    if spec.departures:
+        if spec.tier == "official":
+            yield from (warning("closed-division", f"open division, because of {why}") for why in spec.reasons)
         else:
-            yield warning("tier", f"custom tier, because of {'; '.join(plan.departures)}")
-    elif plan.is_mlperf:  # It would be logged as closed, so whatever the checker finds spoils every run.
-        yield from (error("closed-division", message) for message in _checker_complaints(benchmark, plan))
+            yield warning("tier", f"custom tier, because of {'; '.join(spec.reasons)}")
+    elif spec.is_mlperf:  # It would be logged as closed, so whatever the checker finds spoils every run.
+        yield from (error("closed-division", message) for message in _checker_complaints(benchmark, spec))
 
 
-def _checker_complaints(benchmark: Benchmark[Any, Any], plan: RunSpec) -> list[str]:
+def _checker_complaints(benchmark: Benchmark[Any, Any], spec: RunSpec) -> list[str]:
     keys = {
         "submission_division": "closed",
-        "submission_benchmark": plan.name,
+        "submission_benchmark": spec.name,
         "global_batch_size": benchmark.batching.global_size,
         "gradient_accumulation_steps": benchmark.batching.accumulation,
         "eval_samples": len(benchmark.inputs.evaluation),
         **benchmark.hyperparameters(),
     }
     log = Log(Path("plan"), [Record(line, 0, key, value, {}) for line, (key, value) in enumerate(keys.items(), 1)])
-    findings = run_rule_files(log, ruleset_of(plan)) + check_written_rules(log, plan.name, ruleset_of(plan))
+    findings = run_rule_files(log, ruleset_of(spec)) + check_written_rules(log, spec.name, ruleset_of(spec))
     return [finding.message for finding in findings if finding.line]  # The rest miss what only a run can log.
 
 
-def expectation(benchmark: Benchmark[Any, Any], plan: RunSpec) -> Expectation | None:
-    if not plan.is_mlperf:
+def expectation(benchmark: Benchmark[Any, Any], spec: RunSpec) -> Expectation | None:
+    if not spec.is_mlperf:
         return None
-    batch, ruleset = benchmark.batching.global_size, ruleset_of(plan)
-    points = reference_points(ruleset, plan.name)
+    batch, ruleset = benchmark.batching.global_size, ruleset_of(spec)
+    points = reference_points(ruleset, spec.name)
     if not points:
         return None
-    reference = check_convergence(ruleset, plan.name, batch, [0.0] * 3)
+    reference = check_convergence(ruleset, spec.name, batch, [0.0] * 3)
     if reference.reference_mean is None or reference.lowest_mean is None:
         return None
     below, above = [p.batch for p in points if p.batch <= batch], [p.batch for p in points if p.batch >= batch]
@@ -69,23 +69,23 @@ def expectation(benchmark: Benchmark[Any, Any], plan: RunSpec) -> Expectation | 
         where += ", the smallest that the checker uses"
     elif below[-1] != above[0]:
         where = f"interpolated between batches {below[-1]} and {above[0]}"
-    unit = len(benchmark.inputs.train) // batch * batch if plan.facts.counts_epochs else 1
+    unit = len(benchmark.inputs.train) // batch * batch if spec.facts.counts_epochs else 1
     method = f"the mean of the reference runs of {ruleset}, {where}"
     return Expectation(round(reference.reference_mean * unit), round(reference.lowest_mean * unit), method)
 
 
 def convergence_findings(
-    benchmark: Benchmark[Any, Any], plan: RunSpec, expected: Expectation | None
+    benchmark: Benchmark[Any, Any], spec: RunSpec, expected: Expectation | None
 ) -> Iterator[PlanFinding]:
     batch = benchmark.batching.global_size
-    points = reference_points(ruleset_of(plan), plan.name) if plan.is_mlperf else None
+    points = reference_points(ruleset_of(spec), spec.name) if spec.is_mlperf else None
     if not points:
         return
     if expected is None:
         message = f"the global batch {batch} has no reference convergence point: the largest is {points[-1].batch}"
         yield warning("convergence", f"{message}, so `mlperf-score check` will fail the set")
-    elif (last := plan.evaluation_steps[-1] * batch) < expected.lowest_mean:
+    elif (last := spec.evaluation_steps[-1] * batch) < expected.lowest_mean:
         # Below the smallest point, and in the open division, the reference says too little to refuse a job.
-        hopeless = batch >= points[0].batch and plan.division == "closed"
+        hopeless = batch >= points[0].batch and spec.division == "closed"
         message = f"the last evaluation is after {last:,} samples, and the reference needs {expected.mean:,}"
         yield (error if hopeless else warning)("schedule", f"{message}. Raise MAX_STEPS or NUMEPOCHS.")

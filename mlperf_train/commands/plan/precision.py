@@ -13,9 +13,9 @@ from mlperf_train.backends.cuda.transformer_engine import MXFP8, NVFP4
 from mlperf_train.backends.hpu.fp8 import IntelMatmuls
 from mlperf_train.backends.hpu.kernels import HpuKernels
 from mlperf_train.commands.plan.devices import CAPABILITY, Device
+from mlperf_train.config.registry import estimator_of
 from mlperf_train.errors import InputError
 from mlperf_train.interface.benchmark import Benchmark
-from mlperf_train.interface.estimator import estimator_of
 from mlperf_train.interface.memory import FP32, LowPrecisionBytes, Precision
 from mlperf_train.ops.fp8 import TorchMatmuls
 from mlperf_train.ops.kernels import Kernels
@@ -54,8 +54,8 @@ def planned_precision(settings: Settings, device: Device | None) -> Precision:
     if asked and (recipe := choose_recipe(settings, capability)):
         size = _BLOCK_SCALED.get(recipe, 1)
         stored = 2 * size if recipe in _BLOCK_SCALED else 1
-        narrow = LowPrecisionBytes(stored, stored if capability >= (10, 0) else 2, size)  # Hopper adds a transpose.
-        return Precision(CudaKernels(_Shapes(recipe.precision, recipe.alignment)), 2, narrow)
+        low = LowPrecisionBytes(stored, stored if capability >= (10, 0) else 2, size)  # Hopper adds a transpose.
+        return Precision(CudaKernels(_Shapes(recipe.precision, recipe.alignment)), 2, low)
     matmuls = TorchMatmuls(settings, torch.bfloat16) if asked else None
     one_graph = settings.compile is not False and settings.sharding != "zero3"
     kernels = CudaFp32Kernels() if width == FP32 else CudaKernels(matmuls)

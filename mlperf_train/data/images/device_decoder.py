@@ -1,4 +1,4 @@
-"""What the feed needs from a device that decodes JPEGs."""
+"""The interface that a back end implements to decode JPEGs on its device."""
 
 import io
 from abc import ABC, abstractmethod
@@ -22,17 +22,17 @@ HOST_ADVICE = "DECODER=host does without it."
 
 
 class DeviceDecoder(ABC):
-    """For one view and one size of batch."""
+    """A decoder serves one view and one batch size."""
 
-    tolerance: ClassVar[float]  # An image's mean distance from `host_decoder.reference_view`, in levels of 255.
-    least_window = 1  # The shortest side of a cut that it can resize.
+    tolerance: ClassVar[float]  # The allowed mean distance from `host_decoder.reference_view`, out of 255.
+    least_window = 1  # It cannot resize a crop with a shorter side than this.
 
     def __init__(self, view: View, batch_size: int) -> None:
         self.view, self.batch_size = view, batch_size
 
     @abstractmethod
     def decode(self, batches: Iterator[JpegBatch], ahead: int) -> Iterator[Tensor]:
-        """Each batch's pixels, the host's included, with up to `ahead` more under way. A call ends the one before."""
+        """Yield each batch's pixels, with up to `ahead` more batches in progress. A call cancels the previous one."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -41,7 +41,7 @@ class DeviceDecoder(ABC):
         return Packer(collate, self.view, self.least_window)
 
     def finish(self, steps: Iterable[list[Batch]], ahead: int = 1) -> Iterator[tuple[list[Batch], int]]:
-        """From the packer's batches to the stepper's, each step with a count of the real images that the host took."""
+        """Decode packed batches. Yield each step with the number of its real images that the host had to decode."""
         under_way: deque[list[JpegBatch]] = deque()
 
         def batches() -> Iterator[JpegBatch]:
@@ -57,7 +57,7 @@ class DeviceDecoder(ABC):
             yield finished, sum(int(batch.other_fields["real"].numpy()[batch.host_rows].sum()) for batch in step)
 
     def decode_now(self, files: list[bytes], seeds: range | None) -> tuple[Tensor, int]:
-        """One batch of files that are in memory, the way that a run takes."""
+        """Decode one batch of files from memory, through the same code as a run."""
         samples = [{"image": file, "origin": f"generated image {row}"} for row, file in enumerate(files)]
         batch = self.packer(ImagePipeline("device", self.view, self.view).collate)(samples, seeds)
         [([finished], fallbacks)] = self.finish([[batch | {"real": torch.ones(len(files), dtype=torch.bool)}]])
@@ -70,7 +70,7 @@ class DeviceDecoder(ABC):
         try:
             for last in ("JPEG", "PNG"):
                 self.decode_now([*files, gradient(side, last)], range(self.batch_size))
-        except Exception as error:  # A build without the decoder, or no C compiler.
+        except Exception as error:  # The library may lack the decoder, or the machine a C compiler.
             cause = first_line(error.__cause__ or error)
             raise InputError(f"DECODER=device does not work here: {cause}. {HOST_ADVICE}") from error
 
@@ -82,7 +82,7 @@ def gradient(side: int, file_format: str) -> bytes:
 
 
 def raise_if_damaged(batch: JpegBatch, view: View) -> None:
-    """A device says only that a batch has failed. The host's decoder can name the file."""
+    """Decode a failed batch on the host to name the damaged file, which a device does not do."""
     out = torch.empty(view.size, view.size, 3, dtype=torch.uint8)
     for file, origin in zip(batch.files, batch.origins(), strict=True):
         with reading(origin):

@@ -1,4 +1,4 @@
-"""From encoded images to a batch of pixels, for every benchmark that has images."""
+"""Turn encoded images into a batch of pixels, for every benchmark that has images."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,14 +14,14 @@ from mlperf_train.errors import reading
 
 @dataclass(frozen=True)
 class ImagePipeline:
-    decoder: str  # For the feed, which alone reaches a device's decoder.
+    decoder: str  # The value of DECODER.
     training: View
     evaluation: View
 
     def collate(self, samples: list[Sample], seeds: Sequence[int] | None) -> Batch:
-        """From each sample's "image" and, if it has them, "objects". The model gets "pixels": uint8 [n, h, w, 3].
+        """Decode each sample's "image" into "pixels", uint8 [n, h, w, 3]. Any "objects" guide the crop.
 
-        Samples that the feed has marked "on_device" are left out here, and get their rows on the device.
+        A sample that the device stage has marked "on_device" is skipped here, and decoded on the device.
         """
         view = self.evaluation if seeds is None else self.training
         rows = [row for row, sample in enumerate(samples) if not sample.get("on_device")]

@@ -1,23 +1,29 @@
-"""The stepper that a layout needs."""
+"""Build the model and the stepper that a layout needs. `run`, `bench` and `doctor` all start here."""
 
 from typing import Any
 
+import torch
+
 from mlperf_train.backends.base import Backend
-from mlperf_train.benchmarks.llm.benchmark import LlamaBenchmark
 from mlperf_train.engine.steppers.base import Stepper
 from mlperf_train.engine.steppers.data_parallel import DataParallelStepper
 from mlperf_train.engine.steppers.deepspeed import DeepSpeedStepper
 from mlperf_train.engine.steppers.mesh import MeshStepper
+from mlperf_train.errors import InputError
 from mlperf_train.interface.benchmark import Benchmark
+from mlperf_train.interface.splittable import Splittable
 from mlperf_train.parallel.mesh import Mesh
 from mlperf_train.parallel.world import World
 
 
-def build_stepper(benchmark: Benchmark[Any, Any], backend: Backend, world: World, mesh: Mesh) -> Stepper:
+def build_stepper(benchmark: Benchmark[Any, Any], backend: Backend, world: World, mesh: Mesh, seed: int = 0) -> Stepper:
+    """Every rank passes the same `seed`, so that all draw the same starting weights."""
     layout = mesh.layout
+    benchmark.adapt_to_kernels(backend.kernels)
+    torch.manual_seed(seed)
     if not (layout.zero_stage or layout.divides_model):
         return DataParallelStepper(benchmark, backend, world)
-    assert isinstance(benchmark, LlamaBenchmark)  # The settings of the others refuse such a layout.
-    if layout.zero_stage:
-        return DeepSpeedStepper(benchmark, backend, world, layout.zero_stage)
-    return MeshStepper(benchmark, backend, world, mesh)
+    assert isinstance(benchmark, Splittable)  # The settings of any other benchmark reject such a layout.
+    if errors := benchmark.layout_errors(layout):
+        raise InputError("; ".join(errors))
+    return (DeepSpeedStepper if layout.zero_stage else MeshStepper)(benchmark, backend, world, mesh)

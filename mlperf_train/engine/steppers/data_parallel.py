@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 from mlperf_train.backends.base import Backend
@@ -19,14 +20,12 @@ from mlperf_train.parallel.world import World
 
 
 class DataParallelStepper(Stepper):
-    """No method reads a value back from the device."""
-
     def __init__(self, benchmark: Benchmark[Any, Any], backend: Backend, world: World) -> None:
         super().__init__(benchmark, backend, world)
         self.model = benchmark.build_model(backend)
-        world.barrier()  # Ranks may load for very different times, and only the host's group waits that long.
+        self._wait_for_loading()
         self._parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        self._statistics = [buffer for buffer in self.model.buffers() if buffer.is_floating_point()]
+        self._statistics = _batch_norm_statistics(self.model.train())
         self._compile([self.model])
         self._replicated = _replicate(self.model, self._parameters) if world.size > 1 else None
         self.optimizer = backend.fused(benchmark.build_optimizer(self._parameters))
@@ -40,12 +39,12 @@ class DataParallelStepper(Stepper):
         return loss
 
     def _step(self, micro_batches: list[Batch], learning_rate: float | Tensor) -> list[Tensor]:
-        """The loss, and the gradient's norm if it is clipped."""
+        """Return the loss and, if the gradient is clipped, its norm."""
         benchmark, backend = self._benchmark, self._backend
         mean = StepMean(micro_batches, benchmark.batching, self._world)
         per_replica = mean.samples / benchmark.batching.replicas  # DDP divides by the replicas.
         losses: list[Tensor] = []
-        for batch in self._as_if_on_separate_devices(micro_batches):
+        for batch in self._averaging_statistics(micro_batches):
             last = len(losses) == len(micro_batches) - 1
             with nullcontext() if last or self._replicated is None else self._replicated.no_sync():
                 with backend.autocast():
@@ -64,10 +63,10 @@ class DataParallelStepper(Stepper):
         return results
 
     @torch.no_grad()
-    def evaluate(self, batches: Iterator[Batch]) -> Tensor:
+    def evaluate(self, batches: Iterator[Batch]) -> dict[str, float]:
         self.model.eval()
-        self._average_statistics()
-        return self._metric(self.model, batches)
+        self._all_reduce_statistics()
+        return self._evaluate_whole_model(self.model, batches)
 
     def save(self, folder: Path) -> None:
         if self._world.rank == 0:
@@ -81,11 +80,11 @@ class DataParallelStepper(Stepper):
         with torch.no_grad():
             for tensor, original in zip(state, saved, strict=True):
                 tensor.copy_(original)
-            for state_of_one in self.optimizer.state.values():  # In place, since a graph may hold the addresses.
+            for state_of_one in self.optimizer.state.values():  # A CUDA graph may hold these addresses.
                 torch._foreach_zero_(list(state_of_one.values()))
 
-    def _as_if_on_separate_devices(self, micro_batches: Sequence[Batch]) -> Iterator[Batch]:
-        """Running statistics move once per step, by the micro-batches' mean, so accumulation equals more ranks."""
+    def _averaging_statistics(self, micro_batches: Sequence[Batch]) -> Iterator[Batch]:
+        """Average the micro-batches' updates of the statistics, so that accumulation gives the same as more ranks."""
         if len(micro_batches) == 1 or not self._statistics:
             yield from micro_batches
             return
@@ -97,14 +96,20 @@ class DataParallelStepper(Stepper):
             torch._foreach_add_(after, self._statistics, alpha=1 / len(micro_batches))
         torch._foreach_copy_(self._statistics, after)
 
-    def _average_statistics(self) -> None:
+    def _all_reduce_statistics(self) -> None:
         if self._statistics and self._world.size > 1:
             means = self._world.all_reduce(torch.cat(self._statistics)) / self._world.size
             torch._foreach_copy_(self._statistics, means.split([len(statistic) for statistic in self._statistics]))
 
 
+def _batch_norm_statistics(model: nn.Module) -> list[Tensor]:
+    """Return the running means and variances that training updates. A frozen batch norm stays in eval mode."""
+    norms = [module for module in model.modules() if isinstance(module, _BatchNorm) and module.training]
+    return [buffer for norm in norms for buffer in (norm.running_mean, norm.running_var) if buffer is not None]
+
+
 def _replicate(model: nn.Module, trained: list[nn.Parameter]) -> DistributedDataParallel:
-    for parameter in trained:  # DDP's own first broadcast would send a frozen 70B base too.
+    for parameter in trained:  # DDP's own first broadcast would send the frozen weights too.
         torch.distributed.broadcast(parameter.detach(), src=0)
     own_statistics: dict[str, Any] = {DDP_SYNC_BUFFERS: False}
     return DistributedDataParallel(model, init_sync=False, gradient_as_bucket_view=True, **own_statistics)

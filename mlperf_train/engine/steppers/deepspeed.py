@@ -1,4 +1,4 @@
-"""A Llama under DeepSpeed's ZeRO-1, 2 or 3."""
+"""Data parallelism under DeepSpeed's ZeRO-1, 2 or 3."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -10,30 +10,29 @@ from torch import Tensor, nn
 
 from mlperf_train.backends.base import Backend
 from mlperf_train.backends.deepspeed import LARGEST_BUCKET, import_deepspeed
-from mlperf_train.benchmarks.llm.benchmark import LlamaBenchmark
-from mlperf_train.benchmarks.llm.slices import place
-from mlperf_train.benchmarks.llm.weights import StartingWeights, trained_tensors
 from mlperf_train.data.loader import Batch
 from mlperf_train.engine.steppers.mean import StepMean
 from mlperf_train.engine.steppers.sharded import ShardedStepper
+from mlperf_train.interface.splittable import Splittable
+from mlperf_train.parallel.mesh import Mesh
 from mlperf_train.parallel.world import World
+from mlperf_train.weights.slices import trained_tensors
 
 
 class DeepSpeedStepper(ShardedStepper):
-    def __init__(self, benchmark: LlamaBenchmark[Any, Any], backend: Backend, world: World, stage: int) -> None:
+    def __init__(self, benchmark: Splittable[Any, Any], backend: Backend, world: World, mesh: Mesh) -> None:
         super().__init__(benchmark, backend, world)
+        zero_stage = mesh.layout.zero_stage
         self._deepspeed = import_deepspeed(backend.name, backend.collectives, world.placement)
-        # Older ZeRO-3, Intel's too, empties a frozen weight after recomputing, and gathers it again for its backward.
-        backend.kernels.matmuls.checks_recomputed_shapes = stage < 3
-        self.model = benchmark.spec.skeleton(backend.kernels, backend.compute_dtype).to(backend.compute_dtype)
-        # Before ZeRO-3 takes the parameters' shapes away.
-        self._trained = [each for each in place(self.model) if each.parameter.requires_grad]
-        self.optimizer = backend.fused(benchmark.build_optimizer([each.parameter for each in self._trained]))  # type: ignore[misc]
-        config = self._config(stage)
+        # Older ZeRO-3, Intel's too, frees a frozen weight after recomputation and gathers it again for backward.
+        backend.kernels.matmuls.checks_recomputed_shapes = zero_stage < 3
+        self.model = benchmark.stages(mesh, backend)[0].to(backend.compute_dtype)
+        self._build_optimizer([self.model])  # This needs the parameters' shapes, which ZeRO-3 removes.
+        config = self._config(zero_stage)
         with redirect_stdout(sys.stderr):  # Standard output is for results.
-            self._load(config if stage == 3 else None)
+            self._load(config if zero_stage == 3 else None)
             self._engine = self._deepspeed.initialize(model=self.model, optimizer=self.optimizer, config=config)[0]
-        if stage < 3:  # ZeRO-3's hooks inside a block would break its graph.
+        if zero_stage < 3:  # ZeRO-3's hooks inside a block would break its graph.
             self._compile([self.model])
 
     def step(self, micro_batches: Sequence[Batch], learning_rate: float) -> Tensor:
@@ -56,13 +55,13 @@ class DeepSpeedStepper(ShardedStepper):
         return mean.of(self._world.all_reduce(torch.stack(losses).sum()))
 
     @torch.no_grad()
-    def evaluate(self, batches: Iterator[Batch]) -> Tensor:
+    def evaluate(self, batches: Iterator[Batch]) -> dict[str, float]:
         self._engine.eval()
-        return self._metric(self._engine, batches)
+        return self._evaluate_whole_model(self._engine, batches)
 
-    def _config(self, stage: int) -> dict[str, Any]:
+    def _config(self, zero_stage: int) -> dict[str, Any]:
         bucket = min(LARGEST_BUCKET, sum(each.parameter.numel() for each in self._trained))
-        zero = {"stage": stage, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
+        zero = {"stage": zero_stage, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
         return {
             "train_micro_batch_size_per_gpu": self._benchmark.batching.micro,
             "gradient_accumulation_steps": 1,  # We mark each step's end ourselves, since warm-up steps are shorter.
@@ -75,18 +74,16 @@ class DeepSpeedStepper(ShardedStepper):
         }
 
     def _load(self, partitioning: dict[str, Any] | None) -> None:
-        """A block at a time, so that ZeRO-3 can share each out before the next exists."""
-        spec, model = self._benchmark.spec, self.model
-        weights, placed = StartingWeights(spec), {each.parameter: each for each in spec.place(model)}
-        for module in filter(None, (model.embedding, *model.blocks, model.norm, model.head)):
-            for parameter in module.parameters():  # In place, since the optimizer already knows it.
+        """Load one module at a time, so that ZeRO-3 can partition each before the next is allocated."""
+        for module in self.model.load_order():
+            for parameter in module.parameters():  # Allocate in place, since the optimizer holds these objects.
                 values = torch.empty_like(parameter, device=self._backend.device)
                 torch.utils.swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))
-            weights.fill(placed[parameter] for parameter in module.parameters())
-            self._world.barrier()  # Ranks may load for very different times, and only the host's group waits that long.
+            self.model.load(module, compact=False)
+            self._wait_for_loading()
             if partitioning:
                 self._deepspeed.zero.Init(module=module, config_dict_or_path=partitioning)
-            self._backend.mark_step()  # Or a lazy device would hold every whole block until the first step.
+            self._backend.mark_step()  # A lazy device would otherwise keep every unpartitioned block.
 
     def _whole_tensors(self) -> Iterator[tuple[str, Tensor]]:
         for each in self._trained:

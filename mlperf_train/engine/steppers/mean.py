@@ -1,4 +1,4 @@
-"""A step's loss is the mean over those samples of the global batch that have something to predict."""
+"""A step's loss is the mean over the samples of the global batch that have labels."""
 
 from collections.abc import Sequence
 
@@ -9,13 +9,13 @@ from mlperf_train.data.loader import Batch
 from mlperf_train.data.order import Batching
 from mlperf_train.parallel.world import World
 
-NO_LOSS = -1.0  # Of a step without such a sample. A NaN would say that the run has diverged.
+NO_LOSS = -1.0  # This marks a step without such a sample, since a NaN would mean that the run has diverged.
 
 
 class StepMean:
-    """Every rank makes one from its uploaded micro-batches.
+    """Every rank creates one from its uploaded micro-batches.
 
-    If a sample may have no loss, every batch of the run has "counted", which is true for those that have one.
+    If some samples may lack labels, every batch of the run has a field "counted", which is true for the others.
     """
 
     def __init__(self, micro_batches: Sequence[Batch], batching: Batching, world: World) -> None:
@@ -27,6 +27,6 @@ class StepMean:
             self.samples, self._any = count.clamp(min=1), count > 0
 
     def of(self, total: Tensor) -> Tensor:
-        """`total` is the sum of all ranks' losses."""
+        """Return the mean, given the sum of all ranks' losses."""
         mean = total / self.samples
         return mean if self._any is None else mean.where(self._any, NO_LOSS)

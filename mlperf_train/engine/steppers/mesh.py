@@ -1,4 +1,4 @@
-"""A Llama under tensor, context and pipeline parallelism and FSDP, in any combination."""
+"""Tensor, context and pipeline parallelism and FSDP, in any combination."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,63 +10,52 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from mlperf_train.backends.base import Backend
-from mlperf_train.benchmarks.llm.benchmark import LlamaBenchmark
-from mlperf_train.benchmarks.llm.model import Llama
-from mlperf_train.benchmarks.llm.slices import local, place
-from mlperf_train.benchmarks.llm.weights import StartingWeights
 from mlperf_train.data.loader import Batch
 from mlperf_train.engine.steppers.mean import StepMean
 from mlperf_train.engine.steppers.sharded import ShardedStepper
-from mlperf_train.errors import InputError
+from mlperf_train.interface.splittable import Splittable, Stage
 from mlperf_train.parallel.gradient_sums import GradientSums
 from mlperf_train.parallel.mesh import Mesh
 from mlperf_train.parallel.model_shard import Axis
-from mlperf_train.parallel.overlap import overlapped
 from mlperf_train.parallel.pipeline import run_pipeline
 from mlperf_train.parallel.schedule import Action
 from mlperf_train.parallel.world import World
+from mlperf_train.weights.slices import local
 
 
 class MeshStepper(ShardedStepper):
-    def __init__(self, benchmark: LlamaBenchmark[Any, Any], backend: Backend, world: World, mesh: Mesh) -> None:
+    def __init__(self, benchmark: Splittable[Any, Any], backend: Backend, world: World, mesh: Mesh) -> None:
         super().__init__(benchmark, backend, world)
-        self._mesh, spec, layout = mesh, benchmark.spec, mesh.layout
-        if layout_errors := benchmark.layout_errors(layout):
-            raise InputError("; ".join(layout_errors))
-        share, matmuls, shape = mesh.share, backend.kernels.matmuls, spec.shape
-        if benchmark.settings.tp_comm_overlap:
-            share = overlapped(share, shape.heads, shape.kv_heads, spec.length, matmuls.alignment, matmuls.traceable)
-        own = layout.stages(shape.layers)[mesh.pipeline.index :: layout.pp]
-        self.models = [spec.skeleton(backend.kernels, backend.compute_dtype, share, layers) for layers in own]
-        self._compile(self.models)
-        for model in self.models:
-            self._shard(model)
-        weights = StartingWeights(spec)
-        for model in self.models:
-            weights.load(model, backend.device, compact=mesh.shards is None)
-        world.barrier()  # Ranks may load for very different times, and only the host's group waits that long.
-        self._trained = [each for model in self.models for each in place(model) if each.parameter.requires_grad]
-        # Of the ranks that hold the same values, the first answers for them.
+        self._mesh, self.stages = mesh, benchmark.stages(mesh, backend)
+        self._compile(self.stages)
+        for stage in self.stages:
+            self._apply_fsdp(stage)
+        for stage in self.stages:
+            stage.materialize(backend.device, compact=mesh.shards is None)
+        self._wait_for_loading()
+        self._build_optimizer(self.stages)
+        # Where several ranks hold the same values, only the first counts them in the norm and saves them.
         self._owned = [e for e in self._trained if mesh.copies.index == 0 and (e.split or mesh.share.tp.index == 0)]
-        self.optimizer = backend.fused(benchmark.build_optimizer([each.parameter for each in self._trained]))  # type: ignore[misc]
-        unsharded = self._trained if mesh.shards is None else []  # FSDP makes its own sums.
+        unsharded = self._trained if mesh.shards is None else []  # FSDP reduces its own gradients.
         self._sums = GradientSums((each.parameter, mesh.copies if each.split else mesh.stage) for each in unsharded)
-        # A group's first call must include all its ranks.
-        _sum([torch.zeros((), device=backend.device)], mesh.pipeline)
+        # A process group's first call must include all its ranks, which a pipeline's send does not.
+        _all_reduce([torch.zeros((), device=backend.device)], mesh.pipeline)
 
     def step(self, micro_batches: Sequence[Batch], learning_rate: float) -> Tensor:
         batches, layout = [self._backend.upload(batch) for batch in micro_batches], self._mesh.layout
         mean = StepMean(batches, self._benchmark.batching, self._world)
-        summed_over = layout.dp * layout.cp if self._mesh.shards else 1  # FSDP divides by these ranks.
-        row_losses = self._run(batches, scale=summed_over / mean.samples)
+        averaged_over = layout.dp * layout.cp if self._mesh.shards else 1  # FSDP divides by these ranks.
+        results = self._run_pipeline(batches, loss_scale=averaged_over / mean.samples)
+        zero = torch.zeros((), device=self._backend.device)
+        own_loss = torch.stack([zero, *(loss for loss, *_ in results.values())]).sum()
         gradients = {each.parameter: local(each.parameter.grad) for each in self._trained}  # type: ignore[arg-type]
         self._sums.wait()
         if self._mesh.shards is not None:
-            _sum([gradients[each.parameter] for each in self._trained if not each.split], self._mesh.share.tp)
-        # The norm of no tensors lies on the host, and copying it would wait for the device.
+            _all_reduce([gradients[each.parameter] for each in self._trained if not each.split], self._mesh.share.tp)
+        # torch returns the norm of an empty list on the host, and copying it would wait for the device.
         owned = [gradients[each.parameter] for each in self._owned]
-        owned_norm = torch.nn.utils.get_total_norm(owned) if owned else row_losses.new_zeros(())
-        loss, squares = self._world.all_reduce(torch.stack([row_losses.sum(), owned_norm.to(row_losses).square()]))
+        own_norm = torch.nn.utils.get_total_norm(owned) if owned else zero
+        loss, squares = self._world.all_reduce(torch.stack([own_loss, own_norm.to(own_loss).square()]))
         self.gradient_norm = squares.sqrt()
         if limit := self._benchmark.clip_norm:
             torch._foreach_mul_(list(gradients.values()), (limit / (self.gradient_norm + 1e-6)).clamp(max=1))
@@ -77,90 +66,86 @@ class MeshStepper(ShardedStepper):
         return mean.of(loss)
 
     @torch.no_grad()
-    def evaluate(self, batches: Iterator[Batch]) -> Tensor:
-        held, layout = [self._backend.upload(batch) for batch in batches], self._mesh.layout
-        row_losses = self._run(held, scale=None).to(self._backend.widest_float)
-        for module in (module for model in self.models for module in model.modules()):
+    def evaluate(self, batches: Iterator[Batch]) -> dict[str, float]:
+        uploaded = [self._backend.upload(batch) for batch in batches]
+        metric = self._benchmark.build_metric(self._backend)
+        for index, (_, *outputs) in self._run_pipeline(uploaded, loss_scale=None).items():
+            metric.update(outputs, uploaded[index]["real"])
+        for module in (module for stage in self.stages for module in stage.modules()):
             if isinstance(module, FSDPModule):
                 module.reshard()
-        counted = torch.cat([batch["real"] & self._benchmark.labelled(batch) for batch in held])
-        total, rows = self._world.all_reduce(
-            torch.stack([row_losses.where(counted, 0).sum(), counted.sum().to(row_losses)])
-        )
-        return total / (rows / (layout.world_size // layout.dp))  # Every rank of a replica has counted its rows.
+        return metric.compute(self._world)
 
-    def _run(self, batches: Sequence[Batch], scale: float | Tensor | None) -> Tensor:
-        """What this rank's tokens add to each row's loss; zeros unless it holds the last stage.
+    def _run_pipeline(self, batches: Sequence[Batch], loss_scale: float | Tensor | None) -> dict[int, list[Tensor]]:
+        """Return the last stage's detached outputs by micro-batch. Ranks without that stage return none.
 
-        Training has a `scale`, for the loss's gradient.
+        The backward passes run only if there is a `loss_scale`.
         """
-        layout, backend, training = self._mesh.layout, self._backend, scale is not None
-        row_losses = [torch.zeros(len(batch["tokens"]), device=backend.device) for batch in batches]
+        layout, backend, training = self._mesh.layout, self._backend, loss_scale is not None
+        results: dict[int, list[Tensor]] = {}
         in_flight: dict[tuple[int, int], tuple[Tensor | None, Tensor]] = {}
-        for model in self.models:
-            if model.training != training:
-                model.train(training)
+        for stage in self.stages:
+            if stage.training != training:
+                stage.train(training)
 
         def compute(action: Action, received: Tensor | None) -> Tensor | None:
-            model, index = self.models[action.stage // layout.pp], action.micro_batch
+            stage, index = self.stages[action.stage // layout.pp], action.micro_batch
             if action.backward:
-                assert scale is not None
+                assert loss_scale is not None
                 x, output = in_flight.pop((action.stage, index))
-                self._before_backward(model, last=index == len(batches) - 1)
-                (output * scale if model.is_last else output).backward(received)
+                self._before_backward(stage, last=index == len(batches) - 1)
+                (output * loss_scale if stage.is_last else output).backward(received)
                 return None if x is None else x.grad
             x = None if received is None else received.requires_grad_(training)
             with backend.autocast():
-                output, losses = model(batches[index]["tokens"], batches[index]["labels"], x)
+                output, *metric_inputs = stage(batches[index], x)
             if training:
                 in_flight[action.stage, index] = x, output
-            if model.is_last:
-                row_losses[index] = losses
+            if stage.is_last:
+                results[index] = [output.detach(), *metric_inputs]
             return output.detach()
 
         def new_buffer(index: int) -> Tensor:
-            size = batches[index]["tokens"].numel() // (layout.tp * layout.cp), self._benchmark.spec.shape.hidden
-            return torch.empty(size, dtype=backend.compute_dtype, device=backend.device)
+            shape = self.stages[0].input_shape(batches[index])
+            return torch.empty(shape, dtype=backend.compute_dtype, device=backend.device)
 
         run_pipeline(self._mesh.pipeline, layout.chunks, len(batches), training, compute, new_buffer)
-        return torch.cat(row_losses)
+        return results
 
-    def _shard(self, model: Llama) -> None:
-        if self._mesh.shards is None:
+    def _apply_fsdp(self, stage: Stage) -> None:
+        shards = self._mesh.shards
+        if shards is None:
             return
-        dtype = self._backend.compute_dtype
-        policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        # A pipeline has many micro-batches, so there the weights are gathered only once in a step.
-        for block in model.blocks:
-            fully_shard(
-                block, mesh=self._mesh.shards, mp_policy=policy, reshard_after_forward=self._mesh.layout.pp == 1
-            )
-        fully_shard(model, mesh=self._mesh.shards, mp_policy=policy, reshard_after_forward=False)
-        for module in model.modules():
+        policy = MixedPrecisionPolicy(self._backend.compute_dtype, torch.float32, cast_forward_inputs=False)
+        # A pipeline has many micro-batches, so it gathers the weights only once in a step.
+        for block in stage.blocks:
+            fully_shard(block, mesh=shards, mp_policy=policy, reshard_after_forward=self._mesh.layout.pp == 1)
+        fully_shard(stage, mesh=shards, mp_policy=policy, reshard_after_forward=False)
+        for module in stage.modules():
             if isinstance(module, FSDPModule) and not self._backend.averages:
                 module.set_force_sum_reduction_for_comms(True)
 
-    def _before_backward(self, model: Llama, last: bool) -> None:
+    def _before_backward(self, stage: Stage, last: bool) -> None:
         self._sums.last_pass = last
-        if isinstance(model, FSDPModule):
+        if isinstance(stage, FSDPModule):
             reduces = last or self._mesh.layout.pp == 1
-            model.set_is_last_backward(reduces)
-            model.set_reshard_after_backward(reduces)
-            model.set_requires_gradient_sync(reduces)
-            model.set_requires_all_reduce(last)  # Between HSDP's copies.
+            stage.set_is_last_backward(reduces)
+            stage.set_reshard_after_backward(reduces)
+            stage.set_requires_gradient_sync(reduces)
+            stage.set_requires_all_reduce(last)  # This is the all-reduce between HSDP's replicas.
 
     def _whole_tensors(self) -> Iterator[tuple[str, Tensor]]:
         parts = defaultdict(list)
         for part in (part for each in self._owned for part in each.parts()):
             parts[part.name].append(part)
-        for name, size in self._benchmark.spec.trained_shapes().items():
+        for name, size in self._benchmark.trained_shapes().items():
             whole = torch.zeros(size, device=self._backend.device)
             for part in parts[name]:
                 whole[part.where] = part.destination
             yield name, self._world.all_reduce(whole)
 
 
-def _sum(tensors: list[Tensor], axis: Axis) -> None:
+def _all_reduce(tensors: list[Tensor], axis: Axis) -> None:
     if axis.size > 1:
         for work in [dist.all_reduce(tensor, group=axis.group, async_op=True) for tensor in tensors]:
             work.wait()

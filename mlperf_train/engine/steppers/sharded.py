@@ -1,51 +1,54 @@
-"""What the steppers share whose ranks each hold only some of a Llama's weights or optimizer state."""
+"""The base class of steppers in which a rank holds only a shard of the weights or of the optimizer's state."""
 
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from mlperf_train.benchmarks.llm.benchmark import LlamaBenchmark
 from mlperf_train.engine.steppers.base import Stepper
+from mlperf_train.interface.splittable import Splittable, Stage
 
 
 class ShardedStepper(Stepper):
-    optimizer: torch.optim.Optimizer
-    _benchmark: LlamaBenchmark[Any, Any]
-    _rehearsing = False
+    _benchmark: Splittable[Any, Any]
+    _discarding = False
 
     @abstractmethod
     def _whole_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """The trained weights, gathered one at a time."""
+        """Gather and yield the trained weights, one at a time."""
 
     @contextmanager
     def discard_updates(self) -> Iterator[None]:
-        """At a rate of 0, AdamW leaves every weight as it is, so no copy of them is needed."""
-        self._rehearsing = True
+        """A learning rate of 0 leaves every weight as it is, so no copy of the weights is needed."""
+        self._discarding = True
         yield
-        self._rehearsing = False
+        self._discarding = False
         self.optimizer.state.clear()
 
     def save(self, folder: Path) -> None:
-        def in_step() -> Iterator[tuple[str, Tensor]]:
+        def in_lockstep() -> Iterator[tuple[str, Tensor]]:
             for named in self._whole_tensors():
                 yield named
-                self._world.barrier()  # Or the others would queue up collectives that time out while the first writes.
+                self._world.barrier()  # Collectives that were queued ahead would time out while rank 0 writes.
 
-        tensors = in_step()
+        tensors = in_lockstep()
         try:
             if self._world.rank == 0:
                 self._benchmark.write_weights(tensors, folder)
         except OSError:
-            deque(tensors, maxlen=0)  # The others go on gathering, and hear of the fault afterwards.
+            deque(tensors, maxlen=0)  # The other ranks keep gathering, and learn of the error afterwards.
             raise
         deque(tensors, maxlen=0)  # The other ranks only take part in gathering.
 
+    def _build_optimizer(self, stages: Iterable[Stage]) -> None:
+        self._trained = [each for stage in stages for each in stage.trained_slices()]
+        parameters: list[Any] = [each.parameter for each in self._trained]
+        self.optimizer = self._backend.fused(self._benchmark.build_optimizer(parameters))
+
     def _set_rate(self, learning_rate: float) -> None:
         for group in self.optimizer.param_groups:
-            group["lr"] = 0.0 if self._rehearsing else learning_rate
+            group["lr"] = 0.0 if self._discarding else learning_rate

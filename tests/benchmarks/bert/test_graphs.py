@@ -13,7 +13,7 @@ import torch
 from mlperf_train.backends.cpu.backend import CpuBackend
 from mlperf_train.backends.cuda import graphs
 from mlperf_train.errors import InputError
-from mlperf_train.mllog.writer import LogWriter
+from mlperf_train.mllog.run_log import RunLog
 from mlperf_train.ops.kernels import Kernels
 from tests.support.assets import write_hdf5, write_packed_hdf5
 from tests.support.bert_assets import rows_of_two_on_average, sample_of
@@ -26,7 +26,7 @@ STEPS = 5  # More than an epoch.
 
 
 def record_on_the_cpu(folder):
-    numbers, capturing, opening, write = count(), [], CpuBackend.__init__, LogWriter.write
+    numbers, capturing, opening, write = count(), [], CpuBackend.__init__, RunLog.write
 
     def tell(event):
         with (folder / f"rank{os.environ['RANK']}").open("a") as file:
@@ -63,7 +63,7 @@ def record_on_the_cpu(folder):
     )
     CpuBackend.__init__ = lambda self, settings, at: opening(self, replace(settings, cuda_graphs=False), at)
     CpuBackend.replayable = lambda _, step: graphs.Replayer(partial(recordable, step), plain_steps=1)
-    LogWriter.write = write_and_tell
+    RunLog.write = write_and_tell
 
 
 @pytest.fixture

@@ -18,8 +18,8 @@ from mlperf_train.benchmarks.bert.packing import pack
 from mlperf_train.cli import main
 from mlperf_train.commands.bench.synthetic import synthetic_benchmark
 from mlperf_train.commands.plan.assumed import Assumed
+from mlperf_train.config.registry import estimator_of
 from mlperf_train.engine import run as engine
-from mlperf_train.interface.estimator import estimator_of
 from tests.support.assets import POSITIONS, write_hdf5
 from tests.support.bert_assets import official_lengths, rows_of_two_on_average, sample_of, write_tfrecord
 from tests.support.helpers import make_benchmark, read_all, settings_of

@@ -46,8 +46,8 @@ def test_loss_and_gradients_match_transformers_with_scaled_rope(tiny, tmp_path):
     layer, block = stock.model.layers[0], model.blocks[0]
     attention = layer.self_attn
     pairs = [
-        (model.embedding, [stock.model.embed_tokens]),
-        (model.head, [stock.lm_head]),
+        (model.llama.embedding, [stock.model.embed_tokens]),
+        (model.llama.head, [stock.lm_head]),
         (block.qkv, [attention.q_proj, attention.k_proj, attention.v_proj]),
         (block.gate_up, [layer.mlp.gate_proj, layer.mlp.up_proj]),
         (block.attention_norm, [layer.input_layernorm]),
@@ -56,7 +56,7 @@ def test_loss_and_gradients_match_transformers_with_scaled_rope(tiny, tmp_path):
         assert relative_error(ours.weight.grad, torch.cat([part.weight.grad for part in theirs])) < 1e-4
     plain = stock_llama31(rope_parameters={"rope_type": "default", "rope_theta": 500_000.0})
     stock_losses(plain, batch["labels"]).sum().backward()
-    assert relative_error(model.embedding.weight.grad, plain.model.embed_tokens.weight.grad) > 1e-2
+    assert relative_error(model.llama.embedding.weight.grad, plain.model.embed_tokens.weight.grad) > 1e-2
 
 
 def test_a_whole_run_follows_transformers_under_the_references_recipe(tiny, train, tmp_path, monkeypatch):

@@ -33,7 +33,9 @@ def settings_for(tiny, folder, train=TRAIN, validation=HELD_OUT):
 def metric(settings):
     benchmark = make_benchmark("llama_lora", settings)
     batch = benchmark.collate(samples := read_all(benchmark.inputs.evaluation), None)
-    return make_stepper(benchmark).evaluate(iter([batch | {"real": torch.ones(len(samples), dtype=torch.bool)}])).item()
+    return make_stepper(benchmark).evaluate(iter([batch | {"real": torch.ones(len(samples), dtype=torch.bool)}]))[
+        "loss"
+    ]
 
 
 @pytest.fixture(scope="module")

@@ -16,11 +16,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from mlperf_train.benchmarks.llama_lora import weights
 from mlperf_train.benchmarks.llama_lora.benchmark import LlamaLoraBenchmark
 from mlperf_train.benchmarks.llm.model import LlamaShape
-from mlperf_train.benchmarks.llm.weights import LlamaSpec, StartingWeights, trained_tensors
+from mlperf_train.benchmarks.llm.slices import model_slices
+from mlperf_train.benchmarks.llm.weights import LlamaSpec
 from mlperf_train.ops.chunked_loss import TokenLosses, chunked_cross_entropy
 from mlperf_train.ops.kernels import Kernels
+from mlperf_train.weights.slices import trained_tensors
 from tests.support.assets import llama_rows, stock_llama, write_parquet
-from tests.support.helpers import make_benchmark, make_stepper, read_all, relative_error, settings_of
+from tests.support.helpers import load_llama, make_benchmark, make_stepper, read_all, relative_error, settings_of
 
 QKV = ("q_proj", "k_proj", "v_proj")
 
@@ -65,8 +67,7 @@ def test_loss_and_all_gradients_match_transformers(tmp_path, monkeypatch, change
     stock.save_pretrained(tmp_path)
     checkpoint, shape = weights.find_weights(str(tmp_path))
     spec = LlamaSpec(shape, 0, False, checkpoint)
-    model = spec.skeleton(Kernels(), torch.float32).to_empty(device="cpu")
-    StartingWeights(spec).fill(spec.place(model))
+    model = load_llama(spec)
     rows = llama_rows(3, 0, hide_prompts=True)
     tokens = torch.tensor(rows["input_ids"])
     assert (tokens == stock.config.eos_token_id).any()
@@ -76,7 +77,7 @@ def test_loss_and_all_gradients_match_transformers(tmp_path, monkeypatch, change
     (total / 3 + expected.mean()).backward()
     for parameter in model.parameters():
         parameter.data = parameter.grad
-    for name, gradient in trained_tensors(spec.place(model)):
+    for name, gradient in trained_tensors(model_slices(model)):
         assert relative_error(gradient, stock.get_parameter(name).grad) < 2e-5, name
 
 
@@ -169,7 +170,7 @@ def test_the_metric_is_the_plain_mean_of_rows_and_peft_loads_the_result(tiny, tr
 def test_a_row_without_labels_adds_nothing_to_the_sum(tiny):
     model = make_stepper(make_benchmark("llama_lora", tiny["llama_lora"])).model
     tokens = torch.ones(1, 5, dtype=torch.long)
-    assert model(tokens, torch.full_like(tokens, -100))[1].tolist() == [0]
+    assert model.llama(tokens, torch.full_like(tokens, -100))[1].tolist() == [0]
 
 
 def test_a_fused_qkv_checkpoint_gives_the_same_run(tiny, train, tmp_path):

@@ -27,15 +27,15 @@ from mlperf_train.benchmarks.llm.model import LlamaShape
 from mlperf_train.benchmarks.llm.weights import Adapters, LlamaSpec, StartingWeights
 from mlperf_train.commands.plan.assumed import Assumed
 from mlperf_train.commands.plan.precision import planned_precision
+from mlperf_train.config.registry import estimator_of
 from mlperf_train.engine.steppers.build import build_stepper
-from mlperf_train.interface.estimator import estimator_of
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.parallel.mesh import build_mesh
 from mlperf_train.parallel.placement import Placement
 from mlperf_train.parallel.world import World
 from mlperf_train.weights.checkpoint import Checkpoint
-from tests.support.helpers import settings_of
+from tests.support.helpers import load_llama, settings_of
 
 
 class Bf16Backend(CpuBackend):
@@ -122,7 +122,7 @@ def traced_gib(benchmark, layout, stage, monkeypatch):
     with monkeypatch.context() as patch, fake_rank(rank, layout.world_size) as world:
         patch.setattr(torch.UntypedStorage, "resize_", traced_resize)
         patch.setattr(ShardingPropagator, "_propagate_tensor_meta_non_cached", untraced_inference)
-        patch.setattr(StartingWeights, "fill", lambda *_: None)  # Fake tensors take no values.
+        patch.setattr(StartingWeights, "_fill", lambda *_: None)  # Fake tensors take no values.
         # Module.to swaps fake parameters in place, and would refuse because the fake mode remembers them.
         patch.setattr(torch.utils, "weakref", SimpleNamespace(getweakrefs=lambda _: []))
         patch.setattr(Checkpoint, "load", lambda *_: None)
@@ -174,8 +174,7 @@ NARROW_70B = LlamaShape(1, 256, 8, 1, 32, 896, 64)  # Its proportions, at a 32nd
 
 @torch._inductor.config.patch(force_disable_caches=True)
 def kept_by_a_compiled_block(spec, precision):
-    model = spec.skeleton(Kernels(precision.kernels.matmuls), torch.bfloat16)
-    StartingWeights(spec).load(model, torch.device("cpu"), compact=True)
+    model = load_llama(spec, precision.kernels.matmuls, torch.bfloat16)
     torch.compiler.reset()
     model.blocks[0].compile(backend=partial(compile_fx, inner_compile=stop_at_the_forward_graph), fullgraph=True)
     x, angles = torch.randn(48, 256, dtype=torch.bfloat16, requires_grad=True), torch.ones(48, 1, 16)

@@ -27,7 +27,7 @@ from tests.support.helpers import TENSORFLOW, make_benchmark, make_stepper, read
 
 
 def official(replicas=8, **settings):
-    inputs = ResNetInputs(range(1_281_167), range(50_000), [""] * 1000)
+    inputs = ResNetInputs(range(1_281_167), range(50_000), None, [""] * 1000)
     return ResNetBenchmark(settings_of("resnet/DGXH100", settings), inputs, replicas)
 
 

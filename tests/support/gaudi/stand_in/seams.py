@@ -10,7 +10,7 @@ from torch.utils._foreach_utils import _device_has_foreach_support
 from torch.utils._python_dispatch import _disable_current_modes
 
 from mlperf_train.backends.hpu.backend import HpuBackend
-from mlperf_train.mllog.writer import LogWriter
+from mlperf_train.mllog.run_log import RunLog
 from stand_in import require
 from stand_in.watch import WATCH, used
 
@@ -22,7 +22,7 @@ def install():
     clip_grad._device_has_foreach_support = clip_grad._has_foreach_support = lambda *_: foreach
     sys.meta_path.insert(0, _DeepSpeedOnTheCpu())
     torch.compile = partial(_compile_unwatched, torch.compile)
-    write = LogWriter.write
+    write = RunLog.write
 
     def write_and_watch(self, key, *value, **metadata):
         write(self, key, *value, **metadata)
@@ -32,7 +32,7 @@ def install():
             sys.stderr.write(f"the stand-in ran: {' '.join(sorted(used))}\n")  # One write does not interleave.
         WATCH.clock_runs = {"run_start": True, "run_stop": False}.get(key, WATCH.clock_runs)
 
-    LogWriter.write = write_and_watch
+    RunLog.write = write_and_watch
 
 
 def _compile_unwatched(compile_, function, **options):

@@ -1,0 +1,59 @@
+"""The device stage for each value of DECODER."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from mlperf_train.data.device_stage import DeviceStage
+from mlperf_train.data.images.device_decoder import DeviceDecoder
+from mlperf_train.data.loader import Batch, Collate
+
+FALLBACKS = "host_fallbacks"  # The count of images that the device could not decode, and left to the host.
+
+
+class HostDecoding(DeviceStage):
+    """The loader's workers have decoded the images already."""
+
+    def __init__(self, device_can_decode: bool) -> None:
+        self._device_can_decode = device_can_decode
+
+    def log_values(self) -> dict[str, Any]:
+        return {"decoder": "host"}
+
+    def counts(self) -> dict[str, int]:
+        return {FALLBACKS: 0}
+
+    def advice(self) -> list[str]:
+        return ["set DECODER=device, which moves the decoding of JPEG files off the cores"] * self._device_can_decode
+
+
+class DeviceDecoding(DeviceStage):
+    useful_workers = 6  # The workers only read files.
+
+    def __init__(self, decoder: DeviceDecoder) -> None:
+        self._decoder, self._fallbacks = decoder, 0
+
+    def wrap_collate(self, collate: Collate) -> Collate:
+        return self._decoder.packer(collate)
+
+    def warm_up(self) -> None:
+        self._decoder.warm_up()
+
+    def process(self, steps: Iterator[list[Batch]], ahead: int) -> Iterator[list[Batch]]:
+        for step, fallbacks in self._decoder.finish(steps, ahead):
+            self._fallbacks += fallbacks
+            yield step
+
+    def log_values(self) -> dict[str, Any]:
+        return {"decoder": "device"}
+
+    def counts(self) -> dict[str, int]:
+        return {FALLBACKS: self._fallbacks}
+
+    def summary(self, totals: dict[str, int]) -> str:
+        return f"{totals[FALLBACKS]:,} image(s) went through the host, as the device cannot decode them"
+
+    def advice(self) -> list[str]:
+        return ["try DECODER=host, since the device's decoder may be the limit"]
+
+    def close(self) -> None:
+        self._decoder.close()

@@ -1,0 +1,57 @@
+"""Evaluation metrics. Each collects one rank's results and owns their reduction over all ranks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from mlperf_train.backends.base import Backend
+from mlperf_train.parallel.world import World
+
+
+class Metric(ABC):
+    @abstractmethod
+    def update(self, outputs: Sequence[Tensor], real: Tensor) -> None:
+        """Add what `Benchmark.evaluate` returned for one batch. `real` is false for the rows that pad the batch."""
+
+    @abstractmethod
+    def compute(self, world: World) -> dict[str, float]:
+        """Return the results for the whole set. Every rank calls this. `Facts.metric` names the one with a target."""
+
+
+class RatioOfSums(Metric):
+    """Divides the sum of the samples' numerators by the sum of their denominators, as in accuracy or mean loss."""
+
+    def __init__(self, name: str, backend: Backend) -> None:
+        self._name = name
+        self._totals = torch.zeros(2, dtype=backend.widest_float, device=backend.device)
+
+    def update(self, outputs: Sequence[Tensor], real: Tensor) -> None:
+        self._totals += torch.stack([output.to(self._totals.dtype) for output in outputs]).where(real, 0).sum(1)
+
+    def compute(self, world: World) -> dict[str, float]:
+        numerator, denominator = world.all_reduce(self._totals)
+        return {self._name: (numerator / denominator).item()}
+
+
+class WholeSetMetric(Metric):
+    """Copies all samples' outputs to every host, in the set's order, and calls `function` on them as floats."""
+
+    def __init__(self, name: str, backend: Backend, function: Callable[..., Tensor]) -> None:
+        self._name, self._dtype, self._function = name, backend.widest_float, function
+        self._batches: list[list[Tensor]] = []
+
+    def update(self, outputs: Sequence[Tensor], real: Tensor) -> None:
+        self._batches.append([tensor.to(self._dtype) for tensor in (real, *outputs)])
+
+    def compute(self, world: World) -> dict[str, float]:
+        real, *outputs = (_gather(torch.stack(parts), world) for parts in zip(*self._batches, strict=True))
+        # The padding is dropped on the host, so that no shape on the device depends on values.
+        return {self._name: self._function(*(output[real.bool()] for output in outputs)).item()}
+
+
+def _gather(own: Tensor, world: World) -> Tensor:
+    """Interleave the ranks' [batches, size, ...] tensors. This uses an all-reduce, which every device supports."""
+    slots = [own if rank == world.rank else torch.zeros_like(own) for rank in range(world.size)]
+    return world.all_reduce(torch.stack(slots, dim=1)).cpu().flatten(0, 2)
