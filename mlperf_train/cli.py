@@ -12,10 +12,10 @@ from mlperf_train import __version__
 from mlperf_train.commands.bench.start import bench_loader, bench_model
 from mlperf_train.commands.doctor.start import DOCTOR_SETTINGS, start_doctor
 from mlperf_train.commands.launch import command_rank, require_train_extra, start_prepare, start_run
-from mlperf_train.commands.plan.devices import MEMORY
 from mlperf_train.commands.plan.start import start_plan
 from mlperf_train.config.load import Config, load_config, shipped_configs
 from mlperf_train.errors import InputError, note
+from mlperf_train.host.accelerators import ACCELERATORS
 from mlperf_train.host.signals import Stopped, raising_stopped
 
 _SETTING_FLAGS = {"runs": "NEXP", "devices": "DGXNGPU", "logdir": "LOGDIR", "energy": "ENERGY"}
@@ -81,7 +81,9 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--energy", action="store_const", const=1, help="also report the devices' joules (ENERGY)")
     commands.add_parser("prepare", parents=[shared], help="fetch, build and verify data and weights")
     plan = commands.add_parser("plan", parents=[shared], help="before sbatch: batch, layout, legality, memory, time")
-    plan.add_argument("--accelerator", metavar="NAME", help=f"{', '.join(MEMORY)} (default: the one in DGXSYSTEM)")
+    plan.add_argument(
+        "--accelerator", metavar="NAME", help=f"{', '.join(ACCELERATORS)} (default: the one in DGXSYSTEM)"
+    )
     plan.add_argument("--memory", type=_positive, metavar="GIB", help="the memory of one device")
     plan.add_argument(
         "--throughput", type=_positive, metavar="RATE", help="samples/s of one device (default: a published figure)"

@@ -19,7 +19,6 @@ from mlperf_train.benchmarks.bridgetower.text import byte_tokenizer
 from mlperf_train.data.loader import Batch
 from mlperf_train.data.split import Split
 from mlperf_train.interface.estimator import (
-    TRANSFORMER_TOLERANCES,
     Estimator,
     LocalInputs,
     SizeOnlySplit,
@@ -36,7 +35,9 @@ _DESCRIPTION = "Two people stand in an office, and one of them points at a very 
 
 class BridgeTowerEstimator(Estimator[BridgeTowerBenchmark]):
     small_model = SmallModel(
-        {"BATCHSIZE": 8, "MAX_SEQ_LENGTH": 16, "DROPOUT": 0}, {"shape": mini.SHAPE}, TRANSFORMER_TOLERANCES
+        {"BATCHSIZE": 8, "MAX_SEQ_LENGTH": 16, "DROPOUT": 0},
+        {"shape": mini.SHAPE},
+        {"fp32": 1e-3, "bfloat16": 0.2},  # The contrastive loss subtracts similar embeddings, which magnifies rounding.
     )
 
     @staticmethod

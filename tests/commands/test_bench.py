@@ -19,7 +19,6 @@ from mlperf_train.benchmarks.llm.weights import StartingWeights
 from mlperf_train.benchmarks.resnet.estimator import resnet_flops
 from mlperf_train.benchmarks.resnet.model import ResNet, ResNetShape
 from mlperf_train.commands.bench import timing
-from mlperf_train.commands.bench.peaks import peak_tflops
 from mlperf_train.commands.bench.projection import project
 from mlperf_train.commands.bench.ranks import slow_ranks
 from mlperf_train.commands.bench.synthetic import synthetic_benchmark
@@ -27,6 +26,7 @@ from mlperf_train.config.load import shipped_configs
 from mlperf_train.config.registry import estimator_of
 from mlperf_train.engine.run_spec import make_run_spec
 from mlperf_train.engine.steppers.data_parallel import DataParallelStepper
+from mlperf_train.host.accelerators import peak_tflops
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.parallel.layout import Layout
 from tests.support.helpers import FAMILIES, ROOT, flags, make_benchmark, settings_of

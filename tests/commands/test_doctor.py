@@ -79,6 +79,12 @@ def test_a_sound_machine_passes_whatever_config_is_exported(doctor, monkeypatch)
         assert rows[name].startswith("not offered") and reason in rows[name]
 
 
+def test_the_precision_that_is_asked_for_is_checked(doctor, monkeypatch):
+    monkeypatch.setattr(command, "all_checks", only("precision"))
+    rows = json.loads(doctor("--set", "PRECISION=bf16", "--json").out)["checks"]
+    assert (rows[0]["name"], rows[0]["result"]) == ("bfloat16: matmul", "pass") and rows[0]["error"] > 1e-4
+
+
 def one_sequence(_, qkv, boundaries, longest, dropout):
     return Kernels().packed_attention(qkv, torch.arange(0, len(qkv) + 1, longest), longest, dropout)
 

@@ -11,7 +11,6 @@ from typing import Any
 
 from mlperf_train.backends.base import Backend
 from mlperf_train.backends.select import open_backend, require_one_precision
-from mlperf_train.commands.bench.peaks import peak_tflops
 from mlperf_train.commands.bench.projection import Projection, project
 from mlperf_train.commands.bench.ranks import slow_ranks, time_alone
 from mlperf_train.commands.bench.report import Rank, Report, Spread
@@ -22,6 +21,7 @@ from mlperf_train.commands.outputs import make_writable
 from mlperf_train.config.registry import estimator_of
 from mlperf_train.engine.explain import explained
 from mlperf_train.errors import InputError, note
+from mlperf_train.host.accelerators import peak_tflops
 from mlperf_train.interface.benchmark import Benchmark
 from mlperf_train.parallel.binding import bind_near
 from mlperf_train.parallel.layout import Layout

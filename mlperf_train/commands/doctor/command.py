@@ -34,7 +34,7 @@ _RANKS_NAMED = 8
 def doctor(settings: Settings, placement: Placement, as_json: bool) -> bool:
     """Whether nothing failed. Rows are printed as they come, so that a crash of the process shows where it was."""
     backend = open_backend(settings, placement)
-    chosen = {"DEVICE": backend.name, "HPU_MODE": settings.hpu_mode}
+    chosen = {"DEVICE": backend.name, "HPU_MODE": settings.hpu_mode, "PRECISION": settings.precision}
     machine = Machine(chosen | ({} if settings.compile is None else {"COMPILE": str(settings.compile)}), placement)
 
     def show(text: str) -> None:

@@ -9,9 +9,6 @@ from mlperf_train.host.accelerators import ACCELERATORS, find_accelerator
 from mlperf_train.score.published.table import all_entries, nearest_round, peers, read_table
 from mlperf_train.settings import Settings
 
-MEMORY = {name: each.memory_gib for name, each in ACCELERATORS.items()}
-CAPABILITY = {name: each.capability for name, each in ACCELERATORS.items() if each.capability}
-
 
 class Rate(NamedTuple):
     per_device: float  # Samples per second.
@@ -28,12 +25,12 @@ def target_device(settings: Settings, asked: str | None, memory_gib: float | Non
     """Return None for a CPU, or if neither the options nor the settings name a device."""
     name = found.name if (found := find_accelerator(asked or settings.dgxsystem)) else None
     if asked and not name and not memory_gib:
-        raise InputError(f"--accelerator {asked} is not one of {', '.join(MEMORY)}: give its --memory too")
+        raise InputError(f"--accelerator {asked} is not one of {', '.join(ACCELERATORS)}: give its --memory too")
     if not asked:
         name = {"hpu": "Gaudi2", "cpu": None}.get(settings.device, name)
     if memory_gib:
         return Device(name or asked or "device", memory_gib)
-    return Device(name, MEMORY[name]) if name else None
+    return Device(name, ACCELERATORS[name].memory_gib) if name else None
 
 
 def published_rate(benchmark: str, device: Device | None, count: int) -> Rate | None:

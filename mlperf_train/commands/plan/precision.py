@@ -12,9 +12,10 @@ from mlperf_train.backends.cuda.matmuls import choose_recipe
 from mlperf_train.backends.cuda.transformer_engine import MXFP8, NVFP4
 from mlperf_train.backends.hpu.fp8 import IntelMatmuls
 from mlperf_train.backends.hpu.kernels import HpuKernels
-from mlperf_train.commands.plan.devices import CAPABILITY, Device
+from mlperf_train.commands.plan.devices import Device
 from mlperf_train.config.registry import estimator_of
 from mlperf_train.errors import InputError
+from mlperf_train.host.accelerators import ACCELERATORS
 from mlperf_train.interface.benchmark import Benchmark
 from mlperf_train.interface.memory import FP32, LowPrecisionBytes, Precision
 from mlperf_train.ops.fp8 import TorchMatmuls
@@ -50,7 +51,8 @@ def planned_precision(settings: Settings, device: Device | None) -> Precision:
         kernels = Kernels(_Shapes(IntelMatmuls.precision, IntelMatmuls.alignment) if asked else None)
         kernels.most_logits = HpuKernels.most_logits
         return Precision(kernels, width, LowPrecisionBytes(2, settings.sharding == "none", 1) if asked else None)
-    capability = CAPABILITY.get(name, CAPABILITY["B200"])
+    capability = ACCELERATORS.get(name, ACCELERATORS["B200"]).capability
+    assert capability  # Only Gaudi has none.
     if asked and (recipe := choose_recipe(settings, capability)):
         size = _BLOCK_SCALED.get(recipe, 1)
         stored = 2 * size if recipe in _BLOCK_SCALED else 1
