@@ -15,7 +15,7 @@ _MAX_LISTED = 3
 
 @dataclass(frozen=True)
 class Comparison:
-    """Each ratio is numerator 1 where B is better. `speedup` is `throughput_ratio` times `convergence_ratio`."""
+    """Each ratio is above 1 where B is better. `speedup` is `throughput_ratio` times `convergence_ratio`."""
 
     benchmark: str
     speedup: float
