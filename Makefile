@@ -6,7 +6,7 @@ TE_WHEEL := $(VENV)/transformer-engine
 # The tests also run ZeRO-3 on the release that Intel's fork for Gaudi is built on.
 OLD_DEEPSPEED := $(VENV)/old-deepspeed
 
-.PHONY: install demo test lint perf
+.PHONY: install demo test test-fast test-slow lint perf
 
 install: $(VENV)/installed
 
@@ -21,9 +21,17 @@ $(VENV)/installed: setup.cfg constraints.txt
 demo: install
 	@PATH="$(CURDIR)/$(BIN):$$PATH" scripts/demo.sh
 
-# A file's tests stay together, since they share fixtures such as the Slurm cluster.
-test: install
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+# Each worker has one torch thread. The tests start many processes, which should not each compile the package again.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4
+
+test: test-fast test-slow
+
+test-fast: install
+	$(PYTEST) -m "not slow"
+
+# A file's tests stay on one worker, since they share fixtures such as the Slurm cluster.
+test-slow: install
+	$(PYTEST) -m slow --dist loadfile --no-loadscope-reorder
 
 lint: install
 	$(BIN)/ruff check .

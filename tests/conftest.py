@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import platform
@@ -34,6 +35,9 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    # Every run collects garbage, which takes half a second if it must scan all the libraries that the tests import.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -107,12 +107,12 @@ def test_only_benchmarks_and_mlperfs_facts_name_a_model():
     assert all(re.search(MODEL_NAMES, family) for family in FAMILIES), "add the new benchmark to MODEL_NAMES"
     allowed = ("benchmarks/", "rules/", "score/published/")
     assert [path for path in files_matching(MODEL_NAMES) if not path.startswith(allowed)] == []
-    scripts = [*(ROOT / "slurm").iterdir(), *(ROOT / "configs").glob("*.sh")]
+    scripts = [*(ROOT / "slurm").iterdir(), *(ROOT / "scripts").iterdir()]
     assert [path.name for path in scripts if re.search(MODEL_NAMES, path.read_text())] == []
 
 
 def test_only_the_registry_imports_a_benchmark_by_its_name():
-    assert files_matching(r'import_module\(f"') == {"config/registry.py"}
+    assert files_matching(r'f"mlperf_train\.benchmarks') == {"config/registry.py"}
 
 
 def test_only_the_engine_writes_markers():

@@ -8,7 +8,7 @@ from mlperf_train.parallel.placement import RENDEZVOUS_VARIABLE
 from tests.support.helpers import Result, flags
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["mlperf_train.commands.run", "mlperf_train.cli"])
+_CONTEXT.set_forkserver_preload(["tests.support.preload"])
 
 
 def _rank(arguments, environment, folder, before):
