@@ -12,7 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from mlperf_train.benchmarks.bridgetower.tables import Columns, Table, TextTable, image_name, open_table
+from mlperf_train.benchmarks.bridgetower.table_base import Columns, Table, image_name
+from mlperf_train.benchmarks.bridgetower.tables import open_table
+from mlperf_train.benchmarks.bridgetower.text_table import TextTable
 from mlperf_train.data.images.hold_out import Divisible
 from mlperf_train.data.split import Read, Sample
 from mlperf_train.errors import InputError, reading
@@ -55,7 +57,7 @@ class Pairs(Divisible):
     def _image_files(self) -> list[Path]:
         if not self.table.holds_paths:
             return []
-        names = self.table.image_labels()
+        names = self.table.image_paths()
         return [self.path.parent / name for name in dict.fromkeys(names[row] for row in self.rows) if name]
 
     def _cache(self) -> Path:

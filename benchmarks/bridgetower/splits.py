@@ -10,7 +10,9 @@ import numpy as np
 
 from mlperf_train.benchmarks.bridgetower.data import Pairs, open_checked
 from mlperf_train.benchmarks.bridgetower.retrieval import require_wrong_answers
-from mlperf_train.benchmarks.bridgetower.tables import SUFFIXES, Columns, Table, TextTable, open_table
+from mlperf_train.benchmarks.bridgetower.table_base import Columns, Table
+from mlperf_train.benchmarks.bridgetower.tables import SUFFIXES, open_table
+from mlperf_train.benchmarks.bridgetower.text_table import TextTable
 from mlperf_train.data.images.hold_out import hold_out
 from mlperf_train.data.listing import existing_datadir, listed, whole_series
 from mlperf_train.data.parts import Part, evaluated_part, is_a_list_of_parts, part_called, part_in, parts_in
@@ -64,7 +66,7 @@ def _refuse_unread_lists(datadir: Path, marks: Marks) -> None:
 
 
 def _as_written(shard: Pairs) -> list[tuple[str, Path]]:
-    texts, images = shard.table.cells(shard.table.columns.text), shard.table.image_labels()
+    texts, images = shard.table.cells(shard.table.columns.text), shard.table.image_paths()
     return [(texts[row].strip(), shard.path.parent / images[row]) for row in shard.rows]
 
 
@@ -140,7 +142,7 @@ def _parts_of(table: Table, named: Part | None, evaluated: Part | None, trains_e
     with reading(table.path):
         parts = parts_by_column(table.path, table.first_cells(), table.cells)
     if parts is None and evaluated is None:
-        parts = _parts_by_image(table.image_labels())
+        parts = _parts_by_image(table.image_paths())
     if parts is None and _is_mixed(table.path.stem) and evaluated in (None, *parts_in(table.path.stem)):
         raise InputError(f"{table.path} is named both for training and for evaluation, and has no split column")
     return parts or [named or Part.TRAIN] * len(table)
@@ -171,8 +173,8 @@ def _table_of_pairs(path: Path, columns: Columns) -> Table | None:
 def _refuse_if_it_adds_pairs(path: Path, columns: Columns, used: list[Table]) -> None:
     """It may be the table that the parts were cut from, or something else altogether."""
     if table := _table_of_pairs(path, columns):
-        known = {name.rpartition("/")[2] for each in used for name in each.image_labels()} - {""}
-        if not known >= {name.rpartition("/")[2] for name in table.image_labels()}:
+        known = {name.rpartition("/")[2] for each in used for name in each.image_paths()} - {""}
+        if not known >= {name.rpartition("/")[2] for name in table.image_paths()}:
             raise InputError(
                 f"{path} holds pairs that {used[0].path} does not, and its name does not say what they are for: "
                 "put train or val into its name, or move it away"

@@ -9,6 +9,7 @@ from pathlib import Path
 from mlperf_train.benchmarks.resnet.folders import Folder
 from mlperf_train.data.parts import Part, evaluated_part, is_a_list_of_parts, part_called, parts_in, words
 from mlperf_train.errors import InputError, reading, refuse_lfs_pointer
+from mlperf_train.host.text import encoding_of
 
 _SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".json", ".jsonl")
 _ADVICE = "write lines such as cat/1.jpg,test or sort the images into train/ and val/, or move the file away"
@@ -61,8 +62,7 @@ def _marks(path: Path, places: dict[str, list[Place]], classes: set[str]) -> Ite
     refuse_lfs_pointer(path)
     with reading(path):
         content = path.read_bytes()
-        encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        lines = content.decode(encoding, errors="surrogateescape").replace("\\", "/").splitlines()
+        lines = content.decode(encoding_of(content), errors="surrogateescape").replace("\\", "/").splitlines()
     rows = [_row(line, places, classes) for line in lines]
     by_name = parts_in(path.stem) if len(parts_in(path.stem)) == 1 else set()
     header = words("".join(lines[:1]))
