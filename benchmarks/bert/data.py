@@ -9,8 +9,8 @@ import h5py
 import numpy as np
 
 from mlperf_train.benchmarks.bert.layout import find_files, is_hdf5
-from mlperf_train.benchmarks.bert.packed import FIELDS, INTELS_FIELDS, NVIDIAS_FIELDS, packed_files
-from mlperf_train.data.formats.tfrecord import Features, find_records
+from mlperf_train.benchmarks.bert.packed import FIELDS, INTELS_FIELDS, NVIDIAS_FIELDS, MaskedShard, packed_files
+from mlperf_train.data.formats.tfrecord import Features, TFRecordShard, find_records
 from mlperf_train.data.listing import listed
 from mlperf_train.data.split import Read, Sample, Shard, Split, read_through
 from mlperf_train.errors import InputError, note, reading, refuse_lfs_pointer
@@ -22,8 +22,13 @@ _SIGNS_OF_PACKING = ("packed_input_len", "packed_masked_lm_len", "next_sentence_
 _MASKS_AT_ONCE = 1024
 
 
+class RecordShard(MaskedShard, TFRecordShard):
+    def decode(self, features: Features) -> Sample:
+        return _without_padding({name: np.array(features[name][:]) for name in (*FIELDS, *_PADDING_MARKS)})
+
+
 @dataclass(frozen=True, eq=False)
-class Hdf5Shard(Shard):
+class Hdf5Shard(MaskedShard):
     length: int | None  # Varlength files do not state one.
 
     def open(self) -> Read:
@@ -78,7 +83,7 @@ def _split(paths: list[Path]) -> Split:
     for path in paths:
         refuse_lfs_pointer(path)
     hdf5 = [path for path in paths if is_hdf5(path)]
-    shards: Sequence[Shard] = find_records(sorted({*paths} - {*hdf5}), _decode_record, RUN_LENGTH)
+    shards: Sequence[Shard] = find_records(sorted({*paths} - {*hdf5}), RecordShard, RUN_LENGTH)
     if hdf5 and shards:
         raise InputError(f"{hdf5[0]} is HDF5 and {shards[0].path} TFRecord, perhaps of the same samples: keep one form")
     if not len(split := Split(shards or _hdf5_shards(hdf5))):
@@ -114,10 +119,6 @@ def _single_samples(path: Path) -> Hdf5Shard | None:
         return (
             None if packed else Hdf5Shard(path, len(file["input_ids"]), file["input_ids"].shape[1] if fixed else None)
         )
-
-
-def _decode_record(features: Features) -> Sample:
-    return _without_padding({name: np.array(features[name][:]) for name in (*FIELDS, *_PADDING_MARKS)})
 
 
 def _without_padding(row: dict[str, Any]) -> Sample:

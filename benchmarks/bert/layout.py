@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlperf_train.data.formats.tensorflow import masked_crc
+from mlperf_train.data.formats.tfrecord import has_record_header
 from mlperf_train.data.listing import existing_datadir, visible, whole_series
 from mlperf_train.data.parts import Part, evaluated_part, part_called, parts_in
 from mlperf_train.errors import InputError, reading, refuse_lfs_pointer
@@ -59,7 +59,10 @@ def find_files(datadir: Path | None, evaldir: Path | None) -> Files:
 
 
 def is_hdf5(path: Path) -> bool:
-    return path.suffix.lower() in _HDF5_SUFFIXES or _head(path).startswith(_HDF5_SIGNATURE)
+    if path.suffix.lower() in _HDF5_SUFFIXES:
+        return True
+    with reading(path), path.open("rb", buffering=0) as file:
+        return file.read(len(_HDF5_SIGNATURE)) == _HDF5_SIGNATURE
 
 
 def _training_files(parts: dict[Path, Part | None], root: Path) -> list[Path]:
@@ -127,14 +130,7 @@ def _is_data(path: Path) -> bool:
         return False
     if not suffix or "rec" in suffix:
         refuse_lfs_pointer(path)
-    head = _head(path)
-    return head.startswith(_HDF5_SIGNATURE) or head[8:] == masked_crc(head[:8]).to_bytes(4, "little")
-
-
-def _head(path: Path) -> bytes:
-    """HDF5's signature, or a TFRecord's first length and its checksum."""
-    with reading(path), path.open("rb", buffering=0) as file:
-        return file.read(12)
+    return has_record_header(path) or is_hdf5(path)
 
 
 def _unused(folder: Path, used: set[Path]) -> Iterator[Path]:

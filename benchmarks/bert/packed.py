@@ -9,10 +9,9 @@ import h5py
 import numpy as np
 
 from mlperf_train.benchmarks.bert.shapes import MOST_IN_A_ROW, ROW_COUNTS_AS
-from mlperf_train.data.pool import map_files
+from mlperf_train.data.pool import cached_indexes
 from mlperf_train.data.split import Read, Sample, Shard
 from mlperf_train.errors import InputError, reading
-from mlperf_train.host.cache import entry_for, remember
 
 FIELDS = ("input_ids", "segment_ids", "masked_lm_positions", "masked_lm_ids", "next_sentence_labels")
 NVIDIAS_FIELDS = (*FIELDS, "packed_input_len", "packed_masked_lm_len")
@@ -20,6 +19,14 @@ INTELS_FIELDS = (*FIELDS, "input_mask", "next_sentence_weights")
 
 _STRIDE = 32  # Rows between two entries of a file's index.
 _COUNTED_AT_ONCE = 1 << 14
+
+
+class MaskedShard(Shard):
+    def contents(self, sample: Sample) -> list[np.ndarray]:
+        """Return the unmasked text, since the data often holds one text many times with different masks."""
+        text = np.array(sample["tokens"], np.int32)
+        text[np.asarray(sample["masked"], np.intp)] = sample["labels"]
+        return [text]
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,12 +50,15 @@ class PackedShard(Shard):
 
         return read
 
+    def contents(self, sample: Sample) -> list[np.ndarray]:
+        return []  # Verification compares the single samples, not the rows.
+
     def origin(self, index: int) -> str:
         return f"{self.path}, row {index // ROW_COUNTS_AS}"
 
 
 @dataclass(frozen=True, eq=False)
-class PackedFile(Shard):
+class PackedFile(MaskedShard):
     """The samples of a file of packed rows, one by one."""
 
     longest_row: int
@@ -75,13 +85,7 @@ class PackedFile(Shard):
 
 def packed_files(paths: Sequence[Path]) -> list[PackedFile]:
     """Only the rows' sizes are read, and those once."""
-    entries = {path: entry_for("packed-sizes", [path], f"stride {_STRIDE}") for path in paths}
-    indexes = {path: np.fromfile(entry, np.int64) for path, entry in entries.items() if entry.is_file()}
-    new = [path for path in paths if path not in indexes]
-    size = sum(path.stat().st_size for path in new)
-    for path, index in zip(new, map_files(_build_index, new, size, "counting"), strict=True):
-        indexes[path] = index
-        remember(entries[path], index.tobytes())
+    indexes = cached_indexes(_build_index, paths, "packed-sizes", _STRIDE)
     files = []
     for path in paths:
         nvidia, samples, length, rows, words = indexes[path][:5].tolist()

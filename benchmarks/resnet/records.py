@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from mlperf_train.benchmarks.resnet.folders import Folder
-from mlperf_train.data.formats.tfrecord import Features, find_records, has_record_header
+from mlperf_train.data.formats.tfrecord import Features, TFRecordShard, find_records, has_record_header
 from mlperf_train.data.images.pictures import has_image_suffix
 from mlperf_train.data.listing import listed, whole_series
 from mlperf_train.data.parts import Part, evaluated_part, part_in, words
@@ -14,6 +14,16 @@ from mlperf_train.errors import InputError, note
 CLASSES = [str(label) for label in range(1000)]
 
 _NAMED_AS_A_RECORD = re.compile(r".*(\d[-_]of[-_]\d+|\.(tf)?records?|\.tfrec)", re.IGNORECASE)
+
+
+class ImageRecords(TFRecordShard):
+    def decode(self, features: Features) -> Sample:
+        edges = (features.get(f"image/object/bbox/{edge}", ()) for edge in ("ymin", "xmin", "ymax", "xmax"))
+        label = features["image/class/label"][0] - 1  # The records number classes from 1.
+        return {"image": features["image/encoded"][0], "label": label, "objects": list(zip(*edges, strict=True))}
+
+    def contents(self, sample: Sample) -> list[bytes]:
+        return [sample["image"]]
 
 
 def find_record_splits(root: Folder) -> tuple[Split, Split] | None:
@@ -37,8 +47,8 @@ def find_record_splits(root: Folder) -> tuple[Split, Split] | None:
     evaluation = [path for path, part in parts.items() if part == evaluated]
     if unused := sorted(parts.keys() - {*train, *evaluation}):
         note(f"left out {len(unused):,} TFRecord file(s) of a third part: {listed(unused)}")
-    train_split, evaluation_split = (Split(find_records(whole_series(each), _decode)) for each in (train, evaluation))
-    return train_split, evaluation_split
+    shards = [find_records(whole_series(paths), ImageRecords) for paths in (train, evaluation)]
+    return Split(shards[0]), Split(shards[1])
 
 
 def _is_for_training(folder: Folder, records: dict[Path, Part | None]) -> bool:
@@ -52,9 +62,3 @@ def _is_record(path: Path) -> bool:
         return False
     is_index = {"idx", "index"} & {*words(path.parent.name)}
     return bool(_NAMED_AS_A_RECORD.fullmatch(path.name) and not is_index) or has_record_header(path)
-
-
-def _decode(features: Features) -> Sample:
-    edges = (features.get(f"image/object/bbox/{edge}", ()) for edge in ("ymin", "xmin", "ymax", "xmax"))
-    label = features["image/class/label"][0] - 1  # The records count classes from 1.
-    return {"image": features["image/encoded"][0], "label": label, "objects": list(zip(*edges, strict=True))}

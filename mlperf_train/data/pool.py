@@ -4,16 +4,20 @@ import multiprocessing
 import signal
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
 import torch
 from rich.console import Console
 from rich.progress import track
 
+from mlperf_train.host.cache import entry_for, remember
 from mlperf_train.parallel.placement import Placement
 
 T = TypeVar("T")
 R = TypeVar("R")
+Index = np.ndarray  # The type is int64.
 
 _WORTH_A_POOL = 1 << 30  # Bytes. Each process spends seconds on imports.
 
@@ -29,6 +33,18 @@ def map_files(job: Callable[[T], R], items: Sequence[T], size: int, description:
         return list(track(pool.map(job, items), description, total=len(items), console=console))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def cached_indexes(build: Callable[[Path], Index], paths: Sequence[Path], kind: str, stride: int) -> dict[Path, Index]:
+    """Return each file's index from the user cache. Missing indexes are built and cached."""
+    entries = {path: entry_for(kind, [path], f"stride {stride}") for path in paths}
+    indexes = {path: np.fromfile(entry, np.int64) for path, entry in entries.items() if entry.is_file()}
+    new = [path for path in paths if path not in indexes]
+    size = sum(path.stat().st_size for path in new)
+    for path, index in zip(new, map_files(build, new, size, "indexing"), strict=True):
+        indexes[path] = index
+        remember(entries[path], index.tobytes())
+    return indexes
 
 
 def _start_worker() -> None:

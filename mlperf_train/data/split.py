@@ -35,13 +35,9 @@ class Shard(ABC):
         """Those of `files` that the other split must not have. A file whose rows are divided is not one."""
         return self.files()
 
+    @abstractmethod
     def contents(self, sample: Sample) -> list[Any]:
-        """The images, as bytes, or the texts, as arrays of tokens, that the other split must not have."""
-        if "masked" in sample:  # BERT's data often holds one text many times, each with other words masked.
-            text = np.array(sample["tokens"], np.int32)
-            text[np.asarray(sample["masked"], np.intp)] = sample["labels"]
-            return [text]
-        return [sample[name] for name in ("image", "tokens") if name in sample]
+        """Return what identifies the sample, to detect it in the other split: images as bytes, or arrays of tokens."""
 
     def copies(self) -> list[Path]:
         """The files in the user cache that are read in the place of its own."""

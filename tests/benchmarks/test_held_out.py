@@ -79,6 +79,9 @@ class Texts(Shard):
     def open(self):
         return lambda start, stop: [{"tokens": row} for row in self.rows[start:stop]]
 
+    def contents(self, sample):
+        return [sample["tokens"]]
+
 
 @pytest.mark.parametrize(
     ("length", "repeats", "published", "passes"),

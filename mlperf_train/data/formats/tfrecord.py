@@ -2,7 +2,8 @@
 
 import os
 import struct
-from collections.abc import Callable, Sequence
+from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,10 +12,9 @@ from typing import Any
 import numpy as np
 
 from mlperf_train.data.formats.tensorflow import masked_crc, parse_message
-from mlperf_train.data.pool import map_files
+from mlperf_train.data.pool import cached_indexes
 from mlperf_train.data.split import Read, Sample, Shard
 from mlperf_train.errors import InputError, reading, refuse_lfs_pointer
-from mlperf_train.host.cache import entry_for, remember
 
 Features = dict[str, Sequence[Any]]
 
@@ -26,7 +26,9 @@ _FOOTER = struct.Struct("<I")  # The payload's checksum.
 class TFRecordShard(Shard):
     offsets: np.ndarray  # Of every `stride`-th record, which keeps the index of BERT's 157 million small.
     stride: int
-    decode: Callable[[Features], Sample]
+
+    @abstractmethod
+    def decode(self, features: Features) -> Sample: ...
 
     def open(self) -> Read:
         return self._read
@@ -50,16 +52,10 @@ class TFRecordShard(Shard):
         return samples
 
 
-def find_records(paths: Sequence[Path], decode: Callable[[Features], Sample], stride: int = 1) -> list[Shard]:
+def find_records(paths: Sequence[Path], shard_type: type[TFRecordShard], stride: int = 1) -> list[Shard]:
     """Counts records and finds truncated files. Only the lengths between the records are read."""
-    entries = {path: entry_for("tfrecord", [path], f"stride {stride}") for path in paths}
-    indexes = {path: np.fromfile(entry, np.int64) for path, entry in entries.items() if entry.is_file()}
-    new = [path for path in paths if path not in indexes]
-    size = sum(path.stat().st_size for path in new)
-    for path, index in zip(new, map_files(partial(_build_index, stride), new, size, "indexing"), strict=True):
-        indexes[path] = index
-        remember(entries[path], index.tobytes())
-    return [TFRecordShard(path, int(indexes[path][0]), indexes[path][1:], stride, decode) for path in paths]
+    indexes = cached_indexes(partial(_build_index, stride), paths, "tfrecord", stride)
+    return [shard_type(path, int(indexes[path][0]), indexes[path][1:], stride) for path in paths]
 
 
 def has_record_header(path: Path) -> bool:

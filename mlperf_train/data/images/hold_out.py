@@ -8,7 +8,7 @@ import numpy as np
 
 from mlperf_train.data.overlap import keys_of
 from mlperf_train.data.pool import map_files
-from mlperf_train.data.split import Shard, Split, read_through
+from mlperf_train.data.split import Sample, Shard, Split, read_through
 from mlperf_train.errors import note
 from mlperf_train.host.cache import entry_for, remember
 
@@ -21,6 +21,9 @@ class Divisible(Shard):
 
     @abstractmethod
     def select(self, indices: np.ndarray) -> "Divisible": ...
+
+    def contents(self, sample: Sample) -> list[bytes]:
+        return [sample["image"]]
 
     def source(self) -> str:
         """Where in its files the images lie, if there is a choice."""
