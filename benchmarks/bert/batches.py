@@ -1,4 +1,4 @@
-"""Samples laid side by side in one padded batch, with what the loss and the metric need to leave the padding out."""
+"""Concatenate samples into one padded batch, with the fields that let the loss and the metric ignore the padding."""
 
 from bisect import bisect_left, insort
 from dataclasses import replace
@@ -10,13 +10,13 @@ from mlperf_train.benchmarks.bert.shapes import ROW_COUNTS_AS, BatchShape, Grid,
 from mlperf_train.data.loader import Batch
 from mlperf_train.data.split import Sample
 
-IGNORED = -100  # The label of a slot that holds no word or no sample. torch's cross-entropy leaves it out.
+IGNORED = -100  # The label of an unused word or sample slot. torch's cross-entropy ignores it.
 
-_Rows = list[list[int]]  # The numbers of the samples in each row.
+_Rows = list[list[int]]  # The indices of the samples in each row.
 
 
 def batch_of_samples(samples: list[Sample], grid: Grid, longest: int, shape: BatchShape | None = None) -> Batch:
-    """In `shape`, or else in the smallest shape that holds them."""
+    """Build a batch in `shape`, or by default in the smallest shape that holds the samples."""
     lengths = [len(sample["tokens"]) for sample in samples]
     rows = _best_fit(lengths, grid.positions) if grid.whole_rows else []
     needed = len(rows) * grid.positions if grid.whole_rows else sum(lengths)
@@ -33,9 +33,9 @@ def batch_of_rows(rows: list[list[Sample]], grid: Grid, most_words: int) -> Batc
 
 
 def _best_fit(lengths: list[int], width: int) -> _Rows:
-    """Longest first, each into the fullest row that has room for it."""
+    """Put each sample, longest first, into the fullest row that has room for it."""
     rows: _Rows = []
-    rooms: list[tuple[int, int]] = []  # Free tokens and the row's number, in ascending order.
+    rooms: list[tuple[int, int]] = []  # (free tokens, row index), in ascending order.
     for number in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
         place = bisect_left(rooms, (lengths[number], 0))
         room, row = rooms.pop(place) if place < len(rooms) else (width, len(rows))
@@ -47,7 +47,7 @@ def _best_fit(lengths: list[int], width: int) -> _Rows:
 
 
 def _in_rows(rows: _Rows, lengths: list[int], shape: BatchShape, width: int) -> tuple[list[int], list[int]]:
-    """Where each sample begins, and where each stretch of padding does."""
+    """Return the start of each sample, and the start of each row's padding."""
     firsts, padding = [0] * len(lengths), []
     for index, start in enumerate(range(0, shape.tokens, width)):
         for number in rows[index] if index < len(rows) else ():
@@ -58,19 +58,19 @@ def _in_rows(rows: _Rows, lengths: list[int], shape: BatchShape, width: int) -> 
 
 
 def _end_to_end(lengths: list[int], shape: BatchShape) -> tuple[list[int], list[int]]:
-    """The padding is shared out over all spare sequences, since attention costs the square of a length."""
+    """Like `_in_rows`, but spread the padding over all spare sequences, since attention is quadratic in length."""
     *firsts, end = np.cumsum([0, *lengths]).tolist()
     spare = shape.sequences - len(lengths)
     return firsts, [end + (shape.tokens - end) * part // spare for part in range(spare)]
 
 
 def _fill(samples: list[Sample], firsts: list[int], padding: list[int], shape: BatchShape, counts_as: int) -> Batch:
-    """`counts_as` is what the batch adds to the global batch size. A sample with no masked word adds to no mean."""
+    """Build the tensors. The batch adds `counts_as` to the global batch size. Means skip samples with no mask."""
     next_sentence = [sample["next_sentence"] if len(sample["masked"]) else IGNORED for sample in samples]
     predicting = len(samples) - next_sentence.count(IGNORED)
     counted = counts_as * predicting / max(1, len(samples))
     words = sum(len(sample["masked"]) for sample in samples)
-    while shape.masked < words:  # Masked more densely than the official data. Doubling keeps such shapes few.
+    while shape.masked < words:  # The data has more masks than the official set. Doubling keeps the shapes few.
         shape = replace(shape, masked=2 * shape.masked)
     tokens, positions, segments = np.zeros((3, shape.tokens), np.int64)
     masked, labels, owners = np.zeros((3, shape.masked), np.int64)
@@ -79,7 +79,7 @@ def _fill(samples: list[Sample], firsts: list[int], padding: list[int], shape: B
         span, slots = slice(first, first + len(sample["tokens"])), slice(slot, slot := slot + len(sample["masked"]))
         tokens[span], segments[span], positions[span] = sample["tokens"], sample["segments"], range(span.stop - first)
         masked[slots], labels[slots], owners[slots] = sample["masked"], sample["labels"], number
-        masked[slots] += first  # Only now, since the stored type may be too narrow.
+        masked[slots] += first  # Add after the copy, since the stored integer type could overflow.
     starts, unused = sorted(firsts + padding), shape.samples - len(samples)
     arrays = {
         "tokens": tokens,
@@ -91,7 +91,7 @@ def _fill(samples: list[Sample], firsts: list[int], padding: list[int], shape: B
         "masked_sample": owners,
         "firsts": np.array(firsts + [0] * unused, np.int64),
         "next_sentence": np.array(next_sentence + [IGNORED] * unused, np.int64),
-        # They turn each of the two summed losses into its mean, times the samples. The 1e-5 is the reference's.
+        # These turn each summed loss into its mean times the sample count. The 1e-5 comes from the reference.
         "loss_weights": np.array([counted / (words + 1e-5), counted / max(1, predicting)], np.float32),
         "counted": np.array([counted], np.float32),
     }

@@ -1,4 +1,4 @@
-"""Hold samples against the model, so that a bad one is named before it reaches the device."""
+"""Check samples against the model's sizes, so that a bad one is reported before it reaches the device."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ def check_sample(sample: Sample, shape: BertShape) -> None:
     length = len(sample["tokens"])
     if not 0 < length <= shape.positions or len(sample["segments"]) != length:
         found = f"{length} tokens and {len(sample['segments'])} segment ids"
-        raise InputError(f"{sample['origin']} has {found}, and the model takes 1 to {shape.positions} of each")
+        raise InputError(f"{sample['origin']} has {found}, but the model takes 1 to {shape.positions} of each")
     if len(sample["masked"]) != len(sample["labels"]):
         found = f"{len(sample['masked'])} masked positions and {len(sample['labels'])} labels"
         raise InputError(f"{sample['origin']} has {found}")
@@ -20,4 +20,4 @@ def check_sample(sample: Sample, shape: BertShape) -> None:
         values = np.asarray(sample[name])
         if values.size and not 0 <= values.min() <= values.max() < limit:
             found = f"{name} from {values.min()} to {values.max()}"
-            raise InputError(f"{sample['origin']} has {found}, and only 0 to {limit - 1} fit")
+            raise InputError(f"{sample['origin']} has {found}, but only 0 to {limit - 1} are valid")

@@ -10,7 +10,7 @@ _FLAGS = ("segment_ids", "next_sentence_labels")
 
 
 def write_varlength(file: h5py.File, name: str, rows: Sequence[ArrayLike]) -> None:
-    """In NVIDIA's integer type for that name, or a wider one where the values need it."""
+    """Write a column in NVIDIA's integer type for `name`, or in a wider type if the values need it."""
     largest = np.concatenate(rows).max(initial=0)
     kinds = (np.int8, np.int16, np.int32)[name not in _FLAGS :]
     kind = next(kind for kind in kinds if largest <= np.iinfo(kind).max)

@@ -1,4 +1,4 @@
-"""Masked samples as TFRecords, or as NVIDIA's fixed-length, varlength and packed HDF5."""
+"""Read masked samples from TFRecords, or from NVIDIA's fixed-length, varlength and packed HDF5."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,13 +9,13 @@ import h5py
 import numpy as np
 
 from mlperf_train.benchmarks.bert.layout import find_files, is_hdf5
-from mlperf_train.benchmarks.bert.packed import FIELDS, INTELS_FIELDS, NVIDIAS_FIELDS, MaskedShard, packed_files
+from mlperf_train.benchmarks.bert.packed import FIELDS, INTEL_FIELDS, NVIDIA_FIELDS, MaskedShard, packed_files
 from mlperf_train.data.formats.tfrecord import Features, TFRecordShard, find_records
 from mlperf_train.data.listing import listed
 from mlperf_train.data.split import Read, Sample, Shard, Split, read_through
 from mlperf_train.errors import InputError, note, reading, refuse_lfs_pointer
 
-RUN_LENGTH = 32  # Even, as packed rows need.
+RUN_LENGTH = 32  # Packed rows need this to be even.
 
 _PADDING_MARKS = ("input_mask", "masked_lm_weights")
 _SIGNS_OF_PACKING = ("packed_input_len", "packed_masked_lm_len", "next_sentence_positions")
@@ -43,10 +43,10 @@ class Hdf5Shard(MaskedShard):
 
 
 def find_samples(datadir: Path | None, evaldir: Path | None) -> tuple[Split, Split]:
-    """Single samples, also where the files hold packed rows."""
+    """Return the training and evaluation splits as single samples, even if the files hold packed rows."""
     files = find_files(datadir, evaldir)
     for path in filter(holds_packed_rows, files.evaluation):
-        raise InputError(f"{path} holds packed rows, and an evaluation set must hold single samples")
+        raise InputError(f"{path} holds packed rows, but an evaluation set must hold single samples")
     splits = _split(files.train), _split(files.evaluation)
     if files.unused:
         note(f"{len(files.unused):,} file(s) or folder(s) are not used as samples: {listed(files.unused)}")
@@ -61,7 +61,7 @@ def holds_packed_rows(path: Path) -> bool:
 
 
 def require_masked_words(evaluation: Split) -> None:
-    """Looks no further than the first that it finds."""
+    """Raise an error if no evaluation sample has a masked word. Reading stops at the first one found."""
     if not any(map(_has_masked_words, evaluation.shards)):
         files = listed([shard.path for shard in evaluation.shards])
         raise InputError(
@@ -75,8 +75,8 @@ def _has_masked_words(shard: Shard) -> bool:
         return any(len(sample["masked"]) for _, samples in read_through(Split([shard])) for sample in samples)
     with reading(shard.path), h5py.File(shard.path, locking=False) as file:
         column = file["masked_lm_weights" if "masked_lm_weights" in file else "masked_lm_positions"]
-        lots = (column[start : start + _MASKS_AT_ONCE] for start in range(0, shard.count, _MASKS_AT_ONCE))
-        return any(row.any() for rows in lots for row in rows)
+        chunks = (column[start : start + _MASKS_AT_ONCE] for start in range(0, shard.count, _MASKS_AT_ONCE))
+        return any(row.any() for rows in chunks for row in rows)
 
 
 def _split(paths: list[Path]) -> Split:
@@ -85,7 +85,7 @@ def _split(paths: list[Path]) -> Split:
     hdf5 = [path for path in paths if is_hdf5(path)]
     shards: Sequence[Shard] = find_records(sorted({*paths} - {*hdf5}), RecordShard, RUN_LENGTH)
     if hdf5 and shards:
-        raise InputError(f"{hdf5[0]} is HDF5 and {shards[0].path} TFRecord, perhaps of the same samples: keep one form")
+        raise InputError(f"{hdf5[0]} is HDF5 and {shards[0].path} is TFRecord, possibly duplicates: keep one form")
     if not len(split := Split(shards or _hdf5_shards(hdf5))):
         raise InputError(f"{paths[0]} holds no samples")
     return split
@@ -98,7 +98,7 @@ def _hdf5_shards(paths: list[Path]) -> Sequence[Shard]:
     if single := next(filter(None, shards), None):
         packed = paths[shards.index(None)]
         raise InputError(f"only one of {packed} and {single.path} holds packed rows: keep the two kinds apart")
-    # NVIDIA's parts do not say how many they are, but each was made from a list beside it.
+    # The names of NVIDIA's files do not state their total, but each file was made from a list beside it.
     for listing in sorted(paths[0].parent.glob("shard_list_*.lst")):
         if not (part := listing.with_name(listing.stem.replace("shard_list", "part"))).exists():
             raise InputError(f"{part} is missing, though {listing.name} lists its rows")
@@ -106,12 +106,12 @@ def _hdf5_shards(paths: list[Path]) -> Sequence[Shard]:
 
 
 def _single_samples(path: Path) -> Hdf5Shard | None:
-    """None for packed rows. The header is checked either way."""
+    """Check the file's datasets, and return its shard, or None if it holds packed rows."""
     with reading(path), h5py.File(path, locking=False) as file:
         fixed = "input_ids" in file and file["input_ids"].ndim == 2
         packed = any(name in file for name in _SIGNS_OF_PACKING)
         intel = packed and "packed_input_len" not in file and "packed_masked_lm_len" not in file
-        for name in INTELS_FIELDS if intel else NVIDIAS_FIELDS if packed else FIELDS + ("input_mask",) * fixed:
+        for name in INTEL_FIELDS if intel else NVIDIA_FIELDS if packed else FIELDS + ("input_mask",) * fixed:
             if name not in file:
                 raise InputError(f"{path} has no dataset {name}")
             if len(file[name]) != len(file["input_ids"]):

@@ -1,4 +1,4 @@
-"""Whether a run gets packed rows and CUDA graphs, and what its user can do if it does not."""
+"""Decide whether a run can use packed rows and CUDA graphs, and tell the user what to do if it cannot."""
 
 import shlex
 from collections.abc import Sequence
@@ -25,25 +25,25 @@ class Obstacle(NamedTuple):
 
 
 def needs_one_shape(settings: BertSettings, replicas: int) -> bool:
-    """NCCL wants all ranks to launch graphs from one joint capture, and a graph holds all of a step's micro-batches."""
+    """NCCL needs all ranks to launch graphs from one joint capture, and a graph holds all micro-batches of a step."""
     return settings.cuda_graphs and (replicas > 1 or settings.gradient_steps > 1)
 
 
 def find_rows(
     settings: BertSettings, files: Sequence[Path], packed: Sequence[PackedFile], positions: int
 ) -> tuple[Rows | None, Obstacle | None]:
-    """`files` are the training shards, and `packed` describes them if they hold packed rows themselves."""
+    """Return the packed rows for the training `files`, or why there are none. `packed` lists any pre-packed files."""
     for file in packed:
         if file.longest_row > positions:
-            raise InputError(f"{file.path} has a row of {file.longest_row} tokens, and the model {positions} positions")
+            raise InputError(f"{file.path} has a row of {file.longest_row} tokens, but the model takes {positions}")
     if not (packed or settings.packed_rows):
         return None, None
     if obstacle := odd_micro_batch(settings):
         return None, obstacle
     rows = rows_in(packed) if packed else None
-    if settings.packed_rows and not (rows and rows.count_truly):
+    if settings.packed_rows and not (rows and rows.has_nominal_density):
         rows = cached_rows(files, positions) or rows
-    if rows and rows.count_truly:
+    if rows and rows.has_nominal_density:
         return rows, None
     if not rows:
         cause = f"The samples in {files[0].parent} have no packed rows in {cache_root()}"
@@ -54,13 +54,13 @@ def find_rows(
         )
         if rows.samples_in_a_row < ROW_COUNTS_AS:
             return None, Obstacle(cause, "Packing is for samples that fill half of a row or less on average.")
-    return None, Obstacle(cause, f"Pack them once, off the clock: {_prepare_command(settings)}")
+    return None, Obstacle(cause, f"Pack them once, before the run: {_prepare_command(settings)}")
 
 
 def odd_micro_batch(settings: BertSettings) -> Obstacle | None:
     if not settings.micro_batch % ROW_COUNTS_AS:
         return None
-    cause = f"A packed row counts as {ROW_COUNTS_AS} samples, and a micro-batch has {settings.micro_batch}"
+    cause = f"A packed row counts as {ROW_COUNTS_AS} samples, but a micro-batch has {settings.micro_batch}"
     return Obstacle(cause, "Make BATCHSIZE / GRADIENT_STEPS even.")
 
 

@@ -1,4 +1,4 @@
-"""Which files of a data folder are for training, which are for evaluation, and which are not used."""
+"""Sort the files of a data folder into training, evaluation and unused files."""
 
 import re
 from collections.abc import Iterator
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlperf_train.data.formats.tfrecord import has_record_header
-from mlperf_train.data.listing import existing_datadir, visible, whole_series
-from mlperf_train.data.parts import Part, evaluated_part, part_called, parts_in
+from mlperf_train.data.listing import complete_series, existing_datadir, visible
+from mlperf_train.data.split_names import SplitName, evaluated_split, split_called, splits_in
 from mlperf_train.errors import InputError, reading, refuse_lfs_pointer
 
 ADVICE = (
@@ -16,7 +16,7 @@ ADVICE = (
     " hdf5/ or packed_data/ tree. EVALDIR names an evaluation set that lies elsewhere."
 )
 
-# The official sets lie beside other forms of the same samples, so the first of these places is used alone.
+# The official sets sit beside other formats of the same samples, so only the first location found is used.
 _OFFICIAL_TRAINING = [
     f"training-4320/hdf5_4320_shards_{form}" for form in ("varlength_shuffled", "varlength", "uncompressed")
 ]
@@ -43,19 +43,19 @@ def find_files(datadir: Path | None, evaldir: Path | None) -> Files:
     datadir = existing_datadir(datadir, ADVICE)
     root = datadir / "hdf5" if (datadir / "hdf5").is_dir() else datadir
     named = _data_files(evaldir) if evaldir else []
-    parts = {path: _part_of(path, root) for path in _data_files(root) if not path.is_relative_to(datadir / _PACKED)}
-    packed = {path: _part_of(path, datadir / _PACKED) for path in _data_files(datadir / _PACKED)}
-    train = _training_files(parts, root) or _training_files(packed, datadir / _PACKED)
+    splits = {path: _split_of(path, root) for path in _data_files(root) if not path.is_relative_to(datadir / _PACKED)}
+    packed = {path: _split_of(path, datadir / _PACKED) for path in _data_files(datadir / _PACKED)}
+    train = _training_files(splits, root) or _training_files(packed, datadir / _PACKED)
     if not train:
         raise InputError(f"{datadir} holds no training shards. {ADVICE}")
-    evaluation = named if evaldir else _evaluation_files(parts | packed, root)
+    evaluation = named if evaldir else _evaluation_files(splits | packed, root)
     if not evaluation:
         raise InputError(f"{f'EVALDIR={evaldir}' if evaldir else datadir} holds no evaluation set. {ADVICE}")
-    if evaldir not in evaluation:  # Other names may be those of shards that were taken out of the training series.
-        whole_series([path for path in evaluation if _marks(path.name)])
+    if evaldir not in evaluation:  # Files with other names may be shards that were moved out of the training series.
+        complete_series([path for path in evaluation if _marks(path.name)])
     used = {place for path in train + evaluation for place in (path, *path.parents)}
     unused = [path for place in (datadir, evaldir) if place and place.is_dir() for path in _unused(place, used)]
-    return Files(whole_series(train), evaluation, list(dict.fromkeys(unused)))
+    return Files(complete_series(train), evaluation, list(dict.fromkeys(unused)))
 
 
 def is_hdf5(path: Path) -> bool:
@@ -65,18 +65,18 @@ def is_hdf5(path: Path) -> bool:
         return file.read(len(_HDF5_SIGNATURE)) == _HDF5_SIGNATURE
 
 
-def _training_files(parts: dict[Path, Part | None], root: Path) -> list[Path]:
-    """Files with no mark count only where no folder is marked for training, and those at the top come first."""
-    candidates = [path for path, part in parts.items() if part in (None, Part.TRAIN)]
-    marked = [path for path in candidates if parts[path] is Part.TRAIN]
+def _training_files(splits: dict[Path, SplitName | None], root: Path) -> list[Path]:
+    """Select the training files. Unmarked files count only if no subfolder has marked ones, top-level files first."""
+    candidates = [path for path, split in splits.items() if split in (None, SplitName.TRAIN)]
+    marked = [path for path in candidates if splits[path] is SplitName.TRAIN]
     at_the_top = [path for path in candidates if path.parent == root]
     in_folders = any(path.parent != root for path in marked)
     return _first_place(candidates, root, _OFFICIAL_TRAINING) or (marked if in_folders else at_the_top or candidates)
 
 
-def _evaluation_files(parts: dict[Path, Part | None], root: Path) -> list[Path]:
-    chosen = Part.EVALUATION if Part.EVALUATION in parts.values() else evaluated_part(parts.values())
-    files = [path for path, part in parts.items() if chosen and part is chosen]
+def _evaluation_files(splits: dict[Path, SplitName | None], root: Path) -> list[Path]:
+    chosen = SplitName.EVALUATION if SplitName.EVALUATION in splits.values() else evaluated_split(splits.values())
+    files = [path for path, split in splits.items() if chosen and split is chosen]
     return _first_place(files, root, _OFFICIAL_EVALUATION) or files
 
 
@@ -84,34 +84,34 @@ def _first_place(files: list[Path], root: Path, places: list[str]) -> list[Path]
     return next(filter(None, ([path for path in files if path.is_relative_to(root / place)] for place in places)), [])
 
 
-def _part_of(path: Path, root: Path) -> Part | None:
-    """A folder that is plainly held out decides. Otherwise the innermost name with a mark does."""
+def _split_of(path: Path, root: Path) -> SplitName | None:
+    """Return the file's split. A folder named only for a held-out split wins, then the innermost marked name."""
     *folders, name = path.relative_to(root).parts
-    if held_out := next(filter(None, map(part_called, folders)), None):  # Part.TRAIN is 0.
+    if held_out := next(filter(None, map(split_called, folders)), None):  # `filter` drops TRAIN, which is 0.
         return held_out
-    if Part.EVALUATION in (marks := _marks(name)):
-        return Part.EVALUATION
-    if Part.TRAIN in marks and len(marks) > 1:
+    if SplitName.EVALUATION in (marks := _marks(name)):
+        return SplitName.EVALUATION
+    if SplitName.TRAIN in marks and len(marks) > 1:
         raise InputError(f"the name of {path} marks it both for training and for evaluation: rename it, or move it")
     for found in (marks, *map(_marks, reversed(folders))):
-        if found == {Part.TRAIN} or (found and Part.TRAIN not in found):
+        if found == {SplitName.TRAIN} or (found and SplitName.TRAIN not in found):
             return min(found)
     return None
 
 
-def _marks(name: str) -> set[Part]:
-    """Names such as `max_pred_76` are usual here, and do not mean unlabelled data."""
-    marks = parts_in(name) - {Part.UNUSED}
-    return marks | {Part.EVALUATION} if _EVAL_INSIDE_A_WORD.search(name.lower()) else marks
+def _marks(name: str) -> set[SplitName]:
+    """Return the splits that a name mentions. Names such as `max_pred_76` do not mean unlabelled data here."""
+    marks = splits_in(name) - {SplitName.UNUSED}
+    return marks | {SplitName.EVALUATION} if _EVAL_INSIDE_A_WORD.search(name.lower()) else marks
 
 
-def _data_files(place: Path, above: tuple[Path, ...] = ()) -> list[Path]:
-    """A file that is named as the place counts as data, whatever it is called."""
+def _data_files(place: Path, ancestors: tuple[Path, ...] = ()) -> list[Path]:
+    """Return the data files under `place`. If `place` is a file, it counts as data whatever its name."""
     if not place.is_dir():
         return [place] if place.is_file() else []
-    if place.resolve() in above or place.name == "lost+found":  # A link may lead back up.
+    if place.resolve() in ancestors or place.name == "lost+found":  # A link may point to an ancestor.
         return []
-    inside = (*above, place.resolve())
+    inside = (*ancestors, place.resolve())
     return [
         file
         for path in visible(place)
@@ -120,7 +120,7 @@ def _data_files(place: Path, above: tuple[Path, ...] = ()) -> list[Path]:
 
 
 def _is_data(path: Path) -> bool:
-    """By its name, so that a damaged shard is refused and not passed over. Any other file, by its first bytes."""
+    """Recognise data by its name, so that a damaged shard is rejected and not skipped, or else by its first bytes."""
     name, suffix = path.name.lower(), path.suffix.lower()
     if suffix in _SUFFIXES or (not suffix and name.startswith(("part", "eval")) and not name.endswith(_LEFTOVERS)):
         return True

@@ -11,11 +11,11 @@ import numpy as np
 from tokenizers.implementations import BertWordPieceTokenizer
 
 from mlperf_train.benchmarks.bert.columns import write_varlength
-from mlperf_train.benchmarks.bert.shapes import MASKED_SHARE
+from mlperf_train.benchmarks.bert.shapes import MASKED_FRACTION
 from mlperf_train.errors import reading
 
 LONGEST = 128
-_COPIES = {"train": 10, "eval": 3}  # Each copy is masked anew, as in the official set.
+_COPIES = {"train": 10, "eval": 3}  # Each copy gets new masks, as in the official set.
 _HELD_OUT_EVERY = 8
 _SEED = 12345
 
@@ -25,29 +25,29 @@ def write_python_reference(vocabulary: Path, folder: Path) -> None:
 
     with reading(vocabulary):
         tokenizer = BertWordPieceTokenizer(str(vocabulary), lowercase=True)
-    for part, paragraphs in split_paragraphs(topics).items():
+    for split, paragraphs in split_paragraphs(topics).items():
         encoded = [encoding.ids for encoding in tokenizer.encode_batch(paragraphs, add_special_tokens=False)]
         rng = Random(_SEED)
-        rows = [_mask(*pair, tokenizer, rng) for _ in range(_COPIES[part]) for pair in _pairs(encoded, rng)]
+        rows = [_mask(*pair, tokenizer, rng) for _ in range(_COPIES[split]) for pair in _pairs(encoded, rng)]
         rng.shuffle(rows)
-        (folder / part).mkdir()
-        _write_hdf5(folder / part / ("part_00000.hdf5" if part == "train" else "part_eval.hdf5"), rows)
+        (folder / split).mkdir()
+        _write_hdf5(folder / split / ("part_00000.hdf5" if split == "train" else "part_eval.hdf5"), rows)
 
 
 def split_paragraphs(topics: dict[str, str]) -> dict[str, list[str]]:
-    """Topics repeat each other, so the text is split by paragraph. A hash keeps the split between Python versions."""
+    """Split by paragraph, since topics repeat each other. Hashing keeps the split stable across Python versions."""
     blocks = (" ".join(block.split()) for name in sorted(topics) for block in re.split(r"\n\s*\n", topics[name]))
-    parts: dict[str, list[str]] = {"train": [], "eval": []}
+    splits: dict[str, list[str]] = {"train": [], "eval": []}
     for paragraph in dict.fromkeys(blocks):
         letters = "".join(re.findall("[a-z]", paragraph.lower()))
-        if len(letters) >= max(60, 0.7 * len(paragraph)):  # Prose, not code, tables or headings.
+        if len(letters) >= max(60, 0.7 * len(paragraph)):  # Keep prose, and drop code, tables and headings.
             held_out = hashlib.sha256(letters[:40].encode()).digest()[0] % _HELD_OUT_EVERY == 0
-            parts["eval" if held_out else "train"].append(paragraph)
-    return parts
+            splits["eval" if held_out else "train"].append(paragraph)
+    return splits
 
 
 def _pairs(paragraphs: list[list[int]], rng: Random) -> Iterator[tuple[list[int], list[int], bool]]:
-    """A paragraph cut in two. Half the time the second part comes from another paragraph."""
+    """Yield each paragraph cut in two. Half the time, the second segment comes from another paragraph."""
     for paragraph in paragraphs:
         tokens = paragraph[: LONGEST - 3]
         cut = rng.randrange(1, len(tokens))
@@ -59,7 +59,7 @@ def _mask(first: list[int], second: list[int], unrelated: bool, tokenizer: BertW
     start, separator, mask = map(tokenizer.token_to_id, ("[CLS]", "[SEP]", "[MASK]"))
     original = [start, *first, separator, *second, separator]
     words = [position for position, token in enumerate(original) if token not in (start, separator)]
-    positions = sorted(rng.sample(words, max(1, round(MASKED_SHARE * len(original)))))
+    positions = sorted(rng.sample(words, max(1, round(MASKED_FRACTION * len(original)))))
     tokens = list(original)
     for position in positions:
         choices = [mask, rng.randrange(tokenizer.get_vocab_size()), original[position]]

@@ -1,4 +1,4 @@
-"""BERT for pretraining. A batch is its sequences laid end to end, so that little work goes into padding."""
+"""BERT for pretraining. The sequences of a batch are concatenated, so that little work goes into padding."""
 
 from dataclasses import dataclass
 
@@ -41,7 +41,7 @@ class Layer(nn.Module):
     def forward(self, x: Tensor, boundaries: Tensor) -> Tensor:
         rate, dropout = self.dropout if self.training else 0.0, self.kernels.dropout
         to_qkv, to_output, expand, contract = self.matmuls
-        # One matmul, but three parameters: LAMB gives each its own trust ratio.
+        # Q, K and V share one matmul, but stay separate parameters, since LAMB computes a trust ratio for each.
         weight = torch.cat([self.query.weight, self.key.weight, self.value.weight])
         bias = torch.cat([self.query.bias, self.key.bias, self.value.bias])
         qkv = to_qkv(x, weight, bias).unflatten(1, (3, self.shape.heads, -1))
@@ -61,9 +61,9 @@ class MaskedWordHead(nn.Module):
         self.bias = nn.Parameter(torch.zeros(shape.vocabulary))
 
     def forward(self, x: Tensor, words: Tensor, labels: Tensor | None) -> Tensor:
-        """Logits, or with `labels` their summed cross-entropy, which then compiles with them."""
+        """Return the logits, or with `labels` their summed cross-entropy, which is then compiled with the head."""
         x = self.norm(F.gelu(self.transform(x), approximate="tanh"))
-        # A width of 30,522 misses the fast matmul kernels, so columns are added for the product and cut off again.
+        # A width of 30,522 misses the fast matmul kernels, so pad the vocabulary and slice the result.
         vocabulary = len(self.bias)
         extra = -vocabulary % _MATMUL_ALIGNMENT
         logits = F.linear(x, F.pad(words, (0, 0, 0, extra)), F.pad(self.bias, (0, extra)))[:, :vocabulary]
@@ -94,13 +94,15 @@ class Bert(nn.Module):
         firsts: Tensor,
         labels: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Word logits for the tokens that `masked` indexes, and next-sentence logits for those that `firsts` does.
+        """Return word logits at the token indices `masked`, and next-sentence logits at the token indices `firsts`.
 
-        With `labels`, the words' summed loss stands in place of their logits.
+        With `labels`, the summed word loss replaces the word logits.
         """
         x = self.embedding_norm(self.words(tokens) + self.positions(positions) + self.segments(segments))
         x = self.kernels.dropout(x, self.dropout if self.training else 0.0)
-        if torch.is_autocast_enabled(x.device.type):  # Autocast would leave what passes between layers in fp32.
+        if torch.is_autocast_enabled(
+            x.device.type
+        ):  # Autocast alone would keep the activations between layers in fp32.
             x = x.to(torch.get_autocast_dtype(x.device.type))
         for layer in self.layers:
             x = layer(x, boundaries)

@@ -1,4 +1,4 @@
-"""HDF5 whose rows were packed in advance with up to three samples each, in NVIDIA's form or Intel's."""
+"""Read HDF5 files with pre-packed rows of up to three samples each, in NVIDIA's or Intel's format."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,14 +8,14 @@ from typing import Any
 import h5py
 import numpy as np
 
-from mlperf_train.benchmarks.bert.shapes import MOST_IN_A_ROW, ROW_COUNTS_AS
+from mlperf_train.benchmarks.bert.shapes import MAX_PER_ROW, ROW_COUNTS_AS
 from mlperf_train.data.pool import cached_indexes
 from mlperf_train.data.split import Read, Sample, Shard
 from mlperf_train.errors import InputError, reading
 
 FIELDS = ("input_ids", "segment_ids", "masked_lm_positions", "masked_lm_ids", "next_sentence_labels")
-NVIDIAS_FIELDS = (*FIELDS, "packed_input_len", "packed_masked_lm_len")
-INTELS_FIELDS = (*FIELDS, "input_mask", "next_sentence_weights")
+NVIDIA_FIELDS = (*FIELDS, "packed_input_len", "packed_masked_lm_len")
+INTEL_FIELDS = (*FIELDS, "input_mask", "next_sentence_weights")
 
 _STRIDE = 32  # Rows between two entries of a file's index.
 _COUNTED_AT_ONCE = 1 << 14
@@ -31,9 +31,9 @@ class MaskedShard(Shard):
 
 @dataclass(frozen=True, eq=False)
 class PackedShard(Shard):
-    """A row has two indices, since it counts as two samples. The even one has its samples, under "packed".
+    """Packed rows. Each counts as two samples and so has two indices. The even one holds its samples, under "packed".
 
-    The shuffle moves runs of an even length, so a micro-batch of an even size always gets half as many rows.
+    The shuffle moves runs of even length, so a micro-batch of even size always gets half that many rows.
     """
 
     fields: tuple[str, ...]
@@ -59,18 +59,18 @@ class PackedShard(Shard):
 
 @dataclass(frozen=True, eq=False)
 class PackedFile(MaskedShard):
-    """The samples of a file of packed rows, one by one."""
+    """A file of packed rows, read as single samples."""
 
     longest_row: int
     fields: tuple[str, ...]
     rows: int
-    most_words: int  # Masked, in any one row.
-    firsts: np.ndarray  # The number of the first sample of every `_STRIDE`-th row.
+    most_words: int  # The largest number of masked words in a row.
+    firsts: np.ndarray  # The index of the first sample in every `_STRIDE`-th row.
 
     @property
     def length(self) -> int | None:
-        """What rows are padded to. NVIDIA's are not."""
-        return self.longest_row if self.fields == INTELS_FIELDS else None
+        """Return the length that rows are padded to, or None for NVIDIA's unpadded rows."""
+        return self.longest_row if self.fields == INTEL_FIELDS else None
 
     def open(self) -> Read:
         columns = _columns(self.path, self.fields)
@@ -84,18 +84,18 @@ class PackedFile(MaskedShard):
 
 
 def packed_files(paths: Sequence[Path]) -> list[PackedFile]:
-    """Only the rows' sizes are read, and those once."""
+    """Return a shard for each file. Only the row sizes are read, and they are cached."""
     indexes = cached_indexes(_build_index, paths, "packed-sizes", _STRIDE)
     files = []
     for path in paths:
         nvidia, samples, length, rows, words = indexes[path][:5].tolist()
-        fields = NVIDIAS_FIELDS if nvidia else INTELS_FIELDS
+        fields = NVIDIA_FIELDS if nvidia else INTEL_FIELDS
         files.append(PackedFile(path, samples, length, fields, rows, words, indexes[path][5:]))
     return files
 
 
 def _build_index(path: Path) -> np.ndarray:
-    """Whether the form is NVIDIA's, the samples, the longest row, the rows, the most masked words, and `firsts`."""
+    """Return [is NVIDIA's format, samples, longest row, rows, most masked words in a row, *firsts]."""
     with reading(path), h5py.File(path, locking=False) as file:
         if nvidia := "packed_input_len" in file:
             counts, lengths = _sizes_and_sums(file["packed_input_len"])
@@ -126,9 +126,9 @@ def _read_rows(path: Path, columns: dict[str, h5py.Dataset], first: int, end: in
 
 
 def _unpack(row: dict[str, Any], origin: str) -> list[Sample]:
-    lengths, counts = _nvidias_counts(row, origin) if "packed_input_len" in row else _intels_counts(row, origin)
-    if len(lengths) > MOST_IN_A_ROW:
-        raise InputError(f"{origin} holds {len(lengths)} samples, and a packed row may hold {MOST_IN_A_ROW}")
+    lengths, counts = _nvidia_counts(row, origin) if "packed_input_len" in row else _intel_counts(row, origin)
+    if len(lengths) > MAX_PER_ROW:
+        raise InputError(f"{origin} holds {len(lengths)} samples, but a packed row may hold at most {MAX_PER_ROW}")
     samples, first, slot = [], 0, 0
     for number, (length, count) in enumerate(zip(lengths, counts, strict=True)):
         samples.append(
@@ -145,8 +145,8 @@ def _unpack(row: dict[str, Any], origin: str) -> list[Sample]:
     return samples
 
 
-def _nvidias_counts(row: dict[str, Any], origin: str) -> tuple[list[int], list[int]]:
-    """Each sample's tokens and masked words."""
+def _nvidia_counts(row: dict[str, Any], origin: str) -> tuple[list[int], list[int]]:
+    """Return the number of tokens and of masked words in each sample of the row."""
     lengths, counts = row["packed_input_len"].tolist(), row["packed_masked_lm_len"].tolist()
     if min(lengths + counts, default=0) < 0:
         raise InputError(f"{origin} is damaged: it states the lengths {lengths} and the masked counts {counts}")
@@ -155,12 +155,12 @@ def _nvidias_counts(row: dict[str, Any], origin: str) -> tuple[list[int], list[i
     stated |= dict.fromkeys(("masked_lm_positions", "masked_lm_ids"), sum(counts))
     for name, size in stated.items():
         if len(row[name]) != size:
-            raise InputError(f"{origin} is damaged: it has {len(row[name])} {name}, and its lengths call for {size}")
+            raise InputError(f"{origin} is damaged: it has {len(row[name])} {name}, but its lengths call for {size}")
     return lengths, counts
 
 
-def _intels_counts(row: dict[str, Any], origin: str) -> tuple[list[int], list[int]]:
-    """`input_mask` numbers the samples from 1, and padding is 0 there and in the masked positions."""
+def _intel_counts(row: dict[str, Any], origin: str) -> tuple[list[int], list[int]]:
+    """Like `_nvidia_counts`. `input_mask` numbers the samples from 1, and 0 pads it and the masked positions."""
     owners = row["input_mask"][: np.count_nonzero(row["input_mask"])]
     masked = row["masked_lm_positions"][: np.count_nonzero(row["masked_lm_positions"])]
     if not np.isin(np.diff(owners, prepend=0), (0, 1)).all() or not owners.all():

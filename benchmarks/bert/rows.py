@@ -16,33 +16,33 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from mlperf_train.benchmarks.bert.columns import write_varlength
-from mlperf_train.benchmarks.bert.packed import NVIDIAS_FIELDS, PackedFile, PackedShard
+from mlperf_train.benchmarks.bert.packed import NVIDIA_FIELDS, PackedFile, PackedShard
 from mlperf_train.benchmarks.bert.packing import pack
-from mlperf_train.benchmarks.bert.shapes import MASKED_SHARE, ROW_COUNTS_AS
+from mlperf_train.benchmarks.bert.shapes import MASKED_FRACTION, ROW_COUNTS_AS
 from mlperf_train.data.pool import map_files
 from mlperf_train.data.split import Reader, Shard, Split
 from mlperf_train.errors import InputError, note
 from mlperf_train.host.cache import entry_for
 from mlperf_train.host.writing import drafted, write_file, writing
 
-_VERSION = 1  # Raise it when the same samples would give other files.
-_MOST_IN_A_PART = 1 << 16  # Samples. A process holds one part, in about 0.4 GB.
+_VERSION = 1  # Increase this when the same samples would produce different files.
+_MOST_IN_A_PART = 1 << 16  # The most samples in one output file. A process holds one such part, in about 0.4 GB.
 _READ_AT_ONCE = 256
-_TOLERANCE = 0.03  # Of the mean of the samples in a row, as in the scorer's check of the cadence.
+_TOLERANCE = 0.03  # The allowed relative error in the mean samples per row, as in the scorer's cadence check.
 _INDEX = "index.json"
 _ADVICE = "MLPERF_TRAIN_CACHE chooses another folder."
-_KINDS = {"tokens": np.int32, "segments": np.int16, "masked": np.int32, "labels": np.int32}
+_DTYPES = {"tokens": np.int32, "segments": np.int16, "masked": np.int32, "labels": np.int32}
 
 
 @dataclass(frozen=True)
 class Rows:
     split: Split
-    samples_in_a_row: float = ROW_COUNTS_AS  # The true mean.
-    most_words: int = 0  # Masked, in any one row.
+    samples_in_a_row: float = ROW_COUNTS_AS  # The actual mean.
+    most_words: int = 0  # The largest number of masked words in a row.
 
     @property
-    def count_truly(self) -> bool:
-        """Otherwise the global batch would not have the size that the log states."""
+    def has_nominal_density(self) -> bool:
+        """Return whether rows average about two samples. If not, the logged global batch size would be wrong."""
         return abs(self.samples_in_a_row / ROW_COUNTS_AS - 1) <= _TOLERANCE
 
 
@@ -65,19 +65,19 @@ def rows_in(files: Sequence[PackedFile]) -> Rows:
 
 
 def cached_rows(files: Sequence[Path], positions: int) -> Rows | None:
-    """What `make_rows` has made of these files, if it is whole. Opens none of them."""
+    """Return the rows that `make_rows` has cached for these files, if they are complete. No data file is opened."""
     folder = _folder(files, positions)
     with suppress(OSError, ValueError):
         index = json.loads((folder / _INDEX).read_text())
         rows = _indexed(folder, index)
         stored = ((folder / part["name"]).stat().st_size == part["bytes"] for part in index["parts"])
-        if not rows.count_truly or all(stored):
+        if not rows.has_nominal_density or all(stored):
             return rows
     return None
 
 
 def make_rows(train: Split, positions: int) -> Rows:
-    """From samples that have been verified. Parts that an earlier call has finished are kept."""
+    """Pack verified samples into the user cache. Parts that an earlier call finished are reused."""
     files = [shard.path for shard in train.shards]
     folder = _folder(files, positions)
     if rows := cached_rows(files, positions):
@@ -95,15 +95,15 @@ def make_rows(train: Split, positions: int) -> Rows:
 
 
 def _folder(files: Sequence[Path], positions: int) -> Path:
-    """Links stay as they are, since a container mounts DATADIR under its own name."""
+    """Return the cache folder. Links are not resolved, since a container mounts DATADIR under the path as given."""
     return entry_for("packed", [Path(os.path.normpath(file)) for file in files], f"{_VERSION} {positions}")
 
 
 def _pack_all(train: Split, folder: Path, positions: int) -> Rows:
-    for draft in filter(Path.is_dir, list(folder.iterdir())):  # Of a process that was killed.
+    for draft in filter(Path.is_dir, list(folder.iterdir())):  # A killed process left these.
         shutil.rmtree(draft, ignore_errors=True)
     parts = _parts(train, folder, positions)
-    missing = [part for part in parts if not _is_whole(part.path)]
+    missing = [part for part in parts if not _is_complete(part.path)]
     samples = sum(part.stop - part.start for part in missing)
     needed, free = samples * _bytes_of_a_row(positions) / ROW_COUNTS_AS, shutil.disk_usage(folder).free
     if needed > free:
@@ -117,7 +117,7 @@ def _pack_all(train: Split, folder: Path, positions: int) -> Rows:
     described = [_describe(part.path) for part in parts]
     index = {"source": str(train.shards[0].path.parent), "samples": len(train), "parts": described}
     write_file(folder / _INDEX, json.dumps(index, indent=1).encode())
-    if not (rows := _indexed(folder, index)).count_truly:  # No run will use them. The index remembers why.
+    if not (rows := _indexed(folder, index)).has_nominal_density:  # No run will use them. The index records why.
         for part in parts:
             part.path.unlink()
     return rows
@@ -125,12 +125,12 @@ def _pack_all(train: Split, folder: Path, positions: int) -> Rows:
 
 def _indexed(folder: Path, index: dict[str, Any]) -> Rows:
     parts = index["parts"]
-    split = Split([PackedShard(folder / part["name"], ROW_COUNTS_AS * part["rows"], NVIDIAS_FIELDS) for part in parts])
+    split = Split([PackedShard(folder / part["name"], ROW_COUNTS_AS * part["rows"], NVIDIA_FIELDS) for part in parts])
     return Rows(split, index["samples"] / sum(part["rows"] for part in parts), max(part["words"] for part in parts))
 
 
 def _parts(train: Split, folder: Path, positions: int) -> list[_Part]:
-    """Of equal size whatever the files are, so that small files pack as well as large ones."""
+    """Cut the split into equal parts across file boundaries, so that small files pack as well as large ones."""
     count = -(-len(train) // _MOST_IN_A_PART)
     parts = []
     for number, (start, stop) in enumerate(pairwise(len(train) * cut // count for cut in range(count + 1))):
@@ -141,12 +141,12 @@ def _parts(train: Split, folder: Path, positions: int) -> list[_Part]:
 
 
 def _bytes_of_a_row(positions: int) -> float:
-    """A token and its segment take 3 bytes, a masked word 4, and HDF5 about 40 for each list."""
-    return positions * (3 + 4 * MASKED_SHARE) + 40 * len(NVIDIAS_FIELDS)
+    """Estimate a row's size: 3 bytes per token and segment id, 4 per masked word, and about 40 per HDF5 list."""
+    return positions * (3 + 4 * MASKED_FRACTION) + 40 * len(NVIDIA_FIELDS)
 
 
-def _is_whole(path: Path) -> bool:
-    with suppress(OSError, KeyError):  # HDF5 refuses a file that is shorter than its header says.
+def _is_complete(path: Path) -> bool:
+    with suppress(OSError, KeyError):  # HDF5 rejects a file that is shorter than its header says.
         return bool(_describe(path))
     return False
 
@@ -158,7 +158,7 @@ def _describe(path: Path) -> dict[str, Any]:
 
 
 def _write_part(part: _Part) -> None:
-    """The file is built in memory, since HDF5 does not survive a full disk."""
+    """Pack and write one part. The file is built in memory, since HDF5 cannot recover from a full disk."""
     samples, content = _read_compactly(part), io.BytesIO()
     lengths, words = (np.array(list(map(len, samples[name]))) for name in ("tokens", "masked"))
     rows = pack(lengths, part.positions, np.random.default_rng(part.number))
@@ -166,7 +166,7 @@ def _write_part(part: _Part) -> None:
         for number, first in zip(row, accumulate(lengths[row], initial=0), strict=False):
             samples["masked"][number] += first
     with h5py.File(content, "w") as file:
-        for name, field in zip(NVIDIAS_FIELDS, (*_KINDS, "next_sentence"), strict=False):
+        for name, field in zip(NVIDIA_FIELDS, (*_DTYPES, "next_sentence"), strict=False):
             write_varlength(file, name, [np.concatenate([samples[field][number] for number in row]) for row in rows])
         write_varlength(file, "packed_input_len", [lengths[row] for row in rows])
         write_varlength(file, "packed_masked_lm_len", [words[row] for row in rows])
@@ -174,15 +174,15 @@ def _write_part(part: _Part) -> None:
     with drafted(part.path, _ADVICE) as draft, draft.open("wb") as written:
         written.write(content.getbuffer())
         written.flush()
-        os.fsync(written.fileno())  # Or a node that loses power could leave a final name without its content.
+        os.fsync(written.fileno())  # Otherwise a power loss could leave the renamed file without its content.
 
 
 def _read_compactly(part: _Part) -> dict[str, list[np.ndarray]]:
-    """Copies, which let go of the padded arrays that the samples were cut from."""
-    reader, kinds = Reader(Split(part.shards)), _KINDS | {"next_sentence": np.int8}
-    samples: dict[str, list[np.ndarray]] = {name: [] for name in kinds}
+    """Read the part's samples as copies, which frees the padded arrays that they were sliced from."""
+    reader, dtypes = Reader(Split(part.shards)), _DTYPES | {"next_sentence": np.int8}
+    samples: dict[str, list[np.ndarray]] = {name: [] for name in dtypes}
     for start in range(part.start, part.stop, _READ_AT_ONCE):
         for sample in reader.read(np.arange(start, min(start + _READ_AT_ONCE, part.stop))):
-            for name, kind in kinds.items():
-                samples[name].append(np.array(sample[name], kind, ndmin=1))
+            for name, dtype in dtypes.items():
+                samples[name].append(np.array(sample[name], dtype, ndmin=1))
     return samples

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from mlperf_train.benchmarks.bert.model import BertShape
-from mlperf_train.benchmarks.bert.shapes import MASKED_SHARE
+from mlperf_train.benchmarks.bert.shapes import MASKED_FRACTION
 from mlperf_train.data.split import Sample
 
 
@@ -16,7 +16,7 @@ class Synthetic:
 
     def sample(self, length: int) -> Sample:
         rng = self._rng
-        masked = rng.choice(length, round(MASKED_SHARE * length), replace=False)
+        masked = rng.choice(length, round(MASKED_FRACTION * length), replace=False)
         tokens, segments = (
             rng.integers(kinds, size=length) for kinds in (self._shape.vocabulary, self._shape.segments)
         )
@@ -27,7 +27,7 @@ class Synthetic:
         return [self.sample(end - start) for start, end in pairwise(cuts)]
 
     def rows(self, samples: int, width: int) -> list[list[Sample]]:
-        """Half filled on average. As in NVIDIA's packing, nearly every row holds either one sample or three."""
+        """Return rows whose samples average half of `width`. As in NVIDIA's packing, nearly all hold one or three."""
         counts = [1, 3] * (samples // 4) + [2] * (samples % 4 // 2)
         rows = []
         for count in counts:

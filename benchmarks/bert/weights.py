@@ -1,4 +1,4 @@
-"""Our BERT parameters under the names of Hugging Face, NVIDIA and TensorFlow checkpoints."""
+"""Map our BERT parameters to their names in Hugging Face, NVIDIA and TensorFlow checkpoints."""
 
 import re
 from dataclasses import replace
@@ -68,7 +68,7 @@ _LAYER_MODULES = {
 _OLD_NORM_NAMES = {"weight": "gamma", "bias": "beta"}
 _UNUSED = re.compile(
     r"(^|/)(adam_[mv]|LAMB(_1)?|beta[12]_power|global_step)(/|$)"  # TensorFlow's optimizer state.
-    r"|\.position_ids$"  # A constant.
+    r"|\.position_ids$"  # A constant buffer.
 )
 _PADDED_VOCABULARY = 30528
 
@@ -77,7 +77,7 @@ def find_weights(model: str) -> tuple[Checkpoint, BertShape]:
     checkpoint = find_checkpoint(model, ADVICE)
     if "_CHECKPOINTABLE_OBJECT_GRAPH" in checkpoint.shapes:
         raise InputError(f"{checkpoint.location} is a TF2 checkpoint: use the one in tf1_ckpt")
-    shape = _settle_decoder(checkpoint, _read_shape(checkpoint))
+    shape = _resolve_decoder(checkpoint, _read_shape(checkpoint))
     vocabulary_tables = [
         name for name in checkpoint.shapes if re.search(r"word_embeddings|predictions.(\w*bias|decoder)", name)
     ]
@@ -95,7 +95,7 @@ def skeleton(shape: BertShape, dropout: float = 0, kernels: Kernels | None = Non
 
 
 def destinations(model: Bert, checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """Each parameter, under the name and in the orientation that this checkpoint has for it."""
+    """Return each parameter under the name, and in the orientation, that this checkpoint uses."""
     named = hugging_face_parameters(model)
     if any("/" in name for name in checkpoint.shapes):
         translated = {_tensorflow_name(name): parameter for name, parameter in named.items()}
@@ -129,23 +129,22 @@ def save(model: Bert, shape: BertShape, folder: Path) -> None:
     save_weights(folder, tensors, config | sizes)
 
 
-def _settle_decoder(checkpoint: Checkpoint, shape: BertShape) -> BertShape:
-    """transformers computes with the decoder's weight and bias, and ties each only to a tensor that does not differ."""
-    if not shape.tied_decoder and (
-        lost := [name for name in (_DECODER, _DECODER_BIAS) if name not in checkpoint.shapes]
-    ):
-        raise InputError(f"{checkpoint.location} has no tensor {lost[0]}, and its config has tie_word_embeddings false")
+def _resolve_decoder(checkpoint: Checkpoint, shape: BertShape) -> BertShape:
+    """Follow transformers, which uses the decoder's own weight and bias, and ties each only to an equal tensor."""
+    for name in (_DECODER, _DECODER_BIAS):
+        if not shape.tied_decoder and name not in checkpoint.shapes:
+            raise InputError(f"{checkpoint.location} has no tensor {name}, but tie_word_embeddings is false")
     if _DECODER_BIAS in checkpoint.shapes:
         checkpoint.drop(_BIAS)
         checkpoint.tie(_BIAS, _DECODER_BIAS)
     if shape.tied_decoder and not checkpoint.tie(_WORDS, _DECODER):
-        note(f"{checkpoint.location} has a {_DECODER} of its own, which is used in spite of tie_word_embeddings")
+        note(f"{checkpoint.location} has its own {_DECODER}, which is used despite tie_word_embeddings")
         return replace(shape, tied_decoder=False)
     return shape
 
 
 def _read_shape(checkpoint: Checkpoint) -> BertShape:
-    """MLCommons' download keeps bert_config.json one folder above the checkpoint. Without a config it is BERT-large."""
+    """Read the config, which MLCommons' download keeps one folder up. Without a config, assume BERT-large."""
     folder = checkpoint.folder
     places = [folder / "bert_config.json", folder / "config.json", folder.parent / "bert_config.json"]
     if checkpoint.standard:
@@ -158,7 +157,7 @@ def _read_shape(checkpoint: Checkpoint) -> BertShape:
     sizes = positive_fields(path, config, _CONFIG_KEYS)
     if sizes["hidden"] % sizes["heads"]:
         raise InputError(f"{path}: hidden_size is not a multiple of num_attention_heads")
-    from_transformers = checkpoint.standard and path.name == "config.json"  # There every row is a word.
+    from_transformers = checkpoint.standard and path.name == "config.json"  # Its vocabulary has no padding rows.
     if sizes["vocabulary"] == _PADDED_VOCABULARY and not from_transformers:
         sizes["vocabulary"] = BertShape().vocabulary
     epsilon = positive_number(path, config, "layer_norm_eps", BertShape().norm_epsilon)

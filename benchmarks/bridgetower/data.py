@@ -1,7 +1,7 @@
 """Read the rows of a table in any order.
 
-Parquet gives a row only by decoding its whole group, which may be a gigabyte of images. So the first worker that wants
-a row of a group unpacks that group into the user cache, and from then on every worker reads single rows from there.
+Reading one parquet row decodes its whole row group, which may hold a gigabyte of images. So the first worker that needs
+a row unpacks its group into the user cache, and all workers then read single rows from there.
 """
 
 from bisect import bisect_right
@@ -20,7 +20,7 @@ from mlperf_train.data.split import Read, Sample
 from mlperf_train.errors import InputError, reading
 from mlperf_train.host.cache import build_once, entry_for
 
-_FIELDS = 3  # Of an unpacked row: the image's bytes, its path, and the text.
+_FIELDS = 3  # An unpacked row holds the image's bytes, its path and the text.
 _UNPACKED_VERSION = 2
 
 
@@ -28,7 +28,7 @@ _UNPACKED_VERSION = 2
 class Pairs(Divisible):
     table: Table
     rows: np.ndarray | range
-    unpacked: Path | None = None  # In place of the user cache, for a table that is itself temporary.
+    unpacked: Path | None = None  # Replaces the user cache for a table that is itself temporary.
 
     def open(self) -> Read:
         cache = self._cache()
@@ -52,7 +52,7 @@ class Pairs(Divisible):
         return [path for name in ("fields", "bounds") for path in self._cache().glob(f"*/{name}")]
 
     def origin(self, index: int) -> str:
-        return _place(self.table, self.rows[index])
+        return _origin(self.table, self.rows[index])
 
     def _image_files(self) -> list[Path]:
         if not self.table.holds_paths:
@@ -76,11 +76,11 @@ class Pairs(Divisible):
 
 
 def _unpack(table: Table, group: int, folder: Path) -> None:
-    """The rows' fields end to end, and where each of them begins."""
+    """Write the group's fields back to back into "fields", and their offsets into "bounds"."""
     bounds, rows = [0], table.rows(group)
     with (folder / "fields").open("wb") as file:
         for row in range(table.starts[group], table.starts[group + 1]):
-            with reading(_place(table, row)):
+            with reading(_origin(table, row)):
                 fields = _checked(table, row, *next(rows))
             for field in fields:
                 bounds.append(bounds[-1] + file.write(field))
@@ -99,18 +99,18 @@ def _checked(table: Table, row: int, image: Any, text: Any) -> tuple[bytes, byte
     content, name = image.get("bytes") if isinstance(image, dict) else image, image_name(image)
     content = content if isinstance(content, bytes) else b""
     if not content and not name:
-        raise InputError(f"{_place(table, row)} has no image in column {table.columns.image}")
+        raise InputError(f"{_origin(table, row)} has no image in column {table.columns.image}")
     if not isinstance(text, str) or not text.strip():
-        raise InputError(f"{_place(table, row)} needs a text in column {table.columns.text}, and has {text!r:.80}")
+        raise InputError(f"{_origin(table, row)} needs a text in column {table.columns.text}, but has {text!r:.80}")
     return content, name.encode(), text.strip().replace("\r\n", "\n").encode()
 
 
-def _place(table: Table, row: int) -> str:
+def _origin(table: Table, row: int) -> str:
     return f"{table.path}, row {row + 1}"
 
 
 def open_checked(path: Path, columns: Columns) -> Table:
-    """A text table holds no image, so its rows may be checked before the clock, and not at the last evaluation."""
+    """Open a table. A text table holds no images, so its rows can be checked before the timed region."""
     table = open_table(path, columns)
     if isinstance(table, TextTable):
         with reading(path):

@@ -23,7 +23,7 @@ SHAPE = BridgeTowerShape(
     patch_size=8,
     contrastive=32,
 )
-COUNTS = 1437, 360  # For training, and held out.
+COUNTS = 1437, 360  # Training and held-out samples.
 _NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 _HELD_OUT_EVERY = 5
 _BRIGHTEST = 16
@@ -33,11 +33,11 @@ def write_digits(folder: Path) -> None:
     from sklearn.datasets import load_digits  # Slow to import, and needed once.
 
     digits = load_digits()
-    parts: dict[str, list[dict]] = {"train": [], "validation": []}
+    splits: dict[str, list[dict]] = {"train": [], "validation": []}
     for index, (pixels, label) in enumerate(zip(digits.images, digits.target, strict=True)):
         encoded = io.BytesIO()
         Image.fromarray((pixels * 255 / _BRIGHTEST).round().astype(np.uint8)).save(encoded, "PNG")
         row = {"image": {"bytes": encoded.getvalue(), "path": f"{index:04}.png"}, "text": f"digit {_NAMES[label]}"}
-        parts["train" if index % _HELD_OUT_EVERY else "validation"].append(row)
-    for part, rows in parts.items():
-        pq.write_table(pa.Table.from_pylist(rows), folder / f"{part}.parquet")
+        splits["train" if index % _HELD_OUT_EVERY else "validation"].append(row)
+    for split, rows in splits.items():
+        pq.write_table(pa.Table.from_pylist(rows), folder / f"{split}.parquet")

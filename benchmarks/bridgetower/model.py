@@ -14,9 +14,9 @@ _QUICK_GELU = 1.702
 
 @dataclass(frozen=True)
 class BridgeTowerShape:
-    layers: int = 24  # Of each tower.
+    layers: int = 24  # In each tower.
     cross_layers: int = 6
-    hidden: int = 1024  # Of the text tower and the cross-modal encoder, as are the next two.
+    hidden: int = 1024  # This and the next two apply to the text tower and the cross-modal encoder.
     heads: int = 16
     intermediate: int = 4096
     vocabulary: int = 50265
@@ -27,9 +27,9 @@ class BridgeTowerShape:
     patch_size: int = 14
     contrastive: int = 512
     norm_epsilon: float = 1e-5
-    pixel_means: tuple[float, ...] = (0.48145466, 0.4578275, 0.40821073)  # CLIP's, as are the next two.
+    pixel_means: tuple[float, ...] = (0.48145466, 0.4578275, 0.40821073)  # This and the next two come from CLIP.
     pixel_deviations: tuple[float, ...] = (0.26862954, 0.26130258, 0.27577711)
-    start_scale: float = 2.6592  # The logarithm of what the loss multiplies cosines by.
+    start_scale: float = 2.6592  # The logarithm of the factor that scales the cosines in the loss.
 
     @property
     def image_tokens(self) -> int:
@@ -37,7 +37,7 @@ class BridgeTowerShape:
 
     @property
     def longest_text(self) -> int:
-        """RoBERTa's positions begin after that of its padding token."""
+        """RoBERTa's position ids start after the id of its padding token."""
         return self.positions - self.pad_token - 1
 
 
@@ -48,7 +48,7 @@ class Attention(nn.Module):
         self.qkv, self.output = nn.Linear(hidden, 3 * hidden), nn.Linear(hidden, hidden)
 
     def forward(self, x: Tensor, context: Tensor | None, mask: Tensor | None, dropout: float) -> Tensor:
-        """Keys and values come from `context`, or without one from `x`."""
+        """Take keys and values from `context`, or from `x` if `context` is None."""
         if context is None:
             parts = self.qkv(x).chunk(3, dim=-1)
         else:
@@ -98,7 +98,7 @@ class TextLayer(_PostNormLayer):
 
 
 class CrossLayer(_PostNormLayer):
-    """One stream's half of a cross-modal layer. The poolers read only the first token, so the last makes no other."""
+    """One stream of a cross-modal layer. The last layer computes only the first token, which the poolers read."""
 
     def __init__(self, shape: BridgeTowerShape, dropout: float, kernels: Kernels, last: bool) -> None:
         super().__init__(shape, dropout, kernels)
@@ -121,7 +121,7 @@ class TextEmbedding(nn.Module):
         self.norm = nn.LayerNorm(shape.hidden, shape.norm_epsilon)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """Padding comes last and nothing attends to it, so its positions do not matter."""
+        """Embed the tokens. Padding comes last and nothing attends to it, so its positions do not matter."""
         positions = self.positions.weight.narrow(0, self.first_position, tokens.shape[1])
         x = self.norm(self.words(tokens) + (positions + self.segment.weight))
         return self.kernels.dropout(x, self.dropout if self.training else 0.0)
@@ -137,7 +137,7 @@ class ImageEmbedding(nn.Module):
         self.norm = nn.LayerNorm(shape.vision_hidden, shape.norm_epsilon)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """Patches do not overlap, so their convolution is one matmul."""
+        """Embed the patches. They do not overlap, so their convolution is one matmul."""
         shape, side = self.shape, self.shape.image_size // self.shape.patch_size
         grid = pixels.reshape(-1, side, shape.patch_size, side, 3 * shape.patch_size).transpose(2, 3)
         planes = grid.reshape(len(pixels), side * side, -1, 3).float().unbind(-1)
@@ -148,7 +148,7 @@ class ImageEmbedding(nn.Module):
 
 
 class Projection(nn.Module):
-    """From the towers into the cross-modal encoder. All bridges share it."""
+    """Projects the towers' outputs into the cross-modal encoder. All bridges share it."""
 
     def __init__(self, shape: BridgeTowerShape) -> None:
         super().__init__()
@@ -169,7 +169,7 @@ class Bridge(nn.Module):
         self.text_norm, self.image_norm = (nn.LayerNorm(shape.hidden, shape.norm_epsilon) for _ in range(2))
 
     def forward(self, text: Tensor, image: Tensor, below: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor]:
-        """`below` is the output of the cross-modal layer before, if there is one."""
+        """Add `below`, the previous cross-modal layer's output if there is one, and normalise."""
         if below is not None:
             text, image = text + below[0], image + below[1]
         return self.text_norm(text).to(text.dtype), self.image_norm(image).to(image.dtype)
@@ -196,7 +196,7 @@ class BridgeTower(nn.Module):
 
     @torch.no_grad()
     def randomize(self) -> None:
-        """From torch's host generator, so that a seed gives the same weights on every device."""
+        """Draw weights from torch's CPU generator, so that a seed produces the same weights on every device."""
         for name, parameter in self.named_parameters():
             if name.endswith("norm.weight"):
                 parameter.fill_(1)
@@ -207,12 +207,12 @@ class BridgeTower(nn.Module):
         self.logit_scale.fill_(self.shape.start_scale)
 
     def forward(self, pixels: Tensor, tokens: Tensor) -> Tensor:
-        """The three-way contrastive loss, summed over the samples. A sample's negatives are the others here."""
-        alone = self.shape.layers - self.shape.cross_layers
-        text, image, mask = self._towers(pixels, tokens, alone)
+        """Return the three-way contrastive loss, summed over samples. Negatives come from the same micro-batch."""
+        unbridged = self.shape.layers - self.shape.cross_layers
+        text, image, mask = self._towers(pixels, tokens, unbridged)
         crossed = None
         for index, bridge in enumerate(self.bridges):
-            text, image = self.text_layers[alone + index](text, mask), self.vision_layers[alone + index](image)
+            text, image = self.text_layers[unbridged + index](text, mask), self.vision_layers[unbridged + index](image)
             words, patches = bridge(*self.projection(text, image), crossed)
             crossed = (
                 self.cross_text_layers[index](words, mask, patches, None),
@@ -221,18 +221,20 @@ class BridgeTower(nn.Module):
         assert crossed is not None
         pooled = torch.cat([self.text_pooler(crossed[0][:, 0]), self.image_pooler(crossed[1][:, 0])], dim=1).tanh()
         (texts, images), joints = self._vectors(text, image), _unit(self.joint_head(pooled))
-        # Not a matmul, which autocast would round to bf16 before a scale of up to 100.
+        # Avoid a matmul, which autocast would round to bf16 before it is scaled by up to 100.
         queries, keys = torch.stack([texts, texts, images]), torch.stack([images, joints, joints])
         cosines = (queries[:, :, None] * keys[:, None]).sum(-1)
         return -(cosines * self.logit_scale.exp()).log_softmax(-1).diagonal(dim1=1, dim2=2).sum() / 3
 
     def embed(self, pixels: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Unit vectors of the texts and of the images. Neither sees the other."""
+        """Return unit vectors for the texts and for the images, each computed by its own tower alone."""
         return self._vectors(*self._towers(pixels, tokens, self.shape.layers)[:2])
 
     def _towers(self, pixels: Tensor, tokens: Tensor, layers: int) -> tuple[Tensor, Tensor, Tensor]:
         text, image, mask = self.text_embedding(tokens), self.image_embedding(pixels), tokens != self.shape.pad_token
-        if torch.is_autocast_enabled(text.device.type):  # Autocast would leave what passes between layers in fp32.
+        if torch.is_autocast_enabled(
+            text.device.type
+        ):  # Autocast alone would keep the activations between layers in fp32.
             text, image = (x.to(torch.get_autocast_dtype(x.device.type)) for x in (text, image))
         for index in range(layers):
             text, image = self.text_layers[index](text, mask), self.vision_layers[index](image)

@@ -24,19 +24,19 @@ def read_tokenizer(folder: Path, shape: BridgeTowerShape) -> Tokenizer:
     else:
         raise InputError(f"{folder} has no tokenizer: it needs tokenizer.json, or vocab.json and merges.txt")
     if (size := tokenizer.get_vocab_size()) > shape.vocabulary:
-        raise InputError(f"the tokenizer in {folder} has {size:,} tokens, and the model {shape.vocabulary:,}")
+        raise InputError(f"the tokenizer in {folder} has {size:,} tokens, but the model has {shape.vocabulary:,}")
     if tokenizer.token_to_id("<pad>") != shape.pad_token or not tokenizer.num_special_tokens_to_add(False):
         raise InputError(f"the tokenizer in {folder} must begin a text with <s>, and have <pad> as {shape.pad_token}")
     return tokenizer
 
 
 def byte_tokenizer() -> Tokenizer:
-    """A token for each byte, for a model that starts from random weights."""
+    """Return a tokenizer with one token per byte, for a model that starts from random weights."""
     return _roberta(models.BPE({token: index for index, token in enumerate(_BYTES)}, []))
 
 
 def truncating(tokenizer: Tokenizer, length: int) -> Tokenizer:
-    """A copy. It does not pad, since that would start threads which a forked worker lacks."""
+    """Return a copy that truncates to `length`. Padding is off, since it starts threads that a forked worker lacks."""
     copy = Tokenizer.from_str(tokenizer.to_str())
     copy.enable_truncation(length)
     copy.no_padding()

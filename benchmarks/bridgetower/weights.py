@@ -1,4 +1,4 @@
-"""Our BridgeTower's sizes and parameters under the names of a Hugging Face checkpoint."""
+"""Map our BridgeTower's sizes and parameters to their names in a Hugging Face checkpoint."""
 
 import json
 import math
@@ -36,7 +36,7 @@ _CONFIG_KEYS = {name: f"text_config.{key}" for name, key in SIZE_KEYS.items()} |
     "image_size": "vision_config.image_size",
     "patch_size": "vision_config.patch_size",
 }
-# A config may leave out what equals transformers' defaults, which are the base model.
+# A config may omit values that equal transformers' defaults, which describe the base model.
 _DEFAULTS = BridgeTowerShape(12, 6, 768, 12, 3072, vision_hidden=768, image_size=288, patch_size=16)
 _ARCHITECTURE = {
     "model_type": "bridgetower",
@@ -127,7 +127,7 @@ def load(model: BridgeTower, checkpoint: Checkpoint) -> None:
 
 
 def hugging_face_names(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """From our parameters' names. Most fused projections become three views."""
+    """Rename our parameters to Hugging Face's names. Most fused QKV projections become three views."""
     named: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
         theirs = _hugging_face_name(name)
@@ -140,7 +140,7 @@ def hugging_face_names(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def save(tensors: dict[str, Tensor], shape: BridgeTowerShape, dropout: float, folder: Path) -> None:
-    """`tensors` is a model's state dict."""
+    """Save the state dict `tensors` as a Hugging Face checkpoint, with its config and image processor."""
     flat = {key: getattr(shape, name) for name, key in _CONFIG_KEYS.items()} | _implied(shape) | _ARCHITECTURE
     flat |= {"text_config.hidden_dropout_prob": dropout, "text_config.attention_probs_dropout_prob": dropout}
     config: dict[str, Any] = {"architectures": ["BridgeTowerForContrastiveLearning"], **{name: {} for name in _TOWERS}}
@@ -160,13 +160,13 @@ def save(tensors: dict[str, Tensor], shape: BridgeTowerShape, dropout: float, fo
 
 
 def _destinations(model: BridgeTower, checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """As in transformers, a checkpoint without the loss's scale takes it from its config."""
+    """Return the tensors to load. As in transformers, a missing `logit_scale` comes from the config."""
     named = hugging_face_names(model.state_dict())
     return {name: tensor for name, tensor in named.items() if name != "logit_scale" or name in checkpoint.shapes}
 
 
 def _hugging_face_name(name: str) -> str:
-    """A star stands for query, key and value."""
+    """Return the checkpoint's name for a parameter. A `*` in it stands for query, key and value."""
     module, _, kind = name.rpartition(".")
     if name in _BARE_PARAMETERS:
         return _BARE_PARAMETERS[name]
@@ -181,7 +181,7 @@ def _hugging_face_name(name: str) -> str:
 
 
 def _implied(shape: BridgeTowerShape) -> dict[str, Any]:
-    """What a config states a second time."""
+    """Return the config keys that repeat a value of `shape` and must agree with it."""
     epsilons = {f"{prefix}layer_norm_eps": shape.norm_epsilon for prefix in ("", "text_config.", "vision_config.")}
     return epsilons | {"hidden_size": shape.hidden, "vision_config.num_hidden_layers": shape.layers}
 
@@ -196,23 +196,23 @@ def _read_shape(folder: Path) -> BridgeTowerShape:
     require(path, config, {key: [value] for key, value in _ARCHITECTURE.items()})
     epsilon = positive_number(path, config, "layer_norm_eps")
     if not _is_number(scale := config.get("logit_scale_init_value", _DEFAULTS.start_scale)):
-        raise InputError(f"{path} needs logit_scale_init_value as a number, and has {scale!r}")
+        raise InputError(f"{path} needs logit_scale_init_value as a number, but has {scale!r}")
     found = positive_fields(path, config, _CONFIG_KEYS) | _read_normalisation(folder)
     shape = BridgeTowerShape(**found, norm_epsilon=epsilon, start_scale=scale)
     require(path, config, {key: [value] for key, value in _implied(shape).items()})
-    faults = {
+    errors = {
         "the text's hidden_size is not a multiple of its heads": shape.hidden % shape.heads,
         f"the vision hidden_size is not a multiple of {VISION_HEAD_SIZE}": shape.vision_hidden % VISION_HEAD_SIZE,
         "image_size is not a multiple of patch_size": shape.image_size % shape.patch_size,
         "there are more cross-modal layers than a tower has": shape.cross_layers > shape.layers,
         "pad_token_id is not in the vocabulary": shape.pad_token >= shape.vocabulary,
     }
-    refuse_faults(path, faults)
+    refuse_faults(path, errors)
     return shape
 
 
 def _read_normalisation(folder: Path) -> dict[str, Any]:
-    """transformers 5 saves a processor's image settings inside its own config, and looks there first."""
+    """Read the pixel means and deviations. transformers 5 saves them in the processor's config, and prefers that."""
     path = folder / "processor_config.json"
     config = read_json(path).get("image_processor") if path.is_file() else None
     if not isinstance(config, dict):
@@ -228,7 +228,7 @@ def _read_normalisation(folder: Path) -> dict[str, Any]:
         if (stated := config.get(key)) is not None:
             values = stated if isinstance(stated, list) else [stated] * 3
             if len(values) != 3 or not all(_is_number(value) and value > above for value in values):
-                raise InputError(f"{path} needs {key} for three channels, and has {stated!r}")
+                raise InputError(f"{path} needs {key} for three channels, but has {stated!r}")
             found[name] = tuple(values)
     return found
 

@@ -1,4 +1,4 @@
-"""Which token files a run reads, and in what order."""
+"""Choose the token files that a run reads, and their order."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from mlperf_train.benchmarks.llama31.settings import SIZES, Llama31Settings
-from mlperf_train.benchmarks.llm.token_files import divide, files_under, marks_of, name_unused, only_part
+from mlperf_train.benchmarks.llm.token_files import divide, files_under, marks_of, only_split, report_unused
 from mlperf_train.data.formats.megatron import TokenShard, paired_path, token_shard
 from mlperf_train.data.listing import existing_datadir, listed
 from mlperf_train.data.split import Split
@@ -27,36 +27,37 @@ _VALIDATION = "c4-validation-91205-samples.en_text_document.idx"
 
 
 def find_shards(settings: Llama31Settings, datadir: Path | None) -> tuple[list[TokenShard], list[TokenShard]]:
-    """The training shards and the validation shards, each with the count of the samples that are used."""
+    """Return the training and validation shards, each limited to the samples that a run uses."""
     datadir = existing_datadir(datadir, ADVICE)
     marks = marks_of(_indexes(datadir, settings.model_size))
-    training, validation = divide([(path, only_part(path, parts)) for path, parts in marks.items()])
+    training, validation = divide([(path, only_split(path, splits)) for path, splits in marks.items()])
     if not training or not validation:
         raise InputError(f"{datadir} holds no {'*val*' if training else '*train*'}.idx. {ADVICE}")
-    training = _as_the_rules_pick(training, _TRAINING["405b"], _TRAINING[settings.model_size])
-    validation = _as_the_rules_pick(validation, [_VALIDATION], [_VALIDATION])
+    training = _official_subset(training, _TRAINING["405b"], _TRAINING[settings.model_size])
+    validation = _official_subset(validation, [_VALIDATION], [_VALIDATION])
     train, held_out = (_shards(paths, settings.seq_length) for paths in (training, validation))
-    _refuse_two_tokenizers(train + held_out, settings.sizes["vocabulary"])
+    _reject_two_tokenizers(train + held_out, settings.sizes["vocabulary"])
     if training[0].name in _TRAINING["405b"]:
-        train = [replace(shard, compares_documents=False) for shard in train]  # Minutes, for a known answer.
-    return _shares(train), _first_samples(held_out, settings.evaluation_samples)
+        # Comparing the documents of C4 would take minutes, and the result is known.
+        train = [replace(shard, compares_documents=False) for shard in train]
+    return _balanced(train), _first_samples(held_out, settings.evaluation_samples)
 
 
 def blend(shards: Sequence[TokenShard], seed: int) -> Split:
-    """Each shard's documents in the seed's order."""
+    """Return the training split, with each shard's documents shuffled by `seed`."""
     streams = map(np.random.default_rng, np.random.SeedSequence(seed, spawn_key=(1,)).spawn(len(shards)))
-    return Split([shard.shuffled(stream) for shard, stream in zip(_shares(shards), streams, strict=True)])
+    return Split([shard.shuffled(stream) for shard, stream in zip(_balanced(shards), streams, strict=True)])
 
 
-def _shares(shards: Sequence[TokenShard]) -> list[TokenShard]:
-    """The rules take equally many samples from 405B's two files. Any other file gives all that it has."""
+def _balanced(shards: Sequence[TokenShard]) -> list[TokenShard]:
+    """Cut 405B's two official files to the same number of samples, as the rules do. Other files are used in full."""
     if [shard.index_path.name for shard in shards] != _TRAINING["405b"]:
         return list(shards)
     return [replace(shard, count=min(each.count for each in shards)) for shard in shards]
 
 
 def _indexes(datadir: Path, size: str) -> list[Path]:
-    """A .bin among token files counts too, so that a missing index is reported and not overlooked."""
+    """Return the index paths. A .bin beside them implies its .idx, so that a missing index is reported."""
     others = [datadir / other for other in SIZES if other != size]
     files = [path for path in files_under(datadir) if not any(map(path.is_relative_to, others))]
     indexes, tokens = ({path for path in files if path.suffix.lower() == suffix} for suffix in (".idx", ".bin"))
@@ -64,19 +65,19 @@ def _indexes(datadir: Path, size: str) -> list[Path]:
     indexes |= {paired_path(path) for path in tokens if path.parent in folders}
     own = {path for path in indexes if path.is_relative_to(datadir / size)} or indexes
     strays = [path for path in sorted(tokens) if path.parent not in folders]
-    name_unused({f"as only {datadir / size} is read": sorted(indexes - own), "for want of an .idx": strays})
+    report_unused({f"only {datadir / size} is read": sorted(indexes - own), "no .idx file": strays})
     return sorted(own)
 
 
-def _as_the_rules_pick(paths: list[Path], known: list[str], wanted: list[str]) -> list[Path]:
-    """MLCommons' downloads hold more files than the rules use."""
+def _official_subset(paths: list[Path], known: list[str], wanted: list[str]) -> list[Path]:
+    """Keep only `wanted` if `paths` are from MLCommons' download, which holds more files than the rules use."""
     folders = sorted({path.parent for path in paths if path.name in known})
     if not folders:
         return paths
     if len(folders) > 1:
-        raise InputError(f"C4's files lie in several folders: {listed(folders)}. Set DATADIR to one of them.")
+        raise InputError(f"C4's files are in several folders: {listed(folders)}. Set DATADIR to one of them.")
     picked = [folders[0] / name for name in wanted]
-    name_unused({"as the rules take only their own files of C4": [path for path in paths if path not in picked]})
+    report_unused({"the rules use other files of C4": [path for path in paths if path not in picked]})
     return picked
 
 
@@ -84,28 +85,28 @@ def _shards(paths: list[Path], length: int) -> list[TokenShard]:
     shards = [token_shard(path, length) for path in paths]
     if not any(shard.count for shard in shards):
         largest = max(shards, key=lambda shard: shard.tokens)
-        raise InputError(f"{largest.path} holds {largest.tokens:,} tokens, and one sample needs {length + 1:,}")
-    name_unused({f"as one sample needs {length + 1:,} tokens": [shard.path for shard in shards if not shard.count]})
+        raise InputError(f"{largest.path} holds {largest.tokens:,} tokens, but one sample needs {length + 1:,}")
+    report_unused({f"one sample needs {length + 1:,} tokens": [shard.path for shard in shards if not shard.count]})
     return [shard for shard in shards if shard.count]
 
 
-def _refuse_two_tokenizers(shards: list[TokenShard], vocabulary: int) -> None:
-    """Megatron chooses the token type by the tokenizer's size."""
+def _reject_two_tokenizers(shards: list[TokenShard], vocabulary: int) -> None:
+    """Detect files from different tokenizers. Megatron chooses the token type from the vocabulary size."""
     narrow, *_, wide = sorted(shards, key=lambda shard: np.iinfo(shard.token_type).max)
     if np.iinfo(narrow.token_type).max < vocabulary - 1 <= np.iinfo(wide.token_type).max:
         raise InputError(
-            f"{wide.path} holds {wide.token_type} tokens, and {narrow.path} {narrow.token_type} tokens, which cannot "
-            f"number a vocabulary of {vocabulary:,}. Make all files with one tokenizer."
+            f"{wide.path} holds {wide.token_type} tokens, but {narrow.path} holds {narrow.token_type}, which is too "
+            f"small for a vocabulary of {vocabulary:,}. Make all files with one tokenizer."
         )
 
 
 def _first_samples(shards: list[TokenShard], wanted: int) -> list[TokenShard]:
-    """Each file gives a share by its size."""
+    """Take `wanted` samples from the starts of the files, in proportion to the files' sizes."""
     ends = np.cumsum([0, *(shard.count for shard in shards)])
     if ends[-1] < wanted:
         names = listed([shard.path for shard in shards])
         raise InputError(f"the validation set ({names}) holds {ends[-1]} samples, fewer than VAL_SAMPLES={wanted}")
     counts = np.diff(ends * wanted // ends[-1]).tolist()
     cut = [replace(shard, count=count) for shard, count in zip(shards, counts, strict=True)]
-    name_unused({f"as VAL_SAMPLES={wanted} leaves them no share": [shard.path for shard in cut if not shard.count]})
+    report_unused({f"VAL_SAMPLES={wanted} takes no sample from them": [shard.path for shard in cut if not shard.count]})
     return [shard for shard in cut if shard.count]

@@ -11,6 +11,6 @@ from mlperf_train.data.formats.megatron import write_tokens
 def write_python_reference(folder: Path) -> None:
     from pydoc_data.topics import topics
 
-    parts = split_paragraphs(topics)
-    for name, paragraphs in (("train", parts["train"]), ("validation", parts["eval"])):
+    splits = split_paragraphs(topics)
+    for name, paragraphs in (("train", splits["train"]), ("validation", splits["eval"])):
         write_tokens(folder / name, [np.frombuffer(f"{text}\n".encode(), np.uint8) for text in paragraphs])

@@ -1,4 +1,4 @@
-"""The learning rate and the evaluation cadence. They follow from the settings and the global batch, without data."""
+"""The learning rate and the evaluation cadence. They depend on the settings and the global batch, not on the data."""
 
 import math
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from mlperf_train.benchmarks.llama31.settings import Llama31Settings
 from mlperf_train.errors import InputError
 
 _HORIZON = 1_200_000
-_BATCH_405B = 1152  # Where the rules state 405B's schedule. Other batches scale it.
+_BATCH_405B = 1152  # The rules state 405B's schedule for this global batch, and scale it for others.
 _RATE_405B = 8e-5
 
 
@@ -19,10 +19,10 @@ class Schedule:
     horizon: int  # The step at which the cosine reaches `end_rate`. Runs reach their target long before.
     last_step: int
     interval: int  # Steps between evaluations.
-    skipped: int  # Evaluations left out at the start.
+    skipped: int  # Evaluations skipped at the start.
 
     def rate(self, step: int) -> float:
-        """`step` counts from 0."""
+        """Return the learning rate at `step`, which counts from 0."""
         if step <= self.warmup_steps:
             return self.base_rate * (step + 1) / (self.warmup_steps + 1)
         progress = min(1, (step - self.warmup_steps) / (self.horizon - self.warmup_steps))
@@ -34,14 +34,14 @@ class Schedule:
 
 
 def rules_schedule(settings: Llama31Settings, global_batch: int) -> Schedule:
-    """8B may choose its rate and warm-up. Their defaults are those of its convergence point at a batch of 16."""
+    """Return the rules' schedule. 8B may choose its rate and warm-up, which default to its RCP at a batch of 16."""
     if settings.model_size == "8b":
         rate = settings.lr or 4e-4
         warmup = 16 if settings.warmup_steps is None else settings.warmup_steps
         return Schedule(rate, rate / 10, warmup, _HORIZON, _HORIZON, math.ceil(12_288 / global_batch), skipped=0)
     horizon = _horizon(settings, _HORIZON, global_batch)
     return Schedule(
-        base_rate=global_batch * _RATE_405B / _BATCH_405B,  # Rounded, it would fail MLCommons' checker.
+        base_rate=global_batch * _RATE_405B / _BATCH_405B,  # A rounded value would fail MLCommons' checker.
         end_rate=8e-7,
         warmup_steps=math.ceil(8000 * _BATCH_405B / global_batch),
         horizon=horizon,
@@ -71,7 +71,7 @@ def schedule_of(settings: Llama31Settings, global_batch: int) -> Schedule:
 
 
 def cadence_of(settings: Llama31Settings, global_batch: int) -> str:
-    """In words. Any other than the rules' makes a run custom."""
+    """Describe the evaluation cadence. Any cadence other than the rules' makes a run custom."""
     used, rules = schedule_of(settings, global_batch), rules_schedule(settings, global_batch)
     if (used.interval, used.skipped) == (rules.interval, rules.skipped):
         return "the rules'"
@@ -97,10 +97,10 @@ def closed_division_breaches(settings: Llama31Settings, global_batch: int) -> li
 
 
 def _horizon(settings: Llama31Settings, steps: int, global_batch: int) -> int:
-    """As in NVIDIA's configs, 405B's OPT_LR_DECAY_STEPS counts steps at a batch of 1152."""
+    """Convert OPT_LR_DECAY_STEPS to steps. As in NVIDIA's configs, 405B's value assumes a global batch of 1152."""
     return math.ceil(steps * _BATCH_405B / global_batch) if settings.model_size == "405b" else steps
 
 
 def _checker_accepts(rate: float, global_batch: int) -> bool:
-    """It compares floats exactly, and at about one batch size in eleven no float passes."""
+    """Repeat the checker's exact float comparison. At about one batch size in eleven, no rate passes it."""
     return rate * _BATCH_405B == global_batch * _RATE_405B

@@ -16,7 +16,7 @@ ADVICE = (
 
 
 def llama31_shape(sizes: dict[str, int]) -> LlamaShape:
-    """`sizes` is a row of `settings.SIZES`, or `Llama31Settings.sizes`."""
+    """Return the model shape for a row of `settings.SIZES`, or for `Llama31Settings.sizes`."""
     return LlamaShape(
         layers=sizes["layers"],
         hidden=sizes["hidden"],
@@ -31,7 +31,7 @@ def llama31_shape(sizes: dict[str, int]) -> LlamaShape:
 
 
 def find_start(settings: Llama31Settings) -> tuple[Checkpoint | None, LlamaShape]:
-    """A checkpoint may have more layers and a larger vocabulary than the settings say, and is cut to them."""
+    """Return the checkpoint, if any, and the shape. Extra layers and vocabulary in a checkpoint are cut off."""
     sizes = settings.sizes
     if not settings.model:
         if sizes == SIZES["405b"]:
@@ -43,7 +43,7 @@ def find_start(settings: Llama31Settings) -> tuple[Checkpoint | None, LlamaShape
         found = " ".join(f"{name}={getattr(shape, size)}" for size, name in wrong.items())
         asked = " ".join(f"{name}={sizes[size]}" for size, name in wrong.items())
         raise InputError(
-            f"MODEL={settings.model} has {found}, and the settings ask for {asked}. "
+            f"MODEL={settings.model} has {found}, but the settings ask for {asked}. "
             "Only 405B needs a MODEL: without one, a run starts from random weights."
         )
     return checkpoint, shape

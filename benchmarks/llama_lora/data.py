@@ -1,4 +1,4 @@
-"""Which rows of which parquet files are trained on, and which are evaluated."""
+"""Assign the rows of parquet files to training and evaluation."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mlperf_train.benchmarks.llama_lora.shard import ParquetShard, parquet_shard
-from mlperf_train.benchmarks.llm.token_files import divide, files_under, marks_of, name_unused, only_part
-from mlperf_train.data.listing import existing_datadir, whole_series
-from mlperf_train.data.parts import Part, parts_in
-from mlperf_train.data.split_column import parts_by_column
+from mlperf_train.benchmarks.llm.token_files import divide, files_under, marks_of, only_split, report_unused
+from mlperf_train.data.listing import complete_series, existing_datadir
+from mlperf_train.data.split_column import splits_by_column
+from mlperf_train.data.split_names import SplitName, splits_in
 from mlperf_train.errors import InputError, reading, refuse_lfs_pointer
 
 ADVICE = (
@@ -28,29 +28,30 @@ _OTHER_FORMATS = {".arrow", ".csv", ".feather", ".json", ".jsonl", ".npy", ".npz
 @dataclass(frozen=True, eq=False)
 class _Piece:
     path: Path
-    rows: np.ndarray | None = None  # If they are not all of the file's.
+    rows: np.ndarray | None = None  # None means all rows of the file.
 
     def __str__(self) -> str:
         return f"{self.path}" if self.rows is None else f"{len(self.rows):,} row(s) of {self.path}"
 
 
 def find_rows(datadir: Path | None) -> tuple[list[ParquetShard], list[ParquetShard], int]:
-    """The training set, the evaluation set, and the length of their rows."""
+    """Return the training shards, the evaluation shards and the length of their rows."""
     datadir = existing_datadir(datadir, ADVICE)
     marks = marks_of(_parquet_files(datadir))
-    pieces = divide([piece for path, parts in marks.items() for piece in _pieces(path, parts)])
+    pieces = divide([piece for path, splits in marks.items() for piece in _pieces(path, splits)])
     for found, name in zip(pieces, ("train", "validation"), strict=True):
         if not found:
             raise InputError(f"{datadir} holds no {name}-*.parquet, and no rows marked `{name}`. {ADVICE}")
     used = {piece.path for found in pieces for piece in found}
-    used |= {path for path, parts in marks.items() if Part.TRAIN in parts}  # Even if a column holds all of it out.
+    # A file named for training belongs to its series, even if a column holds out every row.
+    used |= {path for path, splits in marks.items() if SplitName.TRAIN in splits}
     for folder in sorted({path.parent for path in used}):
-        whole_series([path for path in used if path.parent == folder])
+        complete_series([path for path in used if path.parent == folder])
     train, evaluation = map(_shards, pieces)
     for shard in train + evaluation:
         if shard.length != train[0].length:
             raise InputError(
-                f"{shard.path} has rows of {shard.length} tokens, and {train[0].path} of {train[0].length}"
+                f"{shard.path} has rows of {shard.length} tokens, but {train[0].path} has rows of {train[0].length}"
             )
     return train, evaluation, train[0].length
 
@@ -64,24 +65,24 @@ def _parquet_files(datadir: Path) -> list[Path]:
             f"{datadir} holds no parquet. NVIDIA's .npy files are pickles, which are never loaded. {ADVICE}"
         )
     others = [path for path in files if _OTHER_FORMATS & {*path.suffixes} and path.suffix.lower() not in _SUFFIXES]
-    marked = [path for path in others if parts_in(str(path.relative_to(datadir)))]
+    marked = [path for path in others if splits_in(str(path.relative_to(datadir)))]
     downloaded = {path.name for path in paths if path.parent == datadir / "data"}
     copies = [path for path in paths if path.parent == datadir and path.name in downloaded]
-    name_unused({"as only parquet is read": marked, f"as {datadir / 'data'} has the same names": copies})
+    report_unused({"only parquet is read": marked, f"{datadir / 'data'} has the same names": copies})
     return [path for path in paths if path not in copies]
 
 
-def _pieces(path: Path, marks: set[Part]) -> list[tuple[_Piece, Part]]:
-    """A file that is named as held out is so in every row, whatever a column says."""
-    parts = _row_parts(path) if not marks or Part.TRAIN in marks else None
-    if not parts:
-        return [(_Piece(path), only_part(path, marks))]
-    found, of_rows = sorted(set(parts)), np.array(parts)
-    return [(_Piece(path, np.flatnonzero(of_rows == part) if len(found) > 1 else None), part) for part in found]
+def _pieces(path: Path, marks: set[SplitName]) -> list[tuple[_Piece, SplitName]]:
+    """Assign the file's rows to splits. If its name holds it out, that overrides any column."""
+    splits = _row_splits(path) if not marks or SplitName.TRAIN in marks else None
+    if not splits:
+        return [(_Piece(path), only_split(path, marks))]
+    found, by_row = sorted(set(splits)), np.array(splits)
+    return [(_Piece(path, np.flatnonzero(by_row == split) if len(found) > 1 else None), split) for split in found]
 
 
-def _row_parts(path: Path) -> list[Part] | None:
-    """Of the other columns, which may hold a sample's text, only the footer's statistics are seen."""
+def _row_splits(path: Path) -> list[SplitName] | None:
+    """Return each row's split, if a column states it. Other columns may hold samples, so use only their statistics."""
     with reading(path), pq.ParquetFile(path) as file:
         if not file.metadata.num_rows or "input_ids" not in file.schema_arrow.names:
             return None
@@ -97,7 +98,7 @@ def _row_parts(path: Path) -> list[Part] | None:
                 table = table.flatten()
             return table.column(0).to_pylist()
 
-        return parts_by_column(path, examples, cells)
+        return splits_by_column(path, examples, cells)
 
 
 def _shards(pieces: list[_Piece]) -> list[ParquetShard]:
@@ -112,5 +113,5 @@ def _shards(pieces: list[_Piece]) -> list[ParquetShard]:
         shards.append(shard if piece.rows is None else replace(shard, count=len(piece.rows), rows=piece.rows))
     if not shards:
         raise InputError(f"{empty[0]} holds no rows")
-    name_unused({"as they hold no rows": empty})
+    report_unused({"no rows": empty})
     return shards

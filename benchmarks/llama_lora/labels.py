@@ -1,4 +1,4 @@
-"""Which tokens of a row are predicted. All arrays are [rows, length]."""
+"""Decide which tokens of a row are predicted. All arrays are [rows, length]."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -9,34 +9,34 @@ from mlperf_train.benchmarks.llm.model import IGNORED_LABEL
 from mlperf_train.errors import InputError
 
 ATTENTION_MASK = "attention_mask"
-MASKS = (ATTENTION_MASK, "loss_mask", "completion_mask", "assistant_masks")  # transformers', NeMo's, and TRL's two.
+MASKS = (ATTENTION_MASK, "loss_mask", "completion_mask", "assistant_masks")  # From transformers, NeMo and TRL.
 
-_SHORTEST_PADDING = 4  # Equal tokens at one end of a row.
-_MOST_PADDING = 0.02  # Of the labels. Text that happens to repeat a token stays far below this.
+_SHORTEST_PADDING = 4  # This many equal tokens at either end of a row look like padding.
+_MAX_PADDING_FRACTION = 0.02  # Text that happens to repeat a token stays far below this fraction of the labels.
 
 
 def has_labels(labels: np.ndarray) -> np.ndarray:
-    """No position predicts a row's first label."""
+    """Return whether each row has a label to predict. No position predicts a row's first label."""
     return (labels[..., 1:] != IGNORED_LABEL).any(-1)
 
 
 def masked(columns: dict[str, np.ndarray], origin: Callable[[int], str]) -> tuple[np.ndarray, np.ndarray]:
-    """Tokens and labels, with the masks applied. Padding moves to a row's end, where no token attends to it."""
+    """Return tokens and labels with the masks applied. Padding moves to the end, where no token attends to it."""
     tokens, labels = columns["input_ids"], columns["labels"]
     for name in columns.keys() & MASKS:
         labels = np.where(columns[name] != 0, labels, IGNORED_LABEL)
     if ATTENTION_MASK in columns and (padding := columns[ATTENTION_MASK] == 0).any():
         stretches = (np.diff(padding.astype(np.int8), prepend=1) < 0).sum(1)
-        if (holed := np.flatnonzero(stretches > 1)).size:
-            raise InputError(f"{origin(holed[0])} has an attention_mask that hides tokens inside its text")
+        if (with_gaps := np.flatnonzero(stretches > 1)).size:
+            raise InputError(f"{origin(with_gaps[0])} has an attention_mask that hides tokens inside its text")
         order = padding.argsort(axis=1, kind="stable")
         tokens, labels = (np.take_along_axis(each, order, 1) for each in (np.where(padding, 0, tokens), labels))
-    _refuse_labelled_padding(tokens, labels, origin)
+    _reject_labelled_padding(tokens, labels, origin)
     return tokens, labels
 
 
-def _refuse_labelled_padding(tokens: np.ndarray, labels: np.ndarray, origin: Callable[[int], str]) -> None:
-    """A model soon predicts it, which would lower the loss and teach nothing."""
+def _reject_labelled_padding(tokens: np.ndarray, labels: np.ndarray, origin: Callable[[int], str]) -> None:
+    """Reject labels on padding. A model soon predicts them, which lowers the loss without teaching it anything."""
     counts: Counter[int] = Counter()
     examples: dict[int, int] = {}
     for inwards in (np.s_[:, :], np.s_[:, ::-1]):
@@ -48,7 +48,7 @@ def _refuse_labelled_padding(tokens: np.ndarray, labels: np.ndarray, origin: Cal
                 counts[token] += count
                 examples.setdefault(token, int(row))
     for token, count in counts.most_common(1):
-        if count >= 2 * _SHORTEST_PADDING and count > _MOST_PADDING * (labels != IGNORED_LABEL).sum():
+        if count >= 2 * _SHORTEST_PADDING and count > _MAX_PADDING_FRACTION * (labels != IGNORED_LABEL).sum():
             raise InputError(
                 f"{origin(examples[token])} is padded with token {token}, and has labels on that padding. "
                 f"Set those labels to {IGNORED_LABEL}, or add an attention_mask column."

@@ -25,13 +25,13 @@ _PROMPT = "### Summarize the following text:\n {code}\n ### Summary:\n"
 
 
 def write_docstring_summaries(model_folder: Path, folder: Path) -> None:
-    """Prepared as the reference prepares GovReport: only evaluation hides the prompt, and documents cross rows."""
+    """Follow the reference's GovReport preparation: only evaluation masks the prompt, and documents span rows."""
     with reading(model_folder / "tokenizer.json"):
         tokenizer = Tokenizer.from_file(str(model_folder / "tokenizer.json"))
     end = read_json(model_folder / "config.json").get("eos_token_id")
     if not isinstance(end, int):
         raise InputError(f"{model_folder / 'config.json'} needs one eos_token_id to build the mini data")
-    for part, documents in split_functions(Path(sysconfig.get_path("stdlib"))).items():
+    for split, documents in split_functions(Path(sysconfig.get_path("stdlib"))).items():
         tokens: list[int] = []
         labels: list[int] = []
         for code, summary in documents:
@@ -40,26 +40,26 @@ def write_docstring_summaries(model_folder: Path, folder: Path) -> None:
             if len(prompt) + len(answer) < _LONGEST_DOCUMENT:
                 document, hidden = [*prompt, *answer, end], [IGNORED_LABEL] * len(prompt)
                 tokens += document
-                labels += document if part == "train" else [*hidden, *answer, IGNORED_LABEL]
-        rows = len(tokens) // _LENGTH if part == "train" else _EVALUATION_ROWS
+                labels += document if split == "train" else [*hidden, *answer, IGNORED_LABEL]
+        rows = len(tokens) // _LENGTH if split == "train" else _EVALUATION_ROWS
         if not 0 < rows <= len(tokens) // _LENGTH:
             raise InputError("this Python ships too little source of its standard library to build the mini data")
         columns = {"input_ids": tokens, "labels": labels}
         table = {
             name: list(np.array(ids[: rows * _LENGTH], np.int32).reshape(rows, -1)) for name, ids in columns.items()
         }
-        pq.write_table(pa.table(table), folder / f"{part}-00000-of-00001.parquet")
+        pq.write_table(pa.table(table), folder / f"{split}-00000-of-00001.parquet")
 
 
 def split_functions(library: Path) -> dict[str, list[tuple[str, str]]]:
-    """Code and summary, in an order set by hashes. Each summary occurs once, so none is in both parts."""
+    """Return (code, summary) pairs for each split, ordered by hash. Summaries are unique across both splits."""
     paths = sorted(library.glob("*.py"), key=lambda path: (path.stem in _HELD_OUT_MODULES, path.name))
     functions = {summary: (path.stem, code) for path in paths for code, summary in _functions(path)}
-    parts: dict[str, list[tuple[str, str]]] = {"train": [], "validation": []}
+    splits: dict[str, list[tuple[str, str]]] = {"train": [], "validation": []}
     for summary in sorted(functions, key=lambda summary: hashlib.sha256(summary.encode()).digest()):
         module, code = functions[summary]
-        parts["validation" if module in _HELD_OUT_MODULES else "train"].append((code, summary))
-    return parts
+        splits["validation" if module in _HELD_OUT_MODULES else "train"].append((code, summary))
+    return splits
 
 
 def _functions(path: Path) -> Iterator[tuple[str, str]]:

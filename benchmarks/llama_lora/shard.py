@@ -21,10 +21,10 @@ _DECODED_GROUPS = 8
 
 @dataclass(frozen=True, eq=False)
 class ParquetShard(Shard):
-    rows: np.ndarray | range  # Those of the file that are in this part.
+    rows: np.ndarray | range  # The file's rows that belong to this split.
     columns: list[str]
     length: int
-    # By the footer's statistics. Without them 0 and False.
+    # These come from the footer's statistics, and are 0 and False without them.
     largest_token: int
     fully_labelled: bool
 
@@ -36,7 +36,7 @@ class ParquetShard(Shard):
         def decoded(group: int) -> tuple[np.ndarray, np.ndarray]:
             table, first = file.read_row_group(group, self.columns, use_threads=False), starts[group]
             columns = {name: self._as_matrix(table[name].combine_chunks(), name, first) for name in self.columns}
-            return masked(columns, lambda row: self._place(first + row))
+            return masked(columns, lambda row: self._row_origin(first + row))
 
         def sample(row: int) -> Sample:
             group = bisect_right(starts, row) - 1
@@ -54,20 +54,20 @@ class ParquetShard(Shard):
         return [sample["tokens"]] if has_labels(sample["labels"]) else []
 
     def origin(self, index: int) -> str:
-        return self._place(self.rows[index])
+        return self._row_origin(self.rows[index])
 
-    def _place(self, row: int) -> str:
+    def _row_origin(self, row: int) -> str:
         return f"{self.path}, sample {row}"
 
     def _as_matrix(self, rows: pa.Array, name: str, first: int) -> np.ndarray:
         lengths = pc.list_value_length(rows).fill_null(0).to_numpy()
         if (odd := np.flatnonzero(lengths != self.length)).size:
-            raise InputError(f"{self._place(first + odd[0])} has {lengths[odd[0]]} {name}, and must have {self.length}")
+            raise InputError(f"{self._row_origin(first + odd[0])} has {lengths[odd[0]]} {name}, not {self.length}")
         return rows.flatten().cast(pa.int32()).to_numpy().reshape(len(rows), self.length)
 
 
 def parquet_shard(path: Path, footer: pq.FileMetaData) -> ParquetShard:
-    """All rows of a file that has some."""
+    """Return a shard with all rows of a non-empty file. Only the footer is read."""
     groups = [group for group in map(footer.row_group, range(footer.num_row_groups)) if group.num_rows]
     chunks = [group.column(column) for group in groups for column in range(group.num_columns)]
     sizes, least, most = {}, {}, {}

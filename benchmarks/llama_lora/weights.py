@@ -24,7 +24,7 @@ def find_weights(model: str) -> tuple[Checkpoint, LlamaShape]:
 
 
 def save_adapters(tensors: Iterable[tuple[str, Tensor]], config: dict[str, Any], folder: Path) -> None:
-    """For peft on a stock Llama. The one QKV adapter becomes three that share A, which is the same function."""
+    """Save adapters that peft can load on a stock Llama. The fused QKV adapter becomes three that share A."""
     saved = {f"base_model.model.{name.replace('qkv_proj', part)}": tensor for name, tensor in tensors for part in QKV}
     kind = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "target_modules": [*QKV, "o_proj"]}
     save_weights(folder, saved, kind | config, prefix="adapter_")

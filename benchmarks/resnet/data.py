@@ -1,4 +1,4 @@
-"""Images as class folders, or as the reference's TFRecords."""
+"""Read images from class folders, or from the reference's TFRecords."""
 
 import os
 from collections.abc import Sequence
@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from mlperf_train.benchmarks.resnet import records
-from mlperf_train.benchmarks.resnet.folders import Folder, tell_of_skipped
-from mlperf_train.benchmarks.resnet.layout import find_layout, parts_within
-from mlperf_train.benchmarks.resnet.lists import parts_by_lists
+from mlperf_train.benchmarks.resnet.folders import Folder, report_skipped
+from mlperf_train.benchmarks.resnet.layout import find_layout, splits_within
+from mlperf_train.benchmarks.resnet.lists import splits_by_lists
 from mlperf_train.data.images.hold_out import Divisible, hold_out
 from mlperf_train.data.listing import existing_datadir, listed
-from mlperf_train.data.parts import Part, evaluated_part
 from mlperf_train.data.split import Read, Sample, Split
+from mlperf_train.data.split_names import SplitName, evaluated_split
 from mlperf_train.errors import InputError, note, reading
 
 ADVICE = (
@@ -27,7 +27,7 @@ _HELD_OUT_EVERY = 5
 
 @dataclass(frozen=True, eq=False)
 class ClassFolder(Divisible):
-    names: np.ndarray  # Not a list, whose reference counts would copy a million names into every worker.
+    names: np.ndarray  # A list's reference counts would copy a million names into every forked worker.
     label: int
 
     def open(self) -> Read:
@@ -48,24 +48,24 @@ class ClassFolder(Divisible):
 
 
 def find_images(datadir: Path | None) -> tuple[Split, Split, list[str]]:
-    """The training set, the evaluation set and the classes' names."""
+    """Return the training set, the evaluation set and the class names."""
     root = Folder(existing_datadir(datadir, ADVICE))
     if splits := records.find_record_splits(root):
         return *splits, records.CLASSES
     layout = find_layout(root)
-    tell_of_skipped(layout.train + layout.evaluation, layout.holders)
+    report_skipped(layout.train + layout.evaluation, layout.parents)
     for folder in layout.unused:
-        note(f"left out {folder.path}, with {sum(len(each.files) for each in folder.walk()):,} file(s): a third part")
+        note(f"left out {folder.path}, with {sum(len(each.files) for each in folder.walk()):,} file(s): unused split")
     classes = sorted({folder.name for folder in layout.train})
     if len(classes) < 2:
-        where = layout.holders[0].path
-        raise InputError(f"{where} needs at least two class folders of images, and has {len(classes)}. {ADVICE}")
+        where = layout.parents[0].path
+        raise InputError(f"{where} needs at least two class folders of images, but has {len(classes)}. {ADVICE}")
     labels = {name: label for label, name in enumerate(classes)}
     if unknown := [folder.path for folder in layout.evaluation if folder.name not in labels]:
         raise InputError(f"the training set lacks {len(unknown):,} class(es) of the evaluation set: {listed(unknown)}")
     train, evaluation = ([_shard(each, labels) for each in folders] for folders in (layout.train, layout.evaluation))
     if not evaluation:
-        if not (marks := parts_within(layout.train) or parts_by_lists(root, layout.train)):
+        if not (marks := splits_within(layout.train) or splits_by_lists(root, layout.train)):
             return *hold_out(train, _every_fifth), classes
         train, evaluation = _by_marks(train, marks)
     _check_classes(train, evaluation, classes)
@@ -77,15 +77,15 @@ def _shard(folder: Folder, labels: dict[str, int]) -> ClassFolder:
     return ClassFolder(folder.path, len(names), names, labels[folder.name])
 
 
-def _by_marks(shards: list[ClassFolder], marks: list[list[Part]]) -> tuple[list[ClassFolder], list[ClassFolder]]:
-    def marked(*parts: Part | None) -> list[ClassFolder]:
-        chosen = (np.flatnonzero([part in parts for part in each]) for each in marks)
+def _by_marks(shards: list[ClassFolder], marks: list[list[SplitName]]) -> tuple[list[ClassFolder], list[ClassFolder]]:
+    def marked(*splits: SplitName | None) -> list[ClassFolder]:
+        chosen = (np.flatnonzero([split in splits for split in each]) for each in marks)
         return [shard.select(indices) for shard, indices in zip(shards, chosen, strict=True) if len(indices)]
 
-    evaluated = evaluated_part(part for each in marks for part in each)
-    if unused := [file for shard in marked(*{*Part} - {Part.TRAIN, evaluated}) for file in shard.files()]:
-        note(f"left out {len(unused):,} image(s) of a third part: {listed(unused)}")
-    return marked(Part.TRAIN), marked(evaluated)
+    evaluated = evaluated_split(split for each in marks for split in each)
+    if unused := [file for shard in marked(*{*SplitName} - {SplitName.TRAIN, evaluated}) for file in shard.files()]:
+        note(f"left out {len(unused):,} image(s) of an unused split: {listed(unused)}")
+    return marked(SplitName.TRAIN), marked(evaluated)
 
 
 def _every_fifth(classes: list[np.ndarray]) -> np.ndarray:
@@ -103,7 +103,7 @@ def _check_classes(train: Sequence[ClassFolder], evaluation: Sequence[ClassFolde
     if untrained:
         raise InputError(f"no image is marked for training in {len(untrained):,} class(es): {listed(untrained)}")
     if unmeasured:
-        lack = f"the evaluation set lacks {len(unmeasured):,} of the {len(classes):,} classes"
+        problem = f"the evaluation set lacks {len(unmeasured):,} of the {len(classes):,} classes"
         if len(classes) - len(unmeasured) < max(2, len(classes) / 2):
-            raise InputError(f"{lack}, so it cannot measure what training learns: add images of {listed(unmeasured)}")
-        note(f"{lack}: {listed(unmeasured)}")
+            raise InputError(f"{problem}, so it cannot measure what is learned: add images of {listed(unmeasured)}")
+        note(f"{problem}: {listed(unmeasured)}")

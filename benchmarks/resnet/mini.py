@@ -17,4 +17,4 @@ def write_digits(folder: Path) -> None:
         path = folder / ("train" if index % _HELD_OUT_EVERY else "val") / str(label) / f"{index:04}.png"
         path.parent.mkdir(parents=True, exist_ok=True)
         image = Image.fromarray((pixels * 255 / _BRIGHTEST).round().astype(np.uint8))
-        image.resize((32, 32), Image.Resampling.BICUBIC).save(path)  # At 8 x 8 a crop could only cut whole strokes.
+        image.resize((32, 32), Image.Resampling.BICUBIC).save(path)  # At 8 x 8, a crop would cut off whole strokes.

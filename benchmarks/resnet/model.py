@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from mlperf_train.ops.kernels import Kernels
 
 _STEM_CHANNELS = 64
-_TRUNCATED_STD = 0.87962566103423978  # Of a standard normal cut at two deviations.
+_TRUNCATED_STD = 0.87962566103423978  # The deviation of a standard normal that is truncated at two deviations.
 
 
 @dataclass(frozen=True)
 class ResNetShape:
     blocks: tuple[int, ...] = (3, 4, 6, 3)
-    width: int = 64  # Inside the first stage's bottlenecks: torchvision's `width_per_group`.
+    width: int = 64  # The width inside the first stage's bottlenecks, which is torchvision's `width_per_group`.
     classes: int = 1000
 
 
@@ -67,6 +67,6 @@ def _stage(shape: ResNetShape, index: int, kernels: Kernels) -> nn.Sequential:
 
 def _conv(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Conv2d:
     conv = nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False)
-    std = (2 / (inputs * size * size)) ** 0.5 / _TRUNCATED_STD  # Keras' he_normal: by fan-in, and truncated.
+    std = (2 / (inputs * size * size)) ** 0.5 / _TRUNCATED_STD  # Keras' he_normal is truncated and uses fan-in.
     nn.init.trunc_normal_(conv.weight, std=std, a=-2 * std, b=2 * std)
     return conv

@@ -1,4 +1,4 @@
-"""Which samples each rank takes. The global batches depend on the seed alone, never on the number of ranks."""
+"""Choose each rank's samples. The global batches depend only on the seed, not on the number of ranks."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Batching:
-    per_replica: int  # Samples for each optimizer step.
+    per_replica: int  # Samples per optimizer step.
     micro: int
     evaluation: int
     replicas: int
@@ -25,23 +25,24 @@ class Batching:
 
 @dataclass(frozen=True)
 class Request:
-    """One micro-batch, before it is read."""
+    """The samples to read for one micro-batch."""
 
     indices: np.ndarray
-    real: int  # Samples from here on only fill the batch.
-    seeds: range | None  # One for each training sample, for its augmentation.
+    real: int  # The number of real samples. The rest are padding.
+    seeds: range | None  # One augmentation seed per training sample.
 
 
 class Shuffle:
-    """An endless stream in which each epoch holds every sample once, in an order of its own.
+    """An endless stream of indices in which each epoch holds every sample once, in a new order.
 
-    Samples move in runs of neighbours, which a rank can read in one call. Where the runs begin changes every epoch.
+    Samples are shuffled in runs of `run` neighbours, so that a rank can read each run in one call. The boundaries
+    between runs shift every epoch.
     """
 
     def __init__(self, count: int, run: int, seed: int) -> None:
         self._count, self._run, self.seed = count, run, seed
         self._epoch = lru_cache(2)(self._draw_epoch)
-        self._epoch(0)  # The rules let this happen before the clock starts.
+        self._epoch(0)  # The rules allow this before the timed region.
 
     def at(self, positions: np.ndarray) -> np.ndarray:
         epochs, offsets = np.divmod(positions, self._count)
@@ -70,13 +71,13 @@ def training_requests(shuffle: Shuffle, batching: Batching, replica: int, steps:
 
 
 def evaluation_size(count: int, batching: Batching) -> int:
-    """The batch size that covers a replica's share in as few batches as allowed, with the least filler."""
-    share = -(-count // batching.replicas)
-    return -(-share // -(-share // batching.evaluation))
+    """Return the batch size that covers a replica's samples in the fewest batches, with the least padding."""
+    per_replica = -(-count // batching.replicas)
+    return -(-per_replica // -(-per_replica // batching.evaluation))
 
 
 def evaluation_requests(count: int, batching: Batching, replica: int) -> Iterator[list[Request]]:
-    """Every sample once. All ranks get equally many batches of one size, so nothing recompiles or waits."""
+    """Yield every sample once. All ranks get the same number and size of batches, so none recompiles or waits."""
     size = evaluation_size(count, batching)
     for first in range(0, count, size * batching.replicas):
         indices = np.arange(size) + first + replica * size

@@ -1,4 +1,4 @@
-"""Keep evaluation samples out of training, in any benchmark."""
+"""Detect evaluation files and samples that are also in the training set."""
 
 import hashlib
 import math
@@ -12,10 +12,10 @@ from mlperf_train.data.listing import listed
 from mlperf_train.data.split import Sample, Shard, Split
 from mlperf_train.errors import InputError
 
-_TOLERATED_SHARE = 0.05  # Of the evaluation set. Under 2% of ImageNet's is also in its training set.
-_SHORT_TEXT = 16  # Tokens. Two texts that are shorter may be equal by chance.
+_TOLERATED_FRACTION = 0.05  # Under 2% of ImageNet's evaluation set is also in its training set.
+_SHORT_TEXT = 16  # Texts with fewer tokens may be equal by chance.
 
-KEY = np.dtype([("digest", "u8"), ("index", "i8"), ("short", "?")])  # Of one image or text of a shard's sample.
+KEY = np.dtype([("digest", "u8"), ("index", "i8"), ("short", "?")])  # Identifies one image or text of a sample.
 
 
 class Keys(NamedTuple):
@@ -24,7 +24,7 @@ class Keys(NamedTuple):
 
 
 def keys_of(shard: Shard, samples: Sequence[Sample], start: int) -> np.ndarray:
-    """`samples` are the shard's from `start` on."""
+    """Return a key for each image or text in `samples`, which begin at index `start` of the shard."""
 
     def each() -> Iterator[tuple[int, int, bool]]:
         for index, sample in enumerate(samples, start):
@@ -37,39 +37,39 @@ def keys_of(shard: Shard, samples: Sequence[Sample], start: int) -> np.ndarray:
 
 
 def has_official_counts(train: Split, evaluation: Split, traits: Mapping[str, Any]) -> bool:
-    """Whatever the model and the settings are."""
+    """Return whether both splits have the official sizes, regardless of the model and the settings."""
     wanted = traits["training samples"], traits["evaluation samples"]
     counts = zip((len(train), len(evaluation)), wanted, strict=True)
     return all(found in count if isinstance(count, range) else found == count for found, count in counts)
 
 
-def refuse_shared_files(train: Split, evaluation: Split, published: bool) -> None:
-    """By any path or link. Reads no sample."""
+def reject_shared_files(train: Split, evaluation: Split, published: bool) -> None:
+    """Raise an error if both splits use the same file, even through a link. No sample is read."""
     held_out = {_identity(path): path for shard in evaluation.shards for path in shard.own_files()}
     trained = ((_identity(path), path) for shard in train.shards for path in shard.own_files())
     shared = {held_out[identity]: path for identity, path in trained if identity in held_out}
-    if len(shared) > published * int(_TOLERATED_SHARE * len(held_out)):
-        pairs = [f"{path}{f' is {twin}' * (twin != path)}" for path, twin in shared.items()]
+    if len(shared) > published * int(_TOLERATED_FRACTION * len(held_out)):
+        pairs = [f"{path}{f' is {other}' * (other != path)}" for path, other in shared.items()]
         raise InputError(
             f"{len(shared):,} file(s) are in both the training and the evaluation set: {listed(pairs)}. "
             "Take them out of one of the two."
         )
 
 
-def refuse_shared_samples(trained: Sequence[Keys], held_out: Sequence[Keys], published: bool) -> None:
-    """A few repeats are let through in `published` data, which must stay as it is, and of short texts."""
-    twins = {digest: shard.origin(index) for shard, keys in trained for digest, index, _ in keys.tolist()}
+def reject_shared_samples(trained: Sequence[Keys], held_out: Sequence[Keys], published: bool) -> None:
+    """Raise an error if evaluation repeats training samples. A few pass in `published` data, or as short texts."""
+    originals = {digest: shard.origin(index) for shard, keys in trained for digest, index, _ in keys.tolist()}
     shared = [
         (shard, digest, index, short)
         for shard, keys in held_out
         for digest, index, short in keys.tolist()
-        if digest in twins
+        if digest in originals
     ]
     count = sum(len(keys) for _, keys in held_out)
-    few = len(shared) <= math.ceil(_TOLERATED_SHARE * count) < count
+    few = len(shared) <= math.ceil(_TOLERATED_FRACTION * count) < count
     if not shared or (few and (published or all(short for *_, short in shared))):
         return
-    pairs = [f"{shard.origin(index)} repeats {twins[digest]}" for shard, digest, index, _ in shared]
+    pairs = [f"{shard.origin(index)} repeats {originals[digest]}" for shard, digest, index, _ in shared]
     raise InputError(
         f"{len(shared):,} of the {count:,} evaluation samples are identical to training samples: {listed(pairs)}. "
         "Take them out of one of the two sets."

@@ -1,4 +1,4 @@
-"""One job for each file, on all cores when there is enough to do."""
+"""Run one job per file, on all cores if there is enough data."""
 
 import multiprocessing
 import signal
@@ -17,14 +17,14 @@ from mlperf_train.parallel.placement import Placement
 
 T = TypeVar("T")
 R = TypeVar("R")
-Index = np.ndarray  # The type is int64.
+Index = np.ndarray
 
-_WORTH_A_POOL = 1 << 30  # Bytes. Each process spends seconds on imports.
+_MIN_POOL_BYTES = 1 << 30  # Less data does not repay the seconds that each process spends on imports.
 
 
 def map_files(job: Callable[[T], R], items: Sequence[T], size: int, description: str) -> list[R]:
-    """`size` is the bytes behind `items`. Results keep their order."""
-    if size < _WORTH_A_POOL or len(items) < 2:
+    """Return the result of `job` for each item, in order. `size` is the items' total size in bytes."""
+    if size < _MIN_POOL_BYTES or len(items) < 2:
         return [job(item) for item in items]
     console = Console(stderr=True)
     workers, context = min(len(items), Placement().cores), multiprocessing.get_context("spawn")
@@ -36,7 +36,7 @@ def map_files(job: Callable[[T], R], items: Sequence[T], size: int, description:
 
 
 def cached_indexes(build: Callable[[Path], Index], paths: Sequence[Path], kind: str, stride: int) -> dict[Path, Index]:
-    """Return each file's index from the user cache. Missing indexes are built and cached."""
+    """Return each file's int64 index from the user cache. Missing indexes are built and cached."""
     entries = {path: entry_for(kind, [path], f"stride {stride}") for path in paths}
     indexes = {path: np.fromfile(entry, np.int64) for path, entry in entries.items() if entry.is_file()}
     new = [path for path in paths if path not in indexes]
@@ -49,4 +49,4 @@ def cached_indexes(build: Callable[[Path], Index], paths: Sequence[Path], kind: 
 
 def _start_worker() -> None:
     torch.set_num_threads(1)
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it at once, without a traceback.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends the worker at once, without a traceback.

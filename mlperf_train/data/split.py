@@ -1,4 +1,4 @@
-"""A training or evaluation set: shards that know their length, and are opened only when a sample is wanted."""
+"""A training or evaluation set, made of shards that know their length and are opened only to read samples."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -11,8 +11,8 @@ import numpy as np
 
 from mlperf_train.errors import reading
 
-Sample = dict[str, Any]  # The reader adds "origin", which names the sample in a message, if it is missing.
-Read = Callable[[int, int], list[Sample]]  # The samples from `start` up to `stop`.
+Sample = dict[str, Any]  # `Reader` adds "origin", the sample's name in messages, unless the shard has set it.
+Read = Callable[[int, int], list[Sample]]  # Returns the samples from `start` up to `stop`.
 
 _OPEN_SHARDS = 16
 _SAMPLES_AT_ONCE = 256
@@ -20,7 +20,7 @@ _SAMPLES_AT_ONCE = 256
 
 @dataclass(frozen=True, eq=False)
 class Shard(ABC):
-    """Describes a file, and holds none of its samples."""
+    """A description of one file or folder of samples. It holds no sample data."""
 
     path: Path
     count: int
@@ -32,7 +32,7 @@ class Shard(ABC):
         return [self.path]
 
     def own_files(self) -> list[Path]:
-        """Those of `files` that the other split must not have. A file whose rows are divided is not one."""
+        """Return the files that the other split must not use. A file whose rows are divided is not among them."""
         return self.files()
 
     @abstractmethod
@@ -40,7 +40,7 @@ class Shard(ABC):
         """Return what identifies the sample, to detect it in the other split: images as bytes, or arrays of tokens."""
 
     def copies(self) -> list[Path]:
-        """The files in the user cache that are read in the place of its own."""
+        """Return the files in the user cache that are read instead of the shard's own."""
         return []
 
     def origin(self, index: int) -> str:
@@ -48,7 +48,8 @@ class Shard(ABC):
 
 
 class Split:
-    # Of an evaluation set that we draw ourselves: reads the samples, and gives both sets with copies kept together.
+    # An evaluation set that we hold out ourselves has this. It reads the samples and returns both splits again,
+    # with all duplicates of a sample in the same split.
     redraw: Callable[[], tuple["Split", "Split"]] | None = None
 
     def __init__(self, shards: Sequence[Shard]) -> None:
@@ -60,14 +61,14 @@ class Split:
 
 
 class Reader:
-    """Owns the open files and whatever they have decoded, so that none of it outlives a run."""
+    """Reads a split. It owns the open files and their decoded data, so that none of it outlives a run."""
 
     def __init__(self, split: Split) -> None:
         self._split = split
         self._open = lru_cache(_OPEN_SHARDS)(lambda number: split.shards[number].open())
 
     def read(self, indices: np.ndarray) -> list[Sample]:
-        """Neighbouring indices are fetched in one call."""
+        """Return the samples at `indices`. Consecutive indices are read in one call."""
         numbers = np.searchsorted(self._split.starts, indices, side="right") - 1
         breaks = np.flatnonzero((np.diff(indices) != 1) | (np.diff(numbers) != 0)) + 1
         samples = []
@@ -81,7 +82,7 @@ class Reader:
 
 
 def read_through(split: Split) -> Iterator[tuple[int, list[Sample]]]:
-    """All samples in order, a few at a time, each lot with the index of its first."""
+    """Yield all samples in order, in chunks, each with the index of its first sample."""
     reader = Reader(split)
     for start in range(0, len(split), _SAMPLES_AT_ONCE):
         yield start, reader.read(np.arange(start, min(start + _SAMPLES_AT_ONCE, len(split))))

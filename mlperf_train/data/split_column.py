@@ -1,67 +1,67 @@
-"""A table's column that says which part each row belongs to, under any name."""
+"""Find the column, under any name, that assigns a table's rows to splits."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mlperf_train.data.parts import Part, evaluated_part, part_called, part_in, parts_in, words
+from mlperf_train.data.split_names import SplitName, evaluated_split, split_called, split_in, splits_in, words
 from mlperf_train.errors import InputError
 
-_SURE_WORDS = {"split", "splits", "partition"}  # A column with one in its name is never overlooked.
-_SET_WORDS = {"set", "subset"}  # Nor is one of just that name, if it may mean the parts.
+_SPLIT_WORDS = {"split", "splits", "partition"}  # A column with one of these in its name always assigns splits.
+_SET_WORDS = {"set", "subset"}  # A column with just this name does too, if its values may be splits.
 _USUAL_WORDS = {*_SET_WORDS, "dataset", "part", "fold", "phase", "stage", "mode", "usage", "use", "group", "type"}
 _USUAL_WORDS |= {"role", "purpose"}
 _FLAG_WORDS = {"is", "in", "for", "use", "used", "flag", "row", "sample"}
 _TRUE, _FALSE = {"1", "1.0", "true", "t", "yes", "y", "x"}, {"0", "0.0", "false", "f", "no", "n", ""}
 
 
-def parts_by_column(
+def splits_by_column(
     path: Path, first_row: Mapping[str, Any], cells: Callable[[str], Iterable[Any]]
-) -> list[Part] | None:
-    """Each row's part, if the table says so, by names such as `train` or by flags such as `is_test`.
+) -> list[SplitName] | None:
+    """Return each row's split if the table states it, by values such as `train` or by flags such as `is_test`.
 
-    `first_row` has the first cell of each column that may say it, and `cells` gives a whole column.
+    `first_row` holds the first cell of each candidate column, and `cells` returns a whole column.
     """
-    named: dict[str, list[Part]] = {}
-    flags: dict[Part, list[bool]] = {}
+    named: dict[str, list[SplitName]] = {}
+    flags: dict[SplitName, list[bool]] = {}
     for name, first in first_row.items():
         subject = " ".join(word for word in words(name) if word not in _FLAG_WORDS)
-        flagged = part_called(subject)
-        if flagged is None and part_called(str(first)) is None and not {*words(name)} & (_SURE_WORDS | _USUAL_WORDS):
+        flagged = split_called(subject)
+        if flagged is None and split_called(str(first)) is None and not {*words(name)} & (_SPLIT_WORDS | _USUAL_WORDS):
             continue
         column = ["" if cell is None else str(cell).strip() for cell in cells(name)]
-        if flagged is not None and len(parts_in(subject)) == 1 and {*map(str.lower, column)} <= _TRUE | _FALSE:
+        if flagged is not None and len(splits_in(subject)) == 1 and {*map(str.lower, column)} <= _TRUE | _FALSE:
             flags |= {flagged: flag} if (flag := _flags(path, name, column)) else {}
-        elif parts := _named_parts(path, name, column):
-            named[name] = parts
-    if plain := [name for name in named if name.strip().lower() == "split"]:
-        return named[plain[0]]
-    answers = named | ({"the flags": _flagged_parts(flags)} if flags else {})
+        elif splits := _named_splits(path, name, column):
+            named[name] = splits
+    if exact := [name for name in named if name.strip().lower() == "split"]:
+        return named[exact[0]]
+    answers = named | ({"the flags": _flagged_splits(flags)} if flags else {})
     if len(set(map(tuple, answers.values()))) > 1:
-        raise InputError(f"{path}: {' and '.join(answers)} divide the rows differently: name the right column split")
+        raise InputError(f"{path}: {' and '.join(answers)} disagree on the splits: name the right column `split`")
     return next(iter(answers.values()), None)
 
 
-def _named_parts(path: Path, name: str, cells: list[str]) -> list[Part] | None:
+def _named_splits(path: Path, name: str, cells: list[str]) -> list[SplitName] | None:
     counts, name_words = Counter(cells), {*words(name)}
-    known = {cell: part for cell in counts if (part := part_called(cell)) is not None}
-    evaluates = any(part.evaluates for part in known.values())
-    if name_words & _SURE_WORDS or len(parts_in(name)) > 1:
+    known = {cell: split for cell in counts if (split := split_called(cell)) is not None}
+    trains, evaluates = SplitName.TRAIN in known.values(), any(split.is_held_out for split in known.values())
+    if name_words & _SPLIT_WORDS or len(splits_in(name)) > 1:
         is_split = any(counts)
     elif name_words & _USUAL_WORDS:
         is_split = bool(known) and len(known) >= len(counts) / 2 and (evaluates or name_words <= _SET_WORDS)
         is_split |= name_words <= _SET_WORDS and len(counts) > 1 and {*counts} <= {"0", "1", "2", "3"}
-    else:  # A column of labels may hold a train, and one of checks may say valid.
-        is_split = evaluates and Part.TRAIN in known.values() and sum(counts[cell] for cell in known) > len(cells) / 2
-    if Part.TRAIN in known.values() and None not in (mentioned := {*map(part_in, counts)}):  # Such as `val_unseen`.
-        is_split |= evaluated_part(mentioned) is not None
+    else:  # The words alone prove little: `train` may be a class label, and `valid` a status.
+        is_split = evaluates and trains and sum(counts[cell] for cell in known) > len(cells) / 2
+    if trains and None not in (mentioned := {*map(split_in, counts)}):  # Values such as `val_unseen` mention a split.
+        is_split |= evaluated_split(mentioned) is not None
     if not is_split:
         return None
     for row, cell in enumerate(cells, 1):
         if cell not in known:
             raise InputError(
-                f"{path}, row {row} has {cell!r:.40} in column {name}, which marks the parts of the split: "
+                f"{path}, row {row} has {cell!r:.40} in column {name}, which assigns the splits: "
                 "write train, val or test there, or rename the column if it means something else"
             )
     return [known[cell] for cell in cells]
@@ -74,13 +74,13 @@ def _flags(path: Path, name: str, cells: list[str]) -> list[bool] | None:
     if "valid" in words(name) and sum(flags) > len(flags) / 2:
         raise InputError(
             f"{path}: column {name} may mark the validation rows, or the usable ones: "
-            "name it is_val for the first, or remove it"
+            "rename it to is_val if it marks the validation rows, or else remove it"
         )
     return flags
 
 
-def _flagged_parts(flags: Mapping[Part, Sequence[bool]]) -> list[Part]:
-    """A row that is flagged for two parts is not trained on."""
-    otherwise = Part.TEST if Part.TRAIN in flags else Part.TRAIN
+def _flagged_splits(flags: Mapping[SplitName, Sequence[bool]]) -> list[SplitName]:
+    """Return each row's split. A row that is flagged for two splits is not trained on."""
+    otherwise = SplitName.TEST if SplitName.TRAIN in flags else SplitName.TRAIN
     rows = zip(*flags.values(), strict=True)
-    return [max((part for part, flag in zip(flags, row, strict=True) if flag), default=otherwise) for row in rows]
+    return [max((split for split, flag in zip(flags, row, strict=True) if flag), default=otherwise) for row in rows]

@@ -1,4 +1,4 @@
-"""Read a whole data set the way training will, and take its fingerprint."""
+"""Read a whole data set the way training will, and compute its fingerprint."""
 
 import hashlib
 import os
@@ -9,36 +9,37 @@ from pathlib import Path
 import numpy as np
 
 from mlperf_train.data.loader import Collate
-from mlperf_train.data.overlap import KEY, Keys, keys_of, refuse_shared_files, refuse_shared_samples
+from mlperf_train.data.overlap import KEY, Keys, keys_of, reject_shared_files, reject_shared_samples
 from mlperf_train.data.pool import map_files
 from mlperf_train.data.split import Shard, Split, read_through
 from mlperf_train.errors import InputError, reading
 from mlperf_train.host.cache import entry_for, remember
 
-_CHECKS_VERSION = 3  # Raise it with a new check, so that data which has passed is verified again.
+_CHECKS_VERSION = 3  # Increase this when adding a check, so that data which has passed is verified again.
 
 
 @dataclass(frozen=True)
 class Fingerprint:
     digest: str
-    verified: bool  # If so it covers the files' contents; if not, only their names and sizes.
+    verified: bool  # A verified digest covers the files' contents. Otherwise it covers only their names and sizes.
     listing: str = ""  # The digest of the files' names and sizes, verified or not.
 
 
 def known_fingerprint(train: Split, evaluation: Split, limits: str, published: bool = False) -> Fingerprint:
-    """From an earlier `verify` of the same files, if there was one. Reads no sample."""
+    """Return the fingerprint from an earlier `verify` of these files, or an unverified one. No sample is read."""
     files = _files(train, evaluation)
     entry, listing = _entry(files, train, evaluation, limits), _listing(files)
     if entry.is_file():
         return Fingerprint(entry.read_text(), True, listing)
-    refuse_shared_files(train, evaluation, published)
+    reject_shared_files(train, evaluation, published)
     return Fingerprint(listing, False, listing)
 
 
 def verify(train: Split, evaluation: Split, collate: Collate, limits: str, published: bool = False) -> Fingerprint:
-    """`limits` describes what `collate` holds samples against: a result stands only while that is the same.
+    """Read and collate every sample, check that the splits are disjoint, and cache the fingerprint.
 
-    `published` data is the official or the built-in data, which may repeat a few samples across its two sets.
+    `limits` describes what `collate` checks samples against, and is part of the cache key. `published` data, which is
+    official or built in and must stay as it is, may repeat a few samples across its splits.
     """
     files = _files(train, evaluation)
     entry = _entry(files, train, evaluation, limits)
@@ -46,8 +47,8 @@ def verify(train: Split, evaluation: Split, collate: Collate, limits: str, publi
     wanted = np.concatenate([keys["digest"] for _, keys in held_out])
     train_digests, trained = _read_split(train, collate, wanted)
     digests = train_digests + evaluation_digests
-    _refuse_identical(train.shards + evaluation.shards, digests)
-    refuse_shared_samples(trained, held_out, published)
+    _reject_identical(train.shards + evaluation.shards, digests)
+    reject_shared_samples(trained, held_out, published)
     fingerprint = Fingerprint(_digest(digests), True, _listing(files))
     remember(entry, fingerprint.digest.encode())
     return fingerprint
@@ -61,12 +62,12 @@ def _read_split(split: Split, collate: Collate, wanted: np.ndarray | None) -> tu
 
 
 def _read_whole(collate: Collate, wanted: np.ndarray | None, shard: Shard) -> tuple[str, np.ndarray]:
-    """The digest of the shard's files, and its samples' keys: all of them, or those with a `wanted` digest."""
-    lots = [np.empty(0, KEY)]
+    """Return the digest of the shard's files and its samples' keys, restricted to `wanted` digests if given."""
+    chunks = [np.empty(0, KEY)]
     for start, samples in read_through(Split([shard])):
         collate(samples, None)
-        lots.append(keys_of(shard, samples, start))
-    keys, digest = np.concatenate(lots), hashlib.sha256()
+        chunks.append(keys_of(shard, samples, start))
+    keys, digest = np.concatenate(chunks), hashlib.sha256()
     for path in shard.files():
         with reading(path), path.open("rb") as file:
             while block := file.read(1 << 20):
@@ -74,17 +75,19 @@ def _read_whole(collate: Collate, wanted: np.ndarray | None, shard: Shard) -> tu
     return digest.hexdigest(), keys if wanted is None else keys[np.isin(keys["digest"], wanted)]
 
 
-def _refuse_identical(shards: list[Shard], digests: list[str]) -> None:
+def _reject_identical(shards: list[Shard], digests: list[str]) -> None:
     first_with: dict[str, Shard] = {}
     for shard, digest in zip(shards, digests, strict=True):
-        if not shard.count or (twin := first_with.setdefault(digest, shard)) is shard:
+        if not shard.count or (first := first_with.setdefault(digest, shard)) is shard:
             continue
-        if twin.path != shard.path or twin.origin(0) == shard.origin(0):  # Or they are different rows of one file.
-            raise InputError(f"{twin.path} and {shard.path} are identical, so their samples would be used twice")
+        if first.path != shard.path or first.origin(0) == shard.origin(
+            0
+        ):  # Otherwise they are different rows of one file.
+            raise InputError(f"{first.path} and {shard.path} are identical, so their samples would be used twice")
 
 
 def _entry(files: list[Path], train: Split, evaluation: Split, limits: str) -> Path:
-    """The counts tell apart two divisions of the same files."""
+    """Return the cache entry. The counts distinguish two ways of splitting the same files."""
     return entry_for("verified", files, f"{_CHECKS_VERSION} {len(train)} {len(evaluation)} {limits}")
 
 

@@ -1,4 +1,4 @@
-"""Damaged data and weights give one message that names the cause, and no run."""
+"""Damaged data and weights produce one message that names the cause, and no run."""
 
 import json
 import os
@@ -19,7 +19,7 @@ each_command = pytest.mark.parametrize("command", ["run", "prepare"])
 
 @pytest.fixture
 def own(tiny, tmp_path):
-    """A benchmark's settings, on copies of its files that a test may damage."""
+    """Return a function that makes a benchmark's settings point at copies, which a test may damage."""
 
     def copy(family, **places):
         settings = tiny[family] | places
@@ -135,7 +135,7 @@ def test_pickled_code_is_not_run(tiny, train, tmp_path):
     ("key", "value"),
     [("num_hidden_layers", "2"), ("hidden_act", "relu"), ("model_type", "qwen2"), ("rms_norm_eps", [])],
 )
-def test_a_model_config_that_we_cannot_follow(own, train, key, value):
+def test_an_unsupported_model_config(own, train, key, value):
     path = (settings := own("llama_lora"))["MODEL"] / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {key: value}), encoding="utf-8-sig")
     train("llama_lora", settings).assert_refused(path, key)
@@ -197,7 +197,7 @@ def test_identical_shards(own, train, copy):
 
 
 def test_prepare_finds_a_damaged_record_also_on_several_cores(own, train, monkeypatch):
-    monkeypatch.setattr(pool, "_WORTH_A_POOL", 0)
+    monkeypatch.setattr(pool, "_MIN_POOL_BYTES", 0)
     settings = own("bert", DATADIR=TENSORFLOW / "wikipedia")
     path = flip_a_byte(settings["DATADIR"] / "part-00000-of-00001", -10)
     train("bert", settings, command="prepare").assert_refused(path, "sample 39", "checksum")
@@ -207,7 +207,7 @@ def test_a_damaged_image(own, train):
     path = truncate((settings := own("resnet"))["DATADIR"] / "val/dog/001.png")
     train("resnet", settings, command="prepare").assert_refused(path, "truncated")
     train("resnet/mini", {"DATADIR": settings["DATADIR"]}).assert_refused(path)
-    unprepared = train("resnet", settings | {"NUM_WORKERS": 1})  # Only reading the sample can show it.
+    unprepared = train("resnet", settings | {"NUM_WORKERS": 1})  # Only reading the sample reveals the damage.
     assert unprepared.status == 2 and str(path) in unprepared.err and "Traceback" not in unprepared.err
     assert unprepared.log().records[-1].metadata["status"] == "aborted"
     path.write_bytes(b"")

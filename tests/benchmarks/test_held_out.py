@@ -25,12 +25,12 @@ from tests.support.assets import (
 from tests.support.helpers import TENSORFLOW, make_benchmark, read_all, settings_of
 
 
-@pytest.mark.parametrize(("put", "needs_reading"), [(Path.symlink_to, False), (Path.hardlink_to, False), (None, True)])
-def test_a_link_is_refused_at_once_and_a_copy_by_verification(tiny, tmp_path, put, needs_reading):
+@pytest.mark.parametrize(("link", "needs_reading"), [(Path.symlink_to, False), (Path.hardlink_to, False), (None, True)])
+def test_a_link_is_rejected_at_once_and_a_copy_by_verification(tiny, tmp_path, link, needs_reading):
     write_images(tmp_path, {"train": 2, "val": 20})
-    original, twin = tmp_path / "train/cat/001.png", tmp_path / "val/dog/twin.png"
-    put(twin, original) if put else shutil.copy(original, twin)
-    with pytest.raises(InputError, match=f"{twin} (is|repeats) {original}"):
+    original, duplicate = tmp_path / "train/cat/001.png", tmp_path / "val/dog/duplicate.png"
+    link(duplicate, original) if link else shutil.copy(original, duplicate)
+    with pytest.raises(InputError, match=f"{duplicate} (is|repeats) {original}"):
         prepare(settings_of("resnet", tiny["resnet"] | {"DATADIR": tmp_path}), 1, thorough=needs_reading)
 
 
@@ -59,7 +59,7 @@ def cartoons_with_a_repeat(folder):
 
 
 @pytest.mark.parametrize(
-    ("family", "spoil"),
+    ("family", "add_repeat"),
     [
         ("bert", bert_with_a_repeat),
         ("bert", bert_with_other_masks),
@@ -67,8 +67,8 @@ def cartoons_with_a_repeat(folder):
         ("bridgetower", cartoons_with_a_repeat),
     ],
 )
-def test_one_training_sample_among_the_evaluation_rows_is_named(tiny, train, tmp_path, family, spoil):
-    path = spoil(folder := shutil.copytree(tiny[family]["DATADIR"], tmp_path / "data"))
+def test_one_training_sample_among_the_evaluation_rows_is_named(tiny, train, tmp_path, family, add_repeat):
+    path = add_repeat(folder := shutil.copytree(tiny[family]["DATADIR"], tmp_path / "data"))
     train(family, tiny[family] | {"DATADIR": folder}, command="prepare").assert_refused("1 of the 3", path)
 
 
@@ -99,7 +99,7 @@ def test_a_few_repeats_pass_in_published_data_and_in_short_texts(tmp_path, lengt
             verify(*splits, lambda *_: {}, "", published)
 
 
-def test_official_data_is_known_by_both_its_counts():
+def test_official_data_is_recognised_by_both_its_counts():
     traits = ResNetBenchmark.official_traits
     assert has_official_counts(range(1_281_167), range(50_000), traits)
     assert not has_official_counts(range(1_331_167), range(50_000), traits)
@@ -113,7 +113,7 @@ def test_our_own_hold_out_keeps_the_copies_of_an_image_together(tiny, tmp_path):
     assert (len(trained), len(held_out), {*trained} & {*held_out}) == (48, 12, set())
 
 
-def test_records_of_one_class_measure_nothing(tiny):
+def test_evaluation_records_of_one_class_are_rejected(tiny):
     benchmark = make_benchmark("resnet", tiny["resnet"] | {"DATADIR": TENSORFLOW / "imagenet"})
     benchmark.verify_evaluation()
     benchmark.inputs.evaluation.starts[-1] = 1

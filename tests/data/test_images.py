@@ -1,4 +1,4 @@
-"""The host's decoder against Pillow's whole image, and the loader that runs it."""
+"""Compare the host decoder with Pillow's full decode, and test it inside the loader."""
 
 import io
 import json
@@ -36,8 +36,8 @@ def difference(file, view, seed):
 
 @pytest.mark.parametrize("view", VIEWS, ids=str)
 @pytest.mark.parametrize("kind", KINDS)
-def test_it_matches_the_whole_image_cropped(kind, view):
-    """In noise, a row that was left undecoded, or a shift by one, would show."""
+def test_partial_decoding_matches_a_crop_of_the_whole_image(kind, view):
+    """The images are noise, so an undecoded row or a one-pixel shift would show."""
     for seed in range(25):
         file = picture(seed, 20 + 7 * seed, 180 - 6 * seed, kind, grain=1)
         assert difference(file, view, seed).max() <= host_decoder.TOLERANCE, seed
@@ -74,18 +74,18 @@ def with_a_blank_sector(file):
 
 @pytest.mark.parametrize("seed", [None, 0, 1, 2])
 @pytest.mark.parametrize("damage", [truncated, without_its_tables, overwritten, with_a_blank_sector, lambda _: b""])
-def test_damage_is_an_error_wherever_the_crop_lies(damage, seed):
+def test_damage_is_an_error_for_any_crop(damage, seed):
     with pytest.raises((ValueError, OSError)):
         decoded(damage(picture(0, 500, 375)), TRAINING, seed)
 
 
-def test_what_cameras_leave_around_an_image_is_no_damage():
+def test_trailers_and_padding_from_cameras_are_not_damage():
     file = picture(0, 100, 80)
     for untidy in (file + b"a trailer", file[:-2] + bytes(300) + file[-2:], file[:20] + b"\xff\xff" + file[20:]):
         assert decoded(untidy, VIEWS[1], None).equal(decoded(file, VIEWS[1], None))
 
 
-def test_an_image_past_the_limit_is_refused_by_its_header():
+def test_an_image_past_the_limit_is_rejected_by_its_header():
     file = picture(0, 16, 16).replace(b"\x08\x00\x10\x00\x10", b"\x08\xf0\x00\xf0\x00")
     with pytest.raises(ValueError, match="61440 x 61440 pixels"):
         decoded(file, TRAINING, 0)
@@ -99,22 +99,22 @@ def test_a_corrupt_image_in_a_worker_is_named_and_stops_the_run(tiny, train, tmp
     assert result.log().first("run_stop").metadata["status"] == "aborted" and "Traceback" not in result.err
 
 
-def note_training_samples(notes):
+def record_training_samples(notes):
     collate = ResNetBenchmark.collate
 
-    def noting(self, samples, seeds):
+    def recording(self, samples, seeds):
         with notes.open("a") as file:
             file.writelines(f"{json.dumps([s['origin'], n % 2**64])}\n" for s, n in zip(samples, seeds or ()))  # noqa: B905
         return collate(self, samples, seeds)
 
-    ResNetBenchmark.collate = noting
-    torch.multiprocessing.set_start_method("fork", force=True)  # So that the workers have this too.
+    ResNetBenchmark.collate = recording
+    torch.multiprocessing.set_start_method("fork", force=True)  # Forked workers inherit the patch.
 
 
 def test_each_image_is_decoded_once_an_epoch_across_ranks_and_workers(tiny, tmp_path):
     data, notes = shutil.copytree(tiny["resnet"]["DATADIR"], tmp_path / "data"), tmp_path / "notes"
     (data / "train/cat/000.png").unlink()
     settings = tiny["resnet"] | {"DATADIR": data, "BATCHSIZE": 4, "GRADIENT_STEPS": 2, "NUM_WORKERS": 2}
-    result = run_ranks(2, "resnet", settings, tmp_path / "run", before=partial(note_training_samples, notes))
+    result = run_ranks(2, "resnet", settings, tmp_path / "run", before=partial(record_training_samples, notes))
     seen = Counter((origin, position // 32) for origin, position in map(json.loads, notes.read_text().splitlines()))
     assert seen == {(str(path), epoch): 1 for path in data.glob("train/*/*") for epoch in (0, 1)}, result.err

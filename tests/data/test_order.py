@@ -16,7 +16,7 @@ def test_each_epoch_holds_every_sample_once(count, run, seed):
         assert sorted(epoch) == list(range(count))
 
 
-def test_epochs_and_seeds_have_orders_of_their_own():
+def test_each_epoch_and_seed_has_a_different_order():
     orders = [tuple(epoch) for seed in (1, 2) for epoch in Shuffle(500, 4, seed).at(np.arange(1000)).reshape(2, 500)]
     assert len(set(orders)) == 4
     assert all(abs(np.corrcoef(order, range(500))[0, 1]) < 0.3 for order in orders)

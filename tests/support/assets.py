@@ -17,20 +17,20 @@ LLAMA31_ROPE |= {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
 def write_images(root, counts, classes=("cat", "dog", "eel")):
-    """`counts` maps a subfolder to its images in each class. A class has a colour of its own, under noise."""
+    """Write noisy images with one colour per class. `counts` maps each subfolder to its images per class."""
     rng = np.random.default_rng(0)
-    for part, count in counts.items():
+    for split, count in counts.items():
         for label, name in enumerate(classes):
-            (root / part / name).mkdir(parents=True)
+            (root / split / name).mkdir(parents=True)
             for index in range(count):
                 pixels = rng.integers(0, 180, (20 + index % 5, 24, 3), np.uint8)
                 pixels[..., label % 3] += 70
-                Image.fromarray(pixels).save(root / part / name / f"{index:03}.png")
+                Image.fromarray(pixels).save(root / split / name / f"{index:03}.png")
     return root
 
 
 def _randomised(model):
-    """Stock initialisation leaves biases at 0 and norms at 1, which would hide a mix-up between them."""
+    """Randomise all parameters, since stock biases of 0 and norms of 1 would hide a mix-up between them."""
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             parameter.normal_(float(name.lower().endswith("norm.weight")), 0.15)
@@ -59,14 +59,14 @@ def stock_bridgetower(**changes):
     for module in model.modules():
         if isinstance(module, torch.nn.LayerNorm):
             module.weight.data.normal_(1, 0.15)
-        elif isinstance(module, torch.nn.Linear):  # Wider than the others, and would saturate.
+        elif isinstance(module, torch.nn.Linear):  # These layers are wider than the other models', and would saturate.
             module.weight.data /= 2
     model.logit_scale.data.fill_(1.5)
     return model
 
 
 def write_bridgetower(folder):
-    """With a vocabulary in RoBERTa's two files."""
+    """Write a checkpoint with a vocabulary in RoBERTa's two files."""
     from tokenizers.pre_tokenizers import ByteLevel
 
     stock_bridgetower().save_pretrained(folder)
@@ -77,7 +77,7 @@ def write_bridgetower(folder):
 
 
 def cartoon_rows(count, seed):
-    """In the columns of the New Yorker Caption Contest. Every third image is grey."""
+    """Return rows with the columns of the New Yorker Caption Contest. Every third image is grey."""
     rng, rows = np.random.default_rng(seed), []
     for index in range(count):
         image, file = Image.fromarray(rng.integers(0, 256, (20 + index % 7, 24, 3), np.uint8)), io.BytesIO()
@@ -94,7 +94,7 @@ def write_cartoons(path, rows):
 
 
 def padded(rows):
-    """A batch of `bert_rows` as transformers takes it."""
+    """Return `bert_rows` as a padded batch for transformers."""
     tokens, segments, mask, labels = torch.zeros(4, len(rows), POSITIONS, dtype=torch.long)
     labels -= 100
     for index, row in enumerate(rows):
@@ -153,21 +153,8 @@ def write_hdf5(path, rows, fixed=False):
     return path
 
 
-def pack_rows(samples):
-    """Each joins the first row that has room for it."""
-    rows = []
-    for sample in samples:
-        for row in (*rows, None):
-            if row is None:
-                rows.append([sample])
-            elif len(row) < 3 and sum(len(each["input_ids"]) for each in (*row, sample)) <= POSITIONS:
-                row.append(sample)
-                break
-    return rows
-
-
 def write_packed_hdf5(path, rows, vendor="nvidia"):
-    """`rows` are lists of `bert_rows`."""
+    """Write packed HDF5 in NVIDIA's or Intel's format. Each of `rows` is a list of `bert_rows`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     columns = {}
     for row in rows:
@@ -187,15 +174,15 @@ def write_packed_hdf5(path, rows, vendor="nvidia"):
             columns.setdefault(name, []).append(np.array(values, int))
     with h5py.File(path, "w") as file:
         for name, values in columns.items():
-            narrow = name in ("segment_ids", "next_sentence_labels")
+            is_int8 = name in ("segment_ids", "next_sentence_labels")
             if vendor == "nvidia":
-                column = file.create_dataset(name, (len(rows),), h5py.vlen_dtype(np.dtype("i1" if narrow else "i2")))
+                column = file.create_dataset(name, (len(rows),), h5py.vlen_dtype(np.dtype("i1" if is_int8 else "i2")))
                 for index, value in enumerate(values):
                     column[index] = value
             else:
                 width = 9 if name.startswith("masked") else 3 if name.startswith("next") else POSITIONS
                 padded = [np.pad(value, (0, width - len(value))) for value in values]
-                file.create_dataset(name, data=np.array(padded, "i1" if narrow else "i4"), compression="gzip")
+                file.create_dataset(name, data=np.array(padded, "i1" if is_int8 else "i4"), compression="gzip")
     return path
 
 
@@ -213,7 +200,7 @@ def write_parquet(path, columns):
 
 
 def write_index(path, lengths, kind="<u2"):
-    """Megatron's .idx, written without the product's help."""
+    """Write Megatron's .idx independently of the package's own writer."""
     path.parent.mkdir(parents=True, exist_ok=True)
     count, width = len(lengths), np.dtype(kind).itemsize
     header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, {"<u2": 8, "<i4": 4}[kind], count, count + 1)
@@ -234,7 +221,7 @@ def random_documents(count, seed):
 
 
 def write_tiny_benchmarks(root):
-    """Settings for a run of a few steps of each benchmark. No evaluation set divides by two, or by its batch."""
+    """Write inputs and return settings for a short run of each benchmark. Odd evaluation sizes force padding."""
     write_images(root / "images", {"train": 11, "val": 5})
     for shard, count in enumerate((40, 35)):
         write_hdf5(root / f"wikipedia/train/part_{shard}.hdf5", bert_rows(count, shard))

@@ -1,4 +1,4 @@
-"""BERT samples of chosen lengths, and as TFRecords."""
+"""Make BERT samples of chosen lengths, and write them as TFRecords."""
 
 import struct
 
@@ -9,7 +9,7 @@ from tests.support.assets import POSITIONS, VOCABULARY
 
 
 def official_lengths(rng, count):
-    """A quarter fill their row. The mean is 254 and the deviation 180."""
+    """Draw lengths like the official ones: a quarter are 512, the mean is 254 and the deviation is 180."""
     return np.where(rng.random(count) < 0.24, 512, 5 + 507 * rng.beta(1, 2.02, count)).astype(int)
 
 
@@ -26,7 +26,7 @@ def sample_of(length, seed, masked_share=0.15):
 
 
 def rows_of_two_on_average(count):
-    """Rows of one, three and two samples take turns."""
+    """Return rows that hold one, three and two samples in turn."""
     rng = np.random.default_rng(0)
     sizes = [(1, 3, 2)[number % 3] for number in range(count)]
     return [

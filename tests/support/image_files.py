@@ -1,11 +1,11 @@
-"""Image files of every kind that a device's decoder must take, or leave to the host."""
+"""Image files of every kind that a device's decoder must either decode or leave to the host."""
 
 import io
 
 import numpy as np
 from PIL import Image
 
-# Kind: colour mode, format and Pillow's options.
+# Each kind has a colour mode, a format and options for Pillow.
 FOR_THE_DEVICE = {
     "420": ("RGB", "JPEG", {}),
     "422": ("RGB", "JPEG", {"subsampling": "4:2:2"}),
@@ -23,7 +23,7 @@ KINDS = FOR_THE_DEVICE | FOR_THE_HOST
 
 
 def picture(seed, width, height, kind="420", grain=24):
-    """Blotches of about `grain` pixels, with less contrast in colour than in brightness."""
+    """Return an encoded image with blotches of about `grain` pixels, which vary more in brightness than in colour."""
     rng, shape = np.random.default_rng(seed), (height // grain + 2, width // grain + 2)
     coarse = (rng.integers(0, 196, (*shape, 1)) + rng.integers(0, 60, (*shape, 3))).astype(np.uint8)
     mode, file_format, options = KINDS[kind]
@@ -33,17 +33,17 @@ def picture(seed, width, height, kind="420", grain=24):
 
 
 def write_pictures(root, size=lambda number: (280 + 3 * number, 331 - 4 * number)):
-    """Two classes. Training has each kind twice, and evaluation once."""
-    for part, repeats in (("train", 2), ("val", 1)):
+    """Write two classes, with each kind of file twice in training and once in evaluation."""
+    for split, repeats in (("train", 2), ("val", 1)):
         for number, kind in enumerate(list(KINDS) * repeats):
-            path = root / part / "ab"[number % 2] / f"{number:02}_{kind}.JPEG"
+            path = root / split / "ab"[number % 2] / f"{number:02}_{kind}.JPEG"
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(picture(number + 100 * repeats, *size(number), kind))
     return root
 
 
 def without_its_tables(file):
-    """The header and the end are in order, so the file reaches the device."""
+    """Remove the quantisation tables. The header and the end stay valid, so the file reaches the device."""
     return file.replace(b"\xff\xdb", b"\xff\xe5")
 
 
@@ -55,7 +55,7 @@ LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'ab' * 3
 
 
 def write_noise(path, file_format="PNG"):
-    """An image that no other path has."""
+    """Write a random image that is unique to its path."""
     path.parent.mkdir(parents=True, exist_ok=True)
     rng = np.random.default_rng(list(bytes(path)))
     Image.fromarray(rng.integers(0, 256, (8, 8, 3), np.uint8)).save(path, file_format)

@@ -1,4 +1,4 @@
-"""Megatron's token files: documents back to back in `.bin`, and their lengths and places in `.idx`."""
+"""Megatron's token files: `.bin` holds the concatenated documents, and `.idx` their lengths and offsets."""
 
 import os
 import struct
@@ -11,12 +11,14 @@ import numpy as np
 from mlperf_train.data.split import Read, Sample, Shard
 from mlperf_train.errors import InputError, reading, refuse_lfs_pointer
 
-_HEADER = struct.Struct("<9sQBQQ")  # Magic, version, token type, documents, entries of a last table that we skip.
+_HEADER = struct.Struct("<9sQBQQ")  # Magic, version, token type, documents, entries in a final, unused table.
 _MAGIC = b"MMIDIDX\0\0"
 _TOKEN_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-_GROUP = 256  # Documents. Only each group's place in the stream is kept, since every rank holds that table.
+_GROUP = 256  # Documents per group. Every rank holds the table of start positions, so it has one entry per group.
 _AT_ONCE = _GROUP << 12
-_COMPARED = range(32, 1024)  # Tokens of a document. Shorter ones, such as headings, may be equal by chance.
+_COMPARED_TOKENS = range(
+    32, 1024
+)  # Documents are compared on a prefix of this length. Shorter ones may match by chance.
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class TokenShard(Shard):
     token_type: np.dtype
     documents: int
     tokens: int
-    order: DocumentOrder | None = None  # Without one, the file's.
+    order: DocumentOrder | None = None  # None means file order.
     compares_documents: bool = True
 
     @property
@@ -44,19 +46,19 @@ class TokenShard(Shard):
         return [self.path, self.index_path]
 
     def contents(self, sample: Sample) -> list[np.ndarray]:
-        """With the documents that begin in it, since the other set would cut them at other places."""
+        """Include the documents that begin in the sample, since the other split would cut them elsewhere."""
         if not self.compares_documents:
             return [sample["tokens"]]
         lengths, offsets = _tables(self.index_path, self.documents)
         borders = (sample["start"] + np.array([0, self.length])) * self.token_type.itemsize
-        begun = (number for number in range(*offsets.searchsorted(borders)) if lengths[number] >= _COMPARED.start)
+        begun = (n for n in range(*offsets.searchsorted(borders)) if lengths[n] >= _COMPARED_TOKENS.start)
         with reading(self.path), self.path.open("rb", buffering=0) as file:
-            sizes = ((min(lengths[n], _COMPARED.stop) * self.token_type.itemsize, offsets[n]) for n in begun)
+            sizes = ((min(lengths[n], _COMPARED_TOKENS.stop) * self.token_type.itemsize, offsets[n]) for n in begun)
             documents = [np.frombuffer(os.pread(file.fileno(), *place), self.token_type) for place in sizes]
         return [sample["tokens"], *documents]
 
     def shuffled(self, generator: np.random.Generator) -> "TokenShard":
-        """The same documents in a random order. Reads only the index, and keeps four bytes for each document."""
+        """Return this shard with its documents shuffled. It reads only the index, and keeps 4 bytes per document."""
         documents = np.arange(self.documents, dtype=np.min_scalar_type(self.documents))
         generator.shuffle(documents)
         lengths, _ = _tables(self.index_path, self.documents)
@@ -68,7 +70,7 @@ class TokenShard(Shard):
         spans = self._spans_in(self.order) if self.order else self._spans_in_file_order
 
         def read(start: int, stop: int) -> list[Sample]:
-            # Not through a map: a file that shrinks or a failing disk would then kill the process without a word.
+            # With mmap, a file that shrinks or a failing disk would kill the process without a message.
             with self.path.open("rb", buffering=0) as file:
                 return [sample(file.fileno(), index) for index in range(start, stop)]
 
@@ -82,7 +84,7 @@ class TokenShard(Shard):
         return read
 
     def _spans_in_file_order(self, start: int, stop: int) -> list[tuple[int, int]]:
-        """The offset and size in bytes of each piece of the stream's tokens from `start` up to `stop`."""
+        """Return the byte offset and size of each piece of the file that holds tokens `start` to `stop`."""
         return [(start * self.token_type.itemsize, (stop - start) * self.token_type.itemsize)]
 
     def _spans_in(self, order: DocumentOrder) -> Callable[[int, int], list[tuple[int, int]]]:
@@ -102,13 +104,13 @@ class TokenShard(Shard):
 
 
 def paired_path(path: Path) -> Path:
-    """The .idx of a .bin, or the .bin of an .idx."""
+    """Return the .idx path for a .bin, or the .bin path for an .idx."""
     suffix = ".idx" if path.suffix.lower() == ".bin" else ".bin"
     return path.with_suffix(suffix.upper() if path.suffix.isupper() else suffix)
 
 
 def token_shard(index_path: Path, length: int) -> TokenShard:
-    """Holds the index against itself and against the size of its `.bin`, which is not read. It may have no sample."""
+    """Validate the index and the size of its `.bin`, which is not read. The shard may have no samples."""
     path = paired_path(index_path)
     token_type, documents = _read_header(index_path)
     lengths, offsets = _tables(index_path, documents)
@@ -117,18 +119,18 @@ def token_shard(index_path: Path, length: int) -> TokenShard:
         part = lengths[first : first + _AT_ONCE]
         ends = tokens + part.cumsum(dtype=np.int64)
         if part.min() < 0 or (offsets[first : first + _AT_ONCE] != (ends - part) * token_type.itemsize).any():
-            raise InputError(f"{index_path} is damaged: its documents do not follow each other")
+            raise InputError(f"{index_path} is damaged: its documents are not contiguous")
         tokens = int(ends[-1])
     with reading(path):
         size = path.stat().st_size
     if size != tokens * token_type.itemsize:
         refuse_lfs_pointer(path)
-        raise InputError(f"{path} has {size:,} bytes, and {index_path.name} says {tokens * token_type.itemsize:,}")
+        raise InputError(f"{path} has {size:,} bytes, but {index_path.name} says {tokens * token_type.itemsize:,}")
     return TokenShard(path, max(0, tokens - 1) // length, length, token_type, documents, tokens)
 
 
 def write_tokens(prefix: Path, documents: Sequence[np.ndarray]) -> None:
-    """The documents' own type becomes the file's token type."""
+    """Write `prefix`.idx and `prefix`.bin, with the documents' dtype as the token type."""
     tokens = np.concatenate(documents)
     code = next(code for code, name in _TOKEN_TYPES.items() if np.dtype(name) == tokens.dtype)
     lengths = np.array([len(document) for document in documents], "<i4")
@@ -147,18 +149,18 @@ def _read_header(path: Path) -> tuple[np.dtype, int]:
         raise InputError(f"{path} is not a Megatron index: it does not begin with an MMIDIDX header")
     _, version, code, documents, entries = _HEADER.unpack(header)
     if version != 1:
-        raise InputError(f"{path} has version {version}, and only version 1 is known")
+        raise InputError(f"{path} has version {version}, but only version 1 is supported")
     if code not in _TOKEN_TYPES:
         raise InputError(f"{path} has token type {code}, which is not an integer type")
     if size != (expected := _HEADER.size + 12 * documents + 8 * entries):
-        raise InputError(f"{path} has {size:,} bytes, and its header says {expected:,}")
+        raise InputError(f"{path} has {size:,} bytes, but its header says {expected:,}")
     if not documents:
         raise InputError(f"{path} holds no documents")
     return np.dtype(_TOKEN_TYPES[code]), documents
 
 
 def _tables(path: Path, documents: int) -> tuple[np.ndarray, np.ndarray]:
-    """Lengths in tokens and offsets in bytes. They are mapped, so that the ranks of a node share one copy."""
+    """Return the lengths in tokens and the offsets in bytes, memory-mapped so that a node's ranks share one copy."""
     with reading(path):
         lengths = np.memmap(path, "<i4", "r", _HEADER.size, documents)
         offsets = np.memmap(path, "<i8", "r", _HEADER.size + 4 * documents, documents)

@@ -7,7 +7,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 _Field = descriptor_pb2.FieldDescriptorProto
 
-# Message: its fields as (number, name, type). A type in a list repeats. Fields that we do not use are left out.
+# Each message's fields as (number, name, type). A type in a list is a repeated field. Unused fields are omitted.
 _MESSAGES: dict[str, list[tuple[int, str, str | list[str]]]] = {
     "BytesList": [(1, "value", ["bytes"])],
     "FloatList": [(1, "value", ["float"])],

@@ -24,7 +24,7 @@ _FOOTER = struct.Struct("<I")  # The payload's checksum.
 
 @dataclass(frozen=True, eq=False)
 class TFRecordShard(Shard):
-    offsets: np.ndarray  # Of every `stride`-th record, which keeps the index of BERT's 157 million small.
+    offsets: np.ndarray  # Only every `stride`-th record has one, which keeps the index of a huge data set small.
     stride: int
 
     @abstractmethod
@@ -53,7 +53,7 @@ class TFRecordShard(Shard):
 
 
 def find_records(paths: Sequence[Path], shard_type: type[TFRecordShard], stride: int = 1) -> list[Shard]:
-    """Counts records and finds truncated files. Only the lengths between the records are read."""
+    """Return a shard for each file, and reject truncated files. Only the record headers are read."""
     indexes = cached_indexes(partial(_build_index, stride), paths, "tfrecord", stride)
     return [shard_type(path, int(indexes[path][0]), indexes[path][1:], stride) for path in paths]
 
@@ -65,7 +65,7 @@ def has_record_header(path: Path) -> bool:
 
 
 def _build_index(stride: int, path: Path) -> np.ndarray:
-    """The number of records, then their offsets."""
+    """Return the number of records, followed by the offset of every `stride`-th record."""
     offsets, offset = [], 0
     with reading(path), path.open("rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
@@ -74,8 +74,8 @@ def _build_index(stride: int, path: Path) -> np.ndarray:
             length, checksum = _HEADER.unpack(header)
             if checksum != masked_crc(header[:8]):
                 refuse_lfs_pointer(path)
-                fault = f"is damaged at byte {offset}" if offset else "is not an uncompressed TFRecord file"
-                raise InputError(f"{path} {fault}")
+                problem = f"is damaged at byte {offset}" if offset else "is not an uncompressed TFRecord file"
+                raise InputError(f"{path} {problem}")
             offsets.append(offset)
             offset += _HEADER.size + length + _FOOTER.size
     if offset != size or not offsets:

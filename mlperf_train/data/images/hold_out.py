@@ -1,4 +1,4 @@
-"""Draw an evaluation set from images that their owner has not divided. Copies of an image stay on one side."""
+"""Hold out an evaluation set from images that have no splits. Duplicates of an image stay in the same split."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from mlperf_train.data.split import Sample, Shard, Split, read_through
 from mlperf_train.errors import note
 from mlperf_train.host.cache import entry_for, remember
 
-# From a number for each image of each shard, which copies share, to the numbers that are held out.
+# Takes each shard's image ids, which duplicates share, and returns the ids to hold out.
 Choose = Callable[[list[np.ndarray]], np.ndarray]
 
 
@@ -26,12 +26,12 @@ class Divisible(Shard):
         return [sample["image"]]
 
     def source(self) -> str:
-        """Where in its files the images lie, if there is a choice."""
+        """Describe where in its files the images are, if that can vary. The text is part of a cache key."""
         return ""
 
 
 def hold_out(shards: Sequence[Divisible], choose: Choose) -> tuple[Split, Split]:
-    """Reads no sample, and so takes all images for different ones until the evaluation set's `redraw` is called."""
+    """Split the images without reading them. All count as distinct until the evaluation set's `redraw` is called."""
     train, evaluation = _divide(shards, choose, np.arange(len(Split(shards))))
     evaluation.redraw = partial(_redraw, shards, choose)
     return train, evaluation
@@ -41,7 +41,7 @@ def _redraw(shards: Sequence[Divisible], choose: Choose) -> tuple[Split, Split]:
     numbers: dict[int, int] = {}
     images = np.array([numbers.setdefault(digest, len(numbers)) for digest in _digests(shards).tolist()])
     train, evaluation = _divide(shards, choose, images)
-    note(f"no part is named for evaluation, so {len(evaluation):,} of the {len(images):,} samples are held out")
+    note(f"the data has no evaluation split, so {len(evaluation):,} of the {len(images):,} samples are held out")
     return train, evaluation
 
 
@@ -62,7 +62,7 @@ def _digests(shards: Sequence[Divisible]) -> np.ndarray:
     if entry.is_file():
         return np.fromfile(entry, np.uint64)
     size = sum(file.stat().st_size for file in files)
-    digests = np.concatenate(map_files(_read_digests, shards, size, "looking for copies"))
+    digests = np.concatenate(map_files(_read_digests, shards, size, "looking for duplicates"))
     remember(entry, digests.tobytes())
     return digests
 

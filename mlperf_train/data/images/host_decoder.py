@@ -10,19 +10,19 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from mlperf_train.data.images import jpeg, pictures
+from mlperf_train.data.images import jpeg, pillow
 from mlperf_train.data.images.views import Box, CenterCrop, Cut, Filter, View
 
-MOST_PIXELS = 178_956_970  # Where Pillow, too, takes a file for a decompression bomb.
-TOLERANCE = 1  # Levels between `decode_view` and `reference_view`, unless libjpeg has shrunk the image.
+MAX_PIXELS = 178_956_970  # Pillow treats a larger image as a decompression bomb.
+TOLERANCE = 1  # The most that a pixel of `decode_view` and `reference_view` may differ, unless libjpeg downscaled.
 
-_MAY_TURN = (b"Exif\0\0", b"tiff:Orientation")  # The second is XMP's, which Pillow reads too.
-_LEFT_TO_FILTER = 3  # libjpeg may shrink an image as long as bicubic then shrinks it this much further.
-_FILTER_REACH = 2  # In pixels of the smaller image.
+_ORIENTATION_MARKS = (b"Exif\0\0", b"tiff:Orientation")  # The second is the XMP tag, which Pillow also reads.
+_MIN_BICUBIC_FACTOR = 3  # libjpeg may downscale only while bicubic still has to downscale by this factor.
+_FILTER_RADIUS = 2  # In pixels of the smaller image.
 
 
 def decode_view(encoded: bytes, view: View, objects: Sequence[Box], seed: int | None, out: Tensor) -> None:
-    """The host's decoder. With a seed it stops below the crop. Without, it reads to the end, to see all damage."""
+    """Decode the view into `out`. A seeded call stops below the crop, and others read on to detect all damage."""
     if header := direct_header(encoded, view):
         height, width = _within_limit(header.height, header.width)
         cut = view.cut(height, width, objects, seed)
@@ -40,23 +40,23 @@ def decode_view(encoded: bytes, view: View, objects: Sequence[Box], seed: int | 
 
 
 def direct_header(encoded: bytes, view: View) -> jpeg.Header | None:
-    """Of a JPEG whose stored pixels are the ones that `view` wants."""
+    """Return the header if the file is a JPEG that needs no rotation for `view`, and otherwise None."""
     header = jpeg.read_header(encoded)
-    if header and view.as_displayed and any(encoded.find(mark, 0, header.scan_at) >= 0 for mark in _MAY_TURN):
-        with suppress(OSError, ValueError, Image.DecompressionBombError):  # Decoding reports those, by name.
-            return None if pictures.turn_of(pictures.open_image(encoded)) is not None else header
+    if header and view.as_displayed and any(encoded.find(mark, 0, header.scan_at) >= 0 for mark in _ORIENTATION_MARKS):
+        with suppress(OSError, ValueError, Image.DecompressionBombError):  # Decoding reports these errors.
+            return None if pillow.exif_transpose(pillow.open_image(encoded)) is not None else header
     return header
 
 
 def decode(encoded: bytes, as_displayed: bool = False) -> Tensor:
-    """The whole image, of any format and colour mode."""
-    image = pictures.open_image(encoded)
+    """Decode the whole image, in any format and colour mode."""
+    image = pillow.open_image(encoded)
     _within_limit(image.height, image.width)
-    return torch.from_numpy(np.array(pictures.to_rgb(image, as_displayed)))
+    return torch.from_numpy(np.array(pillow.to_rgb(image, as_displayed)))
 
 
 def reference_view(image: Tensor, view: View, cut: Cut) -> Tensor:
-    """The plain way, from the whole decoded image. Every decoder is held against it."""
+    """Compute the view from the whole decoded image. Every decoder is compared with this."""
     if isinstance(view, CenterCrop):
         return _centre(image, view, image.shape[0], image.shape[1])
     return _crop(image, view, cut)
@@ -69,11 +69,11 @@ def _crop(image: Tensor, view: View, cut: Cut) -> Tensor:
 
 
 def _centre(image: Tensor, view: CenterCrop, height: int, width: int, shrink: int = 1) -> Tensor:
-    """`image` is one of `height` and `width`, shrunk."""
+    """Resize and centre-crop `image`, which was `height` x `width` before it was downscaled by `shrink`."""
     rows, columns = _within_limit(*(side * view.short_side // min(height, width) for side in (height, width)))
     if shrink == 1:
         resized = _resize(image, view.filter, size=(rows, columns))
-    else:  # Its last pixels are fractions, so its size does not give the scale.
+    else:  # The last row and column are partial pixels, so the scale cannot be derived from the size.
         resized = _resize(image, view.filter, scale=(rows * shrink / height + 1e-9, columns * shrink / width + 1e-9))
     top, left = view.margin(rows), view.margin(columns)
     return resized[top : top + view.size, left : left + view.size]
@@ -87,20 +87,20 @@ def _resize(
 
 
 def _rows_needed(view: View, cut: Cut) -> int:
-    """A centre crop is cut after resizing, so its filter reaches past it."""
-    reach = _FILTER_REACH * max(1, (cut.bottom - cut.top) / view.size) + 1 if isinstance(view, CenterCrop) else 0
+    """Return how many rows to decode. A centre crop is cut after resizing, so its filter reads beyond the crop."""
+    reach = _FILTER_RADIUS * max(1, (cut.bottom - cut.top) / view.size) + 1 if isinstance(view, CenterCrop) else 0
     return math.ceil(cut.bottom + reach)
 
 
 def _shrink(view: View, height: int, width: int) -> int:
-    """Shrinking while decoding averages pixels. Bicubic does that too, but the reference's bilinear does not."""
+    """Return libjpeg's downscaling factor. It averages pixels, which suits bicubic but not aliased bilinear."""
     if not isinstance(view, CenterCrop) or view.filter != "bicubic":
         return 1
-    room = min(height, width) / (view.short_side * _LEFT_TO_FILTER)
+    room = min(height, width) / (view.short_side * _MIN_BICUBIC_FACTOR)
     return next((shrink for shrink in (8, 4, 2) if shrink <= room), 1)
 
 
 def _within_limit(height: int, width: int) -> tuple[int, int]:
-    if height * width > MOST_PIXELS:
-        raise ValueError(f"it would take {width} x {height} pixels, and the limit is {MOST_PIXELS:,}")
+    if height * width > MAX_PIXELS:
+        raise ValueError(f"it would take {width} x {height} pixels, but the limit is {MAX_PIXELS:,}")
     return height, width

@@ -1,4 +1,4 @@
-"""Read a JPEG's header, and decode as much of it as is wanted, with libjpeg-turbo."""
+"""Read a JPEG's header, and decode only the rows that are needed, with libjpeg-turbo."""
 
 import re
 import struct
@@ -14,7 +14,7 @@ _START_OF_SCAN, _RESTART_INTERVAL, _FILL = 0xDA, 0xDD, 0xFF
 END_OF_IMAGE = b"\xff\xd9"
 
 _BLANK_SECTOR = bytes(256)
-_MOST_PADDING = 16  # Bytes. Some cameras leave a few before a marker.
+_MAX_PADDING_BYTES = 16  # Some cameras leave a few bytes before a marker.
 _LEFT_OVER = re.compile(r"(\d+) extraneous bytes before marker")
 _BROKEN = re.compile("premature end of data segment|bad Huffman code|instead of RST")
 
@@ -22,20 +22,20 @@ _BROKEN = re.compile("premature end of data segment|bad Huffman code|instead of 
 class Header(NamedTuple):
     height: int
     width: int
-    sampling: tuple[tuple[int, int], ...]  # Each component's factors across and down: 4:2:0 is (2, 2), (1, 1), (1, 1).
+    sampling: tuple[tuple[int, int], ...]  # Horizontal and vertical factors: 4:2:0 is (2, 2), (1, 1), (1, 1).
     baseline: bool
-    one_pass: bool  # The rows lie in the file from top to bottom, with no marker between them.
-    height_at: int  # Offsets into the file.
+    one_pass: bool  # The rows are stored from top to bottom, with no markers between them.
+    height_at: int  # This and `scan_at` are offsets into the file.
     scan_at: int
 
     @property
     def components(self) -> int:
-        """1 is grey, 3 is colour and 4 is CMYK."""
+        """Return 1 for grey, 3 for colour and 4 for CMYK."""
         return len(self.sampling)
 
 
 def read_header(encoded: bytes) -> Header | None:
-    """None for anything but an 8-bit, Huffman-coded JPEG with a tidy header."""
+    """Return the header of a well-formed, 8-bit, Huffman-coded JPEG, and None for any other file."""
     if not encoded.startswith(_START_OF_IMAGE):
         return None
     at, frame, restarts = len(_START_OF_IMAGE), None, False
@@ -64,21 +64,22 @@ def _read_frame(encoded: bytes, at: int, scan_at: int, restarts: bool) -> Header
     return Header(height, width, sampling, marker == _HUFFMAN_SEQUENTIAL[0], one_pass, at + 5, scan_at)
 
 
-def is_whole(encoded: bytes, header: Header) -> bool:
-    """Whether the end marker follows the pixels. A file that was cut short lacks it."""
+def _has_end_marker(encoded: bytes, header: Header) -> bool:
     return encoded.rfind(END_OF_IMAGE, header.scan_at) >= 0
 
 
 def decode(encoded: bytes, header: Header, rows: int, shrink: int) -> np.ndarray | None:
-    """RGB, with each side divided by `shrink` (1, 2, 4 or 8) and rounded up. Below the first `rows` of the stored
-    image the pixels may be undefined. None for a file that is odd but shows no damage; damage is a ValueError.
+    """Decode to RGB, with each side divided by `shrink` (1, 2, 4 or 8) and rounded up.
+
+    Pixels below the first `rows` of the stored image may be undefined. The result is None for a file that is unusual
+    but not damaged. A damaged file raises ValueError.
     """
-    if not is_whole(encoded, header):
+    if not _has_end_marker(encoded, header):
         raise ValueError("the JPEG is truncated")
     pixels = np.empty((-(-header.height // shrink), -(-header.width // shrink), 3), np.uint8)
     may_stop = header.one_pass and header.components < 4 and encoded.find(_BLANK_SECTOR, header.scan_at) < 0
     if may_stop and (rows := _with_margin(rows, shrink)) < header.height:
-        # Told that the image ends here, libjpeg only searches the rest for markers, and warns of the first.
+        # Given a smaller height, libjpeg only scans the remaining data for markers, and warns about the first.
         shortened = bytearray(encoded)
         struct.pack_into(">H", shortened, header.height_at, rows)
         warning = _decode_into(pixels[: rows // shrink], shortened)
@@ -87,16 +88,16 @@ def decode(encoded: bytes, header: Header, rows: int, shrink: int) -> np.ndarray
     warning = _decode_into(pixels, encoded)
     if warning and _is_damage(warning, encoded):
         raise ValueError(warning)
-    return None if warning or header.components == 4 else pixels  # Pillow rounds CMYK's colours another way.
+    return None if warning or header.components == 4 else pixels  # Pillow rounds CMYK colours differently.
 
 
 def _with_margin(rows: int, shrink: int) -> int:
-    """Colour is interpolated from the rows below. Whole blocks also leave no doubt about the scale."""
+    """Add the rows that chroma upsampling reads. Rounding up to whole blocks also makes the scale unambiguous."""
     return (rows + 2 * shrink + 7) // 8 * 8
 
 
 def _decode_into(pixels: np.ndarray, encoded: bytes | bytearray) -> str | None:
-    """libjpeg's error, or its first warning. After a warning it has still decoded to the end."""
+    """Return libjpeg's error or first warning, if any. After a warning, the image is still fully decoded."""
     try:
         simplejpeg.decode_jpeg(encoded, min_height=pixels.shape[0], min_width=pixels.shape[1], buffer=pixels)
     except ValueError as error:
@@ -105,8 +106,8 @@ def _decode_into(pixels: np.ndarray, encoded: bytes | bytearray) -> str | None:
 
 
 def _is_damage(warning: str, encoded: bytes) -> bool:
-    """Most damage shows only in that the pixels end before the data does, or after it."""
+    """Return whether a warning means damage, which mostly shows as pixels that end before or after the data does."""
     if left_over := _LEFT_OVER.search(warning):
-        count = int(left_over[1]) - _MOST_PADDING
+        count = int(left_over[1]) - _MAX_PADDING_BYTES
         return count > 0 and not encoded.endswith(bytes(count) + END_OF_IMAGE)
     return bool(_BROKEN.search(warning))

@@ -1,4 +1,4 @@
-"""A batch whose JPEGs are still encoded: what a worker sends when the device decodes."""
+"""Batches of encoded JPEGs, which a loader worker sends when the device does the decoding."""
 
 import re
 from collections.abc import Sequence
@@ -12,17 +12,17 @@ from mlperf_train.data.images.views import View
 from mlperf_train.data.loader import Batch, Collate
 from mlperf_train.data.split import Sample
 
-_LONGEST_SIDE = 4096  # A device holds a whole batch at full size.
-_ALIGNMENT = 64  # Bytes. Gaudi wants each file's length to be a multiple of it.
+_LONGEST_SIDE = 4096  # The device holds a whole batch at full size.
+_ALIGNMENT = 64  # Gaudi requires each file's length in bytes to be a multiple of this.
 _SAMPLINGS = {((1, 1),), *((luma, (1, 1), (1, 1)) for luma in [(1, 1), (2, 1), (2, 2)])}  # Grey, 4:4:4, 4:2:2, 4:2:0.
-_MARKER_IN_A_SCAN = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")  # Not an escaped byte, a restart or filler.
+_MARKER_IN_A_SCAN = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")  # Excludes escaped bytes, restarts and fill bytes.
 _ADOBE_RGB = re.compile(rb"\xff\xee..Adobe.{6}\x00", re.DOTALL)
 _COLUMNS = 8  # A file's length, its height and width, and its `Cut`.
 
 
 @dataclass(frozen=True)
 class Packer:
-    """Runs in a worker, around a benchmark's `collate`, which decodes the images that the device cannot take."""
+    """Wraps a benchmark's `collate` in a worker. `collate` decodes only the images that the device cannot."""
 
     collate: Collate
     view: View
@@ -32,7 +32,7 @@ class Packer:
         table, files, marked = np.zeros((len(samples), _COLUMNS)), bytearray(), list(samples)
         for row, sample in enumerate(samples):
             encoded = sample["image"]
-            if not (header := host_decoder.direct_header(encoded, self.view)) or not _is_plain(encoded, header):
+            if not (header := host_decoder.direct_header(encoded, self.view)) or not _suits_device(encoded, header):
                 continue
             seed = None if seeds is None else seeds[row]
             cut = self.view.cut(header.height, header.width, sample.get("objects", ()), seed)
@@ -48,7 +48,7 @@ class Packer:
 
 
 class JpegBatch:
-    """A `Packer`'s batch as it arrives. `files`, `sizes` and `cuts` have an entry for each of `device_rows`."""
+    """An unpacked batch from `Packer`. `files`, `sizes` and `cuts` have an entry for each of `device_rows`."""
 
     def __init__(self, batch: Batch) -> None:
         self.other_fields = dict(batch)
@@ -60,7 +60,7 @@ class JpegBatch:
         self.sizes, self.cuts = table[:, 1:3], table[:, 3:]
 
     def origins(self) -> list[str]:
-        """Of `files`."""
+        """Return the origin of each of `files`."""
         names = self._origins.tobytes().decode(errors="surrogateescape").split("\0")
         return [names[row] for row in self.device_rows]
 
@@ -69,8 +69,8 @@ def padded(encoded: bytes) -> bytes:
     return encoded + bytes(-len(encoded) % _ALIGNMENT)
 
 
-def _is_plain(encoded: bytes, header: jpeg.Header) -> bool:
-    """Baseline, grey or YCbCr, and one unbroken scan. A device would fill in a truncated file without a word."""
+def _suits_device(encoded: bytes, header: jpeg.Header) -> bool:
+    """Accept a baseline grey or YCbCr JPEG with one complete scan. A device would silently fill in a truncated one."""
     if max(header.height, header.width) > _LONGEST_SIDE or header.sampling not in _SAMPLINGS:
         return False
     component_names = encoded[header.height_at + 5 : header.height_at + 12 : 3]

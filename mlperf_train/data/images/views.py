@@ -1,4 +1,4 @@
-"""Which part of an image a model sees. Every decoder takes its crop from here, so that all give the same batches."""
+"""The part of an image that a model sees. All decoders take their crops from here, so their batches match."""
 
 import math
 from abc import ABC, abstractmethod
@@ -8,7 +8,7 @@ from random import Random
 from typing import Literal, NamedTuple
 
 Box = tuple[float, float, float, float]  # Top, left, bottom, right.
-# Bilinear is not antialiased, as in the ResNet reference. Bicubic is, as in Pillow.
+# Bilinear is not antialiased, as in TensorFlow. Bicubic is antialiased, as in Pillow.
 Filter = Literal["bilinear", "bicubic"]
 
 _WHOLE_IMAGE: Box = (0, 0, 1, 1)
@@ -29,9 +29,9 @@ class Cut(NamedTuple):
 
 @dataclass(frozen=True)
 class View(ABC):
-    size: int  # Of the square that the model gets.
+    size: int  # The side of the square that the model gets.
     filter: Filter
-    as_displayed: bool = field(default=False, kw_only=True)  # Turned as its EXIF says, and on an opaque ground.
+    as_displayed: bool = field(default=False, kw_only=True)  # Apply the EXIF rotation and remove transparency.
 
     @abstractmethod
     def cut(self, height: int, width: int, objects: Sequence[Box], seed: int | None) -> Cut: ...
@@ -53,7 +53,7 @@ class CenterCrop(View):
         return Cut(top, left, bottom, right)
 
     def margin(self, resized: int) -> int:
-        """Before the crop. An odd one is rounded as by TensorFlow for bilinear, and as by torchvision for bicubic."""
+        """Return the crop's offset, rounded like TensorFlow for bilinear and like torchvision for bicubic."""
         return round((resized - self.size) / 2) if self.filter == "bicubic" else (resized - self.size) // 2
 
 
@@ -69,8 +69,9 @@ class RandomCrop(View):
 
 
 def random_crop(height: int, width: int, min_area: float, objects: Sequence[Box], rng: Random) -> tuple[int, ...]:
-    """The distribution of TensorFlow's `sample_distorted_bounding_box`: uniform in height, where torchvision's is
-    uniform in area. `objects` are in fractions of the image, and the crop must cover a tenth of one.
+    """Draw a crop like TensorFlow's `sample_distorted_bounding_box`: uniform in height, unlike torchvision's.
+
+    `objects` are boxes in fractions of the image, and the crop must cover a tenth of one of them.
     """
     boxes = [(t * height, le * width, b * height, r * width) for t, le, b, r in objects or [_WHOLE_IMAGE]]
     for _ in range(_CROP_ATTEMPTS):

@@ -1,4 +1,4 @@
-"""Each of a user's BERT files is trained on, evaluated on, or named."""
+"""Each of a user's BERT files is trained on, evaluated on, or reported as unused."""
 
 import gzip
 
@@ -11,8 +11,7 @@ from mlperf_train.errors import InputError
 from tests.support.assets import bert_rows, write_hdf5
 from tests.support.bert_assets import write_tfrecord
 from tests.support.helpers import read_all
-
-POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 25382591\n"
+from tests.support.image_files import LFS_POINTER
 
 
 def write(folder, names):
@@ -38,7 +37,7 @@ def write(folder, names):
         ("hdf5/training/a.hdf5", "hdf5/eval_varlength/a.hdf5", "hdf5/eval/a.hdf5 tfrecord/part-0"),
     ],
 )
-def test_each_file_is_used_as_its_name_says_or_is_named(tmp_path, capsys, trained, evaluated, unused):
+def test_each_file_is_used_as_its_name_says_or_is_reported(tmp_path, capsys, trained, evaluated, unused):
     write(tmp_path, f"{trained} {evaluated} {unused}")
     for split, names in zip(find_samples(tmp_path, None), (trained, evaluated), strict=True):
         assert {shard.path for shard in split.shards} == {tmp_path / name for name in names.split()}
@@ -57,13 +56,13 @@ def test_each_file_is_used_as_its_name_says_or_is_named(tmp_path, capsys, traine
         ("test.hdf5 eval.hdf5", "no training shards"),
     ],
 )
-def test_an_unclear_folder_is_refused(tmp_path, names, words):
+def test_an_unclear_folder_is_rejected(tmp_path, names, words):
     write(tmp_path, names)
     with pytest.raises(InputError, match=words):
         find_samples(tmp_path, None)
 
 
-def test_a_compressed_shard_is_not_passed_over(tmp_path):
+def test_a_compressed_shard_is_not_skipped(tmp_path):
     write(tmp_path, "a.tfrecord eval.tfrecord")
     (tmp_path / "b.tfrecord.gz").write_bytes(gzip.compress((tmp_path / "a.tfrecord").read_bytes()))
     with pytest.raises(InputError, match=r"b\.tfrecord\.gz is not an uncompressed"):
@@ -71,14 +70,14 @@ def test_a_compressed_shard_is_not_passed_over(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["part_1.hdf5", "part-00001", "wiki.tf_record", "eval_10k", "eval/a.h5", "train-1"])
-def test_a_git_lfs_pointer_is_called_that(tmp_path, name):
+def test_a_git_lfs_pointer_is_reported_as_such(tmp_path, name):
     write(tmp_path, "part_0.hdf5 eval/b.h5")
-    (tmp_path / name).write_text(POINTER)
+    (tmp_path / name).write_text(LFS_POINTER)
     with pytest.raises(InputError, match=f"{name} is a Git LFS pointer"):
         find_samples(tmp_path, None)
 
 
-def test_words_that_weigh_nothing_are_not_masked_words(tmp_path):
+def test_words_with_zero_weight_are_not_masked_words(tmp_path):
     write(tmp_path, "part_0.hdf5")
     with h5py.File(write_hdf5(tmp_path / "eval.hdf5", bert_rows(2, 0), fixed=True), "a") as file:
         file["masked_lm_weights"] = np.array([[1, 0, 0, 0, 0, 0], [0] * 6], "f4")
@@ -87,7 +86,7 @@ def test_words_that_weigh_nothing_are_not_masked_words(tmp_path):
 
 @pytest.mark.parametrize("command", ["run", "prepare"])
 @pytest.mark.parametrize("writer", [write_hdf5, lambda *given: write_hdf5(*given, fixed=True), write_tfrecord])
-def test_an_evaluation_set_with_nothing_to_predict_is_refused(tiny, train, tmp_path, command, writer):
+def test_an_evaluation_set_with_nothing_to_predict_is_rejected(tiny, train, tmp_path, command, writer):
     unmasked = dict.fromkeys(("masked_lm_positions", "masked_lm_ids"), np.array([], int))
     path = writer(tmp_path / "eval", [row | unmasked for row in bert_rows(3, 9)])
     train("bert", tiny["bert"] | {"EVALDIR": path}, command=command).assert_refused(path, "masked word")

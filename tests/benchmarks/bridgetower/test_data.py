@@ -13,7 +13,7 @@ from mlperf_train.host import page_cache
 from tests.support.assets import cartoon_rows, write_cartoons
 from tests.support.helpers import make_benchmark, read_all
 
-TEXTS = ["a cat", 'a "dog", asleep', "café; two\nlines", "=1+1", "an eel", "a hen"]
+TEXTS = ["a cat", 'a "dog" , "asleep", here', "café; two\nlines", "=1+1", "an eel", "a hen"]
 IMAGES = [row["image"]["bytes"] for row in cartoon_rows(len(TEXTS), 0)]
 NAMES = [f"my images/{number}.jpg" for number in range(len(TEXTS))]
 
@@ -65,7 +65,7 @@ def write_parquet(path, images):
         ("pairs.parquet", lambda path: write_parquet(path, [{"bytes": None, "path": name} for name in NAMES])),
     ],
 )
-def test_every_form_gives_the_same_pairs_and_is_left_as_it_was(settings, folder, name, write):
+def test_every_format_yields_the_same_pairs_and_no_file_is_added(settings, folder, name, write):
     write(folder / name)
     before = sorted(folder.rglob("*"))
     train, held_out = pairs(settings)
@@ -73,12 +73,12 @@ def test_every_form_gives_the_same_pairs_and_is_left_as_it_was(settings, folder,
     assert sorted(folder.rglob("*")) == before
 
 
-def test_the_contests_layout_gives_its_descriptions_and_its_test_set_is_left_alone(settings, folder):
-    parts = {"train-00000-of-00002": 7, "train-00001-of-00002": 6, "validation-00000-of-00001": 3, "test-0": 4}
-    rows = [cartoon_rows(count, seed) for seed, count in enumerate(parts.values())]
-    for name, part in zip(parts, rows, strict=True):
-        write_cartoons(folder / f"matching/{name}.parquet", part)
-    expected = [[(row["image"]["bytes"], row["image_description"]) for row in part] for part in rows]
+def test_the_contests_layout_yields_its_descriptions_and_its_test_set_is_unused(settings, folder):
+    splits = {"train-00000-of-00002": 7, "train-00001-of-00002": 6, "validation-00000-of-00001": 3, "test-0": 4}
+    rows = [cartoon_rows(count, seed) for seed, count in enumerate(splits.values())]
+    for name, split in zip(splits, rows, strict=True):
+        write_cartoons(folder / f"matching/{name}.parquet", split)
+    expected = [[(row["image"]["bytes"], row["image_description"]) for row in split] for split in rows]
     assert pairs(settings) == [expected[0] + expected[1], expected[2]]
     assert {text for _, text in pairs(settings | {"TEXT_COLUMN": "label"})[1]} == {"A"}
 
@@ -86,7 +86,7 @@ def test_the_contests_layout_gives_its_descriptions_and_its_test_set_is_left_alo
 def test_captions_of_one_image_are_held_out_together(settings, folder):
     rows = (f"{name},caption {number}" for name in NAMES for number in range(5))
     (folder / "pairs.csv").write_text("\n".join(["image,text", *rows]))
-    train, held_out = ({image for image, _ in part} for part in pairs(settings))
+    train, held_out = ({image for image, _ in split} for split in pairs(settings))
     assert (len(train), len(held_out), train & held_out) == (4, 2, set())
 
 
@@ -94,24 +94,24 @@ def test_captions_of_one_image_are_held_out_together(settings, folder):
 def test_copies_of_an_image_in_parquet_are_held_out_together(settings, folder, name):
     rows = [{"image": {"bytes": image, "path": name(row)}, "text": f"{row}"} for row, image in enumerate(IMAGES * 5)]
     write_cartoons(folder / "pairs.parquet", rows)
-    train, held_out = ({image for image, _ in part} for part in pairs(settings))
+    train, held_out = ({image for image, _ in split} for split in pairs(settings))
     assert (len(train), len(held_out), train & held_out) == (4, 2, set())
 
 
 @pytest.mark.parametrize("names", [("TrainData", "TestData"), ("trainset", "valset"), ("MY_TRAIN", "myDev2")])
-def test_the_users_own_parts_are_kept(settings, folder, names):
+def test_the_users_own_splits_are_kept(settings, folder, names):
     for name, (first, second) in zip(names, (NAMES[:2], NAMES[2:4]), strict=True):
         (folder / f"{name}.csv").write_text(f'image,text\n{first}, "{name}" \n{second},{name} too')
-    assert [[text for _, text in part] for part in pairs(settings)] == [[name, f"{name} too"] for name in names]
+    assert [[text for _, text in split] for split in pairs(settings)] == [[name, f"{name} too"] for name in names]
 
 
 def test_quotes_in_a_file_joined_by_tabs_are_text(settings, folder):
     texts = ['"Hi," said Bob', '"open', "plain", 'a nail of 2"', '"open to the end', "last"]
     (folder / "pairs.tsv").write_text("\n".join(map("\t".join, [("image", "text"), *zip(NAMES, texts, strict=True)])))
-    assert sorted(text for part in pairs(settings) for _, text in part) == sorted(texts)
+    assert sorted(text for split in pairs(settings) for _, text in split) == sorted(texts)
 
 
-def test_a_bad_row_for_evaluation_is_refused_before_training(settings, folder, train):
+def test_a_bad_row_for_evaluation_is_rejected_before_training(settings, folder, train):
     write_csv(folder / "train.csv")
     (folder / "val.csv").write_text(f"image,text\n{NAMES[0]},a cat\n{NAMES[1]},")
     train("bridgetower", settings).assert_refused("val.csv, row 2")
@@ -124,7 +124,7 @@ def saved(image, kind, orientation=1):
     return file.getvalue()
 
 
-def test_images_are_taken_as_a_viewer_shows_them(tiny):
+def test_images_are_read_as_a_viewer_displays_them(tiny):
     benchmark, image = make_benchmark("bridgetower", tiny["bridgetower"]), Image.open(io.BytesIO(IMAGES[0]))
     files = [saved(image, kind, orientation) for kind in ("JPEG", "PNG", "TIFF") for orientation in range(2, 9)]
     shown = [ImageOps.exif_transpose(Image.open(io.BytesIO(file))) for file in files]
@@ -174,7 +174,7 @@ def test_a_damaged_image_in_a_table_is_named_by_its_row(settings, folder, train)
     train("bridgetower", settings, command="prepare").assert_refused(f"{folder}/pairs.parquet, row 6", "truncated")
 
 
-def test_a_table_that_does_not_fit_is_refused(settings, folder, train):
+def test_a_table_that_does_not_fit_is_rejected(settings, folder, train):
     train("bridgetower", settings).assert_refused("no table", "newyorker_caption_contest")
     write_csv(folder / "pairs.csv", ("image", "words"))
     train("bridgetower", settings).assert_refused("TEXT_COLUMN", "image, words")

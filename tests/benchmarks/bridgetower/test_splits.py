@@ -20,7 +20,7 @@ FIRST_FOUR = [["0", "1", "2", "3"], ["4", "5"]]
 @pytest.fixture
 def write(tmp_path):
     def table(name, numbers=SIX, images=None, **columns):
-        """Row `n` has the text `n`, and an image of its own."""
+        """Write a table in which row `n` has the text `n` and a unique image."""
         (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         files = (write_noise(tmp_path / image) for image in images or (f"{number}.png" for number in numbers))
         columns = {"image": [os.path.relpath(file, path.parent) for file in files], "text": map(str, numbers)} | columns
@@ -65,7 +65,7 @@ def marks(train, evaluation):
         {"test": marks(None, "x")},
     ],
 )
-def test_a_column_marks_the_parts(tmp_path, write, name, columns):
+def test_a_column_marks_the_splits(tmp_path, write, name, columns):
     write(name, **columns)
     assert texts(tmp_path) == FIRST_FOUR
 
@@ -101,7 +101,7 @@ def test_other_columns_mark_nothing(tmp_path, write, columns):
         ({"split": marks("train", "test"), "image": marks("0.png", "1.png")}, "any model would score 1"),
     ],
 )
-def test_marks_that_are_ambiguous_or_measure_nothing_are_refused(tmp_path, write, columns, words):
+def test_marks_that_are_ambiguous_or_measure_nothing_are_rejected(tmp_path, write, columns, words):
     write("pairs.csv", **columns)
     with pytest.raises(InputError, match=words):
         found(tmp_path)
@@ -119,14 +119,14 @@ def test_marks_that_are_ambiguous_or_measure_nothing_are_refused(tmp_path, write
         ("train/a.csv", "train/b.csv", "train/val.csv"),
     ],
 )
-def test_names_of_tables_and_folders_mark_the_parts(tmp_path, write, names):
+def test_names_of_tables_and_folders_mark_the_splits(tmp_path, write, names):
     for name, numbers in zip(names, ((0, 1), (2, 3), (4, 5)), strict=True):
-        write(name, numbers, split=["train"] * 2)  # As when the parts are cut from a published training set.
+        write(name, numbers, split=["train"] * 2)  # As when the splits are cut from a published training set.
     assert list(map(sorted, texts(tmp_path))) == FIRST_FOUR
 
 
 @pytest.mark.parametrize("patterns", [("train/{}", "test/{}"), ("dev/{}", "dev/val2014/{}"), ("train_{}", "val_{}")])
-def test_the_images_paths_mark_the_parts(tmp_path, write, patterns):
+def test_the_images_paths_mark_the_splits(tmp_path, write, patterns):
     write("metadata.csv", images=[f"{pattern.format(row)}.png" for row, pattern in enumerate(marks(*patterns))])
     assert texts(tmp_path) == FIRST_FOUR
 
@@ -138,13 +138,13 @@ def test_rows_and_tables_that_are_left_out_are_counted_and_named(tmp_path, write
     (tmp_path / "train_more.xlsx").touch()
     assert texts(tmp_path) == FIRST_FOUR
     said = capsys.readouterr().err.replace(f"{tmp_path}/", "")
-    assert "3 row(s) of a third part (test), in test.csv; train.csv" in said and "all.csv; train_more.xlsx" in said
+    assert "3 row(s) of an unused split (test), in test.csv; train.csv" in said and "all.csv; train_more.xlsx" in said
     write("more.csv", (9, 10))
     with pytest.raises(InputError, match=r"more\.csv holds pairs"):
         found(tmp_path)
 
 
-def test_texts_that_differ_only_past_the_models_length_measure_nothing(tmp_path, write, tiny, train):
+def test_texts_that_differ_only_past_the_models_length_are_rejected(tmp_path, write, tiny, train):
     write("pairs.parquet", split=marks("train", "test"), text=[f"{'long ' * 9}{row}" for row in SIX])
     settings = tiny["bridgetower"] | {"DATADIR": tmp_path, "BATCHSIZE": 4, "NUMEPOCHS": 1}
     train("bridgetower", settings, command="prepare").assert_refused("1 different text(s)", "MAX_SEQ_LENGTH")
@@ -153,7 +153,7 @@ def test_texts_that_differ_only_past_the_models_length_measure_nothing(tmp_path,
 
 
 @pytest.mark.parametrize(("table", "pointer"), [("a.csv", "a.csv"), ("a.parquet", "a.parquet"), ("a.csv", "5.png")])
-def test_a_git_lfs_pointer_is_called_that(tmp_path, write, tiny, table, pointer):
+def test_a_git_lfs_pointer_is_reported_as_such(tmp_path, write, tiny, table, pointer):
     write(table, split=marks("train", "test"))
     (tmp_path / pointer).write_text(LFS_POINTER)
     with pytest.raises(InputError, match=f"{pointer}.* is a Git LFS pointer"):
@@ -162,16 +162,16 @@ def test_a_git_lfs_pointer_is_called_that(tmp_path, write, tiny, table, pointer)
 
 
 @pytest.mark.parametrize("name", ["pairs.jsonl", "pairs.parquet"])
-def test_a_field_of_a_column_marks_the_parts(tmp_path, write, name):
-    write(name, meta=[{"year": 2020, "split": part} for part in marks("train", "test")])
+def test_a_field_of_a_column_marks_the_splits(tmp_path, write, name):
+    write(name, meta=[{"year": 2020, "split": split} for split in marks("train", "test")])
     assert texts(tmp_path) == FIRST_FOUR
 
 
 @pytest.mark.parametrize("name", ["Flickr_8k.testImages.txt", "splits.json", "val.xlsx"])
-def test_a_list_of_parts_is_refused_unless_a_table_marks_them(tmp_path, write, name):
+def test_a_list_of_splits_is_rejected_unless_a_table_marks_them(tmp_path, write, name):
     write("captions.csv")
     (tmp_path / name).write_text("4.png\n5.png\n")
-    with pytest.raises(InputError, match=f"{name} seems to divide the pairs"):
+    with pytest.raises(InputError, match=f"{name} seems to list splits"):
         found(tmp_path)
     write("captions.csv", split=marks("train", "test"))
     assert texts(tmp_path) == FIRST_FOUR

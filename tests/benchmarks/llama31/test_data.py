@@ -1,4 +1,4 @@
-"""Megatron's token files: the samples that they give, and the faults that they can have."""
+"""The samples that Megatron's token files yield, and the errors that such files can have."""
 
 import shutil
 import struct
@@ -14,9 +14,9 @@ from mlperf_train.data.split import Split
 from mlperf_train.errors import InputError
 from tests.support.assets import ROW_LENGTH, random_documents, write_documents
 from tests.support.helpers import make_benchmark, read_all
+from tests.support.image_files import LFS_POINTER
 
 OFFICIAL_VALIDATION = "c4-validation-91205-samples.en_text_document"
-LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"ab" * 32 + b"\nsize 99\n"
 
 
 def rows(split):
@@ -43,7 +43,7 @@ def test_samples_overlap_by_one_token_and_run_across_documents(tmp_path, kind, f
 
 @pytest.mark.parametrize("length", [2, 7, 300])
 def test_shuffled_samples_are_those_of_the_shuffled_documents_joined(tmp_path, monkeypatch, length):
-    """With empty documents, documents longer than a sample, and samples longer than a group of the index."""
+    """The data has empty documents, documents longer than a sample, and samples longer than an index group."""
     monkeypatch.setattr(megatron, "_GROUP", 4)
     monkeypatch.setattr(megatron, "_AT_ONCE", 16)
     lengths = np.random.default_rng(0).choice([0, 0, 0, 1, 5, 40], 255)
@@ -54,7 +54,7 @@ def test_shuffled_samples_are_those_of_the_shuffled_documents_joined(tmp_path, m
     assert np.array_equal(rows(Split([shard])), cut([documents[number] for number in order], length))
 
 
-def test_our_writer_gives_the_same_bytes(tmp_path):
+def test_our_writer_produces_the_same_bytes(tmp_path):
     documents = [document.astype("<i4") for document in random_documents(9, 0)]
     write_tokens(tmp_path / "ours.en", documents)
     write_documents(tmp_path / "expected.idx", documents, "<i4")
@@ -63,7 +63,7 @@ def test_our_writer_gives_the_same_bytes(tmp_path):
 
 
 @pytest.mark.parametrize(("name", "counts"), [("c4-train.en_{}_text_document", [76, 76]), ("train_{}", [76, 157])])
-def test_only_the_rules_files_get_equal_shares_and_all_come_in_the_seeds_order(tiny, tmp_path, name, counts):
+def test_only_the_official_files_are_balanced_and_the_seed_sets_the_order(tiny, tmp_path, name, counts):
     for n in (1, 2):
         documents = [document + 100 * n for document in random_documents(30 * n, n)]
         write_documents(tmp_path / f"{name.format(5 + n)}.idx", documents)
@@ -138,19 +138,19 @@ def overwrite(offset, content):
         ("train.idx", lambda old: old[:18] + bytes(16), "no documents"),
         ("train.bin", lambda old: old[:-2], "train.idx says"),
         ("validation.bin", lambda old: old + old, "validation.idx says"),
-        ("train.idx", lambda old: LFS_POINTER, "Git LFS pointer"),
-        ("validation.bin", lambda old: LFS_POINTER, "Git LFS pointer"),
+        ("train.idx", lambda old: LFS_POINTER.encode(), "Git LFS pointer"),
+        ("validation.bin", lambda old: LFS_POINTER.encode(), "Git LFS pointer"),
         ("train.idx", None, "cannot read"),
         ("validation.bin", None, "cannot read"),
     ],
 )
-def test_a_damaged_or_missing_file_is_named_before_the_clock(own, train, name, damage, words):
+def test_a_damaged_or_missing_file_is_named_before_the_run(own, train, name, damage, words):
     path = own["DATADIR"] / name
     path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
     train("llama31", own).assert_refused(path, words)
 
 
-def test_a_folder_without_enough(own, train, tmp_path):
+def test_a_folder_without_enough_data(own, train, tmp_path):
     (tmp_path / "empty").mkdir()
     train("llama31", own | {"DATADIR": ""}).assert_refused("DATADIR is not set", "Megatron")
     train("llama31", own | {"DATADIR": tmp_path / "empty"}).assert_refused("holds no *train*.idx")
@@ -158,14 +158,14 @@ def test_a_folder_without_enough(own, train, tmp_path):
     train("llama31", own | {"SEQ_LENGTH": 8192}).assert_refused("train.bin", "needs 8,193")
 
 
-def test_every_validation_file_gives_its_share_and_a_short_file_is_named(own, capsys):
+def test_validation_files_contribute_by_size_and_a_short_file_is_reported(own, capsys):
     folder = own["DATADIR"]
     for name, samples in {"validation": 10, "more/VAL_books": 30, "train_note": 0}.items():
         write_documents(folder / f"{name}.idx", [np.arange(samples * ROW_LENGTH + 1) % 90])
     inputs = make_benchmark("llama31", own | {"VAL_SAMPLES": 8}).inputs
     assert {shard.path.stem: shard.count for shard in inputs.evaluation.shards} == {"validation": 2, "VAL_books": 6}
     assert [shard.path.stem for shard in inputs.train.shards] == ["train"]
-    assert f"not used, as one sample needs 25 tokens: {folder}/train_note.bin" in capsys.readouterr().err
+    assert f"not used (one sample needs 25 tokens): {folder}/train_note.bin" in capsys.readouterr().err
 
 
 def test_suffixes_in_capitals_and_weights_beside_the_data(own, capsys):
@@ -183,10 +183,10 @@ def test_the_other_sizes_download_is_never_taken(own, train, tmp_path):
     train("llama31", own | {"DATADIR": tmp_path / "c4"}).assert_refused("holds no *train*.idx")
 
 
-def test_an_evaluation_set_from_a_smaller_tokenizer_is_refused(own, train):
+def test_an_evaluation_set_from_a_smaller_tokenizer_is_rejected(own, train):
     write_documents(own["DATADIR"] / "train.idx", random_documents(40, 0), "<i4")
     assert len(make_benchmark("llama31", own).inputs.train) == 32
-    train("llama31", own | {"VOCAB_SIZE": 128_256}).assert_refused("validation.bin uint16", "one tokenizer")
+    train("llama31", own | {"VOCAB_SIZE": 128_256}).assert_refused("validation.bin holds uint16", "one tokenizer")
 
 
 def test_prepare_finds_a_validation_document_at_another_place_in_training(own, train):

@@ -1,4 +1,4 @@
-"""Which of a user's files and rows the Llamas train on, and which they evaluate."""
+"""Which of a user's files and rows the Llama benchmarks train and evaluate on."""
 
 from pathlib import Path
 
@@ -6,20 +6,20 @@ import numpy as np
 import pytest
 
 from mlperf_train.benchmarks.llama_lora.data import find_rows
-from mlperf_train.benchmarks.llm.token_files import divide, files_under, marks_of, only_part
+from mlperf_train.benchmarks.llm.token_files import divide, files_under, marks_of, only_split
 from mlperf_train.data.split import Split
 from mlperf_train.errors import InputError
-from tests.benchmarks.llama31.test_data import LFS_POINTER
 from tests.support.assets import llama_rows, write_parquet
 from tests.support.helpers import read_all
+from tests.support.image_files import LFS_POINTER
 
 ROWS = llama_rows(12, 0)
 
 
 def divided(names):
     marks = marks_of([Path(f"/eval/train/{name}.idx") for name in names.split()])
-    parts = divide([(path, only_part(path, parts)) for path, parts in marks.items()])
-    return [sorted(str(path.relative_to("/eval/train").with_suffix("")) for path in part) for part in parts]
+    splits = divide([(path, only_split(path, splits)) for path, splits in marks.items()])
+    return [sorted(str(path.relative_to("/eval/train").with_suffix("")) for path in split) for split in splits]
 
 
 @pytest.mark.parametrize(
@@ -37,19 +37,19 @@ def divided(names):
         ("split=train/part-0", "split=val/part-0", ""),
     ],
 )
-def test_names_and_folders_mark_the_parts_and_the_rest_is_named(capsys, train, evaluated, unused):
+def test_names_and_folders_mark_the_splits_and_the_rest_is_named(capsys, train, evaluated, unused):
     assert divided(f"{train} {evaluated} {unused}") == [sorted(train.split()), sorted(evaluated.split())]
     said = capsys.readouterr().err
     assert said.count(".idx") == len(unused.split()) and all(f"/{name}.idx" in said for name in unused.split())
 
 
 @pytest.mark.parametrize("name", ["train_val", "trainval", "TrainAndTest", "pretrainval", "train+dev/a"])
-def test_a_name_of_two_parts_is_refused(name):
+def test_a_name_of_two_splits_is_rejected(name):
     with pytest.raises(InputError, match="both for training and for evaluation"):
         divided(f"train val {name}")
 
 
-def test_links_neither_loop_nor_double_a_file(tmp_path):
+def test_links_neither_loop_nor_duplicate_a_file(tmp_path):
     (tmp_path / "v2").mkdir()
     (tmp_path / "v2/train.idx").touch()
     (tmp_path / "v2/up").symlink_to(tmp_path.parent)
@@ -57,10 +57,10 @@ def test_links_neither_loop_nor_double_a_file(tmp_path):
     assert list(marks_of(list(files_under(tmp_path)))) == [tmp_path / "latest/train.idx"]
 
 
-def numbers(folder):
-    """Of the training rows and the evaluation rows, in ROWS."""
+def row_indices(folder):
+    """Return the indices in ROWS of the training rows and of the evaluation rows."""
     known = ROWS["input_ids"].tolist()
-    return [[known.index(row["tokens"].tolist()) for row in read_all(Split(part))] for part in find_rows(folder)[:2]]
+    return [[known.index(row["tokens"].tolist()) for row in read_all(Split(split))] for split in find_rows(folder)[:2]]
 
 
 def write_rows(path, rows, **columns):
@@ -73,13 +73,13 @@ def write_rows(path, rows, **columns):
     [
         {"split": ["train", "Train", "validation", "test"] * 3},
         {"origin": ["train", "train", "dev", "test"] * 3, "text": ["a test"] * 12},
-        {"meta": [{"split": part, "id": 1} for part in ["train", "train", "val", "test"] * 3]},
+        {"meta": [{"split": split, "id": 1} for split in ["train", "train", "val", "test"] * 3]},
         {"is_val": [False, False, True, False] * 3, "is_test": [0, 0, 0, 1] * 3},
     ],
 )
 def test_a_column_divides_a_file(tmp_path, capsys, name, columns):
     path = write_rows(tmp_path / f"{name}.parquet", np.s_[:], **columns)
-    assert numbers(tmp_path) == [[0, 1, 4, 5, 8, 9], [2, 6, 10]]
+    assert row_indices(tmp_path) == [[0, 1, 4, 5, 8, 9], [2, 6, 10]]
     assert f"3 row(s) of {path}" in capsys.readouterr().err
 
 
@@ -92,16 +92,16 @@ def test_a_run_logs_the_rows_that_a_column_marks(tiny, train, tmp_path):
 def test_what_either_a_name_or_a_column_holds_out_is_not_trained_on(tmp_path):
     write_rows(tmp_path / "train.parquet", np.s_[:6], split=["train"] * 4 + ["test"] * 2)
     write_rows(tmp_path / "validation.parquet", np.s_[6:9], split=["train"] * 3)
-    assert numbers(tmp_path) == [[0, 1, 2, 3], [6, 7, 8]]
+    assert row_indices(tmp_path) == [[0, 1, 2, 3], [6, 7, 8]]
 
 
-def test_a_column_of_unknown_parts_is_refused(tmp_path):
+def test_a_column_of_unknown_splits_is_rejected(tmp_path):
     write_rows(tmp_path / "train.parquet", np.s_[:], split=[0, 1] * 6)
     with pytest.raises(InputError, match="column split"):
         find_rows(tmp_path)
 
 
-def test_all_files_are_used_or_named(tmp_path, capsys):
+def test_all_files_are_used_or_reported(tmp_path, capsys):
     write_rows(tmp_path / "data/train-0.parquet", np.s_[:3])
     write_rows(tmp_path / "more/Train.PQ", np.s_[3:6])
     write_rows(tmp_path / "val.parquet/part-0.snappy.parquet", np.s_[6:9])
@@ -109,7 +109,7 @@ def test_all_files_are_used_or_named(tmp_path, capsys):
     for name in ("test.parquet", "train.jsonl.gz"):
         unused.append(tmp_path / name)
         unused[-1].write_text("never opened")
-    assert numbers(tmp_path) == [[0, 1, 2, 3, 4, 5], [6, 7, 8]]
+    assert row_indices(tmp_path) == [[0, 1, 2, 3, 4, 5], [6, 7, 8]]
     said = capsys.readouterr().err
     assert all(str(path) in said for path in unused)
 
@@ -124,8 +124,8 @@ def test_another_folders_file_does_not_fill_a_gap(tmp_path):
 @pytest.mark.parametrize(
     ("pointer", "real"), [("train.parquet", "val.parquet"), ("val.parquet", "train.parquet"), ("train.npy", "val.npy")]
 )
-def test_a_git_lfs_pointer_is_called_that(tmp_path, pointer, real):
+def test_a_git_lfs_pointer_is_reported_as_such(tmp_path, pointer, real):
     write_rows(tmp_path / real, np.s_[:])
-    (tmp_path / pointer).write_bytes(LFS_POINTER)
+    (tmp_path / pointer).write_text(LFS_POINTER)
     with pytest.raises(InputError, match=f"{pointer} is a Git LFS pointer"):
         find_rows(tmp_path)

@@ -16,7 +16,7 @@ PETS = ["cat", "dog"]
 
 
 def fill(root, *patterns):
-    """`{}` stands for each class. A pattern that does not end in a suffix is a folder of two images."""
+    """Write images. `{}` stands for each class, and a pattern that does not end in .png is a folder of two."""
     paths = {root / pattern.replace("{}", name) for pattern in patterns for name in PETS}
     files = (file for path in paths for file in ([path] if path.suffix == ".png" else [path / "a.png", path / "b.png"]))
     return {write_noise(file) for file in files}
@@ -49,7 +49,7 @@ def test_an_image_is_used_whatever_its_name(tmp_path, tiny):
     assert len(benchmark.collate(samples, None)["pixels"]) == 12
 
 
-def test_all_that_is_skipped_is_counted_and_named(tmp_path, capsys):
+def test_everything_skipped_is_counted_and_reported(tmp_path, capsys):
     used = fill(tmp_path, "train/{}", "val/{}")
     fill(tmp_path, "test/{}", "train/stray.png", "train/cat/.ipynb_checkpoints")
     (tmp_path / "train/bird").mkdir()
@@ -84,7 +84,7 @@ def test_all_that_is_skipped_is_counted_and_named(tmp_path, capsys):
         (["{}/train_1.png", "{}/2.png"], ["{}/{}_test_1.png"], []),
     ],
 )
-def test_the_users_parts_are_kept(tmp_path, train, evaluation, unused):
+def test_the_users_splits_are_kept(tmp_path, train, evaluation, unused):
     expected = [fill(tmp_path, *patterns) for patterns in (train, evaluation, unused)][:2]
     *splits, classes = find_images(tmp_path)
     assert ([files_of(split) for split in splits], classes) == (expected, PETS)
@@ -103,7 +103,7 @@ def test_the_users_parts_are_kept(tmp_path, train, evaluation, unused):
         (["{}", "bus", "train_station", "test tube"], ["bus", *PETS, "test tube", "train_station"]),
     ],
 )
-def test_classes_are_not_taken_for_parts(tmp_path, patterns, classes):
+def test_classes_are_not_taken_for_splits(tmp_path, patterns, classes):
     fill(tmp_path, *patterns)
     _, evaluation, found = find_images(tmp_path)
     assert found == classes and evaluation.redraw
@@ -112,12 +112,12 @@ def test_classes_are_not_taken_for_parts(tmp_path, patterns, classes):
 @pytest.mark.parametrize(
     ("patterns", "words"),
     [
-        (["train", "test"], "look like parts"),
-        (["train_images", "test_images", "misc"], "look like parts"),
-        (["val/{}", "test/{}"], "look like parts"),
-        (["a/a/{}", "b/b/{}", "plots"], "look like parts"),
-        (["train/{}", "check/{}"], "may be parts or classes"),
-        (["train_small/{}", "train_big/{}", "val/{}"], "may each be the part"),
+        (["train", "test"], "look like splits"),
+        (["train_images", "test_images", "misc"], "look like splits"),
+        (["val/{}", "test/{}"], "look like splits"),
+        (["a/a/{}", "b/b/{}", "plots"], "look like splits"),
+        (["train/{}", "check/{}"], "may be splits or classes"),
+        (["train_small/{}", "train_big/{}", "val/{}"], "may each be the split"),
         (["fold1/train/{}", "fold1/val/{}", "fold2/train/{}", "fold2/val/{}"], "whole data set"),
         (["{}", "check/{}"], "holds the same classes"),
         (["train/{}", "train/val/{}", "test/{}"], "holds the same classes"),
@@ -129,7 +129,7 @@ def test_classes_are_not_taken_for_parts(tmp_path, patterns, classes):
         (["cat", "dog/a.png"], "too few different images"),
     ],
 )
-def test_a_layout_that_is_ambiguous_or_measures_nothing_is_refused(tmp_path, patterns, words):
+def test_a_layout_that_is_ambiguous_or_measures_nothing_is_rejected(tmp_path, patterns, words):
     fill(tmp_path, *patterns)
     with pytest.raises(InputError, match=words):
         find_images(tmp_path)
@@ -145,7 +145,7 @@ def test_a_layout_that_is_ambiguous_or_measures_nothing_is_refused(tmp_path, pat
         {"metadata.jsonl": '{"file": "cat/b.png", "split": "val"}\n{"file": "dog\\b.png", "split": "val"}'},
     ],
 )
-def test_lists_beside_the_classes_mark_the_parts(tmp_path, lists):
+def test_lists_beside_the_classes_mark_the_splits(tmp_path, lists):
     expected = [fill(tmp_path, f"images/{{}}/{name}.png") for name in "ab"]
     (tmp_path / "meta").mkdir()
     for name, text in lists.items():
@@ -153,13 +153,13 @@ def test_lists_beside_the_classes_mark_the_parts(tmp_path, lists):
     assert [files_of(split) for split in find_images(tmp_path)[:2]] == expected
 
 
-def test_a_list_is_refused_only_if_it_marks_parts_unclearly(tmp_path):
+def test_a_list_is_rejected_only_if_it_marks_splits_unclearly(tmp_path):
     fill(tmp_path, "{}")
     (tmp_path / "labels.csv").write_text("file,label\ncat/a.png,0\ndog/a.png,1")
     assert find_images(tmp_path)[1].redraw
     for text in ("file,split\ncat/a.png,0\ndog/a.png,1", "a.png,test"):
         (tmp_path / "labels.csv").write_text(text)
-        with pytest.raises(InputError, match="seems to divide the images"):
+        with pytest.raises(InputError, match="seems to list splits"):
             find_images(tmp_path)
 
 
@@ -189,14 +189,14 @@ def test_every_record_file_is_used(tmp_path, names):
     assert [len(split) for split in find_images(tmp_path)[:2]] == [5, 3]
 
 
-def test_a_record_file_of_no_part_is_refused(tmp_path):
+def test_a_record_file_of_no_split_is_rejected(tmp_path):
     copy_records(tmp_path, "train.tfrecord", "more.tfrecord", "val.tfrecord")
     with pytest.raises(InputError, match=r"more\.tfrecord"):
         find_images(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["train/cat/a.png", "train/cat/bare", "train/train-00000-of-00001"])
-def test_a_git_lfs_pointer_is_called_that(tmp_path, name):
+def test_a_git_lfs_pointer_is_reported_as_such(tmp_path, name):
     if "-of-" in name:
         copy_records(tmp_path, name, "train/more", "validation-0-of-1")
     else:
@@ -222,15 +222,15 @@ def test_a_list_may_have_spaces_in_its_paths(tmp_path, encoding):
         ("labels.csv", "path,is_valid\ncat/a.png,False\ndog/b.png,True"),
     ],
 )
-def test_a_list_of_parts_that_cannot_be_followed_is_refused(tmp_path, name, text):
+def test_a_list_of_splits_that_cannot_be_followed_is_rejected(tmp_path, name, text):
     fill(tmp_path, "images/{}")
     (tmp_path / "test_results.txt").write_text("0.9")
     assert find_images(tmp_path)[1].redraw
     (tmp_path / name).write_text(text)
-    with pytest.raises(InputError, match=f"{name}.* seems to divide the images"):
+    with pytest.raises(InputError, match=f"{name}.* seems to list splits"):
         find_images(tmp_path)
 
 
-def test_the_parts_in_a_class_may_repeat_its_name(tmp_path):
+def test_the_splits_in_a_class_may_repeat_its_name(tmp_path):
     expected = [fill(tmp_path, "{}/{}_train"), fill(tmp_path, "{}/{}_test")]
     assert [files_of(split) for split in find_images(tmp_path)[:2]] == expected

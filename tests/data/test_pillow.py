@@ -1,4 +1,4 @@
-"""Images of every format and colour mode are read as a viewer shows them, and ImageNet's as they are stored."""
+"""Images of every format and colour mode are read as a viewer displays them, but ImageNet's are read as stored."""
 
 import io
 import struct
@@ -27,20 +27,20 @@ def shown(file):
     return host_decoder.decode(file, as_displayed=True).numpy().astype(int)
 
 
-def turned(orientation, kind="JPEG"):
+def rotated(orientation, kind="JPEG"):
     exif = Image.Exif()
     exif[274] = orientation
     return saved(PHOTO, kind, exif=exif)
 
 
 @pytest.mark.parametrize("kind", ["AVIF", "JPEG2000", "TGA", "PCX", "QOI", "SGI", "DDS", "ICO", "MPO", "DIB"])
-def test_every_format_gives_pillows_pixels(kind):
+def test_every_format_decodes_to_pillows_pixels(kind):
     file = saved(PHOTO, kind)
     assert (shown(file) == np.asarray(Image.open(io.BytesIO(file)).convert("RGB"))).all()
 
 
 def drawing(level, mode):
-    """One colour throughout, so the drawing is in the opacity alone."""
+    """Return an image of one colour, whose drawing is only in the alpha channel."""
     if mode == "P":
         image = Image.fromarray(RAMP).convert("P")
         image.putpalette([level] * 768)
@@ -52,7 +52,7 @@ def drawing(level, mode):
 
 @pytest.mark.parametrize("mode", ["RGBA", "LA", "PA", "P"])
 @pytest.mark.parametrize(("level", "expected"), [(0, 255 - RAMP), (255, RAMP)])
-def test_a_drawing_on_a_transparent_ground_stays_visible(mode, level, expected):
+def test_a_drawing_on_a_transparent_background_stays_visible(mode, level, expected):
     assert (shown(drawing(level, mode)) == expected[..., None]).all()
 
 
@@ -83,7 +83,7 @@ def test_a_transparent_level_of_grey_is_white(kind, scale):
         ("f4", 0, 1e-4),
     ],
 )
-def test_deep_grey_keeps_its_levels(kind, black, white):
+def test_16_and_32_bit_grey_keeps_its_levels(kind, black, white):
     file = saved(Image.fromarray((black + RAMP / 255 * (white - black)).astype(kind)), "TIFF")
     assert (shown(file) == RAMP[..., None]).all()
 
@@ -100,10 +100,10 @@ def test_a_dim_float_image_stays_dim_and_odd_values_do_no_harm():
 
 
 @pytest.mark.parametrize(("classes", "is_imagenet"), [(("cat", "dog"), False), (("n01440764", "n02105855"), True)])
-def test_resnet_shows_a_users_images_and_takes_imagenets_as_stored(tiny, tmp_path, classes, is_imagenet):
+def test_resnet_reads_custom_images_as_displayed_and_imagenet_as_stored(tiny, tmp_path, classes, is_imagenet):
     settings = tiny["resnet"] | {"DATADIR": write_images(tmp_path, {"train": 1, "val": 1}, classes)}
     benchmark = make_benchmark("resnet", settings)
-    files = [turned(1), turned(6), turned(3, "PNG"), saved(PHOTO.convert("CMYK"), "JPEG"), drawing(0, "RGBA")]
+    files = [rotated(1), rotated(6), rotated(3, "PNG"), saved(PHOTO.convert("CMYK"), "JPEG"), drawing(0, "RGBA")]
     expected = [Image.open(io.BytesIO(file)) for file in files]
     if not is_imagenet:
         expected = [*map(ImageOps.exif_transpose, expected[:-1]), Image.fromarray(255 - RAMP)]

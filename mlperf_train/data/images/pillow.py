@@ -1,4 +1,4 @@
-"""Open an image of any format with Pillow, and make it 8-bit RGB: as it is stored, or as a viewer shows it."""
+"""Open an image of any format with Pillow, and convert it to 8-bit RGB, as stored or as a viewer displays it."""
 
 import io
 from contextlib import suppress
@@ -10,7 +10,7 @@ from PIL import ExifTags, Image, TiffImagePlugin
 
 from mlperf_train.errors import is_lfs_pointer, lfs_pointer_error, reading
 
-# Pillow knows their headers, but leaves their pixels to another program, or may do so.
+# Pillow recognises these formats, but needs or may call another program to decode them.
 _NOT_DECODED = {"BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF"}
 _TRIED_FIRST = ("JPEG", "PNG")
 _BY_ORIENTATION = (
@@ -22,12 +22,12 @@ _BY_ORIENTATION = (
     "TRANSVERSE",
     "ROTATE_90",
 )
-_TURNS = {number: Image.Transpose[name] for number, name in enumerate(_BY_ORIENTATION, 2)}
+_TRANSPOSES = {number: Image.Transpose[name] for number, name in enumerate(_BY_ORIENTATION, 2)}
 
 _USUAL_WHITES = (1, 255, 4095, 65535)
-_OVERSHOOT = 0.25  # Of white. Filters and noise take floats a little past their range.
-_DARKEST = 1 / 32  # Of white. An image that is darker throughout has some other range.
-_PALE, _PALE_EDGE = 224, 160  # A drawing that is lighter than this on average, and nowhere darker, is lost on white.
+_OVERSHOOT = 0.25  # Filters and noise push floats past their range, by up to this fraction of white.
+_DARKEST = 1 / 32  # An image whose maximum is below this fraction of white uses some other range.
+_PALE, _PALE_EDGE = 224, 160  # A drawing whose mean and minimum both exceed these levels is invisible on white.
 
 
 @cache
@@ -50,14 +50,14 @@ def has_image_header(path: Path) -> bool:
         try:
             Image.open(file, formats=_formats())
         except Image.DecompressionBombError:
-            return True  # Decoding refuses it by name.
-        except Exception:  # Formats without a signature try any file, and fail in their own ways.
+            return True  # Decoding rejects it, with the file's name.
+        except Exception:  # Formats without a signature try to parse any file, and raise all kinds of errors.
             return False
     return True
 
 
 def open_image(encoded: bytes) -> Image.Image:
-    """By content: ImageNet has grey, CMYK and PNG files named .JPEG."""
+    """Detect the format from the content, since ImageNet has grey, CMYK and PNG files named .JPEG."""
     try:
         return Image.open(io.BytesIO(encoded), formats=_formats())
     except Image.UnidentifiedImageError:
@@ -65,25 +65,25 @@ def open_image(encoded: bytes) -> Image.Image:
         raise ValueError(cause) from None
 
 
-def turn_of(image: Image.Image) -> Image.Transpose | None:
-    with suppress(Exception):  # A viewer, too, shows an image whose EXIF is garbled.
-        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+def exif_transpose(image: Image.Image) -> Image.Transpose | None:
+    with suppress(Exception):  # Viewers also display an image whose EXIF data is corrupt.
+        return _TRANSPOSES.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     return None
 
 
 def to_rgb(image: Image.Image, as_displayed: bool) -> Image.Image:
-    image.load()  # A TIFF is turned by this, and a PNG's EXIF may follow its pixels.
-    turn = turn_of(image) if as_displayed else None
+    image.load()  # Loading rotates a TIFF, and a PNG's EXIF data may come after its pixels.
+    transpose = exif_transpose(image) if as_displayed else None
     if image.mode.startswith(("I", "F")):
         image = _to_eight_bits(image)
     if as_displayed and image.has_transparency_data:
-        image = _on_a_ground(image.convert("RGBA"))
+        image = _on_background(image.convert("RGBA"))
     image = image if image.mode == "RGB" else image.convert("RGB")
-    return image if turn is None else image.transpose(turn)
+    return image if transpose is None else image.transpose(transpose)
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Grey of 16 or 32 bits, which Pillow would clip. No header says what value is white, so the values must."""
+    """Scale 16-bit or 32-bit grey, which Pillow would clip. No header states the white level, so infer it."""
     stored = np.asarray(image)
     if image.mode == "I" and _is_unsigned_tiff(image):
         stored = stored.view(np.uint32)
@@ -101,13 +101,13 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
 
 
 def _is_unsigned_tiff(image: Image.Image) -> bool:
-    """Pillow holds its 32 bits as signed ones."""
+    """Detect unsigned 32-bit TIFFs, whose values Pillow stores as signed."""
     is_tiff = isinstance(image, TiffImagePlugin.TiffImageFile)
     return is_tiff and image.tag_v2.get(TiffImagePlugin.SAMPLEFORMAT, (1,))[0] == 1  # type: ignore[attr-defined]
 
 
-def _on_a_ground(image: Image.Image) -> Image.Image:
-    """White, or black for a white drawing."""
+def _on_background(image: Image.Image) -> Image.Image:
+    """Composite the image onto white, or onto black if it is a white drawing."""
     on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     if np.asarray(on_white).min() < _PALE_EDGE:
         return on_white
