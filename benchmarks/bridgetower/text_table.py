@@ -79,9 +79,9 @@ def _csv_records(path: Path, lines: Iterator[str], wanted: Columns) -> Iterator[
 def _csv_rows(path: Path, lines: Iterator[str], delimiter: str, first: int) -> Iterator[tuple[int, list[str]]]:
     """Yield each row with its line number. Without `strict`, one unclosed quote would swallow the rows below it."""
     parsed, originals = tee(lines)
-    # `strict` rejects spaces after a closing quote, which is the last of an odd number of quotes.
-    spaces = re.compile(rf'(?<!")("(?:"")*) +(?=[{delimiter}\r\n]|$)')
-    trimmed = (spaces.sub(r"\1", line) if '" ' in line else line for line in parsed)
+    # `strict` rejects spaces after a closing quote, so remove them from cells that are quoted within one line.
+    quoted = re.compile(rf'((?:^|[{delimiter}]) *"(?:[^"]|"")*"(?!"))(?: +(?=[{delimiter}\r\n]|$))?')
+    trimmed = (quoted.sub(r"\1", line) if '" ' in line else line for line in parsed)
     reader = csv.reader(trimmed, delimiter=delimiter, skipinitialspace=True, strict=True)
     for number, line in (numbered := enumerate(originals, first)):
         try:

@@ -13,7 +13,7 @@ from mlperf_train.host import page_cache
 from tests.support.assets import cartoon_rows, write_cartoons
 from tests.support.helpers import make_benchmark, read_all
 
-TEXTS = ["a cat", 'a "dog" , "asleep", here', "café; two\nlines", "=1+1", "an eel", "a hen"]
+TEXTS = ["a cat", '" , a "dog" , asleep', "café; two\nlines", "=1+1", "an eel", "a hen"]
 IMAGES = [row["image"]["bytes"] for row in cartoon_rows(len(TEXTS), 0)]
 NAMES = [f"my images/{number}.jpg" for number in range(len(TEXTS))]
 
