@@ -3,8 +3,10 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from unicodedata import normalize
 
 from mlperf_train.benchmarks.resnet.folders import Folder
 from mlperf_train.data.split_names import SplitName, evaluated_split, is_split_list, split_called, splits_in, words
@@ -13,6 +15,7 @@ from mlperf_train.host.text import encoding_of
 
 _SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".json", ".jsonl")
 _ADVICE = "write lines such as cat/1.jpg,test or sort the images into train/ and val/, or move the file away"
+_nfc = partial(normalize, "NFC")  # macOS often stores accents decomposed, so names may differ from a list's.
 
 Place = tuple[int, int]  # The index of a class, and of an image in it.
 
@@ -24,7 +27,7 @@ def splits_by_lists(root: Folder, classes: list[Folder]) -> list[list[SplitName]
     lists = [path for path in files if path.suffix.lower() in _SUFFIXES]
     if not lists and not unread:
         return None
-    places, names = _places(classes), {folder.name for folder in classes}
+    places, names = _places(classes), {_nfc(folder.name) for folder in classes}
     marked: dict[Place, SplitName] = {}
     for path in lists:
         for place, split in _marks(path, places, names):
@@ -51,8 +54,8 @@ def _places(classes: list[Folder]) -> dict[str, list[Place]]:
     places = defaultdict(list)
     for row, folder in enumerate(classes):
         for number, image in enumerate(folder.images):
-            for name in {image, str(Path(image).with_suffix(""))}:
-                places[f"{folder.name}/{name}"].append((row, number))
+            for name in {_nfc(image), _nfc(str(Path(image).with_suffix("")))}:
+                places[f"{_nfc(folder.name)}/{name}"].append((row, number))
                 if not name.isdigit():
                     places[name].append((row, number))
     return dict(places)
@@ -62,7 +65,7 @@ def _marks(path: Path, places: dict[str, list[Place]], classes: set[str]) -> Ite
     refuse_lfs_pointer(path)
     with reading(path):
         content = path.read_bytes()
-        lines = content.decode(encoding_of(content), errors="surrogateescape").replace("\\", "/").splitlines()
+        lines = _nfc(content.decode(encoding_of(content), errors="surrogateescape")).replace("\\", "/").splitlines()
     rows = [_row(line, places, classes) for line in lines]
     by_name = splits_in(path.stem) if len(splits_in(path.stem)) == 1 else set()
     header = words("".join(lines[:1]))

@@ -213,6 +213,13 @@ def test_a_list_may_have_spaces_in_its_paths(tmp_path, encoding):
     assert [files_of(split) for split in find_images(tmp_path)[:2]] == expected
 
 
+@pytest.mark.parametrize(("stored", "listed"), [("caf\xe9", "cafe\u0301"), ("cafe\u0301", "caf\xe9")])
+def test_a_list_matches_accents_in_either_unicode_form(tmp_path, stored, listed):
+    expected = [fill(tmp_path, "{}/a.png"), fill(tmp_path, "{}/b.png", f"{{}}/{stored}.png")]
+    (tmp_path / "test.txt").write_text(f"cat/b.png\ndog/b.png\ncat/{listed}.png\ndog/{listed}.png\n", "utf-8")
+    assert [files_of(split) for split in find_images(tmp_path)[:2]] == expected
+
+
 @pytest.mark.parametrize(
     ("name", "text"),
     [
