@@ -35,7 +35,7 @@ def find_rows(
     """Return the packed rows for the training `files`, or why there are none. `packed` lists any pre-packed files."""
     for file in packed:
         if file.longest_row > positions:
-            raise InputError(f"{file.path} has a row of {file.longest_row} tokens, but the model takes {positions}")
+            raise InputError(f"{file.path} has a row of {file.longest_row} tokens, and the model {positions} positions")
     if not (packed or settings.packed_rows):
         return None, None
     if obstacle := odd_micro_batch(settings):
