@@ -15,7 +15,7 @@ from mlperf_train.rules.facts import FACTS, Facts
 FP8_RECIPES = ("auto", "current", "delayed", "mxfp8")
 _BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 _LARGEST_COUNT = 10**9
-_MOST_MICRO_BATCHES = 16_384
+_MAX_MICRO_BATCHES = 16_384
 _OUTPUT_PLACES = ("logdir", "save_dir")
 
 
@@ -220,7 +220,7 @@ class BatchSettings(Settings):
         return {"batchsize": samples, "gradient_steps": 1}
 
     def accumulation_changes(self) -> Iterator[dict[str, int]]:
-        counts = range(self.gradient_steps + 1, min(self.batchsize, _MOST_MICRO_BATCHES) + 1)
+        counts = range(self.gradient_steps + 1, min(self.batchsize, _MAX_MICRO_BATCHES) + 1)
         return ({"gradient_steps": count} for count in counts if self.batchsize % count == 0)
 
 

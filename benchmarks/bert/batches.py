@@ -25,8 +25,8 @@ def batch_of_samples(samples: list[Sample], grid: Grid, longest: int, shape: Bat
     return _fill(samples, *spans, shape, counts_as=len(samples))
 
 
-def batch_of_rows(rows: list[list[Sample]], grid: Grid, most_words: int) -> Batch:
-    samples, shape = [sample for row in rows for sample in row], shape_for_rows(grid, len(rows), most_words)
+def batch_of_rows(rows: list[list[Sample]], grid: Grid, max_masked: int) -> Batch:
+    samples, shape = [sample for row in rows for sample in row], shape_for_rows(grid, len(rows), max_masked)
     numbers, lengths = iter(range(len(samples))), [len(sample["tokens"]) for sample in samples]
     spans = _in_rows([[next(numbers) for _ in row] for row in rows], lengths, shape, grid.positions)
     return _fill(samples, *spans, shape, counts_as=ROW_COUNTS_AS * len(rows))

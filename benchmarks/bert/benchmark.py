@@ -41,8 +41,8 @@ _OFFICIAL_CHECKPOINT = "model.ckpt-28252"
 class BertInputs(Inputs):
     checkpoint: Checkpoint
     shape: BertShape
-    longest: int | None = None  # Of any sample, where that is known without reading one.
-    rows: Rows | None = None  # The training samples, packed, if a run reads them so.
+    longest: int | None = None  # The longest sample's length, if it is known without reading the data.
+    rows: Rows | None = None  # The packed training samples, if the run uses packed rows.
     obstacle: Obstacle | None = None
 
 
@@ -75,7 +75,8 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
         for shard, length in zip(train.shards + evaluation.shards, lengths, strict=True):
             if length and length > shape.positions:
                 raise InputError(f"{shard.path} has rows of {length}, and the model {shape.positions} positions")
-        if not has_official_counts(train, evaluation, BertBenchmark.official_traits):  # That stays untouched.
+        # Official data must not be read before the clock.
+        if not has_official_counts(train, evaluation, BertBenchmark.official_traits):
             require_masked_words(evaluation)
         built_in = settings.mini and not settings.datadir and not settings.evaldir
         longest = mini.LONGEST if built_in else max(length or shape.positions for length in lengths)
@@ -118,8 +119,8 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
         return [shard.path for shard in self.training_split(0).shards if shard.path not in own]
 
     @property
-    def _most_words(self) -> int:
-        return self.inputs.rows.most_words if self.inputs.rows else 0
+    def _max_masked(self) -> int:
+        return self.inputs.rows.max_masked if self.inputs.rows else 0
 
     @cached_property
     def _grid(self) -> Grid:
@@ -144,7 +145,7 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
             rows = [entry["packed"] for entry in samples if entry["packed"] is not None]
             for sample in chain.from_iterable(rows):
                 check_sample(sample, self.inputs.shape)
-            return batch_of_rows(rows, self._grid, self._most_words)
+            return batch_of_rows(rows, self._grid, self._max_masked)
         for sample in samples:
             check_sample(sample, self.inputs.shape)
         return batch_of_samples(samples, self._grid, self._longest)
@@ -152,7 +153,7 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
     def synthetic_batch(self, size: int, generator: torch.Generator) -> Batch:
         rows = Synthetic(self.inputs.shape, generator).rows(size, self._longest)
         if self.inputs.rows:
-            return batch_of_rows(rows, self._grid, self._most_words)
+            return batch_of_rows(rows, self._grid, self._max_masked)
         return batch_of_samples([sample for row in rows for sample in row], self._grid, self._longest)
 
     def warm_up_batches(self, size: int, generator: torch.Generator, training: bool = True) -> Iterator[Batch]:
@@ -161,7 +162,7 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
             return
         synthetic, grid, longest = Synthetic(self.inputs.shape, generator), self._grid, self._longest
         for shape in reversed(shapes_for_samples(grid, size, longest)):
-            # Rows have room for any samples that fill half of them. End to end, padding has too few sequences for that.
+            # Samples always fit in rows that they half fill. Without rows, too few sequences are left for that padding.
             tokens = min(shape.tokens, size * longest) // (2 if grid.whole_rows else 1)
             yield batch_of_samples(synthetic.evenly(size, tokens), grid, longest, shape)
 
@@ -188,14 +189,14 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
         return self.settings.max_steps
 
     def learning_rate(self, step: int) -> float:
-        """The decay runs from step 0, so the rate jumps down where the warm-up ends."""
+        """The decay counts from step 0, so the rate drops where the warm-up ends."""
         settings = self.settings
         if step - settings.start_warmup_step < settings.warmup_steps:
             return settings.lr * (step - settings.start_warmup_step) / settings.warmup_steps
         return settings.lr * max(0, 1 - step / settings.max_steps)
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        """As in the reference, masked words are averaged within the micro-batch, and micro-batches weigh the same."""
+        """As in the reference, average over the masked tokens of each micro-batch, and weight micro-batches equally."""
         words, next_logits = _forward(model, batch, batch["labels"])
         pairs = F.cross_entropy(next_logits.float(), batch["next_sentence"], ignore_index=IGNORED, reduction="sum")
         return words * batch["loss_weights"][0] + pairs * batch["loss_weights"][1]
@@ -261,7 +262,7 @@ def _find_rows(settings: BertSettings, train: Split, shape: BertShape) -> tuple[
 
 
 def _stated_lengths(*splits: Split) -> list[int | None]:
-    """Each shard's row length, if its header has one."""
+    """Return each shard's row length, or None if its header has none."""
     return [getattr(shard, "length", None) for split in splits for shard in split.shards]
 
 

@@ -1,4 +1,4 @@
-"""BERT for `plan` and `bench`."""
+"""BERT's FLOPs and memory for `plan` and `bench`, and its small model for `doctor`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -54,7 +54,7 @@ class BertEstimator(Estimator[BertBenchmark]):
         inputs = BertInputs(*size_only_splits(BertBenchmark.official_traits), checkpoint, shape, longest)
         seen = local_inputs.data(lambda datadir: _local_rows(settings, datadir, shape.positions))
         rows, obstacle = seen or (None, odd_micro_batch(settings) if settings.packed_rows else None)
-        # The settings decide, so that `bench` times the same shape before `prepare` and after it.
+        # Only the settings choose packed rows, so `bench` times the same shapes before and after `prepare`.
         if settings.packed_rows or (not seen and needs_one_shape(settings, replicas)):
             rows = None if odd_micro_batch(settings) else rows or Rows(inputs.train)
         return BertBenchmark(settings, replace(inputs, rows=rows, obstacle=obstacle), replicas)
@@ -80,14 +80,14 @@ class BertEstimator(Estimator[BertBenchmark]):
         longest = benchmark.inputs.longest or shape.positions
         if benchmark.inputs.rows and not benchmark.inputs.obstacle:
             tokens = benchmark.batching.micro // ROW_COUNTS_AS * shape.positions
-        else:  # The warm-up has a micro-batch of the longest samples, though the data's fill half of their rows.
+        else:  # Real samples average half this length, but the warm-up runs a micro-batch of the longest.
             tokens = benchmark.batching.micro * longest
         width, low, masks = precision.width, precision.low, 2 * bool(benchmark.settings.dropout)
-        # The norms' inputs stay in fp32. Then come QKV, the attended values, dropout's masks, and GELU's input.
+        # The norms' fp32 inputs, QKV, the attention output, the dropout masks and GELU's input.
         layer: float = shape.hidden * (2 * FP32 + 4 * width + masks) + shape.intermediate * width
-        inputs = 2 * shape.hidden + shape.intermediate  # Of the matmuls, but for the attended values.
+        inputs = 2 * shape.hidden + shape.intermediate  # The matmuls' inputs, except the attention output.
         layer += (inputs + shape.hidden) * low.activation if low else inputs * width
-        if precision.kernels.keeps_scores:  # With dropout, also its mask and its output.
+        if precision.kernels.keeps_scores:  # Dropout also keeps its mask and its output.
             layer += shape.heads * longest * width * (1 + masks)
         logits = _MASKED * shape.vocabulary * (width + 3 * FP32)
         kept = tokens * shape.layers * layer
@@ -104,14 +104,14 @@ class BertEstimator(Estimator[BertBenchmark]):
 
 
 def _local_rows(settings: BertSettings, datadir: Path, positions: int) -> tuple[Rows | None, Obstacle | None]:
-    """A few files stand for all, since counting a whole set takes minutes."""
+    """Look at only a few files, since counting the whole set takes minutes."""
     files = find_files(datadir, settings.evaldir).train
     packed = packed_files(list(filter(holds_packed_rows, files[:_FILES_LOOKED_AT])))
     return find_rows(settings, files, packed, positions)
 
 
 def sample_lengths(batches: Sequence[Batch]) -> list[int]:
-    """The real tokens of each sample. Padding is a sequence too, but no sample begins there."""
+    """Return each sample's length without padding. Padding forms sequences too, but is not listed in `firsts`."""
     lengths = []
     for batch in batches:
         boundaries, firsts = batch["boundaries"].long(), batch["firsts"].unique()  # Spare slots are 0.
@@ -120,7 +120,7 @@ def sample_lengths(batches: Sequence[Batch]) -> list[int]:
 
 
 def bert_flops(shape: BertShape, lengths: Sequence[int]) -> float:
-    """The encoder alone."""
+    """Count the FLOPs of the encoder only."""
     weights = shape.layers * shape.hidden * (4 * shape.hidden + 2 * shape.intermediate)
     attention = 12 * shape.layers * shape.hidden
     return sum(6 * weights * length + attention * length**2 for length in lengths) / len(lengths)

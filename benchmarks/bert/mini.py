@@ -1,7 +1,5 @@
 """The prose of Python's language reference, from `pydoc_data.topics`, as varlength HDF5 with stored masks."""
 
-import hashlib
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from random import Random
@@ -12,38 +10,24 @@ from tokenizers.implementations import BertWordPieceTokenizer
 
 from mlperf_train.benchmarks.bert.columns import write_varlength
 from mlperf_train.benchmarks.bert.shapes import MASKED_FRACTION
+from mlperf_train.data.python_prose import split_paragraphs
 from mlperf_train.errors import reading
 
 LONGEST = 128
 _COPIES = {"train": 10, "eval": 3}  # Each copy gets new masks, as in the official set.
-_HELD_OUT_EVERY = 8
 _SEED = 12345
 
 
 def write_python_reference(vocabulary: Path, folder: Path) -> None:
-    from pydoc_data.topics import topics
-
     with reading(vocabulary):
         tokenizer = BertWordPieceTokenizer(str(vocabulary), lowercase=True)
-    for split, paragraphs in split_paragraphs(topics).items():
+    for split, paragraphs in split_paragraphs().items():
         encoded = [encoding.ids for encoding in tokenizer.encode_batch(paragraphs, add_special_tokens=False)]
         rng = Random(_SEED)
         rows = [_mask(*pair, tokenizer, rng) for _ in range(_COPIES[split]) for pair in _pairs(encoded, rng)]
         rng.shuffle(rows)
         (folder / split).mkdir()
         _write_hdf5(folder / split / ("part_00000.hdf5" if split == "train" else "part_eval.hdf5"), rows)
-
-
-def split_paragraphs(topics: dict[str, str]) -> dict[str, list[str]]:
-    """Split by paragraph, since topics repeat each other. Hashing keeps the split stable across Python versions."""
-    blocks = (" ".join(block.split()) for name in sorted(topics) for block in re.split(r"\n\s*\n", topics[name]))
-    splits: dict[str, list[str]] = {"train": [], "eval": []}
-    for paragraph in dict.fromkeys(blocks):
-        letters = "".join(re.findall("[a-z]", paragraph.lower()))
-        if len(letters) >= max(60, 0.7 * len(paragraph)):  # Keep prose, and drop code, tables and headings.
-            held_out = hashlib.sha256(letters[:40].encode()).digest()[0] % _HELD_OUT_EVERY == 0
-            splits["eval" if held_out else "train"].append(paragraph)
-    return splits
 
 
 def _pairs(paragraphs: list[list[int]], rng: Random) -> Iterator[tuple[list[int], list[int], bool]]:

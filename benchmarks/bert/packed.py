@@ -64,7 +64,7 @@ class PackedFile(MaskedShard):
     longest_row: int
     fields: tuple[str, ...]
     rows: int
-    most_words: int  # The largest number of masked words in a row.
+    max_masked: int  # The largest number of masked words in a row.
     firsts: np.ndarray  # The index of the first sample in every `_STRIDE`-th row.
 
     @property

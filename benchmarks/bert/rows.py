@@ -26,7 +26,7 @@ from mlperf_train.host.cache import entry_for
 from mlperf_train.host.writing import drafted, write_file, writing
 
 _VERSION = 1  # Increase this when the same samples would produce different files.
-_MOST_IN_A_PART = 1 << 16  # The most samples in one output file. A process holds one such part, in about 0.4 GB.
+_MAX_IN_A_PART = 1 << 16  # The most samples in one output file. A process holds one such part, in about 0.4 GB.
 _READ_AT_ONCE = 256
 _TOLERANCE = 0.03  # The allowed relative error in the mean samples per row, as in the scorer's cadence check.
 _INDEX = "index.json"
@@ -38,7 +38,7 @@ _DTYPES = {"tokens": np.int32, "segments": np.int16, "masked": np.int32, "labels
 class Rows:
     split: Split
     samples_in_a_row: float = ROW_COUNTS_AS  # The actual mean.
-    most_words: int = 0  # The largest number of masked words in a row.
+    max_masked: int = 0  # The largest number of masked words in a row.
 
     @property
     def has_nominal_density(self) -> bool:
@@ -61,7 +61,7 @@ class _Part:
 def rows_in(files: Sequence[PackedFile]) -> Rows:
     split = Split([PackedShard(file.path, ROW_COUNTS_AS * file.rows, file.fields) for file in files])
     mean = sum(file.count for file in files) / max(1, sum(file.rows for file in files))
-    return Rows(split, mean, max(file.most_words for file in files))
+    return Rows(split, mean, max(file.max_masked for file in files))
 
 
 def cached_rows(files: Sequence[Path], positions: int) -> Rows | None:
@@ -131,7 +131,7 @@ def _indexed(folder: Path, index: dict[str, Any]) -> Rows:
 
 def _parts(train: Split, folder: Path, positions: int) -> list[_Part]:
     """Cut the split into equal parts across file boundaries, so that small files pack as well as large ones."""
-    count = -(-len(train) // _MOST_IN_A_PART)
+    count = -(-len(train) // _MAX_IN_A_PART)
     parts = []
     for number, (start, stop) in enumerate(pairwise(len(train) * cut // count for cut in range(count + 1))):
         first, last = np.searchsorted(train.starts, [start, stop - 1], side="right") - 1
@@ -153,7 +153,7 @@ def _is_complete(path: Path) -> bool:
 
 def _describe(path: Path) -> dict[str, Any]:
     with h5py.File(path, locking=False) as file:
-        rows, words = len(file["input_ids"]), int(file.attrs["most_words"])
+        rows, words = len(file["input_ids"]), int(file.attrs["max_masked"])
     return {"name": path.name, "bytes": path.stat().st_size, "rows": rows, "words": words}
 
 
@@ -170,7 +170,7 @@ def _write_part(part: _Part) -> None:
             write_varlength(file, name, [np.concatenate([samples[field][number] for number in row]) for row in rows])
         write_varlength(file, "packed_input_len", [lengths[row] for row in rows])
         write_varlength(file, "packed_masked_lm_len", [words[row] for row in rows])
-        file.attrs["most_words"] = max(words[row].sum() for row in rows)
+        file.attrs["max_masked"] = max(words[row].sum() for row in rows)
     with drafted(part.path, _ADVICE) as draft, draft.open("wb") as written:
         written.write(content.getbuffer())
         written.flush()

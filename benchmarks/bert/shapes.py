@@ -58,10 +58,10 @@ def shapes_for_samples(grid: Grid, samples: int, longest: int) -> tuple[BatchSha
     return tuple(shapes)
 
 
-def shape_for_rows(grid: Grid, rows: int, most_words: int) -> BatchShape:
-    """Return the single shape for pre-packed rows, each of which has at most `most_words` masked words."""
+def shape_for_rows(grid: Grid, rows: int, max_masked: int) -> BatchShape:
+    """Return the single shape for pre-packed rows, each of which has at most `max_masked` masked words."""
     tokens, samples = _round_up(rows * grid.positions, math.lcm(grid.alignment, grid.positions)), rows * MAX_PER_ROW
-    masked = max(grid.masked(tokens, samples), grid.slots(rows * most_words))
+    masked = max(grid.masked(tokens, samples), grid.slots(rows * max_masked))
     return BatchShape(tokens, masked, samples, samples + tokens // grid.positions)
 
 

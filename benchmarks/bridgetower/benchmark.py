@@ -72,7 +72,7 @@ class BridgeTowerBenchmark(ImageBenchmark[BridgeTowerSettings, BridgeTowerInputs
             weights.load(weights.skeleton(self.inputs.shape), self.inputs.checkpoint)
 
     def verify_evaluation(self) -> None:
-        samples = (sample for _, lot in read_through(self.inputs.evaluation) for sample in lot)
+        samples = (sample for _, group in read_through(self.inputs.evaluation) for sample in group)
         require_wrong_answers({(self._tokens(each["text"]), tuple(image_key(each["image"]))) for each in samples})
 
     @property
@@ -85,7 +85,7 @@ class BridgeTowerBenchmark(ImageBenchmark[BridgeTowerSettings, BridgeTowerInputs
         return text.truncating(self.inputs.tokenizer, self.settings.max_seq_length)
 
     def _tokens(self, caption: str) -> tuple[int, ...]:
-        """The model takes the padding token for padding, so a text that spells it out loses it."""
+        """Drop any padding token that a caption spells out, since the model would treat it as padding."""
         return tuple(token for token in self._tokenizer.encode(caption).ids if token != self.inputs.shape.pad_token)
 
     def collate(self, samples: list[Sample], seeds: Sequence[int] | None) -> Batch:
@@ -117,7 +117,7 @@ class BridgeTowerBenchmark(ImageBenchmark[BridgeTowerSettings, BridgeTowerInputs
         return model
 
     def compile_regions(self, model: nn.Module) -> list[nn.Module]:
-        """The last cross-modal layer makes one token, and has too little to fuse."""
+        """The last cross-modal layer computes only one token, so compiling it gains nothing."""
         assert isinstance(model, BridgeTower)
         crossing = [*model.cross_text_layers[:-1], *model.cross_image_layers[:-1]]
         return [*model.text_layers, *model.vision_layers, model.projection, *model.bridges, *crossing]
@@ -140,8 +140,8 @@ class BridgeTowerBenchmark(ImageBenchmark[BridgeTowerSettings, BridgeTowerInputs
 
     def learning_rate(self, step: int) -> float:
         warm_up = self.settings.warmup_steps
-        share = step / warm_up if step < warm_up else (self.last_step - step) / max(1, self.last_step - warm_up)
-        return self.settings.lr * max(0, share)
+        fraction = step / warm_up if step < warm_up else (self.last_step - step) / max(1, self.last_step - warm_up)
+        return self.settings.lr * max(0, fraction)
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         return model(batch["pixels"], batch["tokens"])

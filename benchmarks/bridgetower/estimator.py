@@ -1,4 +1,4 @@
-"""BridgeTower for `plan` and `bench`."""
+"""BridgeTower's FLOPs and memory for `plan` and `bench`, and its small model for `doctor`."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -18,18 +18,12 @@ from mlperf_train.benchmarks.bridgetower.tables import Columns, open_table
 from mlperf_train.benchmarks.bridgetower.text import byte_tokenizer
 from mlperf_train.data.loader import Batch
 from mlperf_train.data.split import Split
-from mlperf_train.interface.estimator import (
-    Estimator,
-    LocalInputs,
-    SizeOnlySplit,
-    SmallModel,
-    size_only_splits,
-)
+from mlperf_train.interface.estimator import Estimator, LocalInputs, SizeOnlySplit, SmallModel, size_only_splits
 from mlperf_train.interface.memory import FP32, Memory, Precision, count_parameters
 from mlperf_train.parallel.layout import Layout
 
 _SHALLOW_LAYERS = 2
-_GROUP_ROWS = 100  # As Hugging Face writes images.
+_GROUP_ROWS = 100  # The row group size that Hugging Face uses for images.
 _DESCRIPTION = "Two people stand in an office, and one of them points at a very large bird that sits on the desk."
 
 
@@ -46,10 +40,8 @@ class BridgeTowerEstimator(Estimator[BridgeTowerBenchmark]):
         random = settings.mini and not settings.model
         checkpoint, shape = usual if random else local_inputs.weights(weights.find_weights, weights.PUBLISHED) or usual
         found = local_inputs.data(partial(find_splits, settings)) if settings.datadir else None
-        counted = (
-            map(SizeOnlySplit, mini.COUNTS) if settings.mini else size_only_splits(BridgeTowerBenchmark.official_traits)
-        )
-        train, evaluation = found or counted
+        traits = BridgeTowerBenchmark.official_traits
+        train, evaluation = found or (map(SizeOnlySplit, mini.COUNTS) if settings.mini else size_only_splits(traits))
         inputs = BridgeTowerInputs(train, evaluation, checkpoint, shape, byte_tokenizer())
         return BridgeTowerBenchmark(settings, inputs, replicas)
 
@@ -64,8 +56,9 @@ class BridgeTowerEstimator(Estimator[BridgeTowerBenchmark]):
         """The last cross-modal layer keeps only its inputs, keys and values."""
         shape, settings, width = self.benchmark.inputs.shape, self.benchmark.settings, precision.width
         words, patches, masks = settings.max_seq_length, shape.image_tokens, bool(settings.dropout)
-        norm = (width if precision.one_graph else FP32) + width  # Its input, and its output for the next matmul.
-        # QKV and the attended values; then the activation's input and output, and uncompiled its sigmoid.
+        # A norm keeps its input, and its output for the next matmul.
+        norm = (width if precision.one_graph else FP32) + width
+        # QKV, the attention output, the activation's input and output and, in eager mode, its sigmoid.
         vision = shape.vision_hidden * (2 * norm + (4 + 4 * (2 if precision.one_graph else 3)) * width)
         text = shape.hidden * (2 * (FP32 + width + masks) + 4 * width) + 2 * shape.intermediate * width
         cross = text + shape.hidden * (FP32 + width + masks + 4 * width)
@@ -92,7 +85,7 @@ class BridgeTowerEstimator(Estimator[BridgeTowerBenchmark]):
 
 
 def bridgetower_flops(shape: BridgeTowerShape, words: int) -> float:
-    """Of the work that is done. That includes the texts' padding, as in the published runs."""
+    """Count the FLOPs that are executed. They include the texts' padding, as in the published runs."""
     hidden, wide, vision, patches = shape.hidden, shape.intermediate, shape.vision_hidden, shape.image_tokens
 
     def attention(queries: int, keys: int, width: int = hidden) -> int:

@@ -1,4 +1,4 @@
-"""How often a text finds its image, and an image its text, among all held-out pairs."""
+"""Retrieval accuracy: how often a text's nearest image is its own, and the reverse, over the evaluation set."""
 
 import hashlib
 from collections.abc import Hashable, Set
@@ -8,18 +8,18 @@ from torch import Tensor
 
 from mlperf_train.errors import InputError
 
-_KEY_PARTS, _PART_BYTES = 3, 3  # A float of 32 bits holds each part exactly.
+_KEY_PARTS, _PART_BYTES = 3, 3  # fp32 holds each part exactly.
 _QUERIES_AT_ONCE = 256
 
 
 def image_key(encoded: bytes) -> list[int]:
-    """Equal for copies of one file."""
+    """Hash an image file, so that copies of it get the same key."""
     digest = hashlib.sha256(encoded).digest()
     return [int.from_bytes(digest[part * _PART_BYTES :][:_PART_BYTES], "big") for part in range(_KEY_PARTS)]
 
 
 def require_wrong_answers(pairs: Set[tuple[Hashable, Hashable]]) -> None:
-    """`pairs` are the held-out texts, as the model gets them, each with an image."""
+    """Reject an evaluation set in which every answer is right. `pairs` are its tokenized texts with their images."""
     texts, images = (len(set(side)) for side in zip(*pairs, strict=True))
     if len(pairs) == texts * images:
         raise InputError(

@@ -19,7 +19,7 @@ from mlperf_train.weights.model_config import (
     positive_fields,
     positive_number,
     read_config,
-    refuse_faults,
+    reject_errors,
     require,
 )
 from mlperf_train.weights.save import save_weights
@@ -207,7 +207,7 @@ def _read_shape(folder: Path) -> BridgeTowerShape:
         "there are more cross-modal layers than a tower has": shape.cross_layers > shape.layers,
         "pad_token_id is not in the vocabulary": shape.pad_token >= shape.vocabulary,
     }
-    refuse_faults(path, errors)
+    reject_errors(path, errors)
     return shape
 
 

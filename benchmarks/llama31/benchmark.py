@@ -40,7 +40,7 @@ class Llama31Inputs(Inputs):
 
 
 class Llama31Benchmark(LlamaBenchmark[Llama31Settings, Llama31Inputs]):
-    useful_workers = 4  # A sample is some twenty reads from all over a file.
+    useful_workers = 4  # A sample takes about twenty reads, scattered over a file.
     clip_norm = 1.0
     official_traits: ClassVar[dict[str, Any]] = {"row length": ROW_LENGTH, "cadence": "the rules'"}
     mini_traits: ClassVar[dict[str, Any]] = {
@@ -78,10 +78,10 @@ class Llama31Benchmark(LlamaBenchmark[Llama31Settings, Llama31Inputs]):
     def collate(self, samples: list[Sample], seeds: Sequence[int] | None) -> Batch:
         vocabulary = self.inputs.shape.vocabulary
         for sample in samples:
-            least, most = int(sample["tokens"].min()), int(sample["tokens"].max())
-            if least < 0 or most >= vocabulary:
+            lowest, highest = int(sample["tokens"].min()), int(sample["tokens"].max())
+            if lowest < 0 or highest >= vocabulary:
                 raise InputError(
-                    f"{sample['origin']} has tokens from {least} to {most}, and only 0 to {vocabulary - 1} fit. "
+                    f"{sample['origin']} has tokens from {lowest} to {highest}, and only 0 to {vocabulary - 1} fit. "
                     "Was it made with another model's tokenizer?"
                 )
         return _batch(torch.from_numpy(np.stack([sample["tokens"] for sample in samples]).astype(np.int64)))
@@ -141,7 +141,8 @@ class Llama31Benchmark(LlamaBenchmark[Llama31Settings, Llama31Inputs]):
         return self.official_traits | {
             "model": llama31_shape(SIZES[size]),
             "starting weights": "a checkpoint" if size == "405b" else "random",
-            "training samples": len(files) * ((min(files) - 1) // ROW_LENGTH),  # The files have equal shares.
+            # The blend takes equally many from each file.
+            "training samples": len(files) * ((min(files) - 1) // ROW_LENGTH),
             "evaluation samples": EVALUATION_SAMPLES[size],
         }
 

@@ -1,4 +1,4 @@
-"""Llama 3.1 for `plan` and `bench`."""
+"""Llama 3.1's assumed inputs for `plan` and `bench`, and its small model for `doctor`."""
 
 from dataclasses import replace
 from pathlib import Path

@@ -105,7 +105,7 @@ class LlamaLoraBenchmark(LlamaBenchmark[LlamaLoraSettings, LlamaLoraInputs]):
 
     @cached_property
     def _masks_training(self) -> bool:
-        """Only then may a training row have nothing to predict, so that the ranks must count a step's rows."""
+        """Whether a training row may lack labels. The ranks must then count the labelled rows of each step."""
         return any(isinstance(shard, ParquetShard) and not shard.fully_labelled for shard in self.inputs.train.shards)
 
     def build_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
@@ -127,7 +127,7 @@ class LlamaLoraBenchmark(LlamaBenchmark[LlamaLoraSettings, LlamaLoraInputs]):
 
     @property
     def _cadence(self) -> tuple[int, int]:
-        """Samples between evaluations, and how many of the first are skipped."""
+        """Return the samples between evaluations, and the number of early evaluations that are skipped."""
         skipped = self.settings.skip_evals
         return self.settings.val_check_interval, self._rules_cadence[1] if skipped is None else skipped
 

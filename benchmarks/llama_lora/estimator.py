@@ -1,4 +1,4 @@
-"""Llama with LoRA for `plan` and `bench`."""
+"""LoRA's assumed inputs for `plan` and `bench`, and its small model for `doctor`."""
 
 from pathlib import Path
 
@@ -32,7 +32,7 @@ class LlamaLoraEstimator(LlamaEstimator):
             name, shape, length = LlamaLoraBenchmark.mini_traits["checkpoint"], _MINI_SHAPE, _MINI_LENGTH
         checkpoint, shape = local_inputs.weights(find_weights, name) or (Checkpoint(Path(settings.model), []), shape)
         splits = size_only_splits(official)
-        if rows := local_inputs.data(find_rows):  # Memory goes with the row length, which the footers give.
+        if rows := local_inputs.data(find_rows):  # Memory depends on the row length, which Parquet footers give.
             train, evaluation, length = rows
             splits = Split(train), Split(evaluation)
         return LlamaLoraBenchmark(settings, LlamaLoraInputs(*splits, checkpoint, shape, length), replicas)

@@ -1,4 +1,4 @@
-"""Llama checkpoints in Hugging Face form."""
+"""Read and write Llama checkpoints in Hugging Face's format."""
 
 import json
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ from mlperf_train.weights.model_config import (
     positive_fields,
     positive_number,
     read_config,
-    refuse_faults,
+    reject_errors,
     require,
 )
 from mlperf_train.weights.save import write_tensors
@@ -71,7 +71,7 @@ def has_fused_qkv(checkpoint: Checkpoint | None) -> bool:
 
 
 def save_llama(tensors: Iterable[tuple[str, Tensor]], shape: LlamaShape, folder: Path) -> None:
-    """In files of about 4 GB, so that the host never holds the whole model."""
+    """Write files of about 4 GB, so that the host never holds the whole model."""
     folder.mkdir(parents=True, exist_ok=True)
     files: list[list[str]] = []
     held: dict[str, Tensor] = {}
@@ -96,9 +96,8 @@ def _config(shape: LlamaShape) -> dict[str, Any]:
     config |= {key: getattr(shape, name) for name, key in (SIZE_KEYS | _HEAD_KEYS).items()}
     config |= {"rope_theta": shape.rope_theta, "rms_norm_eps": shape.norm_epsilon}
     if scaling := shape.rope_scaling:
-        config["rope_scaling"] = {"rope_type": "llama3"} | {
-            key: getattr(scaling, name) for name, key in _SCALING_KEYS.items()
-        }
+        factors = {key: getattr(scaling, name) for name, key in _SCALING_KEYS.items()}
+        config["rope_scaling"] = {"rope_type": "llama3"} | factors
         config["max_position_embeddings"] = int(scaling.original_length * scaling.factor)
     return config
 
@@ -113,7 +112,7 @@ def _read_shape(path: Path) -> LlamaShape:
         "num_attention_heads is not a multiple of num_key_value_heads": sizes["heads"] % sizes["kv_heads"],
         "head_dim is odd": sizes["head_size"] % 2,
     }
-    refuse_faults(path, faults)
+    reject_errors(path, faults)
     theta, scaling = _read_rope(path, config)
     return LlamaShape(
         **sizes,
@@ -125,7 +124,7 @@ def _read_shape(path: Path) -> LlamaShape:
 
 
 def _read_rope(path: Path, config: dict[str, Any]) -> tuple[float, RopeScaling | None]:
-    """Most values may stand in several places, which count in transformers' order."""
+    """A config may state these values in several places. They have the same precedence as in transformers."""
     stated = config.get("rope_scaling") or config.get("rope_parameters") or {}
     flat = isinstance(stated, dict) and not any(isinstance(value, dict) for value in stated.values())
     kind = stated.get("rope_type", stated.get("type", "default")) if flat else None

@@ -1,4 +1,4 @@
-"""The estimator that the benchmarks which train a Llama share."""
+"""The FLOPs and memory of the benchmarks that train a Llama."""
 
 import math
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ SMALL_SHAPE = LlamaShape(layers=2, hidden=256, heads=2, kv_heads=1, head_size=12
 _LARGEST_SHALLOW_VOCABULARY = 4096
 
 
-class LlamaEstimator(Estimator[LlamaBenchmark[Any, Any]]):
+class LlamaEstimator(Estimator[LlamaBenchmark]):
     @property
     def layers(self) -> int:
         return self.benchmark.spec.shape.layers
@@ -44,22 +44,19 @@ class LlamaEstimator(Estimator[LlamaBenchmark[Any, Any]]):
         return sum(map(math.prod, self.benchmark.spec.trained_shapes().values()))
 
     def memory_remedies(self) -> list[str]:
-        recompute = ["set RECOMPUTE=1"] * (not self.benchmark.spec.recompute)
-        return [
-            "keep fewer layers with OVERWRITTEN_NUM_LAYERS",
-            *recompute,
-            *["lower MBS"] * (self.benchmark.batching.micro > 1),
-        ]
+        remedies = ["keep fewer layers with OVERWRITTEN_NUM_LAYERS"]
+        remedies += ["set RECOMPUTE=1"] * (not self.benchmark.spec.recompute)
+        return remedies + ["lower MBS"] * (self.benchmark.batching.micro > 1)
 
     def check_shapes(self, layout: Layout, kernels: Kernels) -> None:
         shard = self.benchmark.with_overlap(ModelShard(Axis(layout.tp), Axis(layout.cp)), kernels)
         self.benchmark.spec.skeleton(kernels, torch.bfloat16, shard, range(1))
 
-    def shallow_copy(self, settings: Any) -> LlamaBenchmark[Any, Any]:
-        """One rank's share of one layer."""
+    def shallow_copy(self, settings: Any) -> LlamaBenchmark:
+        """Return a model of one layer, with the sizes of one TP shard."""
         shape, ranks = self.benchmark.spec.shape, self.benchmark.settings.tp
-        share = {name: getattr(shape, name) // ranks for name in ("heads", "kv_heads", "intermediate")}
-        shape = replace(shape, layers=1, vocabulary=min(shape.vocabulary, _LARGEST_SHALLOW_VOCABULARY), **share)
+        sizes = {name: getattr(shape, name) // ranks for name in ("heads", "kv_heads", "intermediate")}
+        shape = replace(shape, layers=1, vocabulary=min(shape.vocabulary, _LARGEST_SHALLOW_VOCABULARY), **sizes)
         return self.benchmark.variant(replace(settings, overwritten_num_layers=1), shape=shape)
 
 

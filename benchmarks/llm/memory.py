@@ -1,4 +1,4 @@
-"""The tensors that a Llama step holds on one rank. tests/test_full_size.py holds this against traces of the step."""
+"""Count the tensors that a Llama step holds on one rank. test_full_size.py compares the count with traced steps."""
 
 from dataclasses import dataclass
 
@@ -7,13 +7,13 @@ from mlperf_train.benchmarks.llm.weights import LlamaSpec
 from mlperf_train.interface.memory import FP32, Memory, Precision
 from mlperf_train.ops.chunked_loss import chunk_tokens
 from mlperf_train.parallel.layout import Layout
-from mlperf_train.parallel.schedule import timetable
+from mlperf_train.parallel.schedule import pipeline_schedule
 
 
 @dataclass(frozen=True)
 class LlamaStep:
     spec: LlamaSpec
-    rows: int  # In a micro-batch.
+    rows: int  # Per micro-batch.
     micro_batches: int
     precision: Precision
 
@@ -23,7 +23,7 @@ def llama_memory(step: LlamaStep, layout: Layout) -> Memory:
 
 
 class _Rank:
-    """Sizes in values, and methods that give bytes."""
+    """One pipeline rank. Its attributes count tensor elements, and its methods return bytes."""
 
     def __init__(self, step: LlamaStep, layout: Layout, index: int) -> None:
         self.step, self.layout, self.index = step, layout, index
@@ -46,20 +46,20 @@ class _Rank:
         self.fsdp = layout.sharding == "fsdp" and layout.shard_size > 1
         self.gathers_blocks = (self.fsdp and layout.pp == 1) or layout.zero_stage == 3
         self.data_parallel = not (layout.divides_model or layout.zero_stage)
-        # Without FSDP or ZeRO, autocast makes a narrow copy of each trained matrix in every forward pass.
+        # Without FSDP or ZeRO, autocast makes a bf16 copy of each trained matrix in every forward pass.
         self.cast = self.width * (self.trains_base and self.width < FP32 and not (self.fsdp or layout.zero_stage))
-        self.compact = not (self.trains_base or self.fsdp or layout.zero_stage)  # FP8 can then store the base.
+        self.compact = not (self.trains_base or self.fsdp or layout.zero_stage)  # Frozen weights can be stored in FP8.
 
     def peak(self) -> Memory:
-        """The fullest of three moments: where loading ends, where forward turns into backward, and where that ends."""
+        """Return the largest of three moments: the ends of loading, of the forward pass and of the backward pass."""
         layout, gradients = self.layout, self._gradients()
-        weights, moments, standing = self._weights(), 2 * FP32 * self.trained / layout.shard_size, self._standing()
+        weights, moments, persistent = self._weights(), 2 * FP32 * self.trained / layout.shard_size, self._persistent()
         early = self.step.micro_batches > 1 or layout.zero_stage or (self.data_parallel and layout.dp > 1)
-        turn = standing + max(self._loss(), self._block_backward(), self._block_forward())
+        turn = persistent + max(self._loss(), self._block_backward(), self._block_forward())
         return max(
             Memory(weights, 0, 0, 0, self.compact * (self.block * self.width + self._quantizing(self.shape.hidden))),
             Memory(weights, gradients if early else 0, moments, self._activations(), turn),
-            Memory(weights, gradients, moments, 0, standing + max(self._block_backward(), self._tables_backward())),
+            Memory(weights, gradients, moments, 0, persistent + max(self._block_backward(), self._tables_backward())),
             key=sum,
         )
 
@@ -73,24 +73,24 @@ class _Rank:
 
     def _gradients(self) -> float:
         layout, whole = self.layout, self.trained * FP32
-        if self.fsdp and layout.pp > 1:  # A chunk's stay whole until its last micro-batch.
+        if self.fsdp and layout.pp > 1:  # A chunk's gradients stay unsharded until its last micro-batch.
             return whole if self.step.micro_batches > layout.pp else whole / layout.chunks
         return whole if layout.zero_stage == 1 else whole / layout.shard_size
 
-    def _standing(self) -> float:
-        """Copies that last through the step."""
+    def _persistent(self) -> float:
+        """Count the buffers that exist throughout the step."""
         width = self.width
         if self.layout.zero_stage:
             return min(self.trained, LARGEST_BUCKET) * (FP32 + width) + self.tables * width * self.gathers_blocks
         return (self.tables if self.gathers_blocks else self.base) * width * self.fsdp
 
     def _kept_by_block(self) -> float:
-        """What backward needs of one micro-batch. The compiler computes what is cheap a second time."""
+        """Count one block's saved activations for one micro-batch. Compiled blocks recompute the cheap ones."""
         shape, width, low, compiled = self.shape, self.width, self.low, self.step.precision.one_graph
         query, key, _ = shape.qkv_sizes
         size: float = shape.intermediate * (2 if self.step.spec.fp8_activations else width * (2 if compiled else 3))
         saves_memory = compiled and self.step.spec.fp8_activations and not self.step.spec.recompute
-        size += width * (sum(shape.qkv_sizes) + (query + key) * (not saves_memory) + query)  # QKV, rotated, attended.
+        size += width * (sum(shape.qkv_sizes) + (query + key) * (not saves_memory) + query)  # QKV, RoPE, attention.
         size += 2 * shape.hidden * (width if compiled else FP32 * (1 + self.trains_base))  # For the norms.
         if self.trains_base:  # The matrices' inputs.
             inputs = shape.intermediate + 2 * shape.hidden * self.layout.tp
@@ -100,27 +100,27 @@ class _Rank:
         return self.tokens * size + self.block * (low.weight_copy * (not self.compact) if low else self.cast)
 
     def _activations(self) -> float:
-        """The most that the pipeline's timetable leaves waiting for backward. It repeats after the first rounds."""
+        """Count the most activations that the pipeline schedule holds at once. It repeats after the first rounds."""
         layout, passed_on = self.layout, self.tokens * self.shape.hidden * self.width
         each = passed_on if self.step.spec.recompute else self._kept_by_block()
         held = most = 0.0
-        for tick in timetable(layout.pp, layout.chunks, min(self.step.micro_batches, 4 * layout.pp), True):
+        for tick in pipeline_schedule(layout.pp, layout.chunks, min(self.step.micro_batches, 4 * layout.pp), True):
             if action := tick[self.index]:
                 held += (len(self.stages[action.stage]) * each + passed_on) * (-1 if action.backward else 1)
                 most = max(most, held)
         return most
 
     def _cached_casts(self) -> float:
-        """Autocast holds them until forward ends, also those that backward will make again."""
+        """Autocast caches its weight copies until the forward pass ends, even for recomputed blocks."""
         cached = self.step.spec.recompute and not self.low
         return self.layers / self.layout.chunks * self.block * self.cast * cached
 
     def _quantizing(self, rows: float) -> float:
-        """The widest tensors are the gate and up matrix, and the gradient of its product."""
+        """Count the scratch space for quantizing the widest tensors: the gate/up matrix and its output's gradient."""
         return self.low.scratch * rows * 2 * self.shape.intermediate / self.layout.tp if self.low else 0
 
     def _block_forward(self) -> float:
-        gathering = 3 * self.block * self.width * self.gathers_blocks  # Two buffers, and the weights from one.
+        gathering = 3 * self.block * self.width * self.gathers_blocks  # Two all-gather buffers, and the weights.
         return gathering + self._cached_casts() + self._kept_by_block() * self.step.spec.recompute / 2
 
     def _loss(self) -> float:
@@ -129,7 +129,8 @@ class _Rank:
         width = self.width
         chunk = chunk_tokens(int(self.tokens), self.shape.vocabulary, self.step.precision.kernels)
         logits = chunk * self.shape.vocabulary * (width + (width if self.step.precision.one_graph else 2 * FP32))
-        head = self.table * self.trains_base * (FP32 + 2 * width if self.cast else 2 * width)  # Its gradient is summed.
+        # Its gradient accumulates.
+        head = self.table * self.trains_base * (FP32 + 2 * width if self.cast else 2 * width)
         return logits + head + self.tokens * self.shape.hidden * (FP32 + width) + self._cached_casts()
 
     def _block_backward(self) -> float:
@@ -137,7 +138,7 @@ class _Rank:
         size = self._kept_by_block() * self.step.spec.recompute + 3 * self.tokens * self.shape.intermediate * width
         size += 0 if self.step.precision.one_graph else self._quantizing(self.tokens * self.layout.tp)
         size += 2 * self.block * width * self.gathers_blocks  # This block's weights, and the next one's.
-        if self.gathers_blocks:  # The last block's gradients are being reduced, and the head's wait.
+        if self.gathers_blocks:  # The previous block's gradients are being reduced, and the head's are pending.
             return size + trained * (FP32 + width / 2) + self.table * self.trains_base * width
         return size + trained * width
 

@@ -1,7 +1,7 @@
 """Llama with fused QKV and gate/up matrices, and LoRA adapters on the attention projections.
 
-A model may be only one rank's part: some of the layers, and a `ModelShard` of each. The embedding, the head and the
-norms are never split by that share; they see only the rank's own tokens.
+An instance may hold only one rank's part: some of the layers, and a `ModelShard` of each. TP never splits the
+embedding, the head or the norms. They process only the rank's own tokens.
 """
 
 import math
@@ -26,7 +26,7 @@ WHOLE = ModelShard()
 
 @dataclass(frozen=True)
 class RopeScaling:
-    """Llama 3.1's: wavelengths beyond the original length are stretched, and short ones kept."""
+    """Llama 3.1's RoPE scaling, which stretches long wavelengths and keeps short ones."""
 
     factor: float = 8.0
     low_frequency_factor: float = 1.0
@@ -54,21 +54,21 @@ class LlamaShape:
 
 
 class Linear(nn.Module):
-    """Split by outputs, it gathers all ranks' tokens first. Split by inputs, it sums and scatters them afterwards."""
+    """A tensor-parallel layer. Split by outputs, it all-gathers its input; by inputs, it reduce-scatters its output."""
 
     def __init__(
-        self, inputs: int, outputs: int, split: Literal["inputs", "outputs"], kernels: Kernels, share: ModelShard
+        self, inputs: int, outputs: int, split: Literal["inputs", "outputs"], kernels: Kernels, shard: ModelShard
     ) -> None:
         super().__init__()
-        self.kernels, self.share, self.gathers = kernels, share, split == "outputs"
-        size = (outputs // share.tp.size, inputs) if self.gathers else (outputs, inputs // share.tp.size)
+        self.kernels, self.shard, self.gathers = kernels, shard, split == "outputs"
+        size = (outputs // shard.tp.size, inputs) if self.gathers else (outputs, inputs // shard.tp.size)
         self.weight = nn.Parameter(torch.empty(size))
         self.matmul = kernels.matmuls.new(size[1], size[0])
         self.lora_a: nn.Parameter | None = None
         self.lora_b: nn.Parameter | None = None
 
     def add_adapter(self, rank: int, alpha: float, dropout: float, saves_memory: bool) -> None:
-        """A trainable low-rank update, with no values yet."""
+        """Add uninitialized LoRA matrices."""
         outputs, inputs = self.weight.shape
         self.scale, self.dropout, self.saves_memory = alpha / rank, dropout, saves_memory
         self.lora_a = nn.Parameter(torch.empty(rank, inputs, device=self.weight.device))
@@ -76,8 +76,8 @@ class Linear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.gathers:
-            return self.share.then_scatter(x, lambda rows: self._adapted(self._base(rows), rows))
-        return self._adapted(self.share.gather_then(x, self._base), x)
+            return self.shard.then_scatter(x, lambda rows: self._adapted(self._base(rows), rows))
+        return self._adapted(self.shard.gather_then(x, self._base), x)
 
     def _base(self, rows: Tensor) -> Tensor:
         return self.matmul(rows, self.weight)
@@ -88,10 +88,10 @@ class Linear(nn.Module):
         rate = self.dropout if self.training else 0.0
         if rate and self.saves_memory:
             kept = self.kernels.dropout(torch.ones_like(x), rate) != 0
-            low_rank = _again_in_backward(lambda x, kept, a: F.linear(x * kept, a), x, kept, self.lora_a) / (1 - rate)
+            low_rank = _recomputed(lambda x, kept, a: F.linear(x * kept, a), x, kept, self.lora_a) / (1 - rate)
         else:
             low_rank = F.linear(self.kernels.dropout(x, rate), self.lora_a)
-        low_rank = self.share.gather_tokens(low_rank) if self.gathers else low_rank
+        low_rank = self.shard.gather_tokens(low_rank) if self.gathers else low_rank
         return torch.addmm(y, low_rank, self.lora_b.T, alpha=self.scale)
 
 
@@ -107,66 +107,65 @@ class RmsNorm(nn.Module):
 
 class Block(nn.Module):
     def __init__(
-        self, shape: LlamaShape, kernels: Kernels, recompute: bool, share: ModelShard, fp8_activations: bool
+        self, shape: LlamaShape, kernels: Kernels, recompute: bool, shard: ModelShard, fp8_activations: bool
     ) -> None:
         super().__init__()
-        self.shape, self.kernels, self.share = shape, kernels, share
+        self.shape, self.kernels, self.shard = shape, kernels, shard
         self.recompute, self.fp8_activations = recompute, fp8_activations
-        # Where memory is short, cheap results are made again. A recomputed block does that for all of them.
+        # To save memory, backward recomputes cheap activations. RECOMPUTE already covers them.
         self.saves_memory = fp8_activations and not recompute and kernels.matmuls.traceable
         self.attention_norm = RmsNorm(shape, kernels)
-        self.qkv = Linear(shape.hidden, sum(shape.qkv_sizes), "outputs", kernels, share)
-        self.attention_output = Linear(shape.qkv_sizes[0], shape.hidden, "inputs", kernels, share)
+        self.qkv = Linear(shape.hidden, sum(shape.qkv_sizes), "outputs", kernels, shard)
+        self.attention_output = Linear(shape.qkv_sizes[0], shape.hidden, "inputs", kernels, shard)
         self.mlp_norm = RmsNorm(shape, kernels)
-        self.gate_up = Linear(shape.hidden, 2 * shape.intermediate, "outputs", kernels, share)
-        self.down = Linear(shape.intermediate, shape.hidden, "inputs", kernels, share)
+        self.gate_up = Linear(shape.hidden, 2 * shape.intermediate, "outputs", kernels, shard)
+        self.down = Linear(shape.intermediate, shape.hidden, "inputs", kernels, shard)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """`x` is [this rank's tokens, hidden]."""
         if self.recompute and self.training:
-            # Inside the block, the compiler sees that backward does not need the down projection again.
+            # With the checkpoint inside the block, the compiler skips the down projection when it recomputes.
             return self.kernels.matmuls.checkpoint(self._compute, x, cos, sin)
         return self._compute(x, cos, sin)
 
     def _compute(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        shape, share, kernels = self.shape, self.share, self.kernels
-        heads = [count // share.tp.size for count in (shape.heads, shape.kv_heads, shape.kv_heads)]
-        qkv = self.qkv(self.attention_norm(x)).view(-1, len(cos) // share.cp.size, sum(heads), shape.head_size)
+        shape, shard, kernels = self.shape, self.shard, self.kernels
+        heads = [count // shard.tp.size for count in (shape.heads, shape.kv_heads, shape.kv_heads)]
+        qkv = self.qkv(self.attention_norm(x)).view(-1, len(cos) // shard.cp.size, sum(heads), shape.head_size)
 
         def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            rotate = partial(_again_in_backward, kernels.rotate) if self.saves_memory else kernels.rotate
+            rotate = partial(_recomputed, kernels.rotate) if self.saves_memory else kernels.rotate
             query, key = rotate(query, cos, sin), rotate(key, cos, sin)
             return kernels.causal_attention(*(part.transpose(1, 2) for part in (query, key, value))).transpose(1, 2)
 
         query, key, value = qkv.split(heads, dim=2)
-        x = x + self.attention_output(share.attend(query, key, value, attention).reshape(len(x) * share.tp.size, -1))
+        x = x + self.attention_output(shard.attend(query, key, value, attention).reshape(len(x) * shard.tp.size, -1))
         gate_up = self.gate_up(self.mlp_norm(x))
         return x + self.down(SwigluFromFp8.apply(gate_up) if self.fp8_activations else swiglu(gate_up))
 
 
 class Llama(nn.Module):
-    activation_dtype: torch.dtype | None = None  # Between the blocks; by default the embedding's.
+    activation_dtype: torch.dtype | None = None  # The dtype between blocks. None keeps the embedding's.
 
     def __init__(
         self,
         shape: LlamaShape,
         kernels: Kernels,
         recompute: bool,
-        share: ModelShard = WHOLE,
+        shard: ModelShard = WHOLE,
         layers: range | None = None,
         fp8_activations: bool = False,
     ) -> None:
         super().__init__()
-        self.shape, self.kernels, self.share = shape, kernels, share
+        self.shape, self.kernels, self.shard = shape, kernels, shard
         self.layers = range(shape.layers) if layers is None else layers
         self.is_first, self.is_last = self.layers.start == 0, self.layers.stop == shape.layers
         embeds = self.is_first or (self.is_last and shape.tied_head)
         self.embedding = nn.Embedding(shape.vocabulary, shape.hidden) if embeds else None
-        self.blocks = nn.ModuleList(Block(shape, kernels, recompute, share, fp8_activations) for _ in self.layers)
+        self.blocks = nn.ModuleList(Block(shape, kernels, recompute, shard, fp8_activations) for _ in self.layers)
         self.norm = RmsNorm(shape, kernels) if self.is_last else None
-        self.head = (
-            nn.Linear(shape.hidden, shape.vocabulary, bias=False) if self.is_last and not shape.tied_head else None
-        )
+        has_head = self.is_last and not shape.tied_head
+        self.head = nn.Linear(shape.hidden, shape.vocabulary, bias=False) if has_head else None
         self.token_losses = TokenLosses()
 
     def add_adapters(self, rank: int, alpha: float, dropout: float) -> None:
@@ -178,20 +177,20 @@ class Llama(nn.Module):
             block.attention_output.add_adapter(rank, alpha, dropout, block.saves_memory)
 
     def hidden_states(self, tokens: Tensor, x: Tensor | None = None) -> Tensor:
-        """`x` comes from the stage before."""
+        """`x` is the previous pipeline stage's output."""
         cos, sin = _rotations(self.shape, tokens.shape[1], tokens.device)
         if x is None:
             assert self.embedding is not None
-            x = self.embedding(self.share.own_tokens(tokens)).to(self.activation_dtype)
+            x = self.embedding(self.shard.own_tokens(tokens)).to(self.activation_dtype)
         for block in self.blocks:
             x = block(x, cos, sin)
         return self.norm(x) if self.norm else x
 
     def forward(self, tokens: Tensor, labels: Tensor, x: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        """The sum of the rows' losses, and each row's loss without a gradient, both over this rank's tokens.
+        """Return the sum of the rows' losses, and each row's detached loss. Both cover only this rank's tokens.
 
-        A row's loss is the mean over its labels, and 0 if it has none. `labels` are not shifted, and may have one more
-        column than `tokens`. A stage that is not the last returns its hidden states and None.
+        A row's loss is the mean over its labels, or 0 if it has none. `labels` are not shifted, and may have one more
+        column than `tokens`. A stage other than the last returns its hidden states and None.
         """
         hidden = self.hidden_states(tokens, x)
         if not self.is_last:
@@ -199,15 +198,15 @@ class Llama(nn.Module):
         targets = F.pad(labels[:, 1:], (0, tokens.shape[1] + 1 - labels.shape[1]), value=IGNORED_LABEL)
         counted = targets != IGNORED_LABEL
         weights = counted / counted.sum(1, keepdim=True).clamp(min=1)
-        head, own = self.head or self.embedding, self.share.own_tokens
+        head, own = self.head or self.embedding, self.shard.own_tokens
         assert head is not None
         total, losses = chunked_cross_entropy(
             hidden, head.weight, own(targets).clamp(min=0), own(weights), self.kernels, self.token_losses
         )
-        return total, self.share.row_sums(losses, len(tokens))
+        return total, self.shard.row_sums(losses, len(tokens))
 
 
-def _again_in_backward(function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
+def _recomputed(function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
     if torch.compiler.is_compiling():
         return checkpoint(function, *arguments, use_reentrant=False)
     return function(*arguments)

@@ -23,7 +23,7 @@ def module_slices(model: Llama, module: nn.Module, fused_qkv: bool) -> list[Para
 
 
 def _block_slices(block: Block, index: int, fused_qkv: bool) -> list[ParameterSlices]:
-    sizes, tp, qkv, output = block.shape.qkv_sizes, block.share.tp, block.qkv, block.attention_output
+    sizes, tp, qkv, output = block.shape.qkv_sizes, block.shard.tp, block.qkv, block.attention_output
     layer, attention = f"model.layers.{index}", f"model.layers.{index}.self_attn"
     heads, features = tp.part(sizes[0]), tp.part(block.shape.intermediate)
     separate = [(f"{attention}.{name}", tp.part(size)) for name, size in zip(QKV, sizes, strict=True)]

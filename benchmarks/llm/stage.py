@@ -30,14 +30,14 @@ class LlamaStage(Stage):
         return model_slices(self.llama)
 
     def input_shape(self, batch: Batch) -> tuple[int, int]:
-        shard = self.llama.share
+        shard = self.llama.shard
         return batch["tokens"].numel() // (shard.tp.size * shard.cp.size), self.llama.shape.hidden
 
     def forward(self, batch: Batch, x: Tensor | None = None) -> tuple[Tensor, ...]:
         output, row_losses = self.llama(batch["tokens"], batch["labels"], x)
         if not self.is_last:
             return (output,)
-        shard = self.llama.share
+        shard = self.llama.shard
         counts_rows = shard.tp.index == shard.cp.index == 0  # All shards see every row, so only one may count it.
         return output, row_losses, has_labels(batch) & counts_rows
 

@@ -18,7 +18,7 @@ from mlperf_train.weights.checkpoint import Checkpoint, Part, Shapes
 from mlperf_train.weights.slices import ParameterSlices, whole_shapes
 
 _DEVIATION = 0.02
-_ROWS_A_DRAW = 128  # Each band of rows has a seed of its own, so that a rank draws little more than it keeps.
+_ROWS_PER_DRAW = 128  # Each block of rows has its own seed, so a rank draws little more than its shard.
 
 
 @dataclass(frozen=True)
@@ -34,22 +34,22 @@ class LlamaSpec:
     length: int
     recompute: bool
     checkpoint: Checkpoint | None = None  # Without one, the weights are random.
-    adapters: Adapters | None = None  # With them, the rest is frozen.
+    adapters: Adapters | None = None  # With adapters, all other weights are frozen.
     fp8_activations: bool = False
 
     def skeleton(
-        self, kernels: Kernels, dtype: torch.dtype, share: ModelShard = WHOLE, layers: range | None = None
+        self, kernels: Kernels, dtype: torch.dtype, shard: ModelShard = WHOLE, layers: range | None = None
     ) -> Llama:
-        """On the meta device. Frozen weights are of `dtype`, and trained ones fp32."""
+        """Build the model on the meta device. Frozen weights have `dtype`, and trained ones are fp32."""
         with torch.device("meta"):
-            model = Llama(self.shape, kernels, self.recompute, share, layers, self.fp8_activations)
+            model = Llama(self.shape, kernels, self.recompute, shard, layers, self.fp8_activations)
         model.activation_dtype = dtype
         if self.adapters:
             model.to(dtype).add_adapters(self.adapters.rank, self.adapters.alpha, self.adapters.dropout)
         return model
 
     def whole(self) -> list[ParameterSlices]:
-        """The parameters of the undivided model, without values."""
+        """Return the parameters of the unsharded model, on the meta device."""
         return model_slices(self.skeleton(Kernels(), torch.float32))
 
     def trained_shapes(self) -> Shapes:
@@ -68,7 +68,7 @@ class StartingWeights:
 
     @torch.no_grad()
     def load(self, model: Llama, module: nn.Module, compact: bool) -> None:
-        """Fill one allocated module of `model`. With `compact`, frozen matrices take their smallest form."""
+        """Initialize an allocated module of `model`. With `compact`, frozen matrices take the matmul's precision."""
         self._fill(module_slices(model, module, has_fused_qkv(self._spec.checkpoint)))
         for linear in module.modules():
             if compact and isinstance(linear, Linear) and not linear.weight.requires_grad:
@@ -97,10 +97,9 @@ class StartingWeights:
         (rows, columns), width = part.where, self._shapes[part.name][1]
         feeds_residual = part.name.endswith(("o_proj.weight", "down_proj.weight"))
         deviation = _DEVIATION / math.sqrt(2 * self._spec.shape.layers) if feeds_residual else _DEVIATION
-        for first in range(rows.start - rows.start % _ROWS_A_DRAW, rows.stop, _ROWS_A_DRAW):
+        for first in range(rows.start - rows.start % _ROWS_PER_DRAW, rows.stop, _ROWS_PER_DRAW):
             seed = np.random.SeedSequence([self._seed, zlib.crc32(part.name.encode()), first]).generate_state(1)[0]
-            band = torch.empty(_ROWS_A_DRAW, width).normal_(
-                0, deviation, generator=torch.Generator().manual_seed(int(seed))
-            )
-            start, stop = max(first, rows.start), min(first + _ROWS_A_DRAW, rows.stop)
+            generator = torch.Generator().manual_seed(int(seed))
+            band = torch.empty(_ROWS_PER_DRAW, width).normal_(0, deviation, generator=generator)
+            start, stop = max(first, rows.start), min(first + _ROWS_PER_DRAW, rows.stop)
             part.destination[start - rows.start : stop - rows.start].copy_(band[start - first : stop - first, columns])

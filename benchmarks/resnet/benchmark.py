@@ -43,7 +43,7 @@ class ResNetInputs(Inputs):
 
 
 class Classifier(nn.Module):
-    """The network behind its input transform, so that uint8 pixels reach the device and the two compile as one."""
+    """The input transform and the network, so that pixels are uploaded as uint8 and both compile together."""
 
     def __init__(self, shape: ResNetShape, backend: Backend) -> None:
         super().__init__()
@@ -52,7 +52,7 @@ class Classifier(nn.Module):
         self.means = torch.tensor(_CHANNEL_MEANS, device=backend.device)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return self.network((pixels - self.means).permute(0, 3, 1, 2))  # The permutation is channels-last already.
+        return self.network((pixels - self.means).permute(0, 3, 1, 2))  # This view is channels-last.
 
 
 class ResNetBenchmark(ImageBenchmark[ResNetSettings, ResNetInputs]):
@@ -98,13 +98,13 @@ class ResNetBenchmark(ImageBenchmark[ResNetSettings, ResNetInputs]):
 
     @cached_property
     def _is_imagenet(self) -> bool:
-        """Or a part of it. Its pixels are taken as they are stored, as the reference takes them."""
+        """Whether the data is ImageNet or a subset of it. As in the reference, its EXIF orientation is ignored."""
         inputs = self.inputs
         by_counts = has_official_counts(inputs.train, inputs.evaluation, self.official_traits)
         return by_counts or all(map(_WORDNET_ID.fullmatch, inputs.classes))
 
     def verify_evaluation(self) -> None:
-        """The classes of TFRecords show only in their samples."""
+        """Read the samples, since TFRecords do not list their classes anywhere else."""
         labels: set[int] = set()
         for _, samples in read_through(self.inputs.evaluation):
             labels |= {sample["label"] for sample in samples}
@@ -137,7 +137,7 @@ class ResNetBenchmark(ImageBenchmark[ResNetSettings, ResNetInputs]):
 
     @property
     def _steps_per_epoch(self) -> int:
-        """What is left over begins the next epoch. A single epoch on a user's images has a step for it."""
+        """Leftover samples begin the next epoch. A one-epoch run on a user's images takes an extra step for them."""
         steps, left_over = divmod(len(self.inputs.train), self.batching.global_size)
         is_only_epoch = self.settings.numepochs == 1 and self.settings.datadir and not self._is_imagenet
         return max(1, steps + bool(left_over and is_only_epoch))

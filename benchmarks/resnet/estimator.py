@@ -1,4 +1,4 @@
-"""ResNet for `plan` and `bench`."""
+"""ResNet's FLOPs and memory for `plan` and `bench`, and its small model for `doctor`."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -51,7 +51,7 @@ class ResNetEstimator(Estimator[ResNetBenchmark]):
         for stage in (model.layer1, model.layer2, model.layer3, model.layer4):
             for name, conv in stage.named_modules():
                 if isinstance(conv, nn.Conv2d):
-                    shortcut = "downsample" in name  # It has no activation, and its stride is counted already.
+                    shortcut = "downsample" in name  # A shortcut has no activation, and its stride is already counted.
                     side = side if shortcut else -(-side // conv.stride[0])
                     values += (1 if shortcut else 2) * conv.out_channels * side**2
         weights, kept = count_parameters(model), self.benchmark.batching.micro * values

@@ -34,10 +34,10 @@ class Backend(ABC):
     collectives: ClassVar[str]  # The name of the torch.distributed backend.
     widest_float: ClassVar[torch.dtype] = torch.float64
     pins_memory: ClassVar[bool]
-    averages: ClassVar[bool] = True  # Whether its collectives support ReduceOp.AVG.
+    has_avg_reduce: ClassVar[bool] = True  # Whether its collectives support ReduceOp.AVG.
     zero_options: ClassVar[dict[str, Any]] = {}  # Overrides for DeepSpeed's "zero_optimization".
     compiles_every_shape: ClassVar[bool] = False  # Whether any new tensor shape triggers a compilation.
-    least_warm_up_steps = 1
+    min_warm_up_steps = 1
     compute_dtype: torch.dtype  # Trained weights and optimizer state are always fp32.
     compiles: bool
     kernels: Kernels
@@ -94,11 +94,11 @@ class Backend(ABC):
         torch._dynamo.config.optimize_ddp = False  # It would split a block's graph. DDP overlaps between blocks anyway.
         region.compile(fullgraph=self.kernels.matmuls.traceable, dynamic=not one_shape)
 
-    def fused(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    def fuse_optimizer(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
         """Return the device's fastest equivalent of `optimizer`. Zeroing its state must reset it fully."""
         return optimizer
 
-    def replayable(self, step: Step) -> Step:
+    def capture_step(self, step: Step) -> Step:
         """Return `step`, wrapped to replay a captured graph if the settings ask for that."""
         return step
 
@@ -115,7 +115,7 @@ class Backend(ABC):
         raise InputError(f"DECODER=device needs a GPU or a Gaudi, and not DEVICE={self.name}. Set DECODER=host.")
 
     @abstractmethod
-    def read_later(self, scalar: Tensor) -> Callable[[], float]:
+    def read_async(self, scalar: Tensor) -> Callable[[], float]:
         """Start copying a scalar to the host. The returned function waits for that copy, but not for later work."""
 
     @abstractmethod

@@ -7,7 +7,7 @@ from mlperf_train.engine.data_wait import DataWait
 
 _INPUT_BOUND = 0.05  # A wait of this fraction of the training time is worth a change.
 _SECONDS_WORTH_SAVING = 10  # This limit does not apply to an official run, where every second is part of the score.
-_MOST_WORKERS = 256
+_MAX_WORKERS = 256
 
 
 def input_advice(
@@ -36,7 +36,7 @@ def input_advice(
 
 
 def _worker_advice(wait: DataWait) -> str:
-    spare_cores = min(wait.cores - 1, _MOST_WORKERS)  # The rank itself needs one core.
+    spare_cores = min(wait.cores - 1, _MAX_WORKERS)  # The rank itself needs one core.
     if wait.workers < spare_cores:
         return f"set NUM_WORKERS={spare_cores}"
     return "give each rank more cores, with a larger allocation or fewer ranks on a node, and raise NUM_WORKERS"

@@ -68,7 +68,7 @@ def on_each_rank(
     settings.layout(placement.size)  # Reject a bad layout before any rank starts.
     if devices not in (None, placement.local_size):
         raise InputError(f"--devices {devices}, but the launcher started {placement.local_size} on this node")
-    end_with_launcher(speaks=placement.local_rank == 0)
+    end_with_launcher(reports=placement.local_rank == 0)
     if len(ranks) > 1:
         if before_launch:
             before_launch(settings, placement)

@@ -1,4 +1,4 @@
-"""Where a command's logs, resolved configs and weights go. Nothing that exists is overwritten."""
+"""Choose where a command's logs, resolved configs and weights go. Nothing that exists is overwritten."""
 
 import errno
 import os
@@ -18,7 +18,7 @@ from mlperf_train.settings import Settings
 
 TRIAL_VARIABLE = "MLPERF_TRAIN_TRIAL"
 _SAVED = ("*.safetensors", "*config.json", "run_*/*.safetensors")
-_MOVING_IN = ".mlperf-moving-in"
+_LOCK = ".mlperf-moving-in"
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,11 @@ class RunFiles:
 
     def discard(self) -> None:
         self.config.unlink(missing_ok=True)
-        self.log.unlink(missing_ok=True)  # Last, since that frees the number for another command.
+        self.log.unlink(missing_ok=True)  # Removing the log frees its number for another command.
 
 
 def open_logdir(chosen: Path | None, benchmark: str) -> Path:
-    """Unless one is chosen, each command gets a new folder, so that its runs form a set of their own."""
+    """Without LOGDIR, each command gets a new folder, so that its runs are scored as a set of their own."""
     if chosen:
         make_writable(chosen, "LOGDIR")
         return chosen
@@ -50,7 +50,7 @@ def open_logdir(chosen: Path | None, benchmark: str) -> Path:
 
 
 def claim_run_files(logdir: Path, resolved: Settings) -> RunFiles:
-    """The number after the highest in use. Creating the log claims it, also against a concurrent command."""
+    """Take the number after the highest in use. Creating the log claims it, even against a concurrent command."""
     used = [re.fullmatch(r"(?:result|config)_(\d{1,9})\.\w+", path.name) for path in logdir.iterdir()]
     index = max((int(match[1]) + 1 for match in used if match), default=0)
     files = RunFiles(index, logdir / f"result_{index}.txt", logdir / f"config_{index}.sh")
@@ -70,10 +70,10 @@ def claim_run_files(logdir: Path, resolved: Settings) -> RunFiles:
 
 
 def files_of_trial(logdir: Path, trial: str) -> RunFiles | None:
-    """Several jobs may write into one folder, so a trial of run.sub signs its resolved config."""
+    """Find a Slurm trial's files by the comment that ends its resolved config, since jobs may share a folder."""
     for config in logdir.glob("config_*.sh"):
         index = config.stem.removeprefix("config_")
-        with suppress(FileNotFoundError):  # Another job's, which has just discarded it.
+        with suppress(FileNotFoundError):  # Another job has just discarded its config.
             if index.isdecimal() and config.read_bytes().endswith(os.fsencode(_signature(trial))):
                 return RunFiles(int(index), logdir / f"result_{index}.txt", config)
     return None
@@ -89,23 +89,23 @@ def check_save_dir(folder: Path) -> None:
     make_writable(folder, "SAVE_DIR")
 
 
-def settle_weights(draft: Path, save_dir: Path, index: int, alone: bool) -> Path:
-    """Give finished weights a place that no other run has taken. Those of a run that is `alone` try SAVE_DIR itself."""
-    if alone and _move_in(draft, save_dir):
+def place_weights(draft: Path, save_dir: Path, index: int, only_run: bool) -> Path:
+    """Move finished weights to an unused folder. A command's only run saves into SAVE_DIR itself, if that is free."""
+    if only_run and _move_in(draft, save_dir):
         return save_dir
     for attempt in count():
         try:
             return draft.rename(save_dir / (f"run_{index}" + (f"-{attempt}" if attempt else "")))
-        except OSError as error:  # Renaming a folder replaces nothing but an empty folder.
+        except OSError as error:  # A rename can replace only an empty folder.
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
                 raise
     raise AssertionError
 
 
 def _move_in(draft: Path, folder: Path) -> bool:
-    """Several files cannot move at once, so a command first claims the folder. mkdir is atomic on every file system."""
+    """Move the draft's files into `folder`, under a lock. The lock is a folder, since mkdir is atomic even on NFS."""
     try:
-        (folder / _MOVING_IN).mkdir()
+        (folder / _LOCK).mkdir()
     except FileExistsError:
         return False
     try:
@@ -114,7 +114,7 @@ def _move_in(draft: Path, folder: Path) -> bool:
         move_content(draft, folder)
         return True
     finally:
-        (folder / _MOVING_IN).rmdir()
+        (folder / _LOCK).rmdir()
 
 
 def _saved_in(folder: Path) -> Path | None:

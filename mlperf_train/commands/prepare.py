@@ -4,7 +4,6 @@ import json
 import platform
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from mlperf_train.config.registry import benchmark_class
 from mlperf_train.data.overlap import has_official_counts
@@ -20,7 +19,7 @@ _MINI_DATA_VERSION = 1
 
 @dataclass(frozen=True)
 class Prepared:
-    benchmark: Benchmark[Any, Any]
+    benchmark: Benchmark
     spec: RunSpec
     datadir: Path | None
     fingerprint: Fingerprint
@@ -46,14 +45,14 @@ def prepare_and_report(settings: Settings, wants_json: bool) -> int:
 
 
 def prepare(settings: Settings, replicas: int, thorough: bool) -> Prepared:
-    """`thorough` reads every sample and weight, and builds derived data. A mini's samples are read once without it."""
+    """With `thorough`, read every sample and weight and build derived data. A mini's samples are always verified."""
     kind = benchmark_class(settings.family)
     datadir, built_in = settings.datadir, _mini_folder(settings)
     if settings.mini and not datadir:
         build_once(built_in, lambda draft: kind.build_mini_data(settings, draft))
         datadir = built_in
     inputs: Inputs = kind.find_inputs(settings, datadir)
-    if inputs.evaluation.redraw:  # Dividing data is preparation: its images are compared, once.
+    if inputs.evaluation.redraw:  # Holding out images is preparation, so it happens before the clock.
         train, evaluation = inputs.evaluation.redraw()
         inputs = replace(inputs, train=train, evaluation=evaluation)
     benchmark = kind(settings, inputs, replicas)
@@ -73,7 +72,7 @@ def prepare(settings: Settings, replicas: int, thorough: bool) -> Prepared:
 
 
 def _mini_folder(settings: Settings) -> Path:
-    """Mini text comes from the running Python's own library, and is cut by the model's tokenizer, if there is one."""
+    """Mini text comes from Python's standard library and is tokenized for the model, so the name includes both."""
     name = f"{settings.family}-v{_MINI_DATA_VERSION}-python{platform.python_version()}"
     if settings.model_name:
         name += f"-{settings.model_name.strip('/').replace('/', '--')[-150:]}"

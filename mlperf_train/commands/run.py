@@ -1,4 +1,4 @@
-"""One rank's part in `mlperf-train run`: set up once, then take the runs in turn."""
+"""Carry out `mlperf-train run` on one rank: set up once, then do each run."""
 
 import gc
 import secrets
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mlperf_train.backends.select import open_backend, require_one_precision
 from mlperf_train.commands.input_advice import input_advice
-from mlperf_train.commands.outputs import RunFiles, check_save_dir, claim_run_files, open_logdir, settle_weights
+from mlperf_train.commands.outputs import RunFiles, check_save_dir, claim_run_files, open_logdir, place_weights
 from mlperf_train.commands.prepare import prepare
 from mlperf_train.config.load import Config
 from mlperf_train.engine.energy import require_meters
@@ -30,7 +30,7 @@ from mlperf_train.score.text import as_text
 
 
 def run(config: Config, placement: Placement, wants_json: bool) -> int:
-    """Take every run, print the score, and return the exit status."""
+    """Do every run, print the score, and return the exit status."""
     settings = config.settings
     layout = settings.layout(placement.size)
     backend = open_backend(settings, placement)
@@ -46,7 +46,7 @@ def run(config: Config, placement: Placement, wants_json: bool) -> int:
             world.broadcast_from_rank0(partial(check_save_dir, settings.save_dir))
         logdir = world.broadcast_from_rank0(lambda: open_logdir(settings.logdir, job.spec.name))
         if world.rank == 0:
-            _introduce(job, logdir)
+            _announce(job, logdir)
         reached = [_run_one(job, number, logdir) for number in range(settings.nexp)]
     if placement.rank == 0:
         sets = score_so_far(*logdir.glob("result_*.txt"))
@@ -54,7 +54,7 @@ def run(config: Config, placement: Placement, wants_json: bool) -> int:
     return 0 if all(reached) else 1
 
 
-def _introduce(job: Job, logdir: Path) -> None:
+def _announce(job: Job, logdir: Path) -> None:
     spec = job.spec
     goal = f"to {spec.facts.metric} {spec.target:g}" if spec.target else f"for {job.benchmark.last_step:,} steps"
     note(
@@ -69,32 +69,32 @@ def _introduce(job: Job, logdir: Path) -> None:
 
 
 def _run_one(job: Job, number: int, logdir: Path) -> bool:
-    settings, world, first = job.benchmark.settings, job.world, job.world.rank == 0
-    gc.collect()  # The last run's model must be gone before the next is built.
+    settings, world, rank0 = job.benchmark.settings, job.world, job.world.rank == 0
+    gc.collect()  # Free the previous run's model before the next is built.
     seed = world.broadcast_from_rank0(lambda: secrets.randbits(32) if settings.seed is None else settings.seed + number)
     chosen = {"device": job.backend.name, "precision": job.backend.precision_setting}
     resolved = replace(settings, seed=seed, nexp=1, target=job.spec.target, **chosen)
     files = world.broadcast_from_rank0(lambda: claim_run_files(logdir, resolved))
     label = f"run {number + 1}/{settings.nexp}"
     try:
-        outcome = _execute(job, seed, files, Progress(label, job.spec, shown=first))
+        outcome = _execute(job, seed, files, Progress(label, job.spec, shown=rank0))
     except Diverged as fault:
-        if first:
+        if rank0:
             note(f"{label}: aborted, because {fault}")
         return False
-    if first:
-        _tell_of_input(job, outcome, files, label)
-    if first and not outcome.succeeded:
+    if rank0:
+        _report_input(job, outcome, files, label)
+    if rank0 and not outcome.succeeded:
         note(f"{label}: aborted, because {job.spec.facts.metric} {outcome.quality:.4f} misses {job.spec.target:g}")
     if settings.save_dir:
         folder = _save(job, outcome.stepper, settings.save_dir, files.index)
-        if first:
+        if rank0:
             note(f"{label}: saved the weights in {folder}")
     return outcome.succeeded
 
 
 def _save(job: Job, stepper: Stepper, save_dir: Path, index: int) -> Path:
-    """Every rank takes part, and hears how it went. The first writes a draft, which gets its name once it is whole."""
+    """Save the weights. Every rank joins the collectives; rank 0 writes a draft and renames it once it is complete."""
     world, what = job.world, f"the weights to {save_dir}"
 
     def begin() -> Path:
@@ -105,7 +105,7 @@ def _save(job: Job, stepper: Stepper, save_dir: Path, index: int) -> Path:
     def finish() -> Path:
         with writing(what):
             stepper.save(draft)
-            return settle_weights(draft, save_dir, index, alone=job.benchmark.settings.nexp == 1)
+            return place_weights(draft, save_dir, index, only_run=job.benchmark.settings.nexp == 1)
 
     with explained(job.benchmark, job.backend, world), ExitStack() as drafts:
         draft = world.broadcast_from_rank0(begin)
@@ -114,7 +114,7 @@ def _save(job: Job, stepper: Stepper, save_dir: Path, index: int) -> Path:
         return world.broadcast_from_rank0(finish)
 
 
-def _tell_of_input(job: Job, outcome: Outcome, files: RunFiles, label: str) -> None:
+def _report_input(job: Job, outcome: Outcome, files: RunFiles, label: str) -> None:
     settings = job.benchmark.settings
     command = ["mlperf-train", "bench", settings.family, "--config", str(files.config), "--part", "input"]
     command += ["--set", "DGXNNODES=1"] * (settings.dgxnnodes > 1)

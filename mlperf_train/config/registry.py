@@ -31,7 +31,7 @@ def dialect_of(family: str) -> Dialect:
     return _export(family, "dialect") if find_spec(f"mlperf_train.benchmarks.{family}.dialect") else Dialect()
 
 
-def benchmark_class(family: str) -> "type[Benchmark[Any, Any]]":
+def benchmark_class(family: str) -> "type[Benchmark]":
     return _export(family, "benchmark")
 
 
@@ -39,7 +39,7 @@ def estimator_class(family: str) -> "type[Estimator[Any]]":
     return _export(family, "estimator")
 
 
-def estimator_of(benchmark: "Benchmark[Any, Any]") -> "Estimator[Any]":
+def estimator_of(benchmark: "Benchmark") -> "Estimator[Any]":
     return estimator_class(benchmark.settings.family)(benchmark)
 
 

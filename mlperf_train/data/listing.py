@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 
 from mlperf_train.errors import InputError, reading
-from mlperf_train.host.cache import cache_root, remember
+from mlperf_train.host.cache import cache_root, write_entry
 
 _MAX_LISTED = 5
 
@@ -50,5 +50,5 @@ def listed(items: Sequence[object]) -> str:
         return first
     lines = os.fsencode("".join(f"{item}\n" for item in items))
     path = cache_root() / "lists" / f"{hashlib.sha256(lines).hexdigest()[:16]}.txt"
-    remember(path, lines)
+    write_entry(path, lines)
     return f"{first}; and {len(items) - _MAX_LISTED:,} more{f' (see {path})' * path.is_file()}"

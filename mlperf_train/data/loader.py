@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from mlperf_train.data.order import Request
 from mlperf_train.data.split import Reader, Sample, Split
 from mlperf_train.errors import InputError, first_line
-from mlperf_train.host.signals import STOP_SIGNALS, fate
+from mlperf_train.host.signals import STOP_SIGNALS, describe_exit
 
 Batch = dict[str, Tensor]
 Collate = Callable[[list[Sample], Sequence[int] | None], Batch]
@@ -77,7 +77,7 @@ class Loader:
         for worker in iterator._workers:
             worker.kill()  # A stuck worker ignores torch's SIGTERM, and Python would wait for it at exit.
         if deaths and isinstance(error, Exception):
-            raise InputError(f"a loader worker {fate(deaths[0])}. {_ADVICE}") from error
+            raise InputError(f"a loader worker {describe_exit(deaths[0])}. {_ADVICE}") from error
 
 
 class _Queue:

@@ -12,7 +12,7 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from mlperf_train.host.cache import entry_for, remember
+from mlperf_train.host.cache import entry_for, write_entry
 from mlperf_train.parallel.placement import Placement
 
 T = TypeVar("T")
@@ -43,7 +43,7 @@ def cached_indexes(build: Callable[[Path], Index], paths: Sequence[Path], kind: 
     size = sum(path.stat().st_size for path in new)
     for path, index in zip(new, map_files(build, new, size, "indexing"), strict=True):
         indexes[path] = index
-        remember(entries[path], index.tobytes())
+        write_entry(entries[path], index.tobytes())
     return indexes
 
 

@@ -13,7 +13,7 @@ from mlperf_train.data.overlap import KEY, Keys, keys_of, reject_shared_files, r
 from mlperf_train.data.pool import map_files
 from mlperf_train.data.split import Shard, Split, read_through
 from mlperf_train.errors import InputError, reading
-from mlperf_train.host.cache import entry_for, remember
+from mlperf_train.host.cache import entry_for, write_entry
 
 _CHECKS_VERSION = 3  # Increase this when adding a check, so that data which has passed is verified again.
 
@@ -50,7 +50,7 @@ def verify(train: Split, evaluation: Split, collate: Collate, limits: str, publi
     _reject_identical(train.shards + evaluation.shards, digests)
     reject_shared_samples(trained, held_out, published)
     fingerprint = Fingerprint(_digest(digests), True, _listing(files))
-    remember(entry, fingerprint.digest.encode())
+    write_entry(entry, fingerprint.digest.encode())
     return fingerprint
 
 

@@ -18,7 +18,7 @@ from mlperf_train.weights.digest import weights_digest
 _EVALUATIONS_LISTED = 3  # The first few evaluations show the offset and the interval.
 
 
-def disclosure(benchmark: Benchmark[Any, Any], spec: RunSpec, backend: Backend, config_filename: str) -> dict[str, Any]:
+def disclosure(benchmark: Benchmark, spec: RunSpec, backend: Backend, config_filename: str) -> dict[str, Any]:
     settings, batching, matmuls = benchmark.settings, benchmark.batching, backend.kernels.matmuls
     layout = settings.layout(batching.replicas * settings.tp * settings.pp * settings.cp)
     # Plain data parallelism sends only gradients, which are fp32. Any other layout sends weights or activations too.
@@ -58,7 +58,7 @@ def disclosure(benchmark: Benchmark[Any, Any], spec: RunSpec, backend: Backend, 
     }
 
 
-def _other_settings(benchmark: Benchmark[Any, Any], backend: Backend, shard_size: int) -> dict[str, Any]:
+def _other_settings(benchmark: Benchmark, backend: Backend, shard_size: int) -> dict[str, Any]:
     """Return the settings that affect the training or its speed, and that no other record states."""
     values = {item.name.upper(): getattr(benchmark.settings, item.name) for item in fields(benchmark.settings)}
     used = {"COMPILE": backend.compiles, "SHARD_SIZE": shard_size, "VAL_MBS": benchmark.batching.evaluation}

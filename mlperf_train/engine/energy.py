@@ -14,7 +14,7 @@ from mlperf_train.parallel.world import World
 
 _SECONDS_BETWEEN_READINGS = 0.1
 _LONGEST_GAP = 5.0  # Two readings more seconds apart than this leave the time between them unmeasured.
-_MOST_UNMEASURED = 0.05  # Up to this fraction of a run is filled in with the mean power.
+_MAX_UNMEASURED = 0.05  # Up to this fraction of a run is filled in with the mean power.
 
 
 class Reading(NamedTuple):
@@ -103,7 +103,7 @@ def integrate(readings: Sequence[Reading], start: float, stop: float) -> float |
             middle = ((first + last) / 2 - before.time) / gap
             joules += (before.watts + middle * (after.watts - before.watts)) * (last - first)
             measured += last - first
-    if not measured or measured < (1 - _MOST_UNMEASURED) * (stop - start):
+    if not measured or measured < (1 - _MAX_UNMEASURED) * (stop - start):
         return None
     return joules * (stop - start) / measured
 

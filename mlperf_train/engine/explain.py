@@ -3,7 +3,6 @@
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch._dynamo.exc import BackendCompilerFailed
@@ -22,7 +21,7 @@ _COMPILER_ADVICE = (
 
 
 @contextmanager
-def explained(benchmark: Benchmark[Any, Any], backend: Backend, world: World) -> Iterator[None]:
+def explained(benchmark: Benchmark, backend: Backend, world: World) -> Iterator[None]:
     try:
         yield
     except InputError:
@@ -33,7 +32,7 @@ def explained(benchmark: Benchmark[Any, Any], backend: Backend, world: World) ->
         raise
 
 
-def _explanation(error: Exception, benchmark: Benchmark[Any, Any], backend: Backend, world: World) -> str | None:
+def _explanation(error: Exception, benchmark: Benchmark, backend: Backend, world: World) -> str | None:
     in_words = any(words in str(error) for words in _OUT_OF_MEMORY)
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or in_words:
         return (

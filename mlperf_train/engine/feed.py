@@ -14,9 +14,7 @@ from mlperf_train.interface.benchmark import Benchmark
 class Feed:
     """The workers start at once, but read nothing until `load` is called."""
 
-    def __init__(
-        self, benchmark: Benchmark[Any, Any], backend: Backend, split: Split, cores: int, training: bool
-    ) -> None:
+    def __init__(self, benchmark: Benchmark, backend: Backend, split: Split, cores: int, training: bool) -> None:
         benchmark.adapt_to_kernels(backend.kernels)
         batching, asked = benchmark.batching, benchmark.settings.num_workers
         size = batching.micro if training else evaluation_size(len(split), batching)

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -47,7 +47,7 @@ class Diverged(Exception):
 class Job:
     """The objects that all runs of one command share."""
 
-    benchmark: Benchmark[Any, Any]
+    benchmark: Benchmark
     spec: RunSpec
     fingerprint: Fingerprint
     config_filename: str
@@ -171,7 +171,7 @@ class TimedRun:
         # A step's loss is read only once the next step is queued, so the device never waits for the host.
         previous = None
         while self._step < block_end:
-            latest = self._job.backend.read_later(stepper.step(next(batches), benchmark.learning_rate(self._step)))
+            latest = self._job.backend.read_async(stepper.step(next(batches), benchmark.learning_rate(self._step)))
             if previous:
                 report(self._step, previous)
             previous = latest

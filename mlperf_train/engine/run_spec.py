@@ -50,7 +50,7 @@ class RunSpec:
         return "closed" if self.is_mlperf and not self.departures else "open"
 
 
-def make_run_spec(benchmark: Benchmark[Any, Any], built_in_data: bool) -> RunSpec:
+def make_run_spec(benchmark: Benchmark, built_in_data: bool) -> RunSpec:
     settings, facts = benchmark.settings, benchmark.settings.facts
     found = benchmark.traits() | {
         "target": settings.quality_target,
@@ -88,7 +88,7 @@ def _departures(found: dict[str, Any], wanted: dict[str, Any], tier: str) -> lis
     return departures
 
 
-def _evaluation_steps(benchmark: Benchmark[Any, Any], on_cadence_only: bool) -> list[int]:
+def _evaluation_steps(benchmark: Benchmark, on_cadence_only: bool) -> list[int]:
     """An official run evaluates only on the rules' cadence, since an extra evaluation could stop its clock early.
 
     Other runs also evaluate after their last step.

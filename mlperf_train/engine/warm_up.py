@@ -1,7 +1,5 @@
 """Compile, tune and allocate on synthetic batches, and then restore all training state."""
 
-from typing import Any
-
 import torch
 
 from mlperf_train.backends.base import Backend
@@ -11,7 +9,7 @@ from mlperf_train.engine.steppers.base import Stepper
 from mlperf_train.interface.benchmark import Benchmark
 
 
-def warm_up(benchmark: Benchmark[Any, Any], stepper: Stepper, backend: Backend, evaluates: bool = True) -> None:
+def warm_up(benchmark: Benchmark, stepper: Stepper, backend: Backend, evaluates: bool = True) -> None:
     settings, batching, generator = benchmark.settings, benchmark.batching, torch.Generator().manual_seed(0)
     if not settings.warmup_train_steps:
         return
@@ -24,7 +22,7 @@ def warm_up(benchmark: Benchmark[Any, Any], stepper: Stepper, backend: Backend, 
     whole = settings.cuda_graphs or backend.compiles_every_shape
     micro_batches = batching.accumulation if whole else min(2, batching.accumulation)
     with stepper.discard_updates():
-        for step in range(max(settings.warmup_train_steps, backend.least_warm_up_steps if whole else 0)):
+        for step in range(max(settings.warmup_train_steps, backend.min_warm_up_steps if whole else 0)):
             for batch in each_shape(batching.micro):
                 stepper.step([batch] * micro_batches, benchmark.learning_rate(step))
         if evaluates:

@@ -30,7 +30,7 @@ def entry_for(kind: str, files: Iterable[Path], salt: str = "") -> Path:
     return cache_root() / kind / digest.hexdigest()
 
 
-def remember(entry: Path, content: bytes) -> None:
+def write_entry(entry: Path, content: bytes) -> None:
     """Write a cache entry. A failure is ignored, since the work can be redone next time."""
     with suppress(InputError):
         write_file(entry, content)

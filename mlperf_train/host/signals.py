@@ -81,7 +81,7 @@ def end_with_parent() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def fate(exit_code: int) -> str:
+def describe_exit(exit_code: int) -> str:
     """Describe how a child process ended."""
     if exit_code >= 0:
         return f"ended with status {exit_code}"

@@ -21,7 +21,7 @@ from mlperf_train.settings import SettingsT
 from mlperf_train.weights.checkpoint import Checkpoint
 
 InputsT = TypeVar("InputsT", bound="Inputs")
-_Self = TypeVar("_Self", bound="Benchmark[Any, Any]")
+_Self = TypeVar("_Self", bound="Benchmark")
 
 
 @dataclass(frozen=True)

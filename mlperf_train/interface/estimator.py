@@ -15,7 +15,7 @@ from mlperf_train.interface.memory import FP32, Memory, Precision
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.parallel.layout import Layout
 
-BenchmarkT = TypeVar("BenchmarkT", bound=Benchmark[Any, Any])
+BenchmarkT = TypeVar("BenchmarkT", bound=Benchmark)
 FoundT = TypeVar("FoundT")
 
 # The relative error that `doctor` allows in the gradients of a small transformer, for each precision.

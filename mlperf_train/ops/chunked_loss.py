@@ -34,7 +34,7 @@ def chunked_cross_entropy(
 
 def chunk_tokens(tokens: int, vocabulary: int, kernels: Kernels) -> int:
     """Return the tokens per chunk. Repeated halving gives all chunks one shape where the count allows it."""
-    while tokens > 1 and tokens * vocabulary > kernels.most_logits:
+    while tokens > 1 and tokens * vocabulary > kernels.max_logits:
         tokens = -(-tokens // 2)
     return tokens
 

@@ -9,7 +9,7 @@ from mlperf_train.ops.matmuls import Matmuls
 
 class Kernels:
     whole_rows = True  # Whether `packed_attention` needs rows of `longest` tokens, which no sequence crosses.
-    most_logits = 2**25  # The most logits that a language model's loss holds at once.
+    max_logits = 2**25  # The most logits that a language model's loss holds at once.
     keeps_scores = False  # Whether packed or dropout attention saves length x length values for the backward pass.
     image_layout = torch.channels_last
 

@@ -30,7 +30,7 @@ def _cpus_near(pci_address: str) -> set[int]:
         return set()
 
 
-def share_of_cores(own: set[int], on_this_node: Sequence[set[int]]) -> int:
+def cores_per_rank(own: set[int], on_this_node: Sequence[set[int]]) -> int:
     """Return this rank's number of cores, dividing each core equally among the ranks that may run on it."""
     users = Counter(cpu for cpus in on_this_node for cpu in cpus)
     return max(1, sum(count // sharers for sharers, count in Counter(users[cpu] for cpu in own).items()))

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mlperf_train.errors import note
-from mlperf_train.host.signals import STOP_SIGNALS, fate, handling
+from mlperf_train.host.signals import STOP_SIGNALS, describe_exit, handling
 from mlperf_train.parallel.launch_variables import OURS
 from mlperf_train.parallel.placement import RENDEZVOUS_VARIABLE, Placement
 
@@ -29,7 +29,7 @@ def launch(arguments: Sequence[str], placements: Sequence[Placement]) -> int:
     if received:
         return 128 + received[0]
     if failure and failure[1] < 0:
-        note(f"mlperf-train: rank {placements[failure[0]].rank} {fate(failure[1])}")
+        note(f"mlperf-train: rank {placements[failure[0]].rank} {describe_exit(failure[1])}")
         return 1
     return failure[1] if failure else 0
 

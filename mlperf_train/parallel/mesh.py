@@ -16,10 +16,10 @@ from mlperf_train.parallel.world import COLLECTIVE_TIMEOUT
 class Mesh:
     layout: Layout = Layout()
     replica: int = 0  # The slice of the global batch that this rank works on.
-    share: ModelShard = ModelShard()
+    model_shard: ModelShard = ModelShard()
     pipeline: Axis = Axis()
-    copies: Axis = Axis()  # The ranks that hold the same shard of the weights.
-    shards: DeviceMesh | None = None  # FSDP's mesh.
+    weight_replicas: Axis = Axis()  # The ranks that hold the same shard of the weights.
+    fsdp_mesh: DeviceMesh | None = None
     stage: Axis = Axis()  # Without FSDP: the ranks with the same layers, which all hold the weights that TP replicates.
 
 

@@ -17,11 +17,11 @@ _SECONDS_TO_UNWIND = 4
 _LAUNCHER_PROGRAMS = re.compile(r"python|torchrun|pt_elastic|mpi|orte|prte|hydra|pals|flux")
 
 
-def end_with_launcher(speaks: bool) -> None:
+def end_with_launcher(reports: bool) -> None:
     """Start the watcher, if needed. Slurm and Kubernetes end their own tasks, and a job may outlive its shell."""
     launcher = innermost_launcher()
     if launcher and launcher not in (SRUN, KUBEFLOW, BY_HAND):
-        threading.Thread(target=_watch, args=(launcher, speaks), daemon=True).start()
+        threading.Thread(target=_watch, args=(launcher, reports), daemon=True).start()
 
 
 def _watch(launcher: Launcher, reports: bool) -> None:

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mlperf_train.parallel.model_shard import Axis
-from mlperf_train.parallel.schedule import Action, timetable
+from mlperf_train.parallel.schedule import Action, pipeline_schedule
 
 
 def run_pipeline(
@@ -30,7 +30,7 @@ def run_pipeline(
         received.update(arriving)
         arriving.clear()
 
-    for tick in timetable(axis.size, chunks, micro_batches, training):
+    for tick in pipeline_schedule(axis.size, chunks, micro_batches, training):
         own, result = tick[axis.index], None
         if own:
             if own in arriving:  # Otherwise the previous transfer overlaps this action.

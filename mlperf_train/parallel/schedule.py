@@ -16,7 +16,7 @@ class Action(NamedTuple):
 
 
 @cache
-def timetable(ranks: int, chunks: int, micro_batches: int, training: bool) -> list[list[Action | None]]:
+def pipeline_schedule(ranks: int, chunks: int, micro_batches: int, training: bool) -> list[list[Action | None]]:
     """Return each rank's action for each tick. All ranks communicate in this one order, which prevents deadlock."""
     stages, ticks = ranks * chunks, []
     queues = [_order(rank, ranks, chunks, micro_batches, training)[::-1] for rank in range(ranks)]

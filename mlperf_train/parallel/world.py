@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mlperf_train.errors import InputError, first_line, note
-from mlperf_train.parallel.binding import share_of_cores
+from mlperf_train.parallel.binding import cores_per_rank
 from mlperf_train.parallel.network import advice, allow_open_files, choose_gloo_interface
 from mlperf_train.parallel.placement import RENDEZVOUS_VARIABLE, Placement, rendezvous_endpoint, usable_cpus
 
@@ -135,7 +135,7 @@ def _count_cores(placement: Placement, host_group: Any) -> int:
     host, own = socket.gethostname(), usable_cpus()
     ranks: list[Any] = [None] * placement.size
     dist.all_gather_object(ranks, (host, own), group=host_group)
-    return share_of_cores(own, [cpus for name, cpus in ranks if name == host])
+    return cores_per_rank(own, [cpus for name, cpus in ranks if name == host])
 
 
 def lost_a_rank(error: BaseException) -> bool:

@@ -16,7 +16,7 @@ from mlperf_train.errors import InputError, reading, refuse_lfs_pointer
 
 Shapes = dict[str, tuple[int, ...]]
 
-_MOST_PADDING = 128
+_MAX_PADDING = 128
 _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -119,7 +119,7 @@ class Checkpoint:
             if found is None:
                 raise InputError(f"{self.location} has no tensor {name}")
             spare_rows = found[0] - wanted[0] if name in padded and found and found[1:] == wanted[1:] else 0
-            if found != wanted and not 0 < spare_rows < _MOST_PADDING:
+            if found != wanted and not 0 < spare_rows < _MAX_PADDING:
                 raise InputError(f"{self.location}: {name} has shape {list(found)}, and the model needs {list(wanted)}")
         if extra := [name for name in self.shapes if name not in destinations and not unused(name)]:
             raise InputError(f"{self.location} holds {extra[0]}, which has no place in the model its config describes")

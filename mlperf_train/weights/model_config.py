@@ -34,7 +34,7 @@ def require(path: Path, config: Mapping[str, Any], supported: Mapping[str, Seque
             )
 
 
-def refuse_faults(path: Path, faults: Mapping[str, Any]) -> None:
+def reject_errors(path: Path, faults: Mapping[str, Any]) -> None:
     """Raise InputError for the first error present. `faults` maps each description to whether it applies."""
     for fault, present in faults.items():
         if present:

@@ -102,10 +102,10 @@ def fallbacks(feed):
 # What a worker sends
 
 
-def rows_on_the_device(files, least_window=1):
+def rows_on_the_device(files, min_window=1):
     view = CenterCrop(8, "bilinear", 8)
     samples = [{"image": file, "origin": "a file"} for file in files]
-    packer = Packer(ImagePipeline("device", view, view).collate, view, least_window)
+    packer = Packer(ImagePipeline("device", view, view).collate, view, min_window)
     return JpegBatch(packer(samples, None)).device_rows.tolist()
 
 
@@ -119,7 +119,7 @@ def test_a_scan_that_was_overwritten_does_not_reach_the_device():
 def test_only_plain_jpegs_within_the_limits_go_to_the_device():
     assert rows_on_the_device([picture(0, 64, 48, kind) for kind in KINDS]) == list(range(len(FOR_THE_DEVICE)))
     assert rows_on_the_device([picture(0, 4097, 8), picture(0, 4096, 8), picture(0, 64, 48) + b"trailer"]) == [1, 2]
-    assert rows_on_the_device([picture(0, 64, 47), picture(0, 64, 48)], least_window=48) == [1]
+    assert rows_on_the_device([picture(0, 64, 47), picture(0, 64, 48)], min_window=48) == [1]
 
 
 # The kernel

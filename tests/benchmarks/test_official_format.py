@@ -24,7 +24,7 @@ from mlperf_train.commands.prepare import prepare
 from mlperf_train.config.load import shipped_configs
 from mlperf_train.data.device_stage import DeviceStage
 from mlperf_train.data.formats.tensorflow import masked_crc
-from mlperf_train.engine import run as engine
+from mlperf_train.engine import run as engine_run
 from mlperf_train.engine.progress import Progress
 from mlperf_train.mllog.reader import read_log
 from mlperf_train.parallel.placement import Placement
@@ -176,10 +176,10 @@ def scripted_log(name, settings, misses, path, monkeypatch):
     miss, hit = QUALITIES[prepared.spec.name]
     qualities = [miss] * misses + [hit]
     backend = open_backend(replace(settings, device="cpu", cuda_graphs=False), Placement())
-    job = engine.Job(prepared.benchmark, prepared.spec, prepared.fingerprint, "config.sh", backend, World())
-    monkeypatch.setattr(engine, "Feed", NoFeed)
-    monkeypatch.setattr(engine, "build_stepper", lambda *_: ScriptedStepper(settings.facts.metric, qualities))
-    engine.TimedRun(job, 1, path, Progress("", job.spec, shown=False)).execute()
+    job = engine_run.Job(prepared.benchmark, prepared.spec, prepared.fingerprint, "config.sh", backend, World())
+    monkeypatch.setattr(engine_run, "Feed", NoFeed)
+    monkeypatch.setattr(engine_run, "build_stepper", lambda *_: ScriptedStepper(settings.facts.metric, qualities))
+    engine_run.TimedRun(job, 1, path, Progress("", job.spec, shown=False)).execute()
     return read_log(path)
 
 

@@ -133,9 +133,9 @@ def test_an_optimizer_with_other_maths_and_a_stale_graph_fail(failing, monkeypat
     def open_device(backend, settings, placement, opening=CpuBackend.__init__):
         opening(backend, replace(settings, cuda_graphs=False), placement)
         if settings.compile is None:  # The reference, and the steps, are opened with COMPILE=0.
-            backend.fused = without_decay
+            backend.fuse_optimizer = without_decay
         if settings.cuda_graphs:
-            backend.replayable = replaying_the_first_batch
+            backend.capture_step = replaying_the_first_batch
 
     def without_decay(optimizer):
         optimizer.param_groups[0]["weight_decay"] = 0

@@ -28,9 +28,9 @@ def limit(tmp_path, monkeypatch):
 @pytest.mark.parametrize("place", [(), ("4:memory:/job/step", "memory/job/memory.limit_in_bytes")])
 def test_a_limit_on_a_group_above_counts(limit, place):
     limit("max", *place)
-    assert host.host_room() > 1000
+    assert host.available_host_memory() > 1000
     limit(1000, *place)
-    assert host.host_room() == 1000
+    assert host.available_host_memory() == 1000
 
 
 def test_70b_is_refused_on_a_cpu_before_it_is_built(train, limit):

@@ -9,8 +9,8 @@ from threading import Barrier
 
 import pytest
 
-from mlperf_train.benchmarks.llm import checkpoint as llama_files
-from mlperf_train.commands.outputs import claim_run_files, settle_weights
+from mlperf_train.benchmarks.llm import checkpoint
+from mlperf_train.commands.outputs import claim_run_files, place_weights
 from mlperf_train.errors import InputError
 from mlperf_train.host import cache
 from mlperf_train.host.writing import draft_in, new_folder, write_file
@@ -78,7 +78,7 @@ def test_runs_that_finish_at_the_same_moment_all_keep_their_weights(tmp_path):
             for name in names:
                 write_file(draft / name, bytes([run]))
             together.wait()
-            return settle_weights(draft, tmp_path, 0, alone=True)
+            return place_weights(draft, tmp_path, 0, only_run=True)
 
     with ThreadPoolExecutor(8) as pool:
         folders = list(pool.map(finish, range(8)))
@@ -97,14 +97,14 @@ def test_a_disk_that_fills_with_the_weights(tiny, train, tmp_path, on_marker, fa
 
 
 def fill_up_at_the_first_of_many_files():
-    write = llama_files.write_tensors
-    llama_files._FILE_BYTES = 30_000
+    write = checkpoint.write_tensors
+    checkpoint._FILE_BYTES = 30_000
 
     def write_too_much(*arguments):
         with file_size_limit(3000):
             write(*arguments)
 
-    llama_files.write_tensors = write_too_much
+    checkpoint.write_tensors = write_too_much
 
 
 def test_ranks_that_gather_the_weights_all_hear_of_a_full_disk(tiny, tmp_path):
@@ -139,7 +139,7 @@ def test_a_resolved_config_that_does_not_fit_frees_its_number(tmp_path):
 
 def test_a_full_cache_keeps_no_part_of_an_entry(tmp_path):
     with file_size_limit(50):
-        cache.remember(tmp_path / "digest", bytes(100))
+        cache.write_entry(tmp_path / "digest", bytes(100))
         with pytest.raises(InputError, match=r"cannot write .*MLPERF_TRAIN_CACHE"):
             cache.build_once(tmp_path / "data", lambda folder: (folder / "file").write_bytes(bytes(100)))
     assert {path.name for path in tmp_path.iterdir()} <= {"data.lock"}

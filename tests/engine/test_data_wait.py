@@ -13,7 +13,7 @@ from mlperf_train.benchmarks.resnet.data import ClassFolder
 from mlperf_train.cli import main
 from mlperf_train.commands import input_advice
 from mlperf_train.data.device_stage import DeviceStage
-from mlperf_train.engine import run as engine
+from mlperf_train.engine import run as engine_run
 from tests.support.ranks import run_ranks
 
 STEPS = 20
@@ -55,7 +55,7 @@ class ScriptedDevice:
         self.blocked_on_timestamps += max(0, later - self.now)
         return later - earlier
 
-    def read_later(self, _):
+    def read_async(self, _):
         return partial(self._wait_until, self.timestamp())
 
     def _wait_until(self, moment):
@@ -76,11 +76,11 @@ def test_only_an_idle_device_counts(
     tiny, train, monkeypatch, fetch, launch, work, decode, first_wait, later_waits, block_seconds
 ):
     device = ScriptedDevice(fetch, launch, work, decode)
-    for name in ("timestamp", "seconds_between", "read_later"):
+    for name in ("timestamp", "seconds_between", "read_async"):
         monkeypatch.setattr(CpuBackend, name, getattr(device, name))
-    monkeypatch.setattr(engine, "time", SimpleNamespace(perf_counter=lambda: device.now))
+    monkeypatch.setattr(engine_run, "time", SimpleNamespace(perf_counter=lambda: device.now))
     for name in ("Feed", "build_stepper"):
-        monkeypatch.setattr(engine, name, lambda *_, **__: device)
+        monkeypatch.setattr(engine_run, name, lambda *_, **__: device)
     one_block = {"MAX_STEPS": STEPS, "VAL_CHECK_INTERVAL": STEPS, "WARMUP_TRAIN_STEPS": 0}
     result = train("llama31", tiny["llama31"] | one_block)
     [block] = result.log().all("tracked_stats")
@@ -120,14 +120,14 @@ def test_slow_storage_makes_a_run_input_bound(tiny, train, monkeypatch, workers)
 
 
 def test_a_loader_that_keeps_ahead_is_not_blamed(tiny, train, monkeypatch):
-    step = engine.build_stepper
+    step = engine_run.build_stepper
 
     def slow_stepper(*arguments):
         stepper = step(*arguments)
         stepper.step = lambda *given, original=stepper.step: time.sleep(0.4) or original(*given)
         return stepper
 
-    monkeypatch.setattr(engine, "build_stepper", slow_stepper)
+    monkeypatch.setattr(engine_run, "build_stepper", slow_stepper)
     monkeypatch.setattr(input_advice, "_SECONDS_WORTH_SAVING", 0)
     result = train("resnet", tiny["resnet"] | {"NUM_WORKERS": 1, "WARMUP_TRAIN_STEPS": 0})
     assert "input-bound" not in result.err and "NUM_WORKERS" not in result.err

@@ -62,5 +62,5 @@ def test_a_rank_that_owns_no_weights_copies_nothing_from_the_host(tiny, monkeypa
             batch = {"tokens": tokens, "labels": tokens, "real": real} | ({"counted": real} if counted else {})
             with crossings:
                 results = stepper.step([batch, batch], 0.1), stepper.evaluate(iter([batch]))
-    assert mesh.copies.index == 1 and {result.device.type for result in results} == {device}
+    assert mesh.weight_replicas.index == 1 and {result.device.type for result in results} == {device}
     assert crossings.found == []

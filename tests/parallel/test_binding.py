@@ -40,6 +40,6 @@ print([sorted(os.sched_getaffinity(thread)) for thread in (0, earlier.native_id)
 
 def test_a_rank_counts_only_its_fraction_of_shared_cores():
     left, right = set(range(56)), set(range(56, 112))
-    assert binding.share_of_cores(left, [left] * 4 + [right] * 4) == 14
-    assert binding.share_of_cores(left | right, [left | right] * 8) == 14
-    assert binding.share_of_cores({0, 1, 2}, [{0, 1, 2}, {3, 4, 5}]) == 3
+    assert binding.cores_per_rank(left, [left] * 4 + [right] * 4) == 14
+    assert binding.cores_per_rank(left | right, [left | right] * 8) == 14
+    assert binding.cores_per_rank({0, 1, 2}, [{0, 1, 2}, {3, 4, 5}]) == 3

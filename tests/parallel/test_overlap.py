@@ -66,7 +66,7 @@ def overlap_counts(events):
 
 
 def block(overlap=True, recompute=False, traceable=True):
-    shard = build_mesh(Layout(tp=2, cp=2), 0, "cpu").share
+    shard = build_mesh(Layout(tp=2, cp=2), 0, "cpu").model_shard
     shard = overlapped(shard, heads=8, kv_heads=4, length=32, alignment=1, traceable=traceable) if overlap else shard
     inputs = torch.randn(8, 32, requires_grad=True), torch.ones(32, 1, 2), torch.ones(32, 1, 2)
     return Block(LlamaShape(1, 32, 8, 4, 4, 48), Kernels(), recompute, shard, False), inputs

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from mlperf_train.parallel.layout import Layout
-from mlperf_train.parallel.schedule import timetable
+from mlperf_train.parallel.schedule import pipeline_schedule
 from mlperf_train.weights.checkpoint import Checkpoint
 from tests.support.assets import llama_rows, stock_llama, write_parquet
 from tests.support.helpers import Result, relative_error
@@ -243,7 +243,7 @@ def test_405b_counts_its_embedding_and_head_as_layers():
     ("ranks", "chunks", "micro_batches"), [(8, 1, 13), (8, 1, 2), (2, 2, 4), (8, 8, 144), (8, 8, 2)]
 )
 def test_the_timetable_does_everything_once_with_1f1bs_idle_time_and_memory(ranks, chunks, micro_batches):
-    ticks = timetable(ranks, chunks, micro_batches, True)
+    ticks = pipeline_schedule(ranks, chunks, micro_batches, True)
     actions = [action for tick in ticks for action in tick if action]
     assert len(actions) == len(set(actions)) == 2 * ranks * chunks * micro_batches
     held = torch.tensor([0 if not tick[0] else -1 if tick[0].backward else 1 for tick in ticks]).cumsum(0)

@@ -61,7 +61,7 @@ class CpuBackend(Backend):
             "kernels": "inductor" if self.compiles else "C" if self._native else "torch",
         }
 
-    def fused(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    def fuse_optimizer(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
         if isinstance(optimizer, Lars | Lamb) and self._native:
             optimizer.update_matrix = native.lars_matrix if isinstance(optimizer, Lars) else native.lamb_matrix
         elif isinstance(optimizer, Lars | Lamb) and self._error_to_report:
@@ -75,7 +75,7 @@ class CpuBackend(Backend):
     def upload(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         return batch
 
-    def read_later(self, scalar: Tensor) -> Callable[[], float]:
+    def read_async(self, scalar: Tensor) -> Callable[[], float]:
         return scalar.item
 
     def synchronize(self) -> None:

@@ -13,7 +13,7 @@ from mlperf_train.ops.matmuls import Matmul, Matmuls
 
 _FEW_ROWS = 512  # With more rows, packing the weight is a small part of a matmul, and torch's own is faster.
 _SHORT_ROW = 512
-MOST_PACKED_BYTES = 2 << 30
+MAX_PACKED_BYTES = 2 << 30
 
 
 def onednn_has_bf16() -> bool:
@@ -91,7 +91,7 @@ class _PackingMatmul(Matmul):
         ):
             return F.linear(rows, weight, bias)
         if weight not in self.packed:
-            if 2 * sum(other.nbytes for other in (weight, *self.packed)) > MOST_PACKED_BYTES:
+            if 2 * sum(other.nbytes for other in (weight, *self.packed)) > MAX_PACKED_BYTES:
                 return F.linear(rows, weight)
             sides = (weight, weight.T.contiguous())
             self.packed[weight] = [torch.ops.mkldnn._reorder_linear_weight(side, len(rows)) for side in sides]
@@ -100,7 +100,7 @@ class _PackingMatmul(Matmul):
 
 class _PackingMatmuls(Matmuls):
     def __init__(self, shared: _PackingMatmul) -> None:
-        self._shared = shared  # All matrices share one cache, so MOST_PACKED_BYTES limits their total.
+        self._shared = shared  # All matrices share one cache, so MAX_PACKED_BYTES limits their total.
 
     def new(self, inputs: int, outputs: int) -> Matmul:
         return self._shared

@@ -49,7 +49,7 @@ class CudaBackend(Backend):
             self.kernels = CudaKernels(choose_matmuls(settings, capability), self.compiles)
         self._copies, self._graphs = torch.cuda.Stream(), settings.cuda_graphs
         if self._graphs:
-            self.least_warm_up_steps = 1 + (1 if placement.size == 1 else _DDP_STEPS_BEFORE_CAPTURE)
+            self.min_warm_up_steps = 1 + (1 if placement.size == 1 else _DDP_STEPS_BEFORE_CAPTURE)
             torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
 
     @staticmethod
@@ -75,15 +75,15 @@ class CudaBackend(Backend):
         found: Any = torch.cuda.get_device_properties(self.device)  # The stubs lack these fields.
         return f"{found.pci_domain_id:04x}:{found.pci_bus_id:02x}:{found.pci_device_id:02x}.0"
 
-    def fused(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    def fuse_optimizer(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
         if isinstance(optimizer, Lamb) and self.compiles:
             optimizer.update_matrix = torch.compile(optimizer.update_matrix, fullgraph=True, dynamic=False)
         for group in optimizer.param_groups:
             group["capturable"] = self._graphs
         return optimizer
 
-    def replayable(self, step: Step) -> Step:
-        return Replayer(step, self.least_warm_up_steps - 1) if self._graphs else step
+    def capture_step(self, step: Step) -> Step:
+        return Replayer(step, self.min_warm_up_steps - 1) if self._graphs else step
 
     def upload(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         # The host runs one step ahead, so a copy on a separate stream overlaps the previous step.
@@ -98,7 +98,7 @@ class CudaBackend(Backend):
     def open_decoder(self, view: View, batch_size: int) -> DeviceDecoder:
         return CudaDecoder(view, batch_size, self.device)
 
-    def read_later(self, scalar: Tensor) -> Callable[[], float]:
+    def read_async(self, scalar: Tensor) -> Callable[[], float]:
         copy = torch.empty((), dtype=scalar.dtype, pin_memory=True).copy_(scalar, non_blocking=True)
         copied = torch.cuda.current_stream().record_event()
 

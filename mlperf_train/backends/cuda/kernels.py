@@ -13,7 +13,7 @@ from mlperf_train.ops.matmuls import Matmuls
 
 class CudaKernels(Kernels):
     whole_rows = False
-    most_logits = 2**30
+    max_logits = 2**30
 
     def __init__(self, matmuls: Matmuls | None = None, uses_triton: bool = False) -> None:
         """`uses_triton` is optional because Triton, like torch.compile, needs a C compiler."""
@@ -57,7 +57,7 @@ class CudaKernels(Kernels):
 class CudaFp32Kernels(Kernels):
     """Flash attention and cuDNN attention support only 16-bit types, so fp32 uses the portable kernels."""
 
-    most_logits = 2**29
+    max_logits = 2**29
 
     def causal_attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Repeat the keys and values for each query head, or torch would store length x length scores for each."""

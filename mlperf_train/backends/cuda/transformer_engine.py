@@ -20,7 +20,7 @@ from mlperf_train.ops.matmuls import Matmul, Matmuls
 
 OLDEST_RELEASE = (2, 9)  # This release introduced `autocast`.
 _INSTALL = 'Use NVIDIA\'s PyTorch container, or: pip install --no-build-isolation ".[transformer-engine]"'
-_MOST_COMPILATIONS = 64
+_MAX_COMPILATIONS = 64
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class TeMatmuls(Matmuls):
         self._scaling = getattr(import_module("transformer_engine.common.recipe"), recipe.kind)(**options)
         self.linears: weakref.WeakSet[Any] = weakref.WeakSet()
         # One code fragment is recompiled for each matrix, in training and evaluation. Past the limit it runs eagerly.
-        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_COMPILATIONS)
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MAX_COMPILATIONS)
 
     def new(self, inputs: int, outputs: int) -> Matmul:
         self.require_aligned_sides(inputs, outputs)

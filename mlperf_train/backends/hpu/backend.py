@@ -23,7 +23,7 @@ from mlperf_train.parallel.placement import Placement
 from mlperf_train.settings import Settings
 
 CARDS = Path("/sys/class/accel")
-_MOST_COMPILED_SHAPES = 64  # Past torch's default limit of 8, a block would run uncompiled.
+_MAX_COMPILED_SHAPES = 64  # Past torch's default limit of 8, a block would run uncompiled.
 
 
 class HpuBackend(Backend):
@@ -31,13 +31,13 @@ class HpuBackend(Backend):
     collectives = "hccl"
     widest_float = torch.float32
     pins_memory = False  # The plugin stages each copy on its own thread.
-    averages = False
+    has_avg_reduce = False
     compiles_every_shape = True
     zero_options: ClassVar[dict[str, Any]] = {"overlap_comm": False, "contiguous_gradients": False}  # Intel's values.
     device = torch.device("hpu")  # A process holds one card, so the device has no index.
 
     def __init__(self, settings: Settings, placement: Placement) -> None:
-        if refused := refusals(settings):
+        if refused := unsupported_settings(settings):
             raise InputError(" ".join(refused))
         self.compute_dtype = accelerator_dtype(settings)
         plugin = _load_plugin()
@@ -76,11 +76,11 @@ class HpuBackend(Backend):
         return None
 
     def compile(self, region: nn.Module, one_shape: bool) -> None:
-        torch._dynamo.config.recompile_limit = _MOST_COMPILED_SHAPES
+        torch._dynamo.config.recompile_limit = _MAX_COMPILED_SHAPES
         torch._dynamo.config.optimize_ddp = False
         region.compile(backend="hpu_backend", dynamic=False)
 
-    def fused(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    def fuse_optimizer(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
         return for_gaudi(optimizer)
 
     def mark_step(self) -> None:
@@ -100,7 +100,7 @@ class HpuBackend(Backend):
                 f"DECODER=device needs Intel's media pipe (habana-media-loader): {first_line(error)}. {HOST_ADVICE}"
             ) from error
 
-    def read_later(self, scalar: Tensor) -> Callable[[], float]:
+    def read_async(self, scalar: Tensor) -> Callable[[], float]:
         self.mark_step()  # Otherwise the rest of this step would join the next step's graph and recompile it.
         return scalar.item
 
@@ -139,7 +139,7 @@ class HpuBackend(Backend):
             pyhlml.hlmlShutdown()
 
 
-def refusals(settings: Settings) -> list[str]:
+def unsupported_settings(settings: Settings) -> list[str]:
     """Return a message for each setting that Gaudi does not support."""
     lazy, fp8 = settings.hpu_mode == "lazy", settings.fp8
     splits = [f"{name.upper()}={getattr(settings, name)}" for name in ("tp", "pp", "cp") if getattr(settings, name) > 1]

@@ -28,7 +28,7 @@ from mlperf_train.errors import InputError, first_line
 _Inputs = tuple[np.ndarray, np.ndarray, np.ndarray]  # Files, windows and flips.
 
 _FILTERS = {"bilinear": ftype.BI_LINEAR, "bicubic": ftype.BICUBIC}
-_LEAST_SIDE, _MOST_ENLARGEMENT = 48, 224 / 76  # Intel's own loader keeps its crops within these limits.
+_MIN_SIDE, _MAX_ENLARGEMENT = 48, 224 / 76  # Intel's own loader keeps its crops within these limits.
 _PREFETCHED = 2
 _HOST_IMAGES_AT_ONCE = 16
 _PIPE_NUMBERS = count()
@@ -41,9 +41,9 @@ class HpuDecoder(DeviceDecoder):
 
     def __init__(self, view: View, batch_size: int, device: torch.device, mark_step: Callable[[], None]) -> None:
         super().__init__(view, batch_size)
-        self.least_window = max(_LEAST_SIDE, math.ceil(view.size / _MOST_ENLARGEMENT))
+        self.min_window = max(_MIN_SIDE, math.ceil(view.size / _MAX_ENLARGEMENT))
         self._device, self._mark_step = device, mark_step
-        self._padding = np.frombuffer(padded(gradient(max(view.size, _LEAST_SIDE), "JPEG")), np.uint8)
+        self._padding = np.frombuffer(padded(gradient(max(view.size, _MIN_SIDE), "JPEG")), np.uint8)
         self._waiting: Iterator[JpegBatch] = iter(())
         self._pending: deque[tuple[JpegBatch, _Inputs]] = deque()  # The pipe holds only the inputs' addresses.
         with redirect_stdout(sys.stderr):  # It prints, and standard output is reserved for results.

@@ -12,7 +12,7 @@ _EXACT_SOFTMAX = "None"
 
 
 class HpuKernels(Kernels):
-    most_logits = 2**28
+    max_logits = 2**28
     image_layout = torch.contiguous_format  # The graph compiler picks the layout on the card itself.
 
     def __init__(self, matmuls: Matmuls | None = None) -> None:

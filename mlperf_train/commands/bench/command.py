@@ -1,4 +1,4 @@
-"""One rank's part in `mlperf-train bench`."""
+"""Carry out `mlperf-train bench` on one rank."""
 
 import math
 import secrets
@@ -7,14 +7,13 @@ import time
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, median, pstdev
-from typing import Any
 
 from mlperf_train.backends.base import Backend
 from mlperf_train.backends.select import open_backend, require_one_precision
+from mlperf_train.commands.bench.memory_check import memory_shortage
 from mlperf_train.commands.bench.projection import Projection, project
 from mlperf_train.commands.bench.ranks import slow_ranks, time_alone
 from mlperf_train.commands.bench.report import Rank, Report, Spread
-from mlperf_train.commands.bench.room import shortage
 from mlperf_train.commands.bench.synthetic import synthetic_benchmark
 from mlperf_train.commands.bench.timing import Timing, time_steps
 from mlperf_train.commands.outputs import make_writable
@@ -30,13 +29,13 @@ from mlperf_train.parallel.placement import Placement
 from mlperf_train.parallel.world import World, connected
 from mlperf_train.settings import Settings
 
-_MOST_STEPS, _FEWEST_STEPS, _ENOUGH_MICRO_BATCHES = 20, 3, 200
+_MAX_STEPS, _MIN_STEPS, _ENOUGH_MICRO_BATCHES = 20, 3, 200
 
 
 def bench(
     settings: Settings, placement: Placement, steps: int | None, trace_dir: Path | None, project_to: Layout | None
 ) -> Report:
-    """With `project_to`, the settings are those of a slice on one device."""
+    """With `project_to`, time a slice on one device and project the result to that layout."""
     layout = settings.layout(placement.size)
     backend = open_backend(settings, placement)
     on_cpu = backend.name == "cpu"
@@ -44,10 +43,12 @@ def bench(
     with connected(placement, backend.collectives, backend.device) as world:
         require_one_precision(backend, world)
         benchmark, warnings = world.broadcast_from_rank0(lambda: synthetic_benchmark(settings, layout.dp))
-        if fault := next(filter(None, world.gather(shortage(benchmark, layout, on_cpu, placement.local_size))), None):
+        if fault := next(
+            filter(None, world.gather(memory_shortage(benchmark, layout, on_cpu, placement.local_size))), None
+        ):
             raise InputError(fault)
         traces = world.broadcast_from_rank0(lambda: _trace_files(trace_dir, world.size))
-        steps = steps or usual_steps(benchmark)
+        steps = steps or default_steps(benchmark)
         if world.rank == 0:
             for warning in warnings:
                 note(f"warning: {warning}")
@@ -61,8 +62,8 @@ def bench(
     return replace(report, ranks=ranks, projection=projection, traces=list(map(str, traces)))
 
 
-def usual_steps(benchmark: Benchmark[Any, Any]) -> int:
-    return max(_FEWEST_STEPS, min(_MOST_STEPS, _ENOUGH_MICRO_BATCHES // benchmark.batching.accumulation))
+def default_steps(benchmark: Benchmark) -> int:
+    return max(_MIN_STEPS, min(_MAX_STEPS, _ENOUGH_MICRO_BATCHES // benchmark.batching.accumulation))
 
 
 def _trace_files(folder: Path | None, ranks: int) -> list[Path]:
@@ -73,10 +74,8 @@ def _trace_files(folder: Path | None, ranks: int) -> list[Path]:
     return [folder / f"trace_{stamp}_rank{rank}.json" for rank in range(ranks)]
 
 
-def _summarise(
-    benchmark: Benchmark[Any, Any], backend: Backend, world: World, layout: Layout, timing: Timing
-) -> Report:
-    """Times are this rank's, since the ranks keep in step. Memory is the fullest rank's."""
+def _summarise(benchmark: Benchmark, backend: Backend, world: World, layout: Layout, timing: Timing) -> Report:
+    """Report this rank's times, which collectives keep equal to the others', and the largest peak memory."""
     settings, batch = benchmark.settings, benchmark.batching.global_size
     estimator = estimator_of(benchmark)
     own = estimator.flops_per_sample(timing.batches), estimator.tokens_per_sample(timing.batches), timing.peak_bytes
@@ -114,14 +113,14 @@ def _summarise(
     )
 
 
-def _compare_ranks(benchmark: Benchmark[Any, Any], backend: Backend, world: World) -> list[Rank]:
+def _compare_ranks(benchmark: Benchmark, backend: Backend, world: World) -> list[Rank]:
     hosts, seconds = zip(*world.gather((socket.gethostname(), time_alone(benchmark, backend, world))), strict=True)
     slow = slow_ranks(seconds)
     return [Rank(rank, host, median(seconds[rank]), rank in slow) for rank, host in enumerate(hosts)]
 
 
-def _project(benchmark: Benchmark[Any, Any], backend: Backend, layout: Layout, timing: Timing) -> Projection:
-    """A second, shallower slice tells the time of a layer from that of the embedding and the head."""
+def _project(benchmark: Benchmark, backend: Backend, layout: Layout, timing: Timing) -> Projection:
+    """Time a shallower slice too, to separate a layer's time from that of the embedding and the head."""
     layers = benchmark.settings.overwritten_num_layers
     timings = {layers: timing}
     if fewer := layers // 2:

@@ -1,4 +1,4 @@
-"""The memory of this process and its children."""
+"""Measure the memory of this process and its children."""
 
 import threading
 from collections.abc import Callable
@@ -11,7 +11,7 @@ _SECONDS_BETWEEN_READINGS = 0.02
 
 
 def peak_during(work: Callable[[], object]) -> int:
-    """In bytes. The readings slow `work`, so it must not be timed."""
+    """Return the peak in bytes. Sampling slows `work`, so do not time it."""
     done = threading.Event()
 
     def watch() -> int:
@@ -30,7 +30,7 @@ def peak_during(work: Callable[[], object]) -> int:
 
 
 def _in_use() -> int:
-    """Linux divides a shared page among the processes that map it. Elsewhere it counts in each."""
+    """On Linux, PSS counts a shared page once. Elsewhere, RSS counts it in each process."""
     own, total = psutil.Process(), 0
     for process in (own, *own.children(recursive=True)):
         with suppress(psutil.NoSuchProcess):

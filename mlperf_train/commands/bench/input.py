@@ -1,4 +1,4 @@
-"""One rank's part in `mlperf-train bench --part input`: the feed of a run, with no model behind it."""
+"""Carry out `mlperf-train bench --part input` on one rank: time a run's input pipeline without the model."""
 
 import sys
 import time
@@ -15,7 +15,7 @@ import torch
 from mlperf_train.backends.base import Backend
 from mlperf_train.backends.select import open_backend
 from mlperf_train.commands.bench import photographs
-from mlperf_train.commands.bench.command import usual_steps
+from mlperf_train.commands.bench.command import default_steps
 from mlperf_train.commands.bench.host_memory import peak_during
 from mlperf_train.commands.bench.input_report import InputReport, LoaderRate
 from mlperf_train.commands.bench.synthetic import synthetic_benchmark
@@ -38,8 +38,8 @@ from mlperf_train.settings import Settings
 
 _SECONDS = 5
 _PHOTOGRAPHS = 512
-_CPU_STEPS, _CPU_STEP_FLOPS = 3, 2e11  # A second or two for each step.
-_FEWEST_SAMPLES = 2  # Batch norm and a contrastive loss need as many.
+_CPU_STEPS, _CPU_STEP_FLOPS = 3, 2e11  # At these FLOPs a step takes a second or two.
+_MIN_SAMPLES = 2  # Batch norm and a contrastive loss need two samples.
 
 Requests = Iterator[list[Request]]
 
@@ -58,7 +58,7 @@ def bench_input(
         split = benchmark.training_split(seed=0)
         if world.rank == 0:
             note(f"{settings.family}: time {len(sweep)} loader(s) on {data}")
-        # One stream for all loaders, so that none finds in the page cache what the one before has read.
+        # The loaders continue one stream, so none reads what an earlier one left in the page cache.
         shuffle = Shuffle(len(split), benchmark.shuffle_run, seed=0)
         requests = training_requests(shuffle, benchmark.batching, mesh.replica, sys.maxsize)
         with explained(benchmark, backend, world):
@@ -80,14 +80,14 @@ def bench_input(
     )
 
 
-def _on_photographs(synthetic: Benchmark[Any, Any], folder: Path) -> tuple[Benchmark[Any, Any], str]:
-    """Each rank writes its own, since nodes need not share a temporary folder."""
+def _on_photographs(synthetic: Benchmark, folder: Path) -> tuple[Benchmark, str]:
+    """Each rank writes its own images, since nodes need not share a temporary folder."""
     files = photographs.photographs(_PHOTOGRAPHS)
     size = f"{photographs.WIDTH} x {photographs.HEIGHT} pixels and {fmean(map(len, files)) / 1000:.0f} kB"
     return estimator_of(synthetic).on_photographs(files, folder), f"{len(files)} generated JPEGs of {size}"
 
 
-def _on_real_data(synthetic: Benchmark[Any, Any], world: World) -> tuple[Benchmark[Any, Any], str]:
+def _on_real_data(synthetic: Benchmark, world: World) -> tuple[Benchmark, str]:
     settings, replicas = synthetic.settings, synthetic.batching.replicas
     if settings.datadir:
         kind, datadir = type(synthetic), settings.datadir
@@ -101,20 +101,20 @@ def _on_real_data(synthetic: Benchmark[Any, Any], world: World) -> tuple[Benchma
 
 
 def _time_loader(
-    benchmark: Benchmark[Any, Any], backend: Backend, world: World, split: Split, requests: Requests, steps: int | None
+    benchmark: Benchmark, backend: Backend, world: World, split: Split, requests: Requests, steps: int | None
 ) -> LoaderRate:
-    """The clock runs from the first request to the last batch, so nothing that was read ahead comes for free."""
+    """Time from the first request to the last batch, so that prefetching is timed too."""
     with Feed(benchmark, backend, split, world.placement.cores, training=True) as feed:
         one_each = max(1, feed.workers)
         _drain(feed, backend, islice(requests, one_each))
-        world.barrier()  # All load at once, as in a run, since they share cores and disks.
+        world.barrier()  # Ranks load at the same time, as in a run, since they share cores and disks.
         fallbacks, began = feed.stage.counts().get(FALLBACKS, 0), time.perf_counter()
         taken = _drain(feed, backend, islice(requests, steps) if steps else _for_a_while(requests, one_each))
         pace, fallbacks = taken / (time.perf_counter() - began), feed.stage.counts().get(FALLBACKS, 0) - fallbacks
         world.barrier()
         memory = peak_during(lambda: _drain(feed, backend, islice(requests, one_each)))
     paces, memories, all_fallbacks = zip(*world.gather((pace, memory, fallbacks)), strict=True)
-    rate = min(paces) * benchmark.batching.global_size  # In a run, all wait for the slowest.
+    rate = min(paces) * benchmark.batching.global_size  # The slowest rank sets the rate of a run.
     decoder = feed.stage.log_values().get("decoder")
     if world.rank == 0:
         note(f"{f'{decoder} decoder, ' * bool(decoder)}{feed.workers} worker(s): {figure(rate)} samples/s")
@@ -128,29 +128,26 @@ def _drain(feed: Feed, backend: Backend, requests: Iterable[list[Request]]) -> i
 
 
 def _for_a_while(requests: Requests, workers: int) -> Requests:
-    """Equally many for each worker, so that they finish together."""
+    """Yield the same number of requests for each worker, so that they finish together."""
     deadline = time.perf_counter() + _SECONDS
     yield from islice(requests, workers)
     while time.perf_counter() < deadline:
         yield from islice(requests, workers)
 
 
-def _time_model(
-    benchmark: Benchmark[Any, Any], backend: Backend, world: World, mesh: Mesh
-) -> tuple[float | None, str | None]:
-    """Its samples/s, and a remark. A CPU would take minutes for a device's batch, and is as fast on a small one."""
-    steps, remark = usual_steps(benchmark), None
+def _time_model(benchmark: Benchmark, backend: Backend, world: World, mesh: Mesh) -> tuple[float | None, str | None]:
+    """Return the model's samples/s and a remark. A CPU times a smaller batch, on which its rate is about the same."""
+    steps, remark = default_steps(benchmark), None
     if backend.device.type == "cpu":
-        batch = benchmark.synthetic_batch(_FEWEST_SAMPLES, torch.Generator().manual_seed(0))
+        batch = benchmark.synthetic_batch(_MIN_SAMPLES, torch.Generator().manual_seed(0))
         steps, affordable = _CPU_STEPS, int(_CPU_STEP_FLOPS / estimator_of(benchmark).flops_per_sample([batch]))
         if affordable < benchmark.batching.per_replica:
             smaller = benchmark.settings.batch_changes(affordable)
-            if affordable < _FEWEST_SAMPLES or not smaller:
+            if affordable < _MIN_SAMPLES or not smaller:
                 return None, "not timed, since that takes long on a CPU; --part model does it"
             benchmark = benchmark.variant(replace(benchmark.settings, **smaller))
             remark = f"at batch {benchmark.batching.global_size}, to be quick on a CPU"
     if world.rank == 0:
         note(f"warm up, then time {steps} step(s) of the model; --no-model leaves that out")
-    return benchmark.batching.global_size / fmean(
-        time_steps(benchmark, backend, world, mesh, steps).step_seconds
-    ), remark
+    seconds = fmean(time_steps(benchmark, backend, world, mesh, steps).step_seconds)
+    return benchmark.batching.global_size / seconds, remark

@@ -1,4 +1,4 @@
-"""What `bench --part input` found. The fields of `InputReport` are those of its `--json`."""
+"""Format the result of `bench --part input`. The fields of `InputReport` are those of its JSON."""
 
 import json
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ class InputReport:
     world_size: int
     cores: int
     global_batch_size: int
-    samples_per_second: float  # Of the fastest loader.
+    samples_per_second: float  # The fastest loader's rate.
     loaders: list[LoaderRate]
     model_samples_per_second: float | None
     model_remark: str | None

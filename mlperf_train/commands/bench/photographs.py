@@ -1,4 +1,4 @@
-"""Stand-ins for ImageNet's photographs. A JPEG's cost to decode follows from its pixels and bytes, so those match."""
+"""Generate JPEGs with the pixel count and file size of ImageNet's, which decide the cost of decoding."""
 
 import io
 from itertools import cycle, islice
@@ -10,16 +10,16 @@ WIDTH, HEIGHT = 500, 375
 _DIFFERENT = 64
 _QUALITY = 87
 _DETAIL = (0.85, 1.2)  # How fast amplitude falls with frequency. Natural scenes lie around 1.
-_CONTRASTS = (50, 8, 8)  # Of brightness and of the two colour differences.
+_CONTRASTS = (50, 8, 8)  # The standard deviations of Y, Cb and Cr.
 
 
 def photographs(count: int) -> list[bytes]:
-    """They repeat, which makes none cheaper to decode."""
+    """The images repeat, which does not make them cheaper to decode."""
     return list(islice(cycle(map(photograph, range(_DIFFERENT))), count))
 
 
 def photograph(seed: int) -> bytes:
-    """Noise with the spectrum of a natural scene. Every other one has its colour at half the resolution."""
+    """Encode noise with the spectrum of a natural scene. Odd seeds use 4:2:0 chroma subsampling."""
     rng = np.random.default_rng(seed)
     frequency = np.hypot(np.fft.fftfreq(HEIGHT)[:, None], np.fft.rfftfreq(WIDTH)).clip(min=1 / WIDTH)
     spectrum = np.fft.rfft2(rng.standard_normal((3, HEIGHT, WIDTH), np.float32)) / frequency ** rng.uniform(*_DETAIL)

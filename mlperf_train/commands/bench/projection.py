@@ -1,7 +1,6 @@
-"""From the step of a slice on one device to the step of the whole model on the config's devices."""
+"""Project a slice's step time on one device to the whole model on the config's devices."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from mlperf_train.config.registry import estimator_of
 from mlperf_train.interface.benchmark import Benchmark
@@ -22,8 +21,8 @@ class Projection:
     left_out: str = LEFT_OUT
 
 
-def project(benchmark: Benchmark[Any, Any], layout: Layout, seconds_by_depth: dict[int, float]) -> Projection:
-    """`seconds_by_depth` has the step of the slice, and of a shallower one if there is one."""
+def project(benchmark: Benchmark, layout: Layout, seconds_by_depth: dict[int, float]) -> Projection:
+    """`seconds_by_depth` maps a number of layers to its step time, for one or two slices."""
     estimator = estimator_of(benchmark)
     whole, flops = estimator.whole_model_layers(), estimator.flops_at_depth
     deep, shallow = max(seconds_by_depth), min(seconds_by_depth)

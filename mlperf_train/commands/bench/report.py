@@ -1,4 +1,4 @@
-"""What `bench` found, for people and for programs. The fields of `Report` are those of `bench --json`."""
+"""Format the result of `bench`. The fields of `Report` are those of `bench --json`."""
 
 import json
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ _RANKS_LISTED = 16
 
 @dataclass(frozen=True)
 class Spread:
-    """Of the samples/s of single steps."""
+    """Statistics of the samples/s of single steps."""
 
     lowest: float
     median: float

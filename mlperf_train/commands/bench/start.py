@@ -39,7 +39,7 @@ def bench_model(config: Config, options: Namespace, argv: Sequence[str], without
                 note("mlperf-train: the loss is not finite, so these figures do not hold for real training. Lower LR.")
         return 0 if found.loss_is_finite else 1
 
-    return on_each_rank(config, options.devices, argv, work, before_launch=_require_room)
+    return on_each_rank(config, options.devices, argv, work, before_launch=_require_host_memory)
 
 
 def bench_loader(config: Config, options: Namespace, argv: Sequence[str]) -> int:
@@ -64,13 +64,13 @@ def on_one_device(settings: SettingsT) -> SettingsT:
     return replace(settings, dgxnnodes=1, dgxngpu=1, tp=1, pp=1, cp=1, sharding="none", shard_size=None)
 
 
-def _require_room(settings: Settings, placement: Placement) -> None:
+def _require_host_memory(settings: Settings, placement: Placement) -> None:
     """Many ranks can exhaust the host's memory just by starting. Once started, each checks again."""
     prepare_environment(replace(settings, device="cpu"), Placement())
 
-    from mlperf_train.commands.bench.room import require_room
+    from mlperf_train.commands.bench.memory_check import require_host_memory
 
-    require_room(settings, placement)
+    require_host_memory(settings, placement)
 
 
 def _sweep(settings: Settings, decoders: list[str] | None, workers: list[str] | None) -> list[dict[str, Any]]:

@@ -1,8 +1,7 @@
-"""A config's benchmark with random weights, and batches for it. Nothing is downloaded, and no sample is read."""
+"""Build a config's benchmark with random weights and synthetic batches. Nothing is downloaded or read."""
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -18,7 +17,7 @@ DIFFERENT_BATCHES = 8
 
 
 class RandomWeights(Checkpoint):
-    """Drawn where they will lie: the host's generator would take minutes for a few layers of 70B."""
+    """Draw the weights on their device. The host would take minutes for a few layers of a large model."""
 
     def __init__(self) -> None:
         super().__init__(Path("random"), [])
@@ -29,8 +28,8 @@ class RandomWeights(Checkpoint):
             destination.normal_(mean=float(destination.ndim == 1 and name.endswith("weight")), std=0.02)
 
 
-def synthetic_benchmark(settings: Settings, replicas: int) -> tuple[Benchmark[Any, Any], list[str]]:
-    """With warnings. A MODEL that is on this machine gives its shape; otherwise that is the benchmark's usual one."""
+def synthetic_benchmark(settings: Settings, replicas: int) -> tuple[Benchmark, list[str]]:
+    """Return the benchmark and its warnings. A local MODEL gives the shape; otherwise the official model does."""
     assumed = Assumed(settings, replicas)
     if faults := [finding.message for finding in assumed.findings if finding.severity == "error"]:
         raise InputError(faults[0])
@@ -38,8 +37,8 @@ def synthetic_benchmark(settings: Settings, replicas: int) -> tuple[Benchmark[An
     return assumed.benchmark.variant(settings, checkpoint=RandomWeights()), [guess] * assumed.guessed
 
 
-def synthetic_batches(benchmark: Benchmark[Any, Any], backend: Backend, seed: int) -> list[Batch]:
-    """Micro-batches on the host, as a loader hands them over, so that their copy to the device is part of a step."""
+def synthetic_batches(benchmark: Benchmark, backend: Backend, seed: int) -> list[Batch]:
+    """Return micro-batches on the host, as a loader does, so that a timed step includes their upload."""
     generator, size = torch.Generator().manual_seed(seed), benchmark.batching.micro
     real = {"real": torch.ones(size, dtype=torch.bool)}
     batches = [benchmark.synthetic_batch(size, generator) | real for _ in range(DIFFERENT_BATCHES)]

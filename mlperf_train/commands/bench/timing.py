@@ -1,4 +1,4 @@
-"""Take a benchmark's real steps, the way the engine does, and time them."""
+"""Time a benchmark's training steps, taken as the engine takes them."""
 
 import gc
 import time
@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count, cycle, islice, pairwise
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -25,7 +24,7 @@ _TRACED_STEPS = 2
 
 @dataclass(frozen=True)
 class Timing:
-    """Of one rank."""
+    """One rank's measurements."""
 
     build_seconds: float
     warm_up_seconds: float
@@ -36,9 +35,9 @@ class Timing:
 
 
 def time_steps(
-    benchmark: Benchmark[Any, Any], backend: Backend, world: World, mesh: Mesh, steps: int, trace: Path | None = None
+    benchmark: Benchmark, backend: Backend, world: World, mesh: Mesh, steps: int, trace: Path | None = None
 ) -> Timing:
-    gc.collect()  # An earlier model must be gone before this one is built.
+    gc.collect()  # Free any earlier model before this one is built.
     began = time.perf_counter()
     stepper = build_stepper(benchmark, backend, world, mesh)
     backend.synchronize()
@@ -48,15 +47,15 @@ def time_steps(
 
     def queue_step() -> Callable[[], float]:
         rate = benchmark.learning_rate(min(next(numbers), benchmark.last_step - 1))
-        return backend.read_later(stepper.step(list(islice(batches, accumulation)), rate))
+        return backend.read_async(stepper.step(list(islice(batches, accumulation)), rate))
 
     began = time.perf_counter()
     warm_up(benchmark, stepper, backend, evaluates=False)
-    queue_step()()  # A whole step, which the warm-up's need not be.
+    queue_step()()  # The warm-up may use fewer micro-batches, so take one whole step too.
     world.barrier()
     warm_up_seconds = time.perf_counter() - began
 
-    # As in a run, a loss is read once the next step is queued. Between two such reads lies one whole step.
+    # As in a run, a loss is read after the next step is queued. Two reads are one step apart.
     ends, previous = [], queue_step()
     for _ in range(steps + 1):
         latest = queue_step()
@@ -72,7 +71,7 @@ def time_steps(
 
 
 def _write_trace(queue_step: Callable[[], Callable[[], float]], path: Path) -> None:
-    """Of further steps, since the profiler slows them."""
+    """Profile extra steps, since the profiler would slow the timed ones."""
     with torch.profiler.profile() as profile:
         for _ in range(_TRACED_STEPS):
             with torch.profiler.record_function("step"):

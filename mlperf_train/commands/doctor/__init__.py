@@ -1,1 +1,1 @@
-"""`mlperf-train doctor`: each path that a machine offers, held against fp32 on the CPU."""
+"""`mlperf-train doctor`: compare each code path that this machine supports with fp32 on the CPU."""

@@ -1,4 +1,4 @@
-"""What all checks share."""
+"""Types and helpers that all checks use."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from mlperf_train.settings import Settings, parse_settings
 
 Texts = Mapping[str, object]  # Settings, under their names in a config.
 
-# Every provider and recipe, with the settings that ask for it.
+# Every FP8 or FP4 provider and recipe, with the settings that select it.
 LOW_PRECISIONS: dict[str, Texts] = {
     "FP8 torch": {"FP8": 1, "FP8_PROVIDER": "torch"},
     "FP8 te current": {"FP8": 1, "FP8_PROVIDER": "te", "FP8_RECIPE": "current"},
@@ -27,11 +27,11 @@ LOW_PRECISIONS: dict[str, Texts] = {
 
 
 class NotOffered(Exception):
-    """The machine lacks this path, and a run that asked for it would be refused."""
+    """The machine lacks this path, so a run that asked for it would stop with an error."""
 
 
-class Wrong(Exception):
-    """A result is wrong in a way that its error does not show."""
+class WrongResult(Exception):
+    """A result is wrong in a way that a numerical error would not show."""
 
 
 class Measured(NamedTuple):
@@ -61,7 +61,7 @@ class Machine:
             raise NotOffered(str(refusal)) from refusal
 
     def reference(self) -> Backend:
-        """The CPU in fp32, with the portable kernels."""
+        """Return the reference back end: the CPU in fp32, with the portable kernels."""
         backend = self.backend({"DEVICE": "cpu", "PRECISION": "fp32", "COMPILE": 0})
         backend.kernels = Kernels()
         return backend
@@ -72,20 +72,20 @@ def precision_of(backend: Backend) -> str:
 
 
 def largest_error(found: Mapping[str, Tensor], expected: Mapping[str, Tensor], tolerance: float) -> Measured:
-    """Of any tensor: the norm of the difference, over the norm of what was expected."""
+    """Return the largest relative error of any tensor, in the L2 norm."""
     errors = {}
     for name, wanted in expected.items():
         got, wanted = found[name].detach().cpu().float(), wanted.detach()
         if got.shape != wanted.shape:
-            raise Wrong(f"{name} has shape {list(got.shape)}, not {list(wanted.shape)}")
+            raise WrongResult(f"{name} has shape {list(got.shape)}, not {list(wanted.shape)}")
         if not got.isfinite().all():
-            raise Wrong(f"{name} is not finite")
+            raise WrongResult(f"{name} is not finite")
         errors[name] = float((got - wanted).norm() / (wanted.norm() or 1))
     worst = max(errors, key=errors.__getitem__)
     return Measured(errors[worst], tolerance, f"in {worst}" if errors[worst] > tolerance else "")
 
 
 def normal(*size: int, seed: Any = 0) -> Tensor:
-    """Values that bf16 holds exactly, so that a device and the reference start from the same ones."""
+    """Draw values that bf16 holds exactly, so that the device and the reference get the same inputs."""
     generator = torch.Generator().manual_seed(hash((seed, size)) % 2**32)
     return torch.randn(size, generator=generator).bfloat16().float()

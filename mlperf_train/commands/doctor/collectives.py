@@ -1,4 +1,4 @@
-"""Each collective that a layout uses. Every rank can draw every rank's values, so each knows what it must get."""
+"""Check each collective that a layout uses. Inputs are seeded by rank, so each rank can compute its own answer."""
 
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -15,9 +15,9 @@ from mlperf_train.parallel.compat import all_gather, reduce_scatter
 from mlperf_train.parallel.world import World
 
 _ELEMENTS = 2**18  # On each rank.
-_PATIENCE = timedelta(minutes=2)  # A rank that fails leaves the others waiting.
+_TIMEOUT = timedelta(minutes=2)  # A rank that fails leaves the others waiting.
 
-_Outcome = tuple[Tensor, Tensor]  # What this rank got, and what it should have.
+_Outcome = tuple[Tensor, Tensor]  # This rank's result, and the expected one.
 
 
 def collective_checks(backend: Backend, world: World) -> Iterator[Check]:
@@ -47,10 +47,10 @@ class _Ranks:
 
     @cached_property
     def _group(self) -> Any:
-        return dist.new_group(timeout=_PATIENCE)
+        return dist.new_group(timeout=_TIMEOUT)
 
     def _values(self, rank: int) -> Tensor:
-        """A row for each rank, of -1, 0 and 1, whose sums are exact even in bf16."""
+        """Return one row for each rank. The values are -1, 0 and 1, so their sums are exact even in bf16."""
         size = self._size, max(1, _ELEMENTS // self._size)
         return torch.randint(-1, 2, size, generator=torch.Generator().manual_seed(rank)).float()
 
@@ -64,7 +64,7 @@ class _Ranks:
         return torch.stack([self._values(rank)[row].clone() for rank in range(self._size)])
 
     def all_reduce(self) -> _Outcome:
-        values = self._own().float()  # As gradients are.
+        values = self._own().float()  # Gradients are reduced in fp32.
         dist.all_reduce(values, group=self._group)
         return values, self._total()
 

@@ -1,4 +1,4 @@
-"""One rank's part in `mlperf-train doctor`. Every rank takes every check, and the first prints the worst result."""
+"""Carry out `mlperf-train doctor` on one rank. Every rank runs every check, and rank 0 prints the worst result."""
 
 import platform
 import sys
@@ -15,7 +15,7 @@ from mlperf_train import __version__
 from mlperf_train.backends.base import Backend
 from mlperf_train.backends.select import open_backend
 from mlperf_train.commands.doctor import report
-from mlperf_train.commands.doctor.checks import Check, Machine, Measured, NotOffered, Wrong
+from mlperf_train.commands.doctor.checks import Check, Machine, Measured, NotOffered, WrongResult
 from mlperf_train.commands.doctor.collectives import collective_checks
 from mlperf_train.commands.doctor.decoders import decoder_checks
 from mlperf_train.commands.doctor.operations import kernel_checks, precision_checks
@@ -27,12 +27,12 @@ from mlperf_train.parallel.world import World, connected
 from mlperf_train.settings import Settings
 
 _PACKAGES = ("triton", "torchvision", "transformer-engine", "deepspeed", "habana-torch-plugin", "mlperf-logging")
-_MOST_WATTS = 3000
+_MAX_WATTS = 3000
 _RANKS_NAMED = 8
 
 
 def doctor(settings: Settings, placement: Placement, as_json: bool) -> bool:
-    """Whether nothing failed. Rows are printed as they come, so that a crash of the process shows where it was."""
+    """Return whether all checks passed. Rows are printed at once, so that a crash shows which check caused it."""
     backend = open_backend(settings, placement)
     chosen = {"DEVICE": backend.name, "HPU_MODE": settings.hpu_mode, "PRECISION": settings.precision}
     machine = Machine(chosen | ({} if settings.compile is None else {"COMPILE": str(settings.compile)}), placement)
@@ -62,7 +62,7 @@ def all_checks(machine: Machine, backend: Backend, world: World) -> Iterator[Che
     yield from model_checks(machine)
     yield from collective_checks(backend, world)
     yield Check("power", "meter", partial(_power, backend))
-    yield from step_checks(machine)  # Last, since a graph that fails to record leaves its device unusable.
+    yield from step_checks(machine)  # These come last, since a failed graph capture breaks the device.
 
 
 def _versions(backend: Backend) -> dict[str, str]:
@@ -81,8 +81,8 @@ def _power(backend: Backend) -> Measured:
         except InputError as refusal:
             raise NotOffered(str(refusal)) from refusal
         watts = read_watts()
-    if not 0 < watts < _MOST_WATTS:
-        raise Wrong(f"it reads {watts} W")
+    if not 0 < watts < _MAX_WATTS:
+        raise WrongResult(f"it reads {watts} W")
     return Measured(remark=f"{watts:.0f} W")
 
 
@@ -93,7 +93,7 @@ def _attempt(check: Check) -> Row:
             error, tolerance, remark = check.run()
     except NotOffered as reason:
         return replace(row, result="not offered", remark=str(reason))
-    except Wrong as fault:
+    except WrongResult as fault:
         return replace(row, remark=str(fault))
     except Exception as crash:
         return replace(row, remark=f"{type(crash).__name__}: {first_line(crash)}")
@@ -102,7 +102,7 @@ def _attempt(check: Check) -> Row:
 
 
 def _worst(of_ranks: list[Row]) -> Row:
-    """Ranks must agree, so a path that only some of them offer fails too."""
+    """Return the worst rank's row. A path that only some ranks offer fails too."""
     lacking = [rank for rank, row in enumerate(of_ranks) if row.result == "not offered"]
     failed = [rank for rank, row in enumerate(of_ranks) if row.result == "FAIL"]
     failed = failed or (lacking if len(lacking) < len(of_ranks) else [])

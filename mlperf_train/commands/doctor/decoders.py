@@ -1,4 +1,4 @@
-"""Each image decoder against the plain way: decode the whole file, then crop and resize it."""
+"""Compare each image decoder with the plain method: decode the whole file, then crop and resize it."""
 
 import io
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mlperf_train.backends.base import Backend
 from mlperf_train.commands.bench.photographs import photograph
-from mlperf_train.commands.doctor.checks import Check, Measured, NotOffered, Wrong
+from mlperf_train.commands.doctor.checks import Check, Measured, NotOffered, WrongResult
 from mlperf_train.data.images import host_decoder
 from mlperf_train.data.images.pipeline import ImagePipeline
 from mlperf_train.data.images.views import CenterCrop, Filter, RandomCrop, View
@@ -46,12 +46,12 @@ def _on_device(backend: Backend, view: View) -> Measured:
         pixels, fallbacks = decoder.decode_now(list(_files().values()), _seeds(view))
         pixels = pixels.cpu()
     if fallbacks != len(_FOR_THE_HOST):
-        raise Wrong(f"the host decoded {fallbacks} images, and not {len(_FOR_THE_HOST)}")
+        raise WrongResult(f"the host decoded {fallbacks} images, and not {len(_FOR_THE_HOST)}")
     return _largest_distance(pixels, view, decoder.tolerance)
 
 
 def _largest_distance(pixels: Tensor, view: View, tolerance: float) -> Measured:
-    """Of any image: the mean difference, in levels of 255."""
+    """Return the largest mean pixel difference of any image, on a scale of 0 to 255."""
     distances, seeds = {}, _seeds(view)
     for row, (name, file) in enumerate(_files().items()):
         image = host_decoder.decode(file)
@@ -67,7 +67,7 @@ def _seeds(view: View) -> range | None:
 
 @cache
 def _files() -> dict[str, bytes]:
-    """Each form that takes a path of its own. Softened, to allow for a device's filters; colourful, to show a swap."""
+    """Return a file for each decoding path. Blur hides differences in filters; strong colour shows swapped channels."""
 
     def saved(seed: int, size: tuple[int, int], mode: str = "RGB", format: str = "JPEG", **options: str) -> bytes:
         file = io.BytesIO()

@@ -1,4 +1,4 @@
-"""Each matmul and kernel alone, forward and backward, against its formula."""
+"""Compare each matmul and kernel with its formula, forward and backward."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -16,14 +16,14 @@ from mlperf_train.commands.doctor.checks import (
     Machine,
     Measured,
     Texts,
-    Wrong,
+    WrongResult,
     largest_error,
     normal,
     precision_of,
 )
 
 _TOLERANCES = {"fp32": 1e-4, "bfloat16": 0.02, "fp8": 0.1, "nvfp4": 0.3}
-_LEAST_FP8_ERROR = 0.01  # Rounding to FP8 costs about 0.04, and to bf16 about 0.002.
+_MIN_FP8_ERROR = 0.01  # Rounding to FP8 costs about 0.04, and to bf16 about 0.002.
 _DROPOUT = 0.25
 
 _Operation = Callable[..., Tensor]
@@ -51,7 +51,7 @@ def kernel_checks(machine: Machine, backend: Backend) -> Iterator[Check]:
         "dropout": _dropout,
     }.items():
         yield Check("kernel", name, partial(check, backend))
-    if backend.compiles:  # Without a compiler, a back end may have other kernels for these.
+    if backend.compiles:  # A back end may use other kernels for these when it does not compile.
         uncompiled = machine.backend({"COMPILE": 0})
         yield Check("kernel", "COMPILE=0: packed attention", partial(_packed_attention, uncompiled))
         yield Check("kernel", "COMPILE=0: with dropout", partial(_attention_dropout, uncompiled))
@@ -71,8 +71,10 @@ def _matmul(machine: Machine, asked: Texts, frozen: bool) -> Measured:
     for _ in range(3):  # Delayed scaling takes its scales from earlier passes.
         found = _on_device(backend, operation, inputs)
     measured = largest_error(found, _on_host(formula, inputs), _TOLERANCES[precision_of(backend)])
-    if matmuls.precision and (measured.error or 0) < _LEAST_FP8_ERROR:
-        raise Wrong(f"an error of {measured.error:.1e} is too small for {matmuls.precision}, so that was not used")
+    if matmuls.precision and (measured.error or 0) < _MIN_FP8_ERROR:
+        raise WrongResult(
+            f"an error of {measured.error:.1e} is too small for {matmuls.precision}, so that was not used"
+        )
     return measured._replace(remark=measured.remark or matmuls.description)
 
 
@@ -111,13 +113,13 @@ def _batch_norm(backend: Backend) -> Measured:
         normalized = centred / (centred.square().mean((0, 2, 3), keepdim=True) + norm.eps).sqrt()
         return (normalized * weight[:, None, None] + bias[:, None, None] + shortcut).relu()
 
-    far_from_zero = normal(4, 32, 9, 9, seed=1).sign() * 4  # So that rounding flips no ReLU.
+    far_from_zero = normal(4, 32, 9, 9, seed=1).sign() * 4  # Rounding must not change the sign of a ReLU's input.
     inputs = {"x": normal(4, 32, 9, 9), "shortcut": far_from_zero, "weight": normal(32) / 4, "bias": normal(32) / 4}
     return _compare(backend, operation, formula, inputs)
 
 
 def _rms_norm(backend: Backend) -> Measured:
-    epsilon = 0.5  # Large enough to show.
+    epsilon = 0.5  # A kernel that ignored so large an epsilon would fail.
     return _compare(
         backend,
         lambda x, weight: backend.kernels.rms_norm(x, weight, epsilon),
@@ -147,7 +149,8 @@ def _causal_attention(backend: Backend) -> Measured:
 
 
 def _packed_attention(backend: Backend) -> Measured:
-    boundaries = [0, 5, 130, 131, 256, 512, 512, 700, 768]  # In rows of 256, with a lone token and an empty sequence.
+    # Rows have 256 tokens. One sequence has one token, and one is empty.
+    boundaries = [0, 5, 130, 131, 256, 512, 512, 700, 768]
 
     def formula(qkv: Tensor) -> Tensor:
         sequences = (qkv[first:end].permute(1, 2, 0, 3) for first, end in pairwise(boundaries) if first < end)
@@ -157,7 +160,7 @@ def _packed_attention(backend: Backend) -> Measured:
 
 
 def _attention_dropout(backend: Backend) -> Measured:
-    """With the identity for its values, attention shows what it has dropped. Both passes must drop the same."""
+    """With an identity matrix as V, the output shows the dropout mask. The backward pass must use the same mask."""
     qkv = normal(512, 3, 4, 64)
     qkv[:, 2] = torch.eye(64).repeat(8, 1)[:, None]
     found = _on_device(backend, _packed(backend, list(range(0, 513, 64)), _DROPOUT), {"qkv": qkv})
@@ -181,7 +184,7 @@ def _dropout(backend: Backend) -> Measured:
 def _dropout_factors(output: Tensor) -> Tensor:
     kept = (output.cpu() != 0).float()
     if abs((dropped := 1 - float(kept.mean())) - _DROPOUT) > 0.01:  # Eight standard deviations.
-        raise Wrong(f"it drops {dropped:.1%} of the values, not {_DROPOUT:.0%}")
+        raise WrongResult(f"it drops {dropped:.1%} of the values, not {_DROPOUT:.0%}")
     return kept / (1 - _DROPOUT)
 
 
@@ -200,7 +203,7 @@ def _compare(backend: Backend, operation: _Operation, formula: _Operation, input
 
 
 def _on_device(backend: Backend, operation: _Operation, inputs: _Tensors) -> _Tensors:
-    """As in a model, parameters are fp32 and activations are of the device's own type."""
+    """As in a model, parameters are fp32 and activations have the device's compute dtype."""
     uploaded = {
         name: tensor.to(backend.device, torch.float32 if name in ("weight", "bias") else backend.compute_dtype)
         for name, tensor in inputs.items()
@@ -220,6 +223,6 @@ def _both_passes(operation: _Operation, inputs: _Tensors, forward_pass: Abstract
         output = operation(*leaves.values())
     output.backward(normal(*output.shape, seed=2).to(output))
     if missing := [name for name, leaf in leaves.items() if leaf.grad is None]:
-        raise Wrong(f"{missing[0]} gets no gradient")
+        raise WrongResult(f"{missing[0]} gets no gradient")
     gradients = {f"the gradient of {name}": leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
     return {"output": output.detach()} | gradients

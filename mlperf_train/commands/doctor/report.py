@@ -1,4 +1,4 @@
-"""What `doctor` found, as plain text for a bug report. The fields of `Row` are those of a check in `--json`."""
+"""Format the result of `doctor`. The fields of `Row` are those of a check in `--json`."""
 
 import json
 from collections import Counter
@@ -36,7 +36,7 @@ def heading(versions: dict[str, str], devices: dict[str, int]) -> Iterator[str]:
 
 
 def line(row: Row, earlier: list[Row]) -> str:
-    """A reason why something is not offered is spelt out once."""
+    """Format a row. If an earlier row was not offered for the same reason, refer to it."""
     remark = row.remark
     first = next((other for other in earlier if (other.result, other.remark) == ("not offered", remark)), None)
     if first and row.result == "not offered":

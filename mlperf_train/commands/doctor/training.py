@@ -1,11 +1,11 @@
-"""Small models of each benchmark, built, compiled, optimized and replayed by the code that a run uses."""
+"""Check a small model of each benchmark, built, compiled and stepped by the code that a run uses."""
 
 import zlib
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -66,7 +66,7 @@ def _small_models() -> dict[str, SmallModel]:
 
 
 class _SeededWeights(Checkpoint):
-    """The same on every device."""
+    """Weights that are the same on every device."""
 
     @torch.no_grad()
     def load_parts(self, parts: Iterable[Part]) -> None:
@@ -75,14 +75,14 @@ class _SeededWeights(Checkpoint):
             destination.copy_(values + name.lower().endswith("norm.weight"))
 
 
-def _small(machine: Machine, family: str, asked: Texts) -> Benchmark[Any, Any]:
+def _small(machine: Machine, family: str, asked: Texts) -> Benchmark:
     small = estimator_class(family).small_model
     settings = machine.settings(settings_class(family), {**small.settings, **asked})
     benchmark = synthetic_benchmark(settings, replicas=1)[0]
     return benchmark.variant(settings, **small.inputs, checkpoint=_SeededWeights(Path(), []))
 
 
-def _stepper(benchmark: Benchmark[Any, Any], backend: Backend) -> DataParallelStepper:
+def _stepper(benchmark: Benchmark, backend: Backend) -> DataParallelStepper:
     return cast(DataParallelStepper, build_stepper(benchmark, backend, World(), Mesh()))
 
 
@@ -100,15 +100,15 @@ def _model(machine: Machine, family: str, asked: Texts) -> Measured:
     return largest_error(found, expected, tolerances[precision_of(backend)])
 
 
-def _loss_and_gradients(benchmark: Benchmark[Any, Any], backend: Backend) -> dict[str, Tensor]:
+def _loss_and_gradients(benchmark: Benchmark, backend: Backend) -> dict[str, Tensor]:
     model = _stepper(benchmark, backend).model
-    # Some vectors, such as the keys' bias, have a gradient of nothing but rounding.
+    # Only matrices are compared: the gradient of a vector such as the key bias is pure rounding error.
     matrices = {name: each for name, each in model.named_parameters() if each.requires_grad and each.ndim > 1}
     for matrix in matrices.values():
         if not matrix.any():  # A matrix of zeros would hide the gradient of the layer before it.
             matrix.detach().copy_(normal(*matrix.shape) / 32)
     for norm in model.modules():
-        if isinstance(norm, nn.BatchNorm2d):  # Few values then lie where rounding flips a ReLU.
+        if isinstance(norm, nn.BatchNorm2d):  # This keeps values away from 0, where rounding would flip a ReLU.
             nn.init.constant_(norm.bias, 2)
     batch = backend.upload(benchmark.synthetic_batch(benchmark.batching.micro, torch.Generator().manual_seed(0)))
     for _ in range(2 if backend.kernels.matmuls.precision else 1):  # Delayed scaling learns from the first pass.
@@ -126,7 +126,7 @@ def _optimizer(machine: Machine, family: str) -> Measured:
 
     def changes(backend: Backend) -> dict[str, Tensor]:
         weights = {name: nn.Parameter(normal(*size).to(backend.device)) for name, size in sizes.items()}
-        optimizer = backend.fused(benchmark.build_optimizer(list(weights.values())))
+        optimizer = backend.fuse_optimizer(benchmark.build_optimizer(list(weights.values())))
         for step in (1, 2, 3):
             for weight in weights.values():
                 weight.grad = normal(*weight.shape, seed=step).to(backend.device)
@@ -140,11 +140,11 @@ def _optimizer(machine: Machine, family: str) -> Measured:
 
 
 def _steps(machine: Machine, family: str, asked: Texts) -> Measured:
-    """Each step has a new batch and a new rate, which a graph that replayed old ones would miss."""
+    """Each step has a new batch and learning rate, to catch a CUDA graph that replays stale ones."""
     backend, reference = machine.backend(asked), machine.reference()
-    rates = [0.0] * backend.least_warm_up_steps + [1e-4, 3e-4, 2e-4]
+    rates = [0.0] * backend.min_warm_up_steps + [1e-4, 3e-4, 2e-4]
 
-    def changes(benchmark: Benchmark[Any, Any], backend: Backend) -> dict[str, Tensor]:
+    def changes(benchmark: Benchmark, backend: Backend) -> dict[str, Tensor]:
         stepper, generator = _stepper(benchmark, backend), torch.Generator().manual_seed(0)
         before = {name: each.detach().to("cpu", copy=True) for name, each in stepper.model.named_parameters()}
         for rate in rates:

@@ -1,1 +1,1 @@
-"""`mlperf-train plan`: what a job would do, worked out with no device, data, weights or network."""
+"""`mlperf-train plan`: predict what a job would do, with no device, data, weights or network."""

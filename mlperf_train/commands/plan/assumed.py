@@ -1,12 +1,11 @@
-"""The benchmark that a run would build, on inputs that are assumed where they are not at hand.
+"""Build the benchmark that a run would build, assuming the official data and weights where they are missing.
 
-Its own code then gives the batch, the schedule, the tier and the log keys, so that `plan` cannot differ from `run`.
+The benchmark's own code then gives the batch, schedule, tier and log keys, so `plan` cannot differ from `run`.
 """
 
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 
@@ -22,11 +21,11 @@ class Assumed:
     def __init__(self, settings: Settings, replicas: int) -> None:
         self._settings = settings
         self.findings: list[PlanFinding] = []
-        self.guessed = False  # The model's shape is not known, so nothing that rests on it may refuse the job.
+        self.guessed = False  # True if the model's shape is unknown. Errors that depend on it become warnings.
         if not (settings.datadir.is_dir() if settings.datadir else settings.mini):
             state = f"={settings.datadir} is not a folder on this machine" if settings.datadir else " is not set"
             self.findings.append(warning("data", f"DATADIR{state}; the job needs it"))
-        self.benchmark: Benchmark[Any, Any] = estimator_class(settings.family).assume(settings, replicas, self)
+        self.benchmark: Benchmark = estimator_class(settings.family).assume(settings, replicas, self)
 
     def data(self, find: Callable[[Path], FoundT]) -> FoundT | None:
         if (datadir := self._settings.datadir) and datadir.is_dir():
@@ -52,6 +51,6 @@ class Assumed:
                 return find(str(Path(config).absolute().parent))
         self.guessed = usual_name.lower() not in model.lower()
         if self.guessed or not self._settings.mini:
-            message = f"MODEL={model} is not on this machine, so this plan takes it for the benchmark's usual model"
+            message = f"MODEL={model} is not on this machine, so this plan assumes the benchmark's usual model"
             self.findings.append(warning("weights", message))
         return None

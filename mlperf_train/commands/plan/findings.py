@@ -1,4 +1,4 @@
-"""What `plan` has to say about a job."""
+"""Errors and warnings about a planned job."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,7 +6,7 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class PlanFinding:
-    severity: Literal["error", "warning"]  # An error would stop the job, or waste it.
+    severity: Literal["error", "warning"]  # An error means that the job would fail or be wasted.
     rule: str
     message: str
 

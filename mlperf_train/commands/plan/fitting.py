@@ -1,4 +1,4 @@
-"""Whether a layout divides the model and fits the device, and the nearest one that does."""
+"""Search for the nearest settings with which a job fits in the device's memory."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,20 +6,20 @@ from itertools import product
 from typing import Any
 
 from mlperf_train.commands.plan.devices import Device
-from mlperf_train.commands.plan.precision import planned_precision, shape_faults
+from mlperf_train.commands.plan.precision import planned_precision, shape_errors
 from mlperf_train.config.registry import estimator_of
 from mlperf_train.errors import InputError
 from mlperf_train.interface.benchmark import Benchmark
 
-USABLE = 0.9  # The rest is for the runtime, the collectives' buffers and the allocator's gaps.
-_MOST_DEVICES = 16_384
+USABLE = 0.9  # The rest of the memory is for the runtime, communication buffers and fragmentation.
+_MAX_DEVICES = 16_384
 _LARGEST_SPLIT = 16
 
 Changes = dict[str, Any]
 
 
-def fitting_settings(benchmark: Benchmark[Any, Any], device: Device) -> tuple[Changes, float] | None:
-    """The settings to change, with the global batch kept, and the GiB that the job then takes."""
+def fitting_settings(benchmark: Benchmark, device: Device) -> tuple[Changes, float] | None:
+    """Return the settings to change and the GiB that the job then needs. The global batch stays the same."""
     settings, room = benchmark.settings, USABLE * device.memory_gib
     candidates = _layouts(benchmark, device) if settings.splits_model else settings.accumulation_changes()
     for changes in candidates:
@@ -32,7 +32,7 @@ def fitting_settings(benchmark: Benchmark[Any, Any], device: Device) -> tuple[Ch
         precision = planned_precision(changed, device)
         if other.layout_errors(layout) or (gib := estimator_of(other).memory(layout, precision).gib) > room:
             continue
-        if not shape_faults(other, layout, precision.kernels):
+        if not shape_errors(other, layout, precision.kernels):
             new = {name: value for name, value in changes.items() if value != getattr(settings, name)}
             return {name.upper(): _as_setting(value) for name, value in new.items()}, gib
     return None
@@ -42,15 +42,15 @@ def _as_setting(value: object) -> object:
     return "" if value is None else int(value) if isinstance(value, bool) else value
 
 
-def _layouts(benchmark: Benchmark[Any, Any], device: Device) -> Iterator[Changes]:
-    """On the job's devices, then on twice as many, and so on. The layout as it is comes first, then the least split."""
+def _layouts(benchmark: Benchmark, device: Device) -> Iterator[Changes]:
+    """Yield layouts for the job's devices, then for twice as many, and so on. Less model parallelism comes first."""
     settings, batch = benchmark.settings, benchmark.batching.global_size
     nodes, per_node = settings.dgxnnodes, settings.dgxngpu
     zero = settings.sharding.startswith("zero") or device.name == "Gaudi2"  # Intel's own entry uses ZeRO-3.
     sharding = "zero3" if zero else "fsdp"
     powers = [2**exponent for exponent in range(_LARGEST_SPLIT.bit_length())]
     splits = sorted(product(powers, repeat=3), key=lambda split: (split[0] * split[1] * split[2], split[1], split[2]))
-    while nodes * per_node <= _MOST_DEVICES:
+    while nodes * per_node <= _MAX_DEVICES:
         for tp, pp, cp in [(settings.tp, settings.pp, settings.cp), *splits]:
             replicas, rest = divmod(nodes * per_node, tp * pp * cp)
             if rest or batch % replicas:

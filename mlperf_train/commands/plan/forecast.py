@@ -1,4 +1,4 @@
-"""Put a job's plan together. The fields of `Forecast` are those of `plan --json`."""
+"""Assemble a job's plan. The fields of `Forecast` are those of `plan --json`."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,9 +8,9 @@ from mlperf_train.commands.plan.assumed import Assumed
 from mlperf_train.commands.plan.devices import Device, Rate, published_rate
 from mlperf_train.commands.plan.findings import PlanFinding, error, warning
 from mlperf_train.commands.plan.fitting import USABLE, fitting_settings
-from mlperf_train.commands.plan.host import host_memory, host_room
+from mlperf_train.commands.plan.host import available_host_memory, host_memory
 from mlperf_train.commands.plan.legality import convergence_findings, expectation, rule_findings
-from mlperf_train.commands.plan.precision import cpu_precision, planned_precision, shape_faults
+from mlperf_train.commands.plan.precision import cpu_precision, planned_precision, shape_errors
 from mlperf_train.commands.plan.submission import Submission
 from mlperf_train.config.load import Config
 from mlperf_train.config.registry import estimator_of
@@ -26,7 +26,7 @@ _MEMORY_METHOD = "a count of the tensors in a training step, on the fullest devi
 
 @dataclass
 class Forecast:
-    """What cannot be worked out is None."""
+    """A field is None if it cannot be estimated."""
 
     world_size: int
     runs: int
@@ -39,13 +39,13 @@ class Forecast:
     memory_gib: float | None = None
     memory_parts_gib: dict[str, float] | None = None
     fits: bool | None = None
-    host_memory_gib: float | None = None  # Of each node.
+    host_memory_gib: float | None = None  # Per node.
     host_memory_parts_gib: dict[str, float] | None = None
     suggestion: dict[str, Any] | None = None
     samples_to_converge: int | None = None
     samples_per_second_per_device: float | None = None
-    minutes: float | None = None  # Of one run.
-    device_hours: float | None = None  # Of all runs.
+    minutes: float | None = None  # Per run.
+    device_hours: float | None = None  # For all runs together.
     methods: dict[str, str] = field(default_factory=dict)
     setup: list[str] = field(default_factory=list)  # Shell lines that come before `sbatch`.
     sbatch: str = ""
@@ -61,7 +61,7 @@ def make_forecast(config: Config, submission: Submission, device: Device | None,
     forecast = Forecast(settings.dgxnnodes * settings.dgxngpu, settings.nexp, device)
     forecast.findings += [error("unavailable", message) for message in settings.unavailable()]
     if settings.device == "hpu" or (device and device.name == "Gaudi2"):
-        forecast.findings += [error("unavailable", message) for message in hpu.refusals(settings)]
+        forecast.findings += [error("unavailable", message) for message in hpu.unsupported_settings(settings)]
     precision = _precision(forecast, settings)
     forecast.findings += [warning("config", message) for message in config.notes]
     try:
@@ -82,7 +82,7 @@ def make_forecast(config: Config, submission: Submission, device: Device | None,
             _add_host_memory(forecast, benchmark, layout)
         _add_time(forecast, benchmark, spec, throughput)
     forecast.setup, forecast.sbatch = submission.setup(), submission.sbatch(forecast.minutes)
-    if forecast.minutes:  # Only the user's own rate, with a known end, is firm enough to refuse a job.
+    if forecast.minutes:  # Only an estimate from --throughput and a convergence point can reject a job.
         severity = error if throughput and forecast.samples_to_converge else warning
         forecast.findings += [severity("time", message) for message in submission.overruns(forecast.minutes)]
     forecast.findings.sort(key=lambda finding: finding.severity)
@@ -97,12 +97,10 @@ def _precision(forecast: Forecast, settings: Settings) -> Precision | None:
         return None
 
 
-def _add_memory(
-    forecast: Forecast, benchmark: Benchmark[Any, Any], layout: Layout, precision: Precision
-) -> list[PlanFinding]:
+def _add_memory(forecast: Forecast, benchmark: Benchmark, layout: Layout, precision: Precision) -> list[PlanFinding]:
     if broken := benchmark.layout_errors(layout):
         return [error("layout", message) for message in broken]
-    if broken := shape_faults(benchmark, layout, precision.kernels):
+    if broken := shape_errors(benchmark, layout, precision.kernels):
         return [error("shape", message) for message in broken]
     memory, device = estimator_of(benchmark).memory(layout, precision), forecast.device
     forecast.memory_gib = round(memory.gib, 2)
@@ -121,12 +119,12 @@ def _add_memory(
         changes = " ".join(f"{name}={value}" for name, value in found[0].items())
         message += f" With {changes} it needs about {found[1]:.1f} GiB, at the same global batch."
     else:
-        message += " No layout with this global batch needs little enough."
+        message += " No layout with this global batch fits."
     return [(warning if forecast.fits else error)("memory", message)]
 
 
-def _add_host_memory(forecast: Forecast, benchmark: Benchmark[Any, Any], layout: Layout) -> None:
-    """Only a job on the CPU is held against this machine. Any other is likely planned on a login node."""
+def _add_host_memory(forecast: Forecast, benchmark: Benchmark, layout: Layout) -> None:
+    """Only a CPU job is compared with this machine's memory. Other jobs are usually planned on a login node."""
     settings = benchmark.settings
     on_cpu = settings.device == "cpu" or (settings.device == "auto" and forecast.device is None)
     on_cpu &= not settings.needs_transformer_engine()
@@ -135,19 +133,16 @@ def _add_host_memory(forecast: Forecast, benchmark: Benchmark[Any, Any], layout:
     forecast.host_memory_parts_gib = {part: round(size / 2**30, 2) for part, size in memory._asdict().items()}
     held = "whole steps on the CPU" if on_cpu else "copies of the trained weights"
     forecast.methods["host_memory_gib"] = f"{settings.dgxngpu} rank(s) with their loaders, batches and {held}"
-    if settings.device == "cpu" and sum(memory) > (room := host_room()):
+    if settings.device == "cpu" and sum(memory) > (room := available_host_memory()):
         message = f"a node needs about {memory.gib:,.1f} GiB of host memory, and this machine has {room / 2**30:,.1f}"
-        forecast.findings.append(warning("host-memory", f"{message} to give"))
+        forecast.findings.append(warning("host-memory", f"{message} available"))
 
 
-def _add_time(forecast: Forecast, benchmark: Benchmark[Any, Any], spec: RunSpec, throughput: float | None) -> None:
+def _add_time(forecast: Forecast, benchmark: Benchmark, spec: RunSpec, throughput: float | None) -> None:
     expected = expectation(benchmark, spec)
     forecast.findings += convergence_findings(benchmark, spec, expected)
-    if (
-        rate := Rate(throughput, "--throughput")
-        if throughput
-        else published_rate(spec.name, forecast.device, forecast.world_size)
-    ):
+    given = Rate(throughput, "--throughput") if throughput else None
+    if rate := given or published_rate(spec.name, forecast.device, forecast.world_size):
         forecast.samples_per_second_per_device = rate.per_device
         forecast.methods["samples_per_second_per_device"] = rate.source
     if expected:

@@ -1,13 +1,13 @@
-"""The host memory that a job takes on each node, and how much this machine can give."""
+"""Estimate the host memory that a job needs on each node, and find how much this machine has available."""
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import psutil
 import torch
 
-from mlperf_train.backends.cpu.kernels import MOST_PACKED_BYTES
+from mlperf_train.backends.cpu.kernels import MAX_PACKED_BYTES
 from mlperf_train.config.registry import estimator_of
 from mlperf_train.interface.benchmark import Benchmark
 from mlperf_train.interface.memory import FP32, Precision
@@ -15,16 +15,16 @@ from mlperf_train.parallel.layout import Layout
 
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 RANK_BYTES = 0.7 * 2**30  # Python, torch and our libraries.
-_ACCELERATOR_RANK_BYTES = 3 * 2**30  # An allowance, for the vendor's libraries and the compiler too.
-_WORKER_BYTES = 0.05 * 2**30  # It shares the rest with its rank.
-_STEPS_AHEAD = 2  # That each worker has ready.
+_ACCELERATOR_RANK_BYTES = 3 * 2**30  # An unmeasured allowance that includes the vendor's libraries and the compiler.
+_WORKER_BYTES = 0.05 * 2**30  # A forked worker shares its other pages with its rank.
+_STEPS_AHEAD = 2  # Each worker prefetches this many steps.
 
 
 class HostMemory(NamedTuple):
     """Bytes on one node."""
 
     processes: float
-    training: float  # On a CPU the whole step; otherwise the weights that the warm-up restores.
+    training: float  # The whole step on a CPU; otherwise the copy of the weights that the warm-up restores.
     batches: float
 
     @property
@@ -33,11 +33,11 @@ class HostMemory(NamedTuple):
 
 
 def host_memory(
-    benchmark: Benchmark[Any, Any], layout: Layout, cpu: Precision | None, ranks: int, held_batches: int | None = None
+    benchmark: Benchmark, layout: Layout, cpu: Precision | None, ranks: int, held_batches: int | None = None
 ) -> HostMemory:
-    """Of a node with so many `ranks`, which compute on its CPU if `cpu` is their precision.
+    """Estimate a node with `ranks` ranks. `cpu` is their precision if they train on the CPU.
 
-    With `held_batches`, a rank has that many micro-batches at hand, and no loader.
+    With `held_batches`, each rank keeps that many micro-batches in memory and has no loader.
     """
     settings, batching, estimator = benchmark.settings, benchmark.batching, estimator_of(benchmark)
     workers = 0
@@ -52,20 +52,20 @@ def host_memory(
     if cpu:
         step = estimator.memory(layout, cpu)
         frozen = max(0, step.weights - trained)
-        training += sum(step) + min(2 * frozen, MOST_PACKED_BYTES)
+        training += sum(step) + min(2 * frozen, MAX_PACKED_BYTES)
     processes = (RANK_BYTES if cpu else _ACCELERATOR_RANK_BYTES) + 2 * workers * _WORKER_BYTES
     pinned_copies = 1 if cpu else 2
     return HostMemory(ranks * processes, ranks * training, ranks * batches * pinned_copies)
 
 
-def host_room(running_ranks: int = 1) -> float:
-    """The bytes that this machine's ranks can have. Those that run already have taken some, as this process has."""
+def available_host_memory(running_ranks: int = 1) -> float:
+    """Return the bytes available to this machine's ranks, including what the running ones already use."""
     free = psutil.virtual_memory().available + running_ranks * min(psutil.Process().memory_info().rss, RANK_BYTES)
     return min([free, *_cgroup_limits()])
 
 
 def _cgroup_limits() -> list[int]:
-    """Slurm and containers set them, on this process's group or one above it."""
+    """Return the memory limits that Slurm or a container set on this process's cgroup and its parents."""
     limits = []
     for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []:
         _, controllers, path = line.split(":", 2)

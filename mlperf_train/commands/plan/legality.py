@@ -1,9 +1,8 @@
-"""Would the closed division take these hyperparameters, and how long does the reference train with this batch?"""
+"""Check hyperparameters against the closed division's rules and the reference convergence points."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from mlperf_train.commands.plan.findings import PlanFinding, error, warning
 from mlperf_train.engine.run_spec import RunSpec
@@ -17,10 +16,10 @@ from mlperf_train.rules.written import check_written_rules
 
 @dataclass(frozen=True)
 class Expectation:
-    """Samples until the target, by MLCommons' reference runs."""
+    """The samples that MLCommons' reference runs need to reach the target."""
 
     mean: int
-    lowest_mean: int  # A set that takes fewer on average fails the convergence check.
+    lowest_mean: int  # A set that needs fewer samples on average fails the convergence check.
     method: str
 
 
@@ -29,17 +28,17 @@ def ruleset_of(spec: RunSpec) -> Ruleset:
     return Ruleset("training", spec.facts.ruleset)
 
 
-def rule_findings(benchmark: Benchmark[Any, Any], spec: RunSpec) -> Iterator[PlanFinding]:
+def rule_findings(benchmark: Benchmark, spec: RunSpec) -> Iterator[PlanFinding]:
     if spec.departures:
         if spec.tier == "official":
             yield from (warning("closed-division", f"open division, because of {why}") for why in spec.reasons)
         else:
             yield warning("tier", f"custom tier, because of {'; '.join(spec.reasons)}")
-    elif spec.is_mlperf:  # It would be logged as closed, so whatever the checker finds spoils every run.
-        yield from (error("closed-division", message) for message in _checker_complaints(benchmark, spec))
+    elif spec.is_mlperf:  # The runs would be logged as closed, so any rule that they break invalidates them.
+        yield from (error("closed-division", message) for message in _rule_violations(benchmark, spec))
 
 
-def _checker_complaints(benchmark: Benchmark[Any, Any], spec: RunSpec) -> list[str]:
+def _rule_violations(benchmark: Benchmark, spec: RunSpec) -> list[str]:
     keys = {
         "submission_division": "closed",
         "submission_benchmark": spec.name,
@@ -50,10 +49,10 @@ def _checker_complaints(benchmark: Benchmark[Any, Any], spec: RunSpec) -> list[s
     }
     log = Log(Path("plan"), [Record(line, 0, key, value, {}) for line, (key, value) in enumerate(keys.items(), 1)])
     findings = run_rule_files(log, ruleset_of(spec)) + check_written_rules(log, spec.name, ruleset_of(spec))
-    return [finding.message for finding in findings if finding.line]  # The rest miss what only a run can log.
+    return [finding.message for finding in findings if finding.line]  # The others are about keys that only a run logs.
 
 
-def expectation(benchmark: Benchmark[Any, Any], spec: RunSpec) -> Expectation | None:
+def expectation(benchmark: Benchmark, spec: RunSpec) -> Expectation | None:
     if not spec.is_mlperf:
         return None
     batch, ruleset = benchmark.batching.global_size, ruleset_of(spec)
@@ -74,9 +73,7 @@ def expectation(benchmark: Benchmark[Any, Any], spec: RunSpec) -> Expectation | 
     return Expectation(round(reference.reference_mean * unit), round(reference.lowest_mean * unit), method)
 
 
-def convergence_findings(
-    benchmark: Benchmark[Any, Any], spec: RunSpec, expected: Expectation | None
-) -> Iterator[PlanFinding]:
+def convergence_findings(benchmark: Benchmark, spec: RunSpec, expected: Expectation | None) -> Iterator[PlanFinding]:
     batch = benchmark.batching.global_size
     points = reference_points(ruleset_of(spec), spec.name) if spec.is_mlperf else None
     if not points:
@@ -85,7 +82,7 @@ def convergence_findings(
         message = f"the global batch {batch} has no reference convergence point: the largest is {points[-1].batch}"
         yield warning("convergence", f"{message}, so `mlperf-score check` will fail the set")
     elif (last := spec.evaluation_steps[-1] * batch) < expected.lowest_mean:
-        # Below the smallest point, and in the open division, the reference says too little to refuse a job.
-        hopeless = batch >= points[0].batch and spec.division == "closed"
+        # The reference does not bind smaller batches or the open division, so those get a warning.
+        binding = batch >= points[0].batch and spec.division == "closed"
         message = f"the last evaluation is after {last:,} samples, and the reference needs {expected.mean:,}"
-        yield (error if hopeless else warning)("schedule", f"{message}. Raise MAX_STEPS or NUMEPOCHS.")
+        yield (error if binding else warning)("schedule", f"{message}. Raise MAX_STEPS or NUMEPOCHS.")

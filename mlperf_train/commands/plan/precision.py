@@ -1,6 +1,4 @@
-"""The kernels and matmuls that a job would get on its device, as far as shapes and memory depend on them."""
-
-from typing import Any
+"""Describe the kernels and matmuls that a job would use, as far as they decide its shapes and memory."""
 
 import torch
 
@@ -24,12 +22,12 @@ from mlperf_train.ops.matmuls import Matmul, Matmuls
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.settings import Settings
 
-_BLOCK_SCALED = {MXFP8: 1 + 1 / 32, NVFP4: 1 / 2 + 1 / 16}  # Bytes of a value, with its share of a block's scale.
+_BLOCK_SCALED = {MXFP8: 1 + 1 / 32, NVFP4: 1 / 2 + 1 / 16}  # Bytes per value, block scales included.
 _TORCH_FP8 = LowPrecisionBytes(1, 0, 1, scratch=2 * FP32)
 
 
 class _Shapes(Matmuls):
-    """A provider's shape rules, without its library."""
+    """The shape limits of an FP8 library, without importing it."""
 
     traceable = False
 
@@ -42,14 +40,14 @@ class _Shapes(Matmuls):
 
 
 def planned_precision(settings: Settings, device: Device | None) -> Precision:
-    """Or say what the device lacks. One that is not known is taken for a Blackwell, which lacks nothing."""
+    """Raise InputError if the device lacks the precision. An unknown device is assumed to be a Blackwell."""
     name, asked = device.name if device else "", settings.takes_fp8 and (settings.fp8 or settings.fp4)
     if settings.device == "cpu":
         return cpu_precision(settings)
     width = accelerator_dtype(settings).itemsize
     if settings.device == "hpu" or name == "Gaudi2":
         kernels = Kernels(_Shapes(IntelMatmuls.precision, IntelMatmuls.alignment) if asked else None)
-        kernels.most_logits = HpuKernels.most_logits
+        kernels.max_logits = HpuKernels.max_logits
         return Precision(kernels, width, LowPrecisionBytes(2, settings.sharding == "none", 1) if asked else None)
     capability = ACCELERATORS.get(name, ACCELERATORS["B200"]).capability
     assert capability  # Only Gaudi has none.
@@ -65,14 +63,14 @@ def planned_precision(settings: Settings, device: Device | None) -> Precision:
 
 
 def cpu_precision(settings: Settings) -> Precision:
-    """On a CPU like this machine's."""
+    """Assume a CPU with the same instructions as this machine's."""
     dtype, asked = cpu_dtype(settings), settings.takes_fp8 and (settings.fp8 or settings.fp4)
     kernels = (Kernels if settings.compile else CpuKernels)(TorchMatmuls(settings, dtype) if asked else None)
     return Precision(kernels, dtype.itemsize, _TORCH_FP8 if asked else None)
 
 
-def shape_faults(benchmark: Benchmark[Any, Any], layout: Layout, kernels: Kernels) -> list[str]:
-    """What a run would refuse while it builds its first block."""
+def shape_errors(benchmark: Benchmark, layout: Layout, kernels: Kernels) -> list[str]:
+    """Return the shape errors that a run would raise while it builds its first block."""
     try:
         benchmark.adapt_to_kernels(kernels)
         estimator_of(benchmark).check_shapes(layout, kernels)

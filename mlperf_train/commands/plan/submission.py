@@ -1,4 +1,4 @@
-"""The shell lines that submit a planned job, and whether its time limits leave room for the runs."""
+"""Write the shell lines that submit a planned job, and check its time limits against the expected run time."""
 
 import math
 import os
@@ -11,8 +11,8 @@ from mlperf_train.config.shell import Sourced, source
 from mlperf_train.errors import InputError
 
 _RUN_SUB = Path(__file__).parents[2] / "slurm" / "run.sub"
-_SPARE_MINUTES = 5  # For the job's start, and for each run's.
-_MARGIN = 3  # Runs differ, evaluation is not counted, and published rates mostly use half our bits or fewer.
+_SPARE_MINUTES = 5  # This is added once for the job's start-up and once for each run's.
+_MARGIN = 3  # Runs vary, the estimate omits evaluation, and most published rates use a lower precision.
 
 
 class Submission:
@@ -20,7 +20,7 @@ class Submission:
         settings = config.settings
         sourced = source(file, os.environ) if file else Sourced(dict(os.environ))
         self._settings, self._file = settings, file
-        # In the job all names come from the environment, where none outranks another spelling.
+        # The job reads only its environment, where two names for one setting would conflict.
         self._superseded = sorted(set(config.superseded) & sourced.variables.keys())
         self._variables = {name: text for name, text in sourced.variables.items() if name not in self._superseded}
         helpers = sourced.used - {*settings.names()}
@@ -34,7 +34,7 @@ class Submission:
         self._run_limit = self._minutes("WALLTIME_RUNANDTIME") or self._minutes("WALLTIME_MINUTES")
 
     def setup(self) -> list[str]:
-        """What puts the planned settings into the environment, which is all that run.sub reads."""
+        """Return the lines that export the planned settings, since run.sub reads only the environment."""
         lines = [shlex.join(["source", str(self._file.absolute())])] if self._file else []
         lines += [f"unset {' '.join(self._superseded)}"] * bool(self._superseded)
         exports = [name for name in self._unexported if name not in self._exports]
@@ -55,7 +55,7 @@ class Submission:
             yield f"WALLTIME={limit} is less than the {runs * run_minutes:,.0f} minutes of {runs} run(s)"
 
     def _job_limit(self) -> str:
-        """In any of sbatch's forms. A config works it out from its own NEXP, so it is stale once that is changed."""
+        """Return WALLTIME, in any form that sbatch accepts. A config derives it from NEXP, so a new NEXP voids it."""
         return "" if "NEXP" in self._exports and self._run_limit else self._variables.get("WALLTIME", "").strip()
 
     def _minutes(self, name: str) -> int | None:

@@ -1,4 +1,4 @@
-"""A plan for people, and for programs."""
+"""Format a plan as text or JSON."""
 
 import json
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ def _rows(forecast: Forecast) -> Iterator[tuple[str, str]]:
     if layout and (batch := forecast.global_batch_size) and (micro := forecast.micro_batch_size):
         yield "batch", f"{batch} = {layout.dp} replica(s) x {batch // layout.dp // micro} micro-batch(es) x {micro}"
     if forecast.memory_parts_gib:
-        verdict = {True: "fits", False: "does not fit", None: "no device to hold it against"}[forecast.fits]
+        verdict = {True: "fits", False: "does not fit", None: "no device to compare with"}[forecast.fits]
         yield "memory", f"about {forecast.memory_gib:.1f} GiB: {verdict}"
         yield "", ", ".join(f"{part} {gib:.1f}" for part, gib in forecast.memory_parts_gib.items())
         yield "", f"estimate: {methods['memory_gib']}"

@@ -25,7 +25,7 @@ class DeviceDecoder(ABC):
     """A decoder serves one view and one batch size."""
 
     tolerance: ClassVar[float]  # The allowed mean distance from `host_decoder.reference_view`, out of 255.
-    least_window = 1  # It cannot resize a crop with a shorter side than this.
+    min_window = 1  # It cannot resize a crop with a shorter side than this.
 
     def __init__(self, view: View, batch_size: int) -> None:
         self.view, self.batch_size = view, batch_size
@@ -38,7 +38,7 @@ class DeviceDecoder(ABC):
     def close(self) -> None: ...
 
     def packer(self, collate: Collate) -> Collate:
-        return Packer(collate, self.view, self.least_window)
+        return Packer(collate, self.view, self.min_window)
 
     def finish(self, steps: Iterable[list[Batch]], ahead: int = 1) -> Iterator[tuple[list[Batch], int]]:
         """Decode packed batches. Yield each step with the number of its real images that the host had to decode."""

@@ -10,7 +10,7 @@ from mlperf_train.data.overlap import keys_of
 from mlperf_train.data.pool import map_files
 from mlperf_train.data.split import Sample, Shard, Split, read_through
 from mlperf_train.errors import note
-from mlperf_train.host.cache import entry_for, remember
+from mlperf_train.host.cache import entry_for, write_entry
 
 # Takes each shard's image ids, which duplicates share, and returns the ids to hold out.
 Choose = Callable[[list[np.ndarray]], np.ndarray]
@@ -63,7 +63,7 @@ def _digests(shards: Sequence[Divisible]) -> np.ndarray:
         return np.fromfile(entry, np.uint64)
     size = sum(file.stat().st_size for file in files)
     digests = np.concatenate(map_files(_read_digests, shards, size, "looking for duplicates"))
-    remember(entry, digests.tobytes())
+    write_entry(entry, digests.tobytes())
     return digests
 
 

@@ -26,7 +26,7 @@ class Packer:
 
     collate: Collate
     view: View
-    least_window: int
+    min_window: int
 
     def __call__(self, samples: list[Sample], seeds: Sequence[int] | None) -> Batch:
         table, files, marked = np.zeros((len(samples), _COLUMNS)), bytearray(), list(samples)
@@ -36,7 +36,7 @@ class Packer:
                 continue
             seed = None if seeds is None else seeds[row]
             cut = self.view.cut(header.height, header.width, sample.get("objects", ()), seed)
-            if min(cut.bottom - cut.top, cut.right - cut.left) >= self.least_window:
+            if min(cut.bottom - cut.top, cut.right - cut.left) >= self.min_window:
                 file = padded(encoded)
                 files += file
                 table[row] = len(file), header.height, header.width, *cut

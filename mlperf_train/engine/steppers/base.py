@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +19,7 @@ class Stepper(ABC):
 
     gradient_norm: Tensor | None = None  # The norm of the last step's whole gradient, before clipping.
 
-    def __init__(self, benchmark: Benchmark[Any, Any], backend: Backend, world: World) -> None:
+    def __init__(self, benchmark: Benchmark, backend: Backend, world: World) -> None:
         self._benchmark, self._backend, self._world = benchmark, backend, world
 
     @abstractmethod

@@ -1,7 +1,5 @@
 """Build the model and the stepper that a layout needs. `run`, `bench` and `doctor` all start here."""
 
-from typing import Any
-
 import torch
 
 from mlperf_train.backends.base import Backend
@@ -16,7 +14,7 @@ from mlperf_train.parallel.mesh import Mesh
 from mlperf_train.parallel.world import World
 
 
-def build_stepper(benchmark: Benchmark[Any, Any], backend: Backend, world: World, mesh: Mesh, seed: int = 0) -> Stepper:
+def build_stepper(benchmark: Benchmark, backend: Backend, world: World, mesh: Mesh, seed: int = 0) -> Stepper:
     """Every rank passes the same `seed`, so that all draw the same starting weights."""
     layout = mesh.layout
     benchmark.adapt_to_kernels(backend.kernels)

@@ -20,7 +20,7 @@ from mlperf_train.parallel.world import World
 
 
 class DataParallelStepper(Stepper):
-    def __init__(self, benchmark: Benchmark[Any, Any], backend: Backend, world: World) -> None:
+    def __init__(self, benchmark: Benchmark, backend: Backend, world: World) -> None:
         super().__init__(benchmark, backend, world)
         self.model = benchmark.build_model(backend)
         self._wait_for_loading()
@@ -28,8 +28,8 @@ class DataParallelStepper(Stepper):
         self._statistics = _batch_norm_statistics(self.model.train())
         self._compile([self.model])
         self._replicated = _replicate(self.model, self._parameters) if world.size > 1 else None
-        self.optimizer = backend.fused(benchmark.build_optimizer(self._parameters))
-        self._replayed_step = backend.replayable(self._step) if benchmark.settings.cuda_graphs else self._step
+        self.optimizer = backend.fuse_optimizer(benchmark.build_optimizer(self._parameters))
+        self._replayed_step = backend.capture_step(self._step) if benchmark.settings.cuda_graphs else self._step
 
     def step(self, micro_batches: Sequence[Batch], learning_rate: float) -> Tensor:
         if not self.model.training:

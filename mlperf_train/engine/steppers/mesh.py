@@ -14,7 +14,7 @@ from mlperf_train.data.loader import Batch
 from mlperf_train.engine.steppers.mean import StepMean
 from mlperf_train.engine.steppers.sharded import ShardedStepper
 from mlperf_train.interface.splittable import Splittable, Stage
-from mlperf_train.parallel.gradient_sums import GradientSums
+from mlperf_train.parallel.gradient_all_reduce import GradientAllReduce
 from mlperf_train.parallel.mesh import Mesh
 from mlperf_train.parallel.model_shard import Axis
 from mlperf_train.parallel.pipeline import run_pipeline
@@ -31,27 +31,33 @@ class MeshStepper(ShardedStepper):
         for stage in self.stages:
             self._apply_fsdp(stage)
         for stage in self.stages:
-            stage.materialize(backend.device, compact=mesh.shards is None)
+            stage.materialize(backend.device, compact=mesh.fsdp_mesh is None)
         self._wait_for_loading()
         self._build_optimizer(self.stages)
         # Where several ranks hold the same values, only the first counts them in the norm and saves them.
-        self._owned = [e for e in self._trained if mesh.copies.index == 0 and (e.split or mesh.share.tp.index == 0)]
-        unsharded = self._trained if mesh.shards is None else []  # FSDP reduces its own gradients.
-        self._sums = GradientSums((each.parameter, mesh.copies if each.split else mesh.stage) for each in unsharded)
+        self._owned = [
+            e for e in self._trained if mesh.weight_replicas.index == 0 and (e.split or mesh.model_shard.tp.index == 0)
+        ]
+        unsharded = self._trained if mesh.fsdp_mesh is None else []  # FSDP reduces its own gradients.
+        self._gradient_all_reduce = GradientAllReduce(
+            (each.parameter, mesh.weight_replicas if each.split else mesh.stage) for each in unsharded
+        )
         # A process group's first call must include all its ranks, which a pipeline's send does not.
         _all_reduce([torch.zeros((), device=backend.device)], mesh.pipeline)
 
     def step(self, micro_batches: Sequence[Batch], learning_rate: float) -> Tensor:
         batches, layout = [self._backend.upload(batch) for batch in micro_batches], self._mesh.layout
         mean = StepMean(batches, self._benchmark.batching, self._world)
-        averaged_over = layout.dp * layout.cp if self._mesh.shards else 1  # FSDP divides by these ranks.
+        averaged_over = layout.dp * layout.cp if self._mesh.fsdp_mesh else 1  # FSDP divides by these ranks.
         results = self._run_pipeline(batches, loss_scale=averaged_over / mean.samples)
         zero = torch.zeros((), device=self._backend.device)
         own_loss = torch.stack([zero, *(loss for loss, *_ in results.values())]).sum()
         gradients = {each.parameter: local(each.parameter.grad) for each in self._trained}  # type: ignore[arg-type]
-        self._sums.wait()
-        if self._mesh.shards is not None:
-            _all_reduce([gradients[each.parameter] for each in self._trained if not each.split], self._mesh.share.tp)
+        self._gradient_all_reduce.wait()
+        if self._mesh.fsdp_mesh is not None:
+            _all_reduce(
+                [gradients[each.parameter] for each in self._trained if not each.split], self._mesh.model_shard.tp
+            )
         # torch returns the norm of an empty list on the host, and copying it would wait for the device.
         owned = [gradients[each.parameter] for each in self._owned]
         own_norm = torch.nn.utils.get_total_norm(owned) if owned else zero
@@ -113,7 +119,7 @@ class MeshStepper(ShardedStepper):
         return results
 
     def _apply_fsdp(self, stage: Stage) -> None:
-        shards = self._mesh.shards
+        shards = self._mesh.fsdp_mesh
         if shards is None:
             return
         policy = MixedPrecisionPolicy(self._backend.compute_dtype, torch.float32, cast_forward_inputs=False)
@@ -122,11 +128,11 @@ class MeshStepper(ShardedStepper):
             fully_shard(block, mesh=shards, mp_policy=policy, reshard_after_forward=self._mesh.layout.pp == 1)
         fully_shard(stage, mesh=shards, mp_policy=policy, reshard_after_forward=False)
         for module in stage.modules():
-            if isinstance(module, FSDPModule) and not self._backend.averages:
+            if isinstance(module, FSDPModule) and not self._backend.has_avg_reduce:
                 module.set_force_sum_reduction_for_comms(True)
 
     def _before_backward(self, stage: Stage, last: bool) -> None:
-        self._sums.last_pass = last
+        self._gradient_all_reduce.last_pass = last
         if isinstance(stage, FSDPModule):
             reduces = last or self._mesh.layout.pp == 1
             stage.set_is_last_backward(reduces)

@@ -47,7 +47,7 @@ class ShardedStepper(Stepper):
     def _build_optimizer(self, stages: Iterable[Stage]) -> None:
         self._trained = [each for stage in stages for each in stage.trained_slices()]
         parameters: list[Any] = [each.parameter for each in self._trained]
-        self.optimizer = self._backend.fused(self._benchmark.build_optimizer(parameters))
+        self.optimizer = self._backend.fuse_optimizer(self._benchmark.build_optimizer(parameters))
 
     def _set_rate(self, learning_rate: float) -> None:
         for group in self.optimizer.param_groups:

@@ -182,7 +182,7 @@ REFERENCES = {
 def each_optimizer_equals_its_reference_after_a_warm_up():
     backend = open_gaudi()
     for name, reference in REFERENCES.items():
-        found = moved(lambda weights, build=reference: backend.fused(build(weights)), after_a_warm_up=True)
+        found = moved(lambda weights, build=reference: backend.fuse_optimizer(build(weights)), after_a_warm_up=True)
         assert relative_error_in_fp32(found, moved(reference)) < 1e-4, name
     used = import_module("stand_in.watch").used
     assert used == {"FusedLars", "FusedResourceApplyMomentum", "FusedLamb"}

@@ -157,7 +157,7 @@ def break_the_back_end(name, value):
 @pytest.mark.parametrize(
     ("name", "value", "ranks", "settings", "message"),
     [
-        ("averages", True, 2, UNCOMPILED | {"SHARDING": "fsdp"}, "Unsupported ReduceOp"),
+        ("has_avg_reduce", True, 2, UNCOMPILED | {"SHARDING": "fsdp"}, "Unsupported ReduceOp"),
         ("mark_step", int, 1, {}, "no mark_step between"),
         ("compiles_every_shape", False, 1, {"MBS": 1}, "new after the warm-up"),
         ("widest_float", torch.float64, 1, {}, "Gaudi has no float64"),

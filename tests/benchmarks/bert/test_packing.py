@@ -19,7 +19,7 @@ from mlperf_train.cli import main
 from mlperf_train.commands.bench.synthetic import synthetic_benchmark
 from mlperf_train.commands.plan.assumed import Assumed
 from mlperf_train.config.registry import estimator_of
-from mlperf_train.engine import run as engine
+from mlperf_train.engine import run as engine_run
 from tests.support.assets import POSITIONS, write_hdf5
 from tests.support.bert_assets import official_lengths, rows_of_two_on_average, sample_of, write_tfrecord
 from tests.support.helpers import make_benchmark, read_all, settings_of
@@ -32,7 +32,7 @@ WRITERS = {"varlength": write_hdf5, "fixed": lambda *given: write_hdf5(*given, f
 def unpacked(tiny, tmp_path, monkeypatch):
     """Three files, which become four parts."""
     monkeypatch.setenv("MLPERF_TRAIN_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(rows, "_MOST_IN_A_PART", 30)
+    monkeypatch.setattr(rows, "_MAX_IN_A_PART", 30)
 
     def settings(form="varlength", samples=SAMPLES):
         for number, some in enumerate((samples[:7], samples[7:70], samples[70:])):
@@ -92,7 +92,7 @@ def test_the_rows_hold_every_sample_once_and_the_data_stays_as_it_is(unpacked, t
 
 def test_a_run_is_told_the_command_that_packs_and_then_finds_the_rows(unpacked, train, tmp_path, monkeypatch):
     settings, cleared = unpacked() | {"CLEAR_CACHES": 1}, []
-    monkeypatch.setattr(engine, "clear_page_cache", cleared.extend)
+    monkeypatch.setattr(engine_run, "clear_page_cache", cleared.extend)
     before, (advice,) = train("bert", settings), slow_paths(settings)
     assert advice in before.err and not before.log().all("samples_in_a_row") and not parts(tmp_path)
     assert "export PACKED_ROWS=0" in (before.logdir / "config_0.sh").read_text()

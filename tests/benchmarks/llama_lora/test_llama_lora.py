@@ -62,7 +62,7 @@ def adapters(model):
 @pytest.mark.parametrize("changes", [{}, {"tie_word_embeddings": True, "rope_theta": 500.0, "head_dim": 8}])
 def test_loss_and_all_gradients_match_transformers(tmp_path, monkeypatch, changes):
     """Rows hold end-of-text tokens, and are longer than the config's positions, where RoPE scaling would set in."""
-    monkeypatch.setattr(Kernels, "most_logits", 1000)
+    monkeypatch.setattr(Kernels, "max_logits", 1000)
     stock = stock_llama(max_position_embeddings=8, **changes)
     stock.save_pretrained(tmp_path)
     checkpoint, shape = weights.find_weights(str(tmp_path))
@@ -141,7 +141,7 @@ def test_recomputation_keeps_less_and_changes_nothing(tiny, train):
 
 
 def test_the_loss_never_holds_all_logits(monkeypatch):
-    monkeypatch.setattr(Kernels, "most_logits", 1500 * 100)
+    monkeypatch.setattr(Kernels, "max_logits", 1500 * 100)
     largest = []
 
     class Watch(TorchDispatchMode):

@@ -44,12 +44,12 @@ class Bf16Backend(CpuBackend):
     compute_dtype = torch.bfloat16
     compiles = False
 
-    def fused(self, optimizer):
+    def fuse_optimizer(self, optimizer):
         return optimizer
 
     def __init__(self, precision):
         self.device, self.kernels = torch.device("cpu"), Kernels(precision.kernels.matmuls)
-        self.kernels.most_logits = precision.kernels.most_logits
+        self.kernels.max_logits = precision.kernels.max_logits
 
     def autocast(self):
         return torch.autocast("cpu", self.compute_dtype)

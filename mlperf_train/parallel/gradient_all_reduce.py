@@ -10,7 +10,7 @@ from torch import Tensor
 from mlperf_train.parallel.model_shard import Axis
 
 
-class GradientSums:
+class GradientAllReduce:
     """All ranks of an axis run the same backward pass, so they start their all-reduces in the same order."""
 
     def __init__(self, parameters: Iterable[tuple[Tensor, Axis]]) -> None:

@@ -1,12 +1,11 @@
-"""Refuse a config that the host's memory cannot hold, before the kernel kills a rank or something else."""
+"""Reject a config that needs more host memory than is available, before the kernel kills a process."""
 
 from dataclasses import replace
-from typing import Any
 
 from mlperf_train.backends.cuda.backend import CudaBackend
 from mlperf_train.backends.hpu.environment import has_gaudi_software
 from mlperf_train.commands.bench.synthetic import DIFFERENT_BATCHES, synthetic_benchmark
-from mlperf_train.commands.plan.host import host_memory, host_room
+from mlperf_train.commands.plan.host import available_host_memory, host_memory
 from mlperf_train.commands.plan.precision import cpu_precision
 from mlperf_train.config.registry import estimator_of
 from mlperf_train.errors import InputError
@@ -16,24 +15,27 @@ from mlperf_train.parallel.placement import Placement
 from mlperf_train.settings import Settings
 
 
-def require_room(settings: Settings, placement: Placement) -> None:
-    """Before this machine's ranks are started. Ranks with an accelerator need little, and check for themselves."""
+def require_host_memory(settings: Settings, placement: Placement) -> None:
+    """Check CPU ranks before they start. Ranks with an accelerator need less, and check once they run."""
     if settings.device == "cpu" or (settings.device == "auto" and not (has_gaudi_software() or CudaBackend.present())):
         settings, layout = replace(settings, dgxngpu=placement.local_size), settings.layout(placement.size)
-        if fault := shortage(synthetic_benchmark(settings, layout.dp)[0], layout, on_cpu=True, running_ranks=1):
+        if fault := memory_shortage(synthetic_benchmark(settings, layout.dp)[0], layout, on_cpu=True, running_ranks=1):
             raise InputError(fault)
 
 
-def shortage(benchmark: Benchmark[Any, Any], layout: Layout, on_cpu: bool, running_ranks: int) -> str | None:
+def memory_shortage(benchmark: Benchmark, layout: Layout, on_cpu: bool, running_ranks: int) -> str | None:
     settings = benchmark.settings
-    if benchmark.layout_errors(layout):  # The stepper names those.
+    if benchmark.layout_errors(layout):  # The stepper reports these errors.
         return None
     cpu = cpu_precision(settings) if on_cpu else None
-    needed, room = host_memory(benchmark, layout, cpu, settings.dgxngpu, DIFFERENT_BATCHES), host_room(running_ranks)
+    needed, room = (
+        host_memory(benchmark, layout, cpu, settings.dgxngpu, DIFFERENT_BATCHES),
+        available_host_memory(running_ranks),
+    )
     if sum(needed) <= room:
         return None
     remedies = ["use fewer ranks (--devices)"] * (settings.dgxngpu > 1) + estimator_of(benchmark).memory_remedies()
     return (
         f"{settings.dgxngpu} rank(s){' on the CPU' * on_cpu} need about {needed.gib:,.1f} GiB of host memory, and this "
-        f"machine has {room / 2**30:,.1f} GiB to give. To need less, {', or '.join(remedies)}."
+        f"machine has {room / 2**30:,.1f} GiB available. To need less, {', or '.join(remedies)}."
     )
