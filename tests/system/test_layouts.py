@@ -242,7 +242,7 @@ def test_405b_counts_its_embedding_and_head_as_layers():
 @pytest.mark.parametrize(
     ("ranks", "chunks", "micro_batches"), [(8, 1, 13), (8, 1, 2), (2, 2, 4), (8, 8, 144), (8, 8, 2)]
 )
-def test_the_timetable_does_everything_once_with_1f1bs_idle_time_and_memory(ranks, chunks, micro_batches):
+def test_the_schedule_does_everything_once_with_1f1bs_idle_time_and_memory(ranks, chunks, micro_batches):
     ticks = pipeline_schedule(ranks, chunks, micro_batches, True)
     actions = [action for tick in ticks for action in tick if action]
     assert len(actions) == len(set(actions)) == 2 * ranks * chunks * micro_batches

@@ -9,13 +9,12 @@ from contextlib import nullcontext
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from itertools import product
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import pytest
 from tokenizers import Tokenizer
 
-from mlperf_train.benchmarks.bert.mini import split_paragraphs
 from mlperf_train.benchmarks.llama_lora.mini import split_functions
+from mlperf_train.data.python_prose import split_paragraphs
 from tests.support.assets import write_images
 from tests.support.bf16_units import bf16_units
 from tests.support.helpers import COMMAND, make_benchmark, read_all
@@ -65,7 +64,7 @@ def test_resnet_mini_trains_on_any_class_folders(train, tmp_path, monkeypatch):
 
 
 def test_evaluation_text_is_held_out():
-    paragraphs = split_paragraphs(topics)
+    paragraphs = split_paragraphs()
     assert len(paragraphs["eval"]) > 50 and not set(paragraphs["eval"]) & set(paragraphs["train"])
     functions = split_functions(Path(sysconfig.get_path("stdlib")))
     trained, held_out = ({summary for _, summary in functions[part]} for part in ("train", "validation"))
