@@ -1,11 +1,13 @@
-"""The fork server imports this, so that a forked rank need not import the package or scan it for garbage."""
+"""The fork server imports this, so that a forked rank need not import libraries or scan them for garbage."""
 
 import gc
+from importlib import import_module
 
-import mlperf_train.cli
-import mlperf_train.commands.run  # noqa: F401
 from mlperf_train.config.registry import estimator_class, families
 
+# DeepSpeed and the compiler import the last three. DeepSpeed itself is left out, since tests choose its version.
+for module in ("mlperf_train.cli", "mlperf_train.commands.run", "torch._inductor.compile_fx", "networkx", "pydantic"):
+    import_module(module)
 for family in families():
     estimator_class(family)
 gc.freeze()
