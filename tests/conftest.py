@@ -22,7 +22,7 @@ from mlperf_train.score.cli import main as score_main
 from tests.support.assets import llama_rows, stock_bert, write_parquet, write_tiny_benchmarks
 from tests.support.helpers import FAMILIES, ROOT, Answer, Result, flags
 
-# The tests send these to their children, which must not inherit that `nohup` or a shell's `&` ignores them.
+# Tests send these signals to child processes, which would ignore them under `nohup` or a shell's `&`.
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -42,7 +42,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def clean_environment(tmp_path_factory):
-    """No exported setting and no cache of the developer's reaches a test."""
+    """Keep the developer's exported settings and caches away from the tests."""
     with pytest.MonkeyPatch.context() as patch:
         for family in FAMILIES:
             names = settings_class(family).names()
@@ -55,7 +55,7 @@ def clean_environment(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def own_environment():
-    """A command exports its config's variables, as `source` does."""
+    """Restore the environment, since a command exports its config's variables."""
     with mock.patch.dict(os.environ):
         yield
 
@@ -67,7 +67,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def aligned(tiny, tmp_path_factory):
-    """`tiny`, with the sizes that FP8 needs."""
+    """Return `tiny` with sizes that FP8 accepts."""
     root = tmp_path_factory.mktemp("aligned")
     stock_bert(intermediate_size=64).save_pretrained(root / "bert")
     write_parquet(root / "reports/train-00000-of-00001.parquet", llama_rows(13, 0, length=32))
@@ -82,7 +82,7 @@ def aligned(tiny, tmp_path_factory):
 
 @pytest.fixture
 def train(tmp_path, capsys):
-    """`mlperf-train run` in this process, each time into a new folder unless one is given."""
+    """Call `mlperf-train run` in this process. Each call logs into a new folder, unless one is given."""
     numbers = count()
 
     def run(name, settings, *arguments, logdir=None, command="run"):
@@ -96,7 +96,7 @@ def train(tmp_path, capsys):
 
 @pytest.fixture
 def score(capsys):
-    """`mlperf-score --json` in this process: its exit status and its sets."""
+    """Call `mlperf-score --json` in this process, and return its exit status and its sets."""
 
     def run(*arguments):
         capsys.readouterr()
@@ -126,7 +126,7 @@ def on_marker(monkeypatch):
 
 @pytest.fixture
 def ask(capsys):
-    """Any command of `mlperf-score` in this process."""
+    """Call any command of `mlperf-score` in this process."""
 
     def run(*arguments):
         capsys.readouterr()
@@ -159,7 +159,7 @@ def from_file(tmp_path):
 
 @pytest.fixture(params=["file", "environment", "both"])
 def load(request, export, from_file):
-    """A config of these exports, by each way that it can arrive."""
+    """Load a config of these exports from a file, from the environment, or from both."""
 
     def run(family, text, *assignments):
         if request.param != "file":

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 class Accelerator(NamedTuple):
     name: str
-    memory_gib: float
+    memory_gib: float  # From MLPerf system descriptions. It is nominal for A100, H200, B300 and Gaudi2.
     capability: tuple[int, int] | None  # CUDA's compute capability.
     peaks: tuple[float, ...]  # Dense TFLOP/s at 16, 8 and 4 bits. Vendors advertise twice these, with sparsity.
 

@@ -1,6 +1,6 @@
-"""A format test: the engine's log for each official config, before MLCommons' own checker.
+"""Give the engine's log for each official config to MLCommons' checker.
 
-The compute is scripted, and the files have the official shapes and no content. This says nothing about convergence.
+The compute is scripted, and the files have the official shapes and no content, so this says nothing about convergence.
 """
 
 import json
@@ -197,7 +197,7 @@ def test_the_log_passes_mlcommons_checker(places, tmp_path, monkeypatch, name):
     verdict = official_checker(log)
     assert verdict.returncode == 0 and "SUCCESS" in verdict.stderr, verdict.stderr
     assert log.value("submission_division") == "closed"
-    # The written rules too, but that no cache was cleared for a scripted run.
+    # The written rules hold too, except that a scripted run clears no cache.
     assert [finding.rule for finding in check(log.path, strict=True)[0].runs[0].findings] == ["cache-clear"]
     evaluations = log.all("eval_accuracy")
     assert len(evaluations) == count

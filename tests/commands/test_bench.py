@@ -126,7 +126,7 @@ def test_every_shipped_config_builds_without_data_or_weights(name):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_it_reads_no_sample_or_weight_and_leaves_no_file(tiny, bench, tmp_path, monkeypatch, family):
     monkeypatch.setattr("mlperf_train.weights.checkpoint.SafetensorsFile.tensors", None)
-    monkeypatch.setattr(StartingWeights, "_draw", None)  # It draws on the host.
+    monkeypatch.setattr(StartingWeights, "_draw", None)  # It uses the host's generator.
     settings = tiny[family] | {"SAVE_DIR": tmp_path / "saved"} | ({} if "lora" in family else {"DATADIR": ""})
     result = bench(family, settings, "--steps", 2, "--json")
     found = json.loads(result.out)
@@ -236,4 +236,5 @@ def test_a_slice_of_70b_on_a_gpu(bench):
     settings = {"DEVICE": "cuda", "COMPILE": 0, "OVERWRITTEN_NUM_LAYERS": 2, "MINIBS": 1}
     found = json.loads(bench("llama_lora/DGXH100", settings, "--steps", 2, "--json").out)
     assert found["loss_is_finite"] and found["projection"]["layers"] == 80 and found["peak_memory_gib"] > 2
-    assert found["share_of_peak"] is None or found["share_of_peak"] < 1  # Or the clock has not waited for the device.
+    # A higher rate would mean that the timer did not wait for the device.
+    assert found["share_of_peak"] is None or found["share_of_peak"] < 1

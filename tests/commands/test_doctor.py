@@ -119,7 +119,8 @@ def test_a_sabotaged_kernel_fails(failing, monkeypatch, kernel, sabotaged, names
 
 def test_a_sabotaged_precision_fails_alone_and_in_the_models(failing, monkeypatch):
     multiply = fp8.multiply
-    monkeypatch.setattr(fp8, "multiply", lambda *a, fast=False: multiply(*a) * (1 if fast else 0.5))  # Only backward.
+    # This breaks only the backward pass.
+    monkeypatch.setattr(fp8, "multiply", lambda *a, fast=False: multiply(*a) * (1 if fast else 0.5))
     failed = failing("precision", "model")
     assert len(failed) == 6 and all(name.startswith("FP8") and "gradient" in text for name, text in failed.items())
 
@@ -202,7 +203,7 @@ def test_a_path_that_only_some_ranks_offer_fails():
 
 
 def gaudi_passes(mode):
-    """The stand-in takes the host's tensors for its own, so the reference must mark its steps too."""
+    """The stand-in treats every CPU tensor as its own, so the reference must call mark_step too."""
     gaudi = ["doctor", "--set", "DEVICE=hpu", "--set", f"HPU_MODE={mode}", "--set", "COMPILE=0"]
     command.all_checks = only("precision", "kernel", "optimizer", *["decoder"] * (mode == "lazy"))
     attempt = command._attempt
@@ -229,7 +230,7 @@ def test_bad_input(doctor):
 
 @pytest.mark.gpu
 def test_a_gpu_passes_without_the_compiled_checks():
-    """In a process of its own, since a graph changes the current stream."""
+    """This uses a new process, since capturing a graph changes the current stream."""
     arguments = ["doctor", "--set", "DEVICE=cuda", "--set", "COMPILE=0", "--json"]
     process = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, timeout=300)
     assert failures(Result(process.returncode, process.stdout, process.stderr, None)) == {}

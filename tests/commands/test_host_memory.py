@@ -1,4 +1,4 @@
-"""What `plan` says of the host's memory, and what `bench` refuses for want of it."""
+"""`plan` estimates host memory, and `bench` rejects a config that needs too much."""
 
 import json
 import subprocess

@@ -1,4 +1,4 @@
-"""`mlperf-train plan`, as a user on a login node meets it."""
+"""`mlperf-train plan`, run as on a login node: without devices, data or weights."""
 
 import json
 import os
@@ -179,7 +179,7 @@ def test_a_choice_with_a_price_is_a_warning(plan, name, settings, rule, words):
 def test_mlcommons_rule_files_judge_the_keys_that_the_run_would_log(plan, monkeypatch):
     from mlperf_train.benchmarks.resnet.benchmark import BENCHMARK
 
-    monkeypatch.setattr(BENCHMARK, "closed_division_breaches", lambda _: [])  # So the run would claim to be closed.
+    monkeypatch.setattr(BENCHMARK, "closed_division_breaches", lambda _: [])  # The run would then be logged as closed.
     answer = plan("resnet", {"DGXNGPU": 8, "WD": 0.00007, "MOM": 0.8})
     complaints = answer.said("error", "closed-division").splitlines()
     assert answer.status == 1 and len(complaints) == 2

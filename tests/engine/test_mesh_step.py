@@ -16,7 +16,7 @@ from mlperf_train.interface.metric import RatioOfSums
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.parallel.mesh import build_mesh
 from mlperf_train.parallel.placement import Placement
-from tests.benchmarks.llm.test_full_size import fake_rank
+from tests.support.fake_ranks import fake_rank
 from tests.support.helpers import make_benchmark
 
 
@@ -44,7 +44,7 @@ def test_a_rank_that_owns_no_weights_copies_nothing_from_the_host(tiny, monkeypa
     backend, crossings = CpuBackend(benchmark.settings, Placement()), Crossings()
     backend.device, backend.kernels = torch.device(device), Kernels()
     monkeypatch.setattr(StartingWeights, "_fill", lambda *_: None)
-    monkeypatch.setattr(RatioOfSums, "compute", lambda metric, _: metric._totals)  # Its last act is to read the result.
+    monkeypatch.setattr(RatioOfSums, "compute", lambda metric, _: metric._totals)  # It ends by reading the result.
     # Module.to swaps fake parameters in place, and would refuse because the fake mode remembers them.
     monkeypatch.setattr(torch.utils, "weakref", SimpleNamespace(getweakrefs=lambda _: []))
     if device == "cuda":

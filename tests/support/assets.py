@@ -193,6 +193,11 @@ def llama_rows(count, seed, hide_prompts=False, length=ROW_LENGTH):
     return {"input_ids": tokens, "labels": np.where(np.arange(length) < prompts, -100, tokens)}
 
 
+def row_losses(stock, rows):
+    pairs = zip(torch.tensor(rows["input_ids"]), torch.tensor(rows["labels"]), strict=True)
+    return torch.stack([stock(input_ids=tokens[None], labels=labels[None]).loss for tokens, labels in pairs])
+
+
 def write_parquet(path, columns):
     path.parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(pa.table({name: list(rows) for name, rows in columns.items()}), path, row_group_size=5)

@@ -42,13 +42,13 @@ class Result:
         return read_log(self.logdir / f"result_{index}.txt")
 
     def curve(self, index=0):
-        """Each block's training loss, then each evaluation."""
+        """Return each block's training loss, followed by the evaluations."""
         log = self.log(index)
         losses = [record.value["train_loss"] for record in log.all("tracked_stats")]
         return losses + [record.value for record in log.all("eval_accuracy")]
 
     def assert_refused(self, *words):
-        """One message that names the cause, and no run in the log folder."""
+        """Assert that one message names the cause, and that no run was logged."""
         complaints = [line for line in self.err.splitlines() if line.startswith("mlperf-train:")]
         assert self.status == 2 and len(complaints) == 1 and "Traceback" not in self.err, self.err
         assert all(str(word) in complaints[0] for word in words), complaints[0]
@@ -68,6 +68,12 @@ class Answer:
     def assert_refused(self, status, *words):
         assert (self.status, self.out) == (status, "") and self.err.count("mlperf-score: ") == 1, self
         assert all(str(word) in self.err for word in words), self.err
+
+
+def figures(result: Result):
+    """Return the curve of a run that missed its target, and each block's last gradient norm."""
+    assert result.status == 1 and "Traceback" not in result.err, result.err
+    return result.curve() + [record.value["gradient_norm"] for record in result.log().all("tracked_stats")]
 
 
 def flags(settings):
@@ -115,6 +121,6 @@ def relative_error(found, expected):
 
 
 def package_checker(tree, ruleset, usage="training"):
-    """What MLCommons' checker says. Its exit status is 0 whatever it finds."""
+    """Return the output of MLCommons' checker, whose exit status is always 0."""
     command = [sys.executable, "-m", "mlperf_logging.package_checker", tree, usage, ruleset]
     return subprocess.run(command, cwd=tree.parent, capture_output=True, text=True).stderr[-3000:]

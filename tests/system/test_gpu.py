@@ -38,7 +38,7 @@ def loss_and_gradient(family, settings):
     torch.manual_seed(0)
     stepper = make_stepper(benchmark)
     for name, parameter in stepper.model.named_parameters():
-        if name.endswith("lora_b"):  # At zero it would hide A's gradient.
+        if name.endswith("lora_b"):  # A zero B would hide A's gradient.
             parameter.data.copy_(torch.randn(parameter.shape) * 0.05)
     gradients = []
     stepper.optimizer.register_step_pre_hook(
@@ -149,7 +149,7 @@ def test_each_replay_draws_new_dropout(aligned, family, settings):
 
 
 def test_data_parallelism_on_nccl_can_be_recorded(aligned, monkeypatch):
-    """One rank that takes itself for one of two, so that DDP and its collectives are in the graph."""
+    """One rank acts as one of two, so that the graph includes DDP and its collectives."""
     settings = aligned["bert"] | NO_DROPOUT["bert"] | CUDA | {"COMPILE": 0}
     monkeypatch.setattr(World, "barrier", lambda _: None)
     torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)

@@ -1,4 +1,4 @@
-"""Every layout gives what one process gives, in fp32 on up to four CPU ranks."""
+"""Every layout gives the results of one process, in fp32 on up to four CPU ranks."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from mlperf_train.parallel.layout import Layout
 from mlperf_train.parallel.schedule import pipeline_schedule
 from mlperf_train.weights.checkpoint import Checkpoint
 from tests.support.assets import llama_rows, stock_llama, write_parquet
-from tests.support.helpers import Result, relative_error
+from tests.support.helpers import figures, relative_error
 from tests.support.ranks import run_ranks
 
 OLD_DEEPSPEED = Path(sys.prefix, "old-deepspeed")
@@ -70,12 +70,6 @@ def train_on(ranks, name, settings, folder, *arguments, **options):
     few_exchanges = {"MBS": 2 if "PP" in settings else min(4, 8 // replicas), "VAL_MBS": 4, "WARMUP_TRAIN_STEPS": 1}
     settings = settings | few_exchanges | {"MINIBS": GLOBAL_BATCH // replicas, "SAVE_DIR": folder / "saved"}
     return run_ranks(ranks, name.partition(",")[0], settings, folder, *arguments, **options)
-
-
-def figures(result: Result):
-    """Each block's last loss, each evaluation, and each block's last gradient norm."""
-    assert result.status == 1 and "Traceback" not in result.err, result.err
-    return result.curve() + [record.value["gradient_norm"] for record in result.log().all("tracked_stats")]
 
 
 def saved(result):
@@ -152,7 +146,7 @@ def test_a_second_run_in_the_same_processes_repeats_the_first(models, alone, tmp
 
 
 def act_like_an_accelerator():
-    """bf16, and every block as one graph, which is traced and not turned into kernels."""
+    """Use bf16 and trace each block as one graph, without generating kernels."""
     os.environ.update(PRECISION="bf16", COMPILE="1")
     torch.nn.Module.compile = partialmethod(torch.nn.Module.compile, backend="aot_eager")
 

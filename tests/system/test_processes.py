@@ -22,7 +22,7 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--lo
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_two_ranks_give_the_losses_metric_and_weights_of_one(tiny, train, tmp_path, family):
-    """Both accumulate, with micro-batches of one size. No evaluation set divides by two."""
+    """Both runs accumulate micro-batches of the same size. Every evaluation set has an odd size."""
     size = "MINIBS" if "llama" in family else "BATCHSIZE"
     settings = tiny[family] | NO_DROPOUT[family] | ({"IMAGE_SIZE": 48} if family == "resnet" else {})
     whole, half = ({"MBS": 1} if "llama" in family else {"GRADIENT_STEPS": steps} for steps in (4, 2))
@@ -34,7 +34,7 @@ def test_two_ranks_give_the_losses_metric_and_weights_of_one(tiny, train, tmp_pa
     assert two.curve() == pytest.approx(one.curve(), rel=1e-4)
     expected, found = (load_file(next((tmp_path / name).glob("*.safetensors"))) for name in ("one", "two"))
     for name, tensor in expected.items():
-        if tensor.is_floating_point() and not name.endswith("key.bias"):  # That one's gradient is rounding noise.
+        if tensor.is_floating_point() and not name.endswith("key.bias"):  # This parameter's gradient is rounding noise.
             assert relative_error(found[name], tensor) < 5e-3, name
 
 
@@ -67,7 +67,7 @@ def test_heavy_accumulation_needs_few_file_descriptors(tiny, tmp_path):
 
 def test_a_fault_on_every_rank_gives_one_message(tiny, tmp_path, monkeypatch):
     (tmp_path / "my café").mkdir()
-    monkeypatch.setenv("TMPDIR", str(tmp_path / "my café"))  # The ranks meet there.
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "my café"))  # The ranks rendezvous in this folder.
     arguments = ["bert", *flags(tiny["bert"] | {"DATADIR": tmp_path / "nowhere"}), "--devices", 2]
     run_process(arguments, tmp_path).assert_refused("nowhere")
 
@@ -165,7 +165,7 @@ def test_a_swallowed_signal_does_not_deafen_the_process(monkeypatch):
     with raising_stopped():
         with pytest.raises(Stopped):
             signal.raise_signal(signal.SIGTERM)
-        signal.raise_signal(signal.SIGTERM)  # An echo.
+        signal.raise_signal(signal.SIGTERM)  # A repeat within moments is ignored.
         monkeypatch.setattr(time, "monotonic", lambda later=time.monotonic() + 5: later)  # noqa: B008
         with pytest.raises(Stopped):
             signal.raise_signal(signal.SIGTERM)

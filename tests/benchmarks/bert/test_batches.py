@@ -36,7 +36,7 @@ def large(whole_rows=False, alignment=16):
 
 
 def samples_of(lengths):
-    """Masked by the official rule."""
+    """Return samples that are masked by the official rule."""
     samples = []
     for length in lengths:
         tokens, masked = np.full(length, length), np.arange(min(76, max(1, round(0.15 * length))))
@@ -139,7 +139,7 @@ def test_denser_masks_than_the_official_ones_still_train(tiny, tmp_path):
 def test_a_whole_run_makes_only_the_warm_ups_shapes(
     tiny, packed, train, on_marker, monkeypatch, whole_rows, rows_are_packed
 ):
-    """With one size for training and evaluation, and a last evaluation batch that is not full."""
+    """Training and evaluation use one batch size, and the last evaluation batch is not full."""
     seen, warmed, forward = set(), set(), Bert.forward
 
     def watched(model, *tensors):

@@ -29,7 +29,7 @@ def assert_same_weights(found, stock):
 
 
 def test_outputs_loss_and_gradients_match_transformers(tiny):
-    """Their samples are padded and apart, ours lie side by side; so this also shows that samples stay apart."""
+    """transformers pads each sample and we concatenate them, so this also shows that no attention crosses samples."""
     benchmark, stock = make_benchmark("bert", tiny["bert"] | {"DROPOUT": 0}), stock_bert()
     with torch.no_grad():  # Tiny embeddings make LayerNorm's epsilon count.
         for name in ("word", "position", "token_type"):
@@ -53,7 +53,7 @@ def test_outputs_loss_and_gradients_match_transformers(tiny):
 
 
 def test_training_follows_transformers_with_timms_lamb(tiny):
-    """Clipping, one trust ratio for each of query, key and value, and micro-batches that weigh the same."""
+    """This covers clipping, separate trust ratios for Q, K and V, and equal weights for micro-batches."""
     benchmark = make_benchmark("bert", tiny["bert"] | {"DROPOUT": 0, "GRADIENT_STEPS": 2})
     stepper, stock = make_stepper(benchmark), stock_bert()
     exempt = {name: "bias" in name or "LayerNorm" in name for name, _ in stock.named_parameters()}

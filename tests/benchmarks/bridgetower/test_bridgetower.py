@@ -56,7 +56,7 @@ def test_loss_and_gradients_match_transformers(settings):
     theirs = {name: parameter.grad for name, parameter in stock.named_parameters() if parameter.grad is not None}
     assert ours.keys() == theirs.keys()
     for name, gradient in theirs.items():
-        if not name.endswith("key.bias"):  # That one's gradient is rounding noise.
+        if not name.endswith("key.bias"):  # This parameter's gradient is rounding noise.
             assert relative_error(ours[name], gradient) < 1e-3, name
 
 
@@ -84,7 +84,7 @@ def test_pixels_and_tokens_are_those_of_the_published_script(settings):
 
 
 def test_a_run_follows_transformers_trained_by_the_published_recipe(settings, train, tmp_path, monkeypatch):
-    """And transformers loads the saved weights, and finds the logged accuracy with them."""
+    """transformers also loads the saved weights, and gets the logged accuracy with them."""
     benchmark, seen = make_benchmark("bridgetower", settings), []
     loss = type(benchmark).loss
     monkeypatch.setattr(type(benchmark), "loss", lambda *given: seen.append(given[2]) or loss(*given))

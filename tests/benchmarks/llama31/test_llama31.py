@@ -60,7 +60,7 @@ def test_loss_and_gradients_match_transformers_with_scaled_rope(tiny, tmp_path):
 
 
 def test_a_whole_run_follows_transformers_under_the_references_recipe(tiny, train, tmp_path, monkeypatch):
-    """Clipping, epsilon, betas, the rate of each step and the norms' freedom from decay all show in the weights."""
+    """The weights depend on clipping, epsilon, the betas, each step's rate and the norms' lack of weight decay."""
     stock = stock_llama31()
     stock.save_pretrained(tmp_path / "start")
     settings = tiny["llama31"] | {"MODEL": tmp_path / "start", "SAVE_DIR": tmp_path / "end", "OPT_LR_DECAY_STEPS": 3}

@@ -7,11 +7,9 @@ import pytest
 import torch
 
 from mlperf_train.errors import InputError
-from tests.benchmarks.llama_lora.test_llama_lora import row_losses
-from tests.support.assets import ROW_LENGTH, llama_rows, stock_llama, write_parquet
-from tests.support.helpers import make_benchmark, make_stepper, read_all
+from tests.support.assets import ROW_LENGTH, llama_rows, row_losses, stock_llama, write_parquet
+from tests.support.helpers import figures, make_benchmark, make_stepper, read_all
 from tests.support.ranks import run_ranks
-from tests.system.test_layouts import figures
 
 PLACES = np.arange(ROW_LENGTH)
 TRAIN, HELD_OUT = llama_rows(3, 0, hide_prompts=True), llama_rows(3, 1, hide_prompts=True)

@@ -21,7 +21,7 @@ from mlperf_train.benchmarks.llm.weights import LlamaSpec
 from mlperf_train.ops.chunked_loss import TokenLosses, chunked_cross_entropy
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.weights.slices import trained_tensors
-from tests.support.assets import llama_rows, stock_llama, write_parquet
+from tests.support.assets import llama_rows, row_losses, stock_llama, write_parquet
 from tests.support.helpers import load_llama, make_benchmark, make_stepper, read_all, relative_error, settings_of
 
 QKV = ("q_proj", "k_proj", "v_proj")
@@ -48,11 +48,6 @@ def fuse_qkv(stock):
             setattr(attention, name, Columns(attention, first, len(matrix)))
             first += len(matrix)
     return stock
-
-
-def row_losses(stock, rows):
-    pairs = zip(torch.tensor(rows["input_ids"]), torch.tensor(rows["labels"]), strict=True)
-    return torch.stack([stock(input_ids=tokens[None], labels=labels[None]).loss for tokens, labels in pairs])
 
 
 def adapters(model):

@@ -1,23 +1,19 @@
-"""The real training step at full width, on a fake process group with fake tensors, against `plan`'s memory estimate.
+"""Compare `plan`'s memory estimate with the real training step at full width, traced with fake tensors.
 
-Depth and the number of micro-batches are cut, since the time goes with both.
+The tests use fewer layers and micro-batches than the configs, to save time.
 """
 
 import weakref
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch._inductor.compile_fx import compile_fx
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.distributed._tools import fake_collectives  # noqa: F401  torch 2.9 fakes none without it.
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
-from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -32,9 +28,8 @@ from mlperf_train.engine.steppers.build import build_stepper
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.parallel.mesh import build_mesh
-from mlperf_train.parallel.placement import Placement
-from mlperf_train.parallel.world import World
 from mlperf_train.weights.checkpoint import Checkpoint
+from tests.support.fake_ranks import fake_rank
 from tests.support.helpers import load_llama, settings_of
 
 
@@ -64,9 +59,9 @@ class Tracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if DTensor in types:
-            return NotImplemented  # It comes back as operators on the local shards.
+            return NotImplemented  # DTensor dispatches again on its local shards.
         if operator is torch.ops._c10d_functional.wait_tensor.default:
-            return args[0]  # As the real one does. The fake one makes a copy.
+            return args[0]  # The real operator returns its input, but the fake one copies it.
         result = operator(*args, **(kwargs or {}))
         for tensor in tree_leaves(result):
             if isinstance(tensor, torch.Tensor) and tensor.device.type == "cpu" and not self.paused:
@@ -83,17 +78,8 @@ class Tracer(TorchDispatchMode):
         self.live -= self.sizes.pop(key)
 
 
-@contextmanager
-def fake_rank(rank, size):
-    dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
-    try:
-        yield World(Placement(rank=rank, size=size))
-    finally:
-        dist.destroy_process_group()
-
-
 def cut(name, settings, layers):
-    """The benchmark as `plan` sees it, but for its depth, and its layout."""
+    """Return the benchmark that `plan` assumes, cut to `layers` layers, and its layout."""
     settings = settings_of(name, settings | {"COMPILE": 0})
     layout = settings.layout(settings.dgxnnodes * settings.dgxngpu)
     whole = Assumed(settings, layout.dp).benchmark
@@ -110,7 +96,7 @@ def traced_gib(benchmark, layout, stage, monkeypatch):
     rank = next(rank for rank in range(layout.world_size) if layout.index("pp", rank) == stage)
     tracer, resize, infer = Tracer(), torch.UntypedStorage.resize_, ShardingPropagator._propagate_tensor_meta_non_cached
 
-    def traced_resize(storage, size):  # How FSDP frees gathered weights.
+    def traced_resize(storage, size):  # FSDP frees gathered weights by resizing their storage.
         resize(storage, size)
         tracer.record(storage)
 
@@ -169,7 +155,7 @@ def stop_at_the_forward_graph(graph, *_, **__):
     raise Partitioned(*(node.meta["val"] for node in output.args[0] if node is not None))
 
 
-NARROW_70B = LlamaShape(1, 256, 8, 1, 32, 896, 64)  # Its proportions, at a 32nd of its width.
+NARROW_70B = LlamaShape(1, 256, 8, 1, 32, 896, 64)  # 70B's proportions, at a 32nd of its width.
 
 
 @torch._inductor.config.patch(force_disable_caches=True)
@@ -190,7 +176,8 @@ def kept_by_a_compiled_block(spec, precision):
 def test_a_compiled_block_keeps_what_the_estimate_counts(adapters, fp8_activations, most_spare):
     """The compiler may cast a trained matrix's input again, or keep it."""
     spec = LlamaSpec(NARROW_70B, 48, False, None, adapters, fp8_activations)
-    precision, rows = planned_precision(settings_of("llama31", {"FP8": 1}), None), 64  # The step outweighs the loading.
+    # With so many rows, the peak is in the step.
+    precision, rows = planned_precision(settings_of("llama31", {"FP8": 1}), None), 64
     estimate = llama_memory(LlamaStep(spec, rows, 1, precision), Layout()).activations / rows
     assert 0.95 < estimate / kept_by_a_compiled_block(spec, precision) < 1 + most_spare
 

@@ -51,7 +51,7 @@ def views(size):
 
 
 def differences(pixels, files, view, seeds):
-    """For each image, from the reference."""
+    """Return each image's distance from the reference."""
     for found, file, seed in zip(pixels.cpu(), files, seeds, strict=True):
         image = host_decoder.decode(file)
         yield (found.float() - host_decoder.reference_view(image, view, view.cut(*image.shape[:2], (), seed))).abs()
@@ -130,7 +130,7 @@ def by_pillow(file):
 
 
 def kernel_errors(device, size):
-    """For each view, the largest difference of any value, and the mean. Noise shows a shift by a part of a pixel."""
+    """Return each view's largest and mean difference. The images are noise, which shows a sub-pixel shift."""
     shapes = [(size + 3, size + 3), (5 * size + 1, 3 * size), (size // 2, size), (3, 2), (size, size)]
     files = [picture(seed, *shape, "444", grain=1) for seed, shape in enumerate(shapes)]
     files.insert(1, picture(0, 30, 20, "png"))
@@ -153,7 +153,7 @@ def test_the_kernel_in_the_interpreter():
 
 @pytest.mark.parametrize(("capability", "cubic", "crops_first"), [(90, False, True), (100, True, False)])
 def test_the_kernel_compiles_for_a_gpu(capability, cubic, crops_first, monkeypatch, tmp_path):
-    """The interpreter is Python, and lets through what the compiler refuses."""
+    """The interpreter accepts code that the compiler rejects."""
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -209,7 +209,7 @@ def test_decoding_ahead_spoils_no_batch_that_the_step_has_yet_to_read(tiny):
 @on_each_device
 @pytest.mark.parametrize(("training", "workers", "epochs"), [(True, 2, 2 * 2), (False, 0, 1)])
 def test_the_device_gets_the_hosts_batches_and_counts_what_it_left(settings, training, workers, epochs):
-    """Evaluation ends in filler, and is loaded a second time after a load that was not read to its end."""
+    """The evaluation set ends in padding, and is loaded again after a load that was abandoned."""
     settings |= {"NUM_WORKERS": workers}
     (host, requests), (device, _) = open_feed(settings, training), open_feed(settings | ON_DEVICE, training)
     with host, device:
