@@ -150,15 +150,12 @@ def _resume(record: Record) -> Record:
 
 def ended_by_itself(run_stop: Mapping[str, object]) -> bool:
     """Return whether the run reached a result of its own, which a repeat must not replace."""
-    cause = run_stop.get("cause") or _cause_from_reason(str(run_stop.get("reason")))
-    return run_stop.get("status") == "success" or cause in ("target_missed", "diverged")
-
-
-def _cause_from_reason(reason: str) -> str | None:
-    """Derive the cause for an older log, whose `run_stop` has only a reason."""
-    if reason.startswith("target missed"):
-        return "target_missed"
-    return "diverged" if reason.startswith(("the loss is", "the evaluation gives")) else None
+    if run_stop.get("status") == "success":
+        return True
+    if cause := run_stop.get("cause"):
+        return cause in ("target_missed", "diverged")
+    # An older log has no cause, so the text of its reason decides.
+    return str(run_stop.get("reason")).startswith(("target missed", "the loss is", "the evaluation gives"))
 
 
 def _begin_trial(record: Record, settings: Settings, job: str) -> None:

@@ -22,5 +22,5 @@ def environment_changes(sourced: Sourced, settings: Settings, known: list[str]) 
 
 
 def _may_export(name: str) -> bool:
-    is_launchers = re.fullmatch(_LAUNCHER_NAMES, name) and (name in os.environ or not name.startswith("MASTER_"))
-    return not (is_launchers or is_read_at_start(name) or re.fullmatch(_BOOKKEEPING_NAMES, name))
+    set_by_launcher = re.fullmatch(_LAUNCHER_NAMES, name) and (name in os.environ or not name.startswith("MASTER_"))
+    return not (set_by_launcher or is_read_at_start(name) or re.fullmatch(_BOOKKEEPING_NAMES, name))

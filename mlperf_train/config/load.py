@@ -43,7 +43,7 @@ def load_config(name: str, file: Path | None = None, assignments: Sequence[str] 
     known = [*kind.names(), *translated_names(family)]
     overrides = dict(_split_assignment(assignment, family, known) for assignment in assignments)
     sourced = _read(file, family, known)
-    config = _translate_and_check(family, sourced, overrides, whole_environment=file is None)
+    config = _translate_and_check(family, sourced, overrides, has_file=file is not None)
     settings = _drop_unusable_graphs(_parse(kind, config, sourced.folder), config)
     exports = environment_changes(sourced, settings, known)
     notes = file_notes(file, sourced, config, known) if file else []
@@ -85,10 +85,8 @@ def _read(file: Path | None, family: str, known: list[str]) -> Sourced:
     return sourced
 
 
-def _translate_and_check(
-    family: str, sourced: Sourced, overrides: Mapping[str, str], whole_environment: bool
-) -> Translation:
-    """Without a file, the environment is the config, so `whole_environment` checks every name in it."""
+def _translate_and_check(family: str, sourced: Sourced, overrides: Mapping[str, str], has_file: bool) -> Translation:
+    """Without a file, the environment is the config, so every name in it is checked."""
     settings = settings_class(family).names()
     known = {name: name for name in [*settings, *translated_names(family)]} | spellings(family)
     temporaries = (sourced.unexported & sourced.used) - {*settings}
@@ -96,7 +94,7 @@ def _translate_and_check(
     sources = dict.fromkeys(sourced.assigned, Source.FILE) | dict.fromkeys(overrides, Source.SET)
     config = Translation(family, texts, sources)
     others = texts.keys() - known.keys()
-    in_config = others if whole_environment else others & sources.keys()
+    in_config = others & sources.keys() if has_file else others
     translate(config)
     report_unsupported(config, others, in_config)
     reject_mistaken_settings(config, unrecognized(family, in_config - sourced.used), known)

@@ -1,7 +1,5 @@
 """Turn Ctrl-C, SIGTERM and SIGHUP into an exception that unwinds the run."""
 
-import multiprocessing
-import os
 import signal
 import socket
 import threading
@@ -69,20 +67,7 @@ def on_stop_signal(react: Callable[[Stopped], None]) -> Iterator[None]:
             watcher.join()
 
 
-def end_with_parent() -> None:
-    """Make a `multiprocessing` worker exit with its parent, which it would otherwise outlive after SIGKILL."""
-    parent = multiprocessing.parent_process()
-
-    def watch() -> None:
-        if parent:
-            parent.join()
-            os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
 def describe_exit(exit_code: int) -> str:
-    """Describe how a child process ended."""
     if exit_code >= 0:
         return f"ended with status {exit_code}"
     usual_cause = {"SIGKILL": ", as when memory runs out", "SIGBUS": ", as when /dev/shm is full"}

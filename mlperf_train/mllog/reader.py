@@ -121,9 +121,7 @@ def _fields(text: str, start: int) -> dict[str, Any]:
 def _too_deep(value: object) -> bool:
     level = [value]
     for _ in range(MAX_DEPTH):
-        containers = [
-            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
-        ]
-        if not (level := [item for container in containers for item in container]):
+        containers = (item for item in level if isinstance(item, dict | list))
+        if not (level := [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]):
             return False
     return any(isinstance(item, dict | list) for item in level)

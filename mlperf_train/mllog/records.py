@@ -25,7 +25,8 @@ class Log:
     path: Path
     records: list[Record] = field(default_factory=list)
     damage: list[Damage] = field(default_factory=list)
-    oddities: dict[str, int] = field(default_factory=dict)  # The first line of each kind: time_s, metadata, marker.
+    # The first line with each harmless fault: "time_s" for time_ms, no "metadata", or a "marker" without a record.
+    oddities: dict[str, int] = field(default_factory=dict)
 
     def all(self, key: str) -> list[Record]:
         return self._by_key.get(key, [])

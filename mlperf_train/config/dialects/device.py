@@ -48,6 +48,5 @@ def _infer_device(config: Translation) -> str:
 def graphs_are_optional(config: Translation) -> bool:
     """Return whether CUDA_GRAPHS is a config's choice for its own device, rather than the user's request."""
     source = config.source("CUDA_GRAPHS")
-    return source < Source.SET and (
-        config.is_on("DEFAULT_CUDA_GRAPHS") or Source.FILE == source < config.source("DEVICE")
-    )
+    device_is_overridden = Source.FILE == source < config.source("DEVICE")
+    return source < Source.SET and (config.is_on("DEFAULT_CUDA_GRAPHS") or device_is_overridden)

@@ -35,19 +35,17 @@ def translated_names(family: str) -> list[str]:
 def translate(config: Translation) -> None:
     """Rewrite `config` in terms of our settings. The order matters: a rule reads what earlier rules have set."""
     dialect = dialect_of(config.family)
-    for rule in (
-        _drop_other_programs_names,
-        _apply_spellings,
-        _launch_defaults,
-        *dialect.rules,
-        _fp8_recipe,
-        _respell_global_batch,
-        *dialect.before_global_batch,
-        _divide_global_batch,
-        *dialect.after_global_batch,
-        resolve_device_and_precision,
-    ):
+    _drop_other_programs_names(config)
+    for theirs, ours in spellings(config.family).items():
+        config.respell(theirs, ours)
+    _launch_defaults(config)
+    for rule in dialect.rules:
         rule(config)
+    _fp8_recipe(config)
+    config.respell("GLOBAL_BATCH_SIZE", "GBS")
+    for rule in (*dialect.before_global_batch, _divide_global_batch, *dialect.after_global_batch):
+        rule(config)
+    resolve_device_and_precision(config)
 
 
 def _drop_other_programs_names(config: Translation) -> None:
@@ -67,11 +65,6 @@ def _drop_other_programs_names(config: Translation) -> None:
         config.texts.pop(theirs, None)
 
 
-def _apply_spellings(config: Translation) -> None:
-    for theirs, ours in spellings(config.family).items():
-        config.respell(theirs, ours)
-
-
 def _launch_defaults(config: Translation) -> None:
     """Fill in what NVIDIA's run.sub would. NVIDIA's configs for nodes of eight GPUs may omit DGXNGPU."""
     if not config.get("SEED"):
@@ -85,10 +78,6 @@ def _fp8_recipe(config: Translation) -> None:
         config.texts["FP8_RECIPE"] = "current"
     if not config.is_on("FP8") and config.get("FP8_RECIPE").lower() not in FP8_RECIPES:
         config.texts["FP8_RECIPE"] = ""
-
-
-def _respell_global_batch(config: Translation) -> None:
-    config.respell("GLOBAL_BATCH_SIZE", "GBS")
 
 
 def _divide_global_batch(config: Translation) -> None:
