@@ -78,10 +78,8 @@ def reference_points(ruleset: Ruleset, benchmark: str) -> list[Point]:
 
 def _interpolate(low: Point, high: Point, batch: float) -> Point:
     fraction = (batch - low.batch) / (high.batch - low.batch)
-    mean, deviation = (
-        low.mean + fraction * (high.mean - low.mean),
-        low.deviation + fraction * (high.deviation - low.deviation),
-    )
+    mean = low.mean + fraction * (high.mean - low.mean)
+    deviation = low.deviation + fraction * (high.deviation - low.deviation)
     return Point(batch, mean, deviation, low.runs)
 
 

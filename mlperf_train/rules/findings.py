@@ -19,8 +19,9 @@ NO_SCORE: Effect = "the set has no score"
 NO_ENERGY: Effect = "the set has no energy figure"
 FILED_FACTOR: Effect = "the score has the filed factor"
 
+Violation = tuple[str, int | None, str]  # A rule's name, the line that breaks it, and a message.
+
 _MAX_VALUE_LENGTH = 200
-_MAX_NAMES = 10
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,9 @@ def warning(rule: str, file: Path | None, line: int | None, message: str, effect
     return Finding("warning", rule, str(file) if file else None, line, message, effect)
 
 
-def listed(names: list[str]) -> str:
-    more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
-    return ", ".join(names[:_MAX_NAMES]) + more
+def listed(names: list[str], limit: int = 10) -> str:
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
 
 
 def shown(value: object) -> str:

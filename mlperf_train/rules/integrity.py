@@ -25,14 +25,11 @@ def check_integrity(log: Log) -> Iterator[Finding]:
         message = f"run_stop comes before any evaluation, and training goes on at line {block.line}"
         yield error("clock-order", log.path, stop.line, f"{message}; expected it once the target is met")
     for key in () if second else ("run_start", "run_stop"):
-        if other := next((record for record in log.all(key) if record.time_ms != log.all(key)[0].time_ms), None):
-            apart = (
-                f"{abs(other.time_ms - log.all(key)[0].time_ms) / 1000:.3f} s from that on line {log.all(key)[0].line}"
-            )
-            message = (
-                f"this {key} is {apart}; expected one; the run is timed from the earliest start to the latest stop"
-            )
-            yield warning("clock-order", log.path, other.line, message)
+        records = log.all(key)
+        if other := next((record for record in records if record.time_ms != records[0].time_ms), None):
+            apart = f"{abs(other.time_ms - records[0].time_ms) / 1000:.3f} s from that on line {records[0].line}"
+            timing = "the run is timed from the earliest start to the latest stop"
+            yield warning("clock-order", log.path, other.line, f"this {key} is {apart}; expected one; {timing}")
     evaluations = log.all("eval_accuracy") + log.all("eval_error")
     if odd := next((record for record in evaluations if not _is_quality(record.value)), None):
         yield warning("bad-quality", log.path, odd.line, f"{odd.key} is {shown(odd.value)}; expected a finite number")

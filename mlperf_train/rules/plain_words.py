@@ -82,9 +82,8 @@ def explain_target(test: str, key: str, last: object, evaluate: Evaluate) -> str
 def _failing_part(node: ast.expr, evaluate: Evaluate) -> ast.expr:
     """Return the smallest part of a failed expression that fails."""
     if isinstance(node, ast.BoolOp) and isinstance(node.op, ast.And):
-        return _failing_part(
-            next((part for part in node.values if not _holds(part, evaluate)), node.values[0]), evaluate
-        )
+        failing = (part for part in node.values if not _holds(part, evaluate))
+        return _failing_part(next(failing, node.values[0]), evaluate)
     if isinstance(node, ast.IfExp):
         return _failing_part(node.body if _holds(node.test, evaluate) else node.orelse, evaluate)
     return node

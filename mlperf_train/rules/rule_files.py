@@ -23,6 +23,7 @@ from mlperf_train.rules.rulesets import INSTALLED, Ruleset
 
 # Rule files that were edited after their round, to ask for a key under a new name.
 _RENAMED_KEYS = {"training_2.1.0/closed_bert.yaml": {"opt_epsilon": "opt_lamb_epsilon"}}
+_QUALITY = r"v\['value'\](?:\['(\w+)'\])?"  # A rule file's name for an evaluation's result, or for one metric in it.
 
 
 @dataclass(slots=True)
@@ -50,26 +51,25 @@ def run_rule_files(log: Log, ruleset: Ruleset) -> list[Finding]:
     return [finding for _, finding in findings]
 
 
-def target_test(ruleset: Ruleset, benchmark: str) -> str:
-    """Return the expression that an evaluation must satisfy in the closed division, or an empty string."""
+@cache
+def targets(ruleset: Ruleset, benchmark: str) -> dict[str, float]:
+    """Return the closed division's targets by metric name, which is empty for a benchmark with a single metric.
+
+    Targets that depend on the run are omitted.
+    """
     path = _installed_files().get(f"{ruleset.folder}/closed_{benchmark}.yaml")
     rules = _load(path)[1].values() if path else ()
-    return next((rule["ATLEAST_ONE_CHECK"] for rule in rules if "ATLEAST_ONE_CHECK" in rule), "")
+    test = next((rule["ATLEAST_ONE_CHECK"] for rule in rules if "ATLEAST_ONE_CHECK" in rule), "")
+    bounds = re.findall(rf"{_QUALITY} *[<>]= *(\d+\.?\d*)", test)
+    bounds += [(name, bound) for bound, name in re.findall(rf"(\d+\.?\d*) *<= *{_QUALITY}", test)]
+    real = [(name, float(bound)) for name, bound in bounds if float(bound) not in (0, 1)]  # These only bound the range.
+    return {name: bound for name, bound in real if [other for other, _ in real].count(name) == 1}
 
 
-def known_keys() -> set[str]:
-    """Return the keys that any installed rule file mentions."""
-    return {key for text in _texts() for key in re.findall(r"NAME: *(\w+)", text)}
-
-
-def known_words() -> set[str]:
-    """Return the quoted strings of all installed rule files."""
-    return {word for text in _texts() for word in re.findall(r"""(?=['"]([\w ./-]+)['"])""", text)}
-
-
-@cache
-def _texts() -> list[str]:
-    return [path.read_text(encoding="utf-8") for path in _installed_files().values()]
+def vocabulary() -> tuple[set[str], set[str]]:
+    """Return the log keys and the quoted strings of all installed rule files."""
+    text = "\n".join(path.read_text(encoding="utf-8") for path in _installed_files().values())
+    return set(re.findall(r"NAME: *(\w+)", text)), set(re.findall(r"""(?=['"]([\w ./-]+)['"])""", text))
 
 
 @cache
@@ -144,13 +144,13 @@ class _FileCheck:
 
     def _start(self, lines: list[_Line]) -> None:
         names = {"loglines": lines}
-        logged = len(lines)
+        logged = len(lines)  # Stable Diffusion's code appends a line for each pair of FID and CLIP results.
         try:
             exec(_compiled(self._begin.get("CODE", ""), "exec"), self._scope, names)
             halves = {record.time_ms: record.line for record in self._log.all("eval_accuracy")}
             for pair in lines[logged:]:  # A pair has the time of its later half.
                 pair.lineno = halves.get(pair.timestamp, 0)
-        except Exception as cause:  # Stable Diffusion's code pairs its two metrics here, by their metadata.
+        except Exception as cause:  # That code finds the pairs by their metadata, which may be wrong.
             line = names.get("line")
             lacks = f"lacks the metadata {cause}" if isinstance(cause, KeyError) else "has metadata of the wrong type"
             culprit = line if isinstance(line, _Line) else None
@@ -231,9 +231,8 @@ class _FileCheck:
 
     def _fail(self, key: str | None, cause: str, rule: str, line: _Line | None, message: str) -> None:
         message = message.replace("aggregated_eval_accuracy", "FID and CLIP pair")
-        self._findings.setdefault(
-            (key, cause), error(rule, self._log.path, (line.lineno if line else 0) or None, message)
-        )
+        number = (line.lineno if line else 0) or None
+        self._findings.setdefault((key, cause), error(rule, self._log.path, number, message))
 
 
 def _first_different(lines: list[_Line]) -> _Line | None:

@@ -4,7 +4,6 @@ import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
 from functools import cache
 from pathlib import Path
 
@@ -33,13 +32,6 @@ _MAYBE_ROUND = r"(?:.*(?:training|hpc|mlperf|results|submissions?)[-_ ]?v?|v)(\d
 BENCHMARK_ALIASES = {"mask": "maskrcnn"}  # Other names that published logs and folders use.
 _LAST_SECOND = 2**35
 _MIN_UNOFFICIAL_RUNS = 3
-
-
-class RulesetSource(Enum):
-    OPTION = auto()
-    LOGS = auto()
-    PATH = auto()
-    DATE = auto()
 
 
 @dataclass(frozen=True)
@@ -93,31 +85,31 @@ def parse_version(text: str) -> str:
     return f"{match[1]}.0"
 
 
-def infer_ruleset(
-    benchmark: str, logs: Sequence[Log], place: Path, asked: str | None
-) -> tuple[Ruleset, RulesetSource, str]:
-    """Return the ruleset for a known benchmark's runs at `place`, its source, and the reason in words.
-
-    The ruleset may lack the benchmark.
-    """
+def stated_ruleset(benchmark: str, logs: Sequence[Log], place: Path, asked: str | None) -> tuple[Ruleset, str] | None:
+    """Return the ruleset that the user, the logs or their path name, and the reason. It may lack the benchmark."""
     candidates = rulesets_of(benchmark)
     usage = candidates[0].usage
     if asked:
-        return Ruleset(usage, asked), RulesetSource.OPTION, "as asked"
+        return Ruleset(usage, asked), "as asked"
     if recorded := recorded_version(logs):
-        return Ruleset(usage, recorded), RulesetSource.LOGS, "as the logs record"
+        return Ruleset(usage, recorded), "as the logs record"
     for part in reversed(place.parts):
         for pattern, possible in ((_ROUND, installed_rulesets()), (_MAYBE_ROUND, candidates)):
             match = re.fullmatch(pattern, part, re.IGNORECASE)
             if match and (ruleset := Ruleset(usage, f"{match[1]}.0")) in possible:
-                return ruleset, RulesetSource.PATH, f"from {shown(part)} in the path"
+                return ruleset, f"from {shown(part)} in the path"
+    return None
+
+
+def ruleset_by_date(candidates: Sequence[Ruleset], logs: Sequence[Log]) -> tuple[Ruleset, str]:
+    """Return the first of the `candidates` that was published after the runs, or else the last, and the reason."""
     starts = [record.time_ms for log in logs for key in ("init_start", "run_start") if (record := log.first(key))]
     date = time.strftime("%Y-%m-%d", time.gmtime(min(max([0, *starts]) / 1000, _LAST_SECOND)))
     when = f"the date of the runs, {date}"
     for ruleset in candidates:
-        if date[:7] <= _PUBLISHED[usage].get(ruleset.version.removesuffix(".0"), "9999"):
-            return ruleset, RulesetSource.DATE, f"from {when}"
-    return candidates[-1], RulesetSource.DATE, f"the last with this benchmark before {when}"
+        if date[:7] <= _PUBLISHED[candidates[0].usage].get(ruleset.version.removesuffix(".0"), "9999"):
+            return ruleset, f"from {when}"
+    return candidates[-1], f"the last with this benchmark before {when}"
 
 
 def is_ours(log: Log) -> bool:

@@ -1,15 +1,12 @@
 """Check the markers of a run without a target, and compute its throughput from them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import TypeGuard
 
 from mlperf_train.mllog.records import Log, Record, is_number
 from mlperf_train.rules.facts import UNCOUNTED_STEPS, Facts
-from mlperf_train.rules.findings import LEFT_OUT, Finding, error, shown, warning
-
-_Violation = tuple[str, int | None, str]  # rule, line, message
+from mlperf_train.rules.findings import LEFT_OUT, Finding, Violation, error, shown, warning
 
 _FOLLOWERS = {
     "run_start": ("block_start",),
@@ -23,14 +20,8 @@ _FOLLOWERS = {
 _CLOCK_DRIFT, _ROUNDING_MS = 0.01, 2  # The markers' clock and a block's own timer may differ by this much.
 
 
-@dataclass(frozen=True)
-class Throughput:
-    total: float  # In samples/s.
-    per_device: float
-
-
-def count_throughput(log: Log, facts: Facts) -> tuple[Throughput | None, list[Finding]]:
-    """Return a finished run's throughput, or findings that say why it has none.
+def count_throughput(log: Log, facts: Facts) -> tuple[float | None, list[Finding]]:
+    """Return a finished run's samples per second, or findings that say why it has no throughput.
 
     The time runs from the first counted step to the last, without the evaluations in between.
     """
@@ -50,11 +41,10 @@ def count_throughput(log: Log, facts: Facts) -> tuple[Throughput | None, list[Fi
     milliseconds = last.time_ms - first.time_ms - sum(stop.time_ms - start.time_ms for start, stop in pauses)
     if milliseconds < 1:
         return None, [error("clock-order", log.path, last.line, "the counted steps take no time; expected some")]
-    rate = (steps - UNCOUNTED_STEPS) * batch / milliseconds * 1000
-    return Throughput(rate, rate / _devices(log)), []
+    return (steps - UNCOUNTED_STEPS) * batch / milliseconds * 1000, []
 
 
-def overstated_blocks(log: Log) -> Iterator[_Violation]:
+def overstated_blocks(log: Log) -> Iterator[Violation]:
     """Find a block whose markers are closer than its own timer allows. That timer runs between the markers."""
     for (start, stop), report in zip(_pairs(log, "block"), log.all("tracked_stats"), strict=False):
         rate = report.value.get("throughput") if isinstance(report.value, dict) else None
@@ -62,43 +52,34 @@ def overstated_blocks(log: Log) -> Iterator[_Violation]:
             own_ms, marked_ms = (_samples(stop) - _samples(start)) / rate * 1000, stop.time_ms - start.time_ms
             if marked_ms < own_ms * (1 - _CLOCK_DRIFT) - _ROUNDING_MS:
                 found = f"this block's markers are {marked_ms / 1000:.3f} s apart"
-                yield (
-                    "throughput",
-                    stop.line,
-                    f"{found}; expected the {own_ms / 1000:.3f} s that its tracked_stats give",
-                )
+                wanted = f"the {own_ms / 1000:.3f} s that its tracked_stats give"
+                yield "throughput", stop.line, f"{found}; expected {wanted}"
                 return
 
 
-def _sizes(log: Log) -> Iterator[_Violation]:
+def _sizes(log: Log) -> Iterator[Violation]:
     for key in ("global_batch_size", "planned_steps", "devices"):
         if not (record := log.first(key)):
             yield "missing-key", None, f"there is no {key} record; expected one"
-        elif not _is_count(_devices(log) if key == "devices" else record.value):
+        elif not _is_count(device_count(log) if key == "devices" else record.value):
             yield "bad-value", record.line, f"{key} is {shown(record.value)}; expected a count of at least 1"
 
 
-def _claims(log: Log, facts: Facts) -> Iterator[_Violation]:
+def _claims(log: Log, facts: Facts) -> Iterator[Violation]:
+    """Check that the log claims no target, no closed division and no impossible quality."""
     if record := log.first("quality_target"):
         yield "bad-value", record.line, f"quality_target is {shown(record.value)}; expected none for {facts.family}"
     if (record := log.first("submission_division")) and record.value == "closed":
-        yield (
-            "bad-value",
-            record.line,
-            "submission_division is 'closed'; expected open, as this is not an MLPerf benchmark",
-        )
+        message = "submission_division is 'closed'; expected open, as this is not an MLPerf benchmark"
+        yield "bad-value", record.line, message
     for record in log.all("eval_accuracy"):
         if not is_number(record.value) or (facts.higher_is_better and not 0 <= record.value <= 1):
-            wanted = "from 0 to 1" if facts.higher_is_better else "as a number"
-            yield (
-                "bad-quality",
-                record.line,
-                f"eval_accuracy is {shown(record.value)}; expected {facts.metric} {wanted}",
-            )
+            wanted = f"{facts.metric} {'from 0 to 1' if facts.higher_is_better else 'as a number'}"
+            yield "bad-quality", record.line, f"eval_accuracy is {shown(record.value)}; expected {wanted}"
             return
 
 
-def _order(markers: list[Record]) -> Iterator[_Violation]:
+def _order(markers: list[Record]) -> Iterator[Violation]:
     if markers[0].key != "run_start":
         yield "clock-order", markers[0].line, f"{markers[0].key} is the first marker; expected run_start"
         return
@@ -113,7 +94,7 @@ def _order(markers: list[Record]) -> Iterator[_Violation]:
             return
 
 
-def _positions(log: Log, markers: list[Record]) -> Iterator[_Violation]:
+def _positions(log: Log, markers: list[Record]) -> Iterator[Violation]:
     """Check that only blocks advance the position, by whole batches, and that the last one ends the schedule."""
     batch, position = log.value("global_batch_size"), 0.0
     for record in markers[1:]:
@@ -138,7 +119,7 @@ def _samples(record: Record) -> float:
     return count if is_number(count := record.metadata.get("samples_count")) else -1
 
 
-def _devices(log: Log) -> int:
+def device_count(log: Log) -> int:
     devices = log.value("devices")
     return count if isinstance(devices, dict) and _is_count(count := devices.get("count")) else 0
 

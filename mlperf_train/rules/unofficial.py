@@ -5,9 +5,7 @@ from itertools import pairwise
 
 from mlperf_train.mllog.records import Log, is_number
 from mlperf_train.rules.facts import Facts
-from mlperf_train.rules.findings import Finding, error, shown
-
-_Violation = tuple[str, int | None, str]  # rule, line, message
+from mlperf_train.rules.findings import Finding, Violation, error, shown
 
 _CLOCK = ("init_start", "init_stop", "run_start", "run_stop")
 _ONLY_ONCE = ("init_stop", "run_start", "run_stop")
@@ -26,7 +24,7 @@ def check_unofficial(log: Log, facts: Facts) -> list[Finding]:
     return [error(rule, log.path, line, message) for rule, line, message in violations]
 
 
-def _keys(log: Log) -> Iterator[_Violation]:
+def _keys(log: Log) -> Iterator[Violation]:
     for alternatives in _REQUIRED:
         if not any(log.first(key) for key in alternatives):
             yield "missing-key", None, f"there is no {' or '.join(alternatives)} record; expected one"
@@ -42,7 +40,7 @@ def _keys(log: Log) -> Iterator[_Violation]:
             yield "repeated-key", other.line, f"{found}; expected one value"
 
 
-def _division(log: Log) -> Iterator[_Violation]:
+def _division(log: Log) -> Iterator[Violation]:
     division = log.first("submission_division")
     if division and str(division.value) not in _INIT_MINUTES:
         yield "bad-value", division.line, f"submission_division is {shown(division.value)}; expected closed or open"
@@ -52,7 +50,7 @@ def _division(log: Log) -> Iterator[_Violation]:
             yield "missing-key", None, f"gradient_accumulation_steps is {shown(steps)}; expected above 0 when closed"
 
 
-def _clock(log: Log) -> Iterator[_Violation]:
+def _clock(log: Log) -> Iterator[Violation]:
     for earlier, later in [*pairwise(key for key in _CLOCK if log.first(key)), ("run_start", "block_start")]:
         if log.precedes(later, earlier):
             yield "clock-order", log.all(later)[0].line, f"{later} comes before {earlier}; expected after it"
@@ -66,7 +64,7 @@ def _clock(log: Log) -> Iterator[_Violation]:
             yield "init-time", init_stop.line, f"initialisation took {minutes:.1f} minutes; expected less than {limit}"
 
 
-def _quality(log: Log, facts: Facts) -> Iterator[_Violation]:
+def _quality(log: Log, facts: Facts) -> Iterator[Violation]:
     evaluations, stop, target = log.all("eval_accuracy"), log.first("run_stop"), log.value("quality_target")
     if record := next((record for record in evaluations if not _POSITIONS & record.metadata.keys()), None):
         yield "missing-metadata", record.line, "eval_accuracy has no epoch_num or samples_count in its metadata"

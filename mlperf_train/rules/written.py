@@ -8,11 +8,9 @@ from typing import NamedTuple
 from mlperf_train.mllog.records import Log, is_number
 from mlperf_train.rules.convergence import position_field
 from mlperf_train.rules.facts import facts_of, scored_by_throughput, tier_of
-from mlperf_train.rules.findings import UNCHANGED, Finding, error, shown, warning
+from mlperf_train.rules.findings import UNCHANGED, Finding, Violation, error, shown, warning
 from mlperf_train.rules.rulesets import Ruleset, is_ours
 from mlperf_train.rules.throughput import overstated_blocks
-
-_Violation = tuple[str, int, str]  # rule, line, message
 
 _FIXED: dict[str, dict[str, float]] = {
     "bert": {"opt_gradient_clip_norm": 1.0, "opt_lamb_learning_rate_decay_poly_power": 1, "max_sequence_length": 512},
@@ -54,7 +52,7 @@ def check_written_rules(log: Log, benchmark: str, ruleset: Ruleset | None, nodes
     return [error(rule, log.path, line, message, UNCHANGED) for rule, line, message in violations]
 
 
-def _cache(log: Log, nodes: int | None) -> Iterator[_Violation]:
+def _cache(log: Log, nodes: int | None) -> Iterator[Violation]:
     # The reference implementations log null here, so only an explicit false is a violation.
     if record := next((r for r in log.all("cache_clear") if str(r.value).lower() in ("false", "0")), None):
         yield "cache-clear", record.line, f"cache_clear is {shown(record.value)}; expected true, for a cold start"
@@ -68,25 +66,22 @@ def _covers_all_nodes(log: Log) -> bool:
     return is_ours(log) and not any("node" in record.metadata for record in log.all("cache_clear"))
 
 
-def _mini(log: Log, benchmark: str) -> Iterator[_Violation]:
+def _mini(log: Log, benchmark: str) -> Iterator[Violation]:
     facts, record = facts_of(benchmark), log.first("quality_target")
     if facts and record and tier_of(benchmark) == "mini" and record.value != facts.mini_target:
         yield "fixed-value", record.line, f"quality_target is {shown(record.value)}; expected {facts.mini_target}"
 
 
-def _evaluation_size(log: Log, benchmark: str) -> Iterator[_Violation]:
+def _evaluation_size(log: Log, benchmark: str) -> Iterator[Violation]:
     """Require at least the whole evaluation set. Padding may add samples."""
     size, record = _EVALUATION_SAMPLES.get(benchmark), log.first("eval_samples")
     if size and record and not (is_number(record.value) and record.value >= size):
         yield "evaluation-size", record.line, f"eval_samples is {shown(record.value)}; expected the whole set, {size}"
 
 
-def _hyperparameters(log: Log, benchmark: str) -> Iterator[_Violation]:
-    fixed, batch, rate = (
-        dict(_FIXED.get(benchmark, {})),
-        log.value("global_batch_size"),
-        log.value("opt_base_learning_rate"),
-    )
+def _hyperparameters(log: Log, benchmark: str) -> Iterator[Violation]:
+    fixed = dict(_FIXED.get(benchmark, {}))
+    batch, rate = log.value("global_batch_size"), log.value("opt_base_learning_rate")
     if benchmark == "resnet" and is_number(batch) and batch < _FREE_MOMENTUM_BATCH:
         fixed["lars_opt_momentum"] = 0.9
     if benchmark == "llama31_8b" and is_number(rate):
@@ -94,14 +89,11 @@ def _hyperparameters(log: Log, benchmark: str) -> Iterator[_Violation]:
     for key, wanted in fixed.items():
         record = log.first(key)
         if record and not (is_number(record.value) and math.isclose(record.value, wanted, rel_tol=1e-6)):
-            yield (
-                "fixed-value",
-                record.line,
-                f"{key} is {shown(record.value)}; expected {wanted:g}, which the rules fix",
-            )
+            message = f"{key} is {shown(record.value)}; expected {wanted:g}, which the rules fix"
+            yield "fixed-value", record.line, message
 
 
-def _evaluations(log: Log, benchmark: str, ruleset: Ruleset) -> Iterator[_Violation]:
+def _evaluations(log: Log, benchmark: str, ruleset: Ruleset) -> Iterator[Violation]:
     batch, field = log.value("global_batch_size"), position_field(ruleset, benchmark)
     cadence = _cadence(benchmark, ruleset, batch) if is_number(batch) and batch >= 1 else None
     places = ((record.metadata.get(field), record.line) for record in reversed(log.all("eval_accuracy")))
@@ -111,11 +103,8 @@ def _evaluations(log: Log, benchmark: str, ruleset: Ruleset) -> Iterator[_Violat
     positions = sorted(lines)
     if cadence.first and not cadence.first[0] - cadence.slack <= positions[0] <= cadence.first[1] + cadence.slack:
         wanted = " to ".join(dict.fromkeys(f"{limit:.10g}" for limit in cadence.first))
-        yield (
-            "cadence",
-            lines[positions[0]],
-            f"the first evaluation is at {field} {positions[0]:.10g}; expected {wanted}",
-        )
+        found = f"the first evaluation is at {field} {positions[0]:.10g}"
+        yield "cadence", lines[positions[0]], f"{found}; expected {wanted}"
     for before, position in pairwise(positions):
         gap = position - before
         steps = max(1, round(gap / cadence.interval)) if cadence.may_skip else 1

@@ -11,11 +11,11 @@ from mlperf_train.rules.findings import NO_SCORE, Finding, error, shown, warning
 from mlperf_train.rules.integrity import check_integrity
 from mlperf_train.rules.rulesets import (
     Ruleset,
-    RulesetSource,
-    infer_ruleset,
     parse_version,
     recorded_version,
+    ruleset_by_date,
     rulesets_of,
+    stated_ruleset,
 )
 from mlperf_train.score.inputs.discovery import Group, find_folders, read_groups, submission_root
 from mlperf_train.score.inputs.files import absolute
@@ -79,10 +79,11 @@ def _scored(group: Group, version: str | None, strict: bool) -> ResultSet:
         found = f"submission_benchmark is {shown(group.benchmark)}" if named else "no run logs submission_benchmark"
         return _without_rules(group, f"{found}; expected a benchmark of MLPerf Training, MLPerf HPC or mlperf-train")
     place = submission_root(group.files, group.path) or absolute(group.path)
-    ruleset, source, reason = infer_ruleset(group.benchmark, group.logs, place, version)
+    stated = stated_ruleset(group.benchmark, group.logs, place, version)
+    ruleset, reason = stated or ruleset_by_date(rulesets, group.logs)
     if ruleset in rulesets:
         result = score_group(group, ruleset, strict)
-        if source is RulesetSource.DATE:
+        if not stated:
             result.findings.extend(_suggest_earlier_ruleset(group, result.runs, rulesets[: rulesets.index(ruleset)]))
     else:
         remedy = f"--ruleset can name one of {', '.join(each.version for each in rulesets)}"
@@ -99,7 +100,7 @@ def _without_rules(group: Group, message: str) -> ResultSet:
 
 
 def _suggest_earlier_ruleset(group: Group, runs: list[Run], earlier: list[Ruleset]) -> Iterator[Finding]:
-    """Suggest an earlier ruleset that a run satisfies, since old code may run at any date. It may check less."""
+    """Suggest an earlier ruleset that a run satisfies. Old code may run at any date, but old rules check less."""
     finished = [log for log, run in zip(group.logs, runs, strict=True) if run.converged]
     if finished and not good_runs(runs):
         for ruleset in reversed(earlier):

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from mlperf_train.mllog.reader import parse_log
+from mlperf_train.rules.rule_files import targets
 from mlperf_train.rules.rulesets import Ruleset
 from mlperf_train.rules.samples import Positions, positions_of
-from mlperf_train.rules.targets import targets
 from mlperf_train.score.cli import main
 from mlperf_train.score.inputs.hardware import accelerators_of
 from mlperf_train.score.scoring.breakdown import break_down

@@ -11,7 +11,7 @@ from mlperf_train.mllog.records import Damage, Log, Record
 from mlperf_train.rules.settings import PLACES
 from mlperf_train.score.inputs.files import Files
 from mlperf_train.score.inputs.resolved import Resolved
-from mlperf_train.score.pack.known import RecordFilter, is_number_text, is_plain_name
+from mlperf_train.score.pack.known import NAME, NUMBER, RecordFilter
 
 _DAMAGED = ":::MLLOG damaged in the original\n"  # The copy of a damaged log must fail the same checks.
 _NAMES = ("DGXSYSTEM", "MLPERF_SUBMITTER")
@@ -63,5 +63,5 @@ def write_config(config: Resolved, target: Path, log_name: str, family: str) -> 
 
 def _is_known(name: str, value: str, choices: tuple[str, ...]) -> bool:
     if name in _NAMES:
-        return is_plain_name(value)
-    return not value or value in choices or (name not in PLACES and is_number_text(value))
+        return bool(NAME.fullmatch(value))
+    return not value or value in choices or (name not in PLACES and bool(NUMBER.fullmatch(value)))

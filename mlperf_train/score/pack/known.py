@@ -5,14 +5,13 @@ This is an allow list and does not search for secrets. Anything unknown is left 
 
 import re
 from collections.abc import Mapping
-from functools import cache
 from pathlib import PureWindowsPath
 from typing import Any
 
 from mlperf_logging.mllog import constants
 
 from mlperf_train.mllog.records import Record
-from mlperf_train.rules.rule_files import known_keys, known_words
+from mlperf_train.rules.rule_files import vocabulary
 
 WITHHELD = "withheld"
 
@@ -26,13 +25,17 @@ _METADATA |= {"tensor", "metric", "method", "iteration", "timestamp", "instance"
 _WORDS = {"", "true", "false", "abort", "fail", "failed", "random", "host", "device", "j", "drop_caches"}
 _WORDS |= {"posix_fadvise", "auto", "none", "fsdp", "zero1", "zero2", "zero3", "pow2", "sgd_with_momentum", "nag"}
 _WORDS |= {"throughput", "train_loss", "loss", "gradient_norm", "data_wait", "data_wait_rank", "train_step_time"}
+_RULE_KEYS, _RULE_WORDS = vocabulary()
+_CONSTANTS = {value for name, value in vars(constants).items() if name.isupper() and isinstance(value, str) and value}
+_KEYS = _RULE_KEYS | _CONSTANTS | _OUR_KEYS | _REFERENCE_KEYS
+_WORDS |= {word.lower() for word in _RULE_WORDS | _CONSTANTS}
 
-_NUMBER = re.compile(r"-?\d{1,20}(\.\d{1,20})?(e[-+]?\d{1,3})?", re.ASCII | re.IGNORECASE)
-_NAME = re.compile(r"[\w .,+()&/-]{0,100}|[\w .,()-]{1,90} @ [\d.]+GHz")  # Admits no URL, assignment or command.
+NUMBER = re.compile(r"-?\d{1,20}(\.\d{1,20})?(e[-+]?\d{1,3})?", re.ASCII | re.IGNORECASE)
+NAME = re.compile(r"[\w .,+()&/-]{0,100}|[\w .,()-]{1,90} @ [\d.]+GHz")  # Admits no URL, assignment or command.
 _DIGEST = re.compile("[0-9a-f]{16}")
 _FIELD = re.compile(r"[A-Za-z][\w -]{0,39}", re.ASCII)
 # The only free text that is kept is the submission's names, and the versions and digests that we log.
-_TEXTS = dict.fromkeys(("submission_org", "submission_platform"), _NAME) | {"ruleset": re.compile(r"\d+\.\d+\.\d+")}
+_TEXTS = dict.fromkeys(("submission_org", "submission_platform"), NAME) | {"ruleset": re.compile(r"\d+\.\d+\.\d+")}
 _TEXTS |= dict.fromkeys(("data_fingerprint", "starting_weights"), _DIGEST)
 _TEXTS["low_precision_provider"] = re.compile(r"(torch|(Intel )?Transformer Engine( \d[\w.+]{0,30})?), [\w -]{1,30}")
 _TEXTS["config_filename"] = re.compile(r"config_[\w.-]{1,100}\.sh|environment", re.ASCII)
@@ -54,7 +57,7 @@ class RecordFilter:
         self.dropped: dict[str, None] = {}
 
     def record(self, record: Record) -> Record | None:
-        if record.key not in _keys():
+        if record.key not in _KEYS:
             self.dropped[record.key] = None
             return None
         value = self._value(record.value, record.key, _TEXTS.get(record.key))
@@ -79,7 +82,7 @@ class RecordFilter:
         kept = {}
         for name, part in value.items():
             if name in _TEXT_FIELDS.get(place, ()):
-                kept[name] = self._value(part, f"{place}.{name}", _NAME)
+                kept[name] = self._value(part, f"{place}.{name}", NAME)
             elif _is_known(name) or (place.partition(".")[0] in _OUR_KEYS and _is_our_field(name, part)):
                 kept[name] = self._value(part, f"{place}.{name}")
             else:
@@ -87,37 +90,15 @@ class RecordFilter:
         return kept
 
 
-def is_plain_name(text: str) -> bool:
-    return bool(_NAME.fullmatch(text))
-
-
-def is_number_text(text: str) -> bool:
-    return bool(_NUMBER.fullmatch(text))
-
-
 def _is_our_field(name: str, value: object) -> bool:
     return bool(_FIELD.fullmatch(name)) and (not isinstance(value, str) or _is_known(value))
 
 
 def _is_known(text: str) -> bool:
-    return text.lower() in _words() or is_number_text(text)
+    return text.lower() in _WORDS or bool(NUMBER.fullmatch(text))
 
 
 def _source_file(path: object) -> str:
     """Keep the file name, which the seed checker needs, and drop the user's folders."""
     name = PureWindowsPath(path).name if isinstance(path, str) else ""
     return name if _SOURCE_FILE.fullmatch(name) else WITHHELD
-
-
-@cache
-def _keys() -> set[str]:
-    return known_keys() | _constants() | _OUR_KEYS | _REFERENCE_KEYS
-
-
-@cache
-def _words() -> set[str]:
-    return {word.lower() for word in known_words() | _constants()} | _WORDS
-
-
-def _constants() -> set[str]:
-    return {value for name, value in vars(constants).items() if name.isupper() and isinstance(value, str) and value}

@@ -12,7 +12,7 @@ from mlperf_train.rules.findings import SLOWEST, UNCHANGED, Finding, error, show
 from mlperf_train.rules.integrity import check_integrity
 from mlperf_train.rules.rule_files import run_rule_files
 from mlperf_train.rules.rulesets import Ruleset
-from mlperf_train.rules.throughput import Throughput, count_throughput
+from mlperf_train.rules.throughput import count_throughput, device_count
 from mlperf_train.rules.unofficial import check_unofficial
 from mlperf_train.rules.written import check_written_rules
 from mlperf_train.score.scoring.breakdown import Breakdown
@@ -74,19 +74,16 @@ def judge_run(log: Log, benchmark: str, ruleset: Ruleset | None, strict: bool, n
         assert facts is not None
         violations = check_unofficial(log, facts)
         if run.converged and not facts.has_target and not violations:
-            throughput, violations = count_throughput(log, facts)
-            run = _with_figures(run, log, throughput) if all(f.severity != "error" for f in violations) else run
+            rate, violations = count_throughput(log, facts)
+            if rate:
+                run = replace(run, samples_per_second=rate, samples_per_second_per_device=rate / device_count(log))
+            if all(finding.severity != "error" for finding in violations):
+                run = replace(run, quality=log.all("eval_accuracy")[-1].value)
     findings = _without_redundant([*check_integrity(log), *violations])
     if strict:
         findings += check_written_rules(log, benchmark, ruleset, nodes)
     compliant = not any(finding.severity == "error" for finding in findings)
     return replace(run, compliant=compliant, findings=_with_outcome(findings, run, log))
-
-
-def _with_figures(run: Run, log: Log, throughput: Throughput | None) -> Run:
-    if throughput:
-        run = replace(run, samples_per_second=throughput.total, samples_per_second_per_device=throughput.per_device)
-    return replace(run, quality=log.all("eval_accuracy")[-1].value)
 
 
 def _by_saved_model(run: Run, log: Log) -> Run:
