@@ -1,6 +1,6 @@
 """Errors, warnings and notes about a log or a set of logs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -40,6 +40,11 @@ def error(rule: str, file: Path | None, line: int | None, message: str, effect: 
 
 def warning(rule: str, file: Path | None, line: int | None, message: str, effect: Effect = UNCHANGED) -> Finding:
     return Finding("warning", rule, str(file) if file else None, line, message, effect)
+
+
+def as_left_out(findings: list[Finding]) -> list[Finding]:
+    """Adapt findings to a score that is not olympic, which leaves out a failed run and has no slowest one."""
+    return [replace(finding, effect=LEFT_OUT) if finding.effect == SLOWEST else finding for finding in findings]
 
 
 def listed(names: list[str], limit: int = 10) -> str:

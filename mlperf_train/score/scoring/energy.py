@@ -67,9 +67,8 @@ def _uneven_meters(runs: Sequence[Run], meters: list[list[Path]]) -> Iterator[Fi
     [(usual, _)] = Counter(map(len, meters)).most_common(1)
     for run, paths in zip(runs, meters, strict=True):
         if paths and len(paths) != usual:
-            yield warning(
-                "power", run.file, None, f"it has {len(paths)} power logs; expected {usual}, as other runs have"
-            )
+            message = f"it has {len(paths)} power logs; expected {usual}, as other runs have"
+            yield warning("power", run.file, None, message)
 
 
 def _watts(group: Group, run: Run, paths: list[Path], findings: list[Finding]) -> float:
@@ -84,7 +83,7 @@ def _watts(group: Group, run: Run, paths: list[Path], findings: list[Finding]) -
         if log.damage:
             raise _PowerLogError(path, log.damage[0].line, f"the power log is damaged: {log.damage[0].cause}")
         watts = _node_watts(log, run) if path.name.startswith("node_") else _switch_watts(log, findings)
-        total += watts * [1, *_numbers(log, "conversion_eff")][-1]
+        total += watts * [1, *_numbers(log, "conversion_eff")][-1]  # The last logged efficiency applies.
     return total
 
 
@@ -102,7 +101,7 @@ def _node_watts(log: Log, run: Run) -> float:
         raise _PowerLogError(log.path, None, "there is no power_measurement_start record; expected one")
     if stop and stop.time_ms <= start.time_ms:
         raise _PowerLogError(log.path, stop.line, "the measurement stops when it starts; expected a later time")
-    _numbers(log, "power_reading")
+    _numbers(log, "power_reading")  # Raise for a reading that is not a number.
     previous, area = start.time_ms, 0.0
     for record in sorted(log.records, key=lambda record: record.time_ms):
         if record is stop:

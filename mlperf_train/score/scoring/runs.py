@@ -50,6 +50,10 @@ def scored_minutes(run: Run) -> float:
     return run.minutes if run.minutes and run.converged and not invalid else math.inf
 
 
+def with_standing(run: Run, standing: Standing | None) -> Run:
+    return replace(run, standing=standing, counted=standing == "counted")
+
+
 def time_run(log: Log) -> Run:
     """Return a run with its time and status, without checking any rule. It is marked as not compliant."""
     starts, stops = ([record.time_ms for record in log.all(key)] for key in ("run_start", "run_stop"))

@@ -54,12 +54,7 @@ def scaling_factor(
         finding = report("scaling", submission.scaling_file, submission.scaling_line, message, FILED_FACTOR)
         return filed, SCALING_FILE, [] if math.isclose(filed, ours, rel_tol=1e-6) else [finding]
     # A set that converges too soon gets its factor from the review committee, or is rejected.
-    if (
-        applicable
-        and applicable.passed
-        and ruleset
-        and ruleset.usage == "training"
-        and ruleset.round >= _FIRST_SCALED_ROUND
-    ):
+    round_scales = ruleset and ruleset.usage == "training" and ruleset.round >= _FIRST_SCALED_ROUND
+    if applicable and applicable.passed and round_scales:
         return ours, "convergence points", []
     return 1.0, None, []

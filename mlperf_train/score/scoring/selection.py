@@ -27,39 +27,36 @@ class Window:
 @dataclass(frozen=True)
 class Choice:
     judged: list[Run] = field(default_factory=list)  # The runs that form one result.
-    counted: list[Run] = field(default_factory=list)  # The judged runs whose times make the score.
+    standings: dict[Path, Standing] = field(default_factory=dict)  # By each run's file. Empty if there is no score.
     windows: list[Window] = field(default_factory=list)
-    shortfall: list[Finding] = field(default_factory=list)  # Why no run counts, if none does.
-
-    def standing(self, run: Run) -> Standing | None:
-        if not self.counted:
-            return None
-        if not any(run is other for other in self.judged):
-            return "outside the median window"
-        if any(run is other for other in self.counted):
-            return "counted"
-        ranked = sorted(self.judged, key=scored_minutes)
-        if next(each for each in ranked if each is run or each is self.counted[0]) is run:
-            return "dropped as the fastest"
-        return "dropped as the slowest"
+    shortfall: list[Finding] = field(default_factory=list)  # Why there is no score.
 
 
 def choose_runs(runs: list[Run], benchmark: str, weak_scaling: bool) -> Choice:
     required = required_runs(benchmark)
-    windows: list[Window] = []
     if len(runs) < required:
         message = f"a score needs {required} runs, and there {'is 1' if len(runs) == 1 else f'are {len(runs)}'}"
         return Choice(shortfall=[error("run-count", None, None, message, NO_SCORE)])
-    if weak_scaling:
-        judged, counted, allowed = runs, good_runs(runs), len(runs) - required
-    else:
-        judged, allowed = runs, dropped_at_each_end(benchmark)
-        if tier_of(benchmark) == "official":
-            judged, windows = _median_window(runs, required, allowed)
-        counted = sorted(judged, key=scored_minutes)[allowed:-allowed]
+    allowed = len(runs) - required if weak_scaling else dropped_at_each_end(benchmark)
+    windowed = tier_of(benchmark) == "official" and not weak_scaling
+    judged, windows = _median_window(runs, required, allowed) if windowed else (runs, [])
     if len(judged) - len(good_runs(judged)) > allowed:
-        return Choice(judged, [], windows, [_failed_runs(judged, allowed)])
-    return Choice(judged, counted, windows)
+        return Choice(judged, {}, windows, [_failed_runs(judged, allowed)])
+    return Choice(judged, count_good_runs(runs) if weak_scaling else _olympic_standings(runs, judged, allowed), windows)
+
+
+def count_good_runs(runs: Sequence[Run]) -> dict[Path, Standing]:
+    """Return the standings for a score in which every good run counts: by weak scaling, or by throughput."""
+    return {run.file: "counted" if math.isfinite(scored_minutes(run)) else "left out" for run in runs}
+
+
+def _olympic_standings(runs: Sequence[Run], judged: Sequence[Run], dropped: int) -> dict[Path, Standing]:
+    ranked = [run.file for run in sorted(judged, key=scored_minutes)]
+    standings: dict[Path, Standing] = {run.file: "outside the median window" for run in runs}
+    standings |= dict.fromkeys(ranked, "counted")
+    standings |= dict.fromkeys(ranked[:dropped], "dropped as the fastest")
+    standings |= dict.fromkeys(ranked[-dropped:], "dropped as the slowest")
+    return standings
 
 
 def estimate(runs: Sequence[Run]) -> float | None:
@@ -93,7 +90,5 @@ def _failed_runs(runs: Sequence[Run], allowed: int) -> Finding:
             missed = "did not converge" if "not-converged" in rules else "broke a rule"
             causes["damaged" if "damaged-record" in rules else missed].append(run.file.name)
     found = "; ".join(f"{cause}: {listed(names)}" for cause, names in causes.items())
-    count = sum(map(len, causes.values()))
-    return error(
-        "failed-runs", None, None, f"{count} runs do not count ({found}); expected at most {allowed}", NO_SCORE
-    )
+    message = f"{sum(map(len, causes.values()))} runs do not count ({found}); expected at most {allowed}"
+    return error("failed-runs", None, None, message, NO_SCORE)

@@ -25,16 +25,13 @@ _UNTRUSTED = ("target", "bad-quality", "clock-order", "appended-runs", "damaged-
 def with_breakdown(result: ResultSet, group: Group) -> ResultSet:
     system = system_fields(group)
     hardware = {log.path: accelerators_of(log, system) for log in group.logs}
-    parts = zip(result.runs, group.logs, strict=True)
-    result = replace(
-        result, runs=[_run_with_breakdown(run, log, result, hardware[log.path].number) for run, log in parts]
-    )
+    pairs = zip(result.runs, group.logs, strict=True)
+    runs = [_run_with_breakdown(run, log, result, hardware[log.path].number) for run, log in pairs]
+    result = replace(result, runs=runs)
     files = {run.file for run in typical_runs(result)}
     logs = [log for log in group.logs if log.path in files] or group.logs
-    batch, precision = (
-        _common_value([log.value(key) for log in logs])
-        for key in ("global_batch_size", "lowest_numerical_precision_in_linear")
-    )
+    batch = _common_value([log.value("global_batch_size") for log in logs])
+    precision = _common_value([log.value("lowest_numerical_precision_in_linear") for log in logs])
     found = [hardware[log.path] for log in logs]
     return replace(
         result,
@@ -96,9 +93,8 @@ def _set_breakdown(result: ResultSet) -> dict[str, Any]:
 
 
 def _mixed_runs_message(result: ResultSet) -> str | None:
-    return next(
-        (each.message for each in result.findings if (each.rule, each.effect) == ("mixed-runs", NO_SCORE)), None
-    )
+    mixed = (each.message for each in result.findings if each.rule == "mixed-runs" and each.effect == NO_SCORE)
+    return next(mixed, None)
 
 
 def _common_value(values: list[Any]) -> Any:

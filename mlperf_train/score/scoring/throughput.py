@@ -4,29 +4,29 @@ from dataclasses import replace
 from statistics import fmean
 
 from mlperf_train.rules.facts import Facts
-from mlperf_train.rules.findings import LEFT_OUT, NO_SCORE, SLOWEST, Finding, error
+from mlperf_train.rules.findings import NO_SCORE, as_left_out, error
 from mlperf_train.rules.seeds import copied_runs
 from mlperf_train.score.inputs.discovery import Group
 from mlperf_train.score.inputs.hardware import nodes_of
 from mlperf_train.score.results import ResultSet
 from mlperf_train.score.scoring.energy import add_device_energy, mean_joules
 from mlperf_train.score.scoring.mixtures import mixed_runs
-from mlperf_train.score.scoring.runs import Run, judge_run
-from mlperf_train.score.scoring.selection import good_runs
+from mlperf_train.score.scoring.runs import Run, judge_run, with_standing
+from mlperf_train.score.scoring.selection import count_good_runs, good_runs
 
 
 def score_throughput(group: Group, facts: Facts, strict: bool) -> ResultSet:
-    """Runs may share a seed, since their speed does not depend on it."""
+    """Score one set. Its runs may share a seed, since their speed does not depend on it."""
     runs = [judge_run(log, group.benchmark, None, strict, nodes_of(log, {})) for log in group.logs]
     good = {run.file for run in good_runs(runs)}
     logs = [log for log in group.logs if log.path in good]
     findings = [*mixed_runs(replace(group, logs=logs)), *copied_runs(logs), *group.skipped_findings]
     if not good:
         findings.append(error("run-count", None, None, "a score needs a run with a throughput", NO_SCORE))
-    scorable = not any(finding.effect == NO_SCORE for finding in findings)
-    runs = [replace(run, counted=scorable and run.file in good, findings=_left_out(run.findings)) for run in runs]
-    if good and scorable:
-        runs = [replace(run, standing="counted" if run.counted else "left out") for run in runs]
+    if not any(finding.effect == NO_SCORE for finding in findings):
+        standings = count_good_runs(runs)
+        runs = [with_standing(run, standings[run.file]) for run in runs]
+    runs = [replace(run, findings=as_left_out(run.findings)) for run in runs]
     runs, sensor_findings = add_device_energy(group, runs)
     counted = [run for run in runs if run.counted]
     return ResultSet(
@@ -40,10 +40,6 @@ def score_throughput(group: Group, facts: Facts, strict: bool) -> ResultSet:
         quality=_mean(counted, "quality"),
         metric=facts.metric,
     )
-
-
-def _left_out(findings: list[Finding]) -> list[Finding]:
-    return [replace(finding, effect=LEFT_OUT) if finding.effect == SLOWEST else finding for finding in findings]
 
 
 def _mean(runs: list[Run], figure: str) -> float | None:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from mlperf_train.mllog.records import is_number
-from mlperf_train.rules.findings import LEFT_OUT, NO_SCORE, SLOWEST, Finding
+from mlperf_train.rules.findings import NO_SCORE, Finding, as_left_out
 from mlperf_train.rules.rulesets import Ruleset, recorded_version, required_runs
 from mlperf_train.rules.seeds import check_seeds, copied_runs, shared_seeds
 from mlperf_train.score.inputs.discovery import Group
@@ -13,7 +13,7 @@ from mlperf_train.score.inputs.submission import Submission, read_submission, sy
 from mlperf_train.score.results import ResultSet, WeakScaling
 from mlperf_train.score.scoring.energy import add_device_energy, add_energy, mean_joules
 from mlperf_train.score.scoring.mixtures import mixed_runs
-from mlperf_train.score.scoring.runs import Run, Standing, judge_run, scored_minutes
+from mlperf_train.score.scoring.runs import Run, judge_run, scored_minutes, with_standing
 from mlperf_train.score.scoring.scaling import convergence_findings, convergence_of, scaling_factor
 from mlperf_train.score.scoring.selection import choose_runs, estimate, good_runs
 
@@ -24,16 +24,13 @@ def score_group(group: Group, ruleset: Ruleset | None, strict: bool) -> ResultSe
     system = system_fields(group) if strict else {}
     runs = [judge_run(log, benchmark, ruleset, strict, nodes_of(log, system)) for log in group.logs]
     invalid = {run.file for run in runs if not run.compliant} - {run.file for run in good_runs(runs)}
-    findings = [
-        *mixed_runs(group, invalid if ruleset and good_runs(runs) else ()),
-        *_independence_findings(group, ruleset, submission),
-    ]
-    findings += submission.findings + group.skipped_findings
+    findings = list(mixed_runs(group, invalid if ruleset and good_runs(runs) else ()))
+    findings += _independence_findings(group, ruleset, submission) + submission.findings + group.skipped_findings
     scorable = not any(finding.effect == NO_SCORE for finding in findings)
 
     choice = choose_runs(runs, benchmark, submission.weak_scaling)
     if scorable:
-        runs = [_with_standing(run, choice.standing(run), submission.weak_scaling) for run in runs]
+        runs = [with_standing(run, choice.standings.get(run.file)) for run in runs]
     runs, power_findings = add_energy(group, runs)
     runs, sensor_findings = add_device_energy(group, runs)
     counted = [run for run in runs if run.counted]
@@ -66,11 +63,6 @@ def score_group(group: Group, ruleset: Ruleset | None, strict: bool) -> ResultSe
     )
 
 
-def _with_standing(run: Run, standing: Standing | None, weak_scaling: bool) -> Run:
-    counted = standing == "counted"
-    return replace(run, counted=counted, standing="left out" if weak_scaling and standing and not counted else standing)
-
-
 def _independence_findings(group: Group, ruleset: Ruleset | None, submission: Submission) -> list[Finding]:
     if copies := list(copied_runs(group.logs)):
         return copies
@@ -95,10 +87,8 @@ def _weak_scaling(group: Group, counted: list[Run]) -> WeakScaling:
 
 def _adjusted(findings: list[Finding], submission: Submission) -> list[Finding]:
     """Apply the submission's waivers. Under weak scaling, a failed run is left out rather than counted as slowest."""
-    if submission.weak_scaling:
-        findings = [replace(f, effect=LEFT_OUT) if f.effect == SLOWEST else f for f in findings]
     waiver = "; package_checker_params waives this check"
     return [
         replace(f, severity="warning", message=f.message + waiver) if f.rule in submission.waived_rules else f
-        for f in findings
+        for f in (as_left_out(findings) if submission.weak_scaling else findings)
     ]

@@ -38,7 +38,6 @@ Traits = dict[str, Trait]
 
 
 def traits_of(group: Group) -> list[Traits]:
-    """Return the traits of each log in the group."""
     found = [dict(_logged(log, group.benchmark)) for log in group.logs]
     fingerprints = [log.first("data_fingerprint") for log in group.logs]
     unverified = any(record and not _is_verified(record) for record in fingerprints)
