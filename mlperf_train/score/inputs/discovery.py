@@ -4,24 +4,18 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mlperf_train.config.resolved import Resolved, parse_resolved
 from mlperf_train.errors import InputError, reading
 from mlperf_train.mllog.records import Log
 from mlperf_train.rules.findings import Finding, warning
 from mlperf_train.rules.rulesets import BENCHMARK_ALIASES, required_runs, rulesets_of
+from mlperf_train.score.inputs import log_files
 from mlperf_train.score.inputs.files import ARCHIVE_SUFFIXES, Archive, Files, absolute
-from mlperf_train.score.inputs.log_files import (
-    NotARun,
-    has_log_suffix,
-    is_job_output,
-    is_result,
-    may_be_log,
-    quotes_records,
-    read_run,
-)
-from mlperf_train.score.inputs.resolved import Resolved, resolved_configs
+from mlperf_train.score.inputs.log_files import NotARun, is_result, quotes_records, read_run
 from mlperf_train.score.inputs.skipped import skip
 
 _TRIAL_OUTPUT = re.compile(r"job_[\d-]+_trial_\d+\.out")  # run.sub writes the ranks' output here, beside the log.
@@ -107,7 +101,7 @@ def read_groups(folder: Folder) -> Iterator[Group]:
         if len(runs) < required_runs(benchmark):  # These files may be the missing runs.
             skipped |= unusable
             unusable = {}
-        yield Group(folder.files, folder.path, benchmark, runs, skipped, resolved_configs(folder.files, runs))
+        yield Group(folder.files, folder.path, benchmark, runs, skipped, dict(_resolved_configs(folder, runs)))
     for path, why in (*unusable.items(), *_excluded_runs(folder, logs)):
         skip(path, why)
 
@@ -131,9 +125,8 @@ def _walk(files: Files, top: Path, links: list[Path]) -> Iterator[tuple[Path, li
         yield path, listing.files, why
         is_set = not why and any(map(is_result, listing.files)) and submission_root(files, path) is not None
         for name in sorted(set(listing.folders) - _TOOL_FOLDERS, key=_natural_sort_key, reverse=True):
-            pending.append(
-                (path / name, None if submission and name == "results" else why or _exclusion_reason(name, is_set))
-            )
+            reason = None if submission and name == "results" else why or _exclusion_reason(name, is_set)
+            pending.append((path / name, reason))
 
 
 def _exclusion_reason(folder: str, below_set: bool) -> str | None:
@@ -150,7 +143,7 @@ def _add_files(folder: Folder, names: list[str], why: str | None) -> None:
     for name in names:
         if why or name.startswith("."):
             power_log = name.lower().startswith(_POWER_LOGS) and "power" in folder.path.parts
-            if may_be_log(name) and not (power_log or quotes_records(name)):
+            if log_files.may_be_log(name) and not (power_log or quotes_records(name)):
                 folder.excluded[name] = why or "it is a hidden file"
         elif quotes_records(name):
             folder.excluded[name] = "its name is that of a script, a document or a checker's report"
@@ -162,14 +155,11 @@ def _unusable_files(folder: Folder, read: dict[str, Log | NotARun], logs: list[L
     """Yield the files that are not runs. A file without records is reported only if it is named like a log."""
     patterns = {_without_numbers(log.path.name) for log in logs}
     for name, found in read.items():
-        if (
-            isinstance(found, NotARun)
-            and not quotes_records(name)
-            and not (found.blank and _TRIAL_OUTPUT.fullmatch(name))
-        ):
-            like_a_log = is_job_output(name) or _without_numbers(name) in patterns
-            if not found.blank or like_a_log or (has_log_suffix(name) and re.search(r"\d", name)):
-                yield folder.path / name, found.reason
+        if isinstance(found, Log) or quotes_records(name) or (found.blank and _TRIAL_OUTPUT.fullmatch(name)):
+            continue
+        like_a_log = log_files.is_job_output(name) or _without_numbers(name) in patterns
+        if not found.blank or like_a_log or (log_files.has_log_suffix(name) and re.search(r"\d", name)):
+            yield folder.path / name, found.reason
 
 
 def _excluded_runs(folder: Folder, logs: list[Log]) -> Iterator[tuple[Path, str]]:
@@ -206,6 +196,17 @@ def _redundant_logs(folder: Folder, logs: list[Log], required: int) -> Iterator[
             yield log.path, message
         elif complete:
             yield log.path, "the result_*.txt files beside it are a complete set"
+
+
+def _resolved_configs(folder: Folder, logs: list[Log]) -> Iterator[tuple[Path, Resolved]]:
+    """Yield the config that `mlperf-train run` stored beside each log. It must have the log's number and seed."""
+    names = set(folder.files.listing(folder.path).files)
+    for log in logs:
+        if (name := f"config_{log_files.stem_of(log.path.name).lower().removeprefix('result_')}.sh") in names:
+            with suppress(InputError, ValueError):
+                config = parse_resolved(folder.files.read_text(folder.path / name))
+                if config.settings.get("SEED") == str(log.value("seed")):
+                    yield log.path, config
 
 
 def _times(log: Log) -> set[tuple[str, float]]:

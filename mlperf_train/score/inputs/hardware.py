@@ -10,8 +10,8 @@ _MAX_DEVICES = 10**7
 
 
 class Accelerators(NamedTuple):
-    model: str | None = None
-    number: int | None = None
+    model: str | None
+    number: int | None
 
 
 def accelerators_of(log: Log | None, system: dict[str, Any]) -> Accelerators:

@@ -34,7 +34,9 @@ def read_run(files: Files, path: Path, named: bool) -> Log | NotARun:
     if name.endswith(_UNSUPPORTED_SUFFIXES):
         return NotARun("only gzip, xz, bzip2, tar and zip can be read; unpack it first")
     if name.endswith(ARCHIVE_SUFFIXES):
-        return _inner_archive(files)
+        if isinstance(files, Archive):
+            return NotARun("an archive inside an archive is not opened; unpack the outer one first")
+        return NotARun("an archive inside a folder is not opened; give it as a PATH")
     certain = named or is_result(name)
     try:
         if not certain and not has_log_suffix(name):
@@ -87,12 +89,6 @@ def stem_of(name: str) -> str:
 
 def _uncompressed(name: str) -> str:
     return name.rpartition(".")[0] if name.lower().endswith(COMPRESSED_SUFFIXES) else name
-
-
-def _inner_archive(files: Files) -> NotARun:
-    if isinstance(files, Archive):
-        return NotARun("an archive inside an archive is not opened; unpack the outer one first")
-    return NotARun("an archive inside a folder is not opened; give it as a PATH")
 
 
 def _head(files: Files, path: Path) -> bytes:

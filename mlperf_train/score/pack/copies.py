@@ -6,11 +6,10 @@ from dataclasses import fields, replace
 from pathlib import Path
 
 from mlperf_train.config.registry import settings_class
-from mlperf_train.config.resolved import config_header
+from mlperf_train.config.resolved import Resolved, config_header
 from mlperf_train.mllog.records import Damage, Log, Record
 from mlperf_train.rules.settings import PLACES
 from mlperf_train.score.inputs.files import Files
-from mlperf_train.score.inputs.resolved import Resolved
 from mlperf_train.score.pack.known import NAME, NUMBER, RecordFilter
 
 _DAMAGED = ":::MLLOG damaged in the original\n"  # The copy of a damaged log must fail the same checks.
