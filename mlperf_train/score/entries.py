@@ -3,11 +3,10 @@
 import math
 from dataclasses import dataclass, field
 from statistics import fmean, stdev
-from typing import Any
 
 from mlperf_train.rules.facts import Tier, tier_of
 from mlperf_train.rules.findings import listed
-from mlperf_train.rules.samples import current_name, same_benchmark
+from mlperf_train.rules.samples import current_name
 from mlperf_train.score.results import ResultSet
 from mlperf_train.score.scoring.summary import typical_runs, usable_runs
 from mlperf_train.score.scoring.traits import Traits, differing_traits
@@ -49,9 +48,6 @@ class Entry:
     def hardware(self) -> str:
         return hardware_name(self.accelerator, self.accelerators)
 
-    def has_same_benchmark(self, other: "Entry") -> bool:
-        return same_benchmark(self.current_name, other.current_name)
-
 
 def entry_of(result: ResultSet) -> Entry:
     typical, usable = typical_runs(result), usable_runs(result)
@@ -77,11 +73,6 @@ def entry_of(result: ResultSet) -> Entry:
         valid=result.valid,
         traits=result.traits,
     )
-
-
-def without_traits(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Serve as the `dict_factory` of `asdict`, leaving out the traits."""
-    return {name: value for name, value in fields if name != "traits"}
 
 
 def hardware_name(model: str | None, number: int | None) -> str:

@@ -4,27 +4,16 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 from xml.etree import ElementTree
 
 from mlperf_train.rules.findings import FILED_FACTOR, UNCHANGED, Finding
+from mlperf_train.score import text
 from mlperf_train.score.inputs.skipped import Skipped
 from mlperf_train.score.results import ResultSet
-from mlperf_train.score.text import (
-    as_text,
-    caveat,
-    described,
-    figures,
-    one_line,
-    outcome,
-    selection,
-    sentence,
-    shown_standing,
-    summary,
-    title,
-)
+from mlperf_train.score.text import described, one_line, title
 
 _SET_FIELDS = (
     *("path", "benchmark", "tier", "usage", "ruleset", "ruleset_reason", "division", "required_runs"),
@@ -54,7 +43,7 @@ def _fields(result: ResultSet) -> dict[str, Any]:
     return {name: getattr(result, name) for name in (*_SET_FIELDS, *_LAST_FIELDS, "unknown")} | {
         "convergence": convergence and asdict(convergence) | {"factor": convergence.factor},
         "weak_scaling": result.weak_scaling and asdict(result.weak_scaling),
-        "selection": selection(result) or None,
+        "selection": text.selection(result) or None,
         "windows": [vars(window) for window in result.windows],
         "runs": [{name: getattr(run, name) for name in _RUN_FIELDS} for run in result.runs],
         "findings": [vars(finding) for finding in result.findings],
@@ -62,26 +51,26 @@ def _fields(result: ResultSet) -> dict[str, Any]:
 
 
 def as_csv(sets: Sequence[ResultSet], checking: bool, skipped: Sequence[Skipped] = ()) -> str:
-    table = io.StringIO()
-    writer = csv.writer(table, lineterminator="\n")
-    writer.writerow([*_SET_FIELDS, "runs", "findings", "run_figures", *_LAST_FIELDS, "selection"])
+    rows: list[list[object]] = [[*_SET_FIELDS, "runs", "findings", "run_figures", *_LAST_FIELDS, "selection"]]
     for result in sets:
+        first, last = ([getattr(result, name) for name in names] for names in (_SET_FIELDS, _LAST_FIELDS))
         findings = " | ".join(described(finding, result) for finding in result.findings)
-        cells = [*(getattr(result, name) for name in _SET_FIELDS), len(result.runs), findings]
-        cells += [
-            " | ".join(_run_figures(result)),
-            *(getattr(result, name) for name in _LAST_FIELDS),
-            selection(result),
-        ]
-        writer.writerow(map(csv_cell, cells))
+        run_figures = " | ".join(_run_figures(result))
+        rows.append([*first, len(result.runs), findings, run_figures, *last, text.selection(result)])
+    return csv_text(rows)
+
+
+def csv_text(rows: Iterable[Iterable[object]]) -> str:
+    table = io.StringIO()
+    csv.writer(table, lineterminator="\n").writerows(map(_csv_cell, row) for row in rows)
     return table.getvalue().removesuffix("\n")
 
 
 def _run_figures(result: ResultSet) -> list[str]:
-    return [f"{run.file.name}: {words}" for run in result.runs if (words := figures(run, result.metric))]
+    return [f"{run.file.name}: {words}" for run in result.runs if (words := text.figures(run, result.metric))]
 
 
-def csv_cell(value: object) -> object:
+def _csv_cell(value: object) -> object:
     if value is None or isinstance(value, int | float):
         return str(value).lower() if isinstance(value, bool) else value
     # A spreadsheet evaluates a cell that looks like a formula, and in many locales a semicolon starts a cell.
@@ -92,37 +81,34 @@ def as_markdown(sets: Sequence[ResultSet], checking: bool, skipped: Sequence[Ski
     lines = ["| Set | Ruleset | Runs | Raw score, min | Factor | Score, min | Energy, kJ | Verdict |"]
     lines.append("|---|---|--:|--:|--:|--:|--:|---|")
     for result in sets:
-        minutes = (
-            [f"{result.minutes_unscaled:.3f}", f"{result.scaling_factor:.4f}", f"{result.minutes:.3f}"]
-            if result.valid and not result.metric
-            else [""] * 3
-        )
+        minutes = [""] * 3
+        if result.valid and not result.metric:
+            minutes = [f"{result.minutes_unscaled:.3f}", f"{result.scaling_factor:.4f}", f"{result.minutes:.3f}"]
         energies = (result.energy_joules, ""), (result.device_energy_joules, " (devices only)")
         energy = "; ".join(f"{joules / 1000:.1f}{scope}" for joules, scope in energies if joules is not None)
         cells = [_escaped(title(result)), result.ruleset or "", str(len(result.runs)), *minutes, energy]
         lines.append(f"| {' | '.join(cells)} | {_verdict(result, checking)} |")
     for result in sets:
         findings = [described(finding, result) for finding in result.findings]
-        if remarks := list(filter(None, [*_run_figures(result), selection(result), *findings])):
+        if remarks := list(filter(None, [*_run_figures(result), text.selection(result), *findings])):
             lines += ["", f"### {_escaped(title(result))}", ""]
             lines += [f"- {_escaped(remark)}" for remark in remarks]
     if skipped:
         lines += ["", "### Skipped", "", *(f"- {_escaped(f'{each.file}: {each.reason}')}" for each in skipped)]
-    return "\n".join([*lines, "", summary(sets, checking)])
+    return "\n".join([*lines, "", text.summary(sets, checking)])
 
 
 def _verdict(result: ResultSet, checking: bool) -> str:
-    words = (
-        outcome(result) if not result.valid else ("passed" if result.passed else "**failed**") if checking else "valid"
-    )
-    score = outcome(result) if result.valid and result.metric else ""  # The columns are for minutes.
-    return "; ".join(filter(None, (words, score, caveat(result).replace(":", ","))))
+    checked = "passed" if result.passed else "**failed**"
+    words = text.outcome(result) if not result.valid else checked if checking else "valid"
+    score = text.outcome(result) if result.valid and result.metric else ""  # The columns are for minutes.
+    return "; ".join(filter(None, (words, score, text.caveat(result).replace(":", ","))))
 
 
-def _escaped(text: str) -> str:
+def _escaped(words: str) -> str:
     """Escape Markdown. An underscore inside a word is not markup, so it is left alone."""
-    text = re.sub(r"[\\`*\[\]|~#$@!]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.", r"\\\g<0>", one_line(text))
-    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    words = re.sub(r"[\\`*\[\]|~#$@!]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.", r"\\\g<0>", one_line(words))
+    return words.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
 def as_junit(sets: Sequence[ResultSet], checking: bool, skipped: Sequence[Skipped] = ()) -> str:
@@ -151,7 +137,7 @@ def as_junit(sets: Sequence[ResultSet], checking: bool, skipped: Sequence[Skippe
 def _cases(result: ResultSet) -> Iterator[tuple[str, list[Finding], str]]:
     run_findings = {finding for run in result.runs for finding in run.findings}
     for run in result.runs:
-        remarks = figures(run, result.metric), shown_standing(run, result)
+        remarks = text.figures(run, result.metric), text.shown_standing(run, result)
         yield run.file.name, run.findings, ", ".join(filter(None, remarks))
     yield "score", [finding for finding in result.findings if finding not in run_findings], _score_summary(result)
 
@@ -161,17 +147,17 @@ def as_github(sets: Sequence[ResultSet], checking: bool, skipped: Sequence[Skipp
     for result in sets:
         for finding in result.findings:
             level = "error" if _fails(finding, result, checking) else "warning"
-            words = sentence(finding) if finding.file else f"{title(result)}: {sentence(finding)}"
+            words = text.sentence(finding) if finding.file else f"{title(result)}: {text.sentence(finding)}"
             lines.append(_annotation(level, words, file=finding.file, line=finding.line, title=finding.rule))
         for remark in (*_run_figures(result), _score_summary(result)):
             lines.append(_annotation("notice", f"{title(result)}: {remark}", title="mlperf-score"))
     lines += [_annotation("warning", str(each), file=each.file, title="skipped-file") for each in skipped]
-    return "\n".join([*lines, summary(sets, checking)])
+    return "\n".join([*lines, text.summary(sets, checking)])
 
 
 def _annotation(level: str, message: str, **properties: object) -> str:
-    def escaped(text: object, special: str) -> str:
-        return re.sub(special, lambda match: f"%{ord(match[0]):02X}", one_line(str(text)))
+    def escaped(value: object, special: str) -> str:
+        return re.sub(special, lambda match: f"%{ord(match[0]):02X}", one_line(str(value)))
 
     fields = ",".join(f"{name}={escaped(value, '[%:,]')}" for name, value in properties.items() if value)
     return f"::{level} {fields}::{escaped(message, '%')}"
@@ -179,22 +165,21 @@ def _annotation(level: str, message: str, **properties: object) -> str:
 
 def _fails(finding: Finding, result: ResultSet, checking: bool) -> bool:
     """Return whether this finding causes exit status 1."""
-    return finding.severity == "error" and (
-        checking or (not result.valid and finding.effect not in (UNCHANGED, FILED_FACTOR))
-    )
+    costs_the_score = not result.valid and finding.effect not in (UNCHANGED, FILED_FACTOR)
+    return finding.severity == "error" and (checking or costs_the_score)
 
 
 def _score_summary(result: ResultSet) -> str:
-    words = [outcome(result)]
+    words = [text.outcome(result)]
     if result.valid and result.scaling_factor != 1:
         words.append(f"raw score {result.minutes_unscaled:.3f} min, scaling factor {result.scaling_factor:.4f}")
     if result.ruleset_reason:
         words.append(f"ruleset {result.ruleset} ({result.ruleset_reason})")
-    return "; ".join(filter(None, (*words, caveat(result), selection(result))))
+    return "; ".join(filter(None, (*words, text.caveat(result), text.selection(result))))
 
 
 FORMATS: dict[str, Callable[..., str]] = {
-    "text": lambda sets, checking, skipped=(): as_text(sets, checking),
+    "text": lambda sets, checking, skipped=(): text.as_text(sets, checking),
     "json": as_json,
     "csv": as_csv,
     "markdown": as_markdown,

@@ -7,7 +7,7 @@ from typing import get_args
 
 from mlperf_train.errors import printable
 from mlperf_train.rules.facts import UNCOUNTED_STEPS
-from mlperf_train.rules.findings import NO_SCORE, Finding, shown
+from mlperf_train.rules.findings import NO_SCORE, Finding, listed, shown
 from mlperf_train.score.results import ResultSet
 from mlperf_train.score.scoring.runs import Run, Standing
 
@@ -86,9 +86,8 @@ def figures(of: Run | ResultSet, metric: str | None) -> str:
     """Describe the throughput and quality of a benchmark without a target. The text is empty for the others."""
     words = [] if of.quality is None else [f"{metric} {of.quality:.4f}"]
     if metric and of.samples_per_second and of.samples_per_second_per_device:
-        total, each = (
-            f"{r:,.{1 if r >= 10 else 3}f}" for r in (of.samples_per_second, of.samples_per_second_per_device)
-        )
+        rates = of.samples_per_second, of.samples_per_second_per_device
+        total, each = (f"{rate:,.1f}" if rate >= 10 else f"{rate:.3f}" for rate in rates)
         words.insert(0, f"{total} samples/s, {each} per device")
     return ", ".join(words)
 
@@ -133,10 +132,9 @@ def _lines(result: ResultSet, checking: bool, breakdown: bool) -> Iterator[str]:
         yield f"  {_windows(result)}"
     yield from (f"  {line}" for line in findings_lines(result, checking))
     if (convergence := result.convergence) and convergence.reference_mean and result.division == "closed":
-        reference = (
-            f"the reference takes {convergence.reference_mean:,.7g}, the limit is {convergence.lowest_mean:,.7g}"
-        )
-        yield f"  convergence: {'passed' if convergence.passed else 'FAILED'} at {convergence.mean:,.7g}; {reference}"
+        verdict = f"{'passed' if convergence.passed else 'FAILED'} at {convergence.mean:,.7g}"
+        reference, limit = convergence.reference_mean, convergence.lowest_mean
+        yield f"  convergence: {verdict}; the reference takes {reference:,.7g}, the limit is {limit:,.7g}"
     if result.valid and not result.weak_scaling and (result.ruleset_reason or result.scaling_source):
         yield f"  raw score: {result.minutes_unscaled:.3f} min"
         yield f"  scaling factor: {result.scaling_factor:.4f} ({result.scaling_source or 'none applies'})"
@@ -196,5 +194,4 @@ def findings_lines(result: ResultSet, checking: bool) -> Iterator[str]:
         alone = index if checking and finding.severity == "error" else None
         places[finding.severity, sentence(finding), alone].append(place(finding, result))
     for (severity, words, _), where in places.items():
-        more = f" and {len(where) - _MAX_LOCATIONS} more" if len(where) > _MAX_LOCATIONS else ""
-        yield ": ".join(filter(None, (severity, ", ".join(where[:_MAX_LOCATIONS]) + more, words)))
+        yield ": ".join(filter(None, (severity, listed(where, _MAX_LOCATIONS), words)))

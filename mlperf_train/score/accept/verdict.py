@@ -18,7 +18,6 @@ TOLERANCE = 0.05
 _EXTRA_TOLERANCE = 0.10  # A single run, and the rate that includes evaluation, vary more than a set's training rate.
 _SUSPICIOUSLY_FAST = 1.25
 _IMPOSSIBLY_FAST = 3  # No published entry has twice the throughput of its peers.
-_OWN_BASELINE = "give --baseline"
 
 
 @dataclass(frozen=True)
@@ -126,9 +125,8 @@ def _from_baseline(own: Entry, criteria: Criteria) -> tuple[list[Entry], str]:
 
 def _differing(first: Entry, second: Entry) -> list[str]:
     """Compare the hardware as well as the traits, since only a system file may state it."""
-    return differing_traits(first.traits, second.traits) + ["accelerators"] * (
-        first.hardware.lower() != second.hardware.lower()
-    )
+    same_hardware = first.hardware.lower() == second.hardware.lower()
+    return differing_traits(first.traits, second.traits) + ([] if same_hardware else ["accelerators"])
 
 
 def _from_published(own: Entry, criteria: Criteria) -> tuple[list[Entry], str]:
@@ -137,7 +135,7 @@ def _from_published(own: Entry, criteria: Criteria) -> tuple[list[Entry], str]:
     found = [entry for entry in found if criteria.round in (None, entry.round)]
     where = f" in {criteria.round}" if criteria.round else ""
     if not found:
-        return [], f"the table has no published {own.benchmark} result{where}; {_OWN_BASELINE}"
+        return [], f"the table has no published {own.benchmark} result{where}; give --baseline"
     if not (own.accelerator and own.accelerators):
         return [], "the logs do not say what they ran on; give --accelerator and --accelerators"
     alike = [entry for entry in found if (entry.accelerator or "").lower() == own.accelerator.lower()]
@@ -145,7 +143,7 @@ def _from_published(own: Entry, criteria: Criteria) -> tuple[list[Entry], str]:
     others = map(str, sizes) if alike else sorted({entry.accelerator or "" for entry in found})
     missing = f"no published {own.benchmark} result{where} is on {own.hardware}, only on {', '.join(others)}"
     same_size = [entry for entry in alike if entry.accelerators == own.accelerators]
-    return nearest_round(same_size, own.round), f"{missing}; {_OWN_BASELINE}"
+    return nearest_round(same_size, own.round), f"{missing}; give --baseline"
 
 
 def _run_warnings(result: ResultSet, tolerance: float) -> Iterator[str]:

@@ -7,7 +7,6 @@ from dataclasses import asdict
 from mlperf_train.errors import InputError
 from mlperf_train.rules.samples import current_name
 from mlperf_train.score.compare.speedup import CONFIDENCE, Comparison, compare, matching_pair
-from mlperf_train.score.entries import without_traits
 from mlperf_train.score.subcommand import RESULT_HELP, add_common_options, json_or_text, read_entries
 from mlperf_train.score.text import figure
 
@@ -27,7 +26,9 @@ def run(parser: ArgumentParser, arguments: Namespace) -> tuple[str, bool]:
         if not all(sides):
             raise InputError(f"{arguments.b if sides[0] else arguments.a} has no {arguments.benchmark} result")
     found = compare(*matching_pair(*sides))
-    return json_or_text(arguments, asdict(found, dict_factory=without_traits), _lines(found)), True
+    content = asdict(found)
+    del content["a"]["traits"], content["b"]["traits"]
+    return json_or_text(arguments, content, _lines(found)), True
 
 
 def _lines(found: Comparison) -> Iterator[str]:
@@ -45,9 +46,8 @@ def _lines(found: Comparison) -> Iterator[str]:
         yield "  that is within the variation between runs"
     if found.throughput_ratio and found.convergence_ratio:
         training = found.training_throughput_ratio
-        yield f"  throughput   {found.throughput_ratio:.2f}x" + (
-            f" ({training:.2f}x without evaluation)" if training else ""
-        )
+        without_evaluation = f" ({training:.2f}x without evaluation)" if training else ""
+        yield f"  throughput   {found.throughput_ratio:.2f}x{without_evaluation}"
         yield f"  convergence  {found.convergence_ratio:.2f}x"
     if found.speedup_per_accelerator and found.a.accelerators != found.b.accelerators:
         each = found.throughput_ratio_per_accelerator

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from mlperf_train.errors import InputError, NoAnswer
 from mlperf_train.rules.convergence import t_quantile
 from mlperf_train.rules.facts import scored_by_throughput
+from mlperf_train.rules.samples import same_benchmark
 from mlperf_train.score.entries import Entry, differences
 
 CONFIDENCE = 0.95
@@ -32,7 +33,7 @@ class Comparison:
 
 def matching_pair(first: Sequence[Entry], second: Sequence[Entry]) -> tuple[Entry, Entry]:
     """Return the two sets that share a benchmark. Raise unless there is exactly one such pair."""
-    pairs = [(a, b) for a in first for b in second if a.has_same_benchmark(b)]
+    pairs = [(a, b) for a in first for b in second if same_benchmark(a.current_name, b.current_name)]
     pairs = [(a, b) for a, b in pairs if a.tier == b.tier] or pairs
     if not pairs:
         benchmarks = (", ".join(dict.fromkeys(entry.benchmark for entry in side)) for side in (first, second))
@@ -47,13 +48,10 @@ def matching_pair(first: Sequence[Entry], second: Sequence[Entry]) -> tuple[Entr
 
 def compare(a: Entry, b: Entry) -> Comparison:
     if not (a.minutes and b.minutes):
-        raise NoAnswer(
-            f"{(b if a.minutes else a).name} has no score and no estimate; run `mlperf-score` on it to see why"
-        )
-    throughput, has_target = (
-        _ratio(b.rate_with_evaluation, a.rate_with_evaluation),
-        not scored_by_throughput(a.benchmark),
-    )
+        unscored = b if a.minutes else a
+        raise NoAnswer(f"{unscored.name} has no score and no estimate; run `mlperf-score` on it to see why")
+    throughput = _ratio(b.rate_with_evaluation, a.rate_with_evaluation)
+    has_target = not scored_by_throughput(a.benchmark)
     speedup = a.minutes / b.minutes if has_target or not throughput else throughput
     sizes = _ratio(a.accelerators, b.accelerators)
     both_timed = None not in (a.evaluation_share, b.evaluation_share)

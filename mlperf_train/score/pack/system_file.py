@@ -40,9 +40,8 @@ def read_given(path: Path) -> dict[str, Any]:
 def describe_system(logs: Sequence[Log], given: dict[str, Any]) -> dict[str, Any]:
     """Keep the MLCommons fields of `given`, and fill the rest from the logs wherever the runs agree."""
     recorded = [_recorded(log) for log in logs]
-    system = dict.fromkeys(REQUIRED_FIELDS, "") | {
-        name: given[name] for name in given if not is_unknown_field(name, given)
-    }
+    system: dict[str, Any] = dict.fromkeys(REQUIRED_FIELDS, "")
+    system |= {name: value for name, value in given.items() if not is_unknown_field(name, given)}
     for field in REQUIRED_FIELDS:
         values = {each[field] for each in recorded if each.get(field)}
         if system[field] in ("", None):

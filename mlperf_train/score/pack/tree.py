@@ -20,17 +20,9 @@ from mlperf_train.score.inputs.files import absolute
 from mlperf_train.score.inputs.hardware import accelerators_of
 from mlperf_train.score.inputs.log_files import stem_of
 from mlperf_train.score.inputs.submission import SCALING_FILE, WAIVER_FILE, system_fields, system_folder, waivers_of
+from mlperf_train.score.pack import system_file
 from mlperf_train.score.pack.copies import copy_power_logs, filtered_log, write_config, write_log
 from mlperf_train.score.pack.known import RecordFilter
-from mlperf_train.score.pack.system_file import (
-    contradictions,
-    current_status,
-    describe_system,
-    is_unknown_field,
-    logged_text,
-    read_given,
-    unfilled_fields,
-)
 from mlperf_train.score.results import ResultSet
 from mlperf_train.score.scoring.selection import choose_runs
 from mlperf_train.score.sets import check, groups_under, result_set
@@ -67,17 +59,17 @@ class _Choice:
         return Path("results", self.system, scaling, self.result.benchmark)
 
 
-def pack(paths: Sequence[Path], output: Path, system_file: Path | None, ruleset: str | None) -> Packed:
+def pack(paths: Sequence[Path], output: Path, system_path: Path | None, ruleset: str | None) -> Packed:
     found = list(groups_under(paths))
     inputs = (*paths, *(group.path for group in found))
     if inside := next((path for path in inputs if output.resolve().is_relative_to(path.resolve())), None):
         raise InputError(f"{output} lies in {inside}, which would then hold each run twice; choose another folder")
-    given = read_given(system_file) if system_file else None
+    given = system_file.read_given(system_path) if system_path else None
     packed, known = Packed(str(output)), RecordFilter()
     with new_folder(output) as tree:
         sources: dict[tuple[str, str], list[Group]] = defaultdict(list)
         for group in found:
-            sources[_system_name(group, system_file), _submittable(group)].append(group)
+            sources[_system_name(group, system_path), _submittable(group)].append(group)
         choices = [_choose(system, groups, ruleset) for (system, _), groups in sources.items()]
         for system in dict.fromkeys(choice.system for choice in choices):
             _write_system([choice for choice in choices if choice.system == system], given, tree, packed, known)
@@ -101,12 +93,12 @@ def _submittable(group: Group) -> str:
     return group.benchmark
 
 
-def _system_name(group: Group, system_file: Path | None) -> str:
+def _system_name(group: Group, system_path: Path | None) -> str:
     """Return a safe folder name. MLCommons' repository checker rejects spaces and a leading dot."""
     folder = system_folder(group)
     logs = (filtered_log(log, RecordFilter()) for log in group.logs)
-    logged = next(filter(None, (logged_text(log, "submission_platform") for log in logs)), "")
-    name = system_file.stem if system_file else folder.name if folder else logged
+    logged = next(filter(None, (system_file.logged_text(log, "submission_platform") for log in logs)), "")
+    name = system_path.stem if system_path else folder.name if folder else logged
     return re.sub(r"[^A-Za-z0-9_.+-]+", "_", name).strip("._")[:100] or "system"
 
 
@@ -147,18 +139,17 @@ def _write_system(
         raise NoAnswer(f"the sets of {choices[0].system} differ in their {what}, so pack them separately")
     logs = [filtered_log(log, known) for _, log in runs]
     given = system_fields(runs[0][0]) if given is None else given
-    system = describe_system(logs, given)
-    packed.not_copied += (f"{name} of {place}" for name in given if is_unknown_field(name, given))
+    system = system_file.describe_system(logs, given)
+    packed.not_copied += (f"{name} of {place}" for name in given if system_file.is_unknown_field(name, given))
     spelling_matters = any(choice.result.rules and lists_statuses(choice.result.rules) for choice in choices)
-    if spelling_matters and (status := current_status(system["status"], logs)) != system["status"]:
-        packed.warnings.append(
-            f"{place}: the checker rejects the status {shown(system['status'])}; changed it to {status!r}"
-        )
+    if spelling_matters and (status := system_file.current_status(system["status"], logs)) != system["status"]:
+        change = f"the checker rejects the status {shown(system['status'])}; changed it to {status!r}"
+        packed.warnings.append(f"{place}: {change}")
         system["status"] = status
-    packed.warnings += (f"{place}: {words}" for words in contradictions(system, logs))
+    packed.warnings += (f"{place}: {words}" for words in system_file.contradictions(system, logs))
     (tree / place).parent.mkdir(exist_ok=True)
     (tree / place).write_text(json.dumps(system, indent=2) + "\n")
-    if empty := unfilled_fields(system):
+    if empty := system_file.unfilled_fields(system):
         packed.to_fill[str(place)] = empty
 
 
@@ -185,9 +176,8 @@ def _verify(choice: _Choice, tree: Path, packed: Packed) -> None:
     [result] = check(folder, ruleset=choice.result.ruleset)
     _file_factor(folder, result.scaling_factor)
     for finding in result.findings:
-        words = f"{choice.place}: {described(finding, result)}".replace(f"{absolute(tree)}/", "").replace(
-            f"{tree}/", ""
-        )
+        message = described(finding, result).replace(f"{absolute(tree)}/", "").replace(f"{tree}/", "")
+        words = f"{choice.place}: {message}"
         fatal = not result.valid or (result.division == "closed" and finding.rule in _FATAL_WHEN_CLOSED)
         if finding.severity == "error" and fatal:
             raise NoAnswer(f"MLCommons' checker would reject {words}")

@@ -1,7 +1,5 @@
 """Filter the entries of the published table, and format them."""
 
-import csv
-import io
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +7,7 @@ from typing import Any
 
 from mlperf_train.rules.samples import current_name
 from mlperf_train.score.entries import Entry
-from mlperf_train.score.formats import csv_cell
+from mlperf_train.score.formats import csv_text
 from mlperf_train.score.published.table import Round, all_entries, submitter_and_system
 from mlperf_train.score.text import figure
 
@@ -42,11 +40,8 @@ class Filter:
 
 
 def chosen_rounds(rounds: Sequence[Round], wanted: Filter) -> list[Round]:
-    return [
-        replace(each, entries=list(filter(wanted.keeps, each.entries)))
-        for each in rounds
-        if wanted.round in (None, each.name)
-    ]
+    chosen = (each for each in rounds if wanted.round in (None, each.name))
+    return [replace(each, entries=list(filter(wanted.keeps, each.entries))) for each in chosen]
 
 
 def why_none(rounds: Sequence[Round], wanted: Filter) -> Iterator[str]:
@@ -72,15 +67,12 @@ def as_json(rounds: Sequence[Round]) -> str:
 
 
 def as_csv(rounds: Sequence[Round]) -> str:
-    rows, table = list(_rows(rounds)), io.StringIO()
-    cells = (map(csv_cell, row.values()) for row in rows)
-    csv.writer(table, lineterminator="\n").writerows([*rows[:1], *cells])
-    return table.getvalue().removesuffix("\n")
+    rows = list(_rows(rounds))
+    return csv_text([*rows[:1], *(row.values() for row in rows)])  # The first row's keys are the header.
 
 
 def as_lines(rounds: Sequence[Round]) -> Iterator[str]:
-    entries = [entry for each in rounds for entry in each.entries]
-    if entries:
+    if entries := all_entries(rounds):
         width = max(len(entry.hardware) for entry in entries)
         yield f"{'minutes':>9} {'samples/s':>12} {'batch':>8}  {'division':<8}  {'accelerators':<{width}}  entry"
         for e in sorted(entries, key=lambda entry: (entry.current_name, entry.minutes)):

@@ -53,10 +53,9 @@ def convergence_chart(points: Sequence[Point], found: Convergence, runs: Sequenc
     with _axes() as axes:
         means = [point.mean * unit for point in points]
         axes.plot([math.log2(point.batch) for point in points], means, "s-", color=_INK, lw=1.2, ms=4)
-        axes.plot(
-            [batch] * len(runs), [each * unit for each in runs], "o", color=STYLES["counted"][0], mfc="none", ms=5
-        )
-        axes.plot(batch, found.mean * unit, "D", color=STYLES["counted"][0], ms=7)
+        blue, each_run = STYLES["counted"][0], [each * unit for each in runs]
+        axes.plot([batch] * len(runs), each_run, "o", color=blue, mfc="none", ms=5)
+        axes.plot(batch, found.mean * unit, "D", color=blue, ms=7)
         if found.lowest_mean is not None:
             axes.plot(batch, found.lowest_mean * unit, "_", color=STYLES["failed"][0], ms=26, mew=2.5)
         axes.set_xlim(min(batch, math.log2(points[0].batch)) - 0.6, max(batch, math.log2(points[-1].batch)) + 0.6)

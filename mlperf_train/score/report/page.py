@@ -100,10 +100,8 @@ def render(sections: Sequence[Section], skipped: Sequence[Skipped]) -> str:
         lstrip_blocks=True,
         finalize=lambda value: text.one_line(value) if type(value) is str else value,
     )
-    page = environment.get_template("page.html")
-    return page.render(
-        sections=sections, skipped=skipped, text=text, figure=text.figure, styles=charts.STYLES, version=__version__
-    )
+    environment.globals |= {"text": text, "figure": text.figure, "styles": charts.STYLES, "version": __version__}
+    return environment.get_template("page.html").render(sections=sections, skipped=skipped)
 
 
 def _curves(result: ResultSet, logs: list[Log]) -> list[Chart]:
@@ -122,9 +120,8 @@ def _convergence(result: ResultSet, log: Log) -> Chart | None:
     positions = positions_of(log, result.benchmark, result.rules)
     unit = None if positions.origin else positions.samples_each
     runs = [run.to_converge for run in result.runs if run.to_converge is not None]
-    svg = charts.convergence_chart(
-        reference_points(result.rules, result.benchmark), result.convergence, runs, unit or 1
-    )
+    points = reference_points(result.rules, result.benchmark)
+    svg = charts.convergence_chart(points, result.convergence, runs, unit or 1)
     return Chart(f"{'samples' if unit else 'epochs'} to converge, against the reference's", svg)
 
 
