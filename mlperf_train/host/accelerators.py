@@ -49,8 +49,9 @@ def accelerator_model(name: str) -> str:
     if not (model := _MODEL.search(name)):
         return name
     forms = [form for form in ("NVL", "PCIe") if re.search(rf"\b{form}\b", name, re.IGNORECASE)]
-    forms = forms[:1] * (len(model[1]) == len("H100")) + ["40GB"] * bool(re.search(r"\b40 ?GB", name, re.IGNORECASE))
-    return " ".join([model[1].upper(), *forms])
+    form = forms[:1] if len(model[1]) == len("H100") else []  # In GB200 NVL and the like, NVL names the system.
+    memory = ["40GB"] if re.search(r"\b40 ?GB", name, re.IGNORECASE) else []
+    return " ".join([model[1].upper(), *form, *memory])
 
 
 def find_accelerator(name: str) -> Accelerator | None:

@@ -15,8 +15,8 @@ from mlperf_train.rules.rulesets import INSTALLED, Ruleset, dropped_at_each_end,
 _CONFIDENCE = 0.95
 _ROUNDING = 1e-9  # Means of the same epoch fractions differ in their last bits.
 _ALLOWANCE = {"llama31_405b": 46_080}  # Samples by which the official checker lowers its bound.
-_COUNT_EPOCHS = {"bert", "dlrm", "dlrm_dcnv2", "gnn", "gpt3", "maskrcnn", "resnet", "retinanet", "rgat", "rnnt", "ssd"}
-_COUNT_EPOCHS |= {"unet3d", "minigo", "gnmt", "transformer", "ncf"}
+_BY_EPOCH_NUM = {"bert", "dlrm", "dlrm_dcnv2", "gnn", "gpt3", "maskrcnn", "resnet", "retinanet", "rgat", "rnnt", "ssd"}
+_BY_EPOCH_NUM |= {"unet3d", "minigo", "gnmt", "transformer", "ncf"}
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ def position_field(ruleset: Ruleset, benchmark: str) -> str:
     """Return the metadata field in which an evaluation records the progress of training."""
     if benchmark == "stable_diffusion" and ruleset.round == (3, 1):
         return "step_num"
-    return "epoch_num" if benchmark in _COUNT_EPOCHS or ruleset.usage == "hpc" else "samples_count"
+    return "epoch_num" if benchmark in _BY_EPOCH_NUM or ruleset.usage == "hpc" else "samples_count"
 
 
 def to_converge(log: Log, ruleset: Ruleset, benchmark: str) -> float | None:

@@ -82,10 +82,10 @@ def explain_target(test: str, key: str, last: object, evaluate: Evaluate) -> str
 def _failing_part(node: ast.expr, evaluate: Evaluate) -> ast.expr:
     """Return the smallest part of a failed expression that fails."""
     if isinstance(node, ast.BoolOp) and isinstance(node.op, ast.And):
-        failing = (part for part in node.values if not _holds(part, evaluate))
+        failing = (part for part in node.values if not holds(ast.unparse(part), evaluate))
         return _failing_part(next(failing, node.values[0]), evaluate)
     if isinstance(node, ast.IfExp):
-        return _failing_part(node.body if _holds(node.test, evaluate) else node.orelse, evaluate)
+        return _failing_part(node.body if holds(ast.unparse(node.test), evaluate) else node.orelse, evaluate)
     return node
 
 
@@ -94,7 +94,7 @@ def _wanted(node: ast.expr, evaluate: Evaluate) -> str:
         joint = " and " if isinstance(node.op, ast.And) else ", or "
         return joint.join(_wanted(part, evaluate) for part in node.values)
     if isinstance(node, ast.IfExp):
-        return _wanted(node.body if _holds(node.test, evaluate) else node.orelse, evaluate)
+        return _wanted(node.body if holds(ast.unparse(node.test), evaluate) else node.orelse, evaluate)
     source = ast.unparse(node)
     for pattern, words in _PHRASES.items():
         pattern = re.sub("[AB]", r"(?P<\g<0>>.+)", pattern).replace("V", f"(?:{_SUBJECT})")
@@ -135,9 +135,10 @@ def _wrong_tensors(logged: list[object], wanted: list[str]) -> str:
     return f"weights_initialization names {len(logged)} tensors; expected the model's {len(wanted)}, once each{details}"
 
 
-def _holds(node: ast.expr, evaluate: Evaluate) -> bool:
+def holds(source: str, evaluate: Evaluate) -> bool:
+    """As in the official checker, an expression that raises an exception fails."""
     try:
-        return bool(evaluate(ast.unparse(node)))
+        return bool(evaluate(source))
     except Exception:
         return False
 

@@ -18,7 +18,7 @@ import yaml
 
 from mlperf_train.mllog.records import Log
 from mlperf_train.rules.findings import Finding, error, shown, warning
-from mlperf_train.rules.plain_words import explain, explain_target
+from mlperf_train.rules.plain_words import explain, explain_target, holds
 from mlperf_train.rules.rulesets import INSTALLED, Ruleset
 
 # Rule files that were edited after their round, to ask for a key under a new name.
@@ -53,7 +53,7 @@ def run_rule_files(log: Log, ruleset: Ruleset) -> list[Finding]:
 
 @cache
 def targets(ruleset: Ruleset, benchmark: str) -> dict[str, float]:
-    """Return the closed division's targets by metric name, which is empty for a benchmark with a single metric.
+    """Return the closed division's targets by metric name. A benchmark's only metric has the empty name.
 
     Targets that depend on the run are omitted.
     """
@@ -173,11 +173,7 @@ class _FileCheck:
     def _test(self, tests: str | list[str], line: _Line | None) -> None:
         key = line.key if line else None
         for test in [tests] if isinstance(tests, str) else tests:
-            try:
-                passed = self._evaluate(test)
-            except Exception:
-                passed = False
-            if not passed and (key, test) not in self._findings:
+            if not holds(test, self._evaluate) and (key, test) not in self._findings:
                 rule, message = explain(test, key, self._evaluate)
                 self._fail(key, test, rule, line, message)
 

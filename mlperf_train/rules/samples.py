@@ -20,7 +20,7 @@ class Positions(NamedTuple):
 
     field: str
     samples_each: float | None = 1  # Samples per unit of the field. None if that is unknown.
-    origin: float = 0
+    origin: float = 0  # The value of the field before any training.
     least: float = 0  # Below this, the field counts something else.
 
     def samples(self, position: object) -> float | None:

@@ -99,8 +99,9 @@ def as_markdown(sets: Sequence[ResultSet], checking: bool, skipped: Sequence[Ski
 
 
 def _verdict(result: ResultSet, checking: bool) -> str:
-    checked = "passed" if result.passed else "**failed**"
-    words = text.outcome(result) if not result.valid else checked if checking else "valid"
+    words = "valid" if result.valid else text.outcome(result)
+    if result.valid and checking:
+        words = "passed" if result.passed else "**failed**"
     score = text.outcome(result) if result.valid and result.metric else ""  # The columns are for minutes.
     return "; ".join(filter(None, (words, score, text.caveat(result).replace(":", ","))))
 

@@ -9,14 +9,7 @@ from mlperf_train.errors import InputError
 from mlperf_train.rules.facts import facts_of, tier_of
 from mlperf_train.rules.findings import NO_SCORE, Finding, error, shown, warning
 from mlperf_train.rules.integrity import check_integrity
-from mlperf_train.rules.rulesets import (
-    Ruleset,
-    parse_version,
-    recorded_version,
-    ruleset_by_date,
-    rulesets_of,
-    stated_ruleset,
-)
+from mlperf_train.rules.rulesets import Ruleset, parse_version, ruleset_by_date, rulesets_of, stated_ruleset
 from mlperf_train.score.inputs.discovery import Group, find_folders, read_groups, submission_root
 from mlperf_train.score.inputs.files import absolute
 from mlperf_train.score.inputs.skipped import skip
@@ -73,7 +66,7 @@ def _scored(group: Group, version: str | None, strict: bool) -> ResultSet:
     if (facts := facts_of(group.benchmark)) and not facts.has_target:
         return score_throughput(group, facts, strict)
     if facts and tier_of(group.benchmark) != "official":
-        return replace(score_group(group, None, strict), ruleset=recorded_version(group.logs))
+        return score_group(group, None, strict)
     if not (rulesets := rulesets_of(group.benchmark)):
         named = any(log.first("submission_benchmark") for log in group.logs)
         found = f"submission_benchmark is {shown(group.benchmark)}" if named else "no run logs submission_benchmark"

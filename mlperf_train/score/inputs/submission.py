@@ -25,25 +25,21 @@ class Submission:
     weak_scaling: bool
     scaling_file: Path | None
     scaling_line: int | None
-    filed_factor: float | None
+    filed_factor: float | None  # The factor in scaling.json.
     waived_rules: set[str]
     findings: list[Finding]
 
 
 def read_submission(group: Group, ruleset: Ruleset | None) -> Submission:
-    place, system = absolute(group.path), system_folder(group)
-    divisions = [log.value("submission_division") for log in group.logs]
+    system, divisions = system_folder(group), [log.value("submission_division") for log in group.logs]
     logged = next((name for name in ("closed", "open") if name in divisions), None)
-    division = logged
-    findings: list[Finding] = []
-    if system and ruleset:
-        division, findings = _read_system(group, system, ruleset, logged)
+    division, findings = _read_system(group, system, ruleset, logged) if system and ruleset else (logged, [])
     scaling_file, factor, line = group.files.find(group.path, SCALING_FILE), None, None
     try:
         factor, line = _filed_factor(group, scaling_file) if scaling_file else (None, None)
     except InputError as cause:
         findings.append(error("scaling", scaling_file, None, str(cause), NO_SCORE))
-    weak = bool(ruleset and ruleset.usage == "hpc") and _is_weak_scaling(group, place)
+    weak = bool(ruleset and ruleset.usage == "hpc") and _is_weak_scaling(group)
     waived = {_WAIVERS[word] for word in waivers_of(group)}
     return Submission(division, weak, scaling_file, line, factor, waived, findings)
 
@@ -72,9 +68,9 @@ def waivers_of(group: Group) -> list[str]:
     return [word for word in _WAIVERS if word in words]
 
 
-def _is_weak_scaling(group: Group, place: Path) -> bool:
+def _is_weak_scaling(group: Group) -> bool:
     """Go by the folder names. Failing that, a set is weak scaling if it has extra runs and all ran at once."""
-    if named := [name for name in map(str.lower, place.parts[-2:]) if name in ("strong", "weak")]:
+    if named := [name for name in map(str.lower, absolute(group.path).parts[-2:]) if name in ("strong", "weak")]:
         return named[-1] == "weak"
     starts, stops = ([r.time_ms for log in group.logs if (r := log.first(key))] for key in ("run_start", "run_stop"))
     return len(stops) > required_runs(group.benchmark) and max(starts, default=math.inf) < min(stops)

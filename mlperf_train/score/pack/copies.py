@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 
 from mlperf_train.config.registry import settings_class
@@ -14,10 +14,6 @@ from mlperf_train.score.pack.known import NAME, NUMBER, RecordFilter
 
 _DAMAGED = ":::MLLOG damaged in the original\n"  # The copy of a damaged log must fail the same checks.
 _NAMES = ("DGXSYSTEM", "MLPERF_SUBMITTER")
-
-
-def filtered_log(log: Log, known: RecordFilter) -> Log:
-    return replace(log, records=list(filter(None, map(known.record, log.records))))
 
 
 def write_log(log: Log, target: Path, first_round: bool = False) -> None:
@@ -43,7 +39,7 @@ def copy_power_logs(files: Files, source: Path, target: Path, known: RecordFilte
         names = sorted((len(name), name) for name in files.listing(source).files if name.lower().startswith(kind))
         for number, (_, name) in enumerate(names):
             target.mkdir(parents=True, exist_ok=True)
-            write_log(filtered_log(files.read_log(source / name), known), target / f"{kind}_{number}.txt")
+            write_log(known.log(files.read_log(source / name)), target / f"{kind}_{number}.txt")
 
 
 def write_config(config: Resolved, target: Path, log_name: str, family: str) -> None:

@@ -5,12 +5,13 @@ This is an allow list and does not search for secrets. Anything unknown is left 
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import PureWindowsPath
 from typing import Any
 
 from mlperf_logging.mllog import constants
 
-from mlperf_train.mllog.records import Record
+from mlperf_train.mllog.records import Log, Record
 from mlperf_train.rules.rule_files import vocabulary
 
 WITHHELD = "withheld"
@@ -51,12 +52,15 @@ _SOURCE_FILE = re.compile(r"[\w.-]{1,60}\.(py|c|cc|cpp|cu|h|sh)", re.ASCII)
 
 
 class RecordFilter:
-    """Filters records, and remembers the names of what it dropped."""
+    """Filters logs, and remembers the names of what it dropped."""
 
     def __init__(self) -> None:
         self.dropped: dict[str, None] = {}
 
-    def record(self, record: Record) -> Record | None:
+    def log(self, log: Log) -> Log:
+        return replace(log, records=list(filter(None, map(self._record, log.records))))
+
+    def _record(self, record: Record) -> Record | None:
         if record.key not in _KEYS:
             self.dropped[record.key] = None
             return None

@@ -89,14 +89,14 @@ def _recorded(log: Log) -> dict[str, str]:
         "number_of_nodes": host.get("nodes") or logged_text(log, "number_of_nodes"),
         "accelerators_per_node": host.get("devices") or logged_text(log, "accelerators_per_node"),
         "accelerator_model_name": devices.get("name", ""),
-        "accelerator_memory_capacity": _with_unit(devices.get("memory_gib"), "{} GiB"),
+        "accelerator_memory_capacity": _formatted(devices.get("memory_gib"), "{} GiB"),
         "host_processor_model_name": host.get("processor", ""),
         "host_processors_per_node": host.get("sockets", ""),
         "host_processor_core_count": host.get("cores_per_socket", ""),
         "host_processor_vcpu_count": host.get("threads", ""),
-        "host_memory_capacity": _with_unit(host.get("memory_gib"), "{} GiB"),
+        "host_memory_capacity": _formatted(host.get("memory_gib"), "{} GiB"),
         "operating_system": host.get("operating_system", ""),
-        "framework": _with_unit(software.get("torch"), "PyTorch {}"),
+        "framework": _formatted(software.get("torch"), "PyTorch {}"),
         "other_software_stack": ", ".join(stack),
     }
 
@@ -113,5 +113,5 @@ def _text(value: object) -> str:
     return f"{value:.10g}" if is_number(value) else value.strip() if isinstance(value, str) else ""
 
 
-def _with_unit(text: str | None, pattern: str) -> str:
+def _formatted(text: str | None, pattern: str) -> str:
     return pattern.format(text) if text else ""

@@ -21,7 +21,7 @@ from mlperf_train.score.inputs.hardware import accelerators_of
 from mlperf_train.score.inputs.log_files import stem_of
 from mlperf_train.score.inputs.submission import SCALING_FILE, WAIVER_FILE, system_fields, system_folder, waivers_of
 from mlperf_train.score.pack import system_file
-from mlperf_train.score.pack.copies import copy_power_logs, filtered_log, write_config, write_log
+from mlperf_train.score.pack.copies import copy_power_logs, write_config, write_log
 from mlperf_train.score.pack.known import RecordFilter
 from mlperf_train.score.results import ResultSet
 from mlperf_train.score.scoring.selection import choose_runs
@@ -96,7 +96,7 @@ def _submittable(group: Group) -> str:
 def _system_name(group: Group, system_path: Path | None) -> str:
     """Return a safe folder name. MLCommons' repository checker rejects spaces and a leading dot."""
     folder = system_folder(group)
-    logs = (filtered_log(log, RecordFilter()) for log in group.logs)
+    logs = (RecordFilter().log(log) for log in group.logs)
     logged = next(filter(None, (system_file.logged_text(log, "submission_platform") for log in logs)), "")
     name = system_path.stem if system_path else folder.name if folder else logged
     return re.sub(r"[^A-Za-z0-9_.+-]+", "_", name).strip("._")[:100] or "system"
@@ -137,7 +137,7 @@ def _write_system(
     if len(sizes) > 1 or len({choice.result.division for choice in choices}) > 1:
         what = "accelerators" if len(sizes) > 1 else "division"
         raise NoAnswer(f"the sets of {choices[0].system} differ in their {what}, so pack them separately")
-    logs = [filtered_log(log, known) for _, log in runs]
+    logs = [known.log(log) for _, log in runs]
     given = system_fields(runs[0][0]) if given is None else given
     system = system_file.describe_system(logs, given)
     packed.not_copied += (f"{name} of {place}" for name in given if system_file.is_unknown_field(name, given))
@@ -158,7 +158,7 @@ def _write_set(choice: _Choice, tree: Path, packed: Packed, known: RecordFilter)
     folder.mkdir(parents=True)
     for index, (group, log) in enumerate(choice.runs):
         name, power = f"result_{index}.txt", group.path / "power" / stem_of(log.path.name)
-        write_log(filtered_log(log, known), folder / name, first_round=choice.result.ruleset == "0.6.0")
+        write_log(known.log(log), folder / name, first_round=choice.result.ruleset == "0.6.0")
         if facts and (config := group.configs.get(log.path)):
             write_config(config, folder / f"config_{index}.sh", name, facts.family)
         copy_power_logs(group.files, power, folder / "power" / f"result_{index}", known)

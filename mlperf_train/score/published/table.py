@@ -65,7 +65,7 @@ def peers(entries: Sequence[Entry], current_name: str) -> list[Entry]:
 
 
 def nearest_round(entries: Sequence[Entry], wanted: str | None) -> list[Entry]:
-    """Return the entries of the last round up to `wanted`, or else the next. Software gets faster with each round."""
+    """Keep one round, since software gets faster with each: the last up to `wanted`, or else the first after it."""
     rounds = {round_number(entry.round) for entry in entries}
     earlier = [each for each in rounds if not wanted or each <= round_number(wanted)]
     chosen = max(earlier) if earlier else min(rounds, default=None)

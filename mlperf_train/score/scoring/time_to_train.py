@@ -49,6 +49,7 @@ def score_group(group: Group, ruleset: Ruleset | None, strict: bool) -> ResultSe
         benchmark,
         runs,
         findings=[finding for run in runs for finding in run.findings] + _adjusted(findings, submission),
+        ruleset=ruleset.version if ruleset else recorded_version(group.logs),
         division=submission.division,
         required_runs=required_runs(benchmark),
         minutes_unscaled=_minutes(counted, submission.weak_scaling) if counted else None,
@@ -87,8 +88,6 @@ def _weak_scaling(group: Group, counted: list[Run]) -> WeakScaling:
 
 def _adjusted(findings: list[Finding], submission: Submission) -> list[Finding]:
     """Apply the submission's waivers. Under weak scaling, a failed run is left out rather than counted as slowest."""
-    waiver = "; package_checker_params waives this check"
-    return [
-        replace(f, severity="warning", message=f.message + waiver) if f.rule in submission.waived_rules else f
-        for f in (as_left_out(findings) if submission.weak_scaling else findings)
-    ]
+    findings = as_left_out(findings) if submission.weak_scaling else findings
+    waived, why = submission.waived_rules, "; package_checker_params waives this check"
+    return [replace(f, severity="warning", message=f.message + why) if f.rule in waived else f for f in findings]
