@@ -40,7 +40,7 @@ def test_70b_is_refused_on_a_cpu_before_it_is_built(train, limit):
 
 
 def test_ranks_that_the_host_cannot_hold_are_not_started(train, limit, monkeypatch):
-    monkeypatch.setattr("mlperf_train.cli.launch", lambda *_: pytest.fail("ranks were started"))
+    monkeypatch.setattr("mlperf_train.commands.launch.launch", lambda *_: pytest.fail("ranks were started"))
     limit(4 * GIB)
     train("llama31/mini", {"DEVICE": "cpu"}, "--devices", 8, command="bench").assert_refused("8 rank(s)", "--devices")
 

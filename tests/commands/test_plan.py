@@ -261,5 +261,5 @@ def test_it_reads_the_environment_and_writes_nothing(tmp_path):
 
 @pytest.mark.parametrize(("settings", "words"), [({"TP": 2}, "TP x PP x CP = 2"), ({"FP8": 1}, "FP8=1")])
 def test_run_refuses_before_it_starts_ranks(train, monkeypatch, settings, words):
-    monkeypatch.setattr("mlperf_train.cli.launch", lambda *_: pytest.fail("ranks were started"))
+    monkeypatch.setattr("mlperf_train.commands.launch.launch", lambda *_: pytest.fail("ranks were started"))
     train("resnet" if "FP8" in settings else "llama_lora", settings | {"DGXNGPU": 3}).assert_refused(words)
