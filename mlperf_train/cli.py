@@ -9,26 +9,23 @@ from contextlib import suppress
 from pathlib import Path
 
 from mlperf_train import __version__
-from mlperf_train.commands.bench.start import bench_loader, bench_model
-from mlperf_train.commands.doctor.start import DOCTOR_SETTINGS, start_doctor
-from mlperf_train.commands.launch import command_rank, require_train_extra, start_prepare, start_run
-from mlperf_train.commands.plan.start import start_plan
-from mlperf_train.config.load import Config, load_config, shipped_configs
+from mlperf_train.commands.launch import command_rank
+from mlperf_train.commands.start import COMMANDS, DOCTOR_SETTINGS
+from mlperf_train.config.load import shipped_configs
 from mlperf_train.errors import InputError, note
 from mlperf_train.host.accelerators import ACCELERATORS
 from mlperf_train.host.signals import Stopped, raising_stopped
 
-_SETTING_FLAGS = {"runs": "NEXP", "devices": "DGXNGPU", "logdir": "LOGDIR", "energy": "ENERGY"}
 _SECONDS_FOR_RANK_0 = 5
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
     options = _parser().parse_args(argv)
+    options.argv = sys.argv[1:] if argv is None else argv  # A command starts its ranks with the same arguments.
     rank = command_rank(options.command)
     with raising_stopped():
         try:
-            return _dispatch(options, argv)
+            return COMMANDS[options.command](options)
         except (InputError, OSError) as error:
             _report(error, rank)
             return 2
@@ -36,21 +33,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             if rank == 0:
                 note(f"mlperf-train: {stop}")
             return stop.exit_status
-
-
-def _dispatch(options: argparse.Namespace, argv: Sequence[str]) -> int:
-    if options.command == "doctor":
-        return start_doctor(options, argv)
-    config = _load(options)
-    if options.command == "prepare":
-        return start_prepare(config, options)
-    if options.command == "plan":
-        return start_plan(config, options)
-    if options.command == "run":
-        return start_run(config, options, argv)
-    if options.part == "input":
-        return bench_loader(config, options, argv)
-    return bench_model(config, options, argv, without_devices=lambda: _load(options, devices=None))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -81,16 +63,13 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--energy", action="store_const", const=1, help="also report the devices' joules (ENERGY)")
     commands.add_parser("prepare", parents=[shared], help="fetch, build and verify data and weights")
     plan = commands.add_parser("plan", parents=[shared], help="before sbatch: batch, layout, legality, memory, time")
-    plan.add_argument(
-        "--accelerator", metavar="NAME", help=f"{', '.join(ACCELERATORS)} (default: the one in DGXSYSTEM)"
-    )
+    accelerators = ", ".join(ACCELERATORS)
+    plan.add_argument("--accelerator", metavar="NAME", help=f"{accelerators} (default: the one in DGXSYSTEM)")
     plan.add_argument("--memory", type=_positive, metavar="GIB", help="the memory of one device")
     plan.add_argument(
         "--throughput", type=_positive, metavar="RATE", help="samples/s of one device (default: a published figure)"
     )
-    bench = commands.add_parser(
-        "bench", parents=[shared], help="time the training step or the loader, with no gated data"
-    )
+    bench = commands.add_parser("bench", parents=[shared], help="time training steps or the loader, with no gated data")
     bench.add_argument("--devices", type=int, metavar="N", help="ranks on this machine (DGXNGPU)")
     bench.add_argument("--steps", type=_count, metavar="N", help="timed steps (default: up to 20; the loader, 5 s)")
     bench.add_argument(
@@ -129,18 +108,10 @@ def _positive(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text} is not a number above 0")
 
 
-def _load(options: argparse.Namespace, **changed_flags: None) -> Config:
-    flags = vars(options) | changed_flags
-    given = [f"{name}={flags[flag]}" for flag, name in _SETTING_FLAGS.items() if flags.get(flag) is not None]
-    config = load_config(options.name, options.config, [*given, *options.set])
-    require_train_extra()
-    return config
-
-
 def _report(error: Exception, rank: int) -> None:
     """Most errors occur on every rank. The other ranks wait, so that the launcher ends them after rank 0's message."""
     with suppress(Stopped):
         if rank:
             time.sleep(_SECONDS_FOR_RANK_0)
-        names_file = isinstance(error, OSError) and error.filename
-        note(f"mlperf-train: {error.filename}: {error.strerror}" if names_file else f"mlperf-train: {error}")  # type: ignore[attr-defined]
+        message = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error
+        note(f"mlperf-train: {message}")

@@ -4,7 +4,7 @@ import math
 import os
 import shlex
 from collections.abc import Iterator, Mapping
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn, TypeVar, get_args
 
@@ -162,6 +162,10 @@ class Settings:
             raise InputError(f"SHARD_SIZE={shard_size} does not divide DP x CP = {holders}")
         chunks = self.interleaved_pipeline if self.pp > 1 else 1
         return Layout(replicas, self.tp, self.pp, self.cp, chunks, self.tp_pp_dp_mapping, self.sharding, shard_size)
+
+    def on_one_device(self: "SettingsT") -> "SettingsT":
+        """Return settings in which one device takes the whole batch of one data-parallel replica."""
+        return replace(self, dgxnnodes=1, dgxngpu=1, tp=1, pp=1, cp=1, sharding="none", shard_size=None)
 
     def unavailable(self) -> list[str]:
         """Describe each requested feature that the benchmark lacks on every device."""

@@ -7,7 +7,6 @@ import torch
 from cases import BATCHES, Case, half_filled_samples
 
 from mlperf_train.backends.select import open_backend
-from mlperf_train.commands.bench.start import on_one_device
 from mlperf_train.commands.bench.synthetic import synthetic_benchmark
 from mlperf_train.config.load import load_config
 from mlperf_train.config.registry import estimator_of
@@ -20,7 +19,7 @@ from mlperf_train.parallel.world import World
 def build_step(case: Case, device: str, variant: str) -> tuple[Callable[[], torch.Tensor], float]:
     """Return the step function and the FLOPs per sample."""
     size = [f"{'MINIBS' if 'llama' in case.benchmark else 'BATCHSIZE'}={case.batch}"] * (case.config == case.benchmark)
-    parsed = on_one_device(load_config(case.config, None, [f"DEVICE={device}", *size]).settings)
+    parsed = load_config(case.config, None, [f"DEVICE={device}", *size]).settings.on_one_device()
     inputs = {"shape": case.shape} if case.shape else {}
     inputs |= {"length": case.length} if case.benchmark == "llama_lora" else {}
     backend, benchmark = open_backend(parsed, Placement()), synthetic_benchmark(parsed, 1)[0].variant(parsed, **inputs)

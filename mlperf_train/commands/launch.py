@@ -2,40 +2,23 @@
 
 import os
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
+from typing import TypeVar
 
 from mlperf_train.backends.hpu.environment import prepare_environment
 from mlperf_train.config.load import Config
 from mlperf_train.errors import InputError, note
 from mlperf_train.parallel.launcher import launch
 from mlperf_train.parallel.placement import Placement, launcher_rank, own_ranks
-from mlperf_train.settings import Settings
 
+_T = TypeVar("_T")
+_Task = Callable[[Config, Placement], _T]
 _TRAIN_MODULES = (
     "torch filelock google_crc32c h5py huggingface_hub PIL psutil pyarrow rich safetensors simplejpeg sklearn "
     "tokenizers"
 )
-
-
-def start_run(config: Config, options: Namespace, argv: Sequence[str]) -> int:
-    def work(config: Config, placement: Placement) -> int:
-        from mlperf_train.commands.run import run
-
-        return run(config, placement, options.json)
-
-    return on_each_rank(config, options.devices, argv, work)
-
-
-def start_prepare(config: Config, options: Namespace) -> int:
-    for message in config.notes:
-        note(message)
-    without_device(config)
-
-    from mlperf_train.commands.prepare import prepare_and_report
-
-    return prepare_and_report(config.settings, options.json)
 
 
 def command_rank(command: str) -> int:
@@ -45,19 +28,12 @@ def command_rank(command: str) -> int:
 
 def require_train_extra() -> None:
     if missing := [module for module in _TRAIN_MODULES.split() if not find_spec(module)]:
-        raise InputError(
-            f'training needs the train extra ({missing[0]} is missing). In a clone: pip install ".[train]"'
-        )
+        advice = 'In a clone: pip install ".[train]"'
+        raise InputError(f"training needs the train extra ({missing[0]} is missing). {advice}")
 
 
-def on_each_rank(
-    config: Config,
-    devices: int | None,
-    argv: Sequence[str],
-    work: Callable[[Config, Placement], int],
-    before_launch: Callable[[Settings, Placement], None] | None = None,
-) -> int:
-    """Call `work` if this process is a rank. Otherwise start this node's ranks with `argv`, and wait for them."""
+def on_each_rank(config: Config, options: Namespace, work: _Task[int], before_launch: _Task[None] | None = None) -> int:
+    """Call `work` if this process is a rank. Otherwise start this node's ranks, and wait for them."""
     from mlperf_train.parallel.orphans import end_with_launcher  # It needs the train extra.
 
     settings, notes = config.settings, list(config.notes)
@@ -66,13 +42,13 @@ def on_each_rank(
     ranks = own_ranks(settings.dgxnnodes, settings.dgxngpu)
     placement = ranks[0]
     settings.layout(placement.size)  # Reject a bad layout before any rank starts.
-    if devices not in (None, placement.local_size):
-        raise InputError(f"--devices {devices}, but the launcher started {placement.local_size} on this node")
+    if options.devices not in (None, placement.local_size):
+        raise InputError(f"--devices {options.devices}, but the launcher started {placement.local_size} on this node")
     end_with_launcher(reports=placement.local_rank == 0)
     if len(ranks) > 1:
         if before_launch:
-            before_launch(settings, placement)
-        return launch(argv, ranks)
+            before_launch(config, placement)
+        return launch(options.argv, ranks)
     if (expected := settings.dgxnnodes * settings.dgxngpu) not in (1, placement.size):
         notes.append(f"warning: the config is for {expected} devices, and the launcher started {placement.size}")
     settings = replace(settings, dgxngpu=placement.local_size, dgxnnodes=placement.size // placement.local_size)
@@ -92,7 +68,7 @@ def without_device(config: Config) -> None:
 
 
 def _export(config: Config) -> None:
-    """A launcher must not call this, because each rank reads the config again."""
+    """A process that starts ranks must not export a config's variables, because each rank reads the config again."""
     for name, value in config.exports.items():
         if value is None:
             os.environ.pop(name, None)

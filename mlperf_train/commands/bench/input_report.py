@@ -1,10 +1,8 @@
 """Format the result of `bench --part input`. The fields of `InputReport` are those of its JSON."""
 
-import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
-from mlperf_train.errors import printable
 from mlperf_train.score.text import figure
 
 
@@ -33,10 +31,6 @@ class InputReport:
     model_remark: str | None
 
 
-def as_json(report: InputReport) -> str:
-    return json.dumps(asdict(report), indent=2)
-
-
 def as_text(report: InputReport) -> str:
     model = report.model_samples_per_second
     rate = f"{figure(model)} samples/s on synthetic batches" if model else None
@@ -47,7 +41,7 @@ def as_text(report: InputReport) -> str:
         "model": ", ".join(filter(None, (rate, report.model_remark))),
     }
     lines = [f"{label:<12}{text}" for label, text in rows.items()]
-    return printable("\n".join([*lines, "", *_table(report), "", f"{_verdict(report)}Not an MLPerf result."]))
+    return "\n".join([*lines, "", *_table(report), "", f"{_verdict(report)}Not an MLPerf result."])
 
 
 def _table(report: InputReport) -> Iterator[str]:

@@ -16,7 +16,7 @@ from mlperf_train.settings import Settings
 
 
 def require_host_memory(settings: Settings, placement: Placement) -> None:
-    """Check CPU ranks before they start. Ranks with an accelerator need less, and check once they run."""
+    """Check CPU ranks before they start, which alone can exhaust the memory. Every rank checks again once it runs."""
     if settings.device == "cpu" or (settings.device == "auto" and not (has_gaudi_software() or CudaBackend.present())):
         settings, layout = replace(settings, dgxngpu=placement.local_size), settings.layout(placement.size)
         if fault := memory_shortage(synthetic_benchmark(settings, layout.dp)[0], layout, on_cpu=True, running_ranks=1):

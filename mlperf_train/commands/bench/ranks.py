@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from statistics import median, quantiles
 
 from mlperf_train.backends.base import Backend
-from mlperf_train.commands.bench.start import on_one_device
 from mlperf_train.commands.bench.synthetic import synthetic_batches
 from mlperf_train.config.registry import estimator_of
 from mlperf_train.engine.steppers.build import build_stepper
@@ -25,7 +24,7 @@ _SETTLING_STEPS, _TIMED_STEPS = 3, 20
 def time_alone(benchmark: Benchmark, backend: Backend, world: World) -> list[float]:
     """Return the duration of each step, in seconds. A step has one micro-batch."""
     gc.collect()
-    probe, seconds = estimator_of(benchmark).shallow_copy(on_one_device(benchmark.settings)), []
+    probe, seconds = estimator_of(benchmark).shallow_copy(benchmark.settings.on_one_device()), []
     stepper, batch = build_stepper(probe, backend, World(), Mesh()), synthetic_batches(probe, backend, seed=0)[0]
     for _ in range(backend.min_warm_up_steps + _SETTLING_STEPS + _TIMED_STEPS):
         world.barrier()  # Ranks work at the same time, since they share cores, power and cooling.

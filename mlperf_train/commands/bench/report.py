@@ -1,12 +1,10 @@
 """Format the result of `bench`. The fields of `Report` are those of `bench --json`."""
 
-import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from statistics import median
 
 from mlperf_train.commands.bench.projection import Projection
-from mlperf_train.errors import printable
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.score.text import figure
 
@@ -60,13 +58,9 @@ class Report:
     traces: list[str]
 
 
-def as_json(report: Report) -> str:
-    return json.dumps(asdict(report), indent=2)
-
-
 def as_text(report: Report) -> str:
     lines = [f"{label:<12}{text}" for label, text in _rows(report)]
-    return printable("\n".join([*lines, "", "Synthetic data and random weights: not an MLPerf result."]))
+    return "\n".join([*lines, "", "Synthetic data and random weights: not an MLPerf result."])
 
 
 def _rows(report: Report) -> Iterator[tuple[str, str]]:

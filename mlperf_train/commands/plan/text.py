@@ -1,22 +1,15 @@
-"""Format a plan as text or JSON."""
+"""Format a plan as text."""
 
-import json
 from collections.abc import Iterator
-from dataclasses import asdict
 
 from mlperf_train.commands.plan.forecast import Forecast
-from mlperf_train.errors import printable
-
-
-def as_json(forecast: Forecast) -> str:
-    return json.dumps(asdict(forecast), indent=2)
 
 
 def as_text(forecast: Forecast) -> str:
     lines = [f"{label:<12}{text}" for label, text in _rows(forecast)]
     findings = [f"{finding.severity}: {finding.message}" for finding in forecast.findings]
     verdict = [*forecast.setup, forecast.sbatch] if forecast.can_run else ["Do not submit this job."]
-    return printable("\n\n".join("\n".join(part) for part in (lines, findings, verdict) if part))
+    return "\n\n".join("\n".join(part) for part in (lines, findings, verdict) if part)
 
 
 def _rows(forecast: Forecast) -> Iterator[tuple[str, str]]:

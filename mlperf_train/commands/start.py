@@ -1,0 +1,147 @@
+"""Read each command's settings, check its options, and then call it.
+
+A command's own module is imported last, because torch must load after the rank's environment is set up.
+"""
+
+import json
+import os
+from argparse import Namespace
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import Any
+
+from mlperf_train.commands.launch import on_each_rank, require_train_extra, without_device
+from mlperf_train.commands.plan.devices import target_device
+from mlperf_train.commands.plan.submission import Submission
+from mlperf_train.config.load import Config, load_config, shipped_configs
+from mlperf_train.errors import InputError, note, printable
+from mlperf_train.parallel.placement import Placement, launcher_placement
+from mlperf_train.settings import Settings, parse_settings
+
+# The checks of `doctor` choose all other settings themselves, whatever config has been sourced.
+DOCTOR_SETTINGS = ("DEVICE", "HPU_MODE", "COMPILE", "PRECISION")
+_SETTING_FLAGS = {"runs": "NEXP", "devices": "DGXNGPU", "logdir": "LOGDIR", "energy": "ENERGY"}
+
+
+def _run(options: Namespace) -> int:
+    def work(config: Config, placement: Placement) -> int:
+        from mlperf_train.commands.run import run
+
+        return run(config, placement, options.json)
+
+    return on_each_rank(_load(options), options, work)
+
+
+def _prepare(options: Namespace) -> int:
+    config = _load(options)
+    for message in config.notes:
+        note(message)
+    without_device(config)
+    from mlperf_train.commands.prepare import prepare_and_report
+
+    return prepare_and_report(config.settings, options.json)
+
+
+def _plan(options: Namespace) -> int:
+    config = _load(options)
+    device = target_device(config.settings, options.accelerator, options.memory)
+    submission = Submission(config, options.config or shipped_configs().get(options.name), options.set)
+    without_device(config)
+    from mlperf_train.commands.plan.forecast import make_forecast
+    from mlperf_train.commands.plan.text import as_text
+
+    forecast = make_forecast(config, submission, device, options.throughput)
+    _print(forecast, as_text, options.json)
+    return 0 if forecast.can_run else 1
+
+
+def _bench(options: Namespace) -> int:
+    return (_bench_input if options.part == "input" else _bench_model)(_load(options), options)
+
+
+def _doctor(options: Namespace) -> int:
+    texts = {name: os.environ.get(name, "") for name in DOCTOR_SETTINGS}
+    for name, equals, value in (assignment.partition("=") for assignment in options.set):
+        if name not in texts or not equals:
+            raise InputError(f"--set {name}: doctor takes NAME=VALUE for {', '.join(texts)}, and nothing else")
+        texts[name] = value
+    texts["DGXNGPU"] = "" if options.devices is None else str(options.devices)
+    config = Config(parse_settings(Settings, texts), "environment", [])
+    require_train_extra()
+
+    def work(config: Config, placement: Placement) -> int:
+        from mlperf_train.commands.doctor.command import doctor
+
+        return 0 if doctor(config.settings, placement, options.json) else 1
+
+    return on_each_rank(config, options, work)
+
+
+def _bench_model(config: Config, options: Namespace) -> int:
+    """A model cut to fewer layers runs on one device by default, and is projected to the config's own devices."""
+    if options.workers or options.decoders or options.no_model:
+        raise InputError("--workers, --decoders and --no-model go with --part input")
+    project_to, launched = None, launcher_placement(config.settings.dgxnnodes, config.settings.dgxngpu)
+    if config.settings.is_slice and (launched.size if launched else options.devices or 1) == 1:
+        whole = _load(options, devices=None).settings
+        project_to = whole.layout(whole.dgxnnodes * whole.dgxngpu)
+        config = replace(config, settings=whole.on_one_device())
+    elif config.settings.is_slice:
+        config = replace(config, notes=[*config.notes, "there is no projection, which is made from one device"])
+
+    def check_memory(config: Config, placement: Placement) -> None:
+        without_device(replace(config, exports={}))  # The ranks inherit this environment, and read the config again.
+        from mlperf_train.commands.bench.memory_check import require_host_memory
+
+        require_host_memory(config.settings, placement)
+
+    def work(config: Config, placement: Placement) -> int:
+        from mlperf_train.commands.bench.command import bench
+        from mlperf_train.commands.bench.report import as_text
+
+        report = bench(config.settings, placement, options.steps, options.trace, project_to)
+        if placement.rank == 0:
+            _print(report, as_text, options.json)
+            if not report.loss_is_finite:
+                note("mlperf-train: the loss is not finite, so these figures do not hold for real training. Lower LR.")
+        return 0 if report.loss_is_finite else 1
+
+    return on_each_rank(config, options, work, before_launch=check_memory)
+
+
+def _bench_input(config: Config, options: Namespace) -> int:
+    if options.trace:
+        raise InputError("--trace goes with --part model")
+    if options.decoders and not config.settings.has_images:
+        raise InputError(f"--decoders: {config.settings.family} has no images")
+    sweep: list[dict[str, Any]] = [{}]  # The fields that each measurement changes, parsed as `--set` would parse them.
+    for name, texts in {"decoder": options.decoders, "num_workers": options.workers}.items():
+        if texts:
+            values = [getattr(parse_settings(type(config.settings), {name.upper(): text}), name) for text in texts]
+            sweep = [changes | {name: value} for changes in sweep for value in dict.fromkeys(values)]
+
+    def work(config: Config, placement: Placement) -> int:
+        from mlperf_train.commands.bench.input import bench_input
+        from mlperf_train.commands.bench.input_report import as_text
+
+        report = bench_input(config.settings, placement, sweep, options.steps, with_model=not options.no_model)
+        if placement.rank == 0:
+            _print(report, as_text, options.json)
+        return 0
+
+    return on_each_rank(config, options, work)
+
+
+def _load(options: Namespace, **changed_flags: None) -> Config:
+    flags = vars(options) | changed_flags
+    given = [f"{name}={flags[flag]}" for flag, name in _SETTING_FLAGS.items() if flags.get(flag) is not None]
+    config = load_config(options.name, options.config, [*given, *options.set])
+    require_train_extra()
+    return config
+
+
+def _print(report: Any, as_text: Callable[[Any], str], wants_json: bool) -> None:
+    print(json.dumps(asdict(report), indent=2) if wants_json else printable(as_text(report)))
+
+
+COMMANDS = {"run": _run, "prepare": _prepare, "plan": _plan, "bench": _bench, "doctor": _doctor}
