@@ -60,6 +60,11 @@ class Backend(ABC):
         return "fp32" if self.compute_dtype == torch.float32 else "bfloat16"
 
     @property
+    def matmul_precision(self) -> str:
+        """Return the rules' name for the precision of a block's matmuls, which may be FP8 or FP4."""
+        return self.kernels.matmuls.precision or self.precision
+
+    @property
     def precision_setting(self) -> str:
         """Return the value of PRECISION that selects `compute_dtype`."""
         return "fp32" if self.compute_dtype == torch.float32 else "bf16"
@@ -82,10 +87,8 @@ class Backend(ABC):
     def autocast(self) -> Iterator[None]:
         """Enter the compute precision. Every forward pass runs inside this context."""
         mixed = self.compute_dtype != torch.float32
-        with (
-            torch.autocast(self.device.type, self.compute_dtype if mixed else None, enabled=mixed),
-            self.kernels.matmuls.forward_pass(),
-        ):
+        autocast = torch.autocast(self.device.type, self.compute_dtype if mixed else None, enabled=mixed)
+        with autocast, self.kernels.matmuls.forward_pass():
             yield
 
     def compile(self, region: nn.Module, one_shape: bool) -> None:

@@ -1,6 +1,5 @@
 """Tell the user what to change when a run was input-bound."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from mlperf_train.engine.data_wait import DataWait
@@ -11,14 +10,9 @@ _MAX_WORKERS = 256
 
 
 def input_advice(
-    waits: Sequence[DataWait],
-    stage_advice: list[str],
-    datadir: Path | None,
-    cached: bool,
-    bench_command: str,
-    official: bool,
+    waits: list[DataWait], stage_advice: list[str], datadir: Path | None, cached: bool, command: str, official: bool
 ) -> str | None:
-    """Return None unless advice would save enough time. `cached` says that samples come from the user's cache."""
+    """Return None if little can be saved. `cached` samples come from the user's cache; `command` times the loader."""
     rank, worst = max(enumerate(waits), key=lambda item: item[1].fraction - item[1].first_fraction)
     avoidable = worst.fraction - worst.first_fraction
     if avoidable < _INPUT_BOUND or (not official and avoidable * worst.training_seconds < _SECONDS_WORTH_SAVING):
@@ -30,7 +24,7 @@ def input_advice(
         _worker_advice(worst),
         *stage_advice,
         f"if the cores are not busy, {move} to faster storage, such as a local disk",
-        f"measure the loader alone: {bench_command}",
+        f"measure the loader alone: {command}",
     ]
     return "\n  - ".join([f"input-bound: {waited}, with {worst.workers} worker(s) on {worst.cores} core(s)", *remedies])
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from mlperf_train.backends.select import open_backend, require_one_precision
+from mlperf_train.backends.select import open_rank
 from mlperf_train.commands.input_advice import input_advice
 from mlperf_train.commands.outputs import RunFiles, check_save_dir, claim_run_files, open_logdir, place_weights
 from mlperf_train.commands.prepare import prepare
@@ -20,10 +20,7 @@ from mlperf_train.engine.run import Diverged, Job, Outcome, TimedRun
 from mlperf_train.engine.steppers.base import Stepper
 from mlperf_train.errors import InputError, note
 from mlperf_train.host.writing import draft_in, writing
-from mlperf_train.parallel.binding import bind_near
-from mlperf_train.parallel.mesh import build_mesh
 from mlperf_train.parallel.placement import Placement
-from mlperf_train.parallel.world import connected
 from mlperf_train.score.formats import as_json
 from mlperf_train.score.sets import score_so_far
 from mlperf_train.score.text import as_text
@@ -32,15 +29,10 @@ from mlperf_train.score.text import as_text
 def run(config: Config, placement: Placement, wants_json: bool) -> int:
     """Do every run, print the score, and return the exit status."""
     settings = config.settings
-    layout = settings.layout(placement.size)
-    backend = open_backend(settings, placement)
-    bind_near(backend.pci_address(), placement)
-    with connected(placement, backend.collectives, backend.device) as world:
-        require_one_precision(backend, world)
+    with open_rank(settings, placement) as (backend, world, mesh):
         if settings.energy:
             require_meters(backend, world)
-        prepared = world.broadcast_from_rank0(lambda: prepare(settings, layout.dp, thorough=False))
-        mesh = build_mesh(layout, world.rank, backend.device.type)
+        prepared = world.broadcast_from_rank0(lambda: prepare(settings, mesh.layout.dp, thorough=False))
         job = Job(prepared.benchmark, prepared.spec, prepared.fingerprint, config.filename, backend, world, mesh)
         if settings.save_dir:
             world.broadcast_from_rank0(partial(check_save_dir, settings.save_dir))
@@ -69,27 +61,32 @@ def _announce(job: Job, logdir: Path) -> None:
 
 
 def _run_one(job: Job, number: int, logdir: Path) -> bool:
-    settings, world, rank0 = job.benchmark.settings, job.world, job.world.rank == 0
+    settings, spec, world = job.benchmark.settings, job.spec, job.world
     gc.collect()  # Free the previous run's model before the next is built.
     seed = world.broadcast_from_rank0(lambda: secrets.randbits(32) if settings.seed is None else settings.seed + number)
     chosen = {"device": job.backend.name, "precision": job.backend.precision_setting}
-    resolved = replace(settings, seed=seed, nexp=1, target=job.spec.target, **chosen)
+    resolved = replace(settings, seed=seed, nexp=1, target=spec.target, **chosen)
     files = world.broadcast_from_rank0(lambda: claim_run_files(logdir, resolved))
     label = f"run {number + 1}/{settings.nexp}"
+    timed_run = TimedRun(job, seed, files.log, Progress(label, spec, shown=world.rank == 0))
     try:
-        outcome = _execute(job, seed, files, Progress(label, job.spec, shown=rank0))
+        with explained(job.benchmark, job.backend, world):
+            outcome = timed_run.execute()
     except Diverged as fault:
-        if rank0:
-            note(f"{label}: aborted, because {fault}")
+        world.note(f"{label}: aborted, because {fault}")
         return False
-    if rank0:
-        _report_input(job, outcome, files, label)
-    if rank0 and not outcome.succeeded:
-        note(f"{label}: aborted, because {job.spec.facts.metric} {outcome.quality:.4f} misses {job.spec.target:g}")
+    except (InputError, OSError):
+        if not timed_run.clock_started and world.rank == 0:
+            files.discard()  # Nothing was timed, so the set must not count a failed run.
+        raise
+    if world.rank == 0:
+        for message in filter(None, (_input_advice(job, outcome, files), outcome.stage.summary(outcome.stage_totals))):
+            note(f"{label}: {message}")
+    if not outcome.succeeded:
+        world.note(f"{label}: aborted, because {spec.facts.metric} {outcome.quality:.4f} misses {spec.target:g}")
     if settings.save_dir:
         folder = _save(job, outcome.stepper, settings.save_dir, files.index)
-        if rank0:
-            note(f"{label}: saved the weights in {folder}")
+        world.note(f"{label}: saved the weights in {folder}")
     return outcome.succeeded
 
 
@@ -114,24 +111,9 @@ def _save(job: Job, stepper: Stepper, save_dir: Path, index: int) -> Path:
         return world.broadcast_from_rank0(finish)
 
 
-def _report_input(job: Job, outcome: Outcome, files: RunFiles, label: str) -> None:
+def _input_advice(job: Job, outcome: Outcome, files: RunFiles) -> str | None:
     settings = job.benchmark.settings
     command = ["mlperf-train", "bench", settings.family, "--config", str(files.config), "--part", "input"]
     command += ["--set", "DGXNNODES=1"] * (settings.dgxnnodes > 1)
     cached, official = bool(job.benchmark.cached_files()), job.spec.tier == "official"
-    advice = input_advice(
-        outcome.waits, outcome.stage.advice(), settings.datadir, cached, shlex.join(command), official
-    )
-    for message in filter(None, (advice, outcome.stage.summary(outcome.stage_totals))):
-        note(f"{label}: {message}")
-
-
-def _execute(job: Job, seed: int, files: RunFiles, progress: Progress) -> Outcome:
-    timed_run = TimedRun(job, seed, files.log, progress)
-    try:
-        with explained(job.benchmark, job.backend, job.world):
-            return timed_run.execute()
-    except (InputError, OSError):
-        if not timed_run.clock_started and job.world.rank == 0:
-            files.discard()  # Nothing was timed, so the set must not count a failed run.
-        raise
+    return input_advice(outcome.waits, outcome.stage.advice(), settings.datadir, cached, shlex.join(command), official)

@@ -44,7 +44,7 @@ def disclosure(benchmark: Benchmark, spec: RunSpec, backend: Backend, config_fil
         "pipeline_parallelism": settings.pp,
         "context_parallelism": settings.cp,
         "expert_parallelism": 1,
-        "lowest_numerical_precision_in_linear": matmuls.precision or backend.precision,
+        "lowest_numerical_precision_in_linear": backend.matmul_precision,
         **({"low_precision_provider": matmuls.description} if matmuls.precision else {}),
         "lowest_numerical_precision_in_attn": backend.precision,
         "lowest_numerical_precision_in_comm": sent,

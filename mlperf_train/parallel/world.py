@@ -41,6 +41,11 @@ class World:
     def size(self) -> int:
         return self.placement.size
 
+    def note(self, message: str) -> None:
+        """Print a message once, from rank 0."""
+        if self.rank == 0:
+            note(message)
+
     def all_reduce(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
             dist.all_reduce(tensor)
@@ -108,12 +113,11 @@ def _join(placement: Placement, collectives: str, device: torch.device) -> World
         store = next(dist.rendezvous(url, **place))[0] if url else _tcp_rendezvous(placement)
         store.set_timeout(COLLECTIVE_TIMEOUT)
         dist.init_process_group(collectives, store=dist.PrefixStore("ranks", store), **place, **bound)
-        host_group = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT)
-        cores = _count_cores(placement, host_group)
+        world = World(placement, dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT))
+        return replace(world, placement=replace(placement, counted_cores=_count_cores(world)))
     except (ValueError, RuntimeError, OSError) as error:
         cause = first_line(error).rstrip(".")
         raise InputError(f"rank {placement.rank} cannot join the others: {cause}.{advice(error)}") from error
-    return World(replace(placement, counted_cores=cores), host_group)
 
 
 def _tcp_rendezvous(placement: Placement) -> dist.Store:
@@ -130,12 +134,10 @@ def _tcp_rendezvous(placement: Placement) -> dist.Store:
     return store
 
 
-def _count_cores(placement: Placement, host_group: Any) -> int:
+def _count_cores(world: World) -> int:
     """Count this rank's cores. Ranks may be bound to CPUs, so one affinity does not show how many ranks share it."""
     host, own = socket.gethostname(), usable_cpus()
-    ranks: list[Any] = [None] * placement.size
-    dist.all_gather_object(ranks, (host, own), group=host_group)
-    return cores_per_rank(own, [cpus for name, cpus in ranks if name == host])
+    return cores_per_rank(own, [cpus for name, cpus in world.gather((host, own)) if name == host])
 
 
 def lost_a_rank(error: BaseException) -> bool:

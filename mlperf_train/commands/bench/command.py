@@ -9,61 +9,46 @@ from pathlib import Path
 from statistics import fmean, median, pstdev
 
 from mlperf_train.backends.base import Backend
-from mlperf_train.backends.select import open_backend, require_one_precision
+from mlperf_train.backends.select import open_rank
 from mlperf_train.commands.bench.memory_check import memory_shortage
 from mlperf_train.commands.bench.projection import Projection, project
 from mlperf_train.commands.bench.ranks import slow_ranks, time_alone
 from mlperf_train.commands.bench.report import Rank, Report, Spread
 from mlperf_train.commands.bench.synthetic import synthetic_benchmark
-from mlperf_train.commands.bench.timing import Timing, time_steps
+from mlperf_train.commands.bench.timing import Timing, default_steps, time_steps
 from mlperf_train.commands.outputs import make_writable
 from mlperf_train.config.registry import estimator_of
 from mlperf_train.engine.explain import explained
 from mlperf_train.errors import InputError, note
 from mlperf_train.host.accelerators import peak_tflops
 from mlperf_train.interface.benchmark import Benchmark
-from mlperf_train.parallel.binding import bind_near
 from mlperf_train.parallel.layout import Layout
-from mlperf_train.parallel.mesh import Mesh, build_mesh
+from mlperf_train.parallel.mesh import Mesh
 from mlperf_train.parallel.placement import Placement
-from mlperf_train.parallel.world import World, connected
+from mlperf_train.parallel.world import World
 from mlperf_train.settings import Settings
-
-_MAX_STEPS, _MIN_STEPS, _ENOUGH_MICRO_BATCHES = 20, 3, 200
 
 
 def bench(
     settings: Settings, placement: Placement, steps: int | None, trace_dir: Path | None, project_to: Layout | None
 ) -> Report:
     """With `project_to`, time a slice on one device and project the result to that layout."""
-    layout = settings.layout(placement.size)
-    backend = open_backend(settings, placement)
-    on_cpu = backend.name == "cpu"
-    bind_near(backend.pci_address(), placement)
-    with connected(placement, backend.collectives, backend.device) as world:
-        require_one_precision(backend, world)
-        benchmark, warnings = world.broadcast_from_rank0(lambda: synthetic_benchmark(settings, layout.dp))
-        if fault := next(
-            filter(None, world.gather(memory_shortage(benchmark, layout, on_cpu, placement.local_size))), None
-        ):
-            raise InputError(fault)
+    with open_rank(settings, placement) as (backend, world, mesh):
+        benchmark, warnings = world.broadcast_from_rank0(lambda: synthetic_benchmark(settings, mesh.layout.dp))
+        shortage = memory_shortage(benchmark, mesh.layout, backend.name == "cpu", placement.local_size)
+        if first_shortage := next(filter(None, world.gather(shortage)), None):
+            raise InputError(first_shortage)
         traces = world.broadcast_from_rank0(lambda: _trace_files(trace_dir, world.size))
         steps = steps or default_steps(benchmark)
-        if world.rank == 0:
-            for warning in warnings:
-                note(f"warning: {warning}")
-            note(f"{settings.family}: warm up, then time {steps} step(s) on {world.size} x {backend.describe()}")
-        mesh = build_mesh(layout, world.rank, backend.device.type)
+        for warning in warnings:
+            world.note(f"warning: {warning}")
+        world.note(f"{settings.family}: warm up, then time {steps} step(s) on {world.size} x {backend.describe()}")
         with explained(benchmark, backend, world):
             timing = time_steps(benchmark, backend, world, mesh, steps, traces[world.rank] if traces else None)
-            report = _summarise(benchmark, backend, world, layout, timing)
+            report = _summarise(benchmark, backend, world, mesh.layout, timing)
             ranks = _compare_ranks(benchmark, backend, world) if world.size > 1 else []
             projection = _project(benchmark, backend, project_to, timing) if project_to else None
     return replace(report, ranks=ranks, projection=projection, traces=list(map(str, traces)))
-
-
-def default_steps(benchmark: Benchmark) -> int:
-    return max(_MIN_STEPS, min(_MAX_STEPS, _ENOUGH_MICRO_BATCHES // benchmark.batching.accumulation))
 
 
 def _trace_files(folder: Path | None, ranks: int) -> list[Path]:
@@ -82,13 +67,12 @@ def _summarise(benchmark: Benchmark, backend: Backend, world: World, layout: Lay
     flops, tokens, peaks = zip(*world.gather(own), strict=True)
     step_seconds, rates = fmean(timing.step_seconds), [batch / seconds for seconds in timing.step_seconds]
     tflops = batch / step_seconds * fmean(flops) / world.size / 1e12
-    precision = backend.kernels.matmuls.precision or backend.precision
-    peak = peak_tflops(backend.describe(), precision)
+    peak = peak_tflops(backend.describe(), backend.matmul_precision)
     return Report(
         benchmark=settings.family,
         layers=estimator.layers,
         device=backend.describe(),
-        precision=precision,
+        precision=backend.matmul_precision,
         provider=backend.kernels.matmuls.description or None,
         world_size=world.size,
         layout=layout,
@@ -107,9 +91,6 @@ def _summarise(benchmark: Benchmark, backend: Backend, world: World, layout: Lay
         build_seconds=timing.build_seconds,
         warm_up_seconds=timing.warm_up_seconds,
         loss_is_finite=math.isfinite(timing.last_loss),
-        ranks=[],
-        projection=None,
-        traces=[],
     )
 
 

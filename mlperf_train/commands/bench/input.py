@@ -13,13 +13,12 @@ from typing import Any
 import torch
 
 from mlperf_train.backends.base import Backend
-from mlperf_train.backends.select import open_backend
+from mlperf_train.backends.select import open_rank
 from mlperf_train.commands.bench import photographs
-from mlperf_train.commands.bench.command import default_steps
 from mlperf_train.commands.bench.host_memory import peak_during
 from mlperf_train.commands.bench.input_report import InputReport, LoaderRate
 from mlperf_train.commands.bench.synthetic import synthetic_benchmark
-from mlperf_train.commands.bench.timing import time_steps
+from mlperf_train.commands.bench.timing import default_steps, time_steps
 from mlperf_train.commands.prepare import prepare
 from mlperf_train.config.registry import estimator_of
 from mlperf_train.data.images.stages import FALLBACKS
@@ -27,12 +26,11 @@ from mlperf_train.data.order import Request, Shuffle, training_requests
 from mlperf_train.data.split import Split
 from mlperf_train.engine.explain import explained
 from mlperf_train.engine.feed import Feed
-from mlperf_train.errors import InputError, note
+from mlperf_train.errors import InputError
 from mlperf_train.interface.benchmark import Benchmark
-from mlperf_train.parallel.binding import bind_near
-from mlperf_train.parallel.mesh import Mesh, build_mesh
+from mlperf_train.parallel.mesh import Mesh
 from mlperf_train.parallel.placement import Placement
-from mlperf_train.parallel.world import World, connected
+from mlperf_train.parallel.world import World
 from mlperf_train.score.text import figure
 from mlperf_train.settings import Settings
 
@@ -47,17 +45,12 @@ Requests = Iterator[list[Request]]
 def bench_input(
     settings: Settings, placement: Placement, sweep: list[dict[str, Any]], steps: int | None, with_model: bool
 ) -> InputReport:
-    layout = settings.layout(placement.size)
-    backend = open_backend(settings, placement)
-    bind_near(backend.pci_address(), placement)
-    with connected(placement, backend.collectives, backend.device) as world, TemporaryDirectory() as scratch:
-        mesh = build_mesh(layout, world.rank, backend.device.type)
-        synthetic = world.broadcast_from_rank0(lambda: synthetic_benchmark(settings, layout.dp))[0]
+    with open_rank(settings, placement) as (backend, world, mesh), TemporaryDirectory() as scratch:
+        synthetic = world.broadcast_from_rank0(lambda: synthetic_benchmark(settings, mesh.layout.dp))[0]
         generated = settings.has_images and not settings.datadir
         benchmark, data = _on_photographs(synthetic, Path(scratch)) if generated else _on_real_data(synthetic, world)
         split = benchmark.training_split(seed=0)
-        if world.rank == 0:
-            note(f"{settings.family}: time {len(sweep)} loader(s) on {data}")
+        world.note(f"{settings.family}: time {len(sweep)} loader(s) on {data}")
         # The loaders continue one stream, so none reads what an earlier one left in the page cache.
         shuffle = Shuffle(len(split), benchmark.shuffle_run, seed=0)
         requests = training_requests(shuffle, benchmark.batching, mesh.replica, sys.maxsize)
@@ -105,19 +98,18 @@ def _time_loader(
 ) -> LoaderRate:
     """Time from the first request to the last batch, so that prefetching is timed too."""
     with Feed(benchmark, backend, split, world.placement.cores, training=True) as feed:
-        one_each = max(1, feed.workers)
+        one_each = max(1, feed.workers)  # This many steps give each worker one.
         _drain(feed, backend, islice(requests, one_each))
         world.barrier()  # Ranks load at the same time, as in a run, since they share cores and disks.
         fallbacks, began = feed.stage.counts().get(FALLBACKS, 0), time.perf_counter()
-        taken = _drain(feed, backend, islice(requests, steps) if steps else _for_a_while(requests, one_each))
+        taken = _drain(feed, backend, islice(requests, steps) if steps else _for_some_seconds(requests, one_each))
         pace, fallbacks = taken / (time.perf_counter() - began), feed.stage.counts().get(FALLBACKS, 0) - fallbacks
         world.barrier()
         memory = peak_during(lambda: _drain(feed, backend, islice(requests, one_each)))
     paces, memories, all_fallbacks = zip(*world.gather((pace, memory, fallbacks)), strict=True)
     rate = min(paces) * benchmark.batching.global_size  # The slowest rank sets the rate of a run.
     decoder = feed.stage.log_values().get("decoder")
-    if world.rank == 0:
-        note(f"{f'{decoder} decoder, ' * bool(decoder)}{feed.workers} worker(s): {figure(rate)} samples/s")
+    world.note(f"{f'{decoder} decoder, ' * bool(decoder)}{feed.workers} worker(s): {figure(rate)} samples/s")
     return LoaderRate(decoder, feed.workers, taken, rate, max(memories) / 2**30, sum(all_fallbacks))
 
 
@@ -127,7 +119,7 @@ def _drain(feed: Feed, backend: Backend, requests: Iterable[list[Request]]) -> i
     return steps
 
 
-def _for_a_while(requests: Requests, workers: int) -> Requests:
+def _for_some_seconds(requests: Requests, workers: int) -> Requests:
     """Yield the same number of requests for each worker, so that they finish together."""
     deadline = time.perf_counter() + _SECONDS
     yield from islice(requests, workers)
@@ -147,7 +139,6 @@ def _time_model(benchmark: Benchmark, backend: Backend, world: World, mesh: Mesh
                 return None, "not timed, since that takes long on a CPU; --part model does it"
             benchmark = benchmark.variant(replace(benchmark.settings, **smaller))
             remark = f"at batch {benchmark.batching.global_size}, to be quick on a CPU"
-    if world.rank == 0:
-        note(f"warm up, then time {steps} step(s) of the model; --no-model leaves that out")
+    world.note(f"warm up, then time {steps} step(s) of the model; --no-model leaves that out")
     seconds = fmean(time_steps(benchmark, backend, world, mesh, steps).step_seconds)
     return benchmark.batching.global_size / seconds, remark

@@ -28,11 +28,8 @@ def memory_shortage(benchmark: Benchmark, layout: Layout, on_cpu: bool, running_
     if benchmark.layout_errors(layout):  # The stepper reports these errors.
         return None
     cpu = cpu_precision(settings) if on_cpu else None
-    needed, room = (
-        host_memory(benchmark, layout, cpu, settings.dgxngpu, DIFFERENT_BATCHES),
-        available_host_memory(running_ranks),
-    )
-    if sum(needed) <= room:
+    needed = host_memory(benchmark, layout, cpu, settings.dgxngpu, DIFFERENT_BATCHES)
+    if sum(needed) <= (room := available_host_memory(running_ranks)):
         return None
     remedies = ["use fewer ranks (--devices)"] * (settings.dgxngpu > 1) + estimator_of(benchmark).memory_remedies()
     return (

@@ -1,4 +1,4 @@
-"""Project a slice's step time on one device to the whole model on the config's devices."""
+"""Project the step time of a slice (a model cut to fewer layers) to the whole model on the config's devices."""
 
 from dataclasses import dataclass
 
@@ -33,9 +33,8 @@ def project(benchmark: Benchmark, layout: Layout, seconds_by_depth: dict[int, fl
         source = f"from the steps of {shallow} and {deep} layers"
     else:
         layer = seconds * (flops(1) - flops(0)) / flops(deep)
-        source = "by its share of the FLOPs, since " + (
-            "one layer has no shallower slice" if deep == shallow else "a shallower slice was no faster"
-        )
+        why = "one layer has no shallower slice" if deep == shallow else "a shallower slice was no faster"
+        source = f"by its share of the FLOPs, since {why}"
     rest, splitting = seconds - deep * layer, layout.world_size // layout.dp
     method = f"{whole} x {layer:.4g} s for a layer ({source}) + {rest:.4g} s for the embedding, the head and the rest"
     method += f", divided by TP x PP x CP = {splitting}" * (splitting > 1)

@@ -1,6 +1,6 @@
 """Format the result of `bench`. The fields of `Report` are those of `bench --json`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
 
@@ -53,9 +53,9 @@ class Report:
     build_seconds: float
     warm_up_seconds: float
     loss_is_finite: bool
-    ranks: list[Rank]
-    projection: Projection | None
-    traces: list[str]
+    ranks: Sequence[Rank] = ()
+    projection: Projection | None = None
+    traces: Sequence[str] = ()
 
 
 def as_text(report: Report) -> str:
@@ -84,7 +84,8 @@ def _rows(report: Report) -> Iterator[tuple[str, str]]:
     yield "compute", f"{figure(report.tflops_per_device)} TFLOP/s on each device; {share}"
     yield "memory", f"{report.peak_memory_gib:.2f} GiB at the peak, on the fullest device"
     yield "untimed", f"{report.build_seconds:.1f} s to build, {report.warm_up_seconds:.1f} s to compile and warm up"
-    yield from _rank_rows(report.ranks)
+    if report.ranks:
+        yield from _rank_rows(report.ranks)
     if projection := report.projection:
         whole = f"{projection.layers} layers on {projection.devices} device(s), batch {projection.global_batch_size}"
         rates = f"{figure(projection.samples_per_second)} samples/s, {figure(projection.step_seconds)} s a step"
@@ -95,9 +96,7 @@ def _rows(report: Report) -> Iterator[tuple[str, str]]:
         yield "trace", report.traces[0] + ", and one for each other rank" * (len(report.traces) > 1)
 
 
-def _rank_rows(ranks: list[Rank]) -> Iterator[tuple[str, str]]:
-    if not ranks:
-        return
+def _rank_rows(ranks: Sequence[Rank]) -> Iterator[tuple[str, str]]:
     usual, slow = median(rank.compute_seconds for rank in ranks), sum(rank.slow for rank in ranks)
     verdict = f"{slow} of {len(ranks)} slow" if slow else "none is slow"
     yield "ranks", f"{verdict}; alone on a shallow copy of the model, a step takes {figure(usual * 1000)} ms"

@@ -20,6 +20,7 @@ from mlperf_train.parallel.mesh import Mesh
 from mlperf_train.parallel.world import World
 
 _TRACED_STEPS = 2
+_MAX_STEPS, _MIN_STEPS, _ENOUGH_MICRO_BATCHES = 20, 3, 200
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,10 @@ class Timing:
     peak_bytes: int
     last_loss: float
     batches: list[Batch]  # The micro-batches of the timed steps.
+
+
+def default_steps(benchmark: Benchmark) -> int:
+    return max(_MIN_STEPS, min(_MAX_STEPS, _ENOUGH_MICRO_BATCHES // benchmark.batching.accumulation))
 
 
 def time_steps(

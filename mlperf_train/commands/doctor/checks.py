@@ -1,14 +1,12 @@
-"""Types and helpers that all checks use."""
+"""A check, and the machine on which it opens back ends with settings of its own."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
-
-import torch
-from torch import Tensor
+from typing import NamedTuple
 
 from mlperf_train.backends.base import Backend
 from mlperf_train.backends.select import open_backend
+from mlperf_train.commands.doctor.compare import Measured
 from mlperf_train.errors import InputError
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.parallel.placement import Placement
@@ -28,16 +26,6 @@ LOW_PRECISIONS: dict[str, Texts] = {
 
 class NotOffered(Exception):
     """The machine lacks this path, so a run that asked for it would stop with an error."""
-
-
-class WrongResult(Exception):
-    """A result is wrong in a way that a numerical error would not show."""
-
-
-class Measured(NamedTuple):
-    error: float | None = None
-    tolerance: float | None = None
-    remark: str = ""
 
 
 class Check(NamedTuple):
@@ -65,27 +53,3 @@ class Machine:
         backend = self.backend({"DEVICE": "cpu", "PRECISION": "fp32", "COMPILE": 0})
         backend.kernels = Kernels()
         return backend
-
-
-def precision_of(backend: Backend) -> str:
-    return backend.kernels.matmuls.precision or backend.precision
-
-
-def largest_error(found: Mapping[str, Tensor], expected: Mapping[str, Tensor], tolerance: float) -> Measured:
-    """Return the largest relative error of any tensor, in the L2 norm."""
-    errors = {}
-    for name, wanted in expected.items():
-        got, wanted = found[name].detach().cpu().float(), wanted.detach()
-        if got.shape != wanted.shape:
-            raise WrongResult(f"{name} has shape {list(got.shape)}, not {list(wanted.shape)}")
-        if not got.isfinite().all():
-            raise WrongResult(f"{name} is not finite")
-        errors[name] = float((got - wanted).norm() / (wanted.norm() or 1))
-    worst = max(errors, key=errors.__getitem__)
-    return Measured(errors[worst], tolerance, f"in {worst}" if errors[worst] > tolerance else "")
-
-
-def normal(*size: int, seed: Any = 0) -> Tensor:
-    """Draw values that bf16 holds exactly, so that the device and the reference get the same inputs."""
-    generator = torch.Generator().manual_seed(hash((seed, size)) % 2**32)
-    return torch.randn(size, generator=generator).bfloat16().float()

@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mlperf_train.backends.base import Backend
-from mlperf_train.commands.doctor.checks import Check, Measured, NotOffered, largest_error
+from mlperf_train.commands.doctor.checks import Check, NotOffered
+from mlperf_train.commands.doctor.compare import Measured, largest_error
 from mlperf_train.parallel.compat import all_gather, reduce_scatter
 from mlperf_train.parallel.world import World
 

@@ -15,8 +15,9 @@ from mlperf_train import __version__
 from mlperf_train.backends.base import Backend
 from mlperf_train.backends.select import open_backend
 from mlperf_train.commands.doctor import report
-from mlperf_train.commands.doctor.checks import Check, Machine, Measured, NotOffered, WrongResult
+from mlperf_train.commands.doctor.checks import Check, Machine, NotOffered
 from mlperf_train.commands.doctor.collectives import collective_checks
+from mlperf_train.commands.doctor.compare import Measured, WrongResult
 from mlperf_train.commands.doctor.decoders import decoder_checks
 from mlperf_train.commands.doctor.operations import kernel_checks, precision_checks
 from mlperf_train.commands.doctor.report import Row

@@ -11,20 +11,21 @@ from torch import Tensor
 
 from mlperf_train.backends.base import Backend
 from mlperf_train.commands.bench.photographs import photograph
-from mlperf_train.commands.doctor.checks import Check, Measured, NotOffered, WrongResult
+from mlperf_train.commands.doctor.checks import Check, NotOffered
+from mlperf_train.commands.doctor.compare import Measured, WrongResult
 from mlperf_train.data.images import host_decoder
 from mlperf_train.data.images.pipeline import ImagePipeline
 from mlperf_train.data.images.views import CenterCrop, Filter, RandomCrop, View
 from mlperf_train.errors import InputError
 
-_FOR_THE_HOST = ("PNG", "CMYK")
+_FOR_THE_HOST = ("PNG", "CMYK")  # A device decoder must leave these files to the host.
 
 
 def decoder_checks(backend: Backend) -> Iterator[Check]:
     views: dict[str, View] = {}
     for kind in get_args(Filter):
-        views |= {f"random crop, {kind}": RandomCrop(224, kind, 0.2, True)}
-        views |= {f"centre, {kind}": CenterCrop(224, kind, 256)}
+        views[f"random crop, {kind}"] = RandomCrop(224, kind, 0.2, True)
+        views[f"centre, {kind}"] = CenterCrop(224, kind, 256)
     for name, view in views.items():
         yield Check("decoder", f"host: {name}", partial(_on_host, view))
     for name, view in views.items():

@@ -1,26 +1,18 @@
 """Compare each matmul and kernel with its formula, forward and backward."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlperf_train.backends.base import Backend
-from mlperf_train.commands.doctor.checks import (
-    LOW_PRECISIONS,
-    Check,
-    Machine,
-    Measured,
-    Texts,
-    WrongResult,
-    largest_error,
-    normal,
-    precision_of,
-)
+from mlperf_train.commands.doctor.checks import LOW_PRECISIONS, Check, Machine, Texts
+from mlperf_train.commands.doctor.compare import Measured, WrongResult, largest_error, normal
 
 _TOLERANCES = {"fp32": 1e-4, "bfloat16": 0.02, "fp8": 0.1, "nvfp4": 0.3}
 _MIN_FP8_ERROR = 0.01  # Rounding to FP8 costs about 0.04, and to bf16 about 0.002.
@@ -70,11 +62,9 @@ def _matmul(machine: Machine, asked: Texts, frozen: bool) -> Measured:
         inputs, operation, formula = {"rows": rows}, lambda x: matmul(x, stored), lambda x: x @ weight.T
     for _ in range(3):  # Delayed scaling takes its scales from earlier passes.
         found = _on_device(backend, operation, inputs)
-    measured = largest_error(found, _on_host(formula, inputs), _TOLERANCES[precision_of(backend)])
+    measured = largest_error(found, _both_passes(formula, inputs), _TOLERANCES[backend.matmul_precision])
     if matmuls.precision and (measured.error or 0) < _MIN_FP8_ERROR:
-        raise WrongResult(
-            f"an error of {measured.error:.1e} is too small for {matmuls.precision}, so that was not used"
-        )
+        raise WrongResult(f"an error of {measured.error:.1e} is too small for {matmuls.precision}, so it was not used")
     return measured._replace(remark=measured.remark or matmuls.description)
 
 
@@ -171,13 +161,13 @@ def _attention_dropout(backend: Backend) -> Measured:
         kept = _probabilities(query, key) * factors.view(8, 64, 4, 64).transpose(1, 2)
         return (kept @ value).transpose(1, 2).flatten(0, 1)
 
-    return largest_error(found, _on_host(formula, {"qkv": qkv}), _TOLERANCES[backend.precision])
+    return largest_error(found, _both_passes(formula, {"qkv": qkv}), _TOLERANCES[backend.precision])
 
 
 def _dropout(backend: Backend) -> Measured:
     inputs = {"values": normal(256, 512).abs() + 1}
     found = _on_device(backend, lambda values: backend.kernels.dropout(values, _DROPOUT), inputs)
-    expected = _on_host(_dropout_factors(found["output"]).mul, inputs)
+    expected = _both_passes(_dropout_factors(found["output"]).mul, inputs)
     return largest_error(found, expected, _TOLERANCES[backend.precision])
 
 
@@ -199,7 +189,7 @@ def _probabilities(query: Tensor, key: Tensor, mask: Tensor | float = 0.0) -> Te
 
 def _compare(backend: Backend, operation: _Operation, formula: _Operation, inputs: _Tensors) -> Measured:
     found = _on_device(backend, operation, inputs)
-    return largest_error(found, _on_host(formula, inputs), _TOLERANCES[backend.precision])
+    return largest_error(found, _both_passes(formula, inputs), _TOLERANCES[backend.precision])
 
 
 def _on_device(backend: Backend, operation: _Operation, inputs: _Tensors) -> _Tensors:
@@ -208,21 +198,19 @@ def _on_device(backend: Backend, operation: _Operation, inputs: _Tensors) -> _Te
         name: tensor.to(backend.device, torch.float32 if name in ("weight", "bias") else backend.compute_dtype)
         for name, tensor in inputs.items()
     }
-    results = _both_passes(operation, uploaded, backend.autocast())
+    results = _both_passes(operation, uploaded, backend.autocast)
     backend.synchronize()
     return results
 
 
-def _on_host(formula: _Operation, inputs: _Tensors) -> _Tensors:
-    return _both_passes(formula, inputs, nullcontext())
-
-
-def _both_passes(operation: _Operation, inputs: _Tensors, forward_pass: AbstractContextManager[None]) -> _Tensors:
+def _both_passes(operation: _Operation, inputs: _Tensors, autocast: Callable[[], Any] = nullcontext) -> _Tensors:
     leaves = {name: tensor.clone().requires_grad_() for name, tensor in inputs.items()}
-    with forward_pass:
+    with autocast():
         output = operation(*leaves.values())
     output.backward(normal(*output.shape, seed=2).to(output))
-    if missing := [name for name, leaf in leaves.items() if leaf.grad is None]:
-        raise WrongResult(f"{missing[0]} gets no gradient")
-    gradients = {f"the gradient of {name}": leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
-    return {"output": output.detach()} | gradients
+    results = {"output": output.detach()}
+    for name, leaf in leaves.items():
+        if leaf.grad is None:
+            raise WrongResult(f"{name} gets no gradient")
+        results[f"the gradient of {name}"] = leaf.grad
+    return results

@@ -12,17 +12,8 @@ from torch import Tensor, nn
 
 from mlperf_train.backends.base import Backend
 from mlperf_train.commands.bench.synthetic import synthetic_benchmark
-from mlperf_train.commands.doctor.checks import (
-    LOW_PRECISIONS,
-    Check,
-    Machine,
-    Measured,
-    NotOffered,
-    Texts,
-    largest_error,
-    normal,
-    precision_of,
-)
+from mlperf_train.commands.doctor.checks import LOW_PRECISIONS, Check, Machine, NotOffered, Texts
+from mlperf_train.commands.doctor.compare import Measured, largest_error, normal
 from mlperf_train.config.registry import estimator_class, families, settings_class
 from mlperf_train.engine.steppers.build import build_stepper
 from mlperf_train.engine.steppers.data_parallel import DataParallelStepper
@@ -97,7 +88,7 @@ def _model(machine: Machine, family: str, asked: Texts) -> Measured:
     found = _loss_and_gradients(_small(machine, family, asked), backend)
     expected = _loss_and_gradients(_small(machine, family, {}), machine.reference())
     tolerances = estimator_class(family).small_model.tolerances
-    return largest_error(found, expected, tolerances[precision_of(backend)])
+    return largest_error(found, expected, tolerances[backend.matmul_precision])
 
 
 def _loss_and_gradients(benchmark: Benchmark, backend: Backend) -> dict[str, Tensor]:
