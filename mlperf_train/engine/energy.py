@@ -3,8 +3,8 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -41,13 +41,13 @@ def require_meters(backend: Backend, world: World) -> None:
 
 
 class Recorder:
-    """Reads a meter from a thread. `start` and `stop` only note the time, so the run waits for no reading."""
+    """Reads the device's meter from a thread. `start` only notes the time, so the run waits for no reading."""
 
-    def __init__(self, read_watts: Callable[[], float]) -> None:
-        self._read_watts = read_watts
+    def __init__(self, backend: Backend) -> None:
+        self._meter = ExitStack()
+        self._read_watts = self._meter.enter_context(backend.open_power_meter())
         self._readings: list[Reading] = []
         self._failure = "the meter stopped answering"
-        self._start = self._stop = 0.0
         self._done = threading.Event()
         self._read()
         self._thread = threading.Thread(target=self._keep_reading, daemon=True)
@@ -56,18 +56,22 @@ class Recorder:
     def start(self) -> None:
         self._start = time.monotonic()
 
-    def stop(self) -> None:
-        self._stop = time.monotonic()
+    def energy(self) -> Energy:
+        """Stop reading, and return the energy since `start`."""
+        stop = time.monotonic()
+        self._stop_reading()
+        joules = integrate(list(self._readings), self._start, stop)
+        return Energy(joules, self._failure if joules is None else "")
 
     def close(self) -> None:
+        self._stop_reading()
+        with suppress(Exception):  # A meter that has failed may also fail to close.
+            self._meter.close()
+
+    def _stop_reading(self) -> None:
         if not self._done.is_set():
             self._done.set()
             self._thread.join(_LONGEST_GAP)
-
-    def energy(self) -> Energy:
-        self.close()
-        joules = integrate(list(self._readings), self._start, self._stop)
-        return Energy(joules, self._failure if joules is None else "")
 
     def _keep_reading(self) -> None:
         while not self._done.wait(_SECONDS_BETWEEN_READINGS):
@@ -80,18 +84,6 @@ class Recorder:
         except Exception as error:  # A failing meter must not stop the run.
             watts, self._failure = None, first_line(error)
         self._readings.append(Reading(time.monotonic(), watts))
-
-
-@contextmanager
-def recording(backend: Backend) -> Iterator[Recorder]:
-    meter = ExitStack()
-    recorder = Recorder(meter.enter_context(backend.open_power_meter()))
-    try:
-        yield recorder
-    finally:
-        recorder.close()
-        with suppress(Exception):  # A meter that has failed may also fail to close.
-            meter.close()
 
 
 def integrate(readings: Sequence[Reading], start: float, stop: float) -> float | None:

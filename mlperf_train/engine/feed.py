@@ -1,7 +1,7 @@
 """A benchmark's whole input pipeline: the loader's workers, then the device stage."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from typing import Any
 
 from mlperf_train.backends.base import Backend
@@ -11,14 +11,14 @@ from mlperf_train.data.split import Split
 from mlperf_train.interface.benchmark import Benchmark
 
 
-class Feed:
+class Feed(AbstractContextManager["Feed"]):
     """The workers start at once, but read nothing until `load` is called."""
 
     def __init__(self, benchmark: Benchmark, backend: Backend, split: Split, cores: int, training: bool) -> None:
         benchmark.adapt_to_kernels(backend.kernels)
         batching, asked = benchmark.batching, benchmark.settings.num_workers
         size = batching.micro if training else evaluation_size(len(split), batching)
-        self._ahead = batching.accumulation + 1
+        self._ahead = batching.accumulation + 1  # The device stage works this many micro-batches ahead.
         with ExitStack() as resources:
             self.stage = resources.enter_context(closing(benchmark.open_device_stage(backend, size, training)))
             self.stage.warm_up()
@@ -30,9 +30,6 @@ class Feed:
 
     def load(self, requests: Iterable[list[Request]]) -> Iterator[list[Batch]]:
         return self.stage.process(self._loader.load(requests), self._ahead)
-
-    def __enter__(self) -> "Feed":
-        return self
 
     def __exit__(self, *error: Any) -> None:
         self._resources.__exit__(*error)

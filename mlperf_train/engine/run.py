@@ -7,7 +7,7 @@ import math
 import socket
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -23,7 +23,7 @@ from mlperf_train.data.order import Shuffle, evaluation_requests, training_reque
 from mlperf_train.data.verify import Fingerprint
 from mlperf_train.engine.data_wait import DataWait, TimedBatches
 from mlperf_train.engine.disclosure import disclosure
-from mlperf_train.engine.energy import Recorder, recording, total
+from mlperf_train.engine.energy import Recorder, total
 from mlperf_train.engine.feed import Feed
 from mlperf_train.engine.progress import Progress
 from mlperf_train.engine.run_spec import RunSpec
@@ -91,7 +91,7 @@ class TimedRun:
         warm_up(benchmark, stepper, backend)
         self._all_gather(0)  # Warm up this collective before timing starts.
         torch.manual_seed(_derived_seed(self._seed, world.rank))  # Each rank draws its own dropout masks.
-        recorder = resources.enter_context(recording(backend)) if benchmark.settings.energy else None
+        recorder = resources.enter_context(closing(Recorder(backend))) if benchmark.settings.energy else None
         backend.synchronize()
         world.barrier()
         log.write("init_stop")
@@ -144,7 +144,7 @@ class TimedRun:
         for block_end in spec.evaluation_steps:
             steps = held_out.load(evaluation_requests(len(benchmark.inputs.evaluation), benchmark.batching, replica))
             if spec.target is None and self._step < UNCOUNTED_STEPS < block_end:
-                self._train_block(stepper, batches, UNCOUNTED_STEPS)  # The scorer counts throughput from its end.
+                self._train_block(stepper, batches, UNCOUNTED_STEPS)  # The scorer's throughput leaves this block out.
             self._train_block(stepper, batches, block_end)
             quality = self._evaluate(stepper, chain.from_iterable(steps))
             if spec.target is not None and spec.facts.reached(quality, spec.target):
@@ -155,7 +155,6 @@ class TimedRun:
         benchmark, first_step, waited = self._job.benchmark, self._step, batches.seconds_waited()
         self._log.write("block_start")
         began = time.perf_counter()
-
         statistics: dict[str, float] = {}
 
         def report(step: int, read_loss: Callable[[], float]) -> None:
@@ -209,7 +208,6 @@ class TimedRun:
 
     def _log_energy(self, recorder: Recorder) -> None:
         """This follows `run_stop`, so that gathering from the ranks is not timed and cannot spoil the run."""
-        recorder.stop()
         joules, failure = total(self._job.world.gather(recorder.energy()))
         self._log.write("device_energy", joules, unit="J", **({"reason": failure} if failure else {}))
 
