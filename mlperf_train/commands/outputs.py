@@ -13,7 +13,7 @@ from pathlib import Path
 from mlperf_train import __version__
 from mlperf_train.config.resolved import config_header
 from mlperf_train.errors import InputError
-from mlperf_train.host.writing import move_content, write_file
+from mlperf_train.host.writing import move_content, write_file, writing
 from mlperf_train.settings import Settings
 
 TRIAL_VARIABLE = "MLPERF_TRAIN_TRIAL"
@@ -41,11 +41,9 @@ def open_logdir(chosen: Path | None, benchmark: str) -> Path:
     make_writable(parent, "the log folder")
     for attempt in count():
         folder = parent / (time.strftime("%Y%m%d-%H%M%S") + (f"-{attempt}" if attempt else ""))
-        try:
+        with suppress(FileExistsError):
             folder.mkdir()
-        except FileExistsError:
-            continue
-        return folder
+            return folder
     raise AssertionError
 
 
@@ -122,8 +120,6 @@ def _saved_in(folder: Path) -> Path | None:
 
 
 def make_writable(folder: Path, what: str) -> None:
-    try:
+    with writing(f"to {what} {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise InputError(f"cannot write to {what} {folder}: {error.strerror}") from error

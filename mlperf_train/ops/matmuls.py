@@ -42,6 +42,7 @@ class Matmuls:
 
     def new(self, inputs: int, outputs: int) -> Matmul:
         """Return the Matmul for one weight. It is called while the model is built on the meta device."""
+        self.require_aligned_sides(inputs, outputs)
         return Matmul()
 
     def forward_pass(self) -> AbstractContextManager[object]:
@@ -49,9 +50,7 @@ class Matmuls:
         return nullcontext()
 
     def checkpoint(self, function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
-        policy: dict[str, Any] = (
-            {"context_fn": _keep_nothing} if _NEEDS_POLICY and torch.compiler.is_compiling() else {}
-        )
+        policy: dict = {"context_fn": _keep_nothing} if _NEEDS_POLICY and torch.compiler.is_compiling() else {}
         check = "default" if self.checks_recomputed_shapes else "none"
         # The reentrant form would give the first adapters no gradient, since their input is frozen.
         return checkpoint(function, *arguments, use_reentrant=False, determinism_check=check, **policy)
@@ -65,6 +64,5 @@ class Matmuls:
 
     def require_aligned(self, count: int, what: str) -> None:
         if count % self.alignment:
-            raise InputError(
-                f"{str(self.precision).upper()} needs {what} in multiples of {self.alignment}, and here it is {count}"
-            )
+            name = str(self.precision).upper()
+            raise InputError(f"{name} needs {what} in multiples of {self.alignment}, and here it is {count}")

@@ -19,9 +19,6 @@ DIFFERENT_BATCHES = 8
 class RandomWeights(Checkpoint):
     """Draw the weights on their device. The host would take minutes for a few layers of a large model."""
 
-    def __init__(self) -> None:
-        super().__init__(Path("random"), [])
-
     @torch.no_grad()
     def load_parts(self, parts: Iterable[Part]) -> None:
         for name, _, destination in parts:
@@ -34,7 +31,7 @@ def synthetic_benchmark(settings: Settings, replicas: int) -> tuple[Benchmark, l
     if faults := [finding.message for finding in assumed.findings if finding.severity == "error"]:
         raise InputError(faults[0])
     guess = f"MODEL={settings.model_name} is not on this machine, so the benchmark's usual model is timed"
-    return assumed.benchmark.variant(settings, checkpoint=RandomWeights()), [guess] * assumed.guessed
+    return assumed.benchmark.variant(settings, checkpoint=RandomWeights(Path("random"), [])), [guess] * assumed.guessed
 
 
 def synthetic_batches(benchmark: Benchmark, backend: Backend, seed: int) -> list[Batch]:

@@ -204,6 +204,7 @@ def _on_device(backend: Backend, operation: _Operation, inputs: _Tensors) -> _Te
 
 
 def _both_passes(operation: _Operation, inputs: _Tensors, autocast: Callable[[], Any] = nullcontext) -> _Tensors:
+    """Run the forward and the backward pass, and return the output and each input's gradient."""
     leaves = {name: tensor.clone().requires_grad_() for name, tensor in inputs.items()}
     with autocast():
         output = operation(*leaves.values())

@@ -43,10 +43,7 @@ def published_rate(benchmark: str, device: Device | None, count: int) -> Rate | 
         return None
     size = min(sizes, key=lambda size: max(size / count, count / size))
     chosen = nearest_round([entry for entry in entries if entry.accelerators == size], None)
-    which = (
-        f"the median of {len(chosen)} MLPerf {chosen[0].round} entries"
-        if chosen[1:]
-        else f"the MLPerf {chosen[0].round} entry"
-    )
+    label = f"MLPerf {chosen[0].round}"
+    which = f"the median of {len(chosen)} {label} entries" if len(chosen) > 1 else f"the {label} entry"
     rate = median(entry.samples_per_second or 0 for entry in chosen) / size
     return Rate(float(f"{rate:.4g}"), f"{which} on {chosen[0].hardware}, with a vendor's code")

@@ -1,6 +1,7 @@
 """Errors and warnings about a planned job."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 
@@ -11,9 +12,4 @@ class PlanFinding:
     message: str
 
 
-def error(rule: str, message: str) -> PlanFinding:
-    return PlanFinding("error", rule, message)
-
-
-def warning(rule: str, message: str) -> PlanFinding:
-    return PlanFinding("warning", rule, message)
+error, warning = partial(PlanFinding, "error"), partial(PlanFinding, "warning")

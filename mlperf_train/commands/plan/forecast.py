@@ -19,9 +19,6 @@ from mlperf_train.errors import InputError
 from mlperf_train.interface.benchmark import Benchmark
 from mlperf_train.interface.memory import Precision
 from mlperf_train.parallel.layout import Layout
-from mlperf_train.settings import Settings
-
-_MEMORY_METHOD = "a count of the tensors in a training step, on the fullest device"
 
 
 @dataclass
@@ -62,7 +59,11 @@ def make_forecast(config: Config, submission: Submission, device: Device | None,
     forecast.findings += [error("unavailable", message) for message in settings.unavailable()]
     if settings.device == "hpu" or (device and device.name == "Gaudi2"):
         forecast.findings += [error("unavailable", message) for message in hpu.unsupported_settings(settings)]
-    precision = _precision(forecast, settings)
+    try:
+        precision = planned_precision(settings, device)
+    except InputError as fault:
+        precision = None
+        forecast.findings.append(error("unavailable", str(fault)))
     forecast.findings += [warning("config", message) for message in config.notes]
     try:
         forecast.layout = layout = settings.layout(forecast.world_size)
@@ -89,14 +90,6 @@ def make_forecast(config: Config, submission: Submission, device: Device | None,
     return forecast
 
 
-def _precision(forecast: Forecast, settings: Settings) -> Precision | None:
-    try:
-        return planned_precision(settings, forecast.device)
-    except InputError as fault:
-        forecast.findings.append(error("unavailable", str(fault)))
-        return None
-
-
 def _add_memory(forecast: Forecast, benchmark: Benchmark, layout: Layout, precision: Precision) -> list[PlanFinding]:
     if broken := benchmark.layout_errors(layout):
         return [error("layout", message) for message in broken]
@@ -105,7 +98,7 @@ def _add_memory(forecast: Forecast, benchmark: Benchmark, layout: Layout, precis
     memory, device = estimator_of(benchmark).memory(layout, precision), forecast.device
     forecast.memory_gib = round(memory.gib, 2)
     forecast.memory_parts_gib = {part: round(size / 2**30, 2) for part, size in memory._asdict().items()}
-    forecast.methods["memory_gib"] = _MEMORY_METHOD
+    forecast.methods["memory_gib"] = "a count of the tensors in a training step, on the fullest device"
     if device is None:
         return []
     forecast.fits = memory.gib <= device.memory_gib

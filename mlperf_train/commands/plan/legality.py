@@ -29,11 +29,10 @@ def ruleset_of(spec: RunSpec) -> Ruleset:
 
 
 def rule_findings(benchmark: Benchmark, spec: RunSpec) -> Iterator[PlanFinding]:
-    if spec.departures:
-        if spec.tier == "official":
-            yield from (warning("closed-division", f"open division, because of {why}") for why in spec.reasons)
-        else:
-            yield warning("tier", f"custom tier, because of {'; '.join(spec.reasons)}")
+    if spec.tier == "custom":
+        yield warning("tier", f"custom tier, because of {'; '.join(spec.reasons)}")
+    elif spec.departures:
+        yield from (warning("closed-division", f"open division, because of {why}") for why in spec.reasons)
     elif spec.is_mlperf:  # The runs would be logged as closed, so any rule that they break invalidates them.
         yield from (error("closed-division", message) for message in _rule_violations(benchmark, spec))
 
@@ -53,13 +52,10 @@ def _rule_violations(benchmark: Benchmark, spec: RunSpec) -> list[str]:
 
 
 def expectation(benchmark: Benchmark, spec: RunSpec) -> Expectation | None:
-    if not spec.is_mlperf:
+    if not (spec.is_mlperf and (points := reference_points(ruleset_of(spec), spec.name))):
         return None
     batch, ruleset = benchmark.batching.global_size, ruleset_of(spec)
-    points = reference_points(ruleset, spec.name)
-    if not points:
-        return None
-    reference = check_convergence(ruleset, spec.name, batch, [0.0] * 3)
+    reference = check_convergence(ruleset, spec.name, batch, [0.0] * 3)  # These runs are dummies; no verdict is read.
     if reference.reference_mean is None or reference.lowest_mean is None:
         return None
     below, above = [p.batch for p in points if p.batch <= batch], [p.batch for p in points if p.batch >= batch]

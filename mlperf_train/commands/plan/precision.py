@@ -18,7 +18,7 @@ from mlperf_train.interface.benchmark import Benchmark
 from mlperf_train.interface.memory import FP32, LowPrecisionBytes, Precision
 from mlperf_train.ops.fp8 import TorchMatmuls
 from mlperf_train.ops.kernels import Kernels
-from mlperf_train.ops.matmuls import Matmul, Matmuls
+from mlperf_train.ops.matmuls import Matmuls
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.settings import Settings
 
@@ -33,10 +33,6 @@ class _Shapes(Matmuls):
 
     def __init__(self, precision: str, alignment: int) -> None:
         self.precision, self.alignment = precision, alignment
-
-    def new(self, inputs: int, outputs: int) -> Matmul:
-        self.require_aligned_sides(inputs, outputs)
-        return Matmul()
 
 
 def planned_precision(settings: Settings, device: Device | None) -> Precision:

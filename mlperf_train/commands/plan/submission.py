@@ -23,7 +23,7 @@ class Submission:
         # The job reads only its environment, where two names for one setting would conflict.
         self._superseded = sorted(set(config.superseded) & sourced.variables.keys())
         self._variables = {name: text for name, text in sourced.variables.items() if name not in self._superseded}
-        helpers = sourced.used - {*settings.names()}
+        helpers = sourced.used - {*settings.names()}  # The config only computes with these, so they need no export.
         self._unexported = sorted((sourced.unexported - helpers) & self._variables.keys())
         self._exports = {name.strip(): value for name, _, value in (each.partition("=") for each in assignments)}
         if self._variables.get("BENCHMARK") != settings.family:
