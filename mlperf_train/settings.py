@@ -1,10 +1,10 @@
 """Typed settings. A config file sets a field by its name in upper case."""
 
-import math
 import os
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import Field, dataclass, field, fields, replace
+from math import inf, isnan
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn, TypeVar, get_args
 
@@ -14,18 +14,13 @@ from mlperf_train.rules.facts import FACTS, Facts
 
 FP8_RECIPES = ("auto", "current", "delayed", "mxfp8")
 _BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
-_LARGEST_COUNT = 10**9
+_MAX_COUNT = 10**9
 _MAX_MICRO_BATCHES = 16_384
 _OUTPUT_PLACES = ("logdir", "save_dir")
 
 
 def setting(
-    default: Any,
-    *,
-    at_least: float = -math.inf,
-    above: float = -math.inf,
-    below: float = _LARGEST_COUNT,
-    choices: tuple[str, ...] = (),
+    default: Any, *, at_least: float = -inf, above: float = -inf, below: float = _MAX_COUNT, choices: Sequence[str] = ()
 ) -> Any:
     return field(default=default, metadata={"at_least": at_least, "above": above, "below": below, "choices": choices})
 
@@ -309,7 +304,7 @@ def _parse(item: Field[Any], text: str) -> Any:
 def _parse_number(kind: type[int] | type[float], text: str, limits: Mapping[str, Any]) -> float:
     try:
         number = kind(text)
-        if math.isnan(number):
+        if isnan(number):
             raise ValueError
     except (ValueError, OverflowError):
         raise ValueError("a whole number" if kind is int else "a number, such as 0.5") from None

@@ -36,7 +36,7 @@ class RunSpec:
 
     @property
     def wrong_counts(self) -> list[str]:
-        """A run that has the official target but another sample count most likely has an incomplete download."""
+        """The unofficial sample counts of a run with the official target. They suggest an incomplete download."""
         counts = [message for trait, message in self.departures if trait in _SAMPLE_COUNTS]
         return counts if self.target and self.target == self.facts.official_target else []
 

@@ -18,7 +18,7 @@ def warm_up(benchmark: Benchmark, stepper: Stepper, backend: Backend, evaluates:
         real = {"real": torch.ones(size, dtype=torch.bool)}
         return [batch | real for batch in benchmark.warm_up_batches(size, generator, training)]
 
-    # A graph records a whole step. Without one, a first and a last micro-batch cover every code path.
+    # A CUDA or Gaudi graph holds a whole step. Otherwise a first and a last micro-batch cover every code path.
     whole = settings.cuda_graphs or backend.compiles_every_shape
     micro_batches = batching.accumulation if whole else min(2, batching.accumulation)
     with stepper.discard_updates():

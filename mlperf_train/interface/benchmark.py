@@ -48,6 +48,7 @@ class Benchmark(ABC, Generic[SettingsT, InputsT]):
         self.batching = Batching(*settings.batch_sizes(), replicas)
 
     def variant(self: _Self, settings: Any = None, **changed_inputs: Any) -> _Self:
+        """Return the same benchmark with other settings, or with some fields of its inputs replaced."""
         return type(self)(settings or self.settings, replace(self.inputs, **changed_inputs), self.batching.replicas)
 
     # Data and weights

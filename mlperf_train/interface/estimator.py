@@ -33,6 +33,8 @@ class LocalInputs(Protocol):
 
 
 class SizeOnlySplit(Split):
+    """Has a length but no samples. A range of counts stands for its middle."""
+
     def __init__(self, count: int | range) -> None:
         self.shards, self.starts = [], np.array([0, count[len(count) // 2] if isinstance(count, range) else count])
 

@@ -53,9 +53,6 @@ class Stage(nn.Module, ABC):
         for module in self.load_order():
             self.load(module.to_empty(device=device), compact)
 
-    def trained_slices(self) -> list[ParameterSlices]:
-        return [slices for slices in self.parameter_slices() if slices.parameter.requires_grad]
-
 
 class Splittable(Benchmark[SettingsT, InputsT]):
     """A benchmark whose model is a sequence of stages. Plain data parallelism trains it as a single stage.

@@ -44,37 +44,29 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any,
-        hidden: Tensor,
-        head: Tensor,
-        targets: Tensor,
-        weights: Tensor,
-        kernels: Kernels,
-        token_losses: TokenLosses,
+        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, kernels: Kernels, loss_fn: TokenLosses
     ) -> tuple[Tensor, Tensor]:
-        for_hidden, for_head = context.needs_input_grad[:2]
+        for_hidden, for_head = ctx.needs_input_grad[:2]
         hidden_gradient, head_gradient = torch.empty_like(hidden) if for_hidden else None, None
-        context.head_dtype, head = head.dtype, head.to(hidden.dtype)
+        ctx.head_dtype, head = head.dtype, head.to(hidden.dtype)
         terms, size = torch.empty_like(weights), chunk_tokens(len(hidden), len(head), kernels)
         for first in range(0, len(hidden), size):
             rows = slice(first, first + size)
-            losses, grad = token_losses(kernels.linear(hidden[rows], head), targets[rows], for_hidden or for_head)
+            losses, grad = loss_fn(kernels.linear(hidden[rows], head), targets[rows], for_hidden or for_head)
             terms[rows], weight = losses * weights[rows], weights[rows, None]
             if hidden_gradient is not None:
                 hidden_gradient[rows] = (grad @ head) * weight
             if for_head:
                 part = grad.T @ (hidden[rows] * weight).to(head.dtype)
                 head_gradient = part if head_gradient is None else head_gradient.float().add_(part)
-        context.save_for_backward(hidden_gradient, head_gradient)
-        context.mark_non_differentiable(terms)
+        ctx.save_for_backward(hidden_gradient, head_gradient)
+        ctx.mark_non_differentiable(terms)
         return terms.sum(), terms
 
     @staticmethod
-    def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, head = context.saved_tensors
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, head = ctx.saved_tensors
         factor = upstream[0].view(1, 1)  # Unlike a scalar, this takes part in type promotion, so one pass also upcasts.
-        return (
-            None if hidden is None else hidden * upstream[0],
-            None if head is None else head * factor.to(context.head_dtype),
-            *[None] * 4,
-        )
+        hidden_gradient = None if hidden is None else hidden * upstream[0]
+        head_gradient = None if head is None else head * factor.to(ctx.head_dtype)
+        return hidden_gradient, head_gradient, None, None, None, None

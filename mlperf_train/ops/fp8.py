@@ -67,31 +67,26 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any,
-        rows: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        stored_scale: Tensor | None,
-        both_ways: BothWays,
+        ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, stored_scale: Tensor | None, both_ways: BothWays
     ) -> Tensor:
-        context.both_ways = both_ways
+        ctx.both_ways = both_ways
         scale = scale_of(rows, E4M3)
         weight_scale = scale_of(weight, E4M3) if stored_scale is None else stored_scale
         *columns, values = both_ways(rows, scale, E4M3, True) if weight.requires_grad else [cast(rows, scale, E4M3)]
-        context.save_for_backward(weight, weight_scale, scale, *columns)
+        ctx.save_for_backward(weight, weight_scale, scale, *columns)
         fp8_weight = Scaled(cast(weight, weight_scale, E4M3), weight_scale)
         # Gradients sum over thousands of tokens, so only this product may use the cheaper accumulation.
         return multiply(Scaled(values, scale), fp8_weight, rows.dtype, bias, fast=True)
 
     @staticmethod
-    def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        weight, weight_scale, rows_scale, *rows_columns = context.saved_tensors
-        for_rows, for_weight, for_bias = context.needs_input_grad[:3]
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        weight, weight_scale, rows_scale, *rows_columns = ctx.saved_tensors
+        for_rows, for_weight, for_bias = ctx.needs_input_grad[:3]
         grad, scale = upstream[0], scale_of(upstream[0], E5M2)
-        *columns, values = context.both_ways(grad, scale, E5M2, True) if for_weight else [cast(grad, scale, E5M2)]
+        *columns, values = ctx.both_ways(grad, scale, E5M2, True) if for_weight else [cast(grad, scale, E5M2)]
         gradients: list[Tensor | None] = [None, None, grad.sum(0) if for_bias else None, None, None]
         if for_rows:
-            transposed = Scaled(context.both_ways(weight, weight_scale, E4M3, False)[0], weight_scale)
+            transposed = Scaled(ctx.both_ways(weight, weight_scale, E4M3, False)[0], weight_scale)
             gradients[0] = multiply(Scaled(values, scale), transposed, grad.dtype)
         if for_weight:
             gradients[1] = multiply(Scaled(columns[0], scale), Scaled(rows_columns[0], rows_scale), weight.dtype)
@@ -140,11 +135,11 @@ class SwigluFromFp8(torch.autograd.Function):
     """Saves its input, a block's largest activation, in FP8 for the backward pass. The forward pass is exact."""
 
     @staticmethod
-    def forward(context: Any, gate_up: Tensor) -> Tensor:
-        context.save_for_backward(_saturate(gate_up, E4M3))
+    def forward(ctx: Any, gate_up: Tensor) -> Tensor:
+        ctx.save_for_backward(_saturate(gate_up, E4M3))
         return swiglu(gate_up)
 
     @staticmethod
-    def backward(context: Any, *upstream: Tensor) -> Tensor:
-        gate, up = context.saved_tensors[0].to(upstream[0].dtype).chunk(2, dim=1)
+    def backward(ctx: Any, *upstream: Tensor) -> Tensor:
+        gate, up = ctx.saved_tensors[0].to(upstream[0].dtype).chunk(2, dim=1)
         return torch.cat([torch.ops.aten.silu_backward(upstream[0] * up, gate), upstream[0] * F.silu(gate)], dim=1)

@@ -14,9 +14,6 @@ reduce_scatter_autograd = (
     getattr(functional, "reduce_scatter_single_autograd", None) or functional.reduce_scatter_tensor_autograd
 )
 
-# DDP's option for broadcasting rank 0's buffers before each forward pass.
-DDP_SYNC_BUFFERS = (
-    "forward_sync_buffers"
-    if "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-    else "broadcast_buffers"
-)
+# DDP's options for not broadcasting rank 0's buffers before each forward pass.
+_RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+DDP_KEEP_OWN_BUFFERS: dict = {"forward_sync_buffers" if _RENAMED else "broadcast_buffers": False}

@@ -12,7 +12,7 @@ class Layout:
     pp: int = 1
     cp: int = 1
     chunks: int = 1  # Model chunks per pipeline rank. More than one selects the interleaved schedule.
-    dp_last: bool = False
+    dp_last: bool = False  # Whether DP, and not PP, is the outermost axis of the ranks (TP_PP_DP_MAPPING).
     sharding: str = "none"
     shard_size: int = 1  # The number of ranks that one copy of the weights is sharded across, under FSDP or ZeRO.
 
@@ -54,18 +54,14 @@ class Layout:
         self, layers: int, heads: int, kv_heads: int, intermediate: int, length: int, steps: int
     ) -> list[str]:
         """Return the reasons why this layout cannot split a transformer. `steps` is the micro-batches per replica."""
+        shards, stages = self.tp * self.cp, self.pp * self.chunks
+        uneven = f"an interleaved pipeline needs a multiple of PP={self.pp} micro-batches in a step, and has {steps}"
         checks = [
             (kv_heads % self.tp, f"TP={self.tp} does not divide the model's {kv_heads} key-value heads"),
             (intermediate % self.tp, f"TP={self.tp} does not divide the model's MLP width, {intermediate}"),
-            (heads % (self.tp * self.cp), f"TP x CP = {self.tp * self.cp} does not divide the model's {heads} heads"),
-            (length % (self.tp * self.cp), f"TP x CP = {self.tp * self.cp} does not divide the row length, {length}"),
-            (
-                self.pp * self.chunks > layers,
-                f"PP x INTERLEAVED_PIPELINE = {self.pp * self.chunks} is more than the model's {layers} layers",
-            ),
-            (
-                self.chunks > 1 and steps % self.pp,
-                f"an interleaved pipeline needs a multiple of PP={self.pp} micro-batches in a step, and has {steps}",
-            ),
+            (heads % shards, f"TP x CP = {shards} does not divide the model's {heads} heads"),
+            (length % shards, f"TP x CP = {shards} does not divide the row length, {length}"),
+            (stages > layers, f"PP x INTERLEAVED_PIPELINE = {stages} is more than the model's {layers} layers"),
+            (self.chunks > 1 and steps % self.pp, uneven),
         ]
         return [message for broken, message in checks if broken]

@@ -50,15 +50,13 @@ class ModelShard:
         return x if self.tp.size == 1 else all_gather_autograd(x.contiguous(), 0, self.tp.group)
 
     def gather_then(self, x: Tensor, product: Callable[[Tensor], Tensor]) -> Tensor:
+        """All-gather the tokens of the TP ranks, then apply `product`."""
         return product(self.gather_tokens(x))
 
     def then_scatter(self, x: Tensor, product: Callable[[Tensor], Tensor]) -> Tensor:
         """Apply `product`, then reduce-scatter the result, so that each rank gets the sum for its own tokens."""
-        return (
-            product(x)
-            if self.tp.size == 1
-            else reduce_scatter_autograd(product(x).contiguous(), "sum", 0, self.tp.group)
-        )
+        terms = product(x)
+        return terms if self.tp.size == 1 else reduce_scatter_autograd(terms.contiguous(), "sum", 0, self.tp.group)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
         """Attend on inputs of [rows, length / CP, heads, size]. `attention` gets [rows, length, heads / CP, size]."""

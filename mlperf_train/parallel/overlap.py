@@ -88,20 +88,18 @@ def overlapped(
 
 
 class _InFlight(NamedTuple):
-    kind: str
+    derivative: str  # The collective that the backward pass starts.
     sent: Tensor  # Only its position in the autograd graph is used.
     arriving: Tensor  # It must not be read before the wait.
     axis: Axis
 
     def wait(self) -> Tensor:
-        return _Wait.apply(
-            self.sent, self.arriving, _DERIVATIVES[self.kind], self.axis.size, self.axis.group.group_name
-        )
+        return _Wait.apply(self.sent, self.arriving, self.derivative, self.axis.size, self.axis.group.group_name)
 
 
 def _start(kind: str, x: Tensor, axis: Axis) -> _InFlight:
     arriving = _issue(kind, x.detach(), axis.size, axis.group.group_name)
-    return _InFlight(kind, _WaitInBackward.apply(x), arriving, axis)
+    return _InFlight(_DERIVATIVES[kind], _WaitInBackward.apply(x), arriving, axis)
 
 
 def _issue(kind: str, x: Tensor, ranks: int, group: str) -> Tensor:
@@ -127,22 +125,22 @@ def _enqueue(kind: str, x: Tensor, ranks: int, group: str) -> Tensor:
 
 class _Wait(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, sent: Tensor, arriving: Tensor, derivative: str, ranks: int, group: str) -> Tensor:
-        context.derivative, context.ranks, context.group = derivative, ranks, group
+    def forward(ctx: Any, sent: Tensor, arriving: Tensor, derivative: str, ranks: int, group: str) -> Tensor:
+        ctx.derivative, ctx.ranks, ctx.group = derivative, ranks, group
         return torch.ops._c10d_functional.wait_tensor(arriving)
 
     @staticmethod
-    def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return _issue(context.derivative, upstream[0], context.ranks, context.group), None, None, None, None
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return _issue(ctx.derivative, upstream[0], ctx.ranks, ctx.group), None, None, None, None
 
 
 class _WaitInBackward(torch.autograd.Function):
     """Autograd runs the newest nodes first, so this wait follows all the work that the collective overlaps."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor) -> Tensor:
         return x.view_as(x)
 
     @staticmethod
-    def backward(context: Any, *upstream: Tensor) -> Tensor:
+    def backward(ctx: Any, *upstream: Tensor) -> Tensor:
         return torch.ops._c10d_functional.wait_tensor(upstream[0])

@@ -9,16 +9,13 @@ from torch import Tensor
 from mlperf_train.parallel.model_shard import Axis
 from mlperf_train.parallel.schedule import Action, pipeline_schedule
 
+Compute = Callable[[Action, Tensor | None], Tensor | None]  # It maps the tensor that is received to the one to send.
+
 
 def run_pipeline(
-    axis: Axis,
-    chunks: int,
-    micro_batches: int,
-    training: bool,
-    compute: Callable[[Action, Tensor | None], Tensor | None],
-    new_buffer: Callable[[int], Tensor],
+    axis: Axis, chunks: int, micro_batches: int, training: bool, compute: Compute, new_buffer: Callable[[int], Tensor]
 ) -> None:
-    """`compute` maps an action's received tensor to the one it sends. `new_buffer` allocates one to receive into."""
+    """`new_buffer` takes the index of a micro-batch, and allocates a tensor to receive its activations or gradients."""
     stages = axis.size * chunks
     received: dict[Action, Tensor] = {}
     arriving: dict[Action, Tensor] = {}

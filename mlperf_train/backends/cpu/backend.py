@@ -56,10 +56,8 @@ class CpuBackend(Backend):
         return f"{platform.machine()} CPU, {torch.get_num_threads()} thread(s)"
 
     def capacity(self) -> dict[str, Any]:
-        return {
-            "bf16_units": bf16_units(),
-            "kernels": "inductor" if self.compiles else "C" if self._native else "torch",
-        }
+        kernels = "inductor" if self.compiles else "C" if self._native else "torch"
+        return {"bf16_units": bf16_units(), "kernels": kernels}
 
     def fuse_optimizer(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
         if isinstance(optimizer, Lars | Lamb) and self._native:

@@ -82,14 +82,10 @@ class _PackingMatmul(Matmul):
         self.packed = WeakIdKeyDictionary()
 
     def forward(self, rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if (
-            len(rows) > _FEW_ROWS
-            or weight.requires_grad
-            or weight.dtype != rows.dtype
-            or bias is not None
-            or not (onednn_has_bf16() if weight.dtype == torch.bfloat16 else torch.backends.mkldnn.is_available())
-        ):
+        if len(rows) > _FEW_ROWS or weight.requires_grad or weight.dtype != rows.dtype or bias is not None:
             return F.linear(rows, weight, bias)
+        if not (onednn_has_bf16() if weight.dtype == torch.bfloat16 else torch.backends.mkldnn.is_available()):
+            return F.linear(rows, weight)
         if weight not in self.packed:
             if 2 * sum(other.nbytes for other in (weight, *self.packed)) > MAX_PACKED_BYTES:
                 return F.linear(rows, weight)
@@ -108,13 +104,13 @@ class _PackingMatmuls(Matmuls):
 
 class _PackedLinear(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, rows: Tensor, packed: Tensor, packed_transpose: Tensor) -> Tensor:
-        context.packed_transpose = packed_transpose
+    def forward(ctx: Any, rows: Tensor, packed: Tensor, packed_transpose: Tensor) -> Tensor:
+        ctx.packed_transpose = packed_transpose
         return _multiply(rows, packed)
 
     @staticmethod
-    def backward(context: Any, *upstream: Tensor) -> tuple[Tensor, None, None]:
-        return _multiply(upstream[0], context.packed_transpose), None, None
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, None, None]:
+        return _multiply(upstream[0], ctx.packed_transpose), None, None
 
 
 def _multiply(rows: Tensor, packed: Tensor) -> Tensor:

@@ -68,7 +68,7 @@ class _BatchNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, x: Tensor, shortcut: Tensor | None, weight: Tensor, bias: Tensor, norm: Any, relu: bool
+        ctx: Any, x: Tensor, shortcut: Tensor | None, weight: Tensor, bias: Tensor, norm: Any, relu: bool
     ) -> Tensor:
         x, count = _nhwc(x), x.numel() // len(weight)
         mean, mean_square = _column_sums(x, x) / count
@@ -80,13 +80,13 @@ class _BatchNorm(torch.autograd.Function):
         scale = weight * inverse_deviation
         factors = scale, torch.full_like(scale, shortcut is not None), bias - mean * scale
         output = _combine(x, x if shortcut is None else _nhwc(shortcut), factors, relu, torch.empty_like(x))
-        context.save_for_backward(x, output if relu else None, mean, inverse_deviation, scale)
+        ctx.save_for_backward(x, output if relu else None, mean, inverse_deviation, scale)
         return output
 
     @staticmethod
-    def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        x, gate, mean, inverse_deviation, scale = context.saved_tensors
-        grad, count, has_shortcut = _nhwc(upstream[0]), x.numel() // len(mean), context.needs_input_grad[1]
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        x, gate, mean, inverse_deviation, scale = ctx.saved_tensors
+        grad, count, has_shortcut = _nhwc(upstream[0]), x.numel() // len(mean), ctx.needs_input_grad[1]
         gated = grad if gate is None else torch.empty_like(x)
         grad_bias, products = _column_sums(grad, x, gate, gated)
         grad_weight = (products - mean * grad_bias) * inverse_deviation
@@ -123,13 +123,8 @@ def lamb_matrix(
     weight: Tensor, gradient: Tensor, mean: Tensor, square: Tensor, beta1: float, beta2: float, *settings: Any
 ) -> None:
     """Update one matrix. The arguments are those of `Lamb.update_matrix`."""
-    _call(
-        "lamb",
-        weight.dtype,
-        weight.numel(),
-        *_same_layout(weight, gradient, mean, square),
-        *map(float, (1 - beta1, 1 - beta2, *settings)),
-    )
+    tensors = _same_layout(weight, gradient, mean, square)
+    _call("lamb", weight.dtype, weight.numel(), *tensors, *map(float, (1 - beta1, 1 - beta2, *settings)))
 
 
 def _same_layout(*tensors: Tensor) -> tuple[Tensor, ...]:

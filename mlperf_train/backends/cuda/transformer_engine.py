@@ -142,11 +142,11 @@ def _awaited(tensor: Tensor) -> Tensor:
 
 class _Await(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, rows: Tensor) -> Tensor:
+    def forward(ctx: Any, rows: Tensor) -> Tensor:
         return _awaited(rows)
 
     @staticmethod
-    def backward(context: Any, *upstream: Tensor) -> Tensor:
+    def backward(ctx: Any, *upstream: Tensor) -> Tensor:
         return upstream[0]
 
 

@@ -63,9 +63,9 @@ def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, 
     ctx.numbers = inputs[3:]
 
 
-def _backward(context: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    saved = context.saved_tensors
-    return _attend_backward(*saved[:3], *context.numbers, *saved[3:], upstream), None, None, None, None
+def _backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    saved = ctx.saved_tensors
+    return _attend_backward(*saved[:3], *ctx.numbers, *saved[3:], upstream), None, None, None, None
 
 
 attend.register_fake(_outputs)

@@ -141,7 +141,7 @@ class HpuBackend(Backend):
 
 def unsupported_settings(settings: Settings) -> list[str]:
     """Return a message for each setting that Gaudi does not support."""
-    lazy, fp8 = settings.hpu_mode == "lazy", settings.fp8
+    lazy, fp8, recipe = settings.hpu_mode == "lazy", settings.fp8, settings.fp8_recipe
     splits = [f"{name.upper()}={getattr(settings, name)}" for name in ("tp", "pp", "cp") if getattr(settings, name) > 1]
     on_a_mesh = " and ".join(splits + ["SHARDING=fsdp"] * (settings.sharding == "fsdp"))
     checks = [
@@ -149,10 +149,7 @@ def unsupported_settings(settings: Settings) -> list[str]:
         (settings.fp4, "FP4=1 is not available on Gaudi, which has FP8."),
         (settings.fp8_activations, "FP8_ACT=1 is not available on Gaudi. RECOMPUTE=1 saves more memory."),
         (fp8 and settings.fp8_provider == "torch", "FP8_PROVIDER=torch is not available on Gaudi, only te."),
-        (
-            fp8 and settings.fp8_recipe not in ("auto", "delayed"),
-            f"FP8_RECIPE={settings.fp8_recipe} is not available on Gaudi, only delayed.",
-        ),
+        (fp8 and recipe not in ("auto", "delayed"), f"FP8_RECIPE={recipe} is not available on Gaudi, only delayed."),
         (settings.compile and lazy, "COMPILE=1 needs HPU_MODE=eager, since lazy mode builds its own graphs."),
         (settings.compile and fp8 and not lazy, "COMPILE=1 does not combine with FP8=1 on Gaudi; HPU_MODE=lazy does."),
         (lazy and on_a_mesh, f"HPU_MODE=lazy does not combine with {on_a_mesh}. Set HPU_MODE=eager, or use ZeRO."),

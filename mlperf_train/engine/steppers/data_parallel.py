@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +14,7 @@ from mlperf_train.data.loader import Batch
 from mlperf_train.engine.steppers.base import Stepper
 from mlperf_train.engine.steppers.mean import StepMean
 from mlperf_train.interface.benchmark import Benchmark
-from mlperf_train.parallel.compat import DDP_SYNC_BUFFERS
+from mlperf_train.parallel.compat import DDP_KEEP_OWN_BUFFERS
 from mlperf_train.parallel.world import World
 
 
@@ -111,5 +110,4 @@ def _batch_norm_statistics(model: nn.Module) -> list[Tensor]:
 def _replicate(model: nn.Module, trained: list[nn.Parameter]) -> DistributedDataParallel:
     for parameter in trained:  # DDP's own first broadcast would send the frozen weights too.
         torch.distributed.broadcast(parameter.detach(), src=0)
-    own_statistics: dict[str, Any] = {DDP_SYNC_BUFFERS: False}
-    return DistributedDataParallel(model, init_sync=False, gradient_as_bucket_view=True, **own_statistics)
+    return DistributedDataParallel(model, init_sync=False, gradient_as_bucket_view=True, **DDP_KEEP_OWN_BUFFERS)

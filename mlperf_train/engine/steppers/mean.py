@@ -13,7 +13,7 @@ NO_LOSS = -1.0  # This marks a step without such a sample, since a NaN would mea
 
 
 class StepMean:
-    """Every rank creates one from its uploaded micro-batches.
+    """Counts the samples that a step's loss is divided by. This may all-reduce, so every rank must create one.
 
     If some samples may lack labels, every batch of the run has a field "counted", which is true for the others.
     """

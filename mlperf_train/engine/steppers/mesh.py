@@ -35,9 +35,8 @@ class MeshStepper(ShardedStepper):
         self._wait_for_loading()
         self._build_optimizer(self.stages)
         # Where several ranks hold the same values, only the first counts them in the norm and saves them.
-        self._owned = [
-            e for e in self._trained if mesh.weight_replicas.index == 0 and (e.split or mesh.model_shard.tp.index == 0)
-        ]
+        held = self._trained if mesh.weight_replicas.index == 0 else []
+        self._owned = [each for each in held if each.split or mesh.model_shard.tp.index == 0]
         unsharded = self._trained if mesh.fsdp_mesh is None else []  # FSDP reduces its own gradients.
         self._gradient_all_reduce = GradientAllReduce(
             (each.parameter, mesh.weight_replicas if each.split else mesh.stage) for each in unsharded
@@ -55,9 +54,8 @@ class MeshStepper(ShardedStepper):
         gradients = {each.parameter: local(each.parameter.grad) for each in self._trained}  # type: ignore[arg-type]
         self._gradient_all_reduce.wait()
         if self._mesh.fsdp_mesh is not None:
-            _all_reduce(
-                [gradients[each.parameter] for each in self._trained if not each.split], self._mesh.model_shard.tp
-            )
+            replicated_by_tp = [gradients[each.parameter] for each in self._trained if not each.split]
+            _all_reduce(replicated_by_tp, self._mesh.model_shard.tp)
         # torch returns the norm of an empty list on the host, and copying it would wait for the device.
         owned = [gradients[each.parameter] for each in self._owned]
         own_norm = torch.nn.utils.get_total_norm(owned) if owned else zero

@@ -45,7 +45,7 @@ class ShardedStepper(Stepper):
         deque(tensors, maxlen=0)  # The other ranks only take part in gathering.
 
     def _build_optimizer(self, stages: Iterable[Stage]) -> None:
-        self._trained = [each for stage in stages for each in stage.trained_slices()]
+        self._trained = [each for stage in stages for each in stage.parameter_slices() if each.parameter.requires_grad]
         parameters: list[Any] = [each.parameter for each in self._trained]
         self.optimizer = self._backend.fuse_optimizer(self._benchmark.build_optimizer(parameters))
 
