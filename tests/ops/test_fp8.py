@@ -90,9 +90,8 @@ def test_a_run_multiplies_in_fp8_and_follows_fp32(aligned, train, family):
 
 def test_lora_holds_its_base_in_fp8_and_saves_its_adapters(aligned, train, tmp_path):
     model = make_stepper(make_benchmark("llama_lora", aligned["llama_lora"] | FP8)).model
-    base = [
-        parameter for name, parameter in model.blocks.named_parameters() if parameter.ndim == 2 and "lora" not in name
-    ]
+    named = [pair for block in model.blocks for pair in block.named_parameters()]
+    base = [parameter for name, parameter in named if parameter.ndim == 2 and "lora" not in name]
     assert len(base) == 4 * len(model.blocks) and {parameter.dtype for parameter in base} == {E4M3}
     train("llama_lora", aligned["llama_lora"] | FP8 | {"SAVE_DIR": tmp_path / "saved"})
     assert (tmp_path / "saved/adapter_model.safetensors").stat().st_size

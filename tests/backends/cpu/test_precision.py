@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from mlperf_train.backends.cpu import backend, native
-from tests.support.helpers import FAMILIES, NO_DROPOUT, settings_of
-from tests.support.ranks import run_ranks
+from tests.support.helpers import FAMILIES, NO_DROPOUT, flags, settings_of
+from tests.support.ranks import fork_ranks
 
 
 @pytest.mark.parametrize(
@@ -51,8 +51,10 @@ def give_the_second_rank_units():
     backend.bf16_units = lambda: "AMX" if os.environ["RANK"] == "1" else None
 
 
-def test_ranks_that_would_choose_differently_are_refused(tiny, tmp_path):
-    result = run_ranks(2, "llama31", tiny["llama31"], tmp_path / "run", before=give_the_second_rank_units)
+@pytest.mark.parametrize("command", [["run"], ["bench", "--part", "input"]], ids=" ".join)
+def test_ranks_that_would_choose_differently_are_refused(tiny, tmp_path, command):
+    arguments = [*command, "llama31", *flags(tiny["llama31"] | {"LOGDIR": tmp_path / "logs"})]
+    result = fork_ranks(2, arguments, tmp_path / "ranks", give_the_second_rank_units)
     assert result.status == 2 and "set PRECISION=fp32 or bf16" in result.err
 
 
