@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -47,11 +48,11 @@ class WholeSetMetric(Metric):
 
     def compute(self, world: World) -> dict[str, float]:
         real, *outputs = (_gather(torch.stack(parts), world) for parts in zip(*self._batches, strict=True))
-        # The padding is dropped on the host, so that no shape on the device depends on values.
-        return {self._name: self._function(*(output[real.bool()] for output in outputs)).item()}
+        # NumPy drops the padding, so that no shape on the device depends on values.
+        return {self._name: self._function(*(torch.from_numpy(output[real > 0]) for output in outputs)).item()}
 
 
-def _gather(own: Tensor, world: World) -> Tensor:
+def _gather(own: Tensor, world: World) -> np.ndarray:
     """Interleave the ranks' [batches, size, ...] tensors. This uses an all-reduce, which every device supports."""
     slots = [own if rank == world.rank else torch.zeros_like(own) for rank in range(world.size)]
-    return world.all_reduce(torch.stack(slots, dim=1)).cpu().flatten(0, 2)
+    return world.all_reduce(torch.stack(slots, dim=1)).cpu().flatten(0, 2).numpy()
