@@ -153,7 +153,7 @@ def _is_complete(path: Path) -> bool:
 
 def _describe(path: Path) -> dict[str, Any]:
     with h5py.File(path, locking=False) as file:
-        rows, words = len(file["input_ids"]), int(file.attrs["max_masked"])
+        rows, words = len(file["input_ids"]), int(file.attrs["most_words"])
     return {"name": path.name, "bytes": path.stat().st_size, "rows": rows, "words": words}
 
 
@@ -170,7 +170,7 @@ def _write_part(part: _Part) -> None:
             write_varlength(file, name, [np.concatenate([samples[field][number] for number in row]) for row in rows])
         write_varlength(file, "packed_input_len", [lengths[row] for row in rows])
         write_varlength(file, "packed_masked_lm_len", [words[row] for row in rows])
-        file.attrs["max_masked"] = max(words[row].sum() for row in rows)
+        file.attrs["most_words"] = max(words[row].sum() for row in rows)
     with drafted(part.path, _ADVICE) as draft, draft.open("wb") as written:
         written.write(content.getbuffer())
         written.flush()

@@ -9,6 +9,7 @@ import shutil
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -135,6 +136,12 @@ def test_packing_resumes_after_a_full_disk_and_mends_a_cut_part(unpacked, train,
     os.truncate(min(whole), 3000)
     assert slow_paths(settings) and "packing 30 samples" in train("bert", settings, command="prepare").err
     assert parts(tmp_path) == whole
+
+
+def test_a_part_keeps_the_attribute_by_which_every_release_resumes(unpacked, train, tmp_path):
+    train("bert", unpacked(), command="prepare")
+    with h5py.File(min(parts(tmp_path))) as file:
+        assert list(file.attrs) == ["most_words"]
 
 
 def test_too_little_space_is_found_first(unpacked, train, tmp_path, monkeypatch):
