@@ -10,7 +10,7 @@ import pytest
 import torch
 from huggingface_hub import constants, hf_api
 
-from mlperf_train.benchmarks.llm.weights import find_llama
+from mlperf_train.benchmarks.llm.checkpoint import find_llama
 from mlperf_train.errors import InputError
 from tests.support.assets import stock_llama
 from tests.support.full_disk import file_size_limit
