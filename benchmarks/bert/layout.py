@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlperf_train.data.formats.tfrecord import has_record_header
-from mlperf_train.data.listing import complete_series, existing_datadir, visible
+from mlperf_train.data.listing import complete_series, existing_datadir, files_under, visible
 from mlperf_train.data.split_names import SplitName, evaluated_split, split_called, splits_in
 from mlperf_train.errors import InputError, reading, refuse_lfs_pointer
 
@@ -105,18 +105,11 @@ def _marks(name: str) -> set[SplitName]:
     return marks | {SplitName.EVALUATION} if _EVAL_INSIDE_A_WORD.search(name.lower()) else marks
 
 
-def _data_files(place: Path, ancestors: tuple[Path, ...] = ()) -> list[Path]:
+def _data_files(place: Path) -> list[Path]:
     """Return the data files under `place`. If `place` is a file, it counts as data whatever its name."""
-    if not place.is_dir():
-        return [place] if place.is_file() else []
-    if place.resolve() in ancestors or place.name == "lost+found":  # A link may point to an ancestor.
-        return []
-    inside = (*ancestors, place.resolve())
-    return [
-        file
-        for path in visible(place)
-        for file in (_data_files(path, inside) if path.is_dir() else [path] * _is_data(path))
-    ]
+    if place.is_dir():
+        return list(filter(_is_data, files_under(place)))
+    return [place] if place.is_file() else []
 
 
 def _is_data(path: Path) -> bool:

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from mlperf_train.benchmarks.llama31.settings import SIZES, Llama31Settings
-from mlperf_train.benchmarks.llm.token_files import divide, files_under, marks_of, only_split, report_unused
+from mlperf_train.benchmarks.llm.token_files import divide, marks_of, only_split, report_unused
 from mlperf_train.data.formats.megatron import TokenShard, paired_path, token_shard
-from mlperf_train.data.listing import existing_datadir, listed
+from mlperf_train.data.listing import existing_datadir, files_under, listed
 from mlperf_train.data.split import Split
 from mlperf_train.errors import InputError
 

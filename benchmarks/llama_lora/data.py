@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mlperf_train.benchmarks.llama_lora.shard import ParquetShard, parquet_shard
-from mlperf_train.benchmarks.llm.token_files import divide, files_under, marks_of, only_split, report_unused
-from mlperf_train.data.listing import complete_series, existing_datadir
+from mlperf_train.benchmarks.llm.token_files import divide, marks_of, only_split, report_unused
+from mlperf_train.data.listing import complete_series, existing_datadir, files_under
 from mlperf_train.data.split_column import splits_by_column
 from mlperf_train.data.split_names import SplitName, splits_in
 from mlperf_train.errors import InputError, reading, refuse_lfs_pointer

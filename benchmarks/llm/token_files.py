@@ -1,25 +1,15 @@
 """Sort the files under a language model's DATADIR into training, evaluation and unused files."""
 
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from mlperf_train.data.listing import listed, visible
+from mlperf_train.data.listing import listed
 from mlperf_train.data.split_names import SplitName, evaluated_split, splits_in
 from mlperf_train.errors import InputError, note
 
 T = TypeVar("T")
-
-
-def files_under(folder: Path, entered: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Yield the files at any depth. Links are followed, unless they point to an ancestor."""
-    entered = (*entered, folder.resolve())
-    for path in visible(folder):
-        if not path.is_dir():
-            yield path
-        elif not any(above.is_relative_to(path.resolve()) for above in entered):
-            yield from files_under(path, entered)
 
 
 def marks_of(paths: Sequence[Path]) -> dict[Path, set[SplitName]]:

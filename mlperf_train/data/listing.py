@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import count
 from pathlib import Path
 
@@ -27,6 +27,16 @@ def visible(folder: Path) -> list[Path]:
     """Return the folder's sorted entries, without hidden files and macOS archive metadata."""
     with reading(folder):
         return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
+
+
+def files_under(folder: Path, entered: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Yield the files at any depth. Links are followed, unless they point to an ancestor."""
+    entered = (*entered, folder.resolve())
+    for path in visible(folder):
+        if not path.is_dir():
+            yield path
+        elif path.name != "lost+found" and not any(above.is_relative_to(path.resolve()) for above in entered):
+            yield from files_under(path, entered)
 
 
 def complete_series(paths: list[Path]) -> list[Path]:

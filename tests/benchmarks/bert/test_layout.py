@@ -62,6 +62,12 @@ def test_an_unclear_folder_is_rejected(tmp_path, names, words):
         find_samples(tmp_path, None)
 
 
+def test_a_link_to_a_folder_above_datadir_is_not_followed(tmp_path):
+    write(tmp_path, "data/train/a.hdf5 data/eval/a.hdf5 elsewhere.hdf5")
+    (tmp_path / "data/train/up").symlink_to(tmp_path)
+    assert [shard.path.name for shard in find_samples(tmp_path / "data", None)[0].shards] == ["a.hdf5"]
+
+
 def test_a_compressed_shard_is_not_skipped(tmp_path):
     write(tmp_path, "a.tfrecord eval.tfrecord")
     (tmp_path / "b.tfrecord.gz").write_bytes(gzip.compress((tmp_path / "a.tfrecord").read_bytes()))

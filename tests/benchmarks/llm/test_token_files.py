@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from mlperf_train.benchmarks.llama_lora.data import find_rows
-from mlperf_train.benchmarks.llm.token_files import divide, files_under, marks_of, only_split
+from mlperf_train.benchmarks.llm.token_files import divide, marks_of, only_split
+from mlperf_train.data.listing import files_under
 from mlperf_train.data.split import Split
 from mlperf_train.errors import InputError
 from tests.support.assets import llama_rows, write_parquet
@@ -55,6 +56,13 @@ def test_links_neither_loop_nor_duplicate_a_file(tmp_path):
     (tmp_path / "v2/up").symlink_to(tmp_path.parent)
     (tmp_path / "latest").symlink_to(tmp_path / "v2")
     assert list(marks_of(list(files_under(tmp_path)))) == [tmp_path / "latest/train.idx"]
+
+
+def test_lost_and_found_is_not_entered(tmp_path):
+    """It is at the top of a mounted disk, and only root may list it."""
+    (tmp_path / "lost+found").mkdir()
+    (tmp_path / "lost+found/train.idx").touch()
+    assert not list(files_under(tmp_path))
 
 
 def row_indices(folder):
