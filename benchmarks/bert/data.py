@@ -72,7 +72,7 @@ def require_masked_words(evaluation: Split) -> None:
 
 def _has_masked_words(shard: Shard) -> bool:
     if not isinstance(shard, Hdf5Shard):
-        return any(len(sample["masked"]) for _, samples in read_through(Split([shard])) for sample in samples)
+        return any(len(sample["masked"]) for sample in read_through([shard]))
     with reading(shard.path), h5py.File(shard.path, locking=False) as file:
         column = file["masked_lm_weights" if "masked_lm_weights" in file else "masked_lm_positions"]
         chunks = (column[start : start + _MASKS_AT_ONCE] for start in range(0, shard.count, _MASKS_AT_ONCE))

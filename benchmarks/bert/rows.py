@@ -16,22 +16,21 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from mlperf_train.benchmarks.bert.columns import write_varlength
-from mlperf_train.benchmarks.bert.packed import NVIDIA_FIELDS, PackedFile, PackedShard
+from mlperf_train.benchmarks.bert.packed import FIELDS, NVIDIA_FIELDS, PackedFile, PackedShard
 from mlperf_train.benchmarks.bert.packing import pack
 from mlperf_train.benchmarks.bert.shapes import MASKED_FRACTION, ROW_COUNTS_AS
 from mlperf_train.data.pool import map_files
-from mlperf_train.data.split import Reader, Shard, Split
+from mlperf_train.data.split import Shard, Split, read_through
 from mlperf_train.errors import InputError, note
 from mlperf_train.host.cache import entry_for
 from mlperf_train.host.writing import drafted, write_file, writing
 
 _VERSION = 1  # Increase this when the same samples would produce different files.
 _MAX_IN_A_PART = 1 << 16  # The most samples in one output file. A process holds one such part, in about 0.4 GB.
-_READ_AT_ONCE = 256
 _TOLERANCE = 0.03  # The allowed relative error in the mean samples per row, as in the scorer's cadence check.
 _INDEX = "index.json"
 _ADVICE = "MLPERF_TRAIN_CACHE chooses another folder."
-_DTYPES = {"tokens": np.int32, "segments": np.int16, "masked": np.int32, "labels": np.int32}
+_DTYPES = {"tokens": np.int32, "segments": np.int16, "masked": np.int32, "labels": np.int32, "next_sentence": np.int8}
 
 
 @dataclass(frozen=True)
@@ -48,13 +47,12 @@ class Rows:
 
 @dataclass(frozen=True)
 class _Part:
-    """The samples from `start` up to `stop` of some shards, and the file for their rows."""
+    """The samples at `indices` of some shards, and the file for their rows."""
 
     path: Path
     number: int
     shards: list[Shard]
-    start: int
-    stop: int
+    indices: range
     positions: int
 
 
@@ -104,8 +102,10 @@ def _pack_all(train: Split, folder: Path, positions: int) -> Rows:
         shutil.rmtree(draft, ignore_errors=True)
     parts = _parts(train, folder, positions)
     missing = [part for part in parts if not _is_complete(part.path)]
-    samples = sum(part.stop - part.start for part in missing)
-    needed, free = samples * _bytes_of_a_row(positions) / ROW_COUNTS_AS, shutil.disk_usage(folder).free
+    samples = sum(len(part.indices) for part in missing)
+    # A position takes 3 bytes for its token and segment id, a masked word 4, and each of a row's HDF5 lists about 40.
+    row_bytes = positions * (3 + 4 * MASKED_FRACTION) + 40 * len(NVIDIA_FIELDS)
+    needed, free = samples * row_bytes / ROW_COUNTS_AS, shutil.disk_usage(folder).free
     if needed > free:
         raise InputError(
             f"the packed rows need about {needed / 1e9:,.3g} GB in {folder}, which has {free / 1e9:,.3g} GB free. "
@@ -136,13 +136,9 @@ def _parts(train: Split, folder: Path, positions: int) -> list[_Part]:
     for number, (start, stop) in enumerate(pairwise(len(train) * cut // count for cut in range(count + 1))):
         first, last = np.searchsorted(train.starts, [start, stop - 1], side="right") - 1
         path, before = folder / f"part_{number:05}_of_{count:05}.hdf5", int(train.starts[first])
-        parts.append(_Part(path, number, train.shards[first : last + 1], start - before, stop - before, positions))
+        shards, indices = train.shards[first : last + 1], range(start - before, stop - before)
+        parts.append(_Part(path, number, shards, indices, positions))
     return parts
-
-
-def _bytes_of_a_row(positions: int) -> float:
-    """Estimate a row's size: 3 bytes per token and segment id, 4 per masked word, and about 40 per HDF5 list."""
-    return positions * (3 + 4 * MASKED_FRACTION) + 40 * len(NVIDIA_FIELDS)
 
 
 def _is_complete(path: Path) -> bool:
@@ -159,14 +155,17 @@ def _describe(path: Path) -> dict[str, Any]:
 
 def _write_part(part: _Part) -> None:
     """Pack and write one part. The file is built in memory, since HDF5 cannot recover from a full disk."""
-    samples, content = _read_compactly(part), io.BytesIO()
+    samples: dict[str, list[np.ndarray]] = {name: [] for name in _DTYPES}
+    for sample in read_through(part.shards, part.indices):
+        for name, dtype in _DTYPES.items():  # Copying frees the padded arrays that the samples were sliced from.
+            samples[name].append(np.array(sample[name], dtype, ndmin=1))
     lengths, words = (np.array(list(map(len, samples[name]))) for name in ("tokens", "masked"))
     rows = pack(lengths, part.positions, np.random.default_rng(part.number))
     for row in rows:
         for number, first in zip(row, accumulate(lengths[row], initial=0), strict=False):
             samples["masked"][number] += first
-    with h5py.File(content, "w") as file:
-        for name, field in zip(NVIDIA_FIELDS, (*_DTYPES, "next_sentence"), strict=False):
+    with h5py.File(content := io.BytesIO(), "w") as file:
+        for name, field in zip(FIELDS, _DTYPES, strict=True):
             write_varlength(file, name, [np.concatenate([samples[field][number] for number in row]) for row in rows])
         write_varlength(file, "packed_input_len", [lengths[row] for row in rows])
         write_varlength(file, "packed_masked_lm_len", [words[row] for row in rows])
@@ -175,14 +174,3 @@ def _write_part(part: _Part) -> None:
         written.write(content.getbuffer())
         written.flush()
         os.fsync(written.fileno())  # Otherwise a power loss could leave the renamed file without its content.
-
-
-def _read_compactly(part: _Part) -> dict[str, list[np.ndarray]]:
-    """Read the part's samples as copies, which frees the padded arrays that they were sliced from."""
-    reader, dtypes = Reader(Split(part.shards)), _DTYPES | {"next_sentence": np.int8}
-    samples: dict[str, list[np.ndarray]] = {name: [] for name in dtypes}
-    for start in range(part.start, part.stop, _READ_AT_ONCE):
-        for sample in reader.read(np.arange(start, min(start + _READ_AT_ONCE, part.stop))):
-            for name, dtype in dtypes.items():
-                samples[name].append(np.array(sample[name], dtype, ndmin=1))
-    return samples

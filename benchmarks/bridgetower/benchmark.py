@@ -72,7 +72,7 @@ class BridgeTowerBenchmark(ImageBenchmark[BridgeTowerSettings, BridgeTowerInputs
             weights.load(weights.skeleton(self.inputs.shape), self.inputs.checkpoint)
 
     def verify_evaluation(self) -> None:
-        samples = (sample for _, group in read_through(self.inputs.evaluation) for sample in group)
+        samples = read_through(self.inputs.evaluation.shards)
         require_wrong_answers({(self._tokens(each["text"]), tuple(image_key(each["image"]))) for each in samples})
 
     @property

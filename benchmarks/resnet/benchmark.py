@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import count
+from itertools import count, pairwise
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -105,13 +105,11 @@ class ResNetBenchmark(ImageBenchmark[ResNetSettings, ResNetInputs]):
 
     def verify_evaluation(self) -> None:
         """Read the samples, since TFRecords do not list their classes anywhere else."""
-        labels: set[int] = set()
-        for _, samples in read_through(self.inputs.evaluation):
-            labels |= {sample["label"] for sample in samples}
-            if len(labels) > 1:
-                return
-        path = self.inputs.evaluation.shards[0].path
-        raise InputError(f"the evaluation set in {path} has one class, so it cannot measure what training learns")
+        shards = self.inputs.evaluation.shards
+        labels = (sample["label"] for sample in read_through(shards))
+        if all(label == following for label, following in pairwise(labels)):
+            where = shards[0].path
+            raise InputError(f"the evaluation set in {where} has one class, so it cannot measure what training learns")
 
     def collate(self, samples: list[Sample], seeds: Sequence[int] | None) -> Batch:
         for sample in samples:

@@ -2,9 +2,9 @@
 
 import hashlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,25 +15,20 @@ from mlperf_train.errors import InputError
 _TOLERATED_FRACTION = 0.05  # Under 2% of ImageNet's evaluation set is also in its training set.
 _SHORT_TEXT = 16  # Texts with fewer tokens may be equal by chance.
 
-KEY = np.dtype([("digest", "u8"), ("index", "i8"), ("short", "?")])  # Identifies one image or text of a sample.
+_KEY = np.dtype([("digest", "u8"), ("index", "i8"), ("short", "?")])  # Identifies one image or text of a sample.
+Keys = tuple[Shard, np.ndarray]
 
 
-class Keys(NamedTuple):
-    shard: Shard
-    keys: np.ndarray
+def keys_of(shard: Shard, samples: Iterable[Sample]) -> np.ndarray:
+    """Return a key for each image or text in `samples`, which are all of the shard's."""
+    keys = (_key(content, index) for index, sample in enumerate(samples) for content in shard.contents(sample))
+    return np.fromiter(keys, _KEY)
 
 
-def keys_of(shard: Shard, samples: Sequence[Sample], start: int) -> np.ndarray:
-    """Return a key for each image or text in `samples`, which begin at index `start` of the shard."""
-
-    def each() -> Iterator[tuple[int, int, bool]]:
-        for index, sample in enumerate(samples, start):
-            for content in shard.contents(sample):
-                encoded = content if isinstance(content, bytes) else np.asarray(content, np.int32).tobytes()
-                short = not isinstance(content, bytes) and len(content) < _SHORT_TEXT
-                yield int.from_bytes(hashlib.sha256(encoded).digest()[:8], "big"), index, short
-
-    return np.array(list(each()), KEY)
+def _key(content: bytes | np.ndarray, index: int) -> tuple[int, int, bool]:
+    encoded = content if isinstance(content, bytes) else np.asarray(content, np.int32).tobytes()
+    short = not isinstance(content, bytes) and len(content) < _SHORT_TEXT
+    return int.from_bytes(hashlib.sha256(encoded).digest()[:8], "big"), index, short
 
 
 def has_official_counts(train: Split, evaluation: Split, traits: Mapping[str, Any]) -> bool:
@@ -44,11 +39,11 @@ def has_official_counts(train: Split, evaluation: Split, traits: Mapping[str, An
 
 
 def reject_shared_files(train: Split, evaluation: Split, published: bool) -> None:
-    """Raise an error if both splits use the same file, even through a link. No sample is read."""
+    """Raise an error if both splits use the same file, even through a link. `published` data may share a few."""
     held_out = {_identity(path): path for shard in evaluation.shards for path in shard.own_files()}
     trained = ((_identity(path), path) for shard in train.shards for path in shard.own_files())
     shared = {held_out[identity]: path for identity, path in trained if identity in held_out}
-    if len(shared) > published * int(_TOLERATED_FRACTION * len(held_out)):
+    if len(shared) > (int(_TOLERATED_FRACTION * len(held_out)) if published else 0):
         pairs = [f"{path}{f' is {other}' * (other != path)}" for path, other in shared.items()]
         raise InputError(
             f"{len(shared):,} file(s) are in both the training and the evaluation set: {listed(pairs)}. "

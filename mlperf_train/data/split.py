@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -81,8 +82,13 @@ class Reader:
         return samples
 
 
-def read_through(split: Split) -> Iterator[tuple[int, list[Sample]]]:
-    """Yield all samples in order, in chunks, each with the index of its first sample."""
-    reader = Reader(split)
-    for start in range(0, len(split), _SAMPLES_AT_ONCE):
-        yield start, reader.read(np.arange(start, min(start + _SAMPLES_AT_ONCE, len(split))))
+def read_chunks(shards: Sequence[Shard], indices: range | None = None) -> Iterator[list[Sample]]:
+    """Yield the samples at `indices`, by default all, in order and a few hundred at a time."""
+    split = Split(shards)
+    reader, indices = Reader(split), range(len(split)) if indices is None else indices
+    for start in indices[::_SAMPLES_AT_ONCE]:
+        yield reader.read(np.arange(start, min(start + _SAMPLES_AT_ONCE, indices.stop)))
+
+
+def read_through(shards: Sequence[Shard], indices: range | None = None) -> Iterator[Sample]:
+    return chain.from_iterable(read_chunks(shards, indices))

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from mlperf_train.data.loader import Collate
-from mlperf_train.data.overlap import KEY, Keys, keys_of, reject_shared_files, reject_shared_samples
+from mlperf_train.data.overlap import Keys, keys_of, reject_shared_files, reject_shared_samples
 from mlperf_train.data.pool import map_files
-from mlperf_train.data.split import Shard, Split, read_through
+from mlperf_train.data.split import Sample, Shard, Split, read_chunks
 from mlperf_train.errors import InputError, reading
 from mlperf_train.host.cache import entry_for, write_entry
 
@@ -58,16 +59,12 @@ def _read_split(split: Split, collate: Collate, wanted: np.ndarray | None) -> tu
     size = sum(file.stat().st_size for file in _files(split))
     results = map_files(partial(_read_whole, collate, wanted), split.shards, size, "verifying")
     digests, keys = zip(*results, strict=True)
-    return list(digests), list(map(Keys, split.shards, keys))
+    return list(digests), list(zip(split.shards, keys, strict=True))
 
 
 def _read_whole(collate: Collate, wanted: np.ndarray | None, shard: Shard) -> tuple[str, np.ndarray]:
     """Return the digest of the shard's files and its samples' keys, restricted to `wanted` digests if given."""
-    chunks = [np.empty(0, KEY)]
-    for start, samples in read_through(Split([shard])):
-        collate(samples, None)
-        chunks.append(keys_of(shard, samples, start))
-    keys, digest = np.concatenate(chunks), hashlib.sha256()
+    keys, digest = keys_of(shard, _checked_samples(shard, collate)), hashlib.sha256()
     for path in shard.files():
         with reading(path), path.open("rb") as file:
             while block := file.read(1 << 20):
@@ -75,14 +72,19 @@ def _read_whole(collate: Collate, wanted: np.ndarray | None, shard: Shard) -> tu
     return digest.hexdigest(), keys if wanted is None else keys[np.isin(keys["digest"], wanted)]
 
 
+def _checked_samples(shard: Shard, collate: Collate) -> Iterator[Sample]:
+    for samples in read_chunks([shard]):
+        collate(samples, None)
+        yield from samples
+
+
 def _reject_identical(shards: list[Shard], digests: list[str]) -> None:
     first_with: dict[str, Shard] = {}
     for shard, digest in zip(shards, digests, strict=True):
         if not shard.count or (first := first_with.setdefault(digest, shard)) is shard:
             continue
-        if first.path != shard.path or first.origin(0) == shard.origin(
-            0
-        ):  # Otherwise they are different rows of one file.
+        # Shards with different rows of one file have the same digest, and are not duplicates.
+        if first.path != shard.path or first.origin(0) == shard.origin(0):
             raise InputError(f"{first.path} and {shard.path} are identical, so their samples would be used twice")
 
 

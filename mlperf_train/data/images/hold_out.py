@@ -68,4 +68,4 @@ def _digests(shards: Sequence[Divisible]) -> np.ndarray:
 
 
 def _read_digests(shard: Shard) -> np.ndarray:
-    return np.concatenate([keys_of(shard, samples, start)["digest"] for start, samples in read_through(Split([shard]))])
+    return keys_of(shard, read_through([shard]))["digest"]
