@@ -24,18 +24,11 @@ ADVICE = (
 
 _CONFIG_KEYS = SIZE_KEYS | {"positions": "max_position_embeddings", "segments": "type_vocab_size"}
 _DEFAULT_SIZES = {"vocab_size": 30522, "max_position_embeddings": 512, "type_vocab_size": 2}
+_GELUS = "gelu gelu_new gelu_fast gelu_accurate gelu_python gelu_python_tanh gelu_pytorch_tanh"
 _SUPPORTED: dict[str, list[Any]] = {
     "model_type": ["bert"],
     # The benchmark computes GELU in its tanh form, which is what "gelu" means in the reference's config.
-    "hidden_act": [
-        "gelu",
-        "gelu_new",
-        "gelu_fast",
-        "gelu_accurate",
-        "gelu_python",
-        "gelu_python_tanh",
-        "gelu_pytorch_tanh",
-    ],
+    "hidden_act": _GELUS.split(),
     "position_embedding_type": ["absolute"],
     "is_decoder": [False],
     "add_cross_attention": [False],
@@ -70,6 +63,7 @@ _UNUSED = re.compile(
     r"(^|/)(adam_[mv]|LAMB(_1)?|beta[12]_power|global_step)(/|$)"  # TensorFlow's optimizer state.
     r"|\.position_ids$"  # A constant buffer.
 )
+_VOCABULARY_TABLE = re.compile(r"word_embeddings|predictions.(\w*bias|decoder)")
 _PADDED_VOCABULARY = 30528
 
 
@@ -78,14 +72,8 @@ def find_weights(model: str) -> tuple[Checkpoint, BertShape]:
     if "_CHECKPOINTABLE_OBJECT_GRAPH" in checkpoint.shapes:
         raise InputError(f"{checkpoint.location} is a TF2 checkpoint: use the one in tf1_ckpt")
     shape = _resolve_decoder(checkpoint, _read_shape(checkpoint))
-    vocabulary_tables = [
-        name for name in checkpoint.shapes if re.search(r"word_embeddings|predictions.(\w*bias|decoder)", name)
-    ]
-    checkpoint.check(
-        destinations(skeleton(shape), checkpoint),
-        unused=lambda name: bool(_UNUSED.search(name)),
-        padded=vocabulary_tables,
-    )
+    padded = list(filter(_VOCABULARY_TABLE.search, checkpoint.shapes))
+    checkpoint.check(destinations(skeleton(shape), checkpoint), lambda name: bool(_UNUSED.search(name)), padded)
     return checkpoint, shape
 
 
@@ -116,17 +104,13 @@ def hugging_face_parameters(model: Bert) -> dict[str, Tensor]:
 
 
 def save(model: Bert, shape: BertShape, folder: Path) -> None:
-    config: dict[str, Any] = {
-        "model_type": "bert",
-        "architectures": ["BertForPreTraining"],
-        "hidden_act": "gelu_pytorch_tanh",
-    }
+    kind = {"model_type": "bert", "architectures": ["BertForPreTraining"], "hidden_act": "gelu_pytorch_tanh"}
+    options = {"layer_norm_eps": shape.norm_epsilon, "tie_word_embeddings": shape.tied_decoder}
     sizes = {key: getattr(shape, name) for name, key in _CONFIG_KEYS.items()}
     tensors = hugging_face_parameters(model)
     if not shape.tied_decoder:
         tensors[_DECODER_BIAS] = tensors[_BIAS]
-    config |= {"layer_norm_eps": shape.norm_epsilon, "tie_word_embeddings": shape.tied_decoder}
-    save_weights(folder, tensors, config | sizes)
+    save_weights(folder, tensors, kind | options | sizes)
 
 
 def _resolve_decoder(checkpoint: Checkpoint, shape: BertShape) -> BertShape:
@@ -164,13 +148,10 @@ def _read_shape(checkpoint: Checkpoint) -> BertShape:
     return BertShape(**sizes, norm_epsilon=epsilon, tied_decoder=bool(config.get("tie_word_embeddings", True)))
 
 
-def _with_old_norm_name(name: str) -> str:
-    module, _, kind = name.rpartition(".")
-    return f"{module}.{_OLD_NORM_NAMES[kind]}" if module.endswith("LayerNorm") else name
-
-
 def _tensorflow_name(name: str) -> str:
-    module, _, kind = _with_old_norm_name(name).replace("layer.", "layer_").replace(".", "/").rpartition("/")
+    module, _, kind = name.replace("layer.", "layer_").replace(".", "/").rpartition("/")
+    if module.endswith("LayerNorm"):
+        return f"{module}/{_OLD_NORM_NAMES[kind]}"
     if module.endswith("_embeddings"):
         return module
     if module in ("cls/predictions", "cls/seq_relationship"):

@@ -14,14 +14,7 @@ from mlperf_train.errors import InputError, note
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.weights.checkpoint import Checkpoint, read_json
 from mlperf_train.weights.find import find_checkpoint
-from mlperf_train.weights.model_config import (
-    SIZE_KEYS,
-    positive_fields,
-    positive_number,
-    read_config,
-    reject_errors,
-    require,
-)
+from mlperf_train.weights.model_config import SIZE_KEYS, positive_fields, positive_number, read_config, require
 from mlperf_train.weights.save import save_weights
 
 PUBLISHED = "BridgeTower/bridgetower-large-itm-mlm-itc"
@@ -207,7 +200,8 @@ def _read_shape(folder: Path) -> BridgeTowerShape:
         "there are more cross-modal layers than a tower has": shape.cross_layers > shape.layers,
         "pad_token_id is not in the vocabulary": shape.pad_token >= shape.vocabulary,
     }
-    reject_errors(path, errors)
+    if error := next(filter(errors.get, errors), None):
+        raise InputError(f"{path}: {error}")
     return shape
 
 

@@ -15,14 +15,7 @@ from mlperf_train.errors import InputError, note
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.weights.checkpoint import Checkpoint
 from mlperf_train.weights.find import find_checkpoint
-from mlperf_train.weights.model_config import (
-    SIZE_KEYS,
-    positive_fields,
-    positive_number,
-    read_config,
-    reject_errors,
-    require,
-)
+from mlperf_train.weights.model_config import SIZE_KEYS, positive_fields, positive_number, read_config, require
 from mlperf_train.weights.save import write_tensors
 from mlperf_train.weights.slices import whole_shapes
 
@@ -56,9 +49,7 @@ def find_llama(model: str, advice: str, vocabulary: int | None = None) -> tuple[
         note(f"{checkpoint.location} has an {_HEAD} of its own, which is used in spite of tie_word_embeddings")
         shape = replace(shape, tied_head=False)
     if not shape.tied_head and _EMBEDDING in checkpoint.shapes and _HEAD not in checkpoint.shapes:
-        raise InputError(
-            f"{checkpoint.location} has no tensor {_HEAD}, and its config does not set tie_word_embeddings"
-        )
+        raise InputError(f"{checkpoint.location} has no tensor {_HEAD}, but tie_word_embeddings is not set")
     with torch.device("meta"):
         shapes = whole_shapes(model_slices(Llama(shape, Kernels(), recompute=False), has_fused_qkv(checkpoint)))
         wanted = {name: torch.empty(size) for name, size in shapes.items()}
@@ -108,19 +99,13 @@ def _read_shape(path: Path) -> LlamaShape:
     sizes = positive_fields(path, config, SIZE_KEYS)
     implied = {"num_key_value_heads": sizes["heads"], "head_dim": sizes["hidden"] // sizes["heads"]}
     sizes |= positive_fields(path, implied | config, _HEAD_KEYS)
-    faults = {
-        "num_attention_heads is not a multiple of num_key_value_heads": sizes["heads"] % sizes["kv_heads"],
-        "head_dim is odd": sizes["head_size"] % 2,
-    }
-    reject_errors(path, faults)
+    if sizes["heads"] % sizes["kv_heads"]:
+        raise InputError(f"{path}: num_attention_heads is not a multiple of num_key_value_heads")
+    if sizes["head_size"] % 2:
+        raise InputError(f"{path}: head_dim is odd")
     theta, scaling = _read_rope(path, config)
-    return LlamaShape(
-        **sizes,
-        rope_theta=theta,
-        norm_epsilon=positive_number(path, config, "rms_norm_eps", 1e-6),
-        tied_head=bool(config.get("tie_word_embeddings")),
-        rope_scaling=scaling,
-    )
+    epsilon, tied = positive_number(path, config, "rms_norm_eps", 1e-6), bool(config.get("tie_word_embeddings"))
+    return LlamaShape(**sizes, rope_theta=theta, norm_epsilon=epsilon, tied_head=tied, rope_scaling=scaling)
 
 
 def _read_rope(path: Path, config: dict[str, Any]) -> tuple[float, RopeScaling | None]:

@@ -29,16 +29,8 @@ def require(path: Path, config: Mapping[str, Any], supported: Mapping[str, Seque
     """Reject unsupported values of fields that change the computation. A missing field counts as supported."""
     for key, values in supported.items():
         if key in config and config[key] not in values:
-            raise InputError(
-                f"{path} has {key} = {config[key]!r}, and this model needs {' or '.join(map(repr, values))}"
-            )
-
-
-def reject_errors(path: Path, faults: Mapping[str, Any]) -> None:
-    """Raise InputError for the first error present. `faults` maps each description to whether it applies."""
-    for fault, present in faults.items():
-        if present:
-            raise InputError(f"{path}: {fault}")
+            wanted = " or ".join(map(repr, values))
+            raise InputError(f"{path} has {key} = {config[key]!r}, and this model needs {wanted}")
 
 
 def positive_fields(path: Path, config: Mapping[str, Any], keys: Mapping[str, str]) -> dict[str, Any]:
