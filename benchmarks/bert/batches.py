@@ -1,4 +1,4 @@
-"""Concatenate samples into one padded batch, with the fields that let the loss and the metric ignore the padding."""
+"""Check samples and concatenate them into one padded batch, whose padding the loss and the metric ignore."""
 
 from bisect import bisect_left, insort
 from dataclasses import replace
@@ -6,13 +6,32 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from mlperf_train.benchmarks.bert.model import BertShape
 from mlperf_train.benchmarks.bert.shapes import ROW_COUNTS_AS, BatchShape, Grid, shape_for_rows, shapes_for_samples
 from mlperf_train.data.loader import Batch
 from mlperf_train.data.split import Sample
+from mlperf_train.errors import InputError
 
 IGNORED = -100  # The label of an unused word or sample slot. torch's cross-entropy ignores it.
 
 _Rows = list[list[int]]  # The indices of the samples in each row.
+
+
+def check_sample(sample: Sample, shape: BertShape) -> None:
+    """Report a sample that does not fit the model before it reaches the device."""
+    length = len(sample["tokens"])
+    if not 0 < length <= shape.positions or len(sample["segments"]) != length:
+        found = f"{length} tokens and {len(sample['segments'])} segment ids"
+        raise InputError(f"{sample['origin']} has {found}, but the model takes 1 to {shape.positions} of each")
+    if len(sample["masked"]) != len(sample["labels"]):
+        found = f"{len(sample['masked'])} masked positions and {len(sample['labels'])} labels"
+        raise InputError(f"{sample['origin']} has {found}")
+    limits = {"tokens": shape.vocabulary, "labels": shape.vocabulary, "segments": shape.segments, "masked": length}
+    for name, limit in (limits | {"next_sentence": 2}).items():
+        values = np.asarray(sample[name])
+        if values.size and not 0 <= values.min() <= values.max() < limit:
+            found = f"{name} from {values.min()} to {values.max()}"
+            raise InputError(f"{sample['origin']} has {found}, but only 0 to {limit - 1} are valid")
 
 
 def batch_of_samples(samples: list[Sample], grid: Grid, longest: int, shape: BatchShape | None = None) -> Batch:
@@ -65,7 +84,7 @@ def _end_to_end(lengths: list[int], shape: BatchShape) -> tuple[list[int], list[
 
 
 def _fill(samples: list[Sample], firsts: list[int], padding: list[int], shape: BatchShape, counts_as: int) -> Batch:
-    """Build the tensors. The batch adds `counts_as` to the global batch size. Means skip samples with no mask."""
+    """Build a batch that counts as `counts_as` samples. A sample with no masked word is left out of the loss."""
     next_sentence = [sample["next_sentence"] if len(sample["masked"]) else IGNORED for sample in samples]
     predicting = len(samples) - next_sentence.count(IGNORED)
     counted = counts_as * predicting / max(1, len(samples))

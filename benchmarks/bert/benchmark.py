@@ -14,8 +14,7 @@ from torch import Tensor, nn
 
 from mlperf_train.backends.base import Backend
 from mlperf_train.benchmarks.bert import mini, weights
-from mlperf_train.benchmarks.bert.batches import IGNORED, batch_of_rows, batch_of_samples
-from mlperf_train.benchmarks.bert.checks import check_sample
+from mlperf_train.benchmarks.bert.batches import IGNORED, batch_of_rows, batch_of_samples, check_sample
 from mlperf_train.benchmarks.bert.data import RUN_LENGTH, find_samples, require_masked_words
 from mlperf_train.benchmarks.bert.fast_path import Obstacle, find_rows, needs_one_shape
 from mlperf_train.benchmarks.bert.model import Bert, BertShape
@@ -88,7 +87,7 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
         mini.write_python_reference(weights.find_weights(settings.model)[0].folder / "vocab.txt", folder)
 
     def verify_weights(self) -> None:
-        self._load(weights.skeleton(self.inputs.shape))
+        weights.load(weights.skeleton(self.inputs.shape), self.inputs.checkpoint)
 
     def verify_evaluation(self) -> None:
         require_masked_words(self.inputs.evaluation)
@@ -118,10 +117,6 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
         own = {shard.path for shard in self.inputs.train.shards}
         return [shard.path for shard in self.training_split(0).shards if shard.path not in own]
 
-    @property
-    def _max_masked(self) -> int:
-        return self.inputs.rows.max_masked if self.inputs.rows else 0
-
     @cached_property
     def _grid(self) -> Grid:
         return Grid(self.inputs.shape.positions)
@@ -145,7 +140,7 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
             rows = [entry["packed"] for entry in samples if entry["packed"] is not None]
             for sample in chain.from_iterable(rows):
                 check_sample(sample, self.inputs.shape)
-            return batch_of_rows(rows, self._grid, self._max_masked)
+            return batch_of_rows(rows, self._grid, self.inputs.rows.max_masked if self.inputs.rows else 0)
         for sample in samples:
             check_sample(sample, self.inputs.shape)
         return batch_of_samples(samples, self._grid, self._longest)
@@ -153,7 +148,7 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
     def synthetic_batch(self, size: int, generator: torch.Generator) -> Batch:
         rows = Synthetic(self.inputs.shape, generator).rows(size, self._longest)
         if self.inputs.rows:
-            return batch_of_rows(rows, self._grid, self._max_masked)
+            return batch_of_rows(rows, self._grid, self.inputs.rows.max_masked)
         return batch_of_samples([sample for row in rows for sample in row], self._grid, self._longest)
 
     def warm_up_batches(self, size: int, generator: torch.Generator, training: bool = True) -> Iterator[Batch]:
@@ -162,16 +157,14 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
             return
         synthetic, grid, longest = Synthetic(self.inputs.shape, generator), self._grid, self._longest
         for shape in reversed(shapes_for_samples(grid, size, longest)):
-            # Samples always fit in rows that they half fill. Without rows, too few sequences are left for that padding.
+            # Samples that fill only half of the rows are sure to fit in them. A shape without rows must be nearly
+            # full, since it has few spare sequences to hold the padding.
             tokens = min(shape.tokens, size * longest) // (2 if grid.whole_rows else 1)
             yield batch_of_samples(synthetic.evenly(size, tokens), grid, longest, shape)
 
     def build_model(self, backend: Backend) -> nn.Module:
         model = weights.skeleton(self.inputs.shape, self.settings.dropout, backend.kernels)
-        return self._load(model.to_empty(device=backend.device))
-
-    def _load(self, model: Bert) -> Bert:
-        self.inputs.checkpoint.load(weights.destinations(model, self.inputs.checkpoint))
+        weights.load(model.to_empty(device=backend.device), self.inputs.checkpoint)
         return model
 
     def compile_regions(self, model: nn.Module) -> list[nn.Module]:
@@ -179,10 +172,8 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
         return [*model.layers, model.masked_word]
 
     def build_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
-        settings = self.settings
-        return Lamb(
-            parameters, (settings.opt_lamb_beta_1, settings.opt_lamb_beta_2), _EPSILON, settings.weight_decay_rate
-        )
+        betas = self.settings.opt_lamb_beta_1, self.settings.opt_lamb_beta_2
+        return Lamb(parameters, betas, _EPSILON, self.settings.weight_decay_rate)
 
     @property
     def last_step(self) -> int:
@@ -197,7 +188,7 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         """As in the reference, average over the masked tokens of each micro-batch, and weight micro-batches equally."""
-        words, next_logits = _forward(model, batch, batch["labels"])
+        words, next_logits = model(batch, batch["labels"])
         pairs = F.cross_entropy(next_logits.float(), batch["next_sentence"], ignore_index=IGNORED, reduction="sum")
         return words * batch["loss_weights"][0] + pairs * batch["loss_weights"][1]
 
@@ -205,16 +196,12 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
     def _rules_interval(self) -> int:
         return math.floor(0.05 * (230.23 * self.batching.global_size + 3_000_000) / 25_000) * 25_000
 
-    @property
-    def _interval(self) -> int:
-        return self.settings.eval_iter_samples or self._rules_interval
-
     def evaluation_steps(self) -> Iterator[int]:
-        interval = max(self._interval, self.batching.global_size)
+        interval = max(self.settings.eval_iter_samples or self._rules_interval, self.batching.global_size)
         return (-(-samples // self.batching.global_size) for samples in count(interval, interval))
 
     def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
-        correct = (_forward(model, batch)[0].argmax(1) == batch["labels"]).long()
+        correct = (model(batch)[0].argmax(1) == batch["labels"]).long()
         zeros, owners = torch.zeros_like(batch["next_sentence"]), batch["masked_sample"]
         return zeros.index_add(0, owners, correct), zeros.index_add(0, owners, (batch["labels"] != IGNORED).long())
 
@@ -238,22 +225,18 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
         paths = [self.inputs.checkpoint.location, *(file.path for file in self.inputs.checkpoint.files)]
         official = any(path.name.startswith(_OFFICIAL_CHECKPOINT) for path in paths)
         lengths = filter(None, _stated_lengths(self.inputs.train, self.inputs.evaluation))
+        interval = self.settings.eval_iter_samples
         return {
             "model": self.inputs.shape,
             "checkpoint": _OFFICIAL_CHECKPOINT if official else self.settings.model,
             "padded length": min(lengths, default=self.inputs.shape.positions),
             "DROPOUT": self.settings.dropout,
-            "cadence": "the rules'" if self._interval == self._rules_interval else f"every {self._interval} samples",
+            "cadence": "the rules'" if interval in (None, self._rules_interval) else f"every {interval} samples",
         }
 
     def save(self, model: nn.Module, folder: Path) -> None:
         assert isinstance(model, Bert)
         weights.save(model, self.inputs.shape, folder)
-
-
-def _forward(model: nn.Module, batch: Batch, labels: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    names = "tokens", "positions", "segments", "boundaries", "masked", "firsts"
-    return model(*(batch[name] for name in names), labels)
 
 
 def _find_rows(settings: BertSettings, train: Split, shape: BertShape) -> tuple[Rows | None, Obstacle | None]:

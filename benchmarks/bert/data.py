@@ -116,9 +116,8 @@ def _single_samples(path: Path) -> Hdf5Shard | None:
                 raise InputError(f"{path} has no dataset {name}")
             if len(file[name]) != len(file["input_ids"]):
                 raise InputError(f"{path} has {len(file[name])} rows of {name}, {len(file['input_ids'])} of input_ids")
-        return (
-            None if packed else Hdf5Shard(path, len(file["input_ids"]), file["input_ids"].shape[1] if fixed else None)
-        )
+        length = file["input_ids"].shape[1] if fixed else None
+        return None if packed else Hdf5Shard(path, len(file["input_ids"]), length)
 
 
 def _without_padding(row: dict[str, Any]) -> Sample:

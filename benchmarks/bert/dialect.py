@@ -6,9 +6,7 @@ import re
 from mlperf_train.errors import InputError
 from mlperf_train.interface.dialect import Dialect, Translation, derive_warmup_steps
 
-_HYPERPARAMETER_FLAGS = (
-    r"learning_rate|batch_size|max_steps|warmup_(steps?|prop)|lamb_beta|weight_decay|max_seq|target|seed"
-)
+_HYPERPARAMETERS = r"learning_rate|batch_size|max_steps|warmup_(steps?|prop)|lamb_beta|weight_decay|max_seq|target|seed"
 
 
 def _packing(config: Translation) -> None:
@@ -36,7 +34,7 @@ def _extra_params(config: Translation) -> None:
         config.texts["FP8"] = "1"
         config.notes.append("--use_transformer_engine2 in EXTRA_PARAMS means FP8=1")
     # NVIDIA's trainer takes the last of two equal flags, so there a flag in EXTRA_PARAMS overrides the variable.
-    if hyperparameters := [flag for flag in flags if re.search(_HYPERPARAMETER_FLAGS, flag)]:
+    if hyperparameters := [flag for flag in flags if re.search(_HYPERPARAMETERS, flag)]:
         raise InputError(
             f"{hyperparameters[0]} in EXTRA_PARAMS would change the training: take it out, and export the setting"
         )

@@ -12,12 +12,12 @@ from mlperf_train.benchmarks.bert.data import holds_packed_rows
 from mlperf_train.benchmarks.bert.fast_path import Obstacle, find_rows, needs_one_shape, odd_micro_batch
 from mlperf_train.benchmarks.bert.layout import find_files
 from mlperf_train.benchmarks.bert.mini import LONGEST
-from mlperf_train.benchmarks.bert.model import Bert, BertShape
+from mlperf_train.benchmarks.bert.model import BertShape
 from mlperf_train.benchmarks.bert.packed import packed_files
 from mlperf_train.benchmarks.bert.rows import Rows
 from mlperf_train.benchmarks.bert.settings import BertSettings
 from mlperf_train.benchmarks.bert.shapes import ROW_COUNTS_AS
-from mlperf_train.benchmarks.bert.weights import find_weights
+from mlperf_train.benchmarks.bert.weights import find_weights, skeleton
 from mlperf_train.data.loader import Batch
 from mlperf_train.interface.estimator import (
     TRANSFORMER_TOLERANCES,
@@ -75,8 +75,7 @@ class BertEstimator(Estimator[BertBenchmark]):
 
     def memory(self, layout: Layout, precision: Precision) -> Memory:
         benchmark, shape = self.benchmark, self.benchmark.inputs.shape
-        with torch.device("meta"):
-            weights = count_parameters(Bert(shape, 0, Kernels()))
+        weights = count_parameters(skeleton(shape))
         longest = benchmark.inputs.longest or shape.positions
         if benchmark.inputs.rows and not benchmark.inputs.obstacle:
             tokens = benchmark.batching.micro // ROW_COUNTS_AS * shape.positions
@@ -95,8 +94,7 @@ class BertEstimator(Estimator[BertBenchmark]):
         return Memory(weights * FP32, weights * FP32, 2 * weights * FP32, kept, tokens * logits + copies)
 
     def check_shapes(self, layout: Layout, kernels: Kernels) -> None:
-        with torch.device("meta"):
-            Bert(replace(self.benchmark.inputs.shape, layers=1), 0, kernels)
+        skeleton(replace(self.benchmark.inputs.shape, layers=1), kernels=kernels)
 
     def shallow_copy(self, settings: BertSettings) -> BertBenchmark:
         shape = self.benchmark.inputs.shape

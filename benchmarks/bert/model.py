@@ -1,5 +1,6 @@
 """BERT for pretraining. The sequences of a batch are concatenated, so that little work goes into padding."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -84,27 +85,16 @@ class Bert(nn.Module):
         self.pooler = nn.Linear(shape.hidden, shape.hidden)
         self.next_sentence = nn.Linear(shape.hidden, 2)
 
-    def forward(
-        self,
-        tokens: Tensor,
-        positions: Tensor,
-        segments: Tensor,
-        boundaries: Tensor,
-        masked: Tensor,
-        firsts: Tensor,
-        labels: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        """Return word logits at the token indices `masked`, and next-sentence logits at the token indices `firsts`.
+    def forward(self, batch: Mapping[str, Tensor], labels: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Return word logits at the token indices "masked", and next-sentence logits at the token indices "firsts".
 
         With `labels`, the summed word loss replaces the word logits.
         """
-        x = self.embedding_norm(self.words(tokens) + self.positions(positions) + self.segments(segments))
-        x = self.kernels.dropout(x, self.dropout if self.training else 0.0)
-        if torch.is_autocast_enabled(
-            x.device.type
-        ):  # Autocast alone would keep the activations between layers in fp32.
+        x = self.words(batch["tokens"]) + self.positions(batch["positions"]) + self.segments(batch["segments"])
+        x = self.kernels.dropout(self.embedding_norm(x), self.dropout if self.training else 0.0)
+        if torch.is_autocast_enabled(x.device.type):  # Autocast alone would pass fp32 from layer to layer.
             x = x.to(torch.get_autocast_dtype(x.device.type))
         for layer in self.layers:
-            x = layer(x, boundaries)
-        word_logits = self.masked_word(x.index_select(0, masked), (self.decoder or self.words).weight, labels)
-        return word_logits, self.next_sentence(self.pooler(x.index_select(0, firsts)).tanh())
+            x = layer(x, batch["boundaries"])
+        word_logits = self.masked_word(x.index_select(0, batch["masked"]), (self.decoder or self.words).weight, labels)
+        return word_logits, self.next_sentence(self.pooler(x.index_select(0, batch["firsts"])).tanh())

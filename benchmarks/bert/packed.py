@@ -131,16 +131,14 @@ def _unpack(row: dict[str, Any], origin: str) -> list[Sample]:
         raise InputError(f"{origin} holds {len(lengths)} samples, but a packed row may hold at most {MAX_PER_ROW}")
     samples, first, slot = [], 0, 0
     for number, (length, count) in enumerate(zip(lengths, counts, strict=True)):
-        samples.append(
-            {
-                "tokens": row["input_ids"][first : first + length],
-                "segments": row["segment_ids"][first : first + length],
-                "masked": row["masked_lm_positions"][slot : slot + count].astype(np.int64) - first,
-                "labels": row["masked_lm_ids"][slot : slot + count],
-                "next_sentence": row["next_sentence_labels"][number].item(),
-                "origin": f"{origin}, sample {number}",
-            }
-        )
+        sample = {
+            "tokens": row["input_ids"][first : first + length],
+            "segments": row["segment_ids"][first : first + length],
+            "masked": row["masked_lm_positions"][slot : slot + count].astype(np.int64) - first,
+            "labels": row["masked_lm_ids"][slot : slot + count],
+            "next_sentence": row["next_sentence_labels"][number].item(),
+        }
+        samples.append(sample | {"origin": f"{origin}, sample {number}"})
         first, slot = first + length, slot + count
     return samples
 

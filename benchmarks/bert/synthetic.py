@@ -15,14 +15,13 @@ class Synthetic:
         self._shape, self._rng = shape, np.random.default_rng(int(torch.randint(2**31, (), generator=generator)))
 
     def sample(self, length: int) -> Sample:
-        rng = self._rng
-        masked = rng.choice(length, round(MASKED_FRACTION * length), replace=False)
-        tokens, segments = (
-            rng.integers(kinds, size=length) for kinds in (self._shape.vocabulary, self._shape.segments)
-        )
+        masked = self._rng.choice(length, round(MASKED_FRACTION * length), replace=False)
+        tokens = self._rng.integers(self._shape.vocabulary, size=length)
+        segments = self._rng.integers(self._shape.segments, size=length)
         return {"tokens": tokens, "segments": segments, "masked": masked, "labels": tokens[masked], "next_sentence": 0}
 
     def evenly(self, samples: int, tokens: int) -> list[Sample]:
+        """Return samples of nearly equal length that hold `tokens` tokens in all."""
         cuts = [tokens * number // samples for number in range(samples + 1)]
         return [self.sample(end - start) for start, end in pairwise(cuts)]
 

@@ -82,6 +82,10 @@ def skeleton(shape: BertShape, dropout: float = 0, kernels: Kernels | None = Non
         return Bert(shape, dropout, kernels or Kernels())
 
 
+def load(model: Bert, checkpoint: Checkpoint) -> None:
+    checkpoint.load(destinations(model, checkpoint))
+
+
 def destinations(model: Bert, checkpoint: Checkpoint) -> dict[str, Tensor]:
     """Return each parameter under the name, and in the orientation, that this checkpoint uses."""
     named = hugging_face_parameters(model)

@@ -141,10 +141,11 @@ def test_a_whole_run_makes_only_the_warm_ups_shapes(
 ):
     """Training and evaluation use one batch size, and the last evaluation batch is not full."""
     seen, warmed, forward = set(), set(), Bert.forward
+    names = "tokens", "positions", "segments", "boundaries", "masked", "firsts", "labels"
 
-    def watched(model, *tensors):
-        seen.add((model.training, *(len(tensor) for tensor in tensors if tensor is not None)))
-        return forward(model, *tensors)
+    def watched(model, batch, *labels):
+        seen.add((model.training, *(len(batch[name]) for name in names)))
+        return forward(model, batch, *labels)
 
     monkeypatch.setattr(Bert, "forward", watched)
     monkeypatch.setattr(CpuKernels, "whole_rows", whole_rows)

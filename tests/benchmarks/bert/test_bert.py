@@ -39,8 +39,7 @@ def test_outputs_loss_and_gradients_match_transformers(tiny):
     for name, parameter in ours.items():
         parameter.data.copy_(stock.get_parameter(name))
     batch, theirs = benchmark.collate(read_all(benchmark.inputs.train)[:6], None), padded(bert_rows(40, 0)[:6])
-    names = ("tokens", "positions", "segments", "boundaries", "masked", "firsts")
-    words, next_sentence = model(*(batch[name] for name in names))
+    words, next_sentence = model(batch)
     words = words[batch["labels"] != -100]
     expected, loss = stock(**theirs), benchmark.loss(model, batch) / 6
     assert relative_error(words, expected.prediction_logits[theirs["labels"] != -100]) < 1e-6
