@@ -11,24 +11,23 @@ import torch
 from torch import Tensor, nn
 
 from mlperf_train.benchmarks.llama31.data import blend, find_shards
-from mlperf_train.benchmarks.llama31.mini import write_python_reference
 from mlperf_train.benchmarks.llama31.schedule import cadence_of, closed_division_breaches, schedule_of
 from mlperf_train.benchmarks.llama31.settings import EVALUATION_SAMPLES, ROW_LENGTH, SIZES, Llama31Settings
 from mlperf_train.benchmarks.llama31.shape import find_start, llama31_shape
-from mlperf_train.benchmarks.llm.benchmark import LlamaBenchmark
+from mlperf_train.benchmarks.llm.benchmark import LlamaBenchmark, check_tokens
 from mlperf_train.benchmarks.llm.checkpoint import save_llama
 from mlperf_train.benchmarks.llm.model import LlamaShape
 from mlperf_train.benchmarks.llm.weights import LlamaSpec
-from mlperf_train.data.formats.megatron import TokenShard
+from mlperf_train.data.formats.megatron import TokenShard, write_tokens
 from mlperf_train.data.loader import Batch
+from mlperf_train.data.python_prose import split_paragraphs
 from mlperf_train.data.split import Sample, Split
-from mlperf_train.errors import InputError
 from mlperf_train.interface.benchmark import Inputs
 
 _BETAS = (0.9, 0.95)
 _EPSILON = 1e-5
 _WEIGHT_DECAY = 0.1
-# Both tokenizers' files have the same names, and only these counts tell them apart.
+# The tokens in each official training file. The files of 8B and 405B have the same names, but other tokenizers.
 _TRAINING_TOKENS = {"8b": [20_994_193_570], "405b": [23_789_484_893, 23_988_429_506]}
 _MINI_SIZES = {"layers": 4, "hidden": 64, "heads": 8, "kv_heads": 4, "intermediate": 128, "vocabulary": 256}
 
@@ -63,27 +62,22 @@ class Llama31Benchmark(LlamaBenchmark[Llama31Settings, Llama31Inputs]):
 
     @staticmethod
     def build_mini_data(settings: Llama31Settings, folder: Path) -> None:
-        write_python_reference(folder)
+        """Write the prose of Python's language reference. A paragraph is a document, and a byte is a token."""
+        splits = split_paragraphs()
+        for name, paragraphs in (("train", splits["train"]), ("validation", splits["eval"])):
+            write_tokens(folder / name, [np.frombuffer(f"{text}\n".encode(), np.uint8) for text in paragraphs])
 
     def training_split(self, seed: int) -> Split:
         return blend(self.inputs.training_shards, seed)
 
     @property
     def spec(self) -> LlamaSpec:
-        inputs, settings = self.inputs, self.settings
-        return LlamaSpec(
-            inputs.shape, settings.seq_length, settings.recompute, inputs.checkpoint, None, settings.fp8_activations
-        )
+        shape, checkpoint, settings = self.inputs.shape, self.inputs.checkpoint, self.settings
+        return LlamaSpec(shape, settings.seq_length, settings.recompute, checkpoint, None, settings.fp8_activations)
 
     def collate(self, samples: list[Sample], seeds: Sequence[int] | None) -> Batch:
-        vocabulary = self.inputs.shape.vocabulary
         for sample in samples:
-            lowest, highest = int(sample["tokens"].min()), int(sample["tokens"].max())
-            if lowest < 0 or highest >= vocabulary:
-                raise InputError(
-                    f"{sample['origin']} has tokens from {lowest} to {highest}, and only 0 to {vocabulary - 1} fit. "
-                    "Was it made with another model's tokenizer?"
-                )
+            check_tokens(sample["tokens"], self.inputs.shape.vocabulary, sample["origin"])
         return _batch(torch.from_numpy(np.stack([sample["tokens"] for sample in samples]).astype(np.int64)))
 
     def synthetic_batch(self, size: int, generator: torch.Generator) -> Batch:
@@ -141,7 +135,7 @@ class Llama31Benchmark(LlamaBenchmark[Llama31Settings, Llama31Inputs]):
         return self.official_traits | {
             "model": llama31_shape(SIZES[size]),
             "starting weights": "a checkpoint" if size == "405b" else "random",
-            # The blend takes equally many from each file.
+            # The rules take the same number of samples from each file.
             "training samples": len(files) * ((min(files) - 1) // ROW_LENGTH),
             "evaluation samples": EVALUATION_SAMPLES[size],
         }

@@ -63,10 +63,8 @@ def schedule_of(settings: Llama31Settings, global_batch: int) -> Schedule:
         interval=settings.val_check_interval or rules.interval,
         skipped=rules.skipped if settings.skip_evals is None else settings.skip_evals,
     )
-    if schedule.warmup_steps >= schedule.horizon:
-        raise InputError(
-            f"WARMUP_STEPS={schedule.warmup_steps} must be less than the {horizon} steps of OPT_LR_DECAY_STEPS"
-        )
+    if (warmup := schedule.warmup_steps) >= horizon:
+        raise InputError(f"WARMUP_STEPS={warmup} must be less than the {horizon} steps of OPT_LR_DECAY_STEPS")
     return schedule
 
 

@@ -1,6 +1,7 @@
 """The model that the settings describe, and the weights that it starts from."""
 
 from dataclasses import replace
+from typing import Any
 
 from mlperf_train.benchmarks.llama31.settings import SIZE_SETTINGS, SIZES, Llama31Settings
 from mlperf_train.benchmarks.llm.checkpoint import find_llama
@@ -15,19 +16,10 @@ ADVICE = (
 )
 
 
-def llama31_shape(sizes: dict[str, int]) -> LlamaShape:
+def llama31_shape(sizes: dict[str, Any]) -> LlamaShape:
     """Return the model shape for a row of `settings.SIZES`, or for `Llama31Settings.sizes`."""
-    return LlamaShape(
-        layers=sizes["layers"],
-        hidden=sizes["hidden"],
-        heads=sizes["heads"],
-        kv_heads=sizes["kv_heads"],
-        head_size=sizes["hidden"] // sizes["heads"],
-        intermediate=sizes["intermediate"],
-        vocabulary=sizes["vocabulary"],
-        rope_theta=500_000.0,
-        rope_scaling=RopeScaling(),
-    )
+    head_size = sizes["hidden"] // sizes["heads"]
+    return LlamaShape(**sizes, head_size=head_size, rope_theta=500_000.0, rope_scaling=RopeScaling())
 
 
 def find_start(settings: Llama31Settings) -> tuple[Checkpoint | None, LlamaShape]:

@@ -12,20 +12,27 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mlperf_train.benchmarks.llama_lora import weights
 from mlperf_train.benchmarks.llama_lora.data import find_rows
 from mlperf_train.benchmarks.llama_lora.mini import write_docstring_summaries
 from mlperf_train.benchmarks.llama_lora.settings import LlamaLoraSettings
 from mlperf_train.benchmarks.llama_lora.shard import ParquetShard
-from mlperf_train.benchmarks.llm.benchmark import LlamaBenchmark
-from mlperf_train.benchmarks.llm.model import IGNORED_LABEL, LlamaShape
-from mlperf_train.benchmarks.llm.stage import has_labels
+from mlperf_train.benchmarks.llm.benchmark import LlamaBenchmark, check_tokens
+from mlperf_train.benchmarks.llm.checkpoint import find_llama
+from mlperf_train.benchmarks.llm.model import IGNORED_LABEL, LlamaShape, has_labels
+from mlperf_train.benchmarks.llm.slices import QKV
 from mlperf_train.benchmarks.llm.weights import Adapters, LlamaSpec
 from mlperf_train.data.loader import Batch
 from mlperf_train.data.split import Sample, Split
 from mlperf_train.errors import InputError
 from mlperf_train.interface.benchmark import Inputs
 from mlperf_train.weights.checkpoint import Checkpoint
+from mlperf_train.weights.save import save_weights
+
+ADVICE = (
+    "Llama 2 70B is gated: accept its licence at https://huggingface.co/meta-llama/Llama-2-70b-hf and log in with "
+    "`hf auth login`; MLCommons members get Llama2-70b-fused-qkv-mlperf at https://llama2.mlcommons.org. MODEL must be "
+    "a hub name, or a folder with config.json and safetensors."
+)
 
 _RANK = 16
 _ALPHA = 32
@@ -59,6 +66,8 @@ class LlamaLoraBenchmark(LlamaBenchmark[LlamaLoraSettings, LlamaLoraInputs]):
 
     def __init__(self, settings: LlamaLoraSettings, inputs: LlamaLoraInputs, replicas: int) -> None:
         super().__init__(settings, inputs, replicas)
+        self._rules_skipped = self.batching.global_size // 8 + 2  # The rules skip this many early evaluations.
+        self._skipped = self._rules_skipped if settings.skip_evals is None else settings.skip_evals
         self.shape = replace(inputs.shape, layers=settings.overwritten_num_layers or inputs.shape.layers)
         if self.shape.layers > inputs.shape.layers:
             raise InputError(
@@ -68,7 +77,7 @@ class LlamaLoraBenchmark(LlamaBenchmark[LlamaLoraSettings, LlamaLoraInputs]):
     @staticmethod
     def find_inputs(settings: LlamaLoraSettings, datadir: Path | None) -> LlamaLoraInputs:
         train, evaluation, length = find_rows(datadir)
-        checkpoint, shape = weights.find_weights(settings.model)
+        checkpoint, shape = find_llama(settings.model, ADVICE)
         for shard in train + evaluation:
             if shard.largest_token >= shape.vocabulary:
                 raise InputError(f"{shard.path} holds token {shard.largest_token}; the model knows {shape.vocabulary}")
@@ -76,7 +85,7 @@ class LlamaLoraBenchmark(LlamaBenchmark[LlamaLoraSettings, LlamaLoraInputs]):
 
     @staticmethod
     def build_mini_data(settings: LlamaLoraSettings, folder: Path) -> None:
-        write_docstring_summaries(weights.find_weights(settings.model)[0].folder, folder)
+        write_docstring_summaries(find_llama(settings.model, ADVICE)[0].folder, folder)
 
     @property
     def spec(self) -> LlamaSpec:
@@ -85,15 +94,11 @@ class LlamaLoraBenchmark(LlamaBenchmark[LlamaLoraSettings, LlamaLoraInputs]):
         return LlamaSpec(self.shape, inputs.length, recompute, inputs.checkpoint, adapters, fp8_activations)
 
     def collate(self, samples: list[Sample], seeds: Sequence[int] | None) -> Batch:
-        vocabulary = self.inputs.shape.vocabulary
         for sample in samples:
             tokens, labels, counted = sample["tokens"], sample["labels"], sample["labels"] != IGNORED_LABEL
             if (labels != tokens)[counted].sum() > counted.sum() / 2:
                 raise InputError(f"{sample['origin']} has labels that are not its input_ids: they must not be shifted")
-            ids = np.concatenate([tokens, labels[counted]])
-            if not 0 <= ids.min() <= ids.max() < vocabulary:
-                found = f"tokens from {ids.min()} to {ids.max()}"
-                raise InputError(f"{sample['origin']} has {found}, and only 0 to {vocabulary - 1} fit")
+            check_tokens(np.concatenate([tokens, labels[counted]]), self.inputs.shape.vocabulary, sample["origin"])
         columns = {name: np.stack([row[name] for row in samples]) for name in ("tokens", "labels")}
         return self._with_counted({name: torch.from_numpy(column).long() for name, column in columns.items()})
 
@@ -101,7 +106,7 @@ class LlamaLoraBenchmark(LlamaBenchmark[LlamaLoraSettings, LlamaLoraInputs]):
         return self._with_counted(super().synthetic_batch(size, generator))
 
     def _with_counted(self, batch: Batch) -> Batch:
-        return batch | {"counted": has_labels(batch)} if self._masks_training else batch
+        return batch | {"counted": has_labels(batch["labels"])} if self._masks_training else batch
 
     @cached_property
     def _masks_training(self) -> bool:
@@ -121,20 +126,9 @@ class LlamaLoraBenchmark(LlamaBenchmark[LlamaLoraSettings, LlamaLoraInputs]):
             return base * step / warmup
         return base * 0.5 * (1 + math.cos(math.pi * (step - warmup) / (self.last_step - warmup)))
 
-    @property
-    def _rules_cadence(self) -> tuple[int, int]:
-        return _RULES_INTERVAL, self.batching.global_size // 8 + 2
-
-    @property
-    def _cadence(self) -> tuple[int, int]:
-        """Return the samples between evaluations, and the number of early evaluations that are skipped."""
-        skipped = self.settings.skip_evals
-        return self.settings.val_check_interval, self._rules_cadence[1] if skipped is None else skipped
-
     def evaluation_steps(self) -> Iterator[int]:
-        samples, skipped = self._cadence
-        interval = math.ceil(samples / self.batching.global_size)
-        return count((skipped + 1) * interval, interval)
+        interval = math.ceil(self.settings.val_check_interval / self.batching.global_size)
+        return count((self._skipped + 1) * interval, interval)
 
     def hyperparameters(self) -> dict[str, Any]:
         return {
@@ -148,19 +142,23 @@ class LlamaLoraBenchmark(LlamaBenchmark[LlamaLoraSettings, LlamaLoraInputs]):
         }
 
     def traits(self) -> dict[str, Any]:
-        by_rules = self._cadence == self._rules_cadence
+        interval = self.settings.val_check_interval
+        by_rules = (interval, self._skipped) == (_RULES_INTERVAL, self._rules_skipped)
         return {
             "model": self.shape,
             "layers cut off": self.inputs.shape.layers - self.shape.layers,
             "checkpoint": self.settings.model,
             "row length": self.inputs.length,
             "LORA_DROPOUT": self.settings.lora_dropout,
-            "cadence": "the rules'" if by_rules else "every {} samples, skipping {}".format(*self._cadence),
+            "cadence": "the rules'" if by_rules else f"every {interval} samples, skipping {self._skipped}",
         }
 
     def write_weights(self, tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
-        config = {"r": _RANK, "lora_alpha": _ALPHA, "lora_dropout": self.settings.lora_dropout}
-        weights.save_adapters(tensors, config | {"base_model_name_or_path": self.settings.model}, folder)
+        """Save adapters that peft can load on a stock Llama. The fused QKV adapter becomes three that share A."""
+        saved = {f"base_model.model.{name.replace('qkv_proj', part)}": each for name, each in tensors for part in QKV}
+        config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "target_modules": [*QKV, "o_proj"]}
+        sizes = {"r": _RANK, "lora_alpha": _ALPHA, "lora_dropout": self.settings.lora_dropout}
+        save_weights(folder, saved, config | sizes | {"base_model_name_or_path": self.settings.model}, "adapter_")
 
 
 BENCHMARK = LlamaLoraBenchmark

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from mlperf_train.benchmarks.llama_lora.benchmark import LlamaLoraBenchmark, LlamaLoraInputs
+from mlperf_train.benchmarks.llama_lora.benchmark import ADVICE, LlamaLoraBenchmark, LlamaLoraInputs
 from mlperf_train.benchmarks.llama_lora.data import find_rows
 from mlperf_train.benchmarks.llama_lora.settings import LlamaLoraSettings
-from mlperf_train.benchmarks.llama_lora.weights import find_weights
+from mlperf_train.benchmarks.llm.checkpoint import find_llama
 from mlperf_train.benchmarks.llm.estimator import SMALL_SHAPE, LlamaEstimator
 from mlperf_train.benchmarks.llm.model import LlamaShape
 from mlperf_train.data.split import Split
@@ -30,7 +30,8 @@ class LlamaLoraEstimator(LlamaEstimator):
         name, shape, length = "70b", official["model"], official["row length"]
         if settings.mini:
             name, shape, length = LlamaLoraBenchmark.mini_traits["checkpoint"], _MINI_SHAPE, _MINI_LENGTH
-        checkpoint, shape = local_inputs.weights(find_weights, name) or (Checkpoint(Path(settings.model), []), shape)
+        found = local_inputs.weights(lambda model: find_llama(model, ADVICE), name)
+        checkpoint, shape = found or (Checkpoint(Path(settings.model), []), shape)
         splits = size_only_splits(official)
         if rows := local_inputs.data(find_rows):  # Memory depends on the row length, which Parquet footers give.
             train, evaluation, length = rows

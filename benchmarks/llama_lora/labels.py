@@ -15,11 +15,6 @@ _SHORTEST_PADDING = 4  # This many equal tokens at either end of a row look like
 _MAX_PADDING_FRACTION = 0.02  # Text that happens to repeat a token stays far below this fraction of the labels.
 
 
-def has_labels(labels: np.ndarray) -> np.ndarray:
-    """Return whether each row has a label to predict. No position predicts a row's first label."""
-    return (labels[..., 1:] != IGNORED_LABEL).any(-1)
-
-
 def masked(columns: dict[str, np.ndarray], origin: Callable[[int], str]) -> tuple[np.ndarray, np.ndarray]:
     """Return tokens and labels with the masks applied. Padding moves to the end, where no token attends to it."""
     tokens, labels = columns["input_ids"], columns["labels"]

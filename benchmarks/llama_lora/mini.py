@@ -44,10 +44,8 @@ def write_docstring_summaries(model_folder: Path, folder: Path) -> None:
         rows = len(tokens) // _LENGTH if split == "train" else _EVALUATION_ROWS
         if not 0 < rows <= len(tokens) // _LENGTH:
             raise InputError("this Python ships too little source of its standard library to build the mini data")
-        columns = {"input_ids": tokens, "labels": labels}
-        table = {
-            name: list(np.array(ids[: rows * _LENGTH], np.int32).reshape(rows, -1)) for name, ids in columns.items()
-        }
+        input_rows, label_rows = np.array([tokens, labels], np.int32)[:, : rows * _LENGTH].reshape(2, rows, -1)
+        table = {"input_ids": list(input_rows), "labels": list(label_rows)}
         pq.write_table(pa.table(table), folder / f"{split}-00000-of-00001.parquet")
 
 

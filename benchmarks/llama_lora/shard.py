@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from mlperf_train.benchmarks.llama_lora.labels import ATTENTION_MASK, MASKS, has_labels, masked
+from mlperf_train.benchmarks.llama_lora.labels import ATTENTION_MASK, MASKS, masked
+from mlperf_train.benchmarks.llm.model import has_labels
 from mlperf_train.data.split import Read, Sample, Shard
 from mlperf_train.errors import InputError
 

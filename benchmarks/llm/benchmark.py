@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -11,6 +12,7 @@ from mlperf_train.benchmarks.llm.slices import model_slices
 from mlperf_train.benchmarks.llm.stage import LlamaStage
 from mlperf_train.benchmarks.llm.weights import LlamaSpec, StartingWeights
 from mlperf_train.data.loader import Batch
+from mlperf_train.errors import InputError
 from mlperf_train.interface.benchmark import InputsT
 from mlperf_train.interface.splittable import Splittable, Stage
 from mlperf_train.ops.kernels import Kernels
@@ -20,6 +22,7 @@ from mlperf_train.parallel.model_shard import ModelShard
 from mlperf_train.parallel.overlap import overlapped
 from mlperf_train.settings import SettingsT
 from mlperf_train.weights.checkpoint import Shapes
+from mlperf_train.weights.slices import whole_shapes
 
 
 class LlamaBenchmark(Splittable[SettingsT, InputsT]):
@@ -51,7 +54,7 @@ class LlamaBenchmark(Splittable[SettingsT, InputsT]):
         return overlapped(shard, shape.heads, shape.kv_heads, self.spec.length, matmuls.alignment, matmuls.traceable)
 
     def trained_shapes(self) -> Shapes:
-        return self.spec.trained_shapes()
+        return whole_shapes(each for each in self.spec.whole() if each.parameter.requires_grad)
 
     def verify_weights(self) -> None:
         if checkpoint := self.spec.checkpoint:
@@ -68,3 +71,12 @@ class LlamaBenchmark(Splittable[SettingsT, InputsT]):
     def compile_regions(self, model: nn.Module) -> list[nn.Module]:
         assert isinstance(model, LlamaStage)
         return [*model.blocks, model.llama.token_losses]
+
+
+def check_tokens(tokens: np.ndarray, vocabulary: int, origin: str) -> None:
+    lowest, highest = int(tokens.min()), int(tokens.max())
+    if lowest < 0 or highest >= vocabulary:
+        raise InputError(
+            f"{origin} has tokens from {lowest} to {highest}, and only 0 to {vocabulary - 1} fit. "
+            "Was it made with another model's tokenizer?"
+        )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from mlperf_train.benchmarks.llm.benchmark import LlamaBenchmark
-from mlperf_train.benchmarks.llm.memory import LlamaStep, llama_memory
+from mlperf_train.benchmarks.llm.memory import llama_memory
 from mlperf_train.benchmarks.llm.model import LlamaShape
 from mlperf_train.data.loader import Batch
 from mlperf_train.interface.estimator import Estimator
@@ -30,18 +30,22 @@ class LlamaEstimator(Estimator[LlamaBenchmark]):
         return self.flops_at_depth(self.layers)
 
     def flops_at_depth(self, layers: int) -> float:
+        """A frozen matrix needs no gradient of its own. Adapters add under 0.1% to 70B, and are left out."""
         spec = self.benchmark.spec
-        return _flops(replace(spec.shape, layers=layers), spec.length, frozen=spec.adapters is not None)
+        shape, attention_width = spec.shape, spec.shape.qkv_sizes[0]
+        block = shape.hidden * (sum(shape.qkv_sizes) + attention_width + 3 * shape.intermediate)
+        weights = layers * block + shape.hidden * shape.vocabulary
+        causal_attention = 6 * layers * attention_width * spec.length**2
+        return (4 if spec.adapters else 6) * weights * spec.length + causal_attention
 
     def tokens_per_sample(self, batches: Sequence[Batch]) -> float:
         return self.benchmark.spec.length
 
     def memory(self, layout: Layout, precision: Precision) -> Memory:
-        batching = self.benchmark.batching
-        return llama_memory(LlamaStep(self.benchmark.spec, batching.micro, batching.accumulation, precision), layout)
+        return llama_memory(self.benchmark.spec, self.benchmark.batching, precision, layout)
 
     def trained_parameters(self) -> float:
-        return sum(map(math.prod, self.benchmark.spec.trained_shapes().values()))
+        return sum(map(math.prod, self.benchmark.trained_shapes().values()))
 
     def memory_remedies(self) -> list[str]:
         remedies = ["keep fewer layers with OVERWRITTEN_NUM_LAYERS"]
@@ -58,12 +62,3 @@ class LlamaEstimator(Estimator[LlamaBenchmark]):
         sizes = {name: getattr(shape, name) // ranks for name in ("heads", "kv_heads", "intermediate")}
         shape = replace(shape, layers=1, vocabulary=min(shape.vocabulary, _LARGEST_SHALLOW_VOCABULARY), **sizes)
         return self.benchmark.variant(replace(settings, overwritten_num_layers=1), shape=shape)
-
-
-def _flops(shape: LlamaShape, length: int, frozen: bool) -> float:
-    """A frozen matrix needs no gradient of its own. Adapters add under 0.1% to 70B, and are left out."""
-    attention_width = shape.qkv_sizes[0]
-    block = shape.hidden * (sum(shape.qkv_sizes) + attention_width + 3 * shape.intermediate)
-    weights = shape.layers * block + shape.hidden * shape.vocabulary
-    causal_attention = 6 * shape.layers * attention_width * length**2
-    return (4 if frozen else 6) * weights * length + causal_attention

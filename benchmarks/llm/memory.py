@@ -1,45 +1,37 @@
 """Count the tensors that a Llama step holds on one rank. test_full_size.py compares the count with traced steps."""
 
-from dataclasses import dataclass
-
 from mlperf_train.backends.deepspeed import LARGEST_BUCKET
 from mlperf_train.benchmarks.llm.weights import LlamaSpec
+from mlperf_train.data.order import Batching
 from mlperf_train.interface.memory import FP32, Memory, Precision
 from mlperf_train.ops.chunked_loss import chunk_tokens
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.parallel.schedule import pipeline_schedule
 
 
-@dataclass(frozen=True)
-class LlamaStep:
-    spec: LlamaSpec
-    rows: int  # Per micro-batch.
-    micro_batches: int
-    precision: Precision
-
-
-def llama_memory(step: LlamaStep, layout: Layout) -> Memory:
-    return max((_Rank(step, layout, index).peak() for index in range(layout.pp)), key=sum)
+def llama_memory(spec: LlamaSpec, batching: Batching, precision: Precision, layout: Layout) -> Memory:
+    return max((_Rank(spec, batching, precision, layout, index).peak() for index in range(layout.pp)), key=sum)
 
 
 class _Rank:
     """One pipeline rank. Its attributes count tensor elements, and its methods return bytes."""
 
-    def __init__(self, step: LlamaStep, layout: Layout, index: int) -> None:
-        self.step, self.layout, self.index = step, layout, index
-        self.shape = shape = step.spec.shape
-        self.width, self.low = step.precision.width, step.precision.low
+    def __init__(self, spec: LlamaSpec, batching: Batching, precision: Precision, layout: Layout, index: int) -> None:
+        self.spec, self.precision, self.layout, self.index = spec, precision, layout, index
+        self.micro_batches = batching.accumulation
+        self.shape = shape = spec.shape
+        self.width, self.low = precision.width, precision.low
         self.stages = layout.stages(shape.layers)
         self.layers = sum(map(len, self.stages[index :: layout.pp]))
         self.is_last = index == layout.pp - 1
-        self.tokens = step.rows * step.spec.length / (layout.tp * layout.cp)
+        self.tokens = batching.micro * spec.length / (layout.tp * layout.cp)
 
         attention = (sum(shape.qkv_sizes) + shape.qkv_sizes[0]) / layout.tp
         self.block = shape.hidden * (attention + 3 * shape.intermediate / layout.tp + 2)
         self.table = shape.vocabulary * shape.hidden
         self.tables = self.table * ((index == 0) + (self.is_last and not (shape.tied_head and index == 0)))
         self.base = self.layers * self.block + self.tables
-        adapters = step.spec.adapters
+        adapters = spec.adapters
         self.trains_base = adapters is None
         self.trained = self.layers * adapters.rank * (2 * shape.hidden + attention) if adapters else self.base
 
@@ -54,11 +46,11 @@ class _Rank:
         """Return the largest of three moments: the ends of loading, of the forward pass and of the backward pass."""
         layout, gradients = self.layout, self._gradients()
         weights, moments, persistent = self._weights(), 2 * FP32 * self.trained / layout.shard_size, self._persistent()
-        early = self.step.micro_batches > 1 or layout.zero_stage or (self.data_parallel and layout.dp > 1)
-        turn = persistent + max(self._loss(), self._block_backward(), self._block_forward())
+        holds_gradients = self.micro_batches > 1 or layout.zero_stage or (self.data_parallel and layout.dp > 1)
+        after_forward = persistent + max(self._loss(), self._block_backward(), self._block_forward())
         return max(
             Memory(weights, 0, 0, 0, self.compact * (self.block * self.width + self._quantizing(self.shape.hidden))),
-            Memory(weights, gradients if early else 0, moments, self._activations(), turn),
+            Memory(weights, gradients if holds_gradients else 0, moments, self._activations(), after_forward),
             Memory(weights, gradients, moments, 0, persistent + max(self._block_backward(), self._tables_backward())),
             key=sum,
         )
@@ -74,7 +66,7 @@ class _Rank:
     def _gradients(self) -> float:
         layout, whole = self.layout, self.trained * FP32
         if self.fsdp and layout.pp > 1:  # A chunk's gradients stay unsharded until its last micro-batch.
-            return whole if self.step.micro_batches > layout.pp else whole / layout.chunks
+            return whole if self.micro_batches > layout.pp else whole / layout.chunks
         return whole if layout.zero_stage == 1 else whole / layout.shard_size
 
     def _persistent(self) -> float:
@@ -86,10 +78,10 @@ class _Rank:
 
     def _kept_by_block(self) -> float:
         """Count one block's saved activations for one micro-batch. Compiled blocks recompute the cheap ones."""
-        shape, width, low, compiled = self.shape, self.width, self.low, self.step.precision.one_graph
+        shape, width, low, compiled = self.shape, self.width, self.low, self.precision.one_graph
         query, key, _ = shape.qkv_sizes
-        size: float = shape.intermediate * (2 if self.step.spec.fp8_activations else width * (2 if compiled else 3))
-        saves_memory = compiled and self.step.spec.fp8_activations and not self.step.spec.recompute
+        size: float = shape.intermediate * (2 if self.spec.fp8_activations else width * (2 if compiled else 3))
+        saves_memory = compiled and self.spec.fp8_activations and not self.spec.recompute
         size += width * (sum(shape.qkv_sizes) + (query + key) * (not saves_memory) + query)  # QKV, RoPE, attention.
         size += 2 * shape.hidden * (width if compiled else FP32 * (1 + self.trains_base))  # For the norms.
         if self.trains_base:  # The matrices' inputs.
@@ -102,9 +94,9 @@ class _Rank:
     def _activations(self) -> float:
         """Count the most activations that the pipeline schedule holds at once. It repeats after the first rounds."""
         layout, passed_on = self.layout, self.tokens * self.shape.hidden * self.width
-        each = passed_on if self.step.spec.recompute else self._kept_by_block()
+        each = passed_on if self.spec.recompute else self._kept_by_block()
         held = most = 0.0
-        for tick in pipeline_schedule(layout.pp, layout.chunks, min(self.step.micro_batches, 4 * layout.pp), True):
+        for tick in pipeline_schedule(layout.pp, layout.chunks, min(self.micro_batches, 4 * layout.pp), True):
             if action := tick[self.index]:
                 held += (len(self.stages[action.stage]) * each + passed_on) * (-1 if action.backward else 1)
                 most = max(most, held)
@@ -112,7 +104,7 @@ class _Rank:
 
     def _cached_casts(self) -> float:
         """Autocast caches its weight copies until the forward pass ends, even for recomputed blocks."""
-        cached = self.step.spec.recompute and not self.low
+        cached = self.spec.recompute and not self.low
         return self.layers / self.layout.chunks * self.block * self.cast * cached
 
     def _quantizing(self, rows: float) -> float:
@@ -121,22 +113,22 @@ class _Rank:
 
     def _block_forward(self) -> float:
         gathering = 3 * self.block * self.width * self.gathers_blocks  # Two all-gather buffers, and the weights.
-        return gathering + self._cached_casts() + self._kept_by_block() * self.step.spec.recompute / 2
+        return gathering + self._cached_casts() + self._kept_by_block() * self.spec.recompute / 2
 
     def _loss(self) -> float:
         if not self.is_last:
             return 0
         width = self.width
-        chunk = chunk_tokens(int(self.tokens), self.shape.vocabulary, self.step.precision.kernels)
-        logits = chunk * self.shape.vocabulary * (width + (width if self.step.precision.one_graph else 2 * FP32))
-        # Its gradient accumulates.
+        chunk = chunk_tokens(int(self.tokens), self.shape.vocabulary, self.precision.kernels)
+        logits = chunk * self.shape.vocabulary * (width + (width if self.precision.one_graph else 2 * FP32))
+        # A trained head's gradient is summed over the chunks of logits.
         head = self.table * self.trains_base * (FP32 + 2 * width if self.cast else 2 * width)
         return logits + head + self.tokens * self.shape.hidden * (FP32 + width) + self._cached_casts()
 
     def _block_backward(self) -> float:
         width, trained = self.width, self.block * self.trains_base
-        size = self._kept_by_block() * self.step.spec.recompute + 3 * self.tokens * self.shape.intermediate * width
-        size += 0 if self.step.precision.one_graph else self._quantizing(self.tokens * self.layout.tp)
+        size = self._kept_by_block() * self.spec.recompute + 3 * self.tokens * self.shape.intermediate * width
+        size += 0 if self.precision.one_graph else self._quantizing(self.tokens * self.layout.tp)
         size += 2 * self.block * width * self.gathers_blocks  # This block's weights, and the next one's.
         if self.gathers_blocks:  # The previous block's gradients are being reduced, and the head's are pending.
             return size + trained * (FP32 + width / 2) + self.table * self.trains_base * width

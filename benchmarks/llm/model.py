@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -204,6 +204,11 @@ class Llama(nn.Module):
             hidden, head.weight, own(targets).clamp(min=0), own(weights), self.kernels, self.token_losses
         )
         return total, self.shard.row_sums(losses, len(tokens))
+
+
+def has_labels(labels: Any) -> Any:
+    """Return whether each row of a tensor or an array has a label to predict. No position predicts a row's first."""
+    return (labels[..., 1:] != IGNORED_LABEL).any(-1)
 
 
 def _recomputed(function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:

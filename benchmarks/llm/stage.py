@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from mlperf_train.benchmarks.llm.model import IGNORED_LABEL, Llama
+from mlperf_train.benchmarks.llm.model import Llama, has_labels
 from mlperf_train.benchmarks.llm.slices import model_slices
 from mlperf_train.benchmarks.llm.weights import StartingWeights
 from mlperf_train.data.loader import Batch
@@ -39,9 +39,4 @@ class LlamaStage(Stage):
             return (output,)
         shard = self.llama.shard
         counts_rows = shard.tp.index == shard.cp.index == 0  # All shards see every row, so only one may count it.
-        return output, row_losses, has_labels(batch) & counts_rows
-
-
-def has_labels(batch: Batch) -> Tensor:
-    """Tell which rows have a token to predict. No position predicts a row's first label."""
-    return (batch["labels"][:, 1:] != IGNORED_LABEL).any(1)
+        return output, row_losses, has_labels(batch["labels"]) & counts_rows

@@ -14,7 +14,7 @@ from mlperf_train.benchmarks.llm.model import WHOLE, Linear, Llama, LlamaShape
 from mlperf_train.benchmarks.llm.slices import model_slices, module_slices
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.parallel.model_shard import ModelShard
-from mlperf_train.weights.checkpoint import Checkpoint, Part, Shapes
+from mlperf_train.weights.checkpoint import Checkpoint, Part
 from mlperf_train.weights.slices import ParameterSlices, whole_shapes
 
 _DEVIATION = 0.02
@@ -52,19 +52,14 @@ class LlamaSpec:
         """Return the parameters of the unsharded model, on the meta device."""
         return model_slices(self.skeleton(Kernels(), torch.float32))
 
-    def trained_shapes(self) -> Shapes:
-        return whole_shapes(each for each in self.whole() if each.parameter.requires_grad)
-
 
 class StartingWeights:
     """Random values come from the host's generator, so a seed gives the same ones on every device and rank."""
 
     def __init__(self, spec: LlamaSpec) -> None:
         self._spec, self._seed, self._shapes = spec, torch.initial_seed(), whole_shapes(spec.whole())
-        adapters = ((name, size) for name, size in self._shapes.items() if "lora_A" in name)
-        self._adapters = {
-            name: torch.empty(size).uniform_(-(size[1] ** -0.5), size[1] ** -0.5) for name, size in adapters
-        }
+        bounds = {name: size[1] ** -0.5 for name, size in self._shapes.items() if "lora_A" in name}
+        self._adapters = {name: torch.empty(self._shapes[name]).uniform_(-b, b) for name, b in bounds.items()}
 
     @torch.no_grad()
     def load(self, model: Llama, module: nn.Module, compact: bool) -> None:

@@ -13,8 +13,8 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mlperf_train.benchmarks.llama_lora import weights
 from mlperf_train.benchmarks.llama_lora.benchmark import LlamaLoraBenchmark
+from mlperf_train.benchmarks.llm.checkpoint import find_llama
 from mlperf_train.benchmarks.llm.model import LlamaShape
 from mlperf_train.benchmarks.llm.slices import model_slices
 from mlperf_train.benchmarks.llm.weights import LlamaSpec
@@ -60,7 +60,7 @@ def test_loss_and_all_gradients_match_transformers(tmp_path, monkeypatch, change
     monkeypatch.setattr(Kernels, "max_logits", 1000)
     stock = stock_llama(max_position_embeddings=8, **changes)
     stock.save_pretrained(tmp_path)
-    checkpoint, shape = weights.find_weights(str(tmp_path))
+    checkpoint, shape = find_llama(str(tmp_path), "")
     spec = LlamaSpec(shape, 0, False, checkpoint)
     model = load_llama(spec)
     rows = llama_rows(3, 0, hide_prompts=True)

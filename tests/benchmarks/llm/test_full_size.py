@@ -18,12 +18,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from mlperf_train.backends.cpu.backend import CpuBackend
-from mlperf_train.benchmarks.llm.memory import LlamaStep, llama_memory
+from mlperf_train.benchmarks.llm.memory import llama_memory
 from mlperf_train.benchmarks.llm.model import LlamaShape
 from mlperf_train.benchmarks.llm.weights import Adapters, LlamaSpec, StartingWeights
 from mlperf_train.commands.plan.assumed import Assumed
 from mlperf_train.commands.plan.precision import planned_precision
 from mlperf_train.config.registry import estimator_of
+from mlperf_train.data.order import Batching
 from mlperf_train.engine.steppers.build import build_stepper
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.parallel.layout import Layout
@@ -178,7 +179,7 @@ def test_a_compiled_block_keeps_what_the_estimate_counts(adapters, fp8_activatio
     spec = LlamaSpec(NARROW_70B, 48, False, None, adapters, fp8_activations)
     # With so many rows, the peak is in the step.
     precision, rows = planned_precision(settings_of("llama31", {"FP8": 1}), None), 64
-    estimate = llama_memory(LlamaStep(spec, rows, 1, precision), Layout()).activations / rows
+    estimate = llama_memory(spec, Batching(rows, rows, rows, 1), precision, Layout()).activations / rows
     assert 0.95 < estimate / kept_by_a_compiled_block(spec, precision) < 1 + most_spare
 
 
