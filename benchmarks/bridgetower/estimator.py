@@ -16,6 +16,7 @@ from mlperf_train.benchmarks.bridgetower.model import BridgeTowerShape
 from mlperf_train.benchmarks.bridgetower.settings import BridgeTowerSettings
 from mlperf_train.benchmarks.bridgetower.tables import Columns, open_table
 from mlperf_train.benchmarks.bridgetower.text import byte_tokenizer
+from mlperf_train.data.digits import DIGIT_COUNTS
 from mlperf_train.data.loader import Batch
 from mlperf_train.data.split import Split
 from mlperf_train.interface.estimator import Estimator, LocalInputs, SizeOnlySplit, SmallModel, size_only_splits
@@ -41,7 +42,7 @@ class BridgeTowerEstimator(Estimator[BridgeTowerBenchmark]):
         checkpoint, shape = usual if random else local_inputs.weights(weights.find_weights, weights.PUBLISHED) or usual
         found = local_inputs.data(partial(find_splits, settings)) if settings.datadir else None
         traits = BridgeTowerBenchmark.official_traits
-        train, evaluation = found or (map(SizeOnlySplit, mini.COUNTS) if settings.mini else size_only_splits(traits))
+        train, evaluation = found or (map(SizeOnlySplit, DIGIT_COUNTS) if settings.mini else size_only_splits(traits))
         inputs = BridgeTowerInputs(train, evaluation, checkpoint, shape, byte_tokenizer())
         return BridgeTowerBenchmark(settings, inputs, replicas)
 

@@ -11,13 +11,14 @@ from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor, nn
 
 from mlperf_train.backends.base import Backend
 from mlperf_train.benchmarks.resnet.data import find_images
-from mlperf_train.benchmarks.resnet.mini import write_digits
 from mlperf_train.benchmarks.resnet.model import ResNet, ResNetShape
 from mlperf_train.benchmarks.resnet.settings import ResNetSettings
+from mlperf_train.data.digits import digits
 from mlperf_train.data.images.pipeline import ImagePipeline
 from mlperf_train.data.images.views import CenterCrop, RandomCrop
 from mlperf_train.data.loader import Batch
@@ -83,7 +84,10 @@ class ResNetBenchmark(ImageBenchmark[ResNetSettings, ResNetInputs]):
 
     @staticmethod
     def build_mini_data(settings: ResNetSettings, folder: Path) -> None:
-        write_digits(folder)
+        for name, image, label, held_out in digits():
+            path = folder / ("val" if held_out else "train") / str(label) / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            image.resize((32, 32), Image.Resampling.BICUBIC).save(path)  # At 8 x 8, a crop would cut off whole strokes.
 
     @property
     def shape(self) -> ResNetShape:

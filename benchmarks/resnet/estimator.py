@@ -12,6 +12,7 @@ from mlperf_train.benchmarks.resnet.benchmark import ResNetBenchmark, ResNetInpu
 from mlperf_train.benchmarks.resnet.data import ClassFolder
 from mlperf_train.benchmarks.resnet.model import ResNet, ResNetShape
 from mlperf_train.benchmarks.resnet.settings import ResNetSettings
+from mlperf_train.data.digits import DIGIT_COUNTS
 from mlperf_train.data.loader import Batch
 from mlperf_train.data.split import Split
 from mlperf_train.interface.estimator import Estimator, LocalInputs, SizeOnlySplit, SmallModel, size_only_splits
@@ -19,7 +20,6 @@ from mlperf_train.interface.memory import FP32, Memory, Precision, count_paramet
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.parallel.layout import Layout
 
-_DIGITS = 1437, 360
 _PHOTOGRAPH_CLASSES = 10
 
 
@@ -34,7 +34,7 @@ class ResNetEstimator(Estimator[ResNetBenchmark]):
     @staticmethod
     def assume(settings: ResNetSettings, replicas: int, local_inputs: LocalInputs) -> ResNetBenchmark:
         traits = ResNetBenchmark.mini_traits if settings.mini else ResNetBenchmark.official_traits
-        train, evaluation = map(SizeOnlySplit, _DIGITS) if settings.mini else size_only_splits(traits)
+        train, evaluation = map(SizeOnlySplit, DIGIT_COUNTS) if settings.mini else size_only_splits(traits)
         inputs = ResNetInputs(train, evaluation, None, [""] * traits["model"].classes)
         return ResNetBenchmark(settings, inputs, replicas)
 
