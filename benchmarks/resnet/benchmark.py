@@ -77,6 +77,16 @@ class ResNetBenchmark(ImageBenchmark[ResNetSettings, ResNetInputs]):
         "EVAL_OFFSET": 0,
     }
 
+    def __init__(self, settings: ResNetSettings, inputs: ResNetInputs, replicas: int) -> None:
+        super().__init__(settings, inputs, replicas)
+        self.shape = ResNetShape(_BLOCKS[settings.resnet_depth], settings.resnet_width, len(inputs.classes))
+        # Leftover samples begin the next epoch. A one-epoch run on a user's images takes an extra step for them.
+        steps, left_over = divmod(len(inputs.train), self.batching.global_size)
+        is_only_epoch = settings.numepochs == 1 and settings.datadir and not self._is_imagenet
+        self._steps_per_epoch = max(1, steps + bool(left_over and is_only_epoch))
+        self._warmup_steps = settings.warmup_epochs * self._steps_per_epoch
+        self._decay_steps = self.last_step - self._warmup_steps + 1
+
     @staticmethod
     def find_inputs(settings: ResNetSettings, datadir: Path | None) -> ResNetInputs:
         train, evaluation, classes = find_images(datadir)
@@ -88,10 +98,6 @@ class ResNetBenchmark(ImageBenchmark[ResNetSettings, ResNetInputs]):
             path = folder / ("val" if held_out else "train") / str(label) / name
             path.parent.mkdir(parents=True, exist_ok=True)
             image.resize((32, 32), Image.Resampling.BICUBIC).save(path)  # At 8 x 8, a crop would cut off whole strokes.
-
-    @property
-    def shape(self) -> ResNetShape:
-        return ResNetShape(_BLOCKS[self.settings.resnet_depth], self.settings.resnet_width, len(self.inputs.classes))
 
     @property
     def images(self) -> ImagePipeline:
@@ -136,21 +142,6 @@ class ResNetBenchmark(ImageBenchmark[ResNetSettings, ResNetInputs]):
 
     def build_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         return Lars(parameters, self.settings.mom, self.settings.wd, self.settings.larseta)
-
-    @property
-    def _steps_per_epoch(self) -> int:
-        """Leftover samples begin the next epoch. A one-epoch run on a user's images takes an extra step for them."""
-        steps, left_over = divmod(len(self.inputs.train), self.batching.global_size)
-        is_only_epoch = self.settings.numepochs == 1 and self.settings.datadir and not self._is_imagenet
-        return max(1, steps + bool(left_over and is_only_epoch))
-
-    @property
-    def _warmup_steps(self) -> int:
-        return self.settings.warmup_epochs * self._steps_per_epoch
-
-    @property
-    def _decay_steps(self) -> int:
-        return self.last_step - self._warmup_steps + 1
 
     @property
     def last_step(self) -> int:

@@ -21,12 +21,10 @@ def _intel_devices(config: Translation) -> None:
         return
     config.texts["DEVICE"] = config.get("DEVICE") or "hpu"
     if config.get("NUM_WORKERS") and config.source("NUM_WORKERS") == config.source("NUM_WORKERS_PER_HLS"):
-        nodes, rest = divmod(config.count("NUM_WORKERS"), config.count("NUM_WORKERS_PER_HLS"))
-        if rest:
-            raise InputError(
-                f"{config.shown('NUM_WORKERS')} is not a multiple of {config.shown('NUM_WORKERS_PER_HLS')}"
-            )
-        config.derive("DGXNNODES", str(nodes), "NUM_WORKERS")
+        devices, per_node = config.count("NUM_WORKERS"), config.count("NUM_WORKERS_PER_HLS")
+        if devices % per_node:
+            raise InputError(f"NUM_WORKERS={devices} is not a multiple of NUM_WORKERS_PER_HLS={per_node}")
+        config.derive("DGXNNODES", str(devices // per_node), "NUM_WORKERS")
         config.texts["NUM_WORKERS"] = ""
 
 

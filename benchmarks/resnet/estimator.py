@@ -1,6 +1,6 @@
 """ResNet's FLOPs and memory for `plan` and `bench`, and its small model for `doctor`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -43,17 +43,9 @@ class ResNetEstimator(Estimator[ResNetBenchmark]):
 
     def memory(self, layout: Layout, precision: Precision) -> Memory:
         """Backward needs each convolution's output for its batch norm, and the activated result for the next layer."""
-        with torch.device("meta"):
-            model = ResNet(self.benchmark.shape, Kernels())
-        side = _halved(self.benchmark.settings.image_size)
-        values = 2 * model.conv1.out_channels * side**2
-        side = _halved(side)
-        for stage in (model.layer1, model.layer2, model.layer3, model.layer4):
-            for name, conv in stage.named_modules():
-                if isinstance(conv, nn.Conv2d):
-                    shortcut = "downsample" in name  # A shortcut has no activation, and its stride is already counted.
-                    side = side if shortcut else -(-side // conv.stride[0])
-                    values += (1 if shortcut else 2) * conv.out_channels * side**2
+        model = _skeleton(self.benchmark.shape)
+        outputs = _convolutions(model, self.benchmark.settings.image_size)
+        values = sum((1 if is_shortcut else 2) * conv.out_channels * pixels for conv, pixels, is_shortcut in outputs)
         weights, kept = count_parameters(model), self.benchmark.batching.micro * values
         return Memory(weights * FP32, weights * FP32, weights * FP32, kept * precision.width, weights * precision.width)
 
@@ -68,30 +60,30 @@ class ResNetEstimator(Estimator[ResNetBenchmark]):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(photograph)
             classes.setdefault(label, []).append(path.name.encode())
-        shards = [
-            ClassFolder(folder / str(label), len(names), np.array(names), label) for label, names in classes.items()
-        ]
+        shards = [ClassFolder(folder / str(n), len(names), np.array(names), n) for n, names in classes.items()]
         return self.benchmark.variant(train=Split(shards))
 
 
 def resnet_flops(shape: ResNetShape, image_size: int) -> float:
-    side, channels = _halved(image_size), 64
-    multiply_adds = side**2 * 3 * 7 * 7 * channels
-    side = _halved(side)
-    for stage, blocks in enumerate(shape.blocks):
-        width, outputs = shape.width << stage, 256 << stage
-        for block in range(blocks):
-            multiply_adds += side**2 * channels * width
-            if stage and not block:  # Version 1.5 strides in the 3 x 3 convolution.
-                side = _halved(side)
-            shortcut = 0 if block else channels * outputs
-            multiply_adds += side**2 * (9 * width * width + width * outputs + shortcut)
-            channels = outputs
-    return 6 * (multiply_adds + channels * shape.classes)
+    model = _skeleton(shape)
+    multiply_adds = sum(conv.weight.numel() * pixels for conv, pixels, _ in _convolutions(model, image_size))
+    return 6 * (multiply_adds + model.fc.weight.numel())
 
 
-def _halved(side: int) -> int:
-    return (side + 1) // 2
+def _skeleton(shape: ResNetShape) -> ResNet:
+    with torch.device("meta"):
+        return ResNet(shape, Kernels())
+
+
+def _convolutions(model: ResNet, side: int) -> Iterator[tuple[nn.Conv2d, int, bool]]:
+    """Yield each convolution, the pixels of its output, and whether it is a shortcut, which has no activation."""
+    for name, conv in model.named_modules():
+        if isinstance(conv, nn.Conv2d):
+            is_shortcut = "downsample" in name
+            side = side if is_shortcut else -(-side // conv.stride[0])  # A shortcut's block has already strided.
+            yield conv, side**2, is_shortcut
+            if conv is model.conv1:  # Max pooling follows it.
+                side = -(-side // 2)
 
 
 ESTIMATOR = ResNetEstimator

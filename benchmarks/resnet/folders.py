@@ -94,17 +94,15 @@ def report_skipped(classes: list[Folder], parents: list[Folder]) -> None:
     """Report the files and folders that are not used. `parents` are the folders that contain `classes`."""
     walked = [folder for each in classes for folder in each.walk()]
     empty = [folder for parent in parents for folder in parent.all_folders if not folder.has_images]
-    walked += [folder for each in empty for folder in each.walk()]
-    others = [each.path / name for each in walked + parents for name in sorted({*each.files} - {*each.own_images})]
+    walked += [folder for each in empty for folder in each.walk()] + parents
+    others = [each.path / name for each in walked for name in sorted({*each.files} - {*each.own_images})]
     kinds = Counter(path.suffix.lower() or "without a suffix" for path in others).most_common()
     by_kind = ", ".join(f"{count:,} {kind}" for kind, count in kinds[:10])
     skipped = {
         f"file(s) that Pillow does not open as images ({by_kind})": others,
         "image(s) outside the class folders": [each.path / name for each in parents for name in each.own_images],
         "folder(s) without an image": [folder.path for folder in empty],
-        "folder(s) of tools, or links that loop": [
-            path for each in walked + parents for path in each.skipped_folders()
-        ],
+        "folder(s) of tools, or links that loop": [path for each in walked for path in each.skipped_folders()],
     }
     for what, paths in skipped.items():
         if paths:

@@ -6,15 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mlperf_train.benchmarks.resnet.folders import Folder
-from mlperf_train.data.split_names import (
-    SPELLINGS,
-    SplitName,
-    evaluated_split,
-    split_called,
-    split_in,
-    splits_in,
-    words,
-)
+from mlperf_train.data.split_names import ALIASES, SplitName, evaluated_split, split_called, split_in, splits_in, words
 from mlperf_train.errors import InputError
 
 _MAX_SPLITS = 10  # More folders than this are classes, even if some of their subfolders have the same names.
@@ -85,7 +77,7 @@ def _split_of(folder: Folder) -> SplitName | None:
 def _chosen(splits: dict[Folder, SplitName], wanted: SplitName | None) -> list[Folder]:
     """Return the folder with the plainest name for the split, or all folders of a numbered series."""
     folders = [folder for folder, split in splits.items() if split == wanted]
-    if plain := [folder for name in SPELLINGS for folder in folders if folder.name.lower() == name]:
+    if plain := [folder for name in ALIASES for folder in folders if folder.name.lower() == name]:
         return plain[:1]
     folders = [folder for folder in folders if folder.holds_folders] or folders[:1]
     if len({re.sub(r"\d+", "", folder.name) for folder in folders}) > 1:

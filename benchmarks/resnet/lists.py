@@ -99,9 +99,8 @@ def _row(line: str, places: dict[str, list[Place]], classes: set[str]) -> tuple[
 
 def _fields(cell: str, places: dict[str, list[Place]]) -> list[str]:
     """Split a cell at spaces, unless they are inside a path, as in `big cat/1.jpg 0`."""
-    return next(
-        (fields for fields in ([cell], cell.rsplit(maxsplit=1)) if cell and _named(fields[0], places)), cell.split()
-    )
+    candidates = [cell], cell.rsplit(maxsplit=1)
+    return next((fields for fields in candidates if cell and _named(fields[0], places)), cell.split())
 
 
 def _named(cell: str, places: dict[str, list[Place]]) -> list[Place] | None:

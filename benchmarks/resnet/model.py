@@ -60,9 +60,8 @@ def _stage(shape: ResNetShape, index: int, kernels: Kernels) -> nn.Sequential:
     width, outputs = shape.width << index, 256 << index
     inputs, stride = (outputs // 2, 2) if index else (_STEM_CHANNELS, 1)
     first = Bottleneck(inputs, width, outputs, stride, kernels)
-    return nn.Sequential(
-        first, *(Bottleneck(outputs, width, outputs, 1, kernels) for _ in range(1, shape.blocks[index]))
-    )
+    others = (Bottleneck(outputs, width, outputs, 1, kernels) for _ in range(1, shape.blocks[index]))
+    return nn.Sequential(first, *others)
 
 
 def _conv(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Conv2d:

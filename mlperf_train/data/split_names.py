@@ -26,10 +26,10 @@ _NAMES = {
     SplitName.TEST: "test testing tst tests",
     SplitName.UNUSED: "pred predict prediction predictions inference unlabeled unlabelled unused",
 }
-SPELLINGS = {name: split for split, names in _NAMES.items() for name in names.split()}
+ALIASES = {name: split for split, names in _NAMES.items() for name in names.split()}
 _LIST_SUFFIXES = ("txt", "csv", "tsv", "lst", "json", "jsonl", "mat", "xlsx", "xls", "ods")
 _AFFIXES = "dataset|data|set|split|images|image|imgs|img|files|samples|part|public|private|mini"
-_COMPOUND = re.compile(rf"(?:{_AFFIXES})?({'|'.join(SPELLINGS)})?({'|'.join(SPELLINGS)})?(?:{_AFFIXES}|[ab])?")
+_COMPOUND = re.compile(rf"(?:{_AFFIXES})?({'|'.join(ALIASES)})?({'|'.join(ALIASES)})?(?:{_AFFIXES}|[ab])?")
 
 
 def words(name: str) -> list[str]:
@@ -41,7 +41,7 @@ def words(name: str) -> list[str]:
 def splits_in(name: str) -> set[SplitName]:
     """Return the splits that a name mentions: one for `trainset`, two for `trainval` and none for `contest`."""
     matches = (_COMPOUND.fullmatch(word) for word in words(name))
-    return {SPELLINGS[word] for match in matches if match for word in match.groups() if word}
+    return {ALIASES[word] for match in matches if match for word in match.groups() if word}
 
 
 def split_in(name: str) -> SplitName | None:
