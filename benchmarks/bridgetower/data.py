@@ -1,4 +1,4 @@
-"""Read the rows of a table in any order.
+"""Open a table of images and texts, and read its rows in any order.
 
 Reading one parquet row decodes its whole row group, which may hold a gigabyte of images. So the first worker that needs
 a row unpacks its group into the user cache, and all workers then read single rows from there.
@@ -12,14 +12,15 @@ from typing import Any
 
 import numpy as np
 
+from mlperf_train.benchmarks.bridgetower.parquet_table import open_parquet
 from mlperf_train.benchmarks.bridgetower.table_base import Columns, Table, image_name
-from mlperf_train.benchmarks.bridgetower.tables import open_table
-from mlperf_train.benchmarks.bridgetower.text_table import TextTable
+from mlperf_train.benchmarks.bridgetower.text_table import JSON_LINES, TextTable, open_text
 from mlperf_train.data.images.hold_out import Divisible
 from mlperf_train.data.split import Read, Sample
-from mlperf_train.errors import InputError, reading
+from mlperf_train.errors import InputError, reading, refuse_lfs_pointer
 from mlperf_train.host.cache import build_once, entry_for
 
+SUFFIXES = (".parquet", ".csv", ".tsv", *JSON_LINES)
 _FIELDS = 3  # An unpacked row holds the image's bytes, its path and the text.
 _UNPACKED_VERSION = 2
 
@@ -107,6 +108,16 @@ def _checked(table: Table, row: int, image: Any, text: Any) -> tuple[bytes, byte
 
 def _origin(table: Table, row: int) -> str:
     return f"{table.path}, row {row + 1}"
+
+
+def open_table(path: Path, wanted: Columns) -> Table:
+    """Open the table and count its rows. An empty name in `wanted` selects one of the usual column names."""
+    refuse_lfs_pointer(path)
+    with reading(path):
+        table = open_parquet(path, wanted) if path.suffix.lower() == ".parquet" else open_text(path, wanted)
+    if not len(table):
+        raise InputError(f"{path} holds no rows")
+    return table
 
 
 def open_checked(path: Path, columns: Columns) -> Table:

@@ -232,9 +232,7 @@ class BridgeTower(nn.Module):
 
     def _towers(self, pixels: Tensor, tokens: Tensor, layers: int) -> tuple[Tensor, Tensor, Tensor]:
         text, image, mask = self.text_embedding(tokens), self.image_embedding(pixels), tokens != self.shape.pad_token
-        if torch.is_autocast_enabled(
-            text.device.type
-        ):  # Autocast alone would keep the activations between layers in fp32.
+        if torch.is_autocast_enabled(text.device.type):  # Autocast alone would pass fp32 from layer to layer.
             text, image = (x.to(torch.get_autocast_dtype(x.device.type)) for x in (text, image))
         for index in range(layers):
             text, image = self.text_layers[index](text, mask), self.vision_layers[index](image)

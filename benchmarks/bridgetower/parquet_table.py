@@ -24,8 +24,8 @@ class ParquetTable(Table):
 
     def first_cells(self) -> dict[str, Any]:
         with pq.ParquetFile(self.path, buffer_size=_READ_BUFFER, pre_buffer=False) as file:
-            others = (field for field in file.schema_arrow if field.name not in self.columns)
-            names = [inner.name for field in others for inner in field.flatten() if _is_scalar(inner.type)]
+            others = (inner for top in file.schema_arrow if top.name not in self.columns for inner in top.flatten())
+            names = [field.name for field in others if _is_text(field.type) or pa.types.is_primitive(field.type)]
             if not names:
                 return {}
             first = next(file.iter_batches(1, columns=names, use_threads=False))
@@ -59,7 +59,3 @@ def open_parquet(path: Path, wanted: Columns) -> Table:
 
 def _is_text(kind: pa.DataType) -> bool:
     return str(kind.value_type if pa.types.is_dictionary(kind) else kind) in ("string", "large_string", "string_view")
-
-
-def _is_scalar(kind: pa.DataType) -> bool:
-    return _is_text(kind) or pa.types.is_primitive(kind)

@@ -8,10 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from mlperf_train.benchmarks.bridgetower.data import Pairs, open_checked
+from mlperf_train.benchmarks.bridgetower.data import SUFFIXES, Pairs, open_checked, open_table
 from mlperf_train.benchmarks.bridgetower.retrieval import require_wrong_answers
 from mlperf_train.benchmarks.bridgetower.table_base import Columns, Table
-from mlperf_train.benchmarks.bridgetower.tables import SUFFIXES, open_table
 from mlperf_train.benchmarks.bridgetower.text_table import TextTable
 from mlperf_train.data.images.hold_out import hold_out
 from mlperf_train.data.listing import complete_series, existing_datadir, listed

@@ -46,11 +46,10 @@ def open_text(path: Path, wanted: Columns) -> Table:
 def _records(path: Path, wanted: Columns) -> Iterator[dict[str, Any]]:
     with path.open("rb") as raw:
         encoding = encoding_of(raw.read(2))
+    is_json = path.suffix.lower() in JSON_LINES
     with path.open(encoding=encoding, newline="") as lines:
         try:
-            yield from (
-                _json_records(path, lines) if path.suffix.lower() in JSON_LINES else _csv_records(path, lines, wanted)
-            )
+            yield from _json_records(path, lines) if is_json else _csv_records(path, lines, wanted)
         except UnicodeDecodeError:
             raise InputError(f"{path} is not UTF-8: save it in that encoding") from None
 
