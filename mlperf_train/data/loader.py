@@ -6,7 +6,6 @@ import pickle
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
 from types import TracebackType
 from typing import Any
@@ -87,21 +86,17 @@ class _Queue:
         return iter(self.requests)
 
 
-@dataclass(frozen=True)
 class _PickledStep:
     """A queue would pickle the step in a thread, where a failure would leave the rank waiting for ever."""
 
-    pickled: bytes
-
-    @staticmethod
-    def of(step: _Step) -> "_PickledStep":
+    def __init__(self, step: _Step) -> None:
         try:
-            return _PickledStep(bytes(ForkingPickler.dumps(step)))
+            self._pickled = bytes(ForkingPickler.dumps(step))
         except (RuntimeError, OSError) as error:
             raise _cannot_send(error) from error
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpack, (self.pickled,)
+        return _unpack, (self._pickled,)
 
 
 class _Batches(Dataset[_Step | _PickledStep | InputError]):
@@ -112,7 +107,7 @@ class _Batches(Dataset[_Step | _PickledStep | InputError]):
     def __getitem__(self, requests: list[Request]) -> _Step | _PickledStep | InputError:
         try:
             step = _join([self._batch(request) for request in requests])
-            return step if get_worker_info() is None else _PickledStep.of(step)
+            return step if get_worker_info() is None else _PickledStep(step)
         except InputError as error:
             return error  # If a worker raised it, torch would wrap it in a traceback.
 
@@ -158,12 +153,10 @@ def _start_worker(_: int) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     signal.set_wakeup_fd(-1)
-    sys.excepthook = _report_unless_disconnected
+    sys.excepthook = _ignore_disconnection
 
 
-def _report_unless_disconnected(
-    kind: type[BaseException], error: BaseException, traceback: TracebackType | None
-) -> None:
+def _ignore_disconnection(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
     """Stay silent when a rank is stopped during a fetch, which closes its connection to the worker."""
     if not isinstance(error, ConnectionError | EOFError):
         sys.__excepthook__(kind, error, traceback)

@@ -2,8 +2,9 @@
 
 import os
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,14 +12,15 @@ import numpy as np
 from mlperf_train.data.split import Read, Sample, Shard
 from mlperf_train.errors import InputError, reading, refuse_lfs_pointer
 
+_Tables = tuple[np.ndarray, np.ndarray]
+
 _HEADER = struct.Struct("<9sQBQQ")  # Magic, version, token type, documents, entries in a final, unused table.
 _MAGIC = b"MMIDIDX\0\0"
 _TOKEN_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _GROUP = 256  # Documents per group. Every rank holds the table of start positions, so it has one entry per group.
 _AT_ONCE = _GROUP << 12
-_COMPARED_TOKENS = range(
-    32, 1024
-)  # Documents are compared on a prefix of this length. Shorter ones may match by chance.
+# Documents are compared on their first 1024 tokens. Those with fewer than 32 may match by chance.
+_COMPARED_TOKENS = range(32, 1024)
 
 
 @dataclass(frozen=True)
@@ -67,40 +69,32 @@ class TokenShard(Shard):
         return replace(self, order=DocumentOrder(documents, np.concatenate([[0], *sizes]).cumsum()))
 
     def open(self) -> Read:
-        spans = self._spans_in(self.order) if self.order else self._spans_in_file_order
+        return partial(self._read, _tables(self.index_path, self.documents))
 
-        def read(start: int, stop: int) -> list[Sample]:
-            # With mmap, a file that shrinks or a failing disk would kill the process without a message.
-            with self.path.open("rb", buffering=0) as file:
-                return [sample(file.fileno(), index) for index in range(start, stop)]
+    def _read(self, tables: _Tables, start: int, stop: int) -> list[Sample]:
+        samples = []
+        # With mmap, a file that shrinks or a failing disk would kill the process without a message.
+        with self.path.open("rb", buffering=0) as file:
+            for first in range(start * self.length, stop * self.length, self.length):
+                spans = self._spans(tables, first, first + self.length + 1)
+                content = b"".join(os.pread(file.fileno(), size, offset) for offset, size in spans)
+                if len(content) != (self.length + 1) * self.token_type.itemsize:
+                    raise InputError(f"{self.path} is shorter than {self.index_path.name} says")
+                samples.append({"tokens": np.frombuffer(content, self.token_type), "start": first})
+        return samples
 
-        def sample(file: int, index: int) -> Sample:
-            wanted = spans(index * self.length, (index + 1) * self.length + 1)
-            content = b"".join(os.pread(file, size, offset) for offset, size in wanted)
-            if len(content) != (self.length + 1) * self.token_type.itemsize:
-                raise InputError(f"{self.path} is shorter than {self.index_path.name} says")
-            return {"tokens": np.frombuffer(content, self.token_type), "start": index * self.length}
-
-        return read
-
-    def _spans_in_file_order(self, start: int, stop: int) -> list[tuple[int, int]]:
+    def _spans(self, tables: _Tables, start: int, stop: int) -> list[tuple[int, int]]:
         """Return the byte offset and size of each piece of the file that holds tokens `start` to `stop`."""
-        return [(start * self.token_type.itemsize, (stop - start) * self.token_type.itemsize)]
-
-    def _spans_in(self, order: DocumentOrder) -> Callable[[int, int], list[tuple[int, int]]]:
-        lengths, offsets = _tables(self.index_path, self.documents)
-        width = self.token_type.itemsize
-
-        def spans(start: int, stop: int) -> list[tuple[int, int]]:
-            first, last = np.searchsorted(order.group_starts, [start, stop - 1], side="right") - 1
-            documents = order.documents[first * _GROUP : (last + 1) * _GROUP]
-            borders = np.concatenate([[order.group_starts[first]], lengths[documents]]).cumsum()
-            sizes = np.diff(borders.clip(start, stop))
-            skipped = (start - borders[:-1]).clip(min=0)
-            used = np.flatnonzero(sizes)
-            return list(zip(offsets[documents[used]] + skipped[used] * width, sizes[used] * width, strict=True))
-
-        return spans
+        (lengths, offsets), order, width = tables, self.order, self.token_type.itemsize
+        if order is None:
+            return [(start * width, (stop - start) * width)]
+        first, last = np.searchsorted(order.group_starts, [start, stop - 1], side="right") - 1
+        documents = order.documents[first * _GROUP : (last + 1) * _GROUP]
+        borders = np.concatenate([[order.group_starts[first]], lengths[documents]]).cumsum()
+        sizes = np.diff(borders.clip(start, stop))
+        skipped = (start - borders[:-1]).clip(min=0)
+        used = np.flatnonzero(sizes)
+        return list(zip(offsets[documents[used]] + skipped[used] * width, sizes[used] * width, strict=True))
 
 
 def paired_path(path: Path) -> Path:
@@ -159,7 +153,7 @@ def _read_header(path: Path) -> tuple[np.dtype, int]:
     return np.dtype(_TOKEN_TYPES[code]), documents
 
 
-def _tables(path: Path, documents: int) -> tuple[np.ndarray, np.ndarray]:
+def _tables(path: Path, documents: int) -> _Tables:
     """Return the lengths in tokens and the offsets in bytes, memory-mapped so that a node's ranks share one copy."""
     with reading(path):
         lengths = np.memmap(path, "<i4", "r", _HEADER.size, documents)

@@ -64,21 +64,19 @@ def _read_frame(encoded: bytes, at: int, scan_at: int, restarts: bool) -> Header
     return Header(height, width, sampling, marker == _HUFFMAN_SEQUENTIAL[0], one_pass, at + 5, scan_at)
 
 
-def _has_end_marker(encoded: bytes, header: Header) -> bool:
-    return encoded.rfind(END_OF_IMAGE, header.scan_at) >= 0
-
-
 def decode(encoded: bytes, header: Header, rows: int, shrink: int) -> np.ndarray | None:
     """Decode to RGB, with each side divided by `shrink` (1, 2, 4 or 8) and rounded up.
 
     Pixels below the first `rows` of the stored image may be undefined. The result is None for a file that is unusual
     but not damaged. A damaged file raises ValueError.
     """
-    if not _has_end_marker(encoded, header):
+    if encoded.rfind(END_OF_IMAGE, header.scan_at) < 0:
         raise ValueError("the JPEG is truncated")
     pixels = np.empty((-(-header.height // shrink), -(-header.width // shrink), 3), np.uint8)
     may_stop = header.one_pass and header.components < 4 and encoded.find(_BLANK_SECTOR, header.scan_at) < 0
-    if may_stop and (rows := _with_margin(rows, shrink)) < header.height:
+    # Add the rows that chroma upsampling reads. Rounding up to whole blocks also makes the scale unambiguous.
+    rows = (rows + 2 * shrink + 7) // 8 * 8
+    if may_stop and rows < header.height:
         # Given a smaller height, libjpeg only scans the remaining data for markers, and warns about the first.
         shortened = bytearray(encoded)
         struct.pack_into(">H", shortened, header.height_at, rows)
@@ -89,11 +87,6 @@ def decode(encoded: bytes, header: Header, rows: int, shrink: int) -> np.ndarray
     if warning and _is_damage(warning, encoded):
         raise ValueError(warning)
     return None if warning or header.components == 4 else pixels  # Pillow rounds CMYK colours differently.
-
-
-def _with_margin(rows: int, shrink: int) -> int:
-    """Add the rows that chroma upsampling reads. Rounding up to whole blocks also makes the scale unambiguous."""
-    return (rows + 2 * shrink + 7) // 8 * 8
 
 
 def _decode_into(pixels: np.ndarray, encoded: bytes | bytearray) -> str | None:

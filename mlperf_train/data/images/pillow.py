@@ -6,23 +6,17 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, TiffImagePlugin
+from PIL import ExifTags, Image
+from PIL.TiffImagePlugin import SAMPLEFORMAT, TiffImageFile
 
 from mlperf_train.errors import is_lfs_pointer, lfs_pointer_error, reading
 
 # Pillow recognises these formats, but needs or may call another program to decode them.
 _NOT_DECODED = {"BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF"}
 _TRIED_FIRST = ("JPEG", "PNG")
-_BY_ORIENTATION = (
-    "FLIP_LEFT_RIGHT",
-    "ROTATE_180",
-    "FLIP_TOP_BOTTOM",
-    "TRANSPOSE",
-    "ROTATE_270",
-    "TRANSVERSE",
-    "ROTATE_90",
-)
-_TRANSPOSES = {number: Image.Transpose[name] for number, name in enumerate(_BY_ORIENTATION, 2)}
+# What displays an image upright, for the EXIF orientations 2 to 8.
+_BY_ORIENTATION = "FLIP_LEFT_RIGHT ROTATE_180 FLIP_TOP_BOTTOM TRANSPOSE ROTATE_270 TRANSVERSE ROTATE_90"
+_TRANSPOSES = {number: Image.Transpose[name] for number, name in enumerate(_BY_ORIENTATION.split(), 2)}
 
 _USUAL_WHITES = (1, 255, 4095, 65535)
 _OVERSHOOT = 0.25  # Filters and noise push floats past their range, by up to this fraction of white.
@@ -85,8 +79,8 @@ def to_rgb(image: Image.Image, as_displayed: bool) -> Image.Image:
 def _to_eight_bits(image: Image.Image) -> Image.Image:
     """Scale 16-bit or 32-bit grey, which Pillow would clip. No header states the white level, so infer it."""
     stored = np.asarray(image)
-    if image.mode == "I" and _is_unsigned_tiff(image):
-        stored = stored.view(np.uint32)
+    if image.mode == "I" and isinstance(image, TiffImageFile) and image.tag_v2.get(SAMPLEFORMAT, (1,))[0] == 1:
+        stored = stored.view(np.uint32)  # This TIFF is unsigned, but Pillow stores its values as signed.
     finite = stored[np.isfinite(stored)]
     low, high = (float(finite.min()), float(finite.max())) if finite.size else (0, 0)
     slack = _OVERSHOOT * (image.mode == "F")
@@ -98,12 +92,6 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
     if "transparency" in image.info:
         grey.putalpha(Image.fromarray(stored != image.info["transparency"]))
     return grey
-
-
-def _is_unsigned_tiff(image: Image.Image) -> bool:
-    """Detect unsigned 32-bit TIFFs, whose values Pillow stores as signed."""
-    is_tiff = isinstance(image, TiffImagePlugin.TiffImageFile)
-    return is_tiff and image.tag_v2.get(TiffImagePlugin.SAMPLEFORMAT, (1,))[0] == 1  # type: ignore[attr-defined]
 
 
 def _on_background(image: Image.Image) -> Image.Image:
