@@ -66,7 +66,7 @@ def is_hdf5(path: Path) -> bool:
 
 
 def _training_files(splits: dict[Path, SplitName | None], root: Path) -> list[Path]:
-    """Select the training files. Unmarked files count only if no subfolder has marked ones, top-level files first."""
+    """Prefer an official folder, then marked files if a subfolder has any, then top-level files, then all others."""
     candidates = [path for path, split in splits.items() if split in (None, SplitName.TRAIN)]
     marked = [path for path in candidates if splits[path] is SplitName.TRAIN]
     at_the_top = [path for path in candidates if path.parent == root]

@@ -164,7 +164,8 @@ def _write_part(part: _Part) -> None:
     for row in rows:
         for number, first in zip(row, accumulate(lengths[row], initial=0), strict=False):
             samples["masked"][number] += first
-    with h5py.File(content := io.BytesIO(), "w") as file:
+    content = io.BytesIO()
+    with h5py.File(content, "w") as file:
         for name, field in zip(FIELDS, _DTYPES, strict=True):
             write_varlength(file, name, [np.concatenate([samples[field][number] for number in row]) for row in rows])
         write_varlength(file, "packed_input_len", [lengths[row] for row in rows])

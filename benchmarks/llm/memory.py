@@ -43,7 +43,7 @@ class _Rank:
         self.compact = not (self.trains_base or self.fsdp or layout.zero_stage)  # Frozen weights can be stored in FP8.
 
     def peak(self) -> Memory:
-        """Return the largest of three moments: the ends of loading, of the forward pass and of the backward pass."""
+        """Return the most memory in use at the end of loading, of the forward pass or of the backward pass."""
         layout, gradients = self.layout, self._gradients()
         weights, moments, persistent = self._weights(), 2 * FP32 * self.trained / layout.shard_size, self._persistent()
         holds_gradients = self.micro_batches > 1 or layout.zero_stage or (self.data_parallel and layout.dp > 1)

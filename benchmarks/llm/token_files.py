@@ -53,7 +53,7 @@ def report_unused(reasons: Mapping[str, Collection[object]]) -> None:
 
 
 def _marks(names: list[str]) -> set[SplitName]:
-    """Combine the marks of `names`, innermost first. Held-out marks win, since a hub may name every file `train-*`."""
+    """Return the marks of the first name that has any. Held-out ones win, as a hub may name all files `train-*`."""
     marks = [splits for splits in map(_splits, names) if splits]
     held_out = next((splits for splits in marks if SplitName.TRAIN not in splits and min(splits).is_held_out), None)
     return held_out or next(iter(marks), set())

@@ -21,6 +21,7 @@ class Layout:
 
 
 def find_layout(root: Folder, in_a_split: bool = False) -> Layout:
+    """`in_a_split` says that `root` is a training folder, whose classes may have subfolders of the same names."""
     root = _unwrapped(root)
     splits = {folder: split for folder in root.folders if (split := _split_of(folder)) is not None}
     if len(root.folders) > _MAX_SPLITS:
