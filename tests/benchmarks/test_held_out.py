@@ -1,7 +1,7 @@
 """No evaluation sample is a training sample, in any benchmark."""
 
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -116,6 +116,6 @@ def test_our_own_hold_out_keeps_the_copies_of_an_image_together(tiny, tmp_path):
 def test_evaluation_records_of_one_class_are_rejected(tiny):
     benchmark = make_benchmark("resnet", tiny["resnet"] | {"DATADIR": TENSORFLOW / "imagenet"})
     benchmark.verify_evaluation()
-    benchmark.inputs.evaluation.starts[-1] = 1
+    first_record = Split([replace(benchmark.inputs.evaluation.shards[0], count=1)])
     with pytest.raises(InputError, match="has one class"):
-        benchmark.verify_evaluation()
+        benchmark.variant(evaluation=first_record).verify_evaluation()

@@ -91,7 +91,8 @@ def our_bert(model):
 def assert_bert_as_in_transformers(folder):
     (ours, shape), theirs = our_bert(folder), their_model(transformers.BertForPreTraining, folder)
     places, boundaries = torch.arange(POSITIONS), torch.tensor([0, POSITIONS], dtype=torch.int32)
-    logits = ours(TOKENS[0], places, places * 0, boundaries, places, places[:1])[0]
+    batch = {"tokens": TOKENS[0], "positions": places, "segments": places * 0, "boundaries": boundaries}
+    logits = ours(batch | {"masked": places, "firsts": places[:1]})[0]
     assert relative_error(logits, theirs(TOKENS).prediction_logits[0]) < 1e-5
     assert shape.tied_decoder == (theirs.get_parameter(DECODER) is theirs.get_parameter(WORDS))
     return ours, shape
