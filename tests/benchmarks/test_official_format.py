@@ -258,13 +258,13 @@ def test_other_data_or_weights_make_a_run_custom(places, tmp_path):
 
 
 def test_a_hyperparameter_that_the_closed_division_fixes_makes_a_run_open(places):
-    plan = prepare(settings_of("resnet", places["resnet"] | {"MOM": 0.8}), 8, thorough=False).plan
-    assert (plan.name, plan.division) == ("resnet", "open")
-    plan = prepare(settings_of("llama31/GB200x512_405b", places["405b"] | {"LR": 1e-4}), 8, thorough=False).plan
-    assert (plan.name, plan.division) == ("llama31_405b", "open")
+    spec = prepare(settings_of("resnet", places["resnet"] | {"MOM": 0.8}), 8, thorough=False).spec
+    assert (spec.name, spec.division) == ("resnet", "open")
+    spec = prepare(settings_of("llama31/GB200x512_405b", places["405b"] | {"LR": 1e-4}), 8, thorough=False).spec
+    assert (spec.name, spec.division) == ("llama31_405b", "open")
 
 
 def assert_custom(family, settings, cause):
-    plan = prepare(settings_of(family, settings), 8, thorough=False).plan
-    assert (plan.name, plan.division) == (f"{family}_custom", "open")
-    assert [departure.trait for departure in plan.departures] == [cause]
+    spec = prepare(settings_of(family, settings), 8, thorough=False).spec
+    assert (spec.name, spec.division) == (f"{family}_custom", "open")
+    assert [departure.trait for departure in spec.departures] == [cause]

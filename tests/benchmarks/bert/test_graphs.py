@@ -62,7 +62,7 @@ def record_on_the_cpu(folder):
         cuda=cuda, zeros=lambda size, device: torch.zeros(size), _foreach_copy_=torch._foreach_copy_
     )
     CpuBackend.__init__ = lambda self, settings, at: opening(self, replace(settings, cuda_graphs=False), at)
-    CpuBackend.capture_step = lambda _, step: graphs.Replayer(partial(recordable, step), plain_steps=1)
+    CpuBackend.capture_step = lambda _, step: graphs.Replayer(partial(recordable, step), eager_steps=1)
     RunLog.write = write_and_tell
 
 
