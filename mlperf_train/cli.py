@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import signal
 import sys
 import time
 from collections.abc import Sequence
@@ -20,6 +21,8 @@ _SECONDS_FOR_RANK_0 = 5
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:  # A rank may get Ctrl-C again while it exits, where Python's own handler would print a traceback.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
     options = _parser().parse_args(argv)
     options.argv = sys.argv[1:] if argv is None else argv  # A command starts its ranks with the same arguments.
     rank = command_rank(options.command)

@@ -5,7 +5,6 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
 from contextlib import contextmanager, suppress
 
@@ -13,7 +12,6 @@ import psutil
 import pytest
 from safetensors.torch import load_file
 
-from mlperf_train.host.signals import Stopped, handling, on_stop_signal, raising_stopped
 from mlperf_train.mllog.reader import read_log
 from tests.support.helpers import COMMAND, FAMILIES, NO_DROPOUT, flags, relative_error, run_process
 
@@ -161,18 +159,7 @@ def test_a_killed_run_keeps_its_log(tiny, tmp_path):
     assert log.first("eval_accuracy") and not log.first("run_stop") and not log.damage
 
 
-def test_a_swallowed_signal_does_not_deafen_the_process(monkeypatch):
-    with raising_stopped():
-        with pytest.raises(Stopped):
-            signal.raise_signal(signal.SIGTERM)
-        signal.raise_signal(signal.SIGTERM)  # A repeat within moments is ignored.
-        monkeypatch.setattr(time, "monotonic", lambda later=time.monotonic() + 5: later)  # noqa: B008
-        with pytest.raises(Stopped):
-            signal.raise_signal(signal.SIGTERM)
-
-
-def test_a_signal_is_heard_without_pythons_handler_doing_anything():
-    heard = threading.Event()
-    with handling([signal.SIGTERM], lambda *_: None), on_stop_signal(lambda _: heard.set()):
-        signal.raise_signal(signal.SIGTERM)
-        assert heard.wait(10)
+def test_ctrl_c_while_the_process_exits_prints_no_traceback():
+    script = "import atexit, signal, mlperf_train.cli as c; atexit.register(signal.raise_signal, 2); c.main()"
+    process = subprocess.run([sys.executable, "-c", script, "run", "no such config"], capture_output=True, text=True)
+    assert process.returncode == -signal.SIGINT and "KeyboardInterrupt" not in process.stderr
