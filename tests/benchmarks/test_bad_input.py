@@ -167,6 +167,7 @@ def test_prepare_fails_on_part_of_the_official_data(tiny, train):
     assert result.status == 1 and "training samples: 33 (official: 1281167)" in result.err
 
 
+@pytest.mark.slow
 def test_a_missing_compiler(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", str(tmp_path / "no-compiler"))
     run_process(["llama_lora", *flags(tiny["llama_lora"] | {"COMPILE": 1})], tmp_path).assert_refused("COMPILE=0")

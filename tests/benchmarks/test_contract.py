@@ -42,6 +42,7 @@ def test_its_log_is_compliant(tiny, train, family):
     assert not any(os.path.isabs(record.metadata["file"]) for record in log.records)  # noqa: PTH117
 
 
+@pytest.mark.slow
 def test_seeds_differ_and_a_resolved_config_alone_repeats_the_losses(tiny, train, monkeypatch, tmp_path, family):
     first = train(family, tiny[family] | {"SEED": ""}, "--runs", 2)
     assert first.log(0).value("seed") != first.log(1).value("seed") and first.curve(0) != first.curve(1)
@@ -52,6 +53,7 @@ def test_seeds_differ_and_a_resolved_config_alone_repeats_the_losses(tiny, train
     assert again.curve() == first.curve(1) and len(list(again.logdir.glob("result_*"))) == 1
 
 
+@pytest.mark.slow
 def test_it_saves_trained_weights_that_the_warm_up_does_not_change(tiny, train, tmp_path, monkeypatch, family):
     """Leftover weights, statistics, optimizer moments, step counts or dropout state would each change the result."""
     rates, step = [], DataParallelStepper.step
@@ -71,6 +73,7 @@ def test_it_saves_trained_weights_that_the_warm_up_does_not_change(tiny, train, 
     assert not all(torch.equal(tensor, slower[name]) for name, tensor in cold.items())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_it_reads_no_sample_before_run_start(tiny, train, tmp_path, monkeypatch, on_marker, family, workers):
     """There are two runs, so that the second cannot use what the first has decoded."""

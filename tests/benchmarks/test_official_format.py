@@ -189,6 +189,7 @@ def official_checker(log):
     return subprocess.run(command, cwd=log.path.parent, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OFFICIAL)
 def test_the_log_passes_mlcommons_checker(places, tmp_path, monkeypatch, name):
     count, unit, first_and_last = PUBLISHED.get(name, (2, None, None))

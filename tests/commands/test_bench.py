@@ -194,6 +194,7 @@ def slow_down_rank_1():
         Block.forward = lambda *arguments: time.sleep(0.15) or forward(*arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [{}, {"TP": 2}])
 def test_a_slowed_rank_is_named_though_all_ranks_wait_for_it(tiny, tmp_path, layout):
     settings = tiny["llama31"] | {"OVERWRITTEN_NUM_LAYERS": 1, "WARMUP_TRAIN_STEPS": 0, "MINIBS": 2} | layout
@@ -219,6 +220,7 @@ def test_a_loss_that_is_not_finite_spoils_the_figures(tiny, bench):
     assert result.status == 1 and "not finite" in result.err
 
 
+@pytest.mark.slow
 def test_bad_input(tiny, bench, tmp_path, monkeypatch):
     bench("llama_lora/mini", {"OVERWRITTEN_NUM_LAYERS": 31}).assert_refused("OVERWRITTEN_NUM_LAYERS=31", "30 layers")
     bench("bert/GB200x64", {}).assert_refused("DGXNNODES", "launcher")

@@ -63,6 +63,7 @@ def slow_second_rank():
         Reader.read = lambda *given: time.sleep(0.5) or read(*given)
 
 
+@pytest.mark.slow
 def test_several_ranks_go_at_the_pace_of_the_slowest(tiny, tmp_path):
     arguments = ["bench", "resnet", *flags(tiny["resnet"]), "--part", "input", "--steps", "2", "--no-model", "--json"]
     found = json.loads(fork_ranks(2, arguments, tmp_path / "ranks", slow_second_rank).out)
@@ -84,6 +85,7 @@ def test_the_peak_includes_memory_that_is_freed_before_the_end():
     assert host_memory.peak_during(lambda: hold(2**28)) - host_memory.peak_during(lambda: hold(1)) > 2**27
 
 
+@pytest.mark.slow
 def test_bad_input(tiny, bench, train):
     bench("resnet", tiny["resnet"], "--workers", "2,many").assert_refused("NUM_WORKERS", "many")
     bench("resnet", tiny["resnet"], "--decoders", "dali").assert_refused("DECODER", "dali")

@@ -57,6 +57,7 @@ def failing(doctor, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_a_sound_machine_passes_whatever_config_is_exported(doctor, monkeypatch):
     for name, value in {"BENCHMARK": "bert", "TP": "4", "FP8": "1", "DGXNGPU": "8", "MODEL": "/nowhere"}.items():
         monkeypatch.setenv(name, value)
@@ -117,6 +118,7 @@ def test_a_sabotaged_kernel_fails(failing, monkeypatch, kernel, sabotaged, names
     assert list(failed) == names and all(remark in text for text in failed.values())
 
 
+@pytest.mark.slow
 def test_a_sabotaged_precision_fails_alone_and_in_the_models(failing, monkeypatch):
     multiply = fp8.multiply
     # This breaks only the backward pass.
@@ -169,6 +171,7 @@ def gaudi_that_does_not_flip():
     assert list(failed) == ["device: random crop, bilinear", "device: random crop, bicubic"], failed
 
 
+@pytest.mark.slow
 def test_a_devices_decoder_that_does_not_flip_fails():
     assert passes(gaudi_that_does_not_flip)
 
@@ -189,6 +192,7 @@ def corrupt_all_reduce_on_rank_2():
     dist.all_reduce = corrupted
 
 
+@pytest.mark.slow
 def test_one_wrong_element_of_a_collective_on_one_rank_fails(tmp_path):
     arguments = ["doctor", "--set", "DEVICE=cpu", "--json"]
     result = fork_ranks(3, arguments, tmp_path / "ranks", corrupt_all_reduce_on_rank_2)
@@ -216,11 +220,13 @@ def gaudi_passes(mode):
     assert main(gaudi) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["eager", "lazy"])
 def test_the_gaudi_stand_in_passes(mode):
     assert passes(gaudi_passes, mode)
 
 
+@pytest.mark.slow
 def test_bad_input(doctor):
     doctor("--set", "FP8=1").assert_refused("FP8", "DEVICE, HPU_MODE, COMPILE")
     doctor("--set", "DEVICE=tpu").assert_refused("DEVICE=tpu")

@@ -58,6 +58,7 @@ def test_plan_warns_only_of_a_job_on_this_cpu(train, limit):
     assert on_cpu["training"] > 8 * answers[0]["memory_gib"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "settings"),
     [

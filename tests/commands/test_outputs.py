@@ -107,6 +107,7 @@ def fill_up_at_the_first_of_many_files():
     checkpoint.write_tensors = write_too_much
 
 
+@pytest.mark.slow
 def test_ranks_that_gather_the_weights_all_hear_of_a_full_disk(tiny, tmp_path):
     settings = tiny["llama31"] | BRIEF | {"TP": 2, "MAX_STEPS": 2, "SAVE_DIR": tmp_path / "saved"}
     result = run_ranks(2, "llama31", settings, tmp_path / "job", before=fill_up_at_the_first_of_many_files)

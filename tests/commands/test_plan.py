@@ -248,6 +248,7 @@ def test_the_text_labels_its_estimates_and_ends_in_the_sbatch_line(capsys):
     assert (sbatch, nodes) == ("sbatch", "2") and int(minutes) > 0 and Path(script).is_file()
 
 
+@pytest.mark.slow
 def test_it_reads_the_environment_and_writes_nothing(tmp_path):
     places = dict.fromkeys(("HOME", "HF_HOME", "MLPERF_TRAIN_CACHE", "LOGDIR"), str(tmp_path / "new"))
     exported = {"MINI": "1", "MODEL": "HuggingFaceTB/SmolLM2-135M", "DGXNNODES": "2", "DGXNGPU": "2", "MINIBS": "3"}

@@ -71,6 +71,7 @@ def test_a_gpu_config_is_the_tuned_one(name):
     assert config.exports.items() >= {(key, text) for key, text in settings.library_variables().items() if text}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 @pytest.mark.parametrize("command", ["run", "bench"])
 def test_a_gpu_config_runs_on_the_cpu_only_on_request(tiny, train, command):

@@ -111,6 +111,7 @@ def record_training_samples(notes):
     torch.multiprocessing.set_start_method("fork", force=True)  # Forked workers inherit the patch.
 
 
+@pytest.mark.slow
 def test_each_image_is_decoded_once_an_epoch_across_ranks_and_workers(tiny, tmp_path):
     data, notes = shutil.copytree(tiny["resnet"]["DATADIR"], tmp_path / "data"), tmp_path / "notes"
     (data / "train/cat/000.png").unlink()

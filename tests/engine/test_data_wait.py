@@ -103,6 +103,7 @@ def slow_storage(patch=setattr, rank=None):
         patch(ClassFolder, "open", opened)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_slow_storage_makes_a_run_input_bound(tiny, train, monkeypatch, workers):
     settings = tiny["resnet"] | {"NUM_WORKERS": workers, "BATCHSIZE": 8, "NUMEPOCHS": 1}
@@ -119,6 +120,7 @@ def test_slow_storage_makes_a_run_input_bound(tiny, train, monkeypatch, workers)
         assert main([*command[1:], "--steps", "2"]) == 0
 
 
+@pytest.mark.slow
 def test_a_loader_that_keeps_ahead_is_not_blamed(tiny, train, monkeypatch):
     step = engine_run.build_stepper
 
@@ -133,6 +135,7 @@ def test_a_loader_that_keeps_ahead_is_not_blamed(tiny, train, monkeypatch):
     assert "input-bound" not in result.err and "NUM_WORKERS" not in result.err
 
 
+@pytest.mark.slow
 def test_a_run_of_seconds_gets_no_advice(tiny, train, monkeypatch):
     slow_storage(monkeypatch.setattr)
     result = train("resnet", tiny["resnet"] | {"NUM_WORKERS": 0, "BATCHSIZE": 8, "NUMEPOCHS": 1})
@@ -144,6 +147,7 @@ def slow_rank_1():
     input_advice._SECONDS_WORTH_SAVING = 0
 
 
+@pytest.mark.slow
 def test_the_worst_rank_is_named(tiny, tmp_path):
     settings = tiny["resnet"] | {"BATCHSIZE": 4, "NUMEPOCHS": 1}
     result = run_ranks(2, "resnet", settings, tmp_path / "run", before=slow_rank_1)

@@ -84,6 +84,7 @@ def a_meter_on_rank_0_only():
         CpuBackend.open_power_meter = lambda _: nullcontext(lambda: 100.0)
 
 
+@pytest.mark.slow
 def test_ranks_are_summed_over_the_timed_run_alone(tiny, tmp_path):
     settings = tiny["llama31"] | {"ENERGY": 1, "WARMUP_TRAIN_STEPS": 4}  # As long as the run.
     result = run_ranks(2, "llama31", settings, tmp_path / "ranks", "--json", before=a_meter_on_each_rank)
@@ -91,6 +92,7 @@ def test_ranks_are_summed_over_the_timed_run_alone(tiny, tmp_path):
     assert run["device_energy_joules"] == pytest.approx(400 * seconds_of(result.log()), rel=0.2)
 
 
+@pytest.mark.slow
 def test_a_missing_meter_stops_the_run_before_the_clock(tiny, train, meter, tmp_path):
     train("llama31", tiny["llama31"], "--energy").assert_refused("ENERGY=1", "DEVICE=cpu")
     meter(lambda: 0)

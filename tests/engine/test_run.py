@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 
+import pytest
 import torch
 
 from mlperf_train.benchmarks.llama_lora.benchmark import LlamaLoraBenchmark
@@ -19,6 +20,7 @@ def test_a_run_stops_at_the_first_evaluation_that_reaches_the_target(tiny, train
     assert f"eval {first:.4f} (target {first:g})" in result.err and "samples/s" in result.err
 
 
+@pytest.mark.slow
 def test_images_that_are_noise_until_run_start_give_the_same_run(tiny, train, tmp_path, on_marker):
     """This holds however a sample might be read."""
     expected, source = train("resnet", tiny["resnet"]).curve(), tiny["resnet"]["DATADIR"]

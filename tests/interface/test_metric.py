@@ -23,6 +23,7 @@ def use_the_checksum():
     ResNetBenchmark.build_metric = lambda _, backend: WholeSetMetric("top-1", backend, checksum)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_metric_gets_each_held_out_sample_once_and_in_order(tiny, tmp_path, ranks):
     settings = tiny["resnet"] | {"BATCHSIZE": 4, "NUMEPOCHS": 1}

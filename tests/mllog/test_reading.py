@@ -158,6 +158,7 @@ def test_arbitrary_bytes_never_raise(folder, pieces):
     assert_every_format_works(folder)
 
 
+@pytest.mark.slow
 @settings(seeded, max_examples=300)
 @given(
     index=st.integers(0, len(LINES) - 1),

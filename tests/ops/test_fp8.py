@@ -140,6 +140,7 @@ def test_a_memory_saving_adapter_drops_out_like_a_plain_one():
     assert relative_error(*outputs) < 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings"),
     [

@@ -89,6 +89,7 @@ def test_recomputation_that_stops_early_awaits_what_it_started():
     assert both_passes(*block(recompute=True))[1]["scatter"][1] == 8 + 7  # `overlap_counts` finds each wait.
 
 
+@pytest.mark.slow
 def test_inductor_keeps_the_overlap(monkeypatch):
     """This inspects Inductor's generated code, without building or running it."""
     passes = []

@@ -20,6 +20,7 @@ from tests.support.helpers import ROOT, package_checker
 CORPUS = ROOT.parent / "shared/corpus"
 if not (CORPUS / "expected.json").exists():
     pytest.skip("the corpus of published logs is not in ../shared/corpus", allow_module_level=True)
+pytestmark = pytest.mark.slow
 EXPECTED = json.loads((CORPUS / "expected.json").read_text())["sets"]
 ALIBABA = "v0.7/Alibaba/results/v100-256"
 B200_LORA = "v5.0/NVIDIA/results/nyx_n1_ngc25.04_nemo/llama2_70b_lora"

@@ -74,6 +74,7 @@ def ours(tiny, train, tmp_path, monkeypatch):
     return folder
 
 
+@pytest.mark.slow
 def test_the_system_file_is_filled_from_the_runs_and_the_rest_is_listed(ask, ours, tmp_path):
     import psutil
     import torch

@@ -147,6 +147,7 @@ def test_an_impossible_log_fails(tmp_path, score, change, rule):
     assert status == 1 and rule in {each["rule"] for each in result["findings"] if each["severity"] == "error"}
 
 
+@pytest.mark.slow
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(st.integers(0, len(records()) - 1), st.sampled_from(["time_ms", "value", "metadata", "count"]), JSON_VALUES)
 def test_no_value_in_a_record_raises(tmp_path_factory, index, part, value):

@@ -109,6 +109,7 @@ def test_runs_that_do_not_belong_together_have_no_score(tmp_path, score, key, va
     assert (status, [finding["rule"] for finding in result["findings"]]) == (1, [rule])
 
 
+@pytest.mark.slow
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(
     key=st.sampled_from(list(records(1, 0))), part=st.sampled_from(["time_ms", "value", "metadata"]), value=JSON_VALUES

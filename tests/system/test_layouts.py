@@ -16,6 +16,8 @@ from tests.support.assets import llama_rows, stock_llama, write_parquet
 from tests.support.helpers import figures, relative_error
 from tests.support.ranks import run_ranks
 
+pytestmark = pytest.mark.slow
+
 OLD_DEEPSPEED = Path(sys.prefix, "old-deepspeed")
 GLOBAL_BATCH = 8
 FSDP = {"SHARDING": "fsdp"}

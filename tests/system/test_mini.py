@@ -19,6 +19,8 @@ from tests.support.assets import write_images
 from tests.support.bf16_units import bf16_units
 from tests.support.helpers import COMMAND, make_benchmark, read_all
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def prepared(train):

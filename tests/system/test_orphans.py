@@ -12,6 +12,8 @@ import pytest
 
 from tests.support.slurm_cluster import require, wait_for
 
+pytestmark = pytest.mark.slow
+
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "oob_tcp_if_include", "lo", "-n", "2"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--no-python"]
 COMMAND = [sys.executable, "-m", "mlperf_train", "run", "llama31/mini"]

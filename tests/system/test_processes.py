@@ -15,6 +15,8 @@ from safetensors.torch import load_file
 from mlperf_train.mllog.reader import read_log
 from tests.support.helpers import COMMAND, FAMILIES, NO_DROPOUT, flags, relative_error, run_process
 
+pytestmark = pytest.mark.slow
+
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 
 

@@ -9,6 +9,8 @@ from mlperf_train.score.cli import main
 from tests.support.helpers import ROOT
 from tests.support.made_logs import B200, write_paced, write_set
 
+pytestmark = pytest.mark.slow
+
 MARKUP = '"><img src=x onerror=alert(1)><script>alert(2)<\\script>{{7*7}}$\\frac$&amp;'
 
 

@@ -5,9 +5,13 @@ import socket
 import subprocess
 import sys
 
+import pytest
+
 from mlperf_train.score import read_log
 from tests.support.helpers import ROOT
 from tests.support.slurm_cluster import require
+
+pytestmark = pytest.mark.slow
 
 
 def test_mpirun_starts_the_ranks_of_a_config_without_benchmark(tiny, tmp_path):

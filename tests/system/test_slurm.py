@@ -17,6 +17,8 @@ from tests.support.assets import write_images
 from tests.support.helpers import ROOT
 from tests.support.slurm_cluster import Cluster, cancel_jobs, require, running_cluster, wait_for
 
+pytestmark = pytest.mark.slow
+
 SLURM = ROOT / "slurm"
 QUICK = {"TARGET": 0.01, "SEED": 40, "NUM_WORKERS": 0, "DEVICE": "cpu", "WALLTIME_RUNANDTIME": 10, "WALLTIME": 30}
 QUICK |= {"IMAGE_SIZE": 8, "RESNET_WIDTH": 2, "BATCHSIZE": 3, "LR": 0.01, "WARMUP_TRAIN_STEPS": 0, "DGXNNODES": 2}

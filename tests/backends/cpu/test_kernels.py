@@ -11,6 +11,7 @@ from mlperf_train.ops.optim import Lamb, Lars
 from tests.support.helpers import relative_error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(3, 5, 1, 7), (4, 64, 9, 9), (2, 200, 3, 3)])
 @pytest.mark.parametrize(("has_shortcut", "relu"), [(False, False), (False, True), (True, True), (True, False)])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.004), (torch.float32, 2e-5)])

@@ -32,6 +32,7 @@ def test_auto_follows_the_cpus_flags(monkeypatch, capability, amx, avx512_bf16, 
     assert chosen == [torch.bfloat16 if units else torch.float32, torch.bfloat16, torch.float32]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux" or os.uname().machine != "x86_64", reason="reads an x86 CPU's flags")
 def test_the_detected_units_match_proc_cpuinfo():
     flags = Path("/proc/cpuinfo").read_text().split()
@@ -51,6 +52,7 @@ def give_the_second_rank_units():
     backend.bf16_units = lambda: "AMX" if os.environ["RANK"] == "1" else None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [["run"], ["bench", "--part", "input"]], ids=" ".join)
 def test_ranks_that_would_choose_differently_are_refused(tiny, tmp_path, command):
     arguments = [*command, "llama31", *flags(tiny["llama31"] | {"LOGDIR": tmp_path / "logs"})]
@@ -58,6 +60,7 @@ def test_ranks_that_would_choose_differently_are_refused(tiny, tmp_path, command
     assert result.status == 2 and "set PRECISION=fp32 or bf16" in result.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_cpu_with_the_units_trains_in_bf16_near_fp32_and_says_so(tiny, train, monkeypatch, family):
     monkeypatch.setattr(backend, "bf16_units", lambda: "AMX")

@@ -144,6 +144,7 @@ def kernel_errors(device, size):
     return errors
 
 
+@pytest.mark.slow
 def test_the_kernel_in_the_interpreter():
     pytest.importorskip("triton", "3.8")  # Older interpreters do not run with today's NumPy.
     output = subprocess.check_output([sys.executable, __file__], env=os.environ | {"TRITON_INTERPRET": "1"})
@@ -243,6 +244,7 @@ def test_fewer_workers_read_than_decode(settings):
     assert counts == [15, 6]
 
 
+@pytest.mark.slow
 @on_each_device
 def test_a_dead_worker_ends_the_feed(settings):
     before = set(multiprocessing.active_children())

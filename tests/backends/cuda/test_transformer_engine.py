@@ -165,6 +165,7 @@ def test_the_warm_up_leaves_no_scales_behind(on, train, models, monkeypatch):
     assert curve(train("llama31", settings)) != cold
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recompute", [0, 1])
 def test_the_rest_of_a_block_compiles_before_the_clock(on, train, models, monkeypatch, on_marker, recompute):
     on(HOPPER)

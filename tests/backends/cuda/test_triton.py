@@ -55,6 +55,7 @@ def cast_mismatches(device):
     return sum((ours.float() != right.float()).sum().item() for pair in pairs for ours, right in pair)
 
 
+@pytest.mark.slow
 def test_kernels_in_the_interpreter():
     """This uses a new process, since Triton reads TRITON_INTERPRET on import."""
     pytest.importorskip("triton", "3.8")  # Older interpreters do not run with current NumPy.

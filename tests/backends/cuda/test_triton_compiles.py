@@ -11,6 +11,8 @@ from mlperf_train.engine.explain import explained
 from mlperf_train.errors import InputError
 from mlperf_train.ops import fp8
 
+pytestmark = pytest.mark.slow
+
 triton = pytest.importorskip("triton")
 
 GPUS = (90, 100, 103)

@@ -198,6 +198,7 @@ def the_meter_reads_this_ranks_card_in_watts():
         assert read_watts() == 300
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", CHECKS, ids=lambda function: function.__name__)
 def test_on_the_stand_in(function):
     assert passes(function)

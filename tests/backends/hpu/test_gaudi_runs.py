@@ -14,6 +14,8 @@ from tests.support.helpers import FAMILIES, NO_DROPOUT, flags, run_process
 from tests.support.image_files import FOR_THE_HOST, truncated, without_its_tables, write_pictures
 from tests.support.ranks import run_ranks
 
+pytestmark = pytest.mark.slow
+
 LLAMA = {"FusedSDPA", "FusedRMSNorm", "RotaryPosEmbeddingHelperV1"}
 FUSED = {
     "resnet": {"FusedLars", "FusedResourceApplyMomentum"},

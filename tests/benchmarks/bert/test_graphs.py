@@ -84,6 +84,7 @@ def on_two_ranks(tiny, train, tmp_path):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", ["prepared", "nvidia"])
 def test_both_ranks_replay_one_capture_in_every_step(on_two_ranks, data):
     result, events = on_two_ranks(data)
@@ -91,6 +92,7 @@ def test_both_ranks_replay_one_capture_in_every_step(on_two_ranks, data):
     assert result.log().first("run_stop").metadata["reason"] == "target missed"
 
 
+@pytest.mark.slow
 def test_without_prepare_no_rank_uses_a_graph_and_the_run_says_so(on_two_ranks):
     result, events = on_two_ranks("unpacked")
     assert events == [["run_start"]] * 2 and len(result.curve()) == 2, result.err

@@ -128,6 +128,7 @@ def test_flops_are_those_that_torch_counts(settings):
     assert bridgetower_flops(benchmark.inputs.shape, 12) == pytest.approx(counter.get_total_flops() / 2, rel=0.005)
 
 
+@pytest.mark.slow
 def test_each_compiled_region_is_one_graph(settings):
     benchmark = make_benchmark("bridgetower", settings | {"DROPOUT": 0.1})
     model = benchmark.build_model(SimpleNamespace(kernels=Kernels(), device="cpu")).train()
@@ -145,6 +146,7 @@ def test_the_shipped_configs_are_the_published_setup(system):
     assert make_run_spec(benchmark, built_in_data=False).name == "bridgetower"
 
 
+@pytest.mark.slow
 def test_the_mini_learns_and_is_scored_by_its_throughput(train, score):
     result = train("bridgetower/mini", {"SEED": 1, "DEVICE": "cpu", "NUMEPOCHS": 3}, "--runs", 1)
     assert result.status == 0 and result.log().value("submission_benchmark") == "bridgetower_mini", result.err

@@ -45,6 +45,7 @@ def without_them(tiny, tmp_path_factory):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "replicas", "layout"),
     [

@@ -124,6 +124,7 @@ def traced_gib(benchmark, layout, stage, monkeypatch):
     return tracer.peak / 2**30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "settings", "layers", "stages"),
     [
@@ -171,6 +172,7 @@ def kept_by_a_compiled_block(spec, precision):
     return sum(storage.nbytes() for storage in storages)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("adapters", "fp8_activations", "most_spare"), [(Adapters(16, 32, 0.1), True, 0.05), (None, False, 0.3)]
 )
@@ -183,6 +185,7 @@ def test_a_compiled_block_keeps_what_the_estimate_counts(adapters, fp8_activatio
     assert 0.95 < estimate / kept_by_a_compiled_block(spec, precision) < 1 + most_spare
 
 
+@pytest.mark.slow
 def test_a_recomputed_block_in_fp8_keeps_little_but_its_input():
     spec, settings = LlamaSpec(NARROW_70B, 48, True, None, None, True), settings_of("llama31", {"FP8": 1})
     input_and_output = 2 * 48 * 256 * 2
