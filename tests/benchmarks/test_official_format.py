@@ -209,6 +209,7 @@ def test_the_log_passes_mlcommons_checker(places, tmp_path, monkeypatch, name):
 
 
 @pytest.mark.parametrize("name", ["resnet/DGXH100", "llama_lora/DGXH100"])
+@pytest.mark.slow
 def test_a_log_with_device_energy_passes_that_checker(places, tmp_path, monkeypatch, name):
     monkeypatch.setattr(
         "mlperf_train.backends.cpu.backend.CpuBackend.open_power_meter", lambda _: nullcontext(lambda: 700.0)

@@ -113,6 +113,7 @@ def test_inductor_keeps_the_overlap(monkeypatch):
         assert counts["gather"][0] >= 6 and counts["scatter"][0] >= 6 and counts["all_to_all"][0] >= 1, counts
 
 
+@pytest.mark.slow
 def test_no_graph_ends_with_a_collective_in_flight_where_matmuls_break_it():
     started, awaited = [], []
 
