@@ -68,12 +68,17 @@ class Settings:
     shard_size: int | None = setting(None, at_least=1)
     sharding: str = setting("none", choices=("none", "fsdp", "zero1", "zero2", "zero3"))
     tp_comm_overlap: bool = False
+    gradient_reduction: str = setting("fp32", choices=("fp32", "bf16"))
 
     fp8: bool = False
     fp4: bool = False
     fp8_provider: str = setting("auto", choices=("auto", "torch", "te"))
     fp8_recipe: str = setting("auto", choices=FP8_RECIPES)
     fp8_act: bool = False
+    fp8_head: bool = False
+    fp8_attention: bool = False
+    fp8_keep_transpose: bool = False
+    fp4_steps: int | None = setting(None, at_least=1)
 
     torch_nccl_high_priority: str = library_setting()
     nccl_min_ctas: str = library_setting()
