@@ -1,6 +1,7 @@
 """A stand-in for `transformer_engine_torch`, the compiled part of Transformer Engine. See te_stand_in.py."""
 
 import enum
+import functools
 import inspect
 import re
 import sys
@@ -10,7 +11,11 @@ from unittest.mock import MagicMock
 import torch
 
 products = []  # For each matmul: its layout, and the formats of its operands.
+attentions = []  # For each pass of attention: its direction, and the formats of its operands.
 _FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+_HADAMARD = functools.reduce(torch.kron, [torch.tensor([[1.0, 1], [1, -1]])] * 4) / 4
+_RANDOM_HADAMARD = _HADAMARD * torch.randn(16, 1, generator=torch.Generator().manual_seed(0)).sign()
+rounding = torch.Generator()  # For stochastic rounding, which must not disturb the dropout masks.
 
 
 class DType(enum.IntEnum):
@@ -57,16 +62,31 @@ def _format(value):
     return re.match("Float8|MXFP8|NVFP4", type(value).__name__)[0]
 
 
-def _encode(x, dtype, block):
-    """Quantize `x` with one scale for every `block` values of a row."""
-    assert x.shape[1] % block == 0, f"{x.shape[1]} values do not make blocks of {block}"
-    blocks = x.unflatten(1, (-1, block))
-    largest = 6 if dtype == DType.kFloat4E2M1 else torch.finfo(_TYPES[dtype]).max
-    scales = blocks.abs().amax(2, keepdim=True).clamp(min=1e-30) / largest
-    scaled = (blocks / scales).flatten(1).contiguous()
-    if dtype != DType.kFloat4E2M1:
-        return scaled.to(_TYPES[dtype]).view(torch.uint8), scales
-    codes = (torch.bucketize(scaled.abs(), (_FP4[:7] + _FP4[1:8]) / 2) + 8 * (scaled < 0)).byte()
+def _blocks(x, size):
+    assert x.shape[1] % size == 0, f"{x.shape[1]} values do not make blocks of {size}"
+    return x.unflatten(1, (-1, size))
+
+
+def _encode_mxfp8(x, dtype):
+    blocks = _blocks(x, 32)
+    scales = blocks.abs().amax(2, keepdim=True).clamp(min=1e-30) / torch.finfo(_TYPES[dtype]).max
+    return (blocks / scales).flatten(1).contiguous().to(_TYPES[dtype]).view(torch.uint8), scales
+
+
+def _encode_nvfp4(x, quantizer):
+    """16 values of a row, or 16 x 16 of a weight, share a scale in E4M3, under one fp32 scale for the tensor."""
+    blocks = _blocks(x, 16)
+    largest = blocks.abs().amax(2, keepdim=True)
+    if quantizer.with_2d_quantization:
+        largest = largest.unflatten(0, (-1, 16)).amax(1).repeat_interleave(16, dim=0)
+    overall = largest.max().clamp(min=1e-20) / 448
+    scales = (largest / overall).to(torch.float8_e4m3fn).float() * overall / 6
+    scaled = (blocks / scales.clamp(min=1e-30)).flatten(1).contiguous()
+    size = scaled.abs()
+    position = size.clamp(max=2) + size.clamp(max=4) / 2 + size.clamp(max=6) / 2  # It counts the values of E2M1.
+    if quantizer.stochastic_rounding:
+        position = (position + torch.rand(position.shape, generator=rounding)).floor().clamp(max=7)
+    codes = position.round().byte() + 8 * (scaled < 0).byte()
     return codes[:, ::2] * 16 + codes[:, 1::2], scales
 
 
@@ -96,8 +116,14 @@ def _per_tensor(x, quantizer, dtype):
 
 def _per_block(x, quantizer, dtype):
     fp4 = dtype == DType.kFloat4E2M1
-    rows, row_scales = _encode(x, dtype, 16 if fp4 else 32) if quantizer.rowwise_usage else (None, None)
-    columns, column_scales = _encode(x.T, dtype, 16 if fp4 else 32) if quantizer.columnwise_usage else (None, None)
+    encode, option = (_encode_nvfp4, quantizer) if fp4 else (_encode_mxfp8, dtype)
+    rows, row_scales = encode(x, option) if quantizer.rowwise_usage else (None, None)
+    columns, column_scales = None, None
+    if quantizer.columnwise_usage:
+        # Both operands of a weight's gradient get the same orthogonal transform, which cancels in their product.
+        with torch.autocast("cpu", enabled=False):
+            transposed = (_blocks(x.T, 16) @ _RANDOM_HADAMARD).flatten(1) if fp4 and quantizer.with_rht else x.T
+        columns, column_scales = encode(transposed, option)
     return {
         "rowwise_data": rows,
         "rowwise_scale_inv": row_scales,
@@ -152,3 +178,56 @@ def generic_gemm(a, transpose_a, b, transpose_b, out, quantizer, out_dtype, bias
     with torch.autocast("cpu", enabled=False):
         product = (b.T if transpose_b else b) @ (a.T if transpose_a else a)
     return (product if bias is None else product + bias).to(_TYPES[int(out_dtype)]), None, None, None
+
+
+def supports_head_size(size):
+    """These are the sizes for which Transformer Engine's C++ source offers training with FP8 attention."""
+    return size in (range(16, 129, 16) if _has_any_layout() else [128])
+
+
+def get_fused_attn_backend(parameters):
+    name = "NVTE_FP8" if supports_head_size(parameters.head_dim_qk) else "NVTE_No_Backend"
+    if int(parameters.qkv_dtype) != DType.kFloat8E4M3:
+        name = "NVTE_F16_arbitrary_seqlen"
+    return zlib.crc32(name.encode()), ""
+
+
+def _by_head(x, heads):
+    """Dequantize [rows, length, own heads, size] to [rows, heads, length, size]."""
+    return _values(x, rowwise=True).transpose(1, 2).repeat_interleave(heads // x.shape[2], dim=1)
+
+
+def _rounded(x, quantizer):
+    """Round an intermediate of attention, which never leaves the kernel."""
+    return _values(quantize(x, quantizer), rowwise=True)
+
+
+def _scores(query, key, scale, layout, mask):
+    assert (layout, mask) == (zlib.crc32(b"NVTE_BSHD_BSHD_BSHD"), zlib.crc32(b"NVTE_CAUSAL_MASK"))
+    return query @ key.mT * scale + torch.full((query.shape[2],) * 2, -torch.inf).triu(1)
+
+
+@torch.autocast("cpu", enabled=False)
+def fused_attn_fwd(*arguments):
+    scale, layout, mask, qkv, dtype = arguments[3], arguments[6], arguments[10], arguments[16:19], arguments[19]
+    for_probabilities, for_output = arguments[24:26]
+    attentions.append(("forward", *(_TYPES[int(part._fp8_dtype)] for part in qkv)))
+    query, key, value = (_by_head(part, qkv[0].shape[2]) for part in qkv)
+    scores = _scores(query, key, scale, layout, mask)
+    log_sums = scores.logsumexp(3, keepdim=True)
+    output = _rounded((scores - log_sums).exp(), for_probabilities) @ value
+    return [quantize(output.transpose(1, 2).contiguous().to(dtype), for_output), log_sums, torch.zeros(2).long()]
+
+
+@torch.autocast("cpu", enabled=False)
+def fused_attn_bwd(*arguments):
+    scale, layout, mask, tensors, dtype = arguments[2], arguments[5], arguments[12], arguments[19:24], arguments[24]
+    (log_sums, _), (for_probabilities, for_scores, for_gradients) = arguments[25], arguments[28:31]
+    attentions.append(("backward", *(_TYPES[int(part._fp8_dtype)] for part in tensors)))
+    query, key, value, output, upstream = (_by_head(part, tensors[0].shape[2]) for part in tensors)
+    probabilities = (_scores(query, key, scale, layout, mask) - log_sums).exp()
+    of_scores = probabilities * (upstream @ value.mT - (upstream * output).sum(3, keepdim=True)) * scale
+    of_scores = _rounded(of_scores, for_scores)
+    gradients = of_scores @ key, of_scores.mT @ query, _rounded(probabilities, for_probabilities).mT @ upstream
+    summed = (each.unflatten(1, (part.shape[2], -1)).sum(2) for each, part in zip(gradients, tensors, strict=False))
+    return [*(quantize(each.transpose(1, 2).contiguous().to(dtype), for_gradients) for each in summed), None, None]

@@ -123,4 +123,8 @@ def install(monkeypatch, capability):
                 monkeypatch.setattr(module, name, None)
     quantization.FP8GlobalStateManager.reset()
     te_kernels.products.clear()
+    te_kernels.attentions.clear()
+    te_kernels.rounding.manual_seed(0)
+    dot_product = modules["transformer_engine.pytorch.attention.dot_product_attention.dot_product_attention"]
+    dot_product._attention_backends["attention_params"] = None  # It caches its choice of kernel.
     return modules["transformer_engine.pytorch"]
