@@ -46,7 +46,7 @@ def disclosure(benchmark: Benchmark, spec: RunSpec, backend: Backend, config_fil
         "expert_parallelism": 1,
         "lowest_numerical_precision_in_linear": backend.matmul_precision,
         **({"low_precision_provider": matmuls.description} if matmuls.precision else {}),
-        "lowest_numerical_precision_in_attn": backend.precision,
+        "lowest_numerical_precision_in_attn": matmuls.attention_precision or backend.precision,
         "lowest_numerical_precision_in_comm": sent,
         "train_samples": len(benchmark.inputs.train),
         "eval_samples": len(benchmark.inputs.evaluation),

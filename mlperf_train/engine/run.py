@@ -87,6 +87,7 @@ class TimedRun:
         held_out = resources.enter_context(Feed(benchmark, backend, benchmark.inputs.evaluation, cores, training=False))
         log.write("data_loader", {"workers": training.workers, **training.stage.log_values()})
         shuffle = Shuffle(len(samples), benchmark.shuffle_run, self._seed)
+        backend.kernels.matmuls.reset()  # An earlier run may have switched its precision.
         stepper = build_stepper(benchmark, backend, world, job.mesh, _derived_seed(self._seed))
         warm_up(benchmark, stepper, backend)
         self._all_gather(0)  # Warm up this collective before timing starts.
@@ -168,8 +169,10 @@ class TimedRun:
             statistics["throughput"] = rate
 
         # A step's loss is read only once the next step is queued, so the device never waits for the host.
-        previous = None
+        previous, matmuls = None, self._job.backend.kernels.matmuls
         while self._step < block_end:
+            if self._step == matmuls.switch_step:
+                self._log.write("matmul_switch", matmuls.switch(), step=self._step)
             latest = self._job.backend.read_async(stepper.step(next(batches), benchmark.learning_rate(self._step)))
             if previous:
                 report(self._step, previous)

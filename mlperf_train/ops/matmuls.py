@@ -17,6 +17,8 @@ from mlperf_train.errors import InputError
 # Without a checkpoint policy, older compilers save all outputs of an autograd function in a recomputed block.
 _NEEDS_POLICY = torch.__version__ < "2.14"
 
+Attention = Callable[[Tensor, Tensor, Tensor], Tensor]  # Its inputs and its output are [rows, length, heads, size].
+
 
 def _keep_nothing() -> tuple[Any, Any]:
     return create_selective_checkpoint_contexts([])
@@ -39,11 +41,20 @@ class Matmuls:
     alignment = 1  # Both dimensions of a weight, and the number of rows, must be multiples of this.
     traceable = True  # Whether a block that uses these matmuls compiles as one graph.
     checks_recomputed_shapes = True  # Whether `checkpoint` compares recomputed shapes with the original ones.
+    attention_precision: str | None = None  # The rules' name for the precision of `new_attention`, if it is lower.
+    switch_step: int | None = None  # The optimizer steps after which a run calls `switch`.
 
     def new(self, inputs: int, outputs: int) -> Matmul:
         """Return the Matmul for one weight. It is called while the model is built on the meta device."""
         self.require_aligned_sides(inputs, outputs)
         return Matmul()
+
+    def new_attention(self, head_size: int) -> Attention | None:
+        """Return one block's causal attention in `attention_precision`, or None if the back end's kernel applies."""
+        return None
+
+    def verify(self, device: torch.device) -> None:
+        """Raise InputError if the device would not compute, in the stated precision, what the model has asked for."""
 
     def forward_pass(self) -> AbstractContextManager[object]:
         """Return a context that wraps each forward pass, but never the backward pass."""
@@ -56,7 +67,15 @@ class Matmuls:
         return checkpoint(function, *arguments, use_reentrant=False, determinism_check=check, **policy)
 
     def reset(self) -> None:
-        """Reset any scaling state, so that the warm-up does not affect the run."""
+        """Reset any scaling state and the precision, so that no warm-up or earlier run affects the next run."""
+
+    def switch(self) -> str:
+        """Change to a higher precision for the rest of this model's life, and return the rules' name for it."""
+        raise NotImplementedError
+
+    def rehearsing_switch(self) -> AbstractContextManager[None]:
+        """Return a context in which the matmuls compute as they will after `switch`."""
+        raise NotImplementedError
 
     def require_aligned_sides(self, inputs: int, outputs: int) -> None:
         for side in (inputs, outputs):

@@ -4,19 +4,21 @@ Its `Linear` is built on the meta device, is not a submodule of the model, and g
 """
 
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.func import functional_call
 
+from mlperf_train.backends.cuda.awaited import awaited, with_awaited_gradient
+from mlperf_train.backends.cuda.parked import Parked
+from mlperf_train.backends.cuda.te_attention import TeAttentions
 from mlperf_train.errors import InputError, first_line
-from mlperf_train.ops.matmuls import Matmul, Matmuls
+from mlperf_train.ops.matmuls import Attention, Matmul, Matmuls
 
 OLDEST_RELEASE = (2, 9)  # This release introduced `autocast`.
 _INSTALL = 'Use NVIDIA\'s PyTorch container, or: pip install --no-build-isolation ".[transformer-engine]"'
@@ -38,31 +40,44 @@ MXFP8 = Recipe("MXFP8", "fp8", 32, "MXFP8BlockScaling", "is_mxfp8_available")
 NVFP4 = Recipe("NVFP4", "nvfp4", 128, "NVFP4BlockScaling", "is_nvfp4_available")
 
 
+class Switch(NamedTuple):
+    """A change to `recipe` after `step` optimizer steps."""
+
+    step: int
+    recipe: Recipe
+
+
 class TeMatmuls(Matmuls):
     traceable = False  # The code between the matmuls compiles as separate graphs, unless it is recomputed.
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, switch: Switch | None = None, fp8_attention: bool = False) -> None:
         self.te, version = _load()
-        self.precision, self.alignment = recipe.precision, recipe.alignment
-        self.description = f"Transformer Engine {version}, {recipe.description}"
-        available, reason = getattr(self.te, recipe.check)(return_reason=True)
-        if not available:
-            raise InputError(f"{self.description}, cannot run here: {reason}")
-        # No FP8 tensor leaves its rank, so each rank keeps its own scales. Reducing them would wait for all ranks, and
-        # would hang if pipeline stages ran different numbers of passes.
-        options = {"reduce_amax": False} if recipe is DELAYED else {}
-        self._recipe = recipe
-        self._scaling = getattr(import_module("transformer_engine.common.recipe"), recipe.kind)(**options)
-        self.linears: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.recipes = [recipe, switch.recipe] if switch else [recipe]
+        self.active = recipe
+        self.precision, self.alignment = recipe.precision, max(each.alignment for each in self.recipes)
+        self.switch_step = switch.step if switch else None
+        self.description = f"Transformer Engine {version}, {' then '.join(each.description for each in self.recipes)}"
+        self._scalings = {each: self._new_scaling(each) for each in self.recipes}
+        self._attentions = TeAttentions(self.te) if fp8_attention else None
+        self.attention_precision = "fp8" if fp8_attention else None
+        self._products: weakref.WeakSet[_Product] = weakref.WeakSet()
         # One code fragment is recompiled for each matrix, in training and evaluation. Past the limit it runs eagerly.
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MAX_COMPILATIONS)
 
     def new(self, inputs: int, outputs: int) -> Matmul:
         self.require_aligned_sides(inputs, outputs)
-        return _TeMatmul(self)
+        self._products.add(product := _Product(self))
+        return _TeMatmul(product)
+
+    def new_attention(self, head_size: int) -> Attention | None:
+        return self._attentions.new(head_size) if self._attentions else None
+
+    def verify(self, device: torch.device) -> None:
+        if self._attentions:
+            self._attentions.verify(device)
 
     def forward_pass(self) -> AbstractContextManager[object]:
-        return self.te.autocast(recipe=self._scaling)
+        return self.te.autocast(recipe=self._scalings[self.active])
 
     def checkpoint(self, function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
         """Use Transformer Engine's activation checkpointing, since torch's would recompute outside FP8.
@@ -73,30 +88,61 @@ class TeMatmuls(Matmuls):
         return self.te.checkpoint(function, *arguments, use_reentrant=False)
 
     def reset(self) -> None:
-        if self._recipe is DELAYED:
-            for linear in self.linears:
-                linear.reset_fp8_meta_tensors()
+        self.active = self.recipes[0]
+        for product in self._products:
+            if DELAYED in product.linears:
+                product.linears[DELAYED].reset_fp8_meta_tensors()
+        if self._attentions:
+            self._attentions.reset()
 
-    def quantize(self, weight: Tensor) -> Tensor:
+    def switch(self) -> str:
+        self.active = self.recipes[1]
+        for product in self._products:
+            product.load(self.active)
+        self._products.clear()  # They have dropped their first form, so a later run's warm-up must leave them alone.
+        return self.active.precision
+
+    @contextmanager
+    def rehearsing_switch(self) -> Iterator[None]:
+        first, self.active = self.recipes
+        for product in self._products:
+            product.park(first)
+            product.load(self.active)
+        yield
+        self.active = first
+        for product in self._products:
+            product.load(first)
+            product.parked.pop(first, None)
+
+    def quantize(self, weight: Tensor, recipe: Recipe) -> Tensor:
         """Quantize a frozen weight. With a per-tensor scale both passes share a copy; block scales need one each."""
         te, e4m3 = self.te, import_module("transformer_engine_torch").DType.kFloat8E4M3
-        if self._recipe is DELAYED:  # `quantized_model_init` would use a scale of 1, and lose the small weights.
+        if recipe is DELAYED:  # `quantized_model_init` would use a scale of 1, and lose the small weights.
             amax = weight.abs().amax().float().reshape(1)
             scale = (torch.finfo(torch.float8_e4m3fn).max / amax).where(amax > 0, 1.0)
             quantizer = te.Float8Quantizer(scale=scale, amax=amax, fp8_dtype=e4m3, columnwise=False)
-        elif self._recipe is CURRENT:
+        elif recipe is CURRENT:
             quantizer = te.Float8CurrentScalingQuantizer(fp8_dtype=e4m3, device=weight.device, columnwise=False)
-        elif self._recipe is MXFP8:
+        elif recipe is MXFP8:
             quantizer = te.MXFP8Quantizer(fp8_dtype=e4m3)
         else:
-            quantizer = te.NVFP4Quantizer(with_2d_quantization=not self._scaling.disable_2d_quantization)
+            quantizer = te.NVFP4Quantizer(with_2d_quantization=not self._scalings[recipe].disable_2d_quantization)
         return quantizer(weight)
+
+    def _new_scaling(self, recipe: Recipe) -> Any:
+        available, reason = getattr(self.te, recipe.check)(return_reason=True)
+        if not available:
+            raise InputError(f"{self.description}, cannot run here: {reason}")
+        # No FP8 tensor leaves its rank, so each rank keeps its own scales. Reducing them would wait for all ranks, and
+        # would hang if pipeline stages ran different numbers of passes.
+        options = {"reduce_amax": False} if recipe is DELAYED else {}
+        return getattr(import_module("transformer_engine.common.recipe"), recipe.kind)(**options)
 
 
 class _TeMatmul(Matmul):
-    def __init__(self, provider: TeMatmuls) -> None:
+    def __init__(self, product: "_Product") -> None:
         super().__init__()
-        self._product = _Product(provider)
+        self._product = product
 
     def forward(self, rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if torch.is_autocast_enabled(rows.device.type):  # TE quantizes its input as it is, and NVFP4 takes only bf16.
@@ -105,49 +151,47 @@ class _TeMatmul(Matmul):
 
     def store(self, weight: nn.Parameter) -> nn.Parameter:
         """Return a placeholder of the weight's shape, so that the compiler and DDP never see a quantized tensor."""
-        self._product.stored = self._product.provider.quantize(weight.detach())
+        self._product.store(weight.detach())
         return nn.Parameter(weight.new_full((), torch.nan).expand(weight.shape), requires_grad=False)
 
 
 class _Product:
-    """This is not an nn.Module, so that state dicts, FSDP and DeepSpeed do not see its `Linear`."""
+    """This is not an nn.Module, so that state dicts, FSDP and DeepSpeed do not see its `Linear`s."""
 
     def __init__(self, provider: TeMatmuls) -> None:
-        self.provider = provider
-        self.stored: Tensor | None = None
-        self._linear: nn.Module | None = None
+        self._provider = provider
+        self.linears: dict[Recipe, Any] = {}  # With one for each recipe, the switch initializes nothing on the clock.
+        self._stored: Tensor | None = None  # A frozen weight, in the active recipe's format.
+        self.parked: dict[Recipe, Parked] = {}
+
+    def store(self, weight: Tensor) -> None:
+        """Quantize from the original for each recipe, since FP8 made from FP4 would keep FP4's error.
+
+        The later form waits on the host: both together take more of the device than bf16 would.
+        """
+        first, *later = self._provider.recipes
+        self.parked = {recipe: Parked(self._provider.quantize(weight, recipe), pinned=True) for recipe in later}
+        self._stored = self._provider.quantize(weight, first)
+
+    def park(self, recipe: Recipe) -> None:
+        if self._stored is not None:
+            self.parked[recipe] = Parked(self._stored, pinned=False)
+
+    def load(self, recipe: Recipe) -> None:
+        if recipe in self.parked:
+            self._stored = self.parked[recipe].on_device()
 
     @torch.compiler.disable
     def multiply(self, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if self._linear is None:
+        if (recipe := self._provider.active) not in self.linears:
             outputs, inputs = weight.shape
-            self._linear = self.provider.te.Linear(inputs, outputs, bias=bias is not None, device="meta")
-            self.provider.linears.add(self._linear)
+            self.linears[recipe] = self._provider.te.Linear(inputs, outputs, bias=bias is not None, device="meta")
         # On Hopper the backward pass caches a transpose on the tensor. A detached alias frees it after each step.
-        parameters = {"weight": weight if self.stored is None else self.stored.detach()}
+        parameters = {"weight": weight if self._stored is None else self._stored.detach()}
         if bias is not None:
             parameters["bias"] = bias
-        if isinstance(rows, AsyncCollectiveTensor):
-            rows = _Await.apply(rows)
-        product = functional_call(self._linear, parameters, rows, tie_weights=False)
-        if product.requires_grad:
-            product.register_hook(_awaited)
-        return product
-
-
-def _awaited(tensor: Tensor) -> Tensor:
-    """Wait for an async TP collective. torch's operators wait implicitly, but another library's kernels do not."""
-    return tensor.wait().detach() if isinstance(tensor, AsyncCollectiveTensor) else tensor
-
-
-class _Await(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor) -> Tensor:
-        return _awaited(rows)
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> Tensor:
-        return upstream[0]
+        product = functional_call(self.linears[recipe], parameters, awaited(rows), tie_weights=False)
+        return with_awaited_gradient(product)
 
 
 def _load() -> tuple[Any, str]:
