@@ -15,10 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from mlperf_train.ops.chunked_loss import TokenLosses, chunked_cross_entropy
+from mlperf_train.ops.chunked_loss import chunked_cross_entropy
 from mlperf_train.ops.fp8 import SwigluFromFp8, swiglu
+from mlperf_train.ops.fp8_head import new_token_losses
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.parallel.model_shard import ModelShard
+from mlperf_train.parallel.overlap import OverlappedShard
 
 IGNORED_LABEL = -100
 WHOLE = ModelShard()
@@ -116,6 +118,9 @@ class Block(nn.Module):
         self.saves_memory = fp8_activations and not recompute and kernels.matmuls.traceable
         self.attention_norm = RmsNorm(shape, kernels)
         self.qkv = Linear(shape.hidden, sum(shape.qkv_sizes), "outputs", kernels, shard)
+        self.fp8_attention = kernels.matmuls.new_attention(shape.head_size)
+        # FP8 attention breaks the graph, and the compiler must see both a collective's start and its wait, or neither.
+        self.attends_eagerly = bool(self.fp8_attention) and isinstance(shard, OverlappedShard) and shard.cp.size > 1
         self.attention_output = Linear(shape.qkv_sizes[0], shape.hidden, "inputs", kernels, shard)
         self.mlp_norm = RmsNorm(shape, kernels)
         self.gate_up = Linear(shape.hidden, 2 * shape.intermediate, "outputs", kernels, shard)
@@ -136,10 +141,13 @@ class Block(nn.Module):
         def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             rotate = partial(_recomputed, kernels.rotate) if self.saves_memory else kernels.rotate
             query, key = rotate(query, cos, sin), rotate(key, cos, sin)
+            if self.fp8_attention is not None:
+                return self.fp8_attention(query, key, value)
             return kernels.causal_attention(*(part.transpose(1, 2) for part in (query, key, value))).transpose(1, 2)
 
         query, key, value = qkv.split(heads, dim=2)
-        x = x + self.attention_output(shard.attend(query, key, value, attention).reshape(len(x) * shard.tp.size, -1))
+        attend = partial(_eagerly, shard.attend) if self.attends_eagerly else shard.attend
+        x = x + self.attention_output(attend(query, key, value, attention).reshape(len(x) * shard.tp.size, -1))
         gate_up = self.gate_up(self.mlp_norm(x))
         return x + self.down(SwigluFromFp8.apply(gate_up) if self.fp8_activations else swiglu(gate_up))
 
@@ -166,7 +174,7 @@ class Llama(nn.Module):
         self.norm = RmsNorm(shape, kernels) if self.is_last else None
         has_head = self.is_last and not shape.tied_head
         self.head = nn.Linear(shape.hidden, shape.vocabulary, bias=False) if has_head else None
-        self.token_losses = TokenLosses()
+        self.token_losses = new_token_losses(kernels, shape.vocabulary, shape.hidden)
 
     def add_adapters(self, rank: int, alpha: float, dropout: float) -> None:
         """Freeze the model, and adapt the fused QKV matrix and the attention output of every block."""
@@ -209,6 +217,11 @@ class Llama(nn.Module):
 def has_labels(labels: Any) -> Any:
     """Return whether each row of a tensor or an array has a label to predict. No position predicts a row's first."""
     return (labels[..., 1:] != IGNORED_LABEL).any(-1)
+
+
+@torch.compiler.disable
+def _eagerly(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    return function(*arguments)
 
 
 def _recomputed(function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:

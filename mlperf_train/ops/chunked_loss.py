@@ -1,11 +1,16 @@
 """A language model's head and cross-entropy, with only one chunk of logits in memory at a time."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from mlperf_train.ops.kernels import Kernels
+
+# A chunk's token losses, and the gradients of their weighted sum with respect to its hidden states and to the head.
+ChunkResults = tuple[Tensor, Tensor | None, Tensor | None]
+ComputeChunk = Callable[[Tensor, Tensor, Tensor], ChunkResults]  # It takes hidden states, targets and weights.
 
 
 class TokenLosses(nn.Module):
@@ -20,6 +25,19 @@ class TokenLosses(nn.Module):
                 return losses, None
             hits = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
             return losses, log_probabilities.exp_().add_(hits, alpha=-1).to(logits.dtype)
+
+    def bind(
+        self, head: Tensor, dtype: torch.dtype, kernels: Kernels, for_hidden: bool, for_head: bool
+    ) -> ComputeChunk:
+        """Cast `head` once, and return the function that computes a chunk with it. The flags ask for gradients."""
+        head = head.to(dtype)
+
+        def compute(hidden: Tensor, targets: Tensor, weights: Tensor) -> ChunkResults:
+            losses, grad = self(kernels.linear(hidden, head), targets, for_hidden or for_head)
+            hidden_gradient = (grad @ head) * weights[:, None] if for_hidden else None
+            return losses, hidden_gradient, grad.T @ (hidden * weights[:, None]).to(dtype) if for_head else None
+
+        return compute
 
 
 def chunked_cross_entropy(
@@ -48,16 +66,15 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         for_hidden, for_head = ctx.needs_input_grad[:2]
         hidden_gradient, head_gradient = torch.empty_like(hidden) if for_hidden else None, None
-        ctx.head_dtype, head = head.dtype, head.to(hidden.dtype)
+        ctx.head_dtype, compute = head.dtype, loss_fn.bind(head, hidden.dtype, kernels, for_hidden, for_head)
         terms, size = torch.empty_like(weights), chunk_tokens(len(hidden), len(head), kernels)
         for first in range(0, len(hidden), size):
             rows = slice(first, first + size)
-            losses, grad = loss_fn(kernels.linear(hidden[rows], head), targets[rows], for_hidden or for_head)
-            terms[rows], weight = losses * weights[rows], weights[rows, None]
-            if hidden_gradient is not None:
-                hidden_gradient[rows] = (grad @ head) * weight
-            if for_head:
-                part = grad.T @ (hidden[rows] * weight).to(head.dtype)
+            losses, of_rows, part = compute(hidden.detach()[rows], targets[rows], weights[rows])
+            terms[rows] = losses * weights[rows]
+            if hidden_gradient is not None and of_rows is not None:
+                hidden_gradient[rows] = of_rows
+            if part is not None:
                 head_gradient = part if head_gradient is None else head_gradient.float().add_(part)
         ctx.save_for_backward(hidden_gradient, head_gradient)
         ctx.mark_non_differentiable(terms)

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mlperf_train.ops.fp8 import BothWays
 from mlperf_train.ops.matmuls import Matmuls
 
 
@@ -12,12 +13,13 @@ class Kernels:
     max_logits = 2**25  # The most logits that a language model's loss holds at once.
     keeps_scores = False  # Whether packed or dropout attention saves length x length values for the backward pass.
     image_layout = torch.channels_last
+    fp8_head: BothWays | None = None  # If a language model trains its head in FP8, the cast that it uses.
 
     def __init__(self, matmuls: Matmuls | None = None) -> None:
         self.matmuls = matmuls or Matmuls()
 
     def linear(self, rows: Tensor, weight: Tensor) -> Tensor:
-        """Multiply by a language model's head, which is never in FP8."""
+        """Multiply by a language model's head, in the compute precision."""
         return F.linear(rows, weight)
 
     def stem_convolution(self, images: Tensor, weight: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from mlperf_train.backends.base import Backend, Step, accelerator_dtype
 from mlperf_train.backends.cuda.decoder import CudaDecoder
 from mlperf_train.backends.cuda.graphs import Replayer
 from mlperf_train.backends.cuda.kernels import CudaFp32Kernels, CudaKernels
-from mlperf_train.backends.cuda.matmuls import choose_matmuls
+from mlperf_train.backends.cuda.matmuls import choose_cast, choose_matmuls
 from mlperf_train.data.images.device_decoder import DeviceDecoder
 from mlperf_train.data.images.views import View
 from mlperf_train.errors import InputError, first_line
@@ -47,6 +47,8 @@ class CudaBackend(Backend):
             self.kernels = CudaFp32Kernels()
         else:
             self.kernels = CudaKernels(choose_matmuls(settings, capability), self.compiles)
+            if settings.fp8_head and self.kernels.matmuls.precision:
+                self.kernels.fp8_head = choose_cast(settings)
         self._copies, self._graphs = torch.cuda.Stream(), settings.cuda_graphs
         if self._graphs:
             self.min_warm_up_steps = 1 + (1 if placement.size == 1 else _DDP_STEPS_BEFORE_CAPTURE)

@@ -148,6 +148,8 @@ def unsupported_settings(settings: Settings) -> list[str]:
         (settings.cuda_graphs, "CUDA_GRAPHS=1 needs DEVICE=cuda. On Gaudi, HPU_MODE=lazy runs whole graphs."),
         (settings.fp4, "FP4=1 is not available on Gaudi, which has FP8."),
         (settings.fp8_activations, "FP8_ACT=1 is not available on Gaudi. RECOMPUTE=1 saves more memory."),
+        (fp8 and settings.fp8_head, "FP8_HEAD=1 is not available on Gaudi. Set FP8_HEAD=0."),
+        (fp8 and settings.fp8_attention, "FP8_ATTENTION=1 is not available on Gaudi. Set FP8_ATTENTION=0."),
         (fp8 and settings.fp8_provider == "torch", "FP8_PROVIDER=torch is not available on Gaudi, only te."),
         (fp8 and recipe not in ("auto", "delayed"), f"FP8_RECIPE={recipe} is not available on Gaudi, only delayed."),
         (settings.compile and lazy, "COMPILE=1 needs HPU_MODE=eager, since lazy mode builds its own graphs."),

@@ -66,7 +66,8 @@ def test_the_cast(compiled):
     cast_both_ways(matrix, scale, fp8.E4M3, True)  # A master weight.
     cast_both_ways(matrix.bfloat16(), scale, fp8.E5M2, True)  # A gradient.
     cast_both_ways(matrix.to(fp8.E4M3), scale, fp8.E4M3, False)  # A frozen weight, which is only transposed.
-    assert compiled() == ["_cast"] * 3
+    cast_both_ways(matrix.to(fp8.E5M2), scale, fp8.E5M2, False)  # The logits' gradient, likewise.
+    assert compiled() == ["_cast"] * 4
 
 
 def test_the_resize(compiled):
