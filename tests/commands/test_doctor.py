@@ -18,7 +18,7 @@ from mlperf_train.cli import main
 from mlperf_train.commands.doctor import command
 from mlperf_train.commands.doctor.report import Row
 from mlperf_train.data.images import host_decoder
-from mlperf_train.ops import fp8
+from mlperf_train.ops import fp8, fp8_head
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.ops.matmuls import Matmul
 from tests.support.gaudi_processes import passes
@@ -66,6 +66,7 @@ def test_a_sound_machine_passes_whatever_config_is_exported(doctor, monkeypatch)
     assert result.status == 0 and result.out.isascii() and torch.__version__ in result.out, result.out
     for name in (
         "precision FP8 torch: matmul",
+        "precision FP8_HEAD: head and loss",
         "kernel packed attention",
         "model FP8_ACT: llama_lora",
         "optimizer LAMB",
@@ -130,6 +131,11 @@ def test_a_sabotaged_precision_fails_alone_and_in_the_models(failing, monkeypatc
 def test_fp8_that_silently_falls_back_fails(failing, monkeypatch):
     monkeypatch.setattr(fp8.TorchMatmuls, "new", lambda *_: Matmul())
     assert "too small for fp8" in failing("precision")["FP8 torch: matmul"]
+
+
+def test_a_head_whose_small_probabilities_underflow_fails(failing, monkeypatch):
+    monkeypatch.setattr(fp8_head, "_GRADIENT_SCALE", 1.0)
+    assert failing("precision") == {"FP8_HEAD: head and loss": "in the gradient of rare words"}
 
 
 def test_an_optimizer_with_other_maths_and_a_stale_graph_fail(failing, monkeypatch):

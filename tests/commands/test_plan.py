@@ -152,6 +152,12 @@ def test_the_target_device(plan, settings, arguments, device):
         ),
         ("llama31/mini", {"FP8": 1, "SEQ_LENGTH": 72}, "shape", "a row's length"),
         ("llama31/mini", {"FP4": 1}, "shape", "multiples of 128"),
+        ("llama31/mini", {"FP8": 1, "FP8_HEAD": 1, "VOCAB_SIZE": 260}, "shape", "FP8_HEAD=1 needs the vocabulary"),
+        ("llama31/mini", {"FP8": 1, "FP8_ATTENTION": 1}, "shape", "heads of size 16, 32"),
+        ("llama31/DGXH100_8b", {"FP8_ATTENTION": 1, "NUM_HEADS": 64, "CUDA_GRAPHS": 0}, "shape", "size 128 on this"),
+        ("llama31/mini", {"DEVICE": "cpu", "FP8": 1, "FP8_ATTENTION": 1}, "unavailable", "FP8_ATTENTION=1 needs"),
+        ("llama_lora/Gaudi2x8", {"FP8": 1, "FP8_HEAD": 1}, "unavailable", "FP8_HEAD=1 is not available on Gaudi"),
+        ("llama_lora/Gaudi2x8", {"FP8": 1, "FP8_ATTENTION": 1}, "unavailable", "FP8_ATTENTION=1 is not available"),
         ("llama31/mini", {"CP": 8, "DGXNGPU": 8, "TP_COMM_OVERLAP": 1}, "shape", "TP_COMM_OVERLAP=1"),
         ("bert", {"DGXNGPU": 8, "MAX_STEPS": 3000}, "schedule", "2,414,421"),
     ],
@@ -159,6 +165,14 @@ def test_the_target_device(plan, settings, arguments, device):
 def test_a_mistake_is_an_error(plan, name, settings, rule, words):
     answer = plan(name, settings)
     assert answer.status == 1 and words in answer.said("error", rule), answer["findings"]
+
+
+def test_a_run_that_switches_to_fp8_must_fit_in_both_precisions(plan):
+    def weights(**settings):
+        common = {"CUDA_GRAPHS": 0, "FP8_RECIPE": "mxfp8"}
+        return plan("llama_lora/GB200x8", common | settings)["memory_parts_gib"]["weights"]
+
+    assert weights(FP4=1, FP4_STEPS=349) == weights(FP4=0) > 1.5 * weights(FP4=1, FP4_STEPS="")
 
 
 @pytest.mark.parametrize(
