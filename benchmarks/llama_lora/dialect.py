@@ -1,6 +1,7 @@
 """Read NVIDIA's LoRA configs, and the options of MLCommons' reference written in upper case."""
 
 import math
+import re
 
 from mlperf_train.benchmarks.llm.dialect import LAYOUT_SPELLINGS, SEQUENCE_PARALLEL_NAMES, nvidia_layout
 from mlperf_train.errors import InputError
@@ -27,6 +28,14 @@ def _fp8_activations(config: Translation) -> None:
         config.respelled["FP8_ACT"] = "FP8_ACTIVATION"
 
 
+def _healing(config: Translation) -> None:
+    """HEALING_ITER is the first step in FP8, counted from 1. NVIDIA's trainer never switches for a value below 2."""
+    first = config.qualifier("HEALING_ITER", of="FP4")
+    switches = config.is_on("FP4") and re.fullmatch("[0-9]{1,9}", first) and int(first) > 1
+    if switches and config.may_derive("FP4_STEPS", "HEALING_ITER"):
+        config.derive("FP4_STEPS", str(int(first) - 1), "HEALING_ITER")
+
+
 DIALECT = Dialect(
     spellings=LAYOUT_SPELLINGS | {"TENSOR_PARALLEL_SIZE": "TP", "TARGET_EVAL_LOSS": "TARGET"},
     reads=(*SEQUENCE_PARALLEL_NAMES, "WARMUP", "WARMUP_RATIO", "LOAD_CKPT", "FP8_ACTIVATION"),
@@ -39,7 +48,7 @@ DIALECT = Dialect(
         "LR_SCHEDULER_TYPE": ("cosine", _BY_THE_RULES),
         "LORA_TARGET_MODULES": ("qkv_proj,o_proj", _BY_THE_RULES),
     },
-    rules=(nvidia_layout, _warmup, _base_model, _fp8_activations),
+    rules=(nvidia_layout, _warmup, _base_model, _fp8_activations, _healing),
     signs=("MBS", "TP", "SKIP_EVALS"),
     kernel_switches=("LORA_A2A", r"NEMO_LORA_\w+"),
     hyperparameter_words=("LORA",),

@@ -105,14 +105,41 @@ def test_precedence_holds_across_spellings(export, from_file, low, high):
 
 
 def test_unsupported_options_get_a_note(load):
-    asked = "FP8_DPA=1 FP8_AMAX_HISTORY=4 HEALING_ITER=350 MCORE_CUDA_GRAPH=1 MC_TP_OVERLAP_AG=True SP=0"
+    asked = "FP8_DPA=1 FP8_AMAX_HISTORY=4 HEALING_PRECISION=FP8_DS MCORE_CUDA_GRAPH=1 MC_TP_OVERLAP_AG=True SP=0"
     asked += " SLOW_DATADIR=/far"
     supported = "TP_COMM_OVERLAP=True FP4_RECIPE=nvfp4 FP8_HYBRID=True FP8_ACTIVATION=True LAYER_CUDA_GRAPH=0"
+    supported += " HEALING_ITER=350"
     notes = load("llama_lora", f"{asked} {supported} TP=2 FP4=True FP8_PARAM_GATHER=False").notes
     reported = " ".join(note for note in notes if "not available" in note)
     assert [word for word in asked.split() if word.partition("=")[0] not in reported] == []
     assert [word for word in [*supported.split(), "FP8_PARAM_GATHER"] if word.partition("=")[0] in reported] == []
     assert "no effect" not in " ".join(notes)
+
+
+@pytest.mark.parametrize(
+    ("text", "assignments", "steps"),
+    [
+        ("FP4=True HEALING_ITER=350", [], 349),
+        ("FP4=True HEALING_ITER=350", ["FP4_STEPS=100"], 100),
+        ("FP4=True HEALING_ITER=350", ["FP4_STEPS="], None),
+        ("FP4=True HEALING_ITER=0", [], None),
+        ("FP4=True HEALING_ITER=late", [], None),
+        ("FP8=True HEALING_ITER=350", [], None),
+    ],
+)
+def test_healing_iter_is_the_first_step_in_fp8(load, text, assignments, steps):
+    assert load("llama_lora", text, *assignments).settings.fp4_steps == steps
+
+
+def test_a_leftover_healing_iter_does_not_change_a_file(export, from_file):
+    export("HEALING_ITER=350")
+    assert from_file("llama_lora", "FP4=1").settings.fp4_steps is None
+
+
+def test_fp8_dpa_points_to_our_setting_and_needs_no_library(from_file):
+    config = from_file("llama_lora", "FP8=True FP8_DPA=1 NVTE_FP8_DPA_BWD=1")
+    assert not config.settings.fp8_attention and "FP8_ATTENTION=1" in " ".join(config.notes)
+    assert from_file("llama_lora", "FP8=True FP8_DPA=1 NVTE_FP8_DPA_BWD=1", "FP8_ATTENTION=1").notes == []
 
 
 def test_set_turns_off_an_unsupported_option(from_file):

@@ -9,10 +9,12 @@ from mlperf_train.errors import InputError
 from mlperf_train.interface.dialect import Translation, are_equal
 
 _KERNELS = "NVIDIA's kernels"
+# FP8_DPA is not a spelling of FP8_ATTENTION: configs that set it must still run without Transformer Engine.
+_ATTENTION = "NVIDIA's switches for attention in FP8 (set FP8_ATTENTION=1)"
 # Maps each unsupported feature to the names that turn it on.
 _FEATURES = {
-    "attention in FP8": r"FP8_DPA|NVTE_(FP8_DPA|DPA_FP8)\w+",
-    "a change from FP4 to FP8 during the run": r"HEALING_\w+|\w+_HEALING",
+    _ATTENTION: r"FP8_DPA|NVTE_(FP8_DPA|DPA_FP8)\w+",
+    "NVIDIA's options for the change from FP4 to FP8 (set FP4_STEPS and FP8_RECIPE)": r"HEALING_\w+|\w+_HEALING",
     "FP8 and FP4 options": r"(?!NVTE_NVFP4_)(NVTE_\w*|NV)?FP[48]_\w+|PRE_QUANTIZED_MODEL|\w*LAYERS_\w*BF16",
     "NVIDIA's CUDA graphs (CUDA_GRAPHS=1 records whole steps)": r"(?!DEFAULT_)(\w+_CUDA_GRAPH\w*|CUDA_GRAPH_\w+)"
     r"|CG_WEIGHT_CACHING",
@@ -61,11 +63,18 @@ def report_unsupported(config: Translation, names: Iterable[str], in_config: Ite
             raise InputError(f"{config.shown(name)} is not available, since {reason}: unset it, or set {name}={value}")
     if override := re.search(r"\b(model|trainer|optim|data)\.[\w.]+=\S+", config.get("EXTRA_ARGS")):
         raise InputError(f"{override[0]} in EXTRA_ARGS is for NeMo and may change the training: export our setting")
-    on = [name for name in sorted(names) if config.is_on(name)]
+    on = [name for name in sorted(names) if config.is_on(name) and not _is_served(config, name)]
     asked = {name: _feature(name) for name in on if (name, config.get(name).lower()) not in _SAME_AS_OURS}
     for feature in _FEATURES:
         if listed := [name for name in asked if asked[name] == feature]:
             config.notes.append(f"not available, and left out: {feature}: {', '.join(listed)}")
+
+
+def _is_served(config: Translation, name: str) -> bool:
+    """Return whether one of our settings does what `name` asks for."""
+    if name in ("FP8_DPA", "NVTE_FP8_DPA_BWD"):
+        return config.is_on("FP8_ATTENTION")
+    return name in config.respelled.values()
 
 
 @cache
