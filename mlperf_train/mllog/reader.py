@@ -2,15 +2,16 @@
 
 import json
 import re
-import sys
 from collections.abc import Iterable, Iterator
 from os import PathLike
 from pathlib import Path
+from sys import intern
 from typing import Any
 
 from mlperf_train.errors import InputError, is_lfs_pointer, lfs_pointer_error, reading
 from mlperf_train.mllog.records import Damage, Log, Record, is_number
 from mlperf_train.mllog.streams import BrokenStreamError, text_chunks
+from mlperf_train.mllog.usual_record import NOT_USUAL, decode_usual
 
 MAX_RECORD_BYTES = 1_000_000
 MAX_DEPTH = 32
@@ -37,7 +38,7 @@ def read_log(path: str | PathLike[str]) -> Log:
 def parse_log(path: Path, chunks: Iterable[bytes]) -> Log:
     log, line = Log(path), 1
     try:
-        for line, text in _marked_texts(_cleaned(path, chunks)):
+        for line, text in _unusual_texts(_split_at_markers(_cleaned(path, chunks)), log.records):
             try:
                 _add_record(log, line, text[:MAX_RECORD_BYTES].decode(errors="replace"))
             except ValueError as error:
@@ -46,6 +47,7 @@ def parse_log(path: Path, chunks: Iterable[bytes]) -> Log:
                 if len(log.damage) == MAX_DAMAGE:
                     break
     except BrokenStreamError:
+        line = max(line, log.records[-1].line) if log.records else line
         log.damage.append(Damage(line, "the compressed file is cut off or corrupt after this line"))
     return log
 
@@ -58,29 +60,46 @@ def _cleaned(path: Path, chunks: Iterable[bytes]) -> Iterator[bytes]:
         yield chunk.replace(b"\0", b"")
 
 
-def _marked_texts(chunks: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
-    """Yield each marker's line number, and its text up to the next marker or LF. A progress bar's CR starts no line."""
-    line, unread = 1, b""
+def _split_at_markers(chunks: Iterable[bytes]) -> Iterator[list[bytes]]:
+    """Yield each chunk's text before its first marker, and after each. An unfinished record waits for its end."""
+    unread = b""
     for chunk in chunks:
-        noise, *pieces = (unread + chunk).split(MARKER)
-        last = pieces[-1] if pieces else noise
-        if pieces and b"\n" not in last and len(last) <= MAX_RECORD_BYTES:
-            unread = MARKER + pieces.pop()
+        parts = (unread + chunk).rsplit(MARKER)  # This is a third faster than split.
+        last = parts[-1]
+        if len(parts) > 1 and b"\n" not in last and len(last) <= MAX_RECORD_BYTES:
+            unread = MARKER + parts.pop()
         else:
             unread = last[1 - len(MARKER) :].rpartition(b"\n")[2]  # It may be the start of a marker.
-        line += noise.count(b"\n")
-        for piece in pieces:
-            yield line, piece.partition(b"\n")[0]
-            line += piece.count(b"\n")
+        yield parts
     if unread.startswith(MARKER):
         text = unread.removeprefix(MARKER)
-        yield line, b"OG " if b"OG".startswith(text) else text  # The file is cut off within or after the marker.
+        yield [b"", b"OG " if b"OG".startswith(text) else text]  # The file is cut off within or after the marker.
+
+
+def _unusual_texts(chunks: Iterable[list[bytes]], records: list[Record]) -> Iterator[tuple[int, bytes]]:
+    """Add each usual record to `records`. For every other marker, yield its line number and its text up to an LF.
+
+    A progress bar's CR starts no line. Most of the reading time goes here, so the loop calls no Python function.
+    """
+    line = 1
+    for noise, *pieces in chunks:
+        line += noise.count(b"\n")
+        for piece in pieces:
+            text, line_feed, noise = piece.partition(b"\n")
+            body = text.removeprefix(b"OG ")
+            try:
+                usual = decode_usual(body) if len(body) < len(text) <= MAX_RECORD_BYTES else None
+            except NOT_USUAL:
+                usual = None
+            if usual is None:
+                yield line, text
+            else:
+                records.append(Record(line, usual.time_ms, intern(usual.key), usual.value, usual.metadata))
+            line += len(line_feed) + (noise.count(b"\n") if noise else 0)
 
 
 def _add_record(log: Log, line: int, text: str) -> None:
-    if text.startswith("OG {"):  # Nearly every record starts so, and this test is faster than the pattern.
-        fields = _fields(text, 3)
-    elif lead := _LEAD.match(text):
+    if lead := _LEAD.match(text):
         fields = _fields(text, lead.end())
     elif lead := _OLD_LEAD.match(text):
         fields = _fields(text, lead.end()) | {"time_ms": float(lead[1]) * 1000, "key": lead[2]}
@@ -100,7 +119,7 @@ def _add_record(log: Log, line: int, text: str) -> None:
         if "metadata" not in fields:
             log.oddities.setdefault("metadata", line)
         metadata = {}
-    log.records.append(Record(line, time_ms, sys.intern(key), fields.get("value"), metadata))
+    log.records.append(Record(line, time_ms, intern(key), fields.get("value"), metadata))
 
 
 def _fields(text: str, start: int) -> dict[str, Any]:

@@ -1,13 +1,17 @@
 """The parsed contents of a log."""
 
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeGuard
 
+import msgspec
 
-class Record(NamedTuple):
+
+class Record(msgspec.Struct, frozen=True, gc=False):  # It is built several times faster than a named tuple.
     line: int
     time_ms: float
     key: str
@@ -31,8 +35,16 @@ class Log:
     def all(self, key: str) -> list[Record]:
         return self._by_key.get(key, [])
 
+    def among(self, keys: Container[str]) -> list[Record]:
+        """Return the records that have any of these keys, in the order of the log."""
+        return list(compress(self.records, map(keys.__contains__, self._record_keys)))
+
     def first(self, key: str) -> Record | None:
-        return next(iter(self.all(key)), None)
+        records = self._by_key.get(key)
+        return records[0] if records else None
+
+    def firsts(self) -> list[Record]:
+        return [records[0] for records in self._by_key.values()]
 
     def value(self, key: str) -> Any:
         record = self.first(key)
@@ -46,6 +58,11 @@ class Log:
         """Compare the order of each key's first record. Line numbers would not do, since records may share a line."""
         keys = self.keys()
         return earlier in keys and later in keys and keys.index(earlier) < keys.index(later)
+
+    @cached_property
+    def _record_keys(self) -> list[str]:
+        """A search through these is faster, since it does not touch each record's memory."""
+        return [record.key for record in self.records]
 
     @cached_property
     def _by_key(self) -> dict[str, list[Record]]:

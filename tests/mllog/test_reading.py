@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from mlperf_train.mllog.reader import MAX_DAMAGE, MAX_DEPTH, MAX_RECORD_BYTES, parse_log
 from mlperf_train.score import check
@@ -117,7 +118,7 @@ def test_noise_and_chunk_size_change_no_record(noise, chunk):
     log = parse_log(Path(), (content[first : first + chunk] for first in range(0, len(content), chunk)))
     lines = [content.count(b"\n", 0, content.index(line.rstrip().encode())) + 1 for line in LINES]
     clean = parse_log(Path(), [CLEAN.encode()]).records
-    assert (log.damage, log.records) == ([], [record._replace(line=n) for record, n in zip(clean, lines, strict=True)])
+    assert (log.damage, log.records) == ([], [replace(record, line=n) for record, n in zip(clean, lines, strict=True)])
 
 
 @pytest.fixture(scope="module")

@@ -6,6 +6,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
+from msgspec.structs import astuple
 
 from mlperf_train.commands.outputs import claim_run_files
 from mlperf_train.config.load import load_config
@@ -112,7 +113,7 @@ def test_packed_configs_keep_every_setting_except_paths(ask, ours, tmp_path):
     assert copy == replace(original, datadir=None, model="")
     assert "export your own DATADIR, MODEL." in (tmp_path / "acme" / SET / "config_4.sh").read_text()
     copy, original = (read_log(at / "result_4.txt") for at in (tmp_path / "acme" / SET, ours))
-    assert [record[1:] for record in copy.records] == [record[1:] for record in original.records]
+    assert [astuple(record)[1:] for record in copy.records] == [astuple(record)[1:] for record in original.records]
 
 
 def test_only_what_is_known_is_copied(ask, score, tmp_path):

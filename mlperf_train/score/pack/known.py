@@ -69,7 +69,7 @@ class RecordFilter:
         for name, part in record.metadata.items():
             if name in _METADATA:
                 metadata[name] = self._value(part, f"{record.key}'s {name}", _DIGEST if name == "listing" else None)
-        return record._replace(value=value, metadata=metadata)
+        return Record(record.line, record.time_ms, record.key, value, metadata)
 
     def _value(self, value: Any, place: str, text: re.Pattern[str] | None = None) -> Any:
         if isinstance(value, list):

@@ -67,7 +67,8 @@ def _without_reasons(group: Group) -> Group:
     """Drop each record's `reason`. It is an exception's text, which may contain any path or URL."""
 
     def plain(record: Record) -> Record:
-        return record._replace(metadata={name: part for name, part in record.metadata.items() if name != "reason"})
+        metadata = {name: part for name, part in record.metadata.items() if name != "reason"}
+        return Record(record.line, record.time_ms, record.key, record.value, metadata)
 
     return replace(group, logs=[replace(log, records=list(map(plain, log.records))) for log in group.logs])
 
