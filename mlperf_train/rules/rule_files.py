@@ -7,22 +7,23 @@ import ast
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import yaml
 
-from mlperf_train.mllog.records import Log
+from mlperf_train.mllog.records import Log, Record
 from mlperf_train.rules.findings import Finding, error, shown, warning
 from mlperf_train.rules.plain_words import explain, explain_target, holds
 from mlperf_train.rules.rulesets import INSTALLED, Ruleset
 
 # Rule files that were edited after their round, to ask for a key under a new name.
 _RENAMED_KEYS = {"training_2.1.0/closed_bert.yaml": {"opt_epsilon": "opt_lamb_epsilon"}}
+_FIRST_ROUND = "training_0.6.0"  # It counts seconds, and has a root file for minigo.
 _QUALITY = r"v\['value'\](?:\['(\w+)'\])?"  # A rule file's name for an evaluation's result, or for one metric in it.
 
 
@@ -37,17 +38,34 @@ class _Line:
     full_string: str = ""
 
 
+class _Rule:
+    """What a rule file says about one key."""
+
+    def __init__(self, block: dict[str, Any]) -> None:
+        self.name: str = block.get("NAME", "")
+        self.before: str = block.get("PRE", "")
+        self.after: str = block.get("POST", "")
+        self.target: str | None = block.get("ATLEAST_ONE_CHECK")
+        self.tests, self.first_tests = _as_list(block.get("CHECK", [])), _as_list(block.get("FIRST_CHECK", []))
+        self.all_tests = " and ".join(f"({test}\n)" for test in self.tests)  # One evaluation clears most records.
+        self.requirement, _, self.argument = block.get("REQ", "").removesuffix(")").partition("(")
+        self.every_record = "submission_" not in self.name  # Otherwise only the first is checked.
+        self.reads_line = bool(re.search(r"\bll\b", " ".join(map(str, block.values()))))
+
+
+def _as_list(tests: str | list[str]) -> list[str]:
+    return [tests] if isinstance(tests, str) else tests
+
+
 def run_rule_files(log: Log, ruleset: Ruleset) -> list[Finding]:
-    old = ruleset.folder == "training_0.6.0"  # It counts seconds, and has a root file for minigo.
-    unit = 1000 if old else 1
-    lines = [_Line(r.key, r.time_ms / unit, {"value": r.value, "metadata": r.metadata}, r.line) for r in log.records]
+    old = ruleset.folder == _FIRST_ROUND
     root = "minigo" if old and log.value("submission_benchmark") == "minigo" else "common"
     queue = [f"{ruleset.folder}/{root}.yaml"]
     findings: list[tuple[str | None, Finding]] = []
     for name in queue:  # A file adds the files of its division, benchmark and optimizer.
         check = _FileCheck(name, log, ruleset, queue)
         # What a later file says about a key replaces what an earlier one found.
-        findings = [(key, finding) for key, finding in findings if key not in check.rules] + check.run(lines)
+        findings = [(key, finding) for key, finding in findings if key not in check.rules] + check.run()
     return [finding for _, finding in findings]
 
 
@@ -59,7 +77,7 @@ def targets(ruleset: Ruleset, benchmark: str) -> dict[str, float]:
     """
     path = _installed_files().get(f"{ruleset.folder}/closed_{benchmark}.yaml")
     rules = _load(path)[1].values() if path else ()
-    test = next((rule["ATLEAST_ONE_CHECK"] for rule in rules if "ATLEAST_ONE_CHECK" in rule), "")
+    test = next((rule.target for rule in rules if rule.target), "")
     bounds = re.findall(rf"{_QUALITY} *[<>]= *(\d+\.?\d*)", test)
     bounds += [(name, bound) for bound, name in re.findall(rf"(\d+\.?\d*) *<= *{_QUALITY}", test)]
     real = [(name, float(bound)) for name, bound in bounds if float(bound) not in (0, 1)]  # These only bound the range.
@@ -79,16 +97,18 @@ def _installed_files() -> dict[str, Path]:
 
 
 @cache
-def _load(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Any]], dict[str, Any]]:
-    """Return a rule file's BEGIN block, its rules by key, and its END block."""
+def _load(path: Path) -> tuple[str, dict[str, _Rule], _Rule]:
+    """Return the code of a rule file's BEGIN block, its rules by key, and its END block."""
     entries = yaml.load(path.read_bytes(), getattr(yaml, "CBaseLoader", yaml.BaseLoader)) or []
     blocks = {kind: block for entry in entries for kind, block in entry.items()}
-    rules = {entry["KEY"]["NAME"]: entry["KEY"] for entry in entries if "KEY" in entry}
-    return blocks.get("BEGIN", {}), rules, blocks.get("END", {})
+    rules = {entry["KEY"]["NAME"]: _Rule(entry["KEY"]) for entry in entries if "KEY" in entry}
+    return blocks.get("BEGIN", {}).get("CODE", ""), rules, _Rule(blocks.get("END", {}))
 
 
 @cache
 def _compiled(source: str, mode: str) -> CodeType:
+    if "*" not in source and "%" not in source:
+        return compile(source.strip(), "<rule file>", mode)
     tree = ast.parse(source.strip(), mode=mode)
     for node in ast.walk(tree):
         # Multiplying logged text, or using it as a % format, could exhaust memory.
@@ -113,86 +133,120 @@ class _FileCheck:
         self._log, self._ruleset, self._queue = log, ruleset, queue
         self._begin, self.rules, self._end = _load(_installed_files()[name])
         self._renamed = {old: new for old, new in _RENAMED_KEYS.get(name, {}).items() if not log.first(new)}
+        self._time_unit = 1000 if ruleset.folder == _FIRST_ROUND else 1
         self._findings: dict[tuple[str | None, str], Finding] = {}  # The first for each key and cause.
         self._scope: dict[str, Any] = {"s": {}, "math": math, "enqueue_config": self._enqueue, "_number": _number}
         self._scope["is_integer"] = lambda value: abs(round(value) - value) < 1e-5
 
-    def run(self, lines: list[_Line]) -> list[tuple[str | None, Finding]]:
+    def run(self) -> list[tuple[str | None, Finding]]:
         """Return the findings, each with the key under which a later file may replace it."""
-        self._start(lines)
-        seen: dict[str, list[_Line]] = defaultdict(list)
-        reached = set()
-        keys = {key: key for key in self.rules} | self._renamed
-        for line in [line for line in lines if line.key in keys]:
-            rule = self.rules[key := keys[line.key]]
-            seen[key].append(line)
-            self._scope["ll"], self._scope["v"] = line, line.value
-            self._apply(rule, line, is_first=len(seen[key]) == 1)
-            if "ATLEAST_ONE_CHECK" in rule and self._reaches(rule["ATLEAST_ONE_CHECK"], line):
-                reached.add(key)
+        seen, reached = self._apply(self._start())
         for key, rule in self.rules.items():
-            if "ATLEAST_ONE_CHECK" in rule and seen[key] and key not in reached:
+            if rule.target and seen[key] and key not in reached:
                 last = seen[key][-1]
-                message = explain_target(rule["ATLEAST_ONE_CHECK"], key, last.value["value"], self._evaluate)
-                self._fail(None, key, "target", last, message)
-            self._count(key, rule.get("REQ", ""), seen)
-        self._execute(self._end.get("PRE", ""), None)
-        self._test(self._end.get("CHECK", []), None)
+                self._fail(None, key, "target", last, explain_target(rule.target, key, last.value, self._evaluate))
+            self._count(rule, seen)
+        if self._end.before:
+            self._execute(self._end.before, None)
+        self._test(self._end.tests, None)
         self._scope.clear()  # The scope refers to self, and that cycle would keep the log in memory.
         repeated = list(self._harmless_repeats(seen))
         return [(key, finding) for (key, _), finding in self._findings.items()] + [(None, each) for each in repeated]
 
-    def _start(self, lines: list[_Line]) -> None:
-        names = {"loglines": lines}
-        logged = len(lines)  # Stable Diffusion's code appends a line for each pair of FID and CLIP results.
+    def _start(self) -> list[Record]:
+        """Run the BEGIN block, and return the records that it adds: Stable Diffusion's pairs of FID and CLIP."""
+        lines = list(map(self._line, self._log.records)) if "loglines" in self._begin else []
+        names, logged = {"loglines": lines}, len(lines)
         try:
-            exec(_compiled(self._begin.get("CODE", ""), "exec"), self._scope, names)
-            halves = {record.time_ms: record.line for record in self._log.all("eval_accuracy")}
-            for pair in lines[logged:]:  # A pair has the time of its later half.
-                pair.lineno = halves.get(pair.timestamp, 0)
+            exec(_compiled(self._begin, "exec"), self._scope, names)
         except Exception as cause:  # That code finds the pairs by their metadata, which may be wrong.
             line = names.get("line")
             lacks = f"lacks the metadata {cause}" if isinstance(cause, KeyError) else "has metadata of the wrong type"
-            culprit = line if isinstance(line, _Line) else None
+            culprit = self._record(line, line.lineno) if isinstance(line, _Line) else None
             self._fail(None, "BEGIN", "missing-metadata", culprit, f"{culprit.key if culprit else 'a record'} {lacks}")
+        if not (pairs := lines[logged:]):
+            return []
+        halves = {record.time_ms: record.line for record in self._log.all("eval_accuracy")}
+        return [self._record(pair, halves.get(pair.timestamp, 0)) for pair in pairs]  # It has its later half's time.
 
-    def _apply(self, rule: dict[str, Any], line: _Line, is_first: bool) -> None:
-        if is_first or "submission_" not in line.key:
-            if "PRE" in rule:
-                self._execute(rule["PRE"], line)
-            if "CHECK" in rule:
-                self._test(rule["CHECK"], line)
-            if "POST" in rule:
-                self._execute(rule["POST"], line)
-        if is_first and "FIRST_CHECK" in rule:
-            self._test(rule["FIRST_CHECK"], line)
+    def _line(self, record: Record) -> _Line:
+        content = {"value": record.value, "metadata": record.metadata}
+        return _Line(record.key, record.time_ms / self._time_unit, content, record.line)
+
+    def _record(self, line: _Line, number: int) -> Record:
+        return Record(number, line.timestamp * self._time_unit, line.key, line.value["value"], line.value["metadata"])
+
+    def _apply(self, added: list[Record]) -> tuple[dict[str, list[Record]], set[str]]:
+        """Return each rule's records, and the rules whose target was reached. Most of the checking time goes here."""
+        seen: dict[str, list[Record]] = defaultdict(list)
+        steps = {}
+        for key in dict.fromkeys([*self._log.keys(), *(record.key for record in added)]):
+            if rule := self.rules.get(self._renamed.get(key, key)):
+                passes, finish = self._function(rule.all_tests, "eval"), self._function(rule.after, "exec")
+                steps[key] = rule, seen[rule.name], passes, finish
+        scope, reached = self._scope, set()
+        for record in self._log.among(steps) + [record for record in added if record.key in steps]:
+            rule, earlier, passes, finish = steps[record.key]
+            scope["v"] = content = {"value": record.value, "metadata": record.metadata}
+            if rule.reads_line:
+                scope["ll"] = _Line(record.key, record.time_ms / self._time_unit, content, record.line)
+            if rule.every_record or not earlier:
+                if rule.before:
+                    self._execute(rule.before, record)
+                try:
+                    passed = not passes or passes()
+                except Exception:
+                    passed = False
+                if not passed:
+                    self._test(rule.tests, record)
+                if finish:
+                    try:
+                        finish()
+                    except Exception:
+                        self._fail_to_execute(rule.after, record)
+            if rule.first_tests and not earlier:
+                self._test(rule.first_tests, record)
+            if rule.target and self._reaches(rule.target, record):
+                reached.add(rule.name)
+            earlier.append(record)
+        return seen, reached
+
+    def _function(self, source: str, mode: str) -> Callable[[], Any] | None:
+        """Bind code to the scope. Calling the result is several times faster than `eval` or `exec`."""
+        try:
+            return FunctionType(_compiled(source, mode), self._scope) if source else None
+        except SyntaxError:
+            return lambda: _compiled(source, mode)  # Broken code fails when it is run, like any other.
 
     def _evaluate(self, source: str) -> Any:
         return eval(_compiled(source, "eval"), self._scope)
 
-    def _test(self, tests: str | list[str], line: _Line | None) -> None:
-        key = line.key if line else None
-        for test in [tests] if isinstance(tests, str) else tests:
-            if not holds(test, self._evaluate) and (key, test) not in self._findings:
+    def _test(self, tests: list[str], record: Record | None) -> None:
+        key = record.key if record else None
+        for test in tests:
+            if (key, test) not in self._findings and not holds(test, self._evaluate):
                 rule, message = explain(test, key, self._evaluate)
-                self._fail(key, test, rule, line, message)
+                self._fail(key, test, rule, record, message)
 
-    def _reaches(self, test: str, line: _Line) -> bool:
+    def _reaches(self, test: str, record: Record) -> bool:
         try:
-            return bool(self._evaluate(test))
+            return bool(eval(_compiled(test, "eval"), self._scope))
         except Exception:
-            message = f"{line.key} is {shown(line.value['value'])}; expected a result to compare with the target"
-            self._fail(None, test, "bad-quality", line, message)
+            message = f"{record.key} is {shown(record.value)}; expected a result to compare with the target"
+            self._fail(None, test, "bad-quality", record, message)
             return False
 
-    def _execute(self, code: str, line: _Line | None) -> None:
+    def _execute(self, code: str, record: Record | None) -> None:
         try:
             exec(_compiled(code, "exec"), self._scope)
         except Exception:
-            key = line.key if line else None
-            if not any(key == failed for failed, _ in self._findings):
-                found = f"{line.key} is {shown(line.value['value'])}" if line else "the log ends in a state"
-                self._fail(key, code, "bad-value", line, f"{found}, for which {self._ruleset} has no rules")
+            self._fail_to_execute(code, record)
+
+    def _fail_to_execute(self, code: str, record: Record | None) -> None:
+        key = record.key if record else None
+        if not any(key == failed for failed, _ in self._findings):
+            found = f"{record.key} is {shown(record.value)}" if record else "the log ends in a state"
+            self._fail(key, code, "bad-value", record, f"{found}, for which {self._ruleset} has no rules")
 
     def _enqueue(self, name: str) -> None:
         """Queue an installed rule file. The name contains logged text, so it is never opened as a path."""
@@ -201,35 +255,34 @@ class _FileCheck:
         if name not in self._queue:
             self._queue.append(name)
 
-    def _count(self, key: str, requirement: str, seen: dict[str, list[_Line]]) -> None:
-        kind, _, argument = requirement.removesuffix(")").partition("(")
-        lines, missing = seen[key], partial(self._fail, rule="missing-key", line=None)
-        if kind == "AT_LEAST_ONE_OR":
+    def _count(self, rule: _Rule, seen: dict[str, list[Record]]) -> None:
+        key, kind, argument, records = rule.name, rule.requirement, rule.argument, seen[rule.name]
+        if kind == "AT_LEAST_ONE_OR" and not records:
             alternatives = sorted({key, *(name.strip() for name in argument.split(","))})
             if not any(seen[name] for name in alternatives):
                 names = " or ".join(alternatives)
-                missing(None, names, message=f"there is no {names} record; expected at least one")
-        elif kind == "EXACTLY_ONE" and not lines:
-            missing(key, kind, message=f"there is no {key} record; expected one")
-        elif kind == "EXACTLY_ONE" and (other := _first_different(lines)):
-            found, before = shown(other.value["value"]), shown(lines[0].value["value"])
-            message = f"{key} is {found} here and {before} on line {lines[0].lineno}; expected one value"
+                self._fail(None, names, "missing-key", None, f"there is no {names} record; expected at least one")
+        elif kind == "EXACTLY_ONE" and not records:
+            self._fail(key, kind, "missing-key", None, f"there is no {key} record; expected one")
+        elif kind == "EXACTLY_ONE" and len(records) > 1 and (other := _first_different(records)):
+            found, before = shown(other.value), shown(records[0].value)
+            message = f"{key} is {found} here and {before} on line {records[0].line}; expected one value"
             self._fail(key, kind, "repeated-key", other, message)
-        elif kind in ("AT_LEAST_ONE", "AT_LEAST") and len(lines) < int(argument or 1):
-            found = f"are {len(lines)} {key} records" if lines else f"is no {key} record"
-            missing(key, kind, message=f"there {found}; expected at least {argument or 'one'}")
+        elif kind in ("AT_LEAST_ONE", "AT_LEAST") and len(records) < int(argument or 1):
+            found = f"are {len(records)} {key} records" if records else f"is no {key} record"
+            self._fail(key, kind, "missing-key", None, f"there {found}; expected at least {argument or 'one'}")
 
-    def _harmless_repeats(self, seen: dict[str, list[_Line]]) -> Iterator[Finding]:
-        once = (key for key, rule in self.rules.items() if rule.get("REQ") == "EXACTLY_ONE")
+    def _harmless_repeats(self, seen: dict[str, list[Record]]) -> Iterator[Finding]:
+        once = (key for key, rule in self.rules.items() if rule.requirement == "EXACTLY_ONE")
         if keys := [key for key in once if len(seen[key]) > 1 and not _first_different(seen[key])]:
             message = f"{', '.join(keys)}: logged more than once, with the same value; expected once"
-            yield warning("repeated-key", self._log.path, seen[keys[0]][1].lineno, message)
+            yield warning("repeated-key", self._log.path, seen[keys[0]][1].line, message)
 
-    def _fail(self, key: str | None, cause: str, rule: str, line: _Line | None, message: str) -> None:
+    def _fail(self, key: str | None, cause: str, rule: str, record: Record | None, message: str) -> None:
         message = message.replace("aggregated_eval_accuracy", "FID and CLIP pair")
-        number = (line.lineno if line else 0) or None
+        number = (record.line if record else 0) or None
         self._findings.setdefault((key, cause), error(rule, self._log.path, number, message))
 
 
-def _first_different(lines: list[_Line]) -> _Line | None:
-    return next((line for line in lines[1:] if line.value["value"] != lines[0].value["value"]), None)
+def _first_different(records: list[Record]) -> Record | None:
+    return next((record for record in records[1:] if record.value != records[0].value), None)
