@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise, takewhile
@@ -117,8 +117,9 @@ def position_field(ruleset: Ruleset, benchmark: str) -> str:
 def to_converge(log: Log, ruleset: Ruleset, benchmark: str) -> float | None:
     """Return the position at which a successful run met its target: that of the last evaluation before run_stop."""
     field = position_field(ruleset, benchmark)
-    evaluations = _evaluations(list(takewhile(lambda record: record.key != "run_stop", log.records)), field)
-    evaluations = evaluations or _evaluations(log.records, field)
+    records = log.among({"eval_accuracy", "eval_error", "run_stop"})
+    evaluations = _evaluations(takewhile(lambda record: record.key != "run_stop", records), field)
+    evaluations = evaluations or _evaluations(records, field)
     if benchmark == "stable_diffusion":
         return _first_good_checkpoint(evaluations, field)
     position = round(evaluations[-1].metadata[field], 3) if evaluations else None
@@ -128,8 +129,8 @@ def to_converge(log: Log, ruleset: Ruleset, benchmark: str) -> float | None:
     return position
 
 
-def _evaluations(records: list[Record], field: str) -> list[Record]:
-    return [r for r in records if r.key in ("eval_accuracy", "eval_error") and is_number(r.metadata.get(field))]
+def _evaluations(records: Iterable[Record], field: str) -> list[Record]:
+    return [r for r in records if r.key != "run_stop" and is_number(r.metadata.get(field))]
 
 
 def _first_good_checkpoint(evaluations: list[Record], field: str) -> float | None:

@@ -9,6 +9,7 @@ from mlperf_train.rules.findings import Finding, error, shown, warning
 
 _DAMAGE_LISTED = 10
 _RANK_SKEW_MS = 5 * 60_000
+_STARTS = {"init_start", "init_stop", "run_start"}
 _TRAINING = {"block_stop", "epoch_stop", "eval_start", "eval_accuracy", "eval_error", "run_stop"}
 
 
@@ -51,15 +52,16 @@ def _damage(log: Log) -> Iterator[Finding]:
 
 def _second_run(log: Log) -> Record | None:
     """Return the record that starts a second run. Ranks may repeat a start marker, but not once training has begun."""
-    seen: set[str] = set()
-    training = False
-    for record in log.records:
-        if record.key in ("init_start", "run_start") and training:
+    initialised = started = training = False
+    for record in log.among(_STARTS | _TRAINING):
+        if record.key in _TRAINING:
+            training = started
+        elif record.key == "init_stop":
+            initialised = True
+        elif training or (record.key == "init_start" and initialised and len(log.all("init_stop")) > 1):
             return record
-        if record.key == "init_start" and "init_stop" in seen and len(log.all("init_stop")) > 1:
-            return record
-        training = training or (record.key in _TRAINING and "run_start" in seen)
-        seen.add(record.key)
+        elif record.key == "run_start":
+            started = True
     # Detect a launch that died during initialisation. Ranks also repeat these records, but without so long a pause.
     pairs = pairwise(log.all("submission_benchmark") if len(log.all("init_start")) > 1 else [])
     return next((later for earlier, later in pairs if later.time_ms - earlier.time_ms > _RANK_SKEW_MS), None)
@@ -75,9 +77,11 @@ def _training_after_early_stop(log: Log, stop: Record) -> Record | None:
 
 def _is_quality(value: object) -> bool:
     """Some benchmarks log several metrics at once, and some old logs hold numbers as text."""
+    if is_number(value):
+        return True
     if isinstance(value, dict | list):
         return all(map(_is_quality, value.values() if isinstance(value, dict) else value))
     try:
-        return is_number(float(value) if isinstance(value, str) else value)
+        return isinstance(value, str) and is_number(float(value))
     except ValueError:
         return False

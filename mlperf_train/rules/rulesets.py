@@ -61,6 +61,7 @@ def installed_rulesets() -> list[Ruleset]:
     return sorted((Ruleset(*match.groups()) for match in matches if match), key=lambda ruleset: ruleset.round)
 
 
+@cache
 def rulesets_of(benchmark: str) -> list[Ruleset]:
     return [ruleset for ruleset in installed_rulesets() if ruleset.includes(benchmark)]
 

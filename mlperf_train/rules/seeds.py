@@ -1,5 +1,6 @@
 """Check that runs are independent: none is a copy of another, and none shares a seed."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -10,13 +11,21 @@ from mlperf_train.rules.findings import NO_SCORE, UNCHANGED, Finding, error, sho
 
 def copied_runs(logs: Sequence[Log]) -> Iterator[Finding]:
     """Find runs with equal times, seeds and results. Runs that were launched together may share a start time."""
-    seen: dict[str, Log] = {}
+    by_times: dict[str, list[Log]] = defaultdict(list)
     for log in logs:
         start, stop = log.first("run_start"), log.first("run_stop")
-        results = [record.value for key in ("seed", "eval_accuracy", "eval_error") for record in log.all(key)]
-        if start and (other := seen.setdefault(repr((start.time_ms, stop and stop.time_ms, results)), log)) is not log:
+        if not start:
+            continue
+        earlier = by_times[repr((start.time_ms, stop and stop.time_ms))]
+        if other := next((other for other in earlier if _results(other) == _results(log)), None):
             message = f"{log.path.name} is a copy of {other.path.name}, with the same times and results"
             yield error("repeated-run", log.path, start.line, f"{message}; expected different runs", NO_SCORE)
+        else:
+            earlier.append(log)
+
+
+def _results(log: Log) -> str:
+    return repr([record.value for key in ("seed", "eval_accuracy", "eval_error") for record in log.all(key)])
 
 
 def shared_seeds(logs: Sequence[Log], fatal: bool) -> Iterator[Finding]:

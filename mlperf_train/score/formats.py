@@ -7,7 +7,6 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
-from xml.etree import ElementTree
 
 from mlperf_train.rules.findings import FILED_FACTOR, UNCHANGED, Finding
 from mlperf_train.score import text
@@ -113,6 +112,8 @@ def _escaped(words: str) -> str:
 
 
 def as_junit(sets: Sequence[ResultSet], checking: bool, skipped: Sequence[Skipped] = ()) -> str:
+    from xml.etree import ElementTree  # It is imported late so that plain scoring starts sooner.
+
     root = ElementTree.Element("testsuites", name="mlperf-score")
     for result in sets:
         suite = ElementTree.SubElement(root, "testsuite", name=one_line(title(result)))

@@ -10,7 +10,7 @@ from mlperf_train.rules.facts import facts_of, tier_of
 from mlperf_train.rules.findings import NO_SCORE, Finding, error, shown, warning
 from mlperf_train.rules.integrity import check_integrity
 from mlperf_train.rules.rulesets import Ruleset, parse_version, ruleset_by_date, rulesets_of, stated_ruleset
-from mlperf_train.score.inputs.discovery import Group, find_folders, read_groups, submission_root
+from mlperf_train.score.inputs.discovery import Group, find_folders, read_groups
 from mlperf_train.score.inputs.files import absolute
 from mlperf_train.score.inputs.skipped import skip
 from mlperf_train.score.results import ResultSet
@@ -71,7 +71,7 @@ def _scored(group: Group, version: str | None, strict: bool) -> ResultSet:
         named = any(log.first("submission_benchmark") for log in group.logs)
         found = f"submission_benchmark is {shown(group.benchmark)}" if named else "no run logs submission_benchmark"
         return _without_rules(group, f"{found}; expected a benchmark of MLPerf Training, MLPerf HPC or mlperf-train")
-    place = submission_root(group.files, group.path) or absolute(group.path)
+    place = group.submitter_folder or absolute(group.path)
     stated = stated_ruleset(group.benchmark, group.logs, place, version)
     ruleset, reason = stated or ruleset_by_date(rulesets, group.logs)
     if ruleset in rulesets:

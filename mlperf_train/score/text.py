@@ -26,7 +26,7 @@ def as_text(sets: Sequence[ResultSet], checking: bool = False, breakdown: bool =
 
 def one_line(text: str) -> str:
     """Escape newlines and control characters, so that users' text cannot start a line or control the terminal."""
-    return printable(text).replace("\n", "\\n")
+    return text if text.isprintable() else printable(text).replace("\n", "\\n")
 
 
 def figure(number: float | None) -> str:

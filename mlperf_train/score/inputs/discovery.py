@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from mlperf_train.config.resolved import Resolved, parse_resolved
@@ -43,6 +44,10 @@ class Group:
     skipped: dict[Path, str]  # Each file that was left out of this set, with the reason.
     configs: dict[Path, Resolved]  # The resolved configs of our own runs, by log path.
     published: bool = False  # Known to be a result that MLCommons has accepted.
+
+    @cached_property
+    def submitter_folder(self) -> Path | None:
+        return submission_root(self.files, self.path)
 
     @property
     def skipped_findings(self) -> list[Finding]:

@@ -7,8 +7,6 @@ import os
 import posixpath
 import re
 import stat
-import tarfile
-import zipfile
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -28,6 +26,7 @@ _MAX_ARCHIVE_BYTES = 10**9
 _MAX_SMALL_FILE_BYTES = 10**6
 _BROKEN_LINK = "it is a link that leads to no file"
 _MAX_LINK_BYTES = 4096
+_FIELD_NAME = re.compile(r'"([\w-]+)"\s*:')
 
 
 @dataclass
@@ -85,7 +84,7 @@ class Files:
             if not isinstance(content, dict):
                 raise ValueError("it is not a JSON object")
         lines = reversed(list(enumerate(text.split("\n"), start=1)))
-        return content, {name: number for number, line in lines for name in re.findall(r'"([\w-]+)"\s*:', line)}
+        return content, {name: number for number, line in lines for name in _FIELD_NAME.findall(line)}
 
     def find(self, folder: Path, name: str) -> Path | None:
         """Return the file with this name, ignoring case."""
@@ -154,6 +153,9 @@ def absolute(path: Path) -> Path:
 
 def _members(path: Path) -> Iterator[tuple[str, IO[bytes] | str]]:
     """Yield each file's name and content, and each link's name and target."""
+    import tarfile  # These are imported late so that plain scoring starts sooner.
+    import zipfile
+
     if path.stat().st_size > _MAX_ARCHIVE_BYTES:
         raise InputError(f"{path} is over 1 GB; unpack it first")
     if path.suffix.lower() == ".zip":

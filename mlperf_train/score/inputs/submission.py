@@ -11,7 +11,7 @@ from mlperf_train.mllog.records import is_number
 from mlperf_train.rules.findings import NO_SCORE, UNCHANGED, Finding, error, shown, warning
 from mlperf_train.rules.rulesets import Ruleset, required_runs
 from mlperf_train.rules.systems import check_system
-from mlperf_train.score.inputs.discovery import Group, submission_root
+from mlperf_train.score.inputs.discovery import Group
 from mlperf_train.score.inputs.files import absolute
 
 SCALING_FILE = "scaling.json"
@@ -46,7 +46,7 @@ def read_submission(group: Group, ruleset: Ruleset | None) -> Submission:
 
 def system_folder(group: Group) -> Path | None:
     """Return `results/<system>`, if the set lies in a submission."""
-    root = submission_root(group.files, group.path)
+    root = group.submitter_folder
     return root / "results" / absolute(group.path).relative_to(root / "results").parts[0] if root else None
 
 

@@ -1,6 +1,7 @@
 """Compute where a run's time went, and how fast it trained, from its log's markers."""
 
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from mlperf_train.mllog.records import Log, Record
 from mlperf_train.rules.samples import Positions
@@ -66,10 +67,11 @@ def _paused_ms(log: Log, start: float, stop: float) -> float | None:
     """Return how long training paused for evaluation. One that overlaps training or follows `stop` is free."""
     if not log.first("eval_start"):
         return None
-    markers = (record for record in log.records if record.key == "eval_start" or record.key in _TRAINING_RESUMES)
     paused, since = 0.0, None
-    for record in sorted(markers, key=lambda record: record.time_ms):
-        moment = min(max(record.time_ms, start), stop)
+    for record in sorted(log.among({"eval_start", *_TRAINING_RESUMES}), key=attrgetter("time_ms")):
+        if since is None and record.key != "eval_start":
+            continue
+        moment = record.time_ms if start <= record.time_ms <= stop else min(max(record.time_ms, start), stop)
         if since is not None:
             paused += moment - since
         since = moment if record.key == "eval_start" else None

@@ -54,8 +54,10 @@ def _partition(name: str, logs: Sequence[Log], traits: Sequence[Traits]) -> _Par
     parts: _Partition = []
     for log, stated in zip(logs, traits, strict=True):
         if trait := stated.get(name):
-            if part := next((part for part in parts if same(name, part[0][1].value, trait.value)), None):
-                part.append((log, trait))
+            for part in parts:
+                if same(name, part[0][1].value, trait.value):
+                    part.append((log, trait))
+                    break
             else:
                 parts.append([(log, trait)])
     return parts

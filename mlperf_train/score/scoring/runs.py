@@ -68,12 +68,12 @@ def time_run(log: Log) -> Run:
 
 def judge_run(log: Log, benchmark: str, ruleset: Ruleset | None, strict: bool, nodes: int | None = None) -> Run:
     """Time a run and check its rules. `ruleset` is None for an unofficial run; `nodes` is its system's node count."""
-    run, facts = time_run(log), facts_of(benchmark)
+    run, facts, position = time_run(log), facts_of(benchmark), None
     if ruleset:
         violations = run_rule_files(log, ruleset)
         if ruleset.folder == "training_0.6.0":  # That round published results which fail its rule files.
             run, violations = _by_saved_model(run, log), [replace(finding, effect=UNCHANGED) for finding in violations]
-        run = replace(run, to_converge=to_converge(log, ruleset, benchmark) if run.converged else None)
+        position = to_converge(log, ruleset, benchmark) if run.converged else None
     else:
         assert facts is not None
         violations = check_unofficial(log, facts)
@@ -87,7 +87,7 @@ def judge_run(log: Log, benchmark: str, ruleset: Ruleset | None, strict: bool, n
     if strict:
         findings += check_written_rules(log, benchmark, ruleset, nodes)
     compliant = not any(finding.severity == "error" for finding in findings)
-    return replace(run, compliant=compliant, findings=_with_outcome(findings, run, log))
+    return replace(run, to_converge=position, compliant=compliant, findings=_with_outcome(findings, run, log))
 
 
 def _by_saved_model(run: Run, log: Log) -> Run:

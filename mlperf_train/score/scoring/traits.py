@@ -4,7 +4,9 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from mlperf_train.mllog.records import Log, Record, is_number
 from mlperf_train.rules.facts import scored_by_throughput
@@ -29,7 +31,7 @@ _WORK = MODEL_SIZES | {"IMAGE_SIZE", "SEQ_LENGTH", "MAX_SEQ_LENGTH", "max_sequen
 _WORK |= {"model", "num_layers", "num_heads", "hidden_size", "ffn_hidden_size"}
 
 
-class Trait(NamedTuple):
+class Trait(msgspec.Struct, frozen=True):
     value: Any
     line: int | None  # None for a setting of the resolved config.
 
@@ -56,6 +58,8 @@ def traits_of(group: Group) -> list[Traits]:
 
 def same(name: str, first: Any, second: Any) -> bool:
     """Compare two values loosely: 8, 8.0 and "8" are equal, and so are a number's float32 and float64 forms."""
+    if first == second:
+        return True
     if isinstance(first, list) and isinstance(second, list):
         return len(first) == len(second) and all(same(name, *pair) for pair in zip(first, second, strict=True))
     first, second = _normalised(name, first), _normalised(name, second)
@@ -88,8 +92,8 @@ def trait_text(name: str, value: Any) -> str:
 def _logged(log: Log, benchmark: str) -> Iterator[tuple[str, Trait]]:
     fields = _FIELDS | ({"data_loader": None} if scored_by_throughput(benchmark) else {})
     started = False
-    for key in log.keys():  # noqa: SIM118 (a log is no dictionary)
-        record = log.all(key)[0]
+    for record in log.firsts():
+        key = record.key
         started = started or key == "run_start"
         if key == "settings" and is_ours(log) and isinstance(record.value, dict):
             yield from ((name, Trait(value, record.line)) for name, value in record.value.items())
