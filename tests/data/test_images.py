@@ -13,13 +13,20 @@ import torch
 from PIL import Image
 
 from mlperf_train.benchmarks.resnet.benchmark import ResNetBenchmark
-from mlperf_train.data.images import host_decoder
+from mlperf_train.data.images import host_decoder, jpeg_crop
 from mlperf_train.data.images.views import CenterCrop, RandomCrop
 from tests.support.image_files import KINDS, picture, truncated, without_its_tables, write_pictures
 from tests.support.ranks import run_ranks
 
 TRAINING = RandomCrop(32, "bilinear", 0.05, True)
 VIEWS = [TRAINING, CenterCrop(32, "bilinear", 37), CenterCrop(32, "bicubic", 32)]
+
+
+@pytest.fixture(params=["ours", "libjpeg"])
+def each_decoder(request, monkeypatch):
+    assert jpeg_crop.build() is None
+    if request.param == "libjpeg":
+        monkeypatch.setattr(jpeg_crop, "_library", None)
 
 
 def decoded(file, view, seed):
@@ -34,6 +41,7 @@ def difference(file, view, seed):
     return (decoded(file, view, seed).float() - expected).abs()
 
 
+@pytest.mark.usefixtures("each_decoder")
 @pytest.mark.parametrize("view", VIEWS, ids=str)
 @pytest.mark.parametrize("kind", KINDS)
 def test_partial_decoding_matches_a_crop_of_the_whole_image(kind, view):
@@ -50,12 +58,19 @@ def rows_decoded(monkeypatch):
     return rows
 
 
-def test_decoding_stops_just_below_the_crop(rows_decoded):
+def test_decoding_stops_just_below_the_crop(rows_decoded, monkeypatch):
+    monkeypatch.setattr(jpeg_crop, "_library", None)
     file = picture(0, 500, 375)
     for seed in range(40):
         decoded(file, TRAINING, seed)
     spare = [rows - TRAINING.cut(375, 500, (), seed).bottom for seed, rows in enumerate(rows_decoded)]
     assert len(spare) == 40 and 0 <= min(spare) <= max(spare) < 10 and min(rows_decoded) < 250
+
+
+def test_once_built_our_decoder_takes_the_training_crops(rows_decoded):
+    assert jpeg_crop.build() is None
+    decoded(picture(0, 500, 375), TRAINING, 0)
+    assert rows_decoded == []
 
 
 @pytest.mark.parametrize(("width", "height", "shrink"), [(401, 203, 2), (403, 1001, 4), (1500, 1203, 8)])
@@ -72,6 +87,7 @@ def with_a_blank_sector(file):
     return file[:-3000] + bytes(512) + file[-2488:]
 
 
+@pytest.mark.usefixtures("each_decoder")
 @pytest.mark.parametrize("seed", [None, 0, 1, 2])
 @pytest.mark.parametrize("damage", [truncated, without_its_tables, overwritten, with_a_blank_sector, lambda _: b""])
 def test_damage_is_an_error_for_any_crop(damage, seed):

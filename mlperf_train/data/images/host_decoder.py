@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from mlperf_train.data.images import jpeg, pillow
+from mlperf_train.data.images import jpeg, jpeg_crop, pillow
 from mlperf_train.data.images.views import Box, CenterCrop, Cut, Filter, View
 
 MAX_PIXELS = 178_956_970  # Pillow treats a larger image as a decompression bomb.
@@ -23,20 +23,12 @@ _FILTER_RADIUS = 2  # In pixels of the smaller image.
 
 def decode_view(encoded: bytes, view: View, objects: Sequence[Box], seed: int | None, out: Tensor) -> None:
     """Decode the view into `out`. A seeded call stops below the crop, and others read on to detect all damage."""
-    if header := direct_header(encoded, view):
-        height, width = _within_limit(header.height, header.width)
-        cut = view.cut(height, width, objects, seed)
-        rows = height if seed is None else _rows_needed(view, cut)
-        shrink = _shrink(view, height, width)
-        if (pixels := jpeg.decode(encoded, header, rows, shrink)) is not None:
-            image = torch.from_numpy(pixels)
-            if isinstance(view, CenterCrop):
-                out.copy_(_centre(image, view, height, width, shrink))
-            else:
-                out.copy_(_crop(image, view, cut))
-            return
-    image = decode(encoded, view.as_displayed)
-    out.copy_(reference_view(image, view, view.cut(image.shape[0], image.shape[1], objects, seed)))
+    header = direct_header(encoded, view)
+    pixels = _jpeg_view(encoded, header, view, objects, seed) if header else None
+    if pixels is None:
+        image = decode(encoded, view.as_displayed)
+        pixels = reference_view(image, view, view.cut(image.shape[0], image.shape[1], objects, seed))
+    out.copy_(pixels)
 
 
 def direct_header(encoded: bytes, view: View) -> jpeg.Header | None:
@@ -62,10 +54,31 @@ def reference_view(image: Tensor, view: View, cut: Cut) -> Tensor:
     return _crop(image, view, cut)
 
 
+def _jpeg_view(
+    encoded: bytes, header: jpeg.Header, view: View, objects: Sequence[Box], seed: int | None
+) -> Tensor | None:
+    """Return None for an unusual file, which is left to Pillow."""
+    height, width = _within_limit(header.height, header.width)
+    cut = view.cut(height, width, objects, seed)
+    only_the_crop = seed is not None and not isinstance(view, CenterCrop)
+    if only_the_crop and (pixels := jpeg_crop.decode(encoded, header, cut)) is not None:
+        return _fitted(torch.from_numpy(pixels), view, cut.flip)
+    rows = height if seed is None else _rows_needed(view, cut)
+    shrink = _shrink(view, height, width)
+    if (pixels := jpeg.decode(encoded, header, rows, shrink)) is None:
+        return None
+    image = torch.from_numpy(pixels)
+    return _centre(image, view, height, width, shrink) if isinstance(view, CenterCrop) else _crop(image, view, cut)
+
+
 def _crop(image: Tensor, view: View, cut: Cut) -> Tensor:
     top, left, bottom, right = map(int, cut[:4])
-    pixels = _resize(image[top:bottom, left:right], view.filter, size=(view.size, view.size))
-    return pixels.flip(1) if cut.flip else pixels
+    return _fitted(image[top:bottom, left:right], view, cut.flip)
+
+
+def _fitted(crop: Tensor, view: View, flip: bool) -> Tensor:
+    pixels = _resize(crop, view.filter, size=(view.size, view.size))
+    return pixels.flip(1) if flip else pixels
 
 
 def _centre(image: Tensor, view: CenterCrop, height: int, width: int, shrink: int = 1) -> Tensor:

@@ -14,7 +14,6 @@ from mlperf_train.data.split import Sample
 
 _LONGEST_SIDE = 4096  # The device holds a whole batch at full size.
 _ALIGNMENT = 64  # Gaudi requires each file's length in bytes to be a multiple of this.
-_SAMPLINGS = {((1, 1),), *((luma, (1, 1), (1, 1)) for luma in [(1, 1), (2, 1), (2, 2)])}  # Grey, 4:4:4, 4:2:2, 4:2:0.
 _MARKER_IN_A_SCAN = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")  # Excludes escaped bytes, restarts and fill bytes.
 _ADOBE_RGB = re.compile(rb"\xff\xee..Adobe.{6}\x00", re.DOTALL)
 _COLUMNS = 8  # A file's length, its height and width, and its `Cut`.
@@ -71,7 +70,7 @@ def padded(encoded: bytes) -> bytes:
 
 def _suits_device(encoded: bytes, header: jpeg.Header) -> bool:
     """Accept a baseline grey or YCbCr JPEG with one complete scan. A device would silently fill in a truncated one."""
-    if max(header.height, header.width) > _LONGEST_SIDE or header.sampling not in _SAMPLINGS:
+    if max(header.height, header.width) > _LONGEST_SIDE or header.sampling not in jpeg.USUAL_SAMPLINGS:
         return False
     component_names = encoded[header.height_at + 5 : header.height_at + 12 : 3]
     if not header.baseline or component_names == b"RGB":

@@ -1,11 +1,15 @@
 """The device stage for each value of DECODER."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mlperf_train.data.device_stage import DeviceStage
+from mlperf_train.data.images import jpeg_crop
 from mlperf_train.data.images.device_decoder import DeviceDecoder
 from mlperf_train.data.loader import Batch, Collate
+from mlperf_train.data.split import Sample
+from mlperf_train.errors import note
+from mlperf_train.parallel.placement import launcher_rank
 
 FALLBACKS = "host_fallbacks"  # The count of images that the device could not decode, and left to the host.
 
@@ -13,8 +17,21 @@ FALLBACKS = "host_fallbacks"  # The count of images that the device could not de
 class HostDecoding(DeviceStage):
     """The loader's workers have decoded the images already."""
 
-    def __init__(self, device_can_decode: bool) -> None:
-        self._device_can_decode = device_can_decode
+    def __init__(self, device_can_decode: bool, decodes_crops: bool = False) -> None:
+        """`decodes_crops` builds `jpeg_crop`, which speeds up random crops."""
+        self._device_can_decode, self._decodes_crops = device_can_decode, decodes_crops
+
+    def wrap_collate(self, collate: Collate) -> Collate:
+        if not self._decodes_crops:
+            return collate
+        if not (error := jpeg_crop.build()):
+            return _WithJpegCrop(collate)
+        if launcher_rank() == 0:
+            note(
+                "warning: libjpeg decodes the training images, to the same pixels but more slowly, since our decoder "
+                f"of crops does not build ({error}). Install a C compiler, such as gcc, or set COMPILE=0."
+            )
+        return collate
 
     def log_values(self) -> dict[str, Any]:
         return {"decoder": "host"}
@@ -24,6 +41,20 @@ class HostDecoding(DeviceStage):
 
     def advice(self) -> list[str]:
         return ["set DECODER=device, which moves the decoding of JPEG files off the cores"] * self._device_can_decode
+
+
+class _WithJpegCrop:
+    """A forked worker inherits the rank's build. Any other unpickles this as it starts, and so builds its own."""
+
+    def __init__(self, collate: Collate) -> None:
+        self._collate = collate
+        jpeg_crop.build()
+
+    def __call__(self, samples: list[Sample], seeds: Sequence[int] | None) -> Batch:
+        return self._collate(samples, seeds)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _WithJpegCrop, (self._collate,)
 
 
 class DeviceDecoding(DeviceStage):
