@@ -66,9 +66,9 @@ class Settings:
     interleaved_pipeline: int = setting(1, at_least=1)
     tp_pp_dp_mapping: bool = False
     shard_size: int | None = setting(None, at_least=1)
-    sharding: str = setting("none", choices=("none", "fsdp", "zero1", "zero2", "zero3"))
+    sharding: str = setting("none", choices=("none", "optimizer", "fsdp", "zero1", "zero2", "zero3"))
     tp_comm_overlap: bool = False
-    gradient_reduction: str = setting("fp32", choices=("fp32", "bf16"))
+    gradient_reduction: str = setting("auto", choices=("auto", "fp32", "bf16"))
 
     fp8: bool = False
     fp4: bool = False
@@ -103,10 +103,10 @@ class Settings:
             self.reject(f"{{}} is not available for {self.family}, which trains with data parallelism alone", asked[0])
         if split and self.sharding.startswith("zero"):
             self.reject("{} does not combine with {}; SHARDING=fsdp does", "sharding", split[0])
-        if self.shard_size and self.sharding != "fsdp":
-            self.reject("{} needs SHARDING=fsdp", "shard_size")
-        if asked and self.cuda_graphs:
-            self.reject("{} does not combine with {}, only with plain data parallelism", "cuda_graphs", asked[0])
+        if self.shard_size and self.sharding not in ("optimizer", "fsdp"):
+            self.reject("{} needs SHARDING=fsdp or SHARDING=optimizer", "shard_size")
+        if self.gradient_reduction != "auto" and self.sharding not in ("none", "optimizer"):
+            self.reject("{} does not combine with {}, which chooses for itself", "gradient_reduction", "sharding")
         if self.target and not self.facts.has_target:
             reason = "which has no target and trains for a fixed number of epochs"
             self.reject(f"{{}} does not apply to {self.family}, {reason}. Unset TARGET.", "target")
@@ -148,6 +148,10 @@ class Settings:
         """Return the fields that make a step one micro-batch of `samples`, or None if that is not supported."""
         return None
 
+    def with_micro_batches(self, count: int) -> "Settings":
+        """Return settings in which a replica's step has `count` micro-batches of the present size."""
+        raise NotImplementedError
+
     def accumulation_changes(self) -> Iterator[dict[str, int]]:
         """Yield the fields that split the same batch into ever smaller micro-batches."""
         return iter(())
@@ -165,12 +169,34 @@ class Settings:
 
     def on_one_device(self: "SettingsT") -> "SettingsT":
         """Return settings in which one device takes the whole batch of one data-parallel replica."""
-        return replace(self, dgxnnodes=1, dgxngpu=1, tp=1, pp=1, cp=1, sharding="none", shard_size=None)
+        sharding = "optimizer" if self.sharding == "optimizer" else "none"  # It also changes how weights are cast.
+        return replace(self, dgxnnodes=1, dgxngpu=1, tp=1, pp=1, cp=1, sharding=sharding, shard_size=None)
+
+    def graph_obstacle(self) -> str | None:
+        """Return the layout setting that a CUDA graph cannot capture, if there is one."""
+        if self.pp > 1:
+            return f"PP={self.pp}"
+        return f"SHARDING={self.sharding}" if self.sharding.startswith("zero") else None
+
+    def checked_paths(self) -> dict[str, str]:
+        """Return the fast paths in use that a GPU run first compares with the plain one, and how to turn each off."""
+        splits = self.tp * self.cp > 1
+        paths = [
+            (self.cuda_graphs and (splits or self.sharding != "none"), "CUDA_GRAPHS", "0"),
+            (self.sharding == "optimizer", "SHARDING", "fsdp"),
+            (self.tp_comm_overlap and splits, "TP_COMM_OVERLAP", "0"),
+            (self.gradient_reduction == "bf16" and self.dgxnnodes * self.dgxngpu > 1, "GRADIENT_REDUCTION", "auto"),
+            (self.fp8_keep_transpose and self.fp8, "FP8_KEEP_TRANSPOSE", "0"),
+        ]
+        return {name: plain for in_use, name, plain in paths if in_use}
 
     def unavailable(self) -> list[str]:
         """Describe each requested feature that the benchmark lacks on every device."""
         asked = [] if self.takes_fp8 else ["FP8"] * self.fp8 + ["FP4"] * self.fp4
-        return [f"{name}=1 is not available for {self.family}. Set {name}=0." for name in asked]
+        messages = [f"{name}=1 is not available for {self.family}. Set {name}=0." for name in asked]
+        if self.cuda_graphs and (obstacle := self.graph_obstacle()):
+            messages.append(f"CUDA_GRAPHS=1 does not combine with {obstacle}. Set CUDA_GRAPHS=0.")
+        return messages
 
     @property
     def fp8_activations(self) -> bool:
@@ -223,6 +249,9 @@ class BatchSettings(Settings):
     def batch_changes(self, samples: int) -> dict[str, int]:
         return {"batchsize": samples, "gradient_steps": 1}
 
+    def with_micro_batches(self, count: int) -> "BatchSettings":
+        return replace(self, batchsize=count * self.micro_batch, gradient_steps=count)
+
     def accumulation_changes(self) -> Iterator[dict[str, int]]:
         counts = range(self.gradient_steps + 1, min(self.batchsize, _MAX_MICRO_BATCHES) + 1)
         return ({"gradient_steps": count} for count in counts if self.batchsize % count == 0)
@@ -269,6 +298,9 @@ class SplittableSettings(CheckpointSettings):
 
     def batch_sizes(self) -> tuple[int, int, int]:
         return self.minibs, self.mbs, self.val_mbs or self.mbs
+
+    def with_micro_batches(self, count: int) -> "SplittableSettings":
+        return replace(self, minibs=count * self.mbs)
 
 
 SettingsT = TypeVar("SettingsT", bound=Settings)

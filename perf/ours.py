@@ -23,7 +23,7 @@ def build_step(case: Case, device: str, variant: str) -> tuple[Callable[[], torc
     inputs = {"shape": case.shape} if case.shape else {}
     inputs |= {"length": case.length} if case.benchmark == "llama_lora" else {}
     backend, benchmark = open_backend(parsed, Placement()), synthetic_benchmark(parsed, 1)[0].variant(parsed, **inputs)
-    stepper, batching = build_stepper(benchmark, backend, World(), Mesh()), benchmark.batching
+    stepper, batching = build_stepper(benchmark, backend, World(), Mesh(parsed.layout(1))), benchmark.batching
     assert batching.global_size == case.batch, "the peers must get the config's batch"
     if case.benchmark == "bert" and not benchmark.inputs.rows:
         batches = [benchmark.collate(half_filled_samples(case, seed), None) for seed in range(BATCHES)]

@@ -6,6 +6,7 @@ from pathlib import Path
 from mlperf_train.benchmarks.llama31.benchmark import Llama31Benchmark, Llama31Inputs
 from mlperf_train.benchmarks.llama31.settings import SIZES, Llama31Settings
 from mlperf_train.benchmarks.llama31.shape import find_start, llama31_shape
+from mlperf_train.benchmarks.llm.benchmark import LlamaBenchmark
 from mlperf_train.benchmarks.llm.estimator import SMALL_SHAPE, LlamaEstimator
 from mlperf_train.benchmarks.llm.model import LlamaShape
 from mlperf_train.interface.estimator import TRANSFORMER_TOLERANCES, LocalInputs, SizeOnlySplit, SmallModel
@@ -31,6 +32,11 @@ class Llama31Estimator(LlamaEstimator):
         inputs = Llama31Inputs(SizeOnlySplit(1), SizeOnlySplit(settings.evaluation_samples), *start, [])
         benchmark = Llama31Benchmark(settings, inputs, replicas)
         return benchmark.variant(train=SizeOnlySplit(benchmark.rules_traits()["training samples"]))
+
+    def small_copy(self, alignment: int) -> LlamaBenchmark:
+        shape, length = self._small_shape_and_length(alignment)
+        settings = replace(self.benchmark.settings, minibs=1, mbs=1, seq_length=length)
+        return self.benchmark.variant(settings, shape=shape, checkpoint=None)
 
     def whole_model_layers(self) -> int:
         return SIZES[self.benchmark.settings.model_size]["layers"]

@@ -1,10 +1,12 @@
 """LoRA's assumed inputs for `plan` and `bench`, and its small model for `doctor`."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from mlperf_train.benchmarks.llama_lora.benchmark import ADVICE, LlamaLoraBenchmark, LlamaLoraInputs
 from mlperf_train.benchmarks.llama_lora.data import find_rows
 from mlperf_train.benchmarks.llama_lora.settings import LlamaLoraSettings
+from mlperf_train.benchmarks.llm.benchmark import LlamaBenchmark
 from mlperf_train.benchmarks.llm.checkpoint import find_llama
 from mlperf_train.benchmarks.llm.estimator import SMALL_SHAPE, LlamaEstimator
 from mlperf_train.benchmarks.llm.model import LlamaShape
@@ -37,6 +39,11 @@ class LlamaLoraEstimator(LlamaEstimator):
             train, evaluation, length = rows
             splits = Split(train), Split(evaluation)
         return LlamaLoraBenchmark(settings, LlamaLoraInputs(*splits, checkpoint, shape, length), replicas)
+
+    def small_copy(self, alignment: int) -> LlamaBenchmark:
+        shape, length = self._small_shape_and_length(alignment)
+        settings = replace(self.benchmark.settings, minibs=1, mbs=1, lora_dropout=0.0, overwritten_num_layers=None)
+        return self.benchmark.variant(settings, shape=shape, length=length, checkpoint=None)
 
     def whole_model_layers(self) -> int:
         return self.benchmark.inputs.shape.layers

@@ -43,7 +43,7 @@ class LlamaBenchmark(Splittable[SettingsT, InputsT]):
     def stages(self, mesh: Mesh, backend: Backend) -> list[Stage]:
         spec, kernels, shard = self.spec, backend.kernels, self.with_overlap(mesh.model_shard, backend.kernels)
         own = mesh.layout.stages(spec.shape.layers)[mesh.pipeline.index :: mesh.layout.pp]
-        weights = StartingWeights(spec)
+        weights = StartingWeights(spec, mesh.readers)
         return [LlamaStage(spec.skeleton(kernels, backend.compute_dtype, shard, layers), weights) for layers in own]
 
     def with_overlap(self, shard: ModelShard, kernels: Kernels) -> ModelShard:

@@ -56,6 +56,17 @@ class LlamaEstimator(Estimator[LlamaBenchmark]):
         shard = self.benchmark.with_overlap(ModelShard(Axis(layout.tp), Axis(layout.cp)), kernels)
         self.benchmark.spec.skeleton(kernels, torch.bfloat16, shard, range(1))
 
+    def _small_shape_and_length(self, alignment: int) -> tuple[LlamaShape, int]:
+        """Return the smallest sizes that the layout divides, even with TP_COMM_OVERLAP."""
+        settings = self.benchmark.settings
+        tp, cp, stages = (
+            settings.tp,
+            settings.cp,
+            settings.pp * (settings.interleaved_pipeline if settings.pp > 1 else 1),
+        )
+        sizes = {"layers": max(2, stages), "heads": 2 * tp * cp, "kv_heads": tp, "intermediate": 256 * tp}
+        return replace(SMALL_SHAPE, **sizes), 4 * cp * math.lcm(tp, alignment, 16)
+
     def shallow_copy(self, settings: Any) -> LlamaBenchmark:
         """Return a model of one layer, with the sizes of one TP shard."""
         shape, ranks = self.benchmark.spec.shape, self.benchmark.settings.tp

@@ -5,6 +5,7 @@ from mlperf_train.benchmarks.llm.weights import LlamaSpec
 from mlperf_train.data.order import Batching
 from mlperf_train.interface.memory import FP32, Memory, Precision
 from mlperf_train.ops.chunked_loss import chunk_tokens
+from mlperf_train.ops.fp8 import TorchMatmuls
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.parallel.schedule import pipeline_schedule
 
@@ -35,11 +36,14 @@ class _Rank:
         self.trains_base = adapters is None
         self.trained = self.layers * adapters.rank * (2 * shape.hidden + attention) if adapters else self.base
 
-        self.fsdp = layout.sharding == "fsdp" and layout.shard_size > 1
+        self.fsdp, self.sharded_optimizer = layout.uses_fsdp, layout.sharding == "optimizer" and self.trains_base
         self.gathers_blocks = (self.fsdp and layout.pp == 1) or layout.zero_stage == 3
         self.data_parallel = not (layout.divides_model or layout.zero_stage)
-        # Without FSDP or ZeRO, autocast makes a bf16 copy of each trained matrix in every forward pass.
-        self.cast = self.width * (self.trains_base and self.width < FP32 and not (self.fsdp or layout.zero_stage))
+        # Without sharding, autocast makes a bf16 copy of each trained matrix in every forward pass.
+        sharded = self.fsdp or layout.zero_stage or self.sharded_optimizer
+        self.cast = self.width * (self.trains_base and self.width < FP32 and not sharded)
+        matmuls = precision.kernels.matmuls
+        self.kept_fp8 = 1 + matmuls.keeps_transposes if isinstance(matmuls, TorchMatmuls) else 0  # Bytes of a weight.
         self.compact = not (self.trains_base or self.fsdp or layout.zero_stage)  # Frozen weights can be stored in FP8.
 
     def peak(self) -> Memory:
@@ -57,15 +61,18 @@ class _Rank:
 
     def _weights(self) -> float:
         layout, width = self.layout, self.width
-        stored = self.low.frozen if self.low and self.compact else width
+        stored = (self.kept_fp8 or self.low.frozen) if self.low and self.compact else width
         size = 0 if self.trains_base else self.layers * self.block * stored + self.tables * width
         size += self.trained * width if layout.zero_stage else 0  # DeepSpeed keeps these beside their fp32 masters.
-        whole = layout.zero_stage in (1, 2)
+        size += (self.layers * self.block * (self.kept_fp8 or width) + self.tables * width) * self.sharded_optimizer
+        whole = layout.zero_stage in (1, 2) or layout.sharding == "optimizer"
         return size / (1 if whole else layout.shard_size) + self.trained * FP32 / layout.shard_size
 
     def _gradients(self) -> float:
         layout, whole = self.layout, self.trained * FP32
-        if self.fsdp and layout.pp > 1:  # A chunk's gradients stay unsharded until its last micro-batch.
+        if (
+            self.fsdp or self.sharded_optimizer
+        ) and layout.pp > 1:  # A chunk's gradients stay unsharded until its last micro-batch.
             return whole if self.micro_batches > layout.pp else whole / layout.chunks
         return whole if layout.zero_stage == 1 else whole / layout.shard_size
 
@@ -132,7 +139,9 @@ class _Rank:
         size += 2 * self.block * width * self.gathers_blocks  # This block's weights, and the next one's.
         if self.gathers_blocks:  # The previous block's gradients are being reduced, and the head's are pending.
             return size + trained * (FP32 + width / 2) + self.table * self.trains_base * width
-        return size + trained * width
+        return size + trained * width * (1 + self.sharded_optimizer)  # The previous block's gradients may be in flight.
 
     def _tables_backward(self) -> float:
-        return (self.tables + self.block) * FP32 * self.trains_base if self.fsdp else self.table * self.cast
+        if self.fsdp:
+            return (self.tables + self.block) * FP32 * self.trains_base
+        return self.table * (self.width if self.sharded_optimizer else self.cast)

@@ -2,11 +2,12 @@
 
 from torch import Tensor, nn
 
-from mlperf_train.benchmarks.llm.model import Llama, has_labels
+from mlperf_train.benchmarks.llm.model import Linear, Llama, has_labels
 from mlperf_train.benchmarks.llm.slices import model_slices
 from mlperf_train.benchmarks.llm.weights import StartingWeights
 from mlperf_train.data.loader import Batch
 from mlperf_train.interface.splittable import Stage
+from mlperf_train.ops.matmuls import Matmul
 from mlperf_train.weights.slices import ParameterSlices
 
 
@@ -28,6 +29,9 @@ class LlamaStage(Stage):
 
     def parameter_slices(self) -> list[ParameterSlices]:
         return model_slices(self.llama)
+
+    def matmuls(self) -> dict[Tensor, Matmul]:
+        return {layer.weight: layer.matmul for layer in self.llama.modules() if isinstance(layer, Linear)}
 
     def input_shape(self, batch: Batch) -> tuple[int, int]:
         shard = self.llama.shard

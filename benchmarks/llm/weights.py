@@ -7,13 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from mlperf_train.benchmarks.llm.checkpoint import has_fused_qkv
 from mlperf_train.benchmarks.llm.model import WHOLE, Linear, Llama, LlamaShape
 from mlperf_train.benchmarks.llm.slices import model_slices, module_slices
 from mlperf_train.ops.kernels import Kernels
-from mlperf_train.parallel.model_shard import ModelShard
+from mlperf_train.parallel.model_shard import Axis, ModelShard
 from mlperf_train.weights.checkpoint import Checkpoint, Part
 from mlperf_train.weights.slices import ParameterSlices, whole_shapes
 
@@ -56,7 +57,9 @@ class LlamaSpec:
 class StartingWeights:
     """Random values come from the host's generator, so a seed gives the same ones on every device and rank."""
 
-    def __init__(self, spec: LlamaSpec) -> None:
+    def __init__(self, spec: LlamaSpec, readers: Axis = Axis()) -> None:
+        """Each of the `readers` reads or draws a band of every tensor, and they exchange the bands."""
+        self._readers = readers
         self._spec, self._seed, self._shapes = spec, torch.initial_seed(), whole_shapes(spec.whole())
         bounds = {name: size[1] ** -0.5 for name, size in self._shapes.items() if "lora_A" in name}
         self._adapters = {name: torch.empty(self._shapes[name]).uniform_(-b, b) for name, b in bounds.items()}
@@ -79,10 +82,22 @@ class StartingWeights:
                 part.destination.zero_()
             else:
                 base.append(part)
+        readers = self._readers
+        if readers.size == 1:
+            self._read(base)
+            return
+        for part in base:
+            part.destination.zero_()
+        bands = [part.band(readers.index, readers.size) for part in base]
+        self._read([band for band in bands if len(band.destination)])
+        for part in base:  # The bands differ in size, and adding zeros is exact.
+            dist.all_reduce(part.destination, group=readers.group)
+
+    def _read(self, parts: list[Part]) -> None:
         if self._spec.checkpoint:
-            self._spec.checkpoint.load_parts(base)
+            self._spec.checkpoint.load_parts(parts)
         else:
-            for part in base:
+            for part in parts:
                 self._draw(part)
 
     def _draw(self, part: Part) -> None:

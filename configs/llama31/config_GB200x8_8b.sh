@@ -3,7 +3,7 @@
 { command source "$(dirname "${BASH_SOURCE[0]}")/../mlperf_train_reset.sh"; mlperf_train_reset; } 2>/dev/null || true
 export BENCHMARK=llama31 DGXSYSTEM=GB200x8_8b DGXNNODES=2 DGXNGPU=4 DEVICE="${DEVICE:-cuda}"
 export MODEL_SIZE=8b MINIBS=2 MBS=2
-export SHARDING=fsdp
+export SHARDING=optimizer
 export FP8=1
 export LR=0.0004 WARMUP_STEPS=16
 export NCCL_GRAPH_REGISTER="${NCCL_GRAPH_REGISTER:-0}"

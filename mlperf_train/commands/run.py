@@ -10,6 +10,7 @@ from pathlib import Path
 
 from mlperf_train.backends.select import open_rank
 from mlperf_train.commands.input_advice import input_advice
+from mlperf_train.commands.layout_check import require_sound_layout
 from mlperf_train.commands.outputs import RunFiles, check_save_dir, claim_run_files, open_logdir, place_weights
 from mlperf_train.commands.prepare import prepare
 from mlperf_train.config.load import Config
@@ -36,6 +37,7 @@ def run(config: Config, placement: Placement, wants_json: bool) -> int:
         job = Job(prepared.benchmark, prepared.spec, prepared.fingerprint, config.filename, backend, world, mesh)
         if settings.save_dir:
             world.broadcast_from_rank0(partial(check_save_dir, settings.save_dir))
+        require_sound_layout(job.benchmark.settings, backend, world, mesh)
         logdir = world.broadcast_from_rank0(lambda: open_logdir(settings.logdir, job.spec.name))
         if world.rank == 0:
             _announce(job, logdir)

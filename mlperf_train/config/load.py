@@ -119,7 +119,7 @@ def _parse(kind: type[Settings], config: Translation, folder: Path | None) -> Se
 def _drop_unusable_graphs(settings: Settings, config: Translation) -> Settings:
     """Turn off the CUDA graphs that a config chose, if the user asks for something that does not work with them."""
     on_other_device = f"DEVICE={settings.device}" if settings.device in ("cpu", "hpu") else None
-    obstacle = on_other_device or settings.needs_transformer_engine()
+    obstacle = on_other_device or settings.needs_transformer_engine() or settings.graph_obstacle()
     if not (settings.cuda_graphs and obstacle and graphs_are_optional(config)):
         return settings
     config.notes.append(f"the config's CUDA_GRAPHS=1 is off, because of {obstacle}")

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
@@ -14,6 +14,7 @@ from mlperf_train.interface.benchmark import Benchmark
 from mlperf_train.interface.memory import FP32, Memory, Precision
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.parallel.layout import Layout
+from mlperf_train.settings import parse_settings
 
 BenchmarkT = TypeVar("BenchmarkT", bound=Benchmark)
 FoundT = TypeVar("FoundT")
@@ -102,6 +103,17 @@ class Estimator(ABC, Generic[BenchmarkT]):
     def shallow_copy(self, settings: Any) -> BenchmarkT:
         """Return a few layers of the model, to be trained alone with `settings`, which are for one device."""
         return self.benchmark.variant(settings)
+
+    def small_copy(self, alignment: int) -> BenchmarkT:
+        """Return a small model that suits the settings' layout, and whose sizes are multiples of `alignment`.
+
+        It has no dropout, and its starting weights depend only on torch's seed.
+        """
+        settings, small = self.benchmark.settings, self.small_model
+        parsed = parse_settings(type(settings), {name: str(value) for name, value in small.settings.items()})
+        changes = {name.lower(): getattr(parsed, name.lower()) for name in small.settings}
+        changes |= parsed.batch_changes(parsed.batch_sizes()[1]) or {}
+        return self.benchmark.variant(replace(settings, **changes), **small.inputs)
 
     def on_photographs(self, photographs: Iterable[bytes], folder: Path) -> BenchmarkT:
         """Write these JPEG files as a training set, and return a benchmark on it. `Settings.has_images` needs this."""

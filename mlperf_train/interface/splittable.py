@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from mlperf_train.backends.base import Backend
 from mlperf_train.data.loader import Batch
 from mlperf_train.interface.benchmark import Benchmark, InputsT
+from mlperf_train.ops.matmuls import Matmul
 from mlperf_train.parallel.mesh import Mesh
 from mlperf_train.settings import SettingsT
 from mlperf_train.weights.checkpoint import Shapes
@@ -28,7 +29,7 @@ class Stage(nn.Module, ABC):
 
     @abstractmethod
     def load_order(self) -> list[nn.Module]:
-        """Return modules that together hold every parameter. They are loaded one at a time, to bound the memory."""
+        """Return modules that hold every parameter, in the order of use. Loading one at a time bounds the memory."""
 
     @abstractmethod
     def load(self, module: nn.Module, compact: bool) -> None:
@@ -36,6 +37,10 @@ class Stage(nn.Module, ABC):
 
     @abstractmethod
     def parameter_slices(self) -> list[ParameterSlices]: ...
+
+    def matmuls(self) -> dict[Tensor, Matmul]:
+        """Map each weight that a `Matmul` multiplies by to that `Matmul`, so that it can be gathered in FP8."""
+        return {}
 
     @abstractmethod
     def input_shape(self, batch: Batch) -> tuple[int, ...]:

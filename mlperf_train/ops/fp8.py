@@ -29,7 +29,12 @@ class Scaled(NamedTuple):
 
 def scale_of(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     """Reduce each row first, which the compiler fuses with the producer of the rows and runs several times faster."""
-    return matrix.abs().amax(1).amax().float().clamp(min=_SMALLEST_RANGE) / torch.finfo(dtype).max
+    return scale_for(matrix.abs().amax(1).amax(), dtype)
+
+
+def scale_for(largest: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the scale that maps the absolute value `largest` to the end of `dtype`'s range."""
+    return largest.float().clamp(min=_SMALLEST_RANGE) / torch.finfo(dtype).max
 
 
 def cast(matrix: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
@@ -62,21 +67,29 @@ def multiply(left: Scaled, right: Scaled, dtype: torch.dtype, bias: Tensor | Non
 class _Product(torch.autograd.Function):
     """Saves the input rows only in FP8, and only if the weight is trained.
 
-    The backward pass casts the weight again, since saving a copy for each micro-batch in flight would defeat sharding.
+    `values`, `transposed` and `kept_scale` are the FP8 forms of the weight that the caller keeps. Any that is missing
+    is computed in each pass, since saving a copy for each micro-batch in flight would defeat sharding.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, stored_scale: Tensor | None, both_ways: BothWays
+        ctx: Any,
+        rows: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        values: Tensor | None,
+        transposed: Tensor | None,
+        kept_scale: Tensor | None,
+        both_ways: BothWays,
     ) -> Tensor:
-        ctx.both_ways = both_ways
-        scale = scale_of(rows, E4M3)
-        weight_scale = scale_of(weight, E4M3) if stored_scale is None else stored_scale
-        *columns, values = both_ways(rows, scale, E4M3, True) if weight.requires_grad else [cast(rows, scale, E4M3)]
-        ctx.save_for_backward(weight, weight_scale, scale, *columns)
-        fp8_weight = Scaled(cast(weight, weight_scale, E4M3), weight_scale)
+        ctx.both_ways, ctx.weight_dtype, ctx.has_transpose = both_ways, weight.dtype, transposed is not None
+        scale, source = scale_of(rows, E4M3), weight if values is None else values
+        weight_scale = scale_of(weight, E4M3) if kept_scale is None else kept_scale
+        *columns, fp8_rows = both_ways(rows, scale, E4M3, True) if weight.requires_grad else [cast(rows, scale, E4M3)]
+        ctx.save_for_backward(source if transposed is None else transposed, weight_scale, scale, *columns)
+        fp8_weight = Scaled(cast(source, weight_scale, E4M3), weight_scale)
         # Gradients sum over thousands of tokens, so only this product may use the cheaper accumulation.
-        return multiply(Scaled(values, scale), fp8_weight, rows.dtype, bias, fast=True)
+        return multiply(Scaled(fp8_rows, scale), fp8_weight, rows.dtype, bias, fast=True)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -84,31 +97,44 @@ class _Product(torch.autograd.Function):
         for_rows, for_weight, for_bias = ctx.needs_input_grad[:3]
         grad, scale = upstream[0], scale_of(upstream[0], E5M2)
         *columns, values = ctx.both_ways(grad, scale, E5M2, True) if for_weight else [cast(grad, scale, E5M2)]
-        gradients: list[Tensor | None] = [None, None, grad.sum(0) if for_bias else None, None, None]
+        gradients: list[Tensor | None] = [None, None, grad.sum(0) if for_bias else None, None, None, None, None]
         if for_rows:
-            transposed = Scaled(ctx.both_ways(weight, weight_scale, E4M3, False)[0], weight_scale)
-            gradients[0] = multiply(Scaled(values, scale), transposed, grad.dtype)
+            transposed = weight if ctx.has_transpose else ctx.both_ways(weight, weight_scale, E4M3, False)[0]
+            gradients[0] = multiply(Scaled(values, scale), Scaled(transposed, weight_scale), grad.dtype)
         if for_weight:
-            gradients[1] = multiply(Scaled(columns[0], scale), Scaled(rows_columns[0], rows_scale), weight.dtype)
+            gradients[1] = multiply(Scaled(columns[0], scale), Scaled(rows_columns[0], rows_scale), ctx.weight_dtype)
         return tuple(gradients)
 
 
 class TorchMatmul(Matmul):
-    scale: Tensor | None  # It is set only for a stored weight.
+    """Casts its weight in each pass, unless `store` or a sharded optimizer has left it FP8 forms to keep."""
 
-    def __init__(self, dtype: torch.dtype, both_ways: BothWays) -> None:
+    values: Tensor | None  # A trained weight in FP8. The weight itself then only receives the gradient.
+    transposed: Tensor | None
+    scale: Tensor | None
+
+    def __init__(self, dtype: torch.dtype, both_ways: BothWays, keeps_transpose: bool = False) -> None:
         super().__init__()
-        self.dtype, self.both_ways = dtype, both_ways
-        self.register_buffer("scale", None, persistent=False)
+        self.dtype, self.both_ways, self.keeps_transpose = dtype, both_ways, keeps_transpose
+        for name in ("values", "transposed", "scale"):
+            self.register_buffer(name, None, persistent=False)
 
     def forward(self, rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         bias = None if bias is None else bias.to(self.dtype)
         weight = weight if torch.is_grad_enabled() else weight.detach()
-        return _Product.apply(rows.to(self.dtype), weight, bias, self.scale, self.both_ways)
+        kept = self.values, self.transposed, self.scale
+        return _Product.apply(rows.to(self.dtype), weight, bias, *kept, self.both_ways)
 
     def store(self, weight: nn.Parameter) -> nn.Parameter:
         self.scale = scale_of(weight, E4M3)
-        return nn.Parameter(cast(weight, self.scale, E4M3), requires_grad=False)
+        values = cast(weight, self.scale, E4M3)
+        self.update_transpose(values)
+        return nn.Parameter(values, requires_grad=False)
+
+    def update_transpose(self, values: Tensor) -> None:
+        if self.keeps_transpose:
+            assert self.scale is not None
+            self.transposed = self.both_ways(values, self.scale, E4M3, False)[0]
 
 
 class TorchMatmuls(Matmuls):
@@ -119,11 +145,11 @@ class TorchMatmuls(Matmuls):
     def __init__(self, settings: Settings, dtype: torch.dtype, both_ways: BothWays = cast_both_ways) -> None:
         if asked := settings.needs_transformer_engine():
             raise InputError(f"{asked} needs Transformer Engine on an NVIDIA GPU; torch has FP8 with current scaling")
-        self._dtype, self._both_ways = dtype, both_ways
+        self._dtype, self._both_ways, self.keeps_transposes = dtype, both_ways, settings.fp8_keep_transpose
 
     def new(self, inputs: int, outputs: int) -> Matmul:
         self.require_aligned_sides(inputs, outputs)
-        return TorchMatmul(self._dtype, self._both_ways)
+        return TorchMatmul(self._dtype, self._both_ways, self.keeps_transposes)
 
 
 def swiglu(gate_up: Tensor) -> Tensor:

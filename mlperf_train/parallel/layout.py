@@ -14,7 +14,7 @@ class Layout:
     chunks: int = 1  # Model chunks per pipeline rank. More than one selects the interleaved schedule.
     dp_last: bool = False  # Whether DP, and not PP, is the outermost axis of the ranks (TP_PP_DP_MAPPING).
     sharding: str = "none"
-    shard_size: int = 1  # The number of ranks that one copy of the weights is sharded across, under FSDP or ZeRO.
+    shard_size: int = 1  # The number of ranks that share one copy of whatever SHARDING shards.
 
     @property
     def world_size(self) -> int:
@@ -25,9 +25,13 @@ class Layout:
         return int(self.sharding[-1]) if self.sharding.startswith("zero") else 0
 
     @property
+    def uses_fsdp(self) -> bool:
+        return self.sharding == "fsdp" and self.shard_size > 1
+
+    @property
     def divides_model(self) -> bool:
-        """Return whether TP, PP, CP or FSDP splits the model. DeepSpeed's ZeRO does not count."""
-        return self.world_size > self.dp or (self.sharding == "fsdp" and self.shard_size > 1)
+        """Return whether TP, PP, CP, FSDP or the sharded optimizer splits the model. ZeRO does not count."""
+        return self.world_size > self.dp or self.uses_fsdp or self.sharding == "optimizer"
 
     @property
     def sizes(self) -> dict[str, int]:

@@ -27,6 +27,12 @@ class Part(NamedTuple):
     where: tuple[slice, ...]
     destination: Tensor
 
+    def band(self, index: int, count: int) -> "Part":
+        """Return one of `count` bands of the rows. It may be empty."""
+        start, stop = (len(self.destination) * border // count for border in (index, index + 1))
+        rows = slice(self.where[0].start + start, self.where[0].start + stop)
+        return Part(self.name, (rows, *self.where[1:]), self.destination[start:stop])
+
 
 class WeightFile(ABC):
     def __init__(self, path: Path) -> None:

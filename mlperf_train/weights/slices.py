@@ -21,10 +21,11 @@ class ParameterSlices(NamedTuple):
     parameter: Tensor
     slices: list[Slice]
     split: bool  # Whether the tensor-parallel ranks hold different slices.
+    first_row: int = 0  # If the parameter is a plain tensor that holds only some of the rows, this is its first.
 
     def parts(self) -> Iterator[Part]:
-        """Yield views of the rows that this rank holds. Under FSDP, those are only some of the parameter's rows."""
-        held, first = local(self.parameter.detach()), -_first_row(self.parameter)
+        """Yield views of the rows that this rank holds. When it is sharded, those are only some of the slices' rows."""
+        held, first = local(self.parameter.detach()), -self.first_row - _first_row(self.parameter)
         for name, rows, columns in self.slices:
             start, stop = max(first, 0), min(first + len(rows), len(held))
             if start < stop:

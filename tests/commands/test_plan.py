@@ -106,10 +106,10 @@ def test_70b_fits_one_b200_and_its_base_is_counted_as_it_is_stored(plan, setting
     assert answer["memory_parts_gib"]["weights"] == pytest.approx(68.45e9 * bytes_each / 2**30 + 1, abs=0.5)
 
 
-def test_a_suggestion_gives_up_the_graphs_that_its_layout_cannot_have(plan):
+def test_a_suggestion_keeps_the_graphs_if_its_layout_can_have_them(plan):
     settings = {"DGXSYSTEM": "H100", "DGXNGPU": 8, "CUDA_GRAPHS": 1}
     suggestion = plan("llama_lora", settings)["suggestion"]
-    assert suggestion["CUDA_GRAPHS"] == 0 and plan("llama_lora", settings | suggestion).status == 0
+    assert "CUDA_GRAPHS" not in suggestion and plan("llama_lora", settings | suggestion).status == 0
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def test_the_users_exports_outlive_a_change_of_config(monkeypatch):
 )
 def test_an_export_is_kept_although_the_last_config_had_that_value(first, name, value):
     script = f'source "$1"; [[ ${name} == {value} ]]; $3; source "$2"; echo "${{{name}-}}"'
-    command = ["bash", "-ec", script, "bash", shipped_configs()[first], shipped_configs()["llama_lora/GB200x72"]]
+    command = ["bash", "-ec", script, "bash", shipped_configs()[first], shipped_configs()["llama_lora/GB200x8"]]
     kept, dropped = (subprocess.check_output([*command, step], text=True) for step in (f"export {name}={value}", ":"))
     assert kept.strip() == value != dropped.strip()
 
@@ -65,10 +65,28 @@ def test_a_gpu_config_is_the_tuned_one(name):
         "llama_lora": {"fp8": True, "fp8_act": True, "torch_nccl_high_priority": "1", "nccl_min_ctas": "32"},
         "llama31": {"fp8": True, "recompute": False, "nccl_graph_register": "0"},
     }.get(family, {}) | {"device": "cuda"}
+    several = settings.dgxnnodes * settings.dgxngpu > 1
+    wanted["tp_comm_overlap"] = settings.tp > 1
+    if family == "bert" and several:
+        wanted["gradient_reduction"] = "bf16"
+    if family == "llama31" and several:
+        wanted["sharding"] = "optimizer"
+    if "llama" in family and settings.dgxnnodes > 2:
+        wanted["cuda_graphs"] = settings.pp == 1
     if "405b" in name:
         wanted["pytorch_cuda_alloc_conf"] = "expandable_segments:True"
     assert {key: getattr(settings, key) for key in wanted} == wanted
     assert config.exports.items() >= {(key, text) for key, text in settings.library_variables().items() if text}
+
+
+@pytest.mark.parametrize("asked", ["PP=2", "SHARDING=zero3"])
+def test_a_layout_that_a_graph_cannot_capture_turns_off_a_configs_graphs(asked):
+    config = load_config("llama_lora/GB200x72", None, ["CP=1", asked])
+    assert not config.settings.cuda_graphs and config.notes == [
+        f"the config's CUDA_GRAPHS=1 is off, because of {asked}"
+    ]
+    insisting = load_config("llama_lora/GB200x72", None, ["CP=1", asked, "CUDA_GRAPHS=1"]).settings
+    assert insisting.unavailable() == [f"CUDA_GRAPHS=1 does not combine with {asked}. Set CUDA_GRAPHS=0."]
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ from mlperf_train.benchmarks.llm.model import Block, LlamaShape
 from mlperf_train.engine.steppers.mesh import MeshStepper
 from mlperf_train.errors import InputError
 from mlperf_train.ops.kernels import Kernels
+from mlperf_train.parallel import gradient_all_reduce
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.parallel.mesh import build_mesh
 from mlperf_train.parallel.model_shard import Axis, ModelShard
@@ -131,7 +132,8 @@ def test_no_graph_ends_with_a_collective_in_flight_where_matmuls_break_it():
     assert started == awaited and any(started)
 
 
-def test_gradient_all_reduces_start_during_the_last_backward_pass(tiny):
+def test_gradient_all_reduces_start_during_the_last_backward_pass(tiny, monkeypatch):
+    monkeypatch.setattr(gradient_all_reduce, "_BUCKET_ELEMENTS", 1)
     benchmark = make_benchmark("llama31", tiny["llama31"] | {"TP": 2}, replicas=2)
     backend, mesh = open_backend(benchmark.settings, Placement()), build_mesh(Layout(dp=2, tp=2), 0, "cpu")
     stepper = MeshStepper(benchmark, backend, World(), mesh)

@@ -4,13 +4,14 @@ import json
 import os
 import re
 import sys
-from functools import partialmethod
+from functools import partial, partialmethod
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from mlperf_train.parallel import row_shards
 from mlperf_train.weights.checkpoint import Checkpoint
 from tests.support.assets import llama_rows, stock_llama, write_parquet
 from tests.support.helpers import figures, relative_error
@@ -21,6 +22,7 @@ pytestmark = pytest.mark.slow
 OLD_DEEPSPEED = Path(sys.prefix, "old-deepspeed")
 GLOBAL_BATCH = 8
 FSDP = {"SHARDING": "fsdp"}
+OPTIMIZER = {"SHARDING": "optimizer"}
 OVERLAP = {"TP_COMM_OVERLAP": 1}
 # ranks, settings
 LAYOUTS = {
@@ -37,6 +39,10 @@ LAYOUTS = {
     "DP x PP": (4, {"PP": 2}),
     "PP x DP, DP last": (4, {"PP": 2, "TP_PP_DP_MAPPING": 1}),
     "FSDP x interleaved PP, DP last": (4, FSDP | {"PP": 2, "INTERLEAVED_PIPELINE": 2, "TP_PP_DP_MAPPING": 1}),
+    "sharded optimizer on one rank": (1, OPTIMIZER),
+    "TP x sharded optimizer": (4, OPTIMIZER | {"TP": 2, "RECOMPUTE": 1}),
+    "CP x two copies of a sharded optimizer": (4, OPTIMIZER | {"CP": 2, "SHARD_SIZE": 2}),
+    "interleaved PP x sharded optimizer": (4, OPTIMIZER | {"PP": 2, "INTERLEAVED_PIPELINE": 2}),
     "ZeRO-1": (2, {"SHARDING": "zero1"}),
     "ZeRO-2": (2, {"SHARDING": "zero2"}),
     "ZeRO-3": (2, {"SHARDING": "zero3", "RECOMPUTE": 1}),
@@ -154,7 +160,7 @@ def act_like_an_accelerator():
     ("name", "ranks", "settings"),
     [
         ("llama31", 4, FSDP | {"TP": 2, "CP": 2, "RECOMPUTE": 1}),
-        ("llama31", 2, {"PP": 2}),
+        ("llama31", 2, OPTIMIZER | {"PP": 2}),
         ("llama31", 2, {"SHARDING": "zero2"}),
         ("llama_lora", 4, FSDP | {"PP": 2, "CP": 2}),
         ("llama_lora", 2, {"SHARDING": "zero3"}),
@@ -171,6 +177,7 @@ def test_compiled_and_in_bf16(models, alone, tmp_path, name, ranks, settings):
     [
         ("llama31, aligned", OVERLAP | {"TP": 2}, None),
         ("llama31, aligned", FSDP, None),
+        ("llama31, aligned", OPTIMIZER | {"FP8_KEEP_TRANSPOSE": 1}, act_like_an_accelerator),
         ("llama_lora, aligned", {"SHARDING": "zero3"}, None),
         ("llama_lora, aligned", OVERLAP | {"TP": 2}, act_like_an_accelerator),
     ],
@@ -182,6 +189,35 @@ def test_in_fp8(models, alone, tmp_path, name, settings, before):
     assert found.curve() == pytest.approx(alone(name).curve(), rel=0.02)
     assert found.curve() != pytest.approx(alone(name).curve(), abs=1e-3)
     assert found.log().value("lowest_numerical_precision_in_linear") == "fp8"
+
+
+def defer_collectives():
+    """Run each collective only when it is awaited, so that a missing wait gives a wrong result."""
+    row_shards._start = lambda collective, axis, *tensors: partial(collective, *tensors, group=axis.group)
+
+
+def test_fp8_gathered_from_three_uneven_shards_gives_what_plain_data_parallelism_gives(models, tmp_path):
+    settings = models["llama31, aligned"] | {"FP8": 1, "MINIBS": 4, "MBS": 2}
+    plain, sharded = (
+        run_ranks(
+            3,
+            "llama31",
+            settings | more | {"SAVE_DIR": tmp_path / name / "saved"},
+            tmp_path / name,
+            before=defer_collectives,
+        )
+        for name, more in {"plain": {}, "sharded": OPTIMIZER | {"FP8_KEEP_TRANSPOSE": 1}}.items()
+    )
+    assert sharded.curve()[0] == pytest.approx(plain.curve()[0], abs=1e-3)
+    assert figures(sharded) == pytest.approx(figures(plain), rel=0.02)
+    assert max(relative_error(tensor, saved(plain)[name]) for name, tensor in saved(sharded).items()) < 0.1
+
+
+@pytest.mark.parametrize("settings", [{}, {"CP": 2}, OPTIMIZER])
+def test_gradients_that_are_summed_in_bf16_change_the_result_a_little(models, alone, tmp_path, settings):
+    found = train_on(2, "llama31", models["llama31"] | settings | {"GRADIENT_REDUCTION": "bf16"}, tmp_path / "run")
+    assert figures(found) == pytest.approx(figures(alone("llama31")), rel=0.01)
+    assert figures(found) != pytest.approx(figures(alone("llama31")), abs=1e-5)
 
 
 def report_loaded_elements():
@@ -196,8 +232,8 @@ def report_loaded_elements():
     Checkpoint.load_parts = counting
 
 
-@pytest.mark.parametrize("settings", [FSDP | {"TP": 2}, FSDP | {"PP": 2}])
-def test_each_rank_loads_only_its_shard(models, tmp_path, settings):
+@pytest.mark.parametrize("settings", [FSDP | {"TP": 2}, FSDP | {"PP": 2}, {"CP": 2}])
+def test_each_rank_reads_only_its_share_of_the_checkpoint(models, tmp_path, settings):
     result = train_on(4, "llama_lora", models["llama_lora"] | settings, tmp_path / "run", before=report_loaded_elements)
     files = models["llama_lora"]["MODEL"].glob("*.safetensors")
     whole = sum(tensor.numel() for path in files for name, tensor in load_file(path).items() if "_proj" in name)

@@ -16,6 +16,7 @@ from mlperf_train.commands.bench.ranks import slow_ranks, time_alone
 from mlperf_train.commands.bench.report import Rank, Report, Spread
 from mlperf_train.commands.bench.synthetic import synthetic_benchmark
 from mlperf_train.commands.bench.timing import Timing, default_steps, time_steps
+from mlperf_train.commands.layout_check import require_sound_layout
 from mlperf_train.commands.outputs import make_writable
 from mlperf_train.config.registry import estimator_of
 from mlperf_train.engine.explain import explained
@@ -39,6 +40,7 @@ def bench(
         if first_shortage := next(filter(None, world.gather(shortage)), None):
             raise InputError(first_shortage)
         traces = world.broadcast_from_rank0(lambda: _trace_files(trace_dir, world.size))
+        require_sound_layout(settings, backend, world, mesh)
         steps = steps or default_steps(benchmark)
         for warning in warnings:
             world.note(f"warning: {warning}")
@@ -107,5 +109,7 @@ def _project(benchmark: Benchmark, backend: Backend, layout: Layout, timing: Tim
     if fewer := layers // 2:
         note(f"{benchmark.settings.family}: the same with {fewer} layer(s), for the projection")
         shallower = synthetic_benchmark(replace(benchmark.settings, overwritten_num_layers=fewer), replicas=1)[0]
-        timings[fewer] = time_steps(shallower, backend, World(), Mesh(), len(timing.step_seconds))
+        timings[fewer] = time_steps(
+            shallower, backend, World(), Mesh(shallower.settings.layout(1)), len(timing.step_seconds)
+        )
     return project(benchmark, layout, {depth: median(each.step_seconds) for depth, each in timings.items()})

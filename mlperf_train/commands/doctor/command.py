@@ -19,6 +19,7 @@ from mlperf_train.commands.doctor.checks import Check, Machine, NotOffered
 from mlperf_train.commands.doctor.collectives import collective_checks
 from mlperf_train.commands.doctor.compare import Measured, WrongResult
 from mlperf_train.commands.doctor.decoders import decoder_checks
+from mlperf_train.commands.doctor.layouts import layout_checks
 from mlperf_train.commands.doctor.operations import kernel_checks, precision_checks
 from mlperf_train.commands.doctor.report import Row
 from mlperf_train.commands.doctor.training import model_checks, step_checks
@@ -64,6 +65,7 @@ def all_checks(machine: Machine, backend: Backend, world: World) -> Iterator[Che
     yield from collective_checks(backend, world)
     yield Check("power", "meter", partial(_power, backend))
     yield from step_checks(machine)  # These come last, since a failed graph capture breaks the device.
+    yield from layout_checks(machine, world)
 
 
 def _versions(backend: Backend) -> dict[str, str]:

@@ -61,6 +61,6 @@ def _layouts(benchmark: Benchmark, device: Device) -> Iterator[Changes]:
             layout |= {"interleaved_pipeline": chunks, "minibs": batch // replicas, "mbs": 1}
             for shards, recompute in product((settings.sharding, sharding), (settings.recompute, True)):
                 whole = {} if same and shards == settings.sharding else {"sharding": shards, "shard_size": None}
-                graphs = settings.cuda_graphs and tp * pp * cp == 1 and shards == "none"
+                graphs = settings.cuda_graphs and pp == 1 and shards != "zero3"
                 yield layout | whole | {"recompute": recompute, "cuda_graphs": graphs}
         nodes, per_node = (nodes, 2 * per_node) if per_node < 4 and nodes == 1 else (2 * nodes, per_node)

@@ -17,6 +17,7 @@ from mlperf_train.parallel.world import World
 class Stepper(ABC):
     """Every rank calls every method."""
 
+    optimizer: torch.optim.Optimizer
     gradient_norm: Tensor | None = None  # The norm of the last step's whole gradient, before clipping.
 
     def __init__(self, benchmark: Benchmark, backend: Backend, world: World) -> None:
@@ -35,7 +36,15 @@ class Stepper(ABC):
         """Steps taken in this context leave the weights, the buffers and the optimizer's state as they were."""
 
     @abstractmethod
+    def whole_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield the trained weights by name, one at a time. Sharded ones are gathered first."""
+
+    @abstractmethod
     def save(self, folder: Path) -> None: ...
+
+    def _reduction_dtype(self, default: torch.dtype) -> torch.dtype:
+        """Return the dtype in which the ranks sum gradients. `default` is the meaning of GRADIENT_REDUCTION=auto."""
+        return {"fp32": torch.float32, "bf16": torch.bfloat16}.get(self._benchmark.settings.gradient_reduction, default)
 
     def _compile(self, models: Iterable[nn.Module]) -> None:
         benchmark, backend = self._benchmark, self._backend

@@ -6,7 +6,9 @@ from mlperf_train.backends.base import Backend
 from mlperf_train.engine.steppers.base import Stepper
 from mlperf_train.engine.steppers.data_parallel import DataParallelStepper
 from mlperf_train.engine.steppers.deepspeed import DeepSpeedStepper
+from mlperf_train.engine.steppers.fsdp import FsdpStepper
 from mlperf_train.engine.steppers.mesh import MeshStepper
+from mlperf_train.engine.steppers.sharded_optimizer import ShardedOptimizerStepper
 from mlperf_train.errors import InputError
 from mlperf_train.interface.benchmark import Benchmark
 from mlperf_train.interface.splittable import Splittable
@@ -24,4 +26,8 @@ def build_stepper(benchmark: Benchmark, backend: Backend, world: World, mesh: Me
     assert isinstance(benchmark, Splittable)  # The settings of any other benchmark reject such a layout.
     if errors := benchmark.layout_errors(layout):
         raise InputError("; ".join(errors))
-    return (DeepSpeedStepper if layout.zero_stage else MeshStepper)(benchmark, backend, world, mesh)
+    if layout.zero_stage:
+        return DeepSpeedStepper(benchmark, backend, world, mesh)
+    if layout.sharding == "optimizer":
+        return ShardedOptimizerStepper(benchmark, backend, world, mesh)
+    return (FsdpStepper if layout.uses_fsdp else MeshStepper)(benchmark, backend, world, mesh)

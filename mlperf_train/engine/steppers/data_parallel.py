@@ -14,8 +14,12 @@ from mlperf_train.data.loader import Batch
 from mlperf_train.engine.steppers.base import Stepper
 from mlperf_train.engine.steppers.mean import StepMean
 from mlperf_train.interface.benchmark import Benchmark
+from mlperf_train.interface.splittable import Stage
 from mlperf_train.parallel.compat import DDP_KEEP_OWN_BUFFERS
+from mlperf_train.parallel.gradient_all_reduce import GradientAllReduce
+from mlperf_train.parallel.model_shard import Axis
 from mlperf_train.parallel.world import World
+from mlperf_train.weights.slices import trained_tensors
 
 
 class DataParallelStepper(Stepper):
@@ -26,7 +30,7 @@ class DataParallelStepper(Stepper):
         self._parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self._statistics = _batch_norm_statistics(self.model.train())
         self._compile([self.model])
-        self._replicated = _replicate(self.model, self._parameters) if world.size > 1 else None
+        self._replicate()
         self.optimizer = backend.fuse_optimizer(benchmark.build_optimizer(self._parameters))
         self._replayed_step = backend.capture_step(self._step) if benchmark.settings.cuda_graphs else self._step
 
@@ -41,16 +45,20 @@ class DataParallelStepper(Stepper):
         """Return the loss and, if the gradient is clipped, its norm."""
         benchmark, backend = self._benchmark, self._backend
         mean = StepMean(micro_batches, benchmark.batching, self._world)
-        per_replica = mean.samples / benchmark.batching.replicas  # DDP divides by the replicas.
+        divisor = mean.samples / (1 if self._bf16_sums else benchmark.batching.replicas)  # DDP divides by the replicas.
         losses: list[Tensor] = []
         for batch in self._averaging_statistics(micro_batches):
             last = len(losses) == len(micro_batches) - 1
+            if self._bf16_sums:
+                self._bf16_sums.last_pass = last
             with nullcontext() if last or self._replicated is None else self._replicated.no_sync():
                 with backend.autocast():
                     loss = benchmark.loss(self._replicated or self.model, batch)
-                (loss / per_replica).backward()
+                (loss / divisor).backward()
             losses.append(loss.detach())
             backend.mark_step()
+        if self._bf16_sums:
+            self._bf16_sums.wait()
         results = [mean.of(self._world.all_reduce(torch.stack(losses).sum()))]
         if benchmark.clip_norm:
             results.append(nn.utils.clip_grad_norm_(self._parameters, benchmark.clip_norm))
@@ -67,6 +75,11 @@ class DataParallelStepper(Stepper):
         self._all_reduce_statistics()
         return self._evaluate_whole_model(self.model, batches)
 
+    def whole_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        if isinstance(self.model, Stage):  # These are the names that the sharded steppers use.
+            return trained_tensors(self.model.parameter_slices())
+        return ((name, each.detach()) for name, each in self.model.named_parameters() if each.requires_grad)
+
     def save(self, folder: Path) -> None:
         if self._world.rank == 0:
             self._benchmark.save(self.model, folder)
@@ -81,6 +94,20 @@ class DataParallelStepper(Stepper):
                 tensor.copy_(original)
             for state_of_one in self.optimizer.state.values():  # A CUDA graph may hold these addresses.
                 torch._foreach_zero_(list(state_of_one.values()))
+
+    def _replicate(self) -> None:
+        self._replicated: DistributedDataParallel | None = None
+        self._bf16_sums: GradientAllReduce | None = None
+        if self._world.size == 1:
+            return
+        for parameter in self._parameters:  # DDP's own first broadcast would send the frozen weights too.
+            torch.distributed.broadcast(parameter.detach(), src=0)
+        if (dtype := self._reduction_dtype(torch.float32)) == torch.float32:
+            options: dict = {"init_sync": False, "gradient_as_bucket_view": True} | DDP_KEEP_OWN_BUFFERS
+            self._replicated = DistributedDataParallel(self.model, **options)
+        else:  # DDP's hook for bf16 needs NCCL, and finishes in callbacks on other streams.
+            everyone = Axis(self._world.size, self._world.rank)
+            self._bf16_sums = GradientAllReduce(((parameter, everyone) for parameter in self._parameters), dtype)
 
     def _averaging_statistics(self, micro_batches: Sequence[Batch]) -> Iterator[Batch]:
         """Average the micro-batches' updates of the statistics, so that accumulation gives the same as more ranks."""
@@ -105,9 +132,3 @@ def _batch_norm_statistics(model: nn.Module) -> list[Tensor]:
     """Return the running means and variances that training updates. A frozen batch norm stays in eval mode."""
     norms = [module for module in model.modules() if isinstance(module, _BatchNorm) and module.training]
     return [buffer for norm in norms for buffer in (norm.running_mean, norm.running_var) if buffer is not None]
-
-
-def _replicate(model: nn.Module, trained: list[nn.Parameter]) -> DistributedDataParallel:
-    for parameter in trained:  # DDP's own first broadcast would send the frozen weights too.
-        torch.distributed.broadcast(parameter.detach(), src=0)
-    return DistributedDataParallel(model, init_sync=False, gradient_as_bucket_view=True, **DDP_KEEP_OWN_BUFFERS)

@@ -27,7 +27,7 @@ class DeepSpeedStepper(ShardedStepper):
         # Older ZeRO-3, Intel's too, frees a frozen weight after recomputation and gathers it again for backward.
         backend.kernels.matmuls.checks_recomputed_shapes = zero_stage < 3
         self.model = benchmark.stages(mesh, backend)[0].to(backend.compute_dtype)
-        self._build_optimizer([self.model])  # This needs the parameters' shapes, which ZeRO-3 removes.
+        self._build_optimizer(self.model.parameter_slices())  # ZeRO-3 will remove the shapes that this needs.
         config = self._config(zero_stage)
         with redirect_stdout(sys.stderr):  # Standard output is for results.
             self._load(config if zero_stage == 3 else None)
@@ -37,7 +37,7 @@ class DeepSpeedStepper(ShardedStepper):
 
     def step(self, micro_batches: Sequence[Batch], learning_rate: float) -> Tensor:
         self._engine.train()
-        self._set_rate(learning_rate)
+        self._set_rate(self._rate(learning_rate))
         micro_batches = [self._backend.upload(batch) for batch in micro_batches]
         mean = StepMean(micro_batches, self._benchmark.batching, self._world)
         per_replica = mean.samples / self._benchmark.batching.replicas  # DeepSpeed divides by the replicas.
@@ -85,7 +85,7 @@ class DeepSpeedStepper(ShardedStepper):
                 self._deepspeed.zero.Init(module=module, config_dict_or_path=partitioning)
             self._backend.mark_step()  # A lazy device would otherwise keep every unpartitioned block.
 
-    def _whole_tensors(self) -> Iterator[tuple[str, Tensor]]:
+    def whole_tensors(self) -> Iterator[tuple[str, Tensor]]:
         for each in self._trained:
             with self._deepspeed.zero.GatheredParameters(each.parameter):
                 tensors = [(name, tensor.to(torch.float32, copy=True)) for name, tensor in trained_tensors([each])]

@@ -1,4 +1,4 @@
-"""Tensor, context and pipeline parallelism and FSDP, in any combination."""
+"""Tensor, context and pipeline parallelism, in any combination. Subclasses add ways to shard the replicas' state."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from mlperf_train.backends.base import Backend
 from mlperf_train.data.loader import Batch
@@ -20,54 +19,53 @@ from mlperf_train.parallel.model_shard import Axis
 from mlperf_train.parallel.pipeline import run_pipeline
 from mlperf_train.parallel.schedule import Action
 from mlperf_train.parallel.world import World
-from mlperf_train.weights.slices import local
+from mlperf_train.weights.slices import ParameterSlices, local
 
 
 class MeshStepper(ShardedStepper):
+    """Each data-parallel and context-parallel rank holds all weights of its part of the model, and their state."""
+
+    _averaged_over = 1  # The number that the gradient reduction divides its sums by.
+
     def __init__(self, benchmark: Splittable[Any, Any], backend: Backend, world: World, mesh: Mesh) -> None:
         super().__init__(benchmark, backend, world)
         self._mesh, self.stages = mesh, benchmark.stages(mesh, backend)
         self._compile(self.stages)
-        for stage in self.stages:
-            self._apply_fsdp(stage)
-        for stage in self.stages:
-            stage.materialize(backend.device, compact=mesh.fsdp_mesh is None)
+        self._build_optimizer(self._load())
         self._wait_for_loading()
-        self._build_optimizer(self.stages)
         # Where several ranks hold the same values, only the first counts them in the norm and saves them.
         held = self._trained if mesh.weight_replicas.index == 0 else []
         self._owned = [each for each in held if each.split or mesh.model_shard.tp.index == 0]
-        unsharded = self._trained if mesh.fsdp_mesh is None else []  # FSDP reduces its own gradients.
-        self._gradient_all_reduce = GradientAllReduce(
-            (each.parameter, mesh.weight_replicas if each.split else mesh.stage) for each in unsharded
-        )
         # A process group's first call must include all its ranks, which a pipeline's send does not.
-        _all_reduce([torch.zeros((), device=backend.device)], mesh.pipeline)
+        if mesh.pipeline.size > 1:
+            dist.all_reduce(torch.zeros((), device=backend.device), group=mesh.pipeline.group)
+        self._replayed_step = backend.capture_step(self._step) if benchmark.settings.cuda_graphs else self._step
 
     def step(self, micro_batches: Sequence[Batch], learning_rate: float) -> Tensor:
-        batches, layout = [self._backend.upload(batch) for batch in micro_batches], self._mesh.layout
+        batches = [self._backend.upload(batch) for batch in micro_batches]
+        loss, self.gradient_norm = self._replayed_step(batches, self._rate(learning_rate))
+        return loss
+
+    def _step(self, batches: list[Batch], learning_rate: float | Tensor) -> list[Tensor]:
+        """Return the loss and the gradient's norm."""
         mean = StepMean(batches, self._benchmark.batching, self._world)
-        averaged_over = layout.dp * layout.cp if self._mesh.fsdp_mesh else 1  # FSDP divides by these ranks.
-        results = self._run_pipeline(batches, loss_scale=averaged_over / mean.samples)
+        results = self._run_pipeline(batches, loss_scale=self._averaged_over / mean.samples)
         zero = torch.zeros((), device=self._backend.device)
         own_loss = torch.stack([zero, *(loss for loss, *_ in results.values())]).sum()
+        self._finish_reduction()
         gradients = {each.parameter: local(each.parameter.grad) for each in self._trained}  # type: ignore[arg-type]
-        self._gradient_all_reduce.wait()
-        if self._mesh.fsdp_mesh is not None:
-            replicated_by_tp = [gradients[each.parameter] for each in self._trained if not each.split]
-            _all_reduce(replicated_by_tp, self._mesh.model_shard.tp)
         # torch returns the norm of an empty list on the host, and copying it would wait for the device.
         owned = [gradients[each.parameter] for each in self._owned]
         own_norm = torch.nn.utils.get_total_norm(owned) if owned else zero
         loss, squares = self._world.all_reduce(torch.stack([own_loss, own_norm.to(own_loss).square()]))
-        self.gradient_norm = squares.sqrt()
+        norm = squares.sqrt()
         if limit := self._benchmark.clip_norm:
-            torch._foreach_mul_(list(gradients.values()), (limit / (self.gradient_norm + 1e-6)).clamp(max=1))
+            torch._foreach_mul_(list(gradients.values()), (limit / (norm + 1e-6)).clamp(max=1))
         self._set_rate(learning_rate)
         self.optimizer.step()
         self.optimizer.zero_grad()
         self._backend.mark_step()
-        return mean.of(loss)
+        return [mean.of(loss), norm]
 
     @torch.no_grad()
     def evaluate(self, batches: Iterator[Batch]) -> dict[str, float]:
@@ -75,10 +73,34 @@ class MeshStepper(ShardedStepper):
         metric = self._benchmark.build_metric(self._backend)
         for index, (_, *outputs) in self._run_pipeline(uploaded, loss_scale=None).items():
             metric.update(outputs, uploaded[index]["real"])
-        for module in (module for stage in self.stages for module in stage.modules()):
-            if isinstance(module, FSDPModule):
-                module.reshard()
         return metric.compute(self._world)
+
+    def _load(self) -> list[ParameterSlices]:
+        """Load the starting weights, prepare the reduction of gradients, and return what the optimizer updates."""
+        for stage in self.stages:
+            stage.materialize(self._backend.device, compact=True)
+        trained = [each for each in self._parameter_slices() if each.parameter.requires_grad]
+        replicas = ((each.parameter, self._replicas_of(each)) for each in trained)
+        self._gradient_all_reduce = GradientAllReduce(replicas, self._reduction_dtype(torch.float32))
+        return trained
+
+    def _before_backward(self, stage: Stage, last: bool) -> None:
+        self._gradient_all_reduce.last_pass = last
+
+    def _finish_reduction(self) -> None:
+        """Leave the gradient of the global batch in each parameter of the optimizer."""
+        self._gradient_all_reduce.wait()
+
+    def _parameter_slices(self) -> list[ParameterSlices]:
+        return [each for stage in self.stages for each in stage.parameter_slices()]
+
+    def _replicas_of(self, held: ParameterSlices) -> Axis:
+        return self._mesh.weight_replicas if held.split else self._mesh.unsplit_replicas
+
+    def _reset_optimizer(self) -> None:
+        for state in self.optimizer.state.values():  # A CUDA graph may hold these addresses.
+            for tensor in state.values():
+                tensor.zero_()
 
     def _run_pipeline(self, batches: Sequence[Batch], loss_scale: float | Tensor | None) -> dict[int, list[Tensor]]:
         """Return the last stage's detached outputs by micro-batch. Ranks without that stage return none.
@@ -116,29 +138,7 @@ class MeshStepper(ShardedStepper):
         run_pipeline(self._mesh.pipeline, layout.chunks, len(batches), training, compute, new_buffer)
         return results
 
-    def _apply_fsdp(self, stage: Stage) -> None:
-        shards = self._mesh.fsdp_mesh
-        if shards is None:
-            return
-        policy = MixedPrecisionPolicy(self._backend.compute_dtype, torch.float32, cast_forward_inputs=False)
-        # A pipeline has many micro-batches, so it gathers the weights only once in a step.
-        for block in stage.blocks:
-            fully_shard(block, mesh=shards, mp_policy=policy, reshard_after_forward=self._mesh.layout.pp == 1)
-        fully_shard(stage, mesh=shards, mp_policy=policy, reshard_after_forward=False)
-        for module in stage.modules():
-            if isinstance(module, FSDPModule) and not self._backend.has_avg_reduce:
-                module.set_force_sum_reduction_for_comms(True)
-
-    def _before_backward(self, stage: Stage, last: bool) -> None:
-        self._gradient_all_reduce.last_pass = last
-        if isinstance(stage, FSDPModule):
-            reduces = last or self._mesh.layout.pp == 1
-            stage.set_is_last_backward(reduces)
-            stage.set_reshard_after_backward(reduces)
-            stage.set_requires_gradient_sync(reduces)
-            stage.set_requires_all_reduce(last)  # This is the all-reduce between HSDP's replicas.
-
-    def _whole_tensors(self) -> Iterator[tuple[str, Tensor]]:
+    def whole_tensors(self) -> Iterator[tuple[str, Tensor]]:
         parts = defaultdict(list)
         for part in (part for each in self._owned for part in each.parts()):
             parts[part.name].append(part)
@@ -147,9 +147,3 @@ class MeshStepper(ShardedStepper):
             for part in parts[name]:
                 whole[part.where] = part.destination
             yield name, self._world.all_reduce(whole)
-
-
-def _all_reduce(tensors: list[Tensor], axis: Axis) -> None:
-    if axis.size > 1:
-        for work in [dist.all_reduce(tensor, group=axis.group, async_op=True) for tensor in tensors]:
-            work.wait()

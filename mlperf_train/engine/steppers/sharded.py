@@ -1,6 +1,5 @@
 """The base class of steppers in which a rank holds only a shard of the weights or of the optimizer's state."""
 
-from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,16 +9,13 @@ from typing import Any
 from torch import Tensor
 
 from mlperf_train.engine.steppers.base import Stepper
-from mlperf_train.interface.splittable import Splittable, Stage
+from mlperf_train.interface.splittable import Splittable
+from mlperf_train.weights.slices import ParameterSlices
 
 
 class ShardedStepper(Stepper):
     _benchmark: Splittable[Any, Any]
     _discarding = False
-
-    @abstractmethod
-    def _whole_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Gather and yield the trained weights, one at a time."""
 
     @contextmanager
     def discard_updates(self) -> Iterator[None]:
@@ -27,11 +23,11 @@ class ShardedStepper(Stepper):
         self._discarding = True
         yield
         self._discarding = False
-        self.optimizer.state.clear()
+        self._reset_optimizer()
 
     def save(self, folder: Path) -> None:
         def in_lockstep() -> Iterator[tuple[str, Tensor]]:
-            for named in self._whole_tensors():
+            for named in self.whole_tensors():
                 yield named
                 self._world.barrier()  # Collectives that were queued ahead would time out while rank 0 writes.
 
@@ -44,11 +40,17 @@ class ShardedStepper(Stepper):
             raise
         deque(tensors, maxlen=0)  # The other ranks only take part in gathering.
 
-    def _build_optimizer(self, stages: Iterable[Stage]) -> None:
-        self._trained = [each for stage in stages for each in stage.parameter_slices() if each.parameter.requires_grad]
+    def _reset_optimizer(self) -> None:
+        self.optimizer.state.clear()
+
+    def _build_optimizer(self, held: Iterable[ParameterSlices]) -> None:
+        self._trained = [each for each in held if each.parameter.requires_grad]
         parameters: list[Any] = [each.parameter for each in self._trained]
         self.optimizer = self._backend.fuse_optimizer(self._benchmark.build_optimizer(parameters))
 
-    def _set_rate(self, learning_rate: float) -> None:
+    def _rate(self, learning_rate: float) -> float:
+        return 0.0 if self._discarding else learning_rate
+
+    def _set_rate(self, learning_rate: float | Tensor) -> None:
         for group in self.optimizer.param_groups:
-            group["lr"] = 0.0 if self._discarding else learning_rate
+            group["lr"] = learning_rate

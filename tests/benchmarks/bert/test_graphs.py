@@ -1,69 +1,20 @@
 """Ranks that replay CUDA graphs use the same capture in each step, as NCCL demands. A stand-in records on a CPU."""
 
-import os
-from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
-from itertools import count
-from types import SimpleNamespace
 
 import pytest
-import torch
 
-from mlperf_train.backends.cpu.backend import CpuBackend
-from mlperf_train.backends.cuda import graphs
 from mlperf_train.errors import InputError
-from mlperf_train.mllog.run_log import RunLog
 from mlperf_train.ops.kernels import Kernels
 from tests.support.assets import write_hdf5, write_packed_hdf5
 from tests.support.bert_assets import rows_of_two_on_average, sample_of
+from tests.support.graph_stand_in import record_on_the_cpu
 from tests.support.helpers import make_benchmark
 from tests.support.ranks import run_ranks
 
 ROWS = rows_of_two_on_average(18)
 ROWS[3] = [sample_of(32, 0, masked_share=0.95)]  # Whichever rank draws it has far more words than the other.
 STEPS = 5  # More than an epoch.
-
-
-def record_on_the_cpu(folder):
-    numbers, capturing, opening, write = count(), [], CpuBackend.__init__, RunLog.write
-
-    def tell(event):
-        with (folder / f"rank{os.environ['RANK']}").open("a") as file:
-            file.write(f"{event}\n")
-
-    class Graph:
-        def replay(self):
-            tell(f"replay{self.number}")
-            torch._foreach_copy_(self.results, self.work())
-
-    @contextmanager
-    def capture(graph, *_, **__):
-        graph.number = next(numbers)
-        tell(f"capture{graph.number}")
-        capturing.append(graph)
-        yield
-        capturing.clear()
-
-    def recordable(step, *arguments):
-        if not capturing:
-            tell("plain")
-            return step(*arguments)
-        capturing[0].work, capturing[0].results = partial(step, *arguments), [torch.zeros(()), torch.zeros(())]
-        return capturing[0].results
-
-    def write_and_tell(log, key, *value, **metadata):
-        write(log, key, *value, **metadata)
-        if key == "run_start":
-            tell(key)
-
-    cuda = SimpleNamespace(CUDAGraph=Graph, graph=capture, graph_pool_handle=object, current_stream=object)
-    graphs.torch = SimpleNamespace(
-        cuda=cuda, zeros=lambda size, device: torch.zeros(size), _foreach_copy_=torch._foreach_copy_
-    )
-    CpuBackend.__init__ = lambda self, settings, at: opening(self, replace(settings, cuda_graphs=False), at)
-    CpuBackend.capture_step = lambda _, step: graphs.Replayer(partial(recordable, step), eager_steps=1)
-    RunLog.write = write_and_tell
 
 
 @pytest.fixture

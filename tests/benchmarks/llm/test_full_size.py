@@ -4,51 +4,25 @@ The tests use fewer layers and micro-batches than the configs, to save time.
 """
 
 import weakref
-from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
 from torch._inductor.compile_fx import compile_fx
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from mlperf_train.backends.cpu.backend import CpuBackend
 from mlperf_train.benchmarks.llm.memory import llama_memory
 from mlperf_train.benchmarks.llm.model import LlamaShape
-from mlperf_train.benchmarks.llm.weights import Adapters, LlamaSpec, StartingWeights
-from mlperf_train.commands.plan.assumed import Assumed
+from mlperf_train.benchmarks.llm.weights import Adapters, LlamaSpec
 from mlperf_train.commands.plan.precision import planned_precision
 from mlperf_train.config.registry import estimator_of
 from mlperf_train.data.order import Batching
-from mlperf_train.engine.steppers.build import build_stepper
-from mlperf_train.ops.kernels import Kernels
 from mlperf_train.parallel.layout import Layout
-from mlperf_train.parallel.mesh import build_mesh
-from mlperf_train.weights.checkpoint import Checkpoint
-from tests.support.fake_ranks import fake_rank
+from tests.support.fake_ranks import assumed, fake_steps
 from tests.support.helpers import load_llama, settings_of
-
-
-class Bf16Backend(CpuBackend):
-    """An accelerator's precision on the host, since fake CUDA tensors cannot run backward without a GPU."""
-
-    compute_dtype = torch.bfloat16
-    compiles = False
-
-    def fuse_optimizer(self, optimizer):
-        return optimizer
-
-    def __init__(self, precision):
-        self.device, self.kernels = torch.device("cpu"), Kernels(precision.kernels.matmuls)
-        self.kernels.max_logits = precision.kernels.max_logits
-
-    def autocast(self):
-        return torch.autocast("cpu", self.compute_dtype)
 
 
 class Tracer(TorchDispatchMode):
@@ -79,15 +53,6 @@ class Tracer(TorchDispatchMode):
         self.live -= self.sizes.pop(key)
 
 
-def cut(name, settings, layers):
-    """Return the benchmark that `plan` assumes, cut to `layers` layers, and its layout."""
-    settings = settings_of(name, settings | {"COMPILE": 0})
-    layout = settings.layout(settings.dgxnnodes * settings.dgxngpu)
-    whole = Assumed(settings, layout.dp).benchmark
-    inputs = replace(whole.inputs, shape=replace(whole.inputs.shape, layers=layers))
-    return type(whole)(settings, inputs, layout.dp), layout
-
-
 def estimated_gib(benchmark, layout):
     return estimator_of(benchmark).memory(layout, planned_precision(benchmark.settings, None)).gib
 
@@ -106,20 +71,12 @@ def traced_gib(benchmark, layout, stage, monkeypatch):
             pause.setattr(tracer, "paused", True)
             return infer(*arguments)
 
-    with monkeypatch.context() as patch, fake_rank(rank, layout.world_size) as world:
+    with monkeypatch.context() as patch:
         patch.setattr(torch.UntypedStorage, "resize_", traced_resize)
         patch.setattr(ShardingPropagator, "_propagate_tensor_meta_non_cached", untraced_inference)
-        patch.setattr(StartingWeights, "_fill", lambda *_: None)  # Fake tensors take no values.
-        # Module.to swaps fake parameters in place, and would refuse because the fake mode remembers them.
-        patch.setattr(torch.utils, "weakref", SimpleNamespace(getweakrefs=lambda _: []))
-        patch.setattr(Checkpoint, "load", lambda *_: None)
-        mesh, backend = build_mesh(layout, rank, "cpu"), Bf16Backend(planned_precision(benchmark.settings, None))
-        benchmark.adapt_to_kernels(backend.kernels)
-        batch = next(benchmark.warm_up_batches(benchmark.batching.micro, torch.Generator()))
-        with FakeTensorMode(allow_non_fake_inputs=True), tracer:
-            stepper = build_stepper(benchmark, backend, world, mesh)
-            for step in range(2):
-                loss = stepper.step([batch] * benchmark.batching.accumulation, benchmark.learning_rate(step))
+        with fake_steps(benchmark, layout, rank, tracer) as step:
+            step()
+            loss = step()
     assert loss.shape == ()
     return tracer.peak / 2**30
 
@@ -129,10 +86,16 @@ def traced_gib(benchmark, layout, stage, monkeypatch):
     ("name", "settings", "layers", "stages"),
     [
         ("llama_lora/GB200x72", {}, 8, [0]),
-        ("llama31/GB200x512_405b", {"INTERLEAVED_PIPELINE": 2, "MINIBS": 16, "FP8": 0}, 16, [0, 7]),
+        (
+            "llama31/GB200x512_405b",
+            {"INTERLEAVED_PIPELINE": 2, "MINIBS": 16, "FP8": 0, "TP_COMM_OVERLAP": 0},
+            16,
+            [0, 7],
+        ),
         ("llama_lora", {"DGXNGPU": 8, "TP": 4}, 4, [0]),
         ("llama_lora", {"DGXNGPU": 8, "SHARDING": "fsdp", "RECOMPUTE": 1}, 4, [0]),
         ("llama31", {"DGXNGPU": 8, "SHARDING": "fsdp", "MINIBS": 1}, 4, [0]),
+        ("llama31/DGXH100_8b", {}, 4, [0]),
         ("llama31", {"DGXNGPU": 1, "MINIBS": 2}, 4, [0]),
         ("llama_lora/B200x1", {"MINIBS": 1}, 4, [0]),
         ("llama_lora", {"FP8": 1, "FP8_ACT": 1}, 4, [0]),
@@ -143,7 +106,7 @@ def traced_gib(benchmark, layout, stage, monkeypatch):
     ],
 )
 def test_the_estimate_is_within_15_percent_of_a_traced_step(name, settings, layers, stages, monkeypatch):
-    benchmark, layout = cut(name, settings, layers)
+    benchmark, layout = assumed(name, settings, layers)
     traced = max(traced_gib(benchmark, layout, stage, monkeypatch) for stage in stages)
     assert estimated_gib(benchmark, layout) == pytest.approx(traced, rel=0.15)
 

@@ -1,0 +1,53 @@
+"""Train a small model in each layout on the real ranks, and compare it with training on one device."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from mlperf_train.backends.select import open_backend
+from mlperf_train.commands.doctor.checks import Check, Machine, NotOffered, Texts
+from mlperf_train.commands.doctor.compare import Measured
+from mlperf_train.commands.layout_check import compare_with_one_device
+from mlperf_train.config.registry import estimator_class, families, settings_class
+from mlperf_train.errors import InputError
+from mlperf_train.parallel.mesh import build_mesh
+from mlperf_train.parallel.world import World
+
+_OPTIMIZER: Texts = {"SHARDING": "optimizer"}
+_GRAPHS: Texts = {"CUDA_GRAPHS": 1}
+_ON_ANY_RANKS: dict[str, Texts] = {
+    "sharded optimizer": _OPTIMIZER,
+    "sharded optimizer in FP8": {**_OPTIMIZER, "FP8": 1, "FP8_KEEP_TRANSPOSE": 1},
+    "CUDA graph: sharded optimizer": {**_OPTIMIZER, **_GRAPHS},
+}
+_ON_PAIRS_OF_RANKS: dict[str, Texts] = {
+    "bf16 gradients": {"GRADIENT_REDUCTION": "bf16"},
+    "FSDP": {"SHARDING": "fsdp"},
+    "PP": {"PP": 2},
+    "CP": {"CP": 2},
+    "TP with overlap": {"TP": 2, "TP_COMM_OVERLAP": 1},
+    "CUDA graph: CP": {"CP": 2, **_GRAPHS},
+    "CUDA graph: TP with overlap": {"TP": 2, "TP_COMM_OVERLAP": 1, **_GRAPHS},
+    "CUDA graph: FSDP": {"SHARDING": "fsdp", **_GRAPHS},
+}
+
+
+def layout_checks(machine: Machine, world: World) -> Iterator[Check]:
+    """Those with graphs come last, since a failed capture breaks the device."""
+    layouts = _ON_ANY_RANKS | _ON_PAIRS_OF_RANKS
+    for name in sorted(layouts, key=lambda name: "CUDA_GRAPHS" in layouts[name]):
+        yield Check("layout", name, partial(_check, machine, world, layouts[name], name in _ON_PAIRS_OF_RANKS))
+
+
+def _check(machine: Machine, world: World, asked: Texts, needs_pairs: bool) -> Measured:
+    if needs_pairs and world.size % 2:
+        raise NotOffered("it needs an even number of ranks; use --devices N or a launcher")
+    family = next(
+        f for f in families() if settings_class(f).splits_model and estimator_class(f).small_model.checks_steps
+    )
+    settings = machine.settings(settings_class(family), {**asked, "COMPILE": 0})
+    try:
+        backend = open_backend(settings, machine.placement)
+    except InputError as refusal:
+        raise NotOffered(str(refusal)) from refusal
+    mesh = build_mesh(settings.layout(world.size), world.rank, backend.device.type)
+    return compare_with_one_device(settings, backend, world, mesh)
