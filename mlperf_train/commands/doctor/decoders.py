@@ -13,7 +13,7 @@ from mlperf_train.backends.base import Backend
 from mlperf_train.commands.bench.photographs import photograph
 from mlperf_train.commands.doctor.checks import Check, NotOffered
 from mlperf_train.commands.doctor.compare import Measured, WrongResult
-from mlperf_train.data.images import host_decoder
+from mlperf_train.data.images import host_decoder, jpeg_crop
 from mlperf_train.data.images.pipeline import ImagePipeline
 from mlperf_train.data.images.views import CenterCrop, Filter, RandomCrop, View
 from mlperf_train.errors import InputError
@@ -33,6 +33,7 @@ def decoder_checks(backend: Backend) -> Iterator[Check]:
 
 
 def _on_host(view: View) -> Measured:
+    jpeg_crop.build()  # Without a compiler, this checks libjpeg, which a run would then use.
     samples = [{"image": file, "origin": name} for name, file in _files().items()]
     pixels = ImagePipeline("host", view, view).collate(samples, _seeds(view))["pixels"]
     return _largest_distance(pixels, view, host_decoder.TOLERANCE)
