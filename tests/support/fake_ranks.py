@@ -58,6 +58,24 @@ def assumed(name, settings, layers=None):
     return whole.variant(shape=replace(whole.inputs.shape, layers=layers or whole.inputs.shape.layers)), layout
 
 
+class _KeepsBuckets:
+    """Wraps DDP's reducer, which would read the values of a fake tensor to rebuild its buckets."""
+
+    def __init__(self, reducer):
+        self._reducer = reducer
+
+    def __getattr__(self, name):
+        return bool if name == "_rebuild_buckets" else getattr(self._reducer, name)
+
+
+def _all_reduce_in_python(_, bucket):
+    """DDP's own all-reduce needs a future, which a fake collective does not return."""
+    dist.all_reduce(bucket.buffer())
+    future = torch.futures.Future()
+    future.set_result(bucket.buffer())
+    return future
+
+
 @contextmanager
 def fake_steps(benchmark, layout, rank, watcher):
     """Build the real stepper of one rank, and yield a function that takes a step. `watcher` sees every operator."""
@@ -73,4 +91,7 @@ def fake_steps(benchmark, layout, rank, watcher):
         batch = next(benchmark.warm_up_batches(benchmark.batching.micro, torch.Generator()))
         with FakeTensorMode(allow_non_fake_inputs=True), watcher:
             stepper = build_stepper(benchmark, backend, world, mesh)
+            if ddp := getattr(stepper, "_replicated", None):
+                ddp.register_comm_hook(None, _all_reduce_in_python)
+                ddp.reducer = _KeepsBuckets(ddp.reducer)
             yield lambda count=benchmark.batching.accumulation: stepper.step([batch] * count, 1e-4)
