@@ -193,6 +193,8 @@ class Settings:
     def unavailable(self) -> list[str]:
         """Describe each requested feature that the benchmark lacks on every device."""
         asked = [] if self.takes_fp8 else ["FP8"] * self.fp8 + ["FP4"] * self.fp4
+        if (self.fp8 or self.fp4) and not self.splits_model:  # Only the language models have these.
+            asked += ["FP8_HEAD"] * self.fp8_head + ["FP8_ATTENTION"] * self.fp8_attention
         messages = [f"{name}=1 is not available for {self.family}. Set {name}=0." for name in asked]
         if self.cuda_graphs and (obstacle := self.graph_obstacle()):
             messages.append(f"CUDA_GRAPHS=1 does not combine with {obstacle}. Set CUDA_GRAPHS=0.")
@@ -207,6 +209,8 @@ class Settings:
         """Return the setting that torch's own FP8 cannot serve, if there is one."""
         if self.fp4:
             return "FP4=1"
+        if self.fp8 and self.fp8_attention:
+            return "FP8_ATTENTION=1"
         if self.fp8 and self.fp8_recipe in ("delayed", "mxfp8"):
             return f"FP8_RECIPE={self.fp8_recipe}"
         return "FP8_PROVIDER=te" if self.fp8 and self.fp8_provider == "te" else None

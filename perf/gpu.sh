@@ -5,8 +5,9 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 export PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}" HF_HUB_OFFLINE=1
 
-parts=(new bert input tests throughput)
+parts=(new paths bert input convergence tests throughput)
 never_passed="test_device_decoder or bridgetower or packed_rows or in_fp32 or test_casts_on_a_gpu"
+never_passed+=" or test_layout_check or test_the_head or fp8_attention or the_switch"
 status=0
 
 run_tests() {
@@ -19,6 +20,17 @@ compare() {
     python3 perf/throughput.py "$@" --device cuda || status=1
 }
 
+# Time a slice of a config as it ships, and then with each of the given changes.
+try_paths() {
+    local config=$1 change
+    shift
+    for change in FP8=1 "$@"; do
+        echo "$config with $change"
+        python3 -m mlperf_train bench "$config" --set OVERWRITTEN_NUM_LAYERS=4 --set "$change" --steps 10 |
+            grep -E '^(throughput|compute|memory)' || status=1
+    done
+}
+
 run_part() {
     local part=$1 started=$SECONDS
     shift
@@ -28,6 +40,11 @@ run_part() {
         run_tests -k "$never_passed" "$@"
         wait $! || status=1
         ;;
+    paths)
+        try_paths llama31/DGXH100_8b SHARDING=none FP8_HEAD=1 FP8_KEEP_TRANSPOSE=1 CUDA_GRAPHS=1
+        try_paths llama_lora/DGXB200 FP8_HEAD=1 FP8_KEEP_TRANSPOSE=1
+        ;;
+    convergence) python3 perf/convergence.py "$@" || status=1 ;;
     bert) compare bert "$@" ;;
     input) for benchmark in bridgetower resnet; do python3 perf/with_input.py "$benchmark" "$@" || status=1; done ;;
     tests) run_tests -k "not ($never_passed)" "$@" ;;

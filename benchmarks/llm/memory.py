@@ -130,6 +130,7 @@ class _Rank:
         logits = chunk * self.shape.vocabulary * (width + (width if self.precision.one_graph else 2 * FP32))
         # A trained head's gradient is summed over the chunks of logits.
         head = self.table * self.trains_base * (FP32 + 2 * width if self.cast else 2 * width)
+        head += 2 * self.table * (self.precision.kernels.fp8_head is not None and not self.cast)  # Its two FP8 forms.
         return logits + head + self.tokens * self.shape.hidden * (FP32 + width) + self._cached_casts()
 
     def _block_backward(self) -> float:

@@ -12,7 +12,10 @@ from mlperf_train.backends.base import Backend
 from mlperf_train.engine.run_spec import RunSpec
 from mlperf_train.host.describe import describe_host
 from mlperf_train.interface.benchmark import Benchmark
+from mlperf_train.ops.fp8 import TorchMatmuls
+from mlperf_train.parallel.layout import Layout
 from mlperf_train.rules.settings import IN_MODEL_OR_SCHEDULE, INCIDENTAL, LOGGED_AS_USED, PLACES
+from mlperf_train.settings import Settings
 from mlperf_train.weights.digest import weights_digest
 
 _EVALUATIONS_LISTED = 3  # The first few evaluations show the offset and the interval.
@@ -21,8 +24,6 @@ _EVALUATIONS_LISTED = 3  # The first few evaluations show the offset and the int
 def disclosure(benchmark: Benchmark, spec: RunSpec, backend: Backend, config_filename: str) -> dict[str, Any]:
     settings, batching, matmuls = benchmark.settings, benchmark.batching, backend.kernels.matmuls
     layout = settings.layout(batching.replicas * settings.tp * settings.pp * settings.cp)
-    # Plain data parallelism sends only gradients, which are fp32. Any other layout sends weights or activations too.
-    sent = backend.precision if layout.divides_model or layout.zero_stage else "fp32"
     checkpoint = benchmark.inputs.checkpoint
     versions = {"Python": platform.python_version(), **backend.versions()}
     return {
@@ -47,7 +48,7 @@ def disclosure(benchmark: Benchmark, spec: RunSpec, backend: Backend, config_fil
         "lowest_numerical_precision_in_linear": backend.matmul_precision,
         **({"low_precision_provider": matmuls.description} if matmuls.precision else {}),
         "lowest_numerical_precision_in_attn": matmuls.attention_precision or backend.precision,
-        "lowest_numerical_precision_in_comm": sent,
+        "lowest_numerical_precision_in_comm": _lowest_precision_sent(settings, layout, backend),
         "train_samples": len(benchmark.inputs.train),
         "eval_samples": len(benchmark.inputs.evaluation),
         **benchmark.hyperparameters(),
@@ -56,6 +57,16 @@ def disclosure(benchmark: Benchmark, spec: RunSpec, backend: Backend, config_fil
         "schedule": {"first_evaluations": spec.evaluation_steps[:_EVALUATIONS_LISTED], "steps": benchmark.last_step},
         "settings": _other_settings(benchmark, backend, layout.shard_size),
     }
+
+
+def _lowest_precision_sent(settings: Settings, layout: Layout, backend: Backend) -> str:
+    gathers = layout.sharding == "optimizer" and layout.shard_size > 1 and not settings.freezes_weights
+    if gathers and isinstance(backend.kernels.matmuls, TorchMatmuls):
+        return "fp8"
+    if settings.gradient_reduction == "bf16":
+        return "bfloat16"
+    # Plain data parallelism sends only gradients. Any other layout sends weights or activations too.
+    return backend.precision if layout.divides_model or layout.zero_stage else "fp32"
 
 
 def _other_settings(benchmark: Benchmark, backend: Backend, shard_size: int) -> dict[str, Any]:

@@ -136,3 +136,10 @@ def test_a_sharded_optimizer_frees_its_model_for_the_next_run(tiny):
     del stepper, held
     gc.collect()
     assert not any(reference() is not None for reference in weak)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "settings"), [("llama31", OPTIMIZER | {"CUDA_GRAPHS": 1}), ("llama_lora", {})])
+def test_the_compiled_fast_paths_pass_on_a_gpu(aligned, train, family, settings):
+    result = train(family, aligned[family] | KEPT_FP8 | settings | {"DEVICE": "cuda"})
+    assert result.status == 1 and "with plain training" in result.err and "misses" in result.err, result.err

@@ -166,3 +166,8 @@ def test_blocks_are_one_graph_each_and_none_compiles_on_the_clock(
         torch.compiler.set_stance("default")
     assert compiled.curve() == pytest.approx(plain.curve(), abs=0.03), compiled.err
     assert not counters["graph_break"] and 2 <= counters["stats"]["unique_graphs"] <= 6
+
+
+@pytest.mark.parametrize("name", ["FP8_HEAD", "FP8_ATTENTION"])
+def test_bert_rejects_the_fp8_options_of_the_llamas(aligned, train, name):
+    train("bert", aligned["bert"] | FP8 | {name: 1}).assert_refused(f"{name}=1 is not available for bert")

@@ -208,6 +208,7 @@ def test_fp8_gathered_from_three_uneven_shards_gives_what_plain_data_parallelism
         )
         for name, more in {"plain": {}, "sharded": OPTIMIZER | {"FP8_KEEP_TRANSPOSE": 1}}.items()
     )
+    assert [each.log().value("lowest_numerical_precision_in_comm") for each in (plain, sharded)] == ["fp32", "fp8"]
     assert sharded.curve()[0] == pytest.approx(plain.curve()[0], abs=1e-3)
     assert figures(sharded) == pytest.approx(figures(plain), rel=0.02)
     assert max(relative_error(tensor, saved(plain)[name]) for name, tensor in saved(sharded).items()) < 0.1
@@ -218,6 +219,7 @@ def test_gradients_that_are_summed_in_bf16_change_the_result_a_little(models, al
     found = train_on(2, "llama31", models["llama31"] | settings | {"GRADIENT_REDUCTION": "bf16"}, tmp_path / "run")
     assert figures(found) == pytest.approx(figures(alone("llama31")), rel=0.01)
     assert figures(found) != pytest.approx(figures(alone("llama31")), abs=1e-5)
+    assert found.log().value("lowest_numerical_precision_in_comm") == "bfloat16"
 
 
 def report_loaded_elements():

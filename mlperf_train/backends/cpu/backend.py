@@ -44,7 +44,7 @@ class CpuBackend(Backend):
             self.kernels = Kernels(matmuls)
         else:
             self.kernels = (CpuKernels if self.precision == "fp32" else CpuBf16Kernels)(matmuls, self._native)
-        use_fp8_options(self.kernels, settings)
+        use_fp8_head(self.kernels, settings)
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(min(torch.get_num_threads(), placement.cores))
         _keep_freed_memory()
@@ -93,13 +93,9 @@ def cpu_dtype(settings: Settings) -> torch.dtype:
     return torch.bfloat16 if use_bf16 else torch.float32
 
 
-def use_fp8_options(kernels: Kernels, settings: Settings) -> None:
-    """Apply FP8_HEAD and check FP8_ATTENTION. Neither has an effect unless the matmuls are in FP8."""
-    if not kernels.matmuls.precision:
-        return
-    if settings.fp8_attention and not kernels.matmuls.attention_precision:
-        raise InputError("FP8_ATTENTION=1 needs Transformer Engine on an NVIDIA GPU. Set FP8_ATTENTION=0.")
-    if settings.fp8_head:
+def use_fp8_head(kernels: Kernels, settings: Settings) -> None:
+    """Apply FP8_HEAD, which has no effect unless the matmuls are in FP8."""
+    if kernels.matmuls.precision and settings.fp8_head:
         kernels.fp8_head = cast_both_ways
 
 

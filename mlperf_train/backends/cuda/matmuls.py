@@ -30,10 +30,9 @@ def choose_recipe(settings: Settings, capability: tuple[int, int]) -> Recipe | N
         raise InputError(f"FP4=1 needs compute capability 10.0 (Blackwell), {found}. Set FP4=0.")
     if settings.fp8 and capability < (8, 9):
         raise InputError(f"FP8=1 needs compute capability 8.9, {found}. Set FP8=0.")
-    attention = "FP8_ATTENTION=1" if settings.fp8_attention and (settings.fp8 or settings.fp4) else None
-    if attention and not (9, 0) <= capability < (12, 0):
+    if settings.fp8_attention and (settings.fp8 or settings.fp4) and not (9, 0) <= capability < (12, 0):
         raise InputError(f"FP8_ATTENTION=1 needs compute capability 9 to 11, {found}. Set FP8_ATTENTION=0.")
-    if not (asked := settings.needs_transformer_engine() or attention):
+    if not (asked := settings.needs_transformer_engine()):
         return None
     if settings.fp8_provider == "torch":
         raise InputError(f"{asked} needs Transformer Engine, and FP8_PROVIDER=torch has only FP8 with current scaling")

@@ -146,6 +146,8 @@ def unsupported_settings(settings: Settings) -> list[str]:
     on_a_mesh = " and ".join(splits + ["SHARDING=fsdp"] * (settings.sharding == "fsdp"))
     checks = [
         (settings.cuda_graphs, "CUDA_GRAPHS=1 needs DEVICE=cuda. On Gaudi, HPU_MODE=lazy runs whole graphs."),
+        (settings.sharding == "optimizer", "SHARDING=optimizer is not available on Gaudi. Use ZeRO."),
+        (settings.gradient_reduction == "bf16", "GRADIENT_REDUCTION=bf16 is not available on Gaudi."),
         (settings.fp4, "FP4=1 is not available on Gaudi, which has FP8."),
         (settings.fp8_activations, "FP8_ACT=1 is not available on Gaudi. RECOMPUTE=1 saves more memory."),
         (fp8 and settings.fp8_head, "FP8_HEAD=1 is not available on Gaudi. Set FP8_HEAD=0."),

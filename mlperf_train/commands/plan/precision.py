@@ -6,7 +6,7 @@ from dataclasses import astuple
 import torch
 
 from mlperf_train.backends.base import accelerator_dtype
-from mlperf_train.backends.cpu.backend import cpu_dtype, use_fp8_options
+from mlperf_train.backends.cpu.backend import cpu_dtype, use_fp8_head
 from mlperf_train.backends.cpu.kernels import CpuKernels
 from mlperf_train.backends.cuda.kernels import CudaFp32Kernels, CudaKernels
 from mlperf_train.backends.cuda.matmuls import choose_recipe, choose_switch
@@ -52,7 +52,7 @@ def planned_precision(settings: Settings, device: Device | None) -> Precision:
     name, asked = device.name if device else "", settings.takes_fp8 and (settings.fp8 or settings.fp4)
     if settings.device == "cpu":
         precision = cpu_precision(settings)
-        use_fp8_options(precision.kernels, settings)
+        use_fp8_head(precision.kernels, settings)
         return precision
     width = accelerator_dtype(settings).itemsize
     if settings.device == "hpu" or name == "Gaudi2":

@@ -18,7 +18,7 @@ WITHHELD = "withheld"
 
 _OUR_KEYS = {"ruleset", "quality_target", "planned_steps", "software", "devices", "host", "low_precision_provider"}
 _OUR_KEYS |= {"model", "starting_weights", "schedule", "settings", "data_fingerprint", "data_loader"}
-_OUR_KEYS |= {"samples_in_a_row", "host_fallbacks", "device_energy"}
+_OUR_KEYS |= {"samples_in_a_row", "host_fallbacks", "device_energy", "matmul_switch"}
 _REFERENCE_KEYS = {"tracked_stats", "train_loss", "throughput", "d_batch_size", "local_batch_size", "target_accuracy"}
 _REFERENCE_KEYS |= {"number_of_nodes", "accelerators_per_node", "opt_epsilon", "eval_error", "eval_result"}
 _METADATA = {"lineno", "status", "epoch_num", "first_epoch_num", "epoch_count", "samples_count", "step_num", "step"}

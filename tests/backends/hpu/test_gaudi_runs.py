@@ -210,6 +210,8 @@ def install_only(folder):
     [
         {"CUDA_GRAPHS": 1},
         {"FP4": 1},
+        {"SHARDING": "optimizer"},
+        {"GRADIENT_REDUCTION": "bf16"},
         {"FP8_ACT": 1, "FP8": 1},
         {"FP8_PROVIDER": "torch", "FP8": 1},
         {"FP8_RECIPE": "current", "FP8": 1},
