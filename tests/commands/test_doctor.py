@@ -81,6 +81,7 @@ def test_a_sound_machine_passes_whatever_config_is_exported(doctor, monkeypatch)
         assert rows[name].startswith("not offered") and reason in rows[name]
 
 
+@pytest.mark.slow
 def test_the_precision_that_is_asked_for_is_checked(doctor, monkeypatch):
     monkeypatch.setattr(command, "all_checks", only("precision"))
     rows = json.loads(doctor("--set", "PRECISION=bf16", "--json").out)["checks"]

@@ -105,7 +105,7 @@ def test_lora_holds_its_base_in_fp8_and_saves_its_adapters(aligned, train, tmp_p
         ("llama31", {"FP8_RECIPE": "delayed"}, ["FP8_RECIPE=delayed", "Transformer Engine"]),
         ("llama31", {"FP4": 1}, ["FP4=1", "Transformer Engine"]),
         ("llama31", {"CUDA_GRAPHS": 1}, ["CUDA_GRAPHS=1", "DEVICE=cuda"]),
-        ("llama31", {"CUDA_GRAPHS": 1, "SHARDING": "fsdp"}, ["CUDA_GRAPHS=1", "SHARDING=fsdp"]),
+        ("llama31", {"CUDA_GRAPHS": 1, "SHARDING": "zero3"}, ["CUDA_GRAPHS=1", "SHARDING=zero3"]),
         ("resnet", {}, ["FP8=1", "resnet"]),
     ],
 )
