@@ -57,6 +57,7 @@ class Settings:
     cuda_graphs: bool = False
     num_workers: int | None = setting(None, at_least=0, below=257)
     warmup_train_steps: int = setting(2, at_least=0)
+    check_fast_paths: bool = True
     clear_caches: bool = False
     energy: bool = False
 

@@ -17,7 +17,6 @@ from mlperf_train.commands.bench.synthetic import synthetic_benchmark
 from mlperf_train.commands.doctor.compare import Measured, WrongResult, largest_error
 from mlperf_train.config.registry import estimator_of
 from mlperf_train.data.loader import Batch
-from mlperf_train.engine.explain import explained
 from mlperf_train.engine.steppers.build import build_stepper
 from mlperf_train.errors import InputError, first_line
 from mlperf_train.interface.benchmark import Benchmark
@@ -31,13 +30,15 @@ _LINEAR_UPDATES = {"eps": 0.01, "epsilon": 0.01, "weight_decay": 0.0}
 # A missing update has an error of 1, and one that lacks half of the ranks' gradients an error of about 0.7.
 _TOLERANCES = {"fp32": 0.02, "bfloat16": 0.2, "fp8": 0.5, "nvfp4": 0.9}
 _SCALAR_TOLERANCE = 0.25  # Averaging where a sum is due changes the gradient's norm by a factor of at least 2.
+_SCALING_STEPS = 3  # Delayed scaling must find its scales first, or small gradients round to zero.
 _DEVICES_NEEDING_THE_CHECK = ("cuda",)
 
 _Outcome = tuple[dict[str, Tensor], dict[str, Tensor]]  # The losses and the gradient norm, and what the steps changed.
 
 
 def require_sound_layout(settings: Settings, backend: Backend, world: World, mesh: Mesh) -> None:
-    if backend.name not in _DEVICES_NEEDING_THE_CHECK or not (paths := settings.checked_paths()):
+    paths = settings.checked_paths()
+    if not (paths and settings.check_fast_paths and backend.name in _DEVICES_NEEDING_THE_CHECK):
         return
     world.note(f"compare {', '.join(paths)} with plain training, on a small model")
     try:
@@ -48,9 +49,11 @@ def require_sound_layout(settings: Settings, backend: Backend, world: World, mes
     except WrongResult as fault:
         problem = f"differs from plain training: {fault}"
     except RuntimeError as crash:
-        problem = f"fails on a small model: {first_line(crash).rstrip('.')}"
+        problem = f"fails on a small model: {_root_cause(crash)}"
     plain = " ".join(f"{name}={value}" for name, value in paths.items())
-    raise InputError(f"this job's fast path {problem}. Set some or all of: {plain}")
+    raise InputError(
+        f"this job's fast path {problem}. Set some or all of: {plain}. CHECK_FAST_PATHS=0 skips this check."
+    )
 
 
 def compare_with_one_device(settings: Settings, backend: Backend, world: World, mesh: Mesh) -> Measured:
@@ -64,25 +67,36 @@ def compare_with_one_device(settings: Settings, backend: Backend, world: World, 
     small = small.variant(small.settings.with_micro_batches(micro_batches))
     # One device cannot take the batches of hundreds of replicas, so the replicas repeat a few different ones.
     different = next((count for count in range(2, layout.dp + 1) if layout.dp % count == 0), 1)
-    with explained(small, backend, world):
-        found = _train(small, backend, world, mesh, [mesh.replica % different])
+    found = _train(small, backend, world, mesh, [mesh.replica % different])
+
+    precision, own = backend.matmul_precision, estimator_of(usual).small_model.tolerances
+    tolerance = max(_TOLERANCES[precision], 1.5 * own[precision] if precision == backend.precision else 0)
 
     def verdict() -> Measured | WrongResult:
         plain = small.settings.on_one_device().with_micro_batches(micro_batches * different)
         plain = replace(plain, sharding="none", cuda_graphs=False, compile=False, fp8_keep_transpose=False)
         alone = type(small)(plain, small.inputs, 1)
-        expected = _train(alone, open_backend(plain, world.placement), World(), Mesh(), list(range(different)))
         try:
+            expected = _train(alone, open_backend(plain, world.placement), World(), Mesh(), list(range(different)))
             scalars = largest_error(found[0], expected[0], _SCALAR_TOLERANCE)
-            weights = largest_error(found[1], expected[1], _TOLERANCES[backend.matmul_precision])
+            weights = largest_error(found[1], expected[1], tolerance)
         except WrongResult as fault:
             return fault
+        except RuntimeError as crash:  # The other ranks are waiting for this verdict.
+            raise InputError(f"plain training of a small model on one device fails: {_root_cause(crash)}") from crash
         return scalars if scalars.remark else weights
 
     measured = world.broadcast_from_rank0(verdict)
     gc.collect()  # This frees the small models and their CUDA graphs.
     assert isinstance(measured, Measured)  # The broadcast raises any exception that it carries.
     return measured
+
+
+def _root_cause(error: BaseException) -> str:
+    """A failed capture raises a second error as it ends, which would hide the first."""
+    while error.__context__ and not error.__suppress_context__:
+        error = error.__context__
+    return first_line(error).rstrip(".")
 
 
 def _train(benchmark: Benchmark, backend: Backend, world: World, mesh: Mesh, replicas: list[int]) -> _Outcome:
@@ -106,9 +120,8 @@ def _train(benchmark: Benchmark, backend: Backend, world: World, mesh: Mesh, rep
         group.update({name: value for name, value in _LINEAR_UPDATES.items() if name in group})
     before, first, scalars = matrices(), batch(torch.Generator().manual_seed(0)), {}
     with stepper.discard_updates():
-        for _ in range(backend.min_warm_up_steps):
+        for _ in range(max(backend.min_warm_up_steps, _SCALING_STEPS)):
             stepper.step([first] * batching.accumulation, _RATES[0])
-    backend.kernels.matmuls.reset()
     untrained = evaluation()
     for number, rate in enumerate(_RATES, start=1):
         batches = [batch(each) for each in generators for _ in range(batching.accumulation // len(replicas))]

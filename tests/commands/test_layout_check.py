@@ -86,7 +86,13 @@ def forget_to_transpose():
 
 
 def fail_to_capture():
-    graphs.Replayer._record = lambda *_: torch.zeros(1).view(2)
+    def record(*_):
+        try:
+            raise torch.distributed.DistBackendError("NCCL cannot be captured")
+        finally:
+            raise RuntimeError("the capture was invalidated")
+
+    graphs.Replayer._record = record
 
 
 @pytest.mark.slow
@@ -98,7 +104,7 @@ def fail_to_capture():
         ("llama31", OPTIMIZER, gather_only_once, ("differs", "SHARDING=fsdp")),
         ("bert", {"GRADIENT_REDUCTION": "bf16", "FP8": 1}, skip_the_all_reduce, ("differs", "GRADIENT_REDUCTION")),
         ("llama_lora", KEPT_FP8, forget_to_transpose, ("differs", "FP8_KEEP_TRANSPOSE=0")),
-        ("llama_lora", {"CP": 2, "CUDA_GRAPHS": 1}, fail_to_capture, ("fails on a small model", "CUDA_GRAPHS=0")),
+        ("llama_lora", {"CP": 2, "CUDA_GRAPHS": 1}, fail_to_capture, ("NCCL cannot be captured", "CUDA_GRAPHS=0")),
     ],
 )
 def test_a_broken_fast_path_stops_the_job_before_any_run(job, family, settings, sabotage, words):
@@ -124,6 +130,12 @@ def only_check(folder):
     as_on_a_gpu(folder, None)
     bench.memory_shortage = lambda *_: None
     bench.default_steps = lambda _: sys.exit(0)
+
+
+@pytest.mark.slow
+def test_the_check_can_be_skipped(job):
+    result = job("llama31", OPTIMIZER | {"CHECK_FAST_PATHS": 0}, skip_the_reduction)
+    assert result.status == 1 and "with plain training" not in result.err, result.err
 
 
 def test_a_sharded_optimizer_frees_its_model_for_the_next_run(tiny):

@@ -117,17 +117,16 @@ class ShardedOptimizerStepper(MeshStepper):
 
     def _hook_that_awaits_weights(self) -> Any:
         """Return a module hook that waits for all weights that have been loaded so far."""
-        needed = len(self._weights)
+        # The compiler may keep a block after the run, and its hook must not keep the stepper's CUDA graph.
+        needed, stepper = len(self._weights), weakref.proxy(self)
+        return torch.compiler.disable(lambda *_: stepper._await_weights(needed))
 
-        @torch.compiler.disable
-        def hook(*_: object) -> None:
-            while len(self._weights) - len(self._gathering) < needed:
-                weight, wait = self._gathering.popleft()
-                wait()
-                if weight.fp8 and weight.fp8.values is not None and self._training:
-                    weight.fp8.update_transpose(weight.fp8.values)
-
-        return hook
+    def _await_weights(self, count: int) -> None:
+        while len(self._weights) - len(self._gathering) < count:
+            weight, wait = self._gathering.popleft()
+            wait()
+            if weight.fp8 and weight.fp8.values is not None and self._training:
+                weight.fp8.update_transpose(weight.fp8.values)
 
     # Gradients
 
@@ -144,7 +143,7 @@ class ShardedOptimizerStepper(MeshStepper):
             return
         shard, wait = row_shards.start_reduce_scatter(gradient.to(self._dtype), self._axis)
         self._scattering.append((weight, shard, wait, self._last_pass))
-        if len(self._scattering) > _GRADIENTS_IN_FLIGHT:
+        if len(self._scattering) > (_GRADIENTS_IN_FLIGHT if self._axis.size > 1 else 0):
             self._receive_oldest()
 
     def _receive_oldest(self) -> None:
