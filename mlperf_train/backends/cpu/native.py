@@ -5,11 +5,7 @@ torch's unfused versions take a seventh of a convolutional network's step in fp3
 
 import ctypes
 import math
-import os
 import platform
-import shlex
-import subprocess
-import tempfile
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mlperf_train.errors import first_line
+from mlperf_train.host.c_library import build_library
 
 _FLAGS = "-O3 -march=native -fno-math-errno -fno-trapping-math -fopenmp -shared -fPIC"
 _X86_FLAGS = ["-mprefer-vector-width=512"] * (platform.machine() == "x86_64")
@@ -25,19 +21,8 @@ _X86_FLAGS = ["-mprefer-vector-width=512"] * (platform.machine() == "x86_64")
 
 @cache
 def _build(dtype: torch.dtype) -> ctypes.CDLL | str:
-    """Return the library or the build's error message. Each process builds it, since nodes may have different CPUs."""
-    compiler = shlex.split(os.environ.get("CC") or "cc")
-    try:
-        with tempfile.TemporaryDirectory() as scratch:
-            built = f"{scratch}/native.so"
-            flags = [*_FLAGS.split(), *_X86_FLAGS, *["-DBF16"] * (dtype == torch.bfloat16)]
-            command = [*compiler, *flags, str(Path(__file__).with_suffix(".c")), "-o", built, "-lm"]
-            subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
-            return ctypes.CDLL(built)
-    except subprocess.CalledProcessError as error:
-        return error.stderr.strip().partition("\n")[0] or f"{compiler[0]} failed"
-    except OSError as error:
-        return first_line(error)
+    flags = [*_FLAGS.split(), *_X86_FLAGS, *["-DBF16"] * (dtype == torch.bfloat16)]
+    return build_library(Path(__file__).with_suffix(".c"), flags, ["-lm"])
 
 
 def build_error(dtype: torch.dtype) -> str | None:

@@ -42,9 +42,9 @@ class Machine:
     def settings(self, kind: type[Settings], changes: Texts) -> Settings:
         return parse_settings(kind, {name: str(value) for name, value in {**self.texts, **changes}.items()})
 
-    def backend(self, changes: Texts) -> Backend:
+    def backend(self, changes: Texts, kind: type[Settings] = Settings) -> Backend:
         try:
-            return open_backend(self.settings(Settings, changes), self.placement)
+            return open_backend(self.settings(kind, changes), self.placement)
         except InputError as refusal:
             raise NotOffered(str(refusal)) from refusal
 

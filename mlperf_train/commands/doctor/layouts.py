@@ -3,12 +3,10 @@
 from collections.abc import Iterator
 from functools import partial
 
-from mlperf_train.backends.select import open_backend
 from mlperf_train.commands.doctor.checks import Check, Machine, NotOffered, Texts
 from mlperf_train.commands.doctor.compare import Measured
 from mlperf_train.commands.layout_check import compare_with_one_device
 from mlperf_train.config.registry import estimator_class, families, settings_class
-from mlperf_train.errors import InputError
 from mlperf_train.parallel.mesh import build_mesh
 from mlperf_train.parallel.world import World
 
@@ -41,13 +39,8 @@ def layout_checks(machine: Machine, world: World) -> Iterator[Check]:
 def _check(machine: Machine, world: World, asked: Texts, needs_pairs: bool) -> Measured:
     if needs_pairs and world.size % 2:
         raise NotOffered("it needs an even number of ranks; use --devices N or a launcher")
-    family = next(
-        f for f in families() if settings_class(f).splits_model and estimator_class(f).small_model.checks_steps
-    )
-    settings = machine.settings(settings_class(family), {**asked, "COMPILE": 0})
-    try:
-        backend = open_backend(settings, machine.placement)
-    except InputError as refusal:
-        raise NotOffered(str(refusal)) from refusal
+    stepped = (settings_class(family) for family in families() if estimator_class(family).small_model.checks_steps)
+    kind, asked = next(each for each in stepped if each.splits_model), {**asked, "COMPILE": 0}
+    settings, backend = machine.settings(kind, asked), machine.backend(asked, kind)
     mesh = build_mesh(settings.layout(world.size), world.rank, backend.device.type)
     return compare_with_one_device(settings, backend, world, mesh)

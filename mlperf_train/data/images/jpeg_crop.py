@@ -5,18 +5,14 @@ and beside the crop, and no maintained wheel offers it.
 """
 
 import ctypes
-import os
-import shlex
 import struct
-import subprocess
-import tempfile
 from pathlib import Path
 
 import numpy as np
 
 from mlperf_train.data.images import jpeg
 from mlperf_train.data.images.views import Cut
-from mlperf_train.errors import first_line
+from mlperf_train.host.c_library import build_library
 
 _FLAGS = "-O3 -march=native -fwrapv -shared -fPIC"  # A damaged file's numbers may overflow.
 _MIN_WIDTH = 5  # libjpeg upsamples the chroma of a narrower image with another filter.
@@ -33,17 +29,10 @@ def build() -> str | None:
     global _library
     if _library:
         return None
-    compiler = shlex.split(os.environ.get("CC") or "cc")
-    try:
-        with tempfile.TemporaryDirectory() as scratch:
-            built = f"{scratch}/jpeg_crop.so"
-            command = [*compiler, *_FLAGS.split(), str(Path(__file__).with_suffix(".c")), "-o", built]
-            subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
-            _library = ctypes.CDLL(built)
-    except subprocess.CalledProcessError as error:
-        return error.stderr.strip().partition("\n")[0] or f"{compiler[0]} failed"
-    except OSError as error:
-        return first_line(error)
+    built = build_library(Path(__file__).with_suffix(".c"), _FLAGS.split())
+    if isinstance(built, str):
+        return built
+    _library = built
     pointer = ctypes.c_void_p
     _library.decode_crop.argtypes = [pointer, ctypes.c_int64, ctypes.c_int, pointer, pointer, pointer]
     _library.decode_crop.restype = ctypes.c_bool

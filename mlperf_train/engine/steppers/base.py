@@ -42,6 +42,10 @@ class Stepper(ABC):
     @abstractmethod
     def save(self, folder: Path) -> None: ...
 
+    def _set_rate(self, learning_rate: float | Tensor) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate
+
     def _reduction_dtype(self, default: torch.dtype) -> torch.dtype:
         """Return the dtype in which the ranks sum gradients. `default` is the meaning of GRADIENT_REDUCTION=auto."""
         return {"fp32": torch.float32, "bf16": torch.bfloat16}.get(self._benchmark.settings.gradient_reduction, default)

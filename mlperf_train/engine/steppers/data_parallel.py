@@ -62,8 +62,7 @@ class DataParallelStepper(Stepper):
         results = [mean.of(self._world.all_reduce(torch.stack(losses).sum()))]
         if benchmark.clip_norm:
             results.append(nn.utils.clip_grad_norm_(self._parameters, benchmark.clip_norm))
-        for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate
+        self._set_rate(learning_rate)
         self.optimizer.step()
         self.optimizer.zero_grad()
         backend.mark_step()

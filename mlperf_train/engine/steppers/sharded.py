@@ -50,7 +50,3 @@ class ShardedStepper(Stepper):
 
     def _rate(self, learning_rate: float) -> float:
         return 0.0 if self._discarding else learning_rate
-
-    def _set_rate(self, learning_rate: float | Tensor) -> None:
-        for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate
