@@ -95,6 +95,7 @@ class Settings:
 
     dgxsystem: str = "unknown"
     mlperf_submitter: str = "unknown"
+    mlperf_ruleset: str = ""
     mlperf_status: str = setting("onprem", choices=("onprem", "cloud", "preview", "research"))
 
     def __post_init__(self) -> None:

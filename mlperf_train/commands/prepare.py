@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mlperf_train.config.registry import benchmark_class
+from mlperf_train.data.conversion import convert
 from mlperf_train.data.overlap import has_official_counts
 from mlperf_train.data.verify import Fingerprint, known_fingerprint, verify
 from mlperf_train.engine.run_spec import RunSpec, make_run_spec
-from mlperf_train.errors import note, printable
+from mlperf_train.errors import InputError, note, printable
 from mlperf_train.host.cache import build_once, cache_root
 from mlperf_train.interface.benchmark import Benchmark, Inputs
 from mlperf_train.settings import Settings
@@ -51,6 +52,13 @@ def prepare(settings: Settings, replicas: int, thorough: bool) -> Prepared:
     if settings.mini and not datadir:
         build_once(built_in, lambda draft: kind.build_mini_data(settings, draft))
         datadir = built_in
+    while datadir and datadir.is_dir() and (conversion := kind.find_conversion(settings, datadir)):
+        if conversion.missing() and not thorough:
+            raise InputError(
+                f"{settings.datadir} is not prepared: `mlperf-train prepare` will {conversion.description}"
+            )
+        convert(conversion)
+        datadir = conversion.folder
     inputs: Inputs = kind.find_inputs(settings, datadir)
     if inputs.evaluation.redraw:  # Holding out images is preparation, so it happens before the clock.
         train, evaluation = inputs.evaluation.redraw()

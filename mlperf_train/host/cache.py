@@ -11,6 +11,7 @@ from filelock import FileLock
 from mlperf_train.errors import InputError, reading
 from mlperf_train.host.writing import drafted, write_file, writing
 
+STORE = ".mlperf-train"
 _ADVICE = "MLPERF_TRAIN_CACHE chooses another folder."
 
 
@@ -20,14 +21,22 @@ def cache_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "mlperf-train"
 
 
-def entry_for(kind: str, files: Iterable[Path], salt: str = "") -> Path:
+def store_for(folder: Path) -> Path:
+    """Return where to keep what is derived from the data or weights in `folder`.
+
+    That is beside them if a download has made a store there or in a folder above, and otherwise the user cache.
+    """
+    return next((above / STORE for above in (folder, *folder.parents) if (above / STORE).is_dir()), cache_root())
+
+
+def entry_for(kind: str, files: Iterable[Path], salt: str = "", root: Path | None = None) -> Path:
     """Return the cache path for something derived from `files`. It changes with any file's path, size or mtime."""
     digest = hashlib.sha256(salt.encode())
     for file in files:
         with reading(file):
             status = file.stat()
         digest.update(os.fsencode(f"{file}\0{status.st_size}\0{status.st_mtime_ns}\0"))
-    return cache_root() / kind / digest.hexdigest()
+    return (root or cache_root()) / kind / digest.hexdigest()
 
 
 def write_entry(entry: Path, content: bytes) -> None:

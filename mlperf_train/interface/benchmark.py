@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mlperf_train.backends.base import Backend
+from mlperf_train.data.conversion import Conversion
 from mlperf_train.data.device_stage import DeviceStage
 from mlperf_train.data.loader import Batch
 from mlperf_train.data.order import Batching
@@ -52,6 +53,11 @@ class Benchmark(ABC, Generic[SettingsT, InputsT]):
         return type(self)(settings or self.settings, replace(self.inputs, **changed_inputs), self.batching.replicas)
 
     # Data and weights
+
+    @staticmethod
+    def find_conversion(settings: SettingsT, datadir: Path) -> Conversion | None:
+        """Return how to build the samples, if `datadir` holds a raw form of them. Tell that by names and headers."""
+        return None
 
     @staticmethod
     @abstractmethod
