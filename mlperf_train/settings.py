@@ -4,7 +4,7 @@ import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import Field, dataclass, field, fields, replace
-from math import inf, isnan
+from math import gcd, inf, isnan
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn, TypeVar, get_args
 
@@ -36,6 +36,7 @@ class Settings:
 
     family: ClassVar[str]
     splits_model: ClassVar[bool] = False  # Whether it takes TP, PP, CP and SHARDING.
+    trains_with_lamb: ClassVar[bool] = False  # Such a benchmark takes SHARDING=optimizer too.
     takes_fp8: ClassVar[bool] = True
     has_images: ClassVar[bool] = False
     freezes_weights: ClassVar[bool] = False  # Whether most weights are frozen, which decides the default FP8 recipe.
@@ -100,7 +101,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         split = [name for name in ("tp", "pp", "cp") if getattr(self, name) > 1]
-        asked = split + ["sharding"] * (self.sharding != "none")
+        shards_lamb = self.trains_with_lamb and self.sharding == "optimizer"
+        asked = split + ["sharding"] * (self.sharding != "none" and not shards_lamb)
         if asked and not self.splits_model:
             self.reject(f"{{}} is not available for {self.family}, which trains with data parallelism alone", asked[0])
         if split and self.sharding.startswith("zero"):
@@ -163,7 +165,9 @@ class Settings:
         if rest:
             raise InputError(f"TP x PP x CP = {self.tp * self.pp * self.cp} does not divide the {world_size} device(s)")
         holders = replicas * self.cp  # These ranks hold the same part of the model.
-        shard_size = 1 if self.sharding == "none" else self.shard_size or holders
+        # Like NVIDIA's entries, LAMB is sharded inside a node: its steps are too short for a ring over all ranks.
+        usual = holders if self.splits_model else gcd(holders, self.dgxngpu)
+        shard_size = 1 if self.sharding == "none" else self.shard_size or usual
         if holders % shard_size:
             raise InputError(f"SHARD_SIZE={shard_size} does not divide DP x CP = {holders}")
         chunks = self.interleaved_pipeline if self.pp > 1 else 1
@@ -185,12 +189,17 @@ class Settings:
         splits = self.tp * self.cp > 1
         paths = [
             (self.cuda_graphs and (splits or self.sharding != "none"), "CUDA_GRAPHS", "0"),
-            (self.sharding == "optimizer", "SHARDING", "fsdp"),
+            (self.sharding == "optimizer", "SHARDING", "fsdp" if self.splits_model else "none"),
             (self.tp_comm_overlap and splits, "TP_COMM_OVERLAP", "0"),
             (self.gradient_reduction == "bf16" and self.dgxnnodes * self.dgxngpu > 1, "GRADIENT_REDUCTION", "auto"),
             (self.fp8_keep_transpose and self.fp8, "FP8_KEEP_TRANSPOSE", "0"),
         ]
         return {name: plain for in_use, name, plain in paths if in_use}
+
+    def checked_precisions(self) -> list[str]:
+        """Return the precisions in use that a GPU run first compares with fp32. Setting one to 0 turns it off."""
+        options = {"FP4": self.fp4, "FP8_HEAD": self.fp8_head, "FP8_ATTENTION": self.fp8_attention}
+        return [name for name, in_use in options.items() if in_use and (self.fp8 or self.fp4)]
 
     def unavailable(self) -> list[str]:
         """Describe each requested feature that the benchmark lacks on every device."""

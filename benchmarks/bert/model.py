@@ -90,7 +90,9 @@ class Bert(nn.Module):
 
         With `labels`, the summed word loss replaces the word logits.
         """
-        x = self.words(batch["tokens"]) + self.positions(batch["positions"]) + self.segments(batch["segments"])
+        # A sharded optimizer holds the tables in bf16. The sum, and the gradients of the small ones, stay in fp32.
+        x = self.words(batch["tokens"]) + F.embedding(batch["positions"], self.positions.weight.float())
+        x = x + F.embedding(batch["segments"], self.segments.weight.float())
         x = self.kernels.dropout(self.embedding_norm(x), self.dropout if self.training else 0.0)
         if torch.is_autocast_enabled(x.device.type):  # Autocast alone would pass fp32 from layer to layer.
             x = x.to(torch.get_autocast_dtype(x.device.type))

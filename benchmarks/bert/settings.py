@@ -9,6 +9,7 @@ class BertSettings(BatchSettings, CheckpointSettings):
     """The defaults are the reference's at a global batch of 448, on eight devices."""
 
     family = "bert"
+    trains_with_lamb = True
 
     evaldir: Path | None = None
     packed_rows: bool = False

@@ -51,7 +51,8 @@ class LlamaBenchmark(Splittable[SettingsT, InputsT]):
         if not self.settings.tp_comm_overlap or shard.tp.size * shard.cp.size == 1:
             return shard
         shape, matmuls = self.spec.shape, kernels.matmuls
-        return overlapped(shard, shape.heads, shape.kv_heads, self.spec.length, matmuls.alignment, matmuls.traceable)
+        limits = matmuls.alignment, matmuls.traceable, bool(matmuls.attention_precision)
+        return overlapped(shard, shape.heads, shape.kv_heads, self.spec.length, *limits)
 
     def trained_shapes(self) -> Shapes:
         return whole_shapes(each for each in self.spec.whole() if each.parameter.requires_grad)

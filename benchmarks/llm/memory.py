@@ -29,7 +29,8 @@ class _Rank:
 
         attention = (sum(shape.qkv_sizes) + shape.qkv_sizes[0]) / layout.tp
         self.block = shape.hidden * (attention + 3 * shape.intermediate / layout.tp + 2)
-        self.table = shape.vocabulary * shape.hidden
+        self.word_shards = layout.tp if spec.splits_words(layout.tp) else 1
+        self.table = shape.vocabulary * shape.hidden / self.word_shards
         self.tables = self.table * ((index == 0) + (self.is_last and not (shape.tied_head and index == 0)))
         self.base = self.layers * self.block + self.tables
         adapters = spec.adapters
@@ -44,6 +45,8 @@ class _Rank:
         self.cast = self.width * (self.trains_base and self.width < FP32 and not sharded)
         matmuls = precision.kernels.matmuls
         self.kept_fp8 = 1 + matmuls.keeps_transposes if isinstance(matmuls, TorchMatmuls) else 0  # Bytes of a weight.
+        # Transformer Engine then quantizes each weight once in a step, and all micro-batches share that copy.
+        self.shares_copies = self.sharded_optimizer and self.micro_batches > 1
         self.compact = not (self.trains_base or self.fsdp or layout.zero_stage)  # Frozen weights can be stored in FP8.
 
     def peak(self) -> Memory:
@@ -65,14 +68,14 @@ class _Rank:
         size = 0 if self.trains_base else self.layers * self.block * stored + self.tables * width
         size += self.trained * width if layout.zero_stage else 0  # DeepSpeed keeps these beside their fp32 masters.
         size += (self.layers * self.block * (self.kept_fp8 or width) + self.tables * width) * self.sharded_optimizer
+        size += self.layers * self.block * self.low.weight_copy if self.low and self.shares_copies else 0
         whole = layout.zero_stage in (1, 2) or layout.sharding == "optimizer"
         return size / (1 if whole else layout.shard_size) + self.trained * FP32 / layout.shard_size
 
     def _gradients(self) -> float:
         layout, whole = self.layout, self.trained * FP32
-        if (
-            self.fsdp or self.sharded_optimizer
-        ) and layout.pp > 1:  # A chunk's gradients stay unsharded until its last micro-batch.
+        # A chunk's gradients stay unsharded until its last micro-batch.
+        if (self.fsdp or self.sharded_optimizer) and layout.pp > 1:
             return whole if self.micro_batches > layout.pp else whole / layout.chunks
         return whole if layout.zero_stage == 1 else whole / layout.shard_size
 
@@ -96,7 +99,8 @@ class _Rank:
             size += low.activation * (inputs + query) if low else width * (inputs + query * (self.layout.cp > 1))
         else:  # Each adapter's input, and its dropout mask.
             size += (width * (not saves_memory) + (1 if compiled else width)) * (shape.hidden + query)
-        return self.tokens * size + self.block * (low.weight_copy * (not self.compact) if low else self.cast)
+        copy = low.weight_copy * (not self.compact and not self.shares_copies) if low else self.cast
+        return self.tokens * size + self.block * copy
 
     def _activations(self) -> float:
         """Count the most activations that the pipeline schedule holds at once. It repeats after the first rounds."""
@@ -125,13 +129,13 @@ class _Rank:
     def _loss(self) -> float:
         if not self.is_last:
             return 0
-        width = self.width
-        chunk = chunk_tokens(int(self.tokens), self.shape.vocabulary, self.precision.kernels)
-        logits = chunk * self.shape.vocabulary * (width + (width if self.precision.one_graph else 2 * FP32))
+        width, tokens, words = self.width, self.tokens * self.word_shards, self.shape.vocabulary // self.word_shards
+        chunk = chunk_tokens(int(tokens), words, self.precision.kernels)
+        logits = chunk * words * (width + (width if self.precision.one_graph else 2 * FP32))
         # A trained head's gradient is summed over the chunks of logits.
         head = self.table * self.trains_base * (FP32 + 2 * width if self.cast else 2 * width)
         head += 2 * self.table * (self.precision.kernels.fp8_head is not None and not self.cast)  # Its two FP8 forms.
-        return logits + head + self.tokens * self.shape.hidden * (FP32 + width) + self._cached_casts()
+        return logits + head + tokens * self.shape.hidden * (FP32 + width) + self._cached_casts()
 
     def _block_backward(self) -> float:
         width, trained = self.width, self.block * self.trains_base

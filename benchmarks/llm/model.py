@@ -1,7 +1,7 @@
 """Llama with fused QKV and gate/up matrices, and LoRA adapters on the attention projections.
 
-An instance may hold only one rank's part: some of the layers, and a `ModelShard` of each. TP never splits the
-embedding, the head or the norms. They process only the rank's own tokens.
+An instance may hold only one rank's part: some of the layers, and a `ModelShard` of each. TP splits a trained
+embedding and head by words. Otherwise they process only the rank's own tokens, as the norms do.
 """
 
 import math
@@ -19,8 +19,8 @@ from mlperf_train.ops.chunked_loss import chunked_cross_entropy
 from mlperf_train.ops.fp8 import SwigluFromFp8, swiglu
 from mlperf_train.ops.fp8_head import new_token_losses
 from mlperf_train.ops.kernels import Kernels
+from mlperf_train.ops.matmuls import Product
 from mlperf_train.parallel.model_shard import ModelShard
-from mlperf_train.parallel.overlap import OverlappedShard
 
 IGNORED_LABEL = -100
 WHOLE = ModelShard()
@@ -78,11 +78,15 @@ class Linear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.gathers:
-            return self.shard.then_scatter(x, lambda rows: self._adapted(self._base(rows), rows))
-        return self._adapted(self.shard.gather_then(x, self._base), x)
+            return self.shard.then_scatter(x, self)
+        return self._adapted(self.shard.gather_then(x, self), x)
 
-    def _base(self, rows: Tensor) -> Tensor:
-        return self.matmul(rows, self.weight)
+    def product(self, rows: Tensor) -> Tensor:
+        base = self.matmul(rows, self.weight)
+        return base if self.gathers else self._adapted(base, rows)
+
+    def product_in_pieces(self) -> tuple[Product, Product | None]:
+        return self.matmul.in_pieces(self.weight) if self.lora_a is None else (self.product, None)
 
     def _adapted(self, y: Tensor, x: Tensor) -> Tensor:
         if self.lora_a is None or self.lora_b is None:
@@ -119,8 +123,6 @@ class Block(nn.Module):
         self.attention_norm = RmsNorm(shape, kernels)
         self.qkv = Linear(shape.hidden, sum(shape.qkv_sizes), "outputs", kernels, shard)
         self.fp8_attention = kernels.matmuls.new_attention(shape.head_size)
-        # FP8 attention breaks the graph, and the compiler must see both a collective's start and its wait, or neither.
-        self.attends_eagerly = bool(self.fp8_attention) and isinstance(shard, OverlappedShard) and shard.cp.size > 1
         self.attention_output = Linear(shape.qkv_sizes[0], shape.hidden, "inputs", kernels, shard)
         self.mlp_norm = RmsNorm(shape, kernels)
         self.gate_up = Linear(shape.hidden, 2 * shape.intermediate, "outputs", kernels, shard)
@@ -146,8 +148,7 @@ class Block(nn.Module):
             return kernels.causal_attention(*(part.transpose(1, 2) for part in (query, key, value))).transpose(1, 2)
 
         query, key, value = qkv.split(heads, dim=2)
-        attend = partial(_eagerly, shard.attend) if self.attends_eagerly else shard.attend
-        x = x + self.attention_output(attend(query, key, value, attention).reshape(len(x) * shard.tp.size, -1))
+        x = x + self.attention_output(shard.attend(query, key, value, attention).reshape(len(x) * shard.tp.size, -1))
         gate_up = self.gate_up(self.mlp_norm(x))
         return x + self.down(SwigluFromFp8.apply(gate_up) if self.fp8_activations else swiglu(gate_up))
 
@@ -163,18 +164,22 @@ class Llama(nn.Module):
         shard: ModelShard = WHOLE,
         layers: range | None = None,
         fp8_activations: bool = False,
+        splits_words: bool = False,
     ) -> None:
         super().__init__()
         self.shape, self.kernels, self.shard = shape, kernels, shard
         self.layers = range(shape.layers) if layers is None else layers
         self.is_first, self.is_last = self.layers.start == 0, self.layers.stop == shape.layers
+        self.splits_words = splits_words
+        self.words = shard.tp.part(shape.vocabulary) if splits_words else range(shape.vocabulary)
         embeds = self.is_first or (self.is_last and shape.tied_head)
-        self.embedding = nn.Embedding(shape.vocabulary, shape.hidden) if embeds else None
+        self.embedding = nn.Embedding(len(self.words), shape.hidden) if embeds else None
         self.blocks = nn.ModuleList(Block(shape, kernels, recompute, shard, fp8_activations) for _ in self.layers)
         self.norm = RmsNorm(shape, kernels) if self.is_last else None
         has_head = self.is_last and not shape.tied_head
-        self.head = nn.Linear(shape.hidden, shape.vocabulary, bias=False) if has_head else None
-        self.token_losses = new_token_losses(kernels, shape.vocabulary, shape.hidden)
+        self.head = nn.Linear(shape.hidden, len(self.words), bias=False) if has_head else None
+        gather = shard.gather_tokens if splits_words else None
+        self.token_losses = new_token_losses(kernels, len(self.words), shape.hidden, gather)
 
     def add_adapters(self, rank: int, alpha: float, dropout: float) -> None:
         """Freeze the model, and adapt the fused QKV matrix and the attention output of every block."""
@@ -187,15 +192,21 @@ class Llama(nn.Module):
     def hidden_states(self, tokens: Tensor, x: Tensor | None = None) -> Tensor:
         """`x` is the previous pipeline stage's output."""
         cos, sin = _rotations(self.shape, tokens.shape[1], tokens.device)
-        if x is None:
-            assert self.embedding is not None
-            x = self.embedding(self.shard.own_tokens(tokens)).to(self.activation_dtype)
+        x = self._embedded(tokens) if x is None else x
         for block in self.blocks:
             x = block(x, cos, sin)
         return self.norm(x) if self.norm else x
 
+    def _embedded(self, tokens: Tensor) -> Tensor:
+        assert self.embedding is not None
+        if not self.splits_words:
+            return self.embedding(self.shard.own_tokens(tokens)).to(self.activation_dtype)
+        tokens, count = self.shard.context_tokens(tokens), len(self.words)
+        held = tokens // count == self.shard.tp.index
+        return self.shard.scatter_tokens(self.embedding(tokens % count).to(self.activation_dtype) * held[:, None])
+
     def forward(self, tokens: Tensor, labels: Tensor, x: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        """Return the sum of the rows' losses, and each row's detached loss. Both cover only this rank's tokens.
+        """Return the sum of the rows' losses, and each row's detached loss. Both are only this rank's terms.
 
         A row's loss is the mean over its labels, or 0 if it has none. `labels` are not shifted, and may have one more
         column than `tokens`. A stage other than the last returns its hidden states and None.
@@ -206,22 +217,20 @@ class Llama(nn.Module):
         targets = F.pad(labels[:, 1:], (0, tokens.shape[1] + 1 - labels.shape[1]), value=IGNORED_LABEL)
         counted = targets != IGNORED_LABEL
         weights = counted / counted.sum(1, keepdim=True).clamp(min=1)
-        head, own = self.head or self.embedding, self.shard.own_tokens
+        head, shard = self.head or self.embedding, self.shard
         assert head is not None
+        own = shard.context_tokens if self.splits_words else shard.own_tokens
+        hidden = shard.gather_tokens(hidden) if self.splits_words else hidden
+        targets = own(targets).clamp(min=0) - self.words.start
         total, losses = chunked_cross_entropy(
-            hidden, head.weight, own(targets).clamp(min=0), own(weights), self.kernels, self.token_losses
+            hidden, head.weight, targets, own(weights), self.kernels, self.token_losses
         )
-        return total, self.shard.row_sums(losses, len(tokens))
+        return total, losses.view(len(tokens), -1).sum(1) if self.splits_words else shard.row_sums(losses, len(tokens))
 
 
 def has_labels(labels: Any) -> Any:
     """Return whether each row of a tensor or an array has a label to predict. No position predicts a row's first."""
     return (labels[..., 1:] != IGNORED_LABEL).any(-1)
-
-
-@torch.compiler.disable
-def _eagerly(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    return function(*arguments)
 
 
 def _recomputed(function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:

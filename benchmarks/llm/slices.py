@@ -19,7 +19,10 @@ def module_slices(model: Llama, module: nn.Module, fused_qkv: bool) -> list[Para
     if isinstance(module, Block):
         return _block_slices(module, model.layers[list(model.blocks).index(module)], fused_qkv)
     names = {model.embedding: "model.embed_tokens", model.norm: "model.norm", model.head: "lm_head"}
-    return [_whole(module.get_parameter("weight"), f"{names[module]}.weight")]  # type: ignore[index]
+    weight, name = module.get_parameter("weight"), names[module]  # type: ignore[index]
+    if model.splits_words and module is not model.norm:
+        return [_by_rows(weight, [(name, model.words)], "weight")]
+    return [_whole(weight, f"{name}.weight")]
 
 
 def _block_slices(block: Block, index: int, fused_qkv: bool) -> list[ParameterSlices]:

@@ -38,12 +38,17 @@ class LlamaSpec:
     adapters: Adapters | None = None  # With adapters, all other weights are frozen.
     fp8_activations: bool = False
 
+    def splits_words(self, tp: int) -> bool:
+        """Whether TP splits the embedding and the head. Frozen ones have no gradient to send, so they stay whole."""
+        return tp > 1 and not self.adapters and self.shape.vocabulary % tp == 0
+
     def skeleton(
         self, kernels: Kernels, dtype: torch.dtype, shard: ModelShard = WHOLE, layers: range | None = None
     ) -> Llama:
         """Build the model on the meta device. Frozen weights have `dtype`, and trained ones are fp32."""
+        splits_words = self.splits_words(shard.tp.size)
         with torch.device("meta"):
-            model = Llama(self.shape, kernels, self.recompute, shard, layers, self.fp8_activations)
+            model = Llama(self.shape, kernels, self.recompute, shard, layers, self.fp8_activations, splits_words)
         model.activation_dtype = dtype
         if self.adapters:
             model.to(dtype).add_adapters(self.adapters.rank, self.adapters.alpha, self.adapters.dropout)

@@ -11,16 +11,27 @@ from mlperf_train.ops.kernels import Kernels
 # A chunk's token losses, and the gradients of their weighted sum with respect to its hidden states and to the head.
 ChunkResults = tuple[Tensor, Tensor | None, Tensor | None]
 ComputeChunk = Callable[[Tensor, Tensor, Tensor], ChunkResults]  # It takes hidden states, targets and weights.
+Gather = Callable[[Tensor], Tensor]  # It concatenates a tensor of each rank that holds some of the head's words.
 
 
 class TokenLosses(nn.Module):
     """This is a module so that it gets compiled, into one kernel that makes no fp32 copy of the logits."""
 
+    def __init__(self, gather: Gather | None = None) -> None:
+        """With `gather`, targets count from this rank's first word. A loss is 0 on the ranks that lack its target."""
+        super().__init__()
+        self.gather = gather
+
     def forward(self, logits: Tensor, targets: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
         """Return each token's cross-entropy and, if `with_gradient`, its gradient with respect to the logits."""
         with torch.autocast(logits.device.type, enabled=False):
-            log_probabilities = logits.log_softmax(1, dtype=torch.float32)
-            losses = -log_probabilities.gather(1, targets[:, None])[:, 0]
+            if self.gather:
+                log_probabilities = logits - self.gather(logits.float().logsumexp(1)[None]).logsumexp(0)[:, None]
+                held = targets.clamp(0, logits.shape[1] - 1)
+                losses = -log_probabilities.gather(1, held[:, None])[:, 0] * (held == targets)
+            else:
+                log_probabilities = logits.log_softmax(1, dtype=torch.float32)
+                losses = -log_probabilities.gather(1, targets[:, None])[:, 0]
             if not with_gradient:
                 return losses, None
             hits = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]

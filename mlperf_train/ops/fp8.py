@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlperf_train.errors import InputError
-from mlperf_train.ops.matmuls import Matmul, Matmuls
+from mlperf_train.ops.matmuls import Matmul, Matmuls, Product, placeholder_product
 from mlperf_train.settings import Settings
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -106,6 +106,20 @@ class _Product(torch.autograd.Function):
         return tuple(gradients)
 
 
+class _WeightGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, both_ways: BothWays) -> Tensor:
+        ctx.both_ways, ctx.weight_dtype, scale = both_ways, weight.dtype, scale_of(rows, E4M3)
+        ctx.save_for_backward(both_ways(rows, scale, E4M3, False)[0], scale)
+        return placeholder_product(rows, weight)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[None, Tensor, None]:
+        scale = scale_of(upstream[0], E5M2)
+        columns = Scaled(ctx.both_ways(upstream[0], scale, E5M2, False)[0], scale)
+        return None, multiply(columns, Scaled(*ctx.saved_tensors), ctx.weight_dtype), None
+
+
 class TorchMatmul(Matmul):
     """Casts its weight in each pass, unless `store` or a sharded optimizer has left it FP8 forms to keep."""
 
@@ -124,6 +138,13 @@ class TorchMatmul(Matmul):
         weight = weight if torch.is_grad_enabled() else weight.detach()
         kept = self.values, self.transposed, self.scale
         return _Product.apply(rows.to(self.dtype), weight, bias, *kept, self.both_ways)
+
+    def _in_pieces(self, weight: Tensor) -> tuple[Product, Product]:
+        fixed = weight.detach()
+        return (
+            lambda rows: self(rows, fixed),
+            lambda rows: _WeightGradient.apply(rows.detach().to(self.dtype), weight, self.both_ways),
+        )
 
     def store(self, weight: nn.Parameter) -> nn.Parameter:
         self.scale = scale_of(weight, E4M3)

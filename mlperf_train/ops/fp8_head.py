@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlperf_train.errors import InputError
-from mlperf_train.ops.chunked_loss import ChunkResults, ComputeChunk, TokenLosses
+from mlperf_train.ops.chunked_loss import ChunkResults, ComputeChunk, Gather, TokenLosses
 from mlperf_train.ops.fp8 import ALIGNMENT, E4M3, E5M2, BothWays, Scaled, cast, multiply, scale_of
 from mlperf_train.ops.kernels import Kernels
 
@@ -17,24 +17,24 @@ from mlperf_train.ops.kernels import Kernels
 _GRADIENT_SCALE = 1 / torch.finfo(E5M2).max
 
 
-def new_token_losses(kernels: Kernels, vocabulary: int, hidden: int) -> TokenLosses:
+def new_token_losses(kernels: Kernels, vocabulary: int, hidden: int, gather: Gather | None = None) -> TokenLosses:
     """Return the loss of a head of this size, in the precision that `kernels` asks for."""
     if kernels.fp8_head is None:
-        return TokenLosses()
+        return TokenLosses(gather)
     if vocabulary % ALIGNMENT or hidden % ALIGNMENT:
         raise InputError(
-            f"FP8_HEAD=1 needs the vocabulary and the hidden size in multiples of {ALIGNMENT}, "
+            f"FP8_HEAD=1 needs the vocabulary, after TP, and the hidden size in multiples of {ALIGNMENT}, "
             f"and here they are {vocabulary} and {hidden}. Set FP8_HEAD=0."
         )
-    return Fp8TokenLosses(kernels.fp8_head)
+    return Fp8TokenLosses(kernels.fp8_head, gather)
 
 
 class Fp8TokenLosses(TokenLosses):
     """Evaluation keeps the plain head, since noise in the logits raises the loss that stops the clock."""
 
-    def __init__(self, both_ways: BothWays) -> None:
-        super().__init__()
-        self.cast_head, self.chunk = _CastHead(both_ways), _Chunk(both_ways)
+    def __init__(self, both_ways: BothWays, gather: Gather | None = None) -> None:
+        super().__init__(gather)
+        self.cast_head, self.chunk = _CastHead(both_ways), _Chunk(both_ways, gather)
 
     def compile(self, *arguments: Any, **options: Any) -> None:
         """The cast and a chunk are separate graphs. One graph of all chunks could hold all their logits at once."""
@@ -65,9 +65,9 @@ class _CastHead(nn.Module):
 class _Chunk(nn.Module):
     """A token's weight multiplies the other operand or the product, so that it cannot make the gradient underflow."""
 
-    def __init__(self, both_ways: BothWays) -> None:
+    def __init__(self, both_ways: BothWays, gather: Gather | None) -> None:
         super().__init__()
-        self.both_ways, self.token_losses = both_ways, TokenLosses()
+        self.both_ways, self.token_losses = both_ways, TokenLosses(gather)
 
     def forward(
         self,

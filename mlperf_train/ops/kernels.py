@@ -1,11 +1,16 @@
 """Operations that a back end may replace with faster ones. These versions run, and compile, on any device."""
 
+from typing import TypeVar
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mlperf_train.ops.fp8 import BothWays
+from mlperf_train.ops.fp8 import BothWays, cast_both_ways
 from mlperf_train.ops.matmuls import Matmuls
+from mlperf_train.settings import Settings
+
+_Self = TypeVar("_Self", bound="Kernels")
 
 
 class Kernels:
@@ -17,6 +22,11 @@ class Kernels:
 
     def __init__(self, matmuls: Matmuls | None = None) -> None:
         self.matmuls = matmuls or Matmuls()
+
+    def with_head(self: _Self, settings: Settings, cast: BothWays = cast_both_ways) -> _Self:
+        """Apply FP8_HEAD, which has no effect unless the matmuls are in FP8 or FP4."""
+        self.fp8_head = cast if settings.fp8_head and self.matmuls.precision else None
+        return self
 
     def linear(self, rows: Tensor, weight: Tensor) -> Tensor:
         """Multiply by a language model's head, in the compute precision."""

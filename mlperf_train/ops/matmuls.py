@@ -18,6 +18,7 @@ from mlperf_train.errors import InputError
 _NEEDS_POLICY = torch.__version__ < "2.14"
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]  # Its inputs and its output are [rows, length, heads, size].
+Product = Callable[[Tensor], Tensor]
 
 
 def _keep_nothing() -> tuple[Any, Any]:
@@ -27,12 +28,51 @@ def _keep_nothing() -> tuple[Any, Any]:
 class Matmul(nn.Module):
     """Multiplies by one weight matrix. It has no parameters and adds nothing to a state dict."""
 
+    accumulates = False  # Whether it can add the weight's gradient to a total inside the matmul.
+
     def forward(self, rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(rows, weight, bias)
+
+    def begin_step(self, micro_batches: int, total: Tensor | None) -> None:
+        """Announce new values of a trained weight, which last for that many micro-batches.
+
+        If it `accumulates`, it may add any of their gradients to `total` in place of passing them to autograd.
+        """
+
+    def in_pieces(self, weight: Tensor) -> tuple[Product, Product | None]:
+        """Return a function that multiplies a piece of the rows, and one that takes all rows for the weight's gradient.
+
+        A gradient for each piece would cost more in memory traffic than overlap gains. The second function returns a
+        placeholder for the whole product, which must receive that product's gradient. Without it, the first one serves.
+        """
+        if not (weight.requires_grad and torch.is_grad_enabled()) or self.accumulates:
+            return lambda rows: self(rows, weight), None
+        return self._in_pieces(weight)
+
+    def _in_pieces(self, weight: Tensor) -> tuple[Product, Product]:
+        device = weight.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        fixed = weight.detach().to(dtype)
+        return lambda rows: F.linear(rows, fixed), lambda rows: _WeightGradient.apply(rows.detach().to(dtype), weight)
 
     def store(self, weight: nn.Parameter) -> nn.Parameter:
         """Return the most compact form of a frozen weight. The caller must pass that form to `forward`."""
         return weight
+
+
+class _WeightGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(rows)
+        return placeholder_product(rows, weight)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[None, Tensor]:
+        return None, upstream[0].T @ ctx.saved_tensors[0]
+
+
+def placeholder_product(rows: Tensor, weight: Tensor) -> Tensor:
+    return rows.new_zeros(()).expand(len(rows), len(weight))
 
 
 class Matmuls:

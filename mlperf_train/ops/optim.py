@@ -70,10 +70,7 @@ class Lamb(_LayerwiseOptimizer):
         if "updates" not in counter:
             counter["updates"] = weights[0].new_zeros(())
         updates = counter["updates"].add_(1)
-        # This is 1 - beta ** updates. expm1 avoids the cancellation that beta = 0.999 would cause in fp32.
-        corrections = [-torch.expm1(updates * (math.log(beta) if beta else -math.inf)) for beta in (beta1, beta2)]
-        root_correction = corrections[1].sqrt()
-        scale, epsilon = root_correction / corrections[0], group["epsilon"] * root_correction
+        scale, epsilon = bias_corrections(updates, group["betas"], group["epsilon"])
         if group["adaptive"]:
             rate = updates.new_ones(()) * group["lr"]
             for tensors in zip(weights, gradients, means, squares, strict=True):
@@ -102,9 +99,19 @@ def _update_matrix(
     mean.lerp_(gradient, 1 - beta1)
     square.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
     update = (mean / square.sqrt().add_(epsilon)).mul_(scale).add_(weight, alpha=decay)
-    weight_norm, update_norm = torch.linalg.vector_norm(weight), torch.linalg.vector_norm(update)
-    ratio = (weight_norm / update_norm).where((weight_norm > 0) & (update_norm > 0), 1.0)
-    weight.sub_(update.mul_(rate * ratio))
+    weight.sub_(update.mul_(rate * trust_ratio(torch.linalg.vector_norm(weight), torch.linalg.vector_norm(update))))
+
+
+def trust_ratio(weight_norm: Tensor, update_norm: Tensor) -> Tensor:
+    return (weight_norm / update_norm).where((weight_norm > 0) & (update_norm > 0), 1.0)
+
+
+def bias_corrections(updates: Tensor, betas: tuple[float, float], epsilon: float) -> tuple[Tensor, Tensor]:
+    """Return s and e such that s * mean / (sqrt(square) + e) is Adam's corrected update."""
+    # This is 1 - beta ** updates. expm1 avoids the cancellation that beta = 0.999 would cause in fp32.
+    first, second = (-torch.expm1(updates * (math.log(beta) if beta else -math.inf)) for beta in betas)
+    root = second.sqrt()
+    return root / first, epsilon * root
 
 
 def _norms(tensors: Sequence[Tensor]) -> Tensor:

@@ -8,7 +8,7 @@ between the matmuls (sequence parallelism).
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed._functional_collectives as collectives
@@ -17,6 +17,14 @@ from torch import Tensor
 from mlperf_train.parallel.compat import all_gather_autograd, reduce_scatter_autograd
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+Product = Callable[[Tensor], Tensor]
+
+
+class Layer(Protocol):
+    def product(self, rows: Tensor) -> Tensor: ...
+
+    def product_in_pieces(self) -> tuple[Product, Product | None]:
+        """See `Matmul.in_pieces`."""
 
 
 @dataclass(frozen=True)
@@ -37,9 +45,12 @@ class ModelShard:
     tp: Axis = Axis()
     cp: Axis = Axis()
 
+    def context_tokens(self, rows: Tensor) -> Tensor:
+        """Return the tokens of `rows` ([rows, length]) that this rank shares with its TP peers, as one flat tensor."""
+        return rows.chunk(self.cp.size, dim=1)[self.cp.index].flatten()
+
     def own_tokens(self, rows: Tensor) -> Tensor:
-        """Return this rank's tokens of `rows` ([rows, length]) as one flat tensor."""
-        return rows.chunk(self.cp.size, dim=1)[self.cp.index].flatten().chunk(self.tp.size)[self.tp.index]
+        return self.context_tokens(rows).chunk(self.tp.size)[self.tp.index]
 
     def row_sums(self, own: Tensor, rows: int) -> Tensor:
         """Sum this rank's per-token values into one partial sum for each row."""
@@ -49,14 +60,15 @@ class ModelShard:
     def gather_tokens(self, x: Tensor) -> Tensor:
         return x if self.tp.size == 1 else all_gather_autograd(x.contiguous(), 0, self.tp.group)
 
-    def gather_then(self, x: Tensor, product: Callable[[Tensor], Tensor]) -> Tensor:
-        """All-gather the tokens of the TP ranks, then apply `product`."""
-        return product(self.gather_tokens(x))
-
-    def then_scatter(self, x: Tensor, product: Callable[[Tensor], Tensor]) -> Tensor:
-        """Apply `product`, then reduce-scatter the result, so that each rank gets the sum for its own tokens."""
-        terms = product(x)
+    def scatter_tokens(self, terms: Tensor) -> Tensor:
+        """Reduce-scatter among the TP ranks, so that each gets the sum for its own tokens."""
         return terms if self.tp.size == 1 else reduce_scatter_autograd(terms.contiguous(), "sum", 0, self.tp.group)
+
+    def gather_then(self, x: Tensor, layer: Layer) -> Tensor:
+        return layer.product(self.gather_tokens(x))
+
+    def then_scatter(self, x: Tensor, layer: Layer) -> Tensor:
+        return self.scatter_tokens(layer.product(x))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
         """Attend on inputs of [rows, length / CP, heads, size]. `attention` gets [rows, length, heads / CP, size]."""

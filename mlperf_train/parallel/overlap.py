@@ -4,7 +4,6 @@ Starting and awaiting a collective are separate steps. Each is the other's deriv
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ import torch._inductor.config
 from torch import Tensor
 
 from mlperf_train.errors import InputError
-from mlperf_train.parallel.model_shard import Attention, Axis, ModelShard
+from mlperf_train.parallel.model_shard import Attention, Axis, Layer, ModelShard
 
 _TOKEN_PIECES = (4, 2)  # The first piece's collective cannot overlap, but more pieces mean slower matmuls.
 _HEAD_PIECES = 2  # With more pieces, attention would have too few heads to fill a device.
@@ -25,23 +24,37 @@ _last_on_gloo: list[Tensor] = []
 class OverlappedShard(ModelShard):
     pieces: int = 1
 
-    def gather_then(self, x: Tensor, product: Callable[[Tensor], Tensor]) -> Tensor:
+    def gather_then(self, x: Tensor, layer: Layer) -> Tensor:
         if self.tp.size == 1:
-            return product(x)
-        arriving = [_start("gather", piece, self.tp) for piece in x.chunk(self.pieces)]
-        products = [product(piece.wait()).unflatten(0, (self.tp.size, -1)) for piece in arriving]
-        return torch.cat(products, dim=1).flatten(0, 1)  # Each piece has some tokens of every rank.
+            return layer.product(x)
+        product, for_weight = layer.product_in_pieces()
+        arriving, rows, products = [_start("gather", piece, self.tp) for piece in x.chunk(self.pieces)], [], []
+        for piece in arriving:
+            rows.append(piece.wait())
+            products.append(product(rows[-1]))
+        whole = self._joined(products)
+        return _Tap.apply(whole, for_weight(self._joined(rows))) if for_weight else whole
 
-    def then_scatter(self, x: Tensor, product: Callable[[Tensor], Tensor]) -> Tensor:
+    def then_scatter(self, x: Tensor, layer: Layer) -> Tensor:
         if self.tp.size == 1:
-            return product(x)
-        leaving = []
+            return layer.product(x)
+        product, for_weight = layer.product_in_pieces()
+        leaving, taps = [], self._pieces(for_weight(x)) if for_weight else []
         try:
-            for piece in x.unflatten(0, (self.tp.size, -1)).chunk(self.pieces, dim=1):
-                leaving.append(_start("scatter", product(piece.flatten(0, 1)), self.tp))
+            for number, piece in enumerate(self._pieces(x)):
+                terms = product(piece.flatten(0, 1))
+                terms = _Tap.apply(terms, taps[number].flatten(0, 1)) if taps else terms
+                leaving.append(_start("scatter", terms, self.tp))
         finally:  # Recomputation stops inside the last product, and torch leaks a collective that is not awaited.
             sums = [piece.wait() for piece in leaving]
         return torch.cat(sums)
+
+    def _pieces(self, whole: Tensor) -> list[Tensor]:
+        """Each piece has some tokens of every rank, as [TP, tokens, features]."""
+        return list(whole.unflatten(0, (self.tp.size, -1)).chunk(self.pieces, dim=1))
+
+    def _joined(self, pieces: list[Tensor]) -> Tensor:
+        return torch.cat([piece.unflatten(0, (self.tp.size, -1)) for piece in pieces], dim=1).flatten(0, 1)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
         if self.cp.size == 1:
@@ -66,10 +79,22 @@ class _UntracedShard(OverlappedShard):
     then_scatter = torch.compiler.disable(OverlappedShard.then_scatter)
 
 
+class _UntracedAttentionShard(_UntracedShard):
+    """For an attention that breaks the graph too."""
+
+    attend = torch.compiler.disable(OverlappedShard.attend)
+
+
 def overlapped(
-    shard: ModelShard, heads: int, kv_heads: int, length: int, alignment: int, traceable: bool
+    shard: ModelShard,
+    heads: int,
+    kv_heads: int,
+    length: int,
+    alignment: int,
+    traceable: bool,
+    fp8_attention: bool = False,
 ) -> ModelShard:
-    """Return `shard` with overlap, and configure Inductor for it. `alignment` and `traceable` come from Matmuls."""
+    """Return `shard` with overlap, and configure Inductor for it. The last three arguments come from Matmuls."""
     tp, cp = shard.tp.size, shard.cp.size
     tokens, multiple = length // cp, math.lcm(tp, alignment)
     pieces = next((count for count in _TOKEN_PIECES if tokens % (count * multiple) == 0), 1)
@@ -84,7 +109,20 @@ def overlapped(
         )
     if tp * cp > 1:  # To free buffers sooner, Inductor would move each wait up to the start of its collective.
         torch._inductor.config.reorder_for_peak_memory = False
-    return (OverlappedShard if traceable else _UntracedShard)(shard.tp, shard.cp, pieces)
+    untraced = _UntracedAttentionShard if fp8_attention and cp > 1 else _UntracedShard
+    return (OverlappedShard if traceable else untraced)(shard.tp, shard.cp, pieces)
+
+
+class _Tap(torch.autograd.Function):
+    """Returns the product, and passes its gradient to the placeholder too."""
+
+    @staticmethod
+    def forward(ctx: Any, product: Tensor, placeholder: Tensor) -> Tensor:
+        return product.view_as(product)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, Tensor]:
+        return upstream[0], upstream[0]
 
 
 class _InFlight(NamedTuple):

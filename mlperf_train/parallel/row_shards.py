@@ -1,6 +1,7 @@
 """Asynchronous collectives on tensors that are sharded by rows. Every shard is padded to the same number of rows."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -12,6 +13,25 @@ from mlperf_train.parallel.compat import all_gather, reduce_scatter
 from mlperf_train.parallel.model_shard import Axis
 
 Wait = Callable[[], Any]
+
+
+class Gathers:
+    """A step starts all gathers in the order of use, and the forward pass waits for each when it needs it."""
+
+    def __init__(self) -> None:
+        self._waits: deque[Wait] = deque()
+        self._awaited = 0
+
+    def restart(self, waits: Iterable[Wait]) -> None:
+        self._waits, self._awaited = deque(waits), 0
+
+    def await_first(self, count: int) -> None:
+        while self._awaited < count:
+            self._waits.popleft()()
+            self._awaited += 1
+
+    def hook_that_awaits(self, count: int) -> Any:
+        return torch.compiler.disable(lambda *_: self.await_first(count))
 
 
 def shard_rows(rows: int, axis: Axis) -> int:

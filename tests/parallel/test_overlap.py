@@ -86,6 +86,14 @@ def test_all_collectives_but_the_first_gather_and_the_last_scatter_overlap_compu
     assert both_passes(*block(overlap=False)) == ({"gather": (0, 2), "scatter": (0, 2), "all_to_all": (0, 2)},) * 2
 
 
+def test_each_weight_gets_one_gradient_for_all_pieces():
+    module, inputs = block()
+    loss = module(*inputs).square().sum()
+    with Order() as backward:
+        loss.backward()
+    assert [name for name, _ in backward.events].count("mm") == 4 * (4 + 1)
+
+
 def test_recomputation_that_stops_early_awaits_what_it_started():
     assert both_passes(*block(recompute=True))[1]["scatter"][1] == 8 + 7  # `overlap_counts` finds each wait.
 

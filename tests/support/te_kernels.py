@@ -135,7 +135,12 @@ def _per_block(x, quantizer, dtype):
 
 
 @torch.no_grad()
-def quantize(tensor, quantizer):
+def quantize(tensor, quantizer, out=None, skip=None):
+    if out is not None:
+        assert skip is None
+        fresh = vars(quantize(tensor, quantizer))
+        vars(out).update({name: value for name, value in fresh.items() if isinstance(value, torch.Tensor)})
+        return out
     assert type(tensor) in (torch.Tensor, torch.nn.Parameter), f"a kernel cannot read a {type(tensor).__name__}"
     assert tensor.dtype == torch.bfloat16 or not getattr(quantizer, "with_rht", False), "RHT needs bfloat16"
     kind, dtype = _format(quantizer), DType(int(quantizer.dtype))
@@ -170,14 +175,15 @@ def _values(x, rowwise):
     return _decode(x._columnwise_data if fp4 else x._columnwise_data.T, x._columnwise_scale_inv, dtype).T
 
 
-def generic_gemm(a, transpose_a, b, transpose_b, out, quantizer, out_dtype, bias, *_, **__):
+def generic_gemm(a, transpose_a, b, transpose_b, out, quantizer, out_dtype, bias, *others, **__):
     """The arguments follow cuBLAS's column-major convention."""
-    assert out is None and quantizer is None
+    assert quantizer is None
     products.append(("NT"[transpose_a] + "NT"[transpose_b], _format(a), _format(b)))
-    a, b = _values(a, rowwise=transpose_a), _values(b, rowwise=not transpose_b)
+    a, b, accumulate = _values(a, rowwise=transpose_a), _values(b, rowwise=not transpose_b), others[6]
     with torch.autocast("cpu", enabled=False):
         product = (b.T if transpose_b else b) @ (a.T if transpose_a else a)
-    return (product if bias is None else product + bias).to(_TYPES[int(out_dtype)]), None, None, None
+    product = (product if bias is None else product + bias).to(_TYPES[int(out_dtype)])
+    return product if out is None else out.add_(product) if accumulate else out.copy_(product), None, None, None
 
 
 def supports_head_size(size):

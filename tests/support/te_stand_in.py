@@ -20,6 +20,9 @@ from unittest.mock import MagicMock, patch
 import pytest
 import torch
 
+from mlperf_train.backends.cpu import backend
+from mlperf_train.backends.cuda.matmuls import choose_matmuls
+from mlperf_train.ops.kernels import Kernels
 from tests.support import te_kernels
 
 WHEEL = Path(os.environ.get("TE_WHEEL") or Path(sys.prefix) / "transformer-engine")
@@ -128,3 +131,12 @@ def install(monkeypatch, capability):
     dot_product = modules["transformer_engine.pytorch.attention.dot_product_attention.dot_product_attention"]
     dot_product._attention_backends["attention_params"] = None  # It caches its choice of kernel.
     return modules["transformer_engine.pytorch"]
+
+
+def act_like_a_gpu(capability, patch):
+    """Patch the CPU back end to run in bf16, with the provider that this GPU would get."""
+    patch.setattr(backend, "cpu_dtype", lambda _: torch.bfloat16)
+    patch.setattr(backend, "CpuBf16Kernels", lambda matmuls, _: Kernels(matmuls))
+    patch.setattr(backend.CpuBackend, "fuse_optimizer", lambda _, optimizer: optimizer)
+    patch.setattr(backend, "TorchMatmuls", lambda settings, _: choose_matmuls(settings, capability))
+    return install(patch, capability)

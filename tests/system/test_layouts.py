@@ -13,9 +13,11 @@ from safetensors.torch import load_file
 
 from mlperf_train.parallel import row_shards
 from mlperf_train.weights.checkpoint import Checkpoint
+from tests.support import te_kernels, te_stand_in
 from tests.support.assets import llama_rows, stock_llama, write_parquet
 from tests.support.helpers import figures, relative_error
 from tests.support.ranks import run_ranks
+from tests.support.te_stand_in import act_like_a_gpu
 
 pytestmark = pytest.mark.slow
 
@@ -66,6 +68,7 @@ def models(tiny, tmp_path_factory):
         "llama_lora, tied": lora | {"MODEL": folder / "tied"},
         "llama_lora, aligned": lora | {"MODEL": folder / "aligned", "DATADIR": folder / "rows"},
         "llama31": tiny["llama31"],
+        "llama31, odd vocabulary": tiny["llama31"] | {"VOCAB_SIZE": 95},
         "llama31, aligned": tiny["llama31"] | {"FFN_SIZE": 96, "SEQ_LENGTH": 32, "OVERWRITTEN_NUM_LAYERS": 2},
     }
 
@@ -110,6 +113,42 @@ def test_a_layout_gives_one_processs_losses_norms_metric_and_weights(models, alo
     found = train_on(ranks, name, models[name] | settings, tmp_path / "run", "--json")
     assert_the_same(found, alone(name))
     assert json.loads(found.out)["sets"] and found.log().value("devices")["count"] == ranks
+
+
+def test_tp_keeps_a_vocabulary_whole_that_it_does_not_divide(models, alone, tmp_path):
+    name = "llama31, odd vocabulary"
+    assert_the_same(train_on(2, name, models[name] | {"TP": 2}, tmp_path / "run"), alone(name))
+
+
+@pytest.fixture(scope="module")
+def bert_on(tiny, tmp_path_factory):
+    """Return a function that trains BERT with a global batch of 24, in micro-batches of two."""
+
+    def train(ranks, changes=(), before=None):
+        folder = tmp_path_factory.mktemp("bert") / "run"
+        settings = {"DROPOUT": 0, "LR": 0.02, "BATCHSIZE": 24 // ranks, "GRADIENT_STEPS": 12 // ranks}
+        settings |= {"EVAL_ITER_SAMPLES": 48, "SAVE_DIR": folder / "saved"}
+        return run_ranks(ranks, "bert", tiny["bert"] | settings | dict(changes), folder, before=before)
+
+    train.alone = train(1)
+    return train
+
+
+@pytest.mark.parametrize(("ranks", "settings"), [(1, {}), (3, {}), (4, {"SHARD_SIZE": 2})])
+def test_sharded_lamb_gives_one_processs_losses_norms_metric_and_weights(bert_on, ranks, settings):
+    found = bert_on(ranks, OPTIMIZER | settings, defer_collectives)
+    assert figures(found) == pytest.approx(figures(bert_on.alone), abs=1e-4)
+    ours, wanted = saved(found), saved(bert_on.alone)
+    errors = {name: relative_error(ours[name], tensor) for name, tensor in wanted.items() if "key.bias" not in name}
+    assert max(errors.values()) < 2e-3  # The gradient of a key's bias is only rounding error.
+
+
+def test_sharded_lamb_compiles_in_bf16_and_saves_fp32(bert_on):
+    found = bert_on(2, OPTIMIZER, act_like_an_accelerator)
+    losses, exact = found.curve()[:2], bert_on.alone.curve()[:2]
+    assert losses == pytest.approx(exact, rel=0.01) and losses != exact
+    assert all((tensor != tensor.bfloat16()).any() for tensor in saved(found).values())
+    assert found.log().value("lowest_numerical_precision_in_comm") == "bfloat16"
 
 
 def use_old_deepspeed():
@@ -176,6 +215,7 @@ def test_compiled_and_in_bf16(models, alone, tmp_path, name, ranks, settings):
     ("name", "settings", "before"),
     [
         ("llama31, aligned", OVERLAP | {"TP": 2}, None),
+        ("llama31, aligned", OVERLAP | OPTIMIZER | {"TP": 2, "FP8_HEAD": 1}, act_like_an_accelerator),
         ("llama31, aligned", FSDP, None),
         ("llama31, aligned", OPTIMIZER | {"FP8_KEEP_TRANSPOSE": 1}, act_like_an_accelerator),
         ("llama_lora, aligned", {"SHARDING": "zero3"}, None),
@@ -189,6 +229,35 @@ def test_in_fp8(models, alone, tmp_path, name, settings, before):
     assert found.curve() == pytest.approx(alone(name).curve(), rel=0.02)
     assert found.curve() != pytest.approx(alone(name).curve(), abs=1e-3)
     assert found.log().value("lowest_numerical_precision_in_linear") == "fp8"
+
+
+def use_transformer_engine():
+    """Print a line whenever a matmul adds to a total, and whenever a weight is quantized."""
+    act_like_a_gpu((10, 0), pytest.MonkeyPatch())
+    multiply, quantize = te_kernels.generic_gemm, te_kernels.quantize
+
+    def counting_multiply(*arguments, **options):
+        print("added\n" * bool(arguments[14]), end="", flush=True)
+        return multiply(*arguments, **options)
+
+    def counting_quantize(tensor, *others):
+        print("cast\n" * (isinstance(tensor, torch.nn.Parameter) and len(others) == 1), end="", flush=True)
+        return quantize(tensor, *others)
+
+    te_kernels.generic_gemm, te_kernels.quantize = counting_multiply, counting_quantize
+
+
+@pytest.mark.parametrize(("ranks", "layout"), [(2, {}), (4, OVERLAP | {"TP": 2, "RECOMPUTE": 1})])
+def test_transformer_engine_casts_once_in_a_step_and_accumulates_in_the_matmul(models, alone, tmp_path, ranks, layout):
+    te_stand_in.require_wheel()
+    name, settings = "llama31, aligned", OPTIMIZER | layout | {"PP": 2, "FP8": 1}
+    settings |= {"FP8_RECIPE": "current", "FP8_PROVIDER": "te"}
+    found = train_on(ranks, name, models[name] | settings, tmp_path / "run", before=use_transformer_engine)
+    assert figures(found) == pytest.approx(figures(alone(name)), rel=0.1)
+    assert found.curve() == pytest.approx(alone(name).curve(), rel=0.02)
+    matrices, steps, evaluations, pieces = 4 * ranks, 4 + 1, 2 + 1, 2 if layout else 1  # Each has a warm-up too.
+    assert found.out.splitlines().count("added") == matrices * (4 * (4 * pieces - 1) + 2 * pieces - 1)
+    assert found.out.splitlines().count("cast") / matrices in (steps + evaluations, steps + evaluations + 1)
 
 
 def defer_collectives():

@@ -16,7 +16,7 @@ from mlperf_train.backends.base import Backend
 from mlperf_train.backends.cpu import native
 from mlperf_train.backends.cpu.kernels import CpuBf16Kernels, CpuKernels, onednn_has_bf16
 from mlperf_train.errors import InputError, note
-from mlperf_train.ops.fp8 import TorchMatmuls, cast_both_ways
+from mlperf_train.ops.fp8 import TorchMatmuls
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.ops.optim import Lamb, Lars
 from mlperf_train.parallel.placement import Placement
@@ -44,7 +44,7 @@ class CpuBackend(Backend):
             self.kernels = Kernels(matmuls)
         else:
             self.kernels = (CpuKernels if self.precision == "fp32" else CpuBf16Kernels)(matmuls, self._native)
-        use_fp8_head(self.kernels, settings)
+        self.kernels.with_head(settings)
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(min(torch.get_num_threads(), placement.cores))
         _keep_freed_memory()
@@ -91,12 +91,6 @@ def cpu_dtype(settings: Settings) -> torch.dtype:
     """Return the dtype that PRECISION selects. Without bf16 instructions, bf16 is emulated and slower than fp32."""
     use_bf16 = settings.precision == "bf16" or (settings.precision == "auto" and bf16_units())
     return torch.bfloat16 if use_bf16 else torch.float32
-
-
-def use_fp8_head(kernels: Kernels, settings: Settings) -> None:
-    """Apply FP8_HEAD, which has no effect unless the matmuls are in FP8."""
-    if kernels.matmuls.precision and settings.fp8_head:
-        kernels.fp8_head = cast_both_ways
 
 
 def bf16_units() -> str | None:

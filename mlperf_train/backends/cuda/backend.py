@@ -47,8 +47,7 @@ class CudaBackend(Backend):
             self.kernels = CudaFp32Kernels()
         else:
             self.kernels = CudaKernels(choose_matmuls(settings, capability), self.compiles)
-            if settings.fp8_head and self.kernels.matmuls.precision:
-                self.kernels.fp8_head = choose_cast(settings)
+            self.kernels.with_head(settings, choose_cast(settings))
         self._copies, self._graphs = torch.cuda.Stream(), settings.cuda_graphs
         if self._graphs:
             self.min_warm_up_steps = 1 + (1 if placement.size == 1 else _DDP_STEPS_BEFORE_CAPTURE)

@@ -21,7 +21,10 @@ from mlperf_train.errors import InputError, first_line
 from mlperf_train.ops.matmuls import Attention, Matmul, Matmuls
 
 OLDEST_RELEASE = (2, 9)  # This release introduced `autocast`.
-_INSTALL = 'Use NVIDIA\'s PyTorch container, or: pip install --no-build-isolation ".[transformer-engine]"'
+_INSTALL = (
+    "Shipped configs train without it with FP8_PROVIDER=torch. To get it, use NVIDIA's PyTorch container, or: "
+    'pip install --no-build-isolation ".[transformer-engine]"'
+)
 _MAX_COMPILATIONS = 64
 
 
@@ -140,6 +143,8 @@ class TeMatmuls(Matmuls):
 
 
 class _TeMatmul(Matmul):
+    accumulates = True
+
     def __init__(self, product: "_Product") -> None:
         super().__init__()
         self._product = product
@@ -148,6 +153,9 @@ class _TeMatmul(Matmul):
         if torch.is_autocast_enabled(rows.device.type):  # TE quantizes its input as it is, and NVFP4 takes only bf16.
             rows = rows.to(torch.get_autocast_dtype(rows.device.type))
         return self._product.multiply(rows, weight, bias)
+
+    def begin_step(self, micro_batches: int, total: Tensor | None) -> None:
+        self._product.is_first, self._product.total = True if micro_batches > 1 else None, total
 
     def store(self, weight: nn.Parameter) -> nn.Parameter:
         """Return a placeholder of the weight's shape, so that the compiler and DDP never see a quantized tensor."""
@@ -163,6 +171,8 @@ class _Product:
         self.linears: dict[Recipe, Any] = {}  # With one for each recipe, the switch initializes nothing on the clock.
         self._stored: Tensor | None = None  # A frozen weight, in the active recipe's format.
         self.parked: dict[Recipe, Parked] = {}
+        self.is_first: bool | None = None  # True quantizes a trained weight and keeps it, False reuses that.
+        self.total: Tensor | None = None
 
     def store(self, weight: Tensor) -> None:
         """Quantize from the original for each recipe, since FP8 made from FP4 would keep FP4's error.
@@ -190,7 +200,13 @@ class _Product:
         parameters = {"weight": weight if self._stored is None else self._stored.detach()}
         if bias is not None:
             parameters["bias"] = bias
-        product = functional_call(self.linears[recipe], parameters, awaited(rows), tie_weights=False)
+        linear, is_first = self.linears[recipe], self.is_first
+        # The library would let the first product overwrite the total, though its backward pass need not come first.
+        linear.fuse_wgrad_accumulation = self.total is not None and not is_first
+        if self.total is not None:
+            weight.main_grad = self.total  # type: ignore[attr-defined]
+        self.is_first = None if is_first is None else False
+        product = functional_call(linear, parameters, (awaited(rows), is_first), tie_weights=False)
         return with_awaited_gradient(product)
 
 

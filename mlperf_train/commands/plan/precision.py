@@ -6,7 +6,7 @@ from dataclasses import astuple
 import torch
 
 from mlperf_train.backends.base import accelerator_dtype
-from mlperf_train.backends.cpu.backend import cpu_dtype, use_fp8_head
+from mlperf_train.backends.cpu.backend import cpu_dtype
 from mlperf_train.backends.cpu.kernels import CpuKernels
 from mlperf_train.backends.cuda.kernels import CudaFp32Kernels, CudaKernels
 from mlperf_train.backends.cuda.matmuls import choose_recipe, choose_switch
@@ -19,7 +19,7 @@ from mlperf_train.errors import InputError
 from mlperf_train.host.accelerators import ACCELERATORS
 from mlperf_train.interface.benchmark import Benchmark
 from mlperf_train.interface.memory import FP32, LowPrecisionBytes, Precision
-from mlperf_train.ops.fp8 import TorchMatmuls, cast_both_ways
+from mlperf_train.ops.fp8 import TorchMatmuls
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.ops.matmuls import Attention, Matmuls
 from mlperf_train.parallel.layout import Layout
@@ -51,9 +51,7 @@ def planned_precision(settings: Settings, device: Device | None) -> Precision:
     """Raise InputError if the device lacks the precision. An unknown device is assumed to be a Blackwell."""
     name, asked = device.name if device else "", settings.takes_fp8 and (settings.fp8 or settings.fp4)
     if settings.device == "cpu":
-        precision = cpu_precision(settings)
-        use_fp8_head(precision.kernels, settings)
-        return precision
+        return cpu_precision(settings)
     width = accelerator_dtype(settings).itemsize
     if settings.device == "hpu" or name == "Gaudi2":
         kernels = Kernels(_Shapes(IntelMatmuls.precision, IntelMatmuls.alignment) if asked else None)
@@ -66,11 +64,11 @@ def planned_precision(settings: Settings, device: Device | None) -> Precision:
         # A run that switches must fit in both precisions. The device holds the frozen weights in one at a time.
         phases = [astuple(_bytes_of(each, capability)) for each in (recipe, switch.recipe if switch else recipe)]
         heads = (_BLACKWELL_HEADS if capability >= (10, 0) else _HOPPER_HEADS) if settings.fp8_attention else ()
-        kernels = _with_head(CudaKernels(_Shapes(recipe.precision, recipe.alignment, heads)), settings)
+        kernels = CudaKernels(_Shapes(recipe.precision, recipe.alignment, heads)).with_head(settings)
         return Precision(kernels, 2, LowPrecisionBytes(*map(max, *phases)))
     matmuls = TorchMatmuls(settings, torch.bfloat16) if asked else None
     one_graph = settings.compile is not False and settings.sharding != "zero3"
-    kernels = CudaFp32Kernels() if width == FP32 else _with_head(CudaKernels(matmuls), settings)
+    kernels = CudaFp32Kernels() if width == FP32 else CudaKernels(matmuls).with_head(settings)
     return Precision(kernels, width, _TORCH_FP8 if asked else None, one_graph)
 
 
@@ -80,17 +78,11 @@ def _bytes_of(recipe: Recipe, capability: tuple[int, int]) -> LowPrecisionBytes:
     return LowPrecisionBytes(stored, stored if capability >= (10, 0) else 2, size)  # Hopper adds a transpose.
 
 
-def _with_head(kernels: Kernels, settings: Settings) -> Kernels:
-    if settings.fp8_head and kernels.matmuls.precision:
-        kernels.fp8_head = cast_both_ways
-    return kernels
-
-
 def cpu_precision(settings: Settings) -> Precision:
     """Assume a CPU with the same instructions as this machine's."""
     dtype, asked = cpu_dtype(settings), settings.takes_fp8 and (settings.fp8 or settings.fp4)
     kernels = (Kernels if settings.compile else CpuKernels)(TorchMatmuls(settings, dtype) if asked else None)
-    return Precision(_with_head(kernels, settings), dtype.itemsize, _TORCH_FP8 if asked else None)
+    return Precision(kernels.with_head(settings), dtype.itemsize, _TORCH_FP8 if asked else None)
 
 
 def shape_errors(benchmark: Benchmark, layout: Layout, kernels: Kernels) -> list[str]:

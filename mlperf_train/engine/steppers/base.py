@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -19,6 +19,7 @@ class Stepper(ABC):
 
     optimizer: torch.optim.Optimizer
     gradient_norm: Tensor | None = None  # The norm of the last step's whole gradient, before clipping.
+    _discarding = False
 
     def __init__(self, benchmark: Benchmark, backend: Backend, world: World) -> None:
         self._benchmark, self._backend, self._world = benchmark, backend, world
@@ -31,9 +32,16 @@ class Stepper(ABC):
     def evaluate(self, batches: Iterator[Batch]) -> dict[str, float]:
         """Return the benchmark's metric over the batches of all ranks."""
 
-    @abstractmethod
-    def discard_updates(self) -> AbstractContextManager[None]:
-        """Steps taken in this context leave the weights, the buffers and the optimizer's state as they were."""
+    @contextmanager
+    def discard_updates(self) -> Iterator[None]:
+        """Steps taken in this context leave the weights, the buffers and the optimizer's state as they were.
+
+        By default they get a learning rate of 0 from `_rate`, so that no copy of the weights is needed.
+        """
+        self._discarding = True
+        yield
+        self._discarding = False
+        self._reset_optimizer()
 
     @abstractmethod
     def whole_tensors(self) -> Iterator[tuple[str, Tensor]]:
@@ -41,6 +49,14 @@ class Stepper(ABC):
 
     @abstractmethod
     def save(self, folder: Path) -> None: ...
+
+    def _reset_optimizer(self) -> None:
+        for state in self.optimizer.state.values():  # A CUDA graph may hold these addresses.
+            for tensor in state.values():
+                tensor.zero_()
+
+    def _rate(self, learning_rate: float) -> float:
+        return 0.0 if self._discarding else learning_rate
 
     def _set_rate(self, learning_rate: float | Tensor) -> None:
         for group in self.optimizer.param_groups:
@@ -57,6 +73,11 @@ class Stepper(ABC):
             for region in (region for model in models for region in benchmark.compile_regions(model)):
                 backend.compile(region, benchmark.one_shape)
 
+    def _compile_passes(self, passes: Iterable[nn.Module]) -> None:
+        """Compile the stepper's own operations on weights."""
+        for module in passes if self._backend.compiles else ():
+            self._backend.compile(module, one_shape=True)
+
     def _evaluate_whole_model(self, model: nn.Module, batches: Iterator[Batch]) -> dict[str, float]:
         """Evaluate in a layout where each rank runs all layers on its own samples."""
         backend, metric = self._backend, self._benchmark.build_metric(self._backend)
@@ -70,3 +91,8 @@ class Stepper(ABC):
     def _wait_for_loading(self) -> None:
         """Ranks may load weights at very different speeds, and only the host's process group has a long timeout."""
         self._world.barrier()
+
+
+def clip_factor(norm: Tensor, limit: float | None) -> Tensor:
+    """Return the factor by which `clip_grad_norm_` would scale a gradient of this norm."""
+    return (limit / (norm + 1e-6)).clamp(max=1) if limit else torch.ones_like(norm)

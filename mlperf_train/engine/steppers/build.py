@@ -8,6 +8,7 @@ from mlperf_train.engine.steppers.data_parallel import DataParallelStepper
 from mlperf_train.engine.steppers.deepspeed import DeepSpeedStepper
 from mlperf_train.engine.steppers.fsdp import FsdpStepper
 from mlperf_train.engine.steppers.mesh import MeshStepper
+from mlperf_train.engine.steppers.sharded_lamb import ShardedLambStepper
 from mlperf_train.engine.steppers.sharded_optimizer import ShardedOptimizerStepper
 from mlperf_train.errors import InputError
 from mlperf_train.interface.benchmark import Benchmark
@@ -23,7 +24,8 @@ def build_stepper(benchmark: Benchmark, backend: Backend, world: World, mesh: Me
     torch.manual_seed(seed)
     if not (layout.zero_stage or layout.divides_model):
         return DataParallelStepper(benchmark, backend, world)
-    assert isinstance(benchmark, Splittable)  # The settings of any other benchmark reject such a layout.
+    if not isinstance(benchmark, Splittable):  # Its settings allow no other layout, and this one only with LAMB.
+        return ShardedLambStepper(benchmark, backend, world, mesh)
     if errors := benchmark.layout_errors(layout):
         raise InputError("; ".join(errors))
     if layout.zero_stage:

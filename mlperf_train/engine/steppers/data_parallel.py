@@ -91,8 +91,7 @@ class DataParallelStepper(Stepper):
         with torch.no_grad():
             for tensor, original in zip(state, saved, strict=True):
                 tensor.copy_(original)
-            for state_of_one in self.optimizer.state.values():  # A CUDA graph may hold these addresses.
-                torch._foreach_zero_(list(state_of_one.values()))
+        self._reset_optimizer()
 
     def _replicate(self) -> None:
         self._replicated: DistributedDataParallel | None = None

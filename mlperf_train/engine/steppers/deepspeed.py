@@ -59,6 +59,9 @@ class DeepSpeedStepper(ShardedStepper):
         self._engine.eval()
         return self._evaluate_whole_model(self._engine, batches)
 
+    def _reset_optimizer(self) -> None:
+        self.optimizer.state.clear()
+
     def _config(self, zero_stage: int) -> dict[str, Any]:
         bucket = min(LARGEST_BUCKET, sum(each.parameter.numel() for each in self._trained))
         zero = {"stage": zero_stage, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from mlperf_train.data.loader import Batch
 from mlperf_train.engine.steppers.mesh import MeshStepper
 from mlperf_train.interface.splittable import Stage
-from mlperf_train.weights.slices import ParameterSlices, local
+from mlperf_train.weights.slices import ParameterSlices
 
 
 class FsdpStepper(MeshStepper):
@@ -41,12 +42,14 @@ class FsdpStepper(MeshStepper):
         stage.set_requires_gradient_sync(reduces)
         stage.set_requires_all_reduce(last)  # This is the all-reduce between HSDP's replicas.
 
-    def _finish_reduction(self) -> None:
+    def _finish_reduction(self) -> dict[Tensor, Tensor]:
         """FSDP has reduced over its own ranks. The weights that TP replicates still need their sum over TP."""
+        gradients = self._gradients_of_parameters()
         if (tp := self._mesh.model_shard.tp).size > 1:
-            gradients = [local(each.parameter.grad) for each in self._trained if not each.split]  # type: ignore[arg-type]
-            for work in [dist.all_reduce(gradient, group=tp.group, async_op=True) for gradient in gradients]:
+            unsplit = [gradients[each.parameter] for each in self._trained if not each.split]
+            for work in [dist.all_reduce(gradient, group=tp.group, async_op=True) for gradient in unsplit]:
                 work.wait()
+        return gradients
 
     def _sharded_modules(self) -> list[FSDPModule]:
         return [module for stage in self.stages for module in stage.modules() if isinstance(module, FSDPModule)]

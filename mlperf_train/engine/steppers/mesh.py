@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mlperf_train.backends.base import Backend
 from mlperf_train.data.loader import Batch
+from mlperf_train.engine.steppers.base import clip_factor
 from mlperf_train.engine.steppers.mean import StepMean
 from mlperf_train.engine.steppers.sharded import ShardedStepper
 from mlperf_train.interface.splittable import Splittable, Stage
@@ -52,18 +53,14 @@ class MeshStepper(ShardedStepper):
         results = self._run_pipeline(batches, loss_scale=self._averaged_over / mean.samples)
         zero = torch.zeros((), device=self._backend.device)
         own_loss = torch.stack([zero, *(loss for loss, *_ in results.values())]).sum()
-        self._finish_reduction()
-        gradients = {each.parameter: local(each.parameter.grad) for each in self._trained}  # type: ignore[arg-type]
+        gradients = self._finish_reduction()
         # torch returns the norm of an empty list on the host, and copying it would wait for the device.
         owned = [gradients[each.parameter] for each in self._owned]
-        own_norm = torch.nn.utils.get_total_norm(owned) if owned else zero
+        own_norm = self._norm(owned) if owned else zero
         loss, squares = self._world.all_reduce(torch.stack([own_loss, own_norm.to(own_loss).square()]))
         norm = squares.sqrt()
-        if limit := self._benchmark.clip_norm:
-            torch._foreach_mul_(list(gradients.values()), (limit / (norm + 1e-6)).clamp(max=1))
         self._set_rate(learning_rate)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        self._update(gradients, clip_factor(norm, self._benchmark.clip_norm))
         self._backend.mark_step()
         return [mean.of(loss), norm]
 
@@ -87,20 +84,27 @@ class MeshStepper(ShardedStepper):
     def _before_backward(self, stage: Stage, last: bool) -> None:
         self._gradient_all_reduce.last_pass = last
 
-    def _finish_reduction(self) -> None:
-        """Leave the gradient of the global batch in each parameter of the optimizer."""
+    def _finish_reduction(self) -> dict[Tensor, Tensor]:
+        """Return this rank's part of the global batch's gradient, for each parameter of the optimizer."""
         self._gradient_all_reduce.wait()
+        return self._gradients_of_parameters()
+
+    def _gradients_of_parameters(self) -> dict[Tensor, Tensor]:
+        return {each.parameter: local(each.parameter.grad) for each in self._trained}  # type: ignore[arg-type]
+
+    def _norm(self, gradients: list[Tensor]) -> Tensor:
+        return torch.nn.utils.get_total_norm(gradients)
+
+    def _update(self, gradients: dict[Tensor, Tensor], factor: Tensor) -> None:
+        torch._foreach_mul_(list(gradients.values()), factor)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
 
     def _parameter_slices(self) -> list[ParameterSlices]:
         return [each for stage in self.stages for each in stage.parameter_slices()]
 
     def _replicas_of(self, held: ParameterSlices) -> Axis:
         return self._mesh.weight_replicas if held.split else self._mesh.unsplit_replicas
-
-    def _reset_optimizer(self) -> None:
-        for state in self.optimizer.state.values():  # A CUDA graph may hold these addresses.
-            for tensor in state.values():
-                tensor.zero_()
 
     def _run_pipeline(self, batches: Sequence[Batch], loss_scale: float | Tensor | None) -> dict[int, list[Tensor]]:
         """Return the last stage's detached outputs by micro-batch. Ranks without that stage return none.

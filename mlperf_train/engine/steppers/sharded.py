@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +14,6 @@ from mlperf_train.weights.slices import ParameterSlices
 
 class ShardedStepper(Stepper):
     _benchmark: Splittable[Any, Any]
-    _discarding = False
-
-    @contextmanager
-    def discard_updates(self) -> Iterator[None]:
-        """A learning rate of 0 leaves every weight as it is, so no copy of the weights is needed."""
-        self._discarding = True
-        yield
-        self._discarding = False
-        self._reset_optimizer()
 
     def save(self, folder: Path) -> None:
         def in_lockstep() -> Iterator[tuple[str, Tensor]]:
@@ -40,13 +30,7 @@ class ShardedStepper(Stepper):
             raise
         deque(tensors, maxlen=0)  # The other ranks only take part in gathering.
 
-    def _reset_optimizer(self) -> None:
-        self.optimizer.state.clear()
-
     def _build_optimizer(self, held: Iterable[ParameterSlices]) -> None:
         self._trained = [each for each in held if each.parameter.requires_grad]
         parameters: list[Any] = [each.parameter for each in self._trained]
         self.optimizer = self._backend.fuse_optimizer(self._benchmark.build_optimizer(parameters))
-
-    def _rate(self, learning_rate: float) -> float:
-        return 0.0 if self._discarding else learning_rate

@@ -13,15 +13,14 @@ import yaml
 from mlperf_logging import compliance_checker
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
-from mlperf_train.backends.cpu import backend
 from mlperf_train.backends.cuda.matmuls import choose_matmuls
 from mlperf_train.backends.cuda.transformer_engine import TeMatmuls
 from mlperf_train.errors import InputError
 from mlperf_train.ops.fp8 import TorchMatmuls
-from mlperf_train.ops.kernels import Kernels
 from tests.support import te_kernels, te_stand_in
 from tests.support.assets import bert_rows, llama_rows, stock_bert, stock_llama, write_hdf5, write_parquet
 from tests.support.helpers import relative_error, settings_of
+from tests.support.te_stand_in import act_like_a_gpu
 
 HOPPER, BLACKWELL = (9, 0), (10, 0)
 TE = {"FP8": 1, "FP8_PROVIDER": "te"}
@@ -37,15 +36,6 @@ RECIPES = {
 @pytest.fixture
 def wheel():
     te_stand_in.require_wheel()
-
-
-def act_like_a_gpu(capability, patch):
-    """Patch the CPU back end to run in bf16, with the provider that this GPU would get."""
-    patch.setattr(backend, "cpu_dtype", lambda _: torch.bfloat16)
-    patch.setattr(backend, "CpuBf16Kernels", lambda matmuls, _: Kernels(matmuls))
-    patch.setattr(backend.CpuBackend, "fuse_optimizer", lambda _, optimizer: optimizer)
-    patch.setattr(backend, "TorchMatmuls", lambda settings, _: choose_matmuls(settings, capability))
-    return te_stand_in.install(patch, capability)
 
 
 @pytest.fixture
