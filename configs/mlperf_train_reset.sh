@@ -21,6 +21,7 @@ _mlperf_train_names="
     GRADIENT_REDUCTION
 
     FP8 FP4 FP8_PROVIDER FP8_RECIPE FP8_ACT FP8_ACTIVATION FP8_HEAD FP8_ATTENTION FP8_KEEP_TRANSPOSE FP4_STEPS
+    DEFAULT_FP4
 
     LR MAX_LR LEARNING_RATE BASE_LEARNING_RATE MIN_LR LRSCHED OPT_LR_DECAY_STEPS MAX_STEPS_FOR_LR_SCHED
     MAX_STEPS START_STEPS TRAIN_EPOCHS LARS_DECAY_EPOCHS
@@ -99,7 +100,7 @@ _mlperf_train_record() {
             _kept+=$_line$_entry$'\n'
         else
             [[ -n $_sourcing ]] || _mlperf_train_typed+=" $_name "
-            [[ ! $_name =~ ^(NEXP|MODEL|NUMEPOCHS|PRECISION|CUDA_GRAPHS)$ ]] || unset "DEFAULT_$_name"
+            [[ ! $_name =~ ^(NEXP|MODEL|NUMEPOCHS|PRECISION|CUDA_GRAPHS|FP4)$ ]] || unset "DEFAULT_$_name"
         fi
         MLPERF_TRAIN_SOURCED=$_kept
     done

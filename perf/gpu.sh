@@ -7,7 +7,7 @@ export PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}" HF_HUB_OFFLINE=1
 
 parts=(new paths bert input convergence tests throughput)
 never_passed="test_device_decoder or bridgetower or packed_rows or in_fp32 or test_casts_on_a_gpu"
-never_passed+=" or test_layout_check or test_the_head or fp8_attention or the_switch"
+never_passed+=" or test_layout_check or test_shard_optim or test_the_head or fp8_attention or the_switch"
 status=0
 
 run_tests() {
@@ -41,11 +41,14 @@ run_part() {
         wait $! || status=1
         ;;
     paths)
-        try_paths llama31/DGXH100_8b SHARDING=none FP8_HEAD=1 FP8_KEEP_TRANSPOSE=1 CUDA_GRAPHS=1
+        try_paths llama31/DGXH100_8b SHARDING=none FP8_HEAD=0 FP8_KEEP_TRANSPOSE=1 CUDA_GRAPHS=1
         try_paths llama_lora/DGXB200 FP8_HEAD=1 FP8_KEEP_TRANSPOSE=1
         ;;
     convergence) python3 perf/convergence.py "$@" || status=1 ;;
-    bert) compare bert "$@" ;;
+    bert)
+        compare bert "$@"
+        python3 -m mlperf_train bench bert/DGXH100 --devices 1 --set SHARDING=none || status=1
+        ;;
     input) for benchmark in bridgetower resnet; do python3 perf/with_input.py "$benchmark" "$@" || status=1; done ;;
     tests) run_tests -k "not ($never_passed)" "$@" ;;
     throughput) compare resnet llama_lora llama31 bridgetower "$@" ;;

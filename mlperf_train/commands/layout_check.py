@@ -1,11 +1,13 @@
 """Train a small model on the job's own ranks and settings, and compare it with plain training on one device.
 
 No cluster was at hand when the fast paths in `Settings.checked_paths` were written. So a GPU job that uses one runs
-this check before its first run, and `doctor` runs it for each.
+this check before its first run, and `doctor` runs it for each. The job also compares its precisions with fp32.
 """
 
 import gc
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +16,9 @@ from torch import Tensor
 from mlperf_train.backends.base import Backend
 from mlperf_train.backends.select import open_backend
 from mlperf_train.commands.bench.synthetic import synthetic_benchmark
+from mlperf_train.commands.doctor.checks import Machine, NotOffered
 from mlperf_train.commands.doctor.compare import Measured, WrongResult, largest_error
+from mlperf_train.commands.doctor.precisions import checks_of
 from mlperf_train.config.registry import estimator_of
 from mlperf_train.data.loader import Batch
 from mlperf_train.engine.steppers.build import build_stepper
@@ -32,28 +36,36 @@ _TOLERANCES = {"fp32": 0.02, "bfloat16": 0.2, "fp8": 0.5, "nvfp4": 0.9}
 _SCALAR_TOLERANCE = 0.25  # Averaging where a sum is due changes the gradient's norm by a factor of at least 2.
 _SCALING_STEPS = 3  # Delayed scaling must find its scales first, or small gradients round to zero.
 _DEVICES_NEEDING_THE_CHECK = ("cuda",)
+_SKIPPING = "CHECK_FAST_PATHS=0 skips this check."
 
 _Outcome = tuple[dict[str, Tensor], dict[str, Tensor]]  # The losses and the gradient norm, and what the steps changed.
 
 
 def require_sound_layout(settings: Settings, backend: Backend, world: World, mesh: Mesh) -> None:
-    paths = settings.checked_paths()
-    if not (paths and settings.check_fast_paths and backend.name in _DEVICES_NEEDING_THE_CHECK):
+    if not (settings.check_fast_paths and backend.name in _DEVICES_NEEDING_THE_CHECK):
         return
-    world.note(f"compare {', '.join(paths)} with plain training, on a small model")
+    if precisions := settings.checked_precisions():
+        world.note(f"compare {', '.join(precisions)} with fp32")
+        machine = Machine({"DEVICE": backend.name, "COMPILE": int(backend.compiles)}, world.placement)
+        for check in checks_of(settings, machine):
+            for rank, problem in enumerate(world.gather(_problem(check.run, "fp32"))):
+                if problem:
+                    raise InputError(f"on rank {rank}, {check.name}=1 {problem}. Set {check.name}=0. {_SKIPPING}")
+    if paths := settings.checked_paths():
+        world.note(f"compare {', '.join(paths)} with plain training, on a small model")
+        if problem := _problem(partial(compare_with_one_device, settings, backend, world, mesh), "plain training"):
+            plain = " ".join(f"{name}={value}" for name, value in paths.items())
+            raise InputError(f"this job's fast path {problem}. Set some or all of: {plain}. {_SKIPPING}")
+
+
+def _problem(compare: Callable[[], Measured], reference: str) -> str | None:
     try:
-        error, tolerance, where = compare_with_one_device(settings, backend, world, mesh)
-        if (error or 0) <= (tolerance or 0):
-            return
-        problem = f"differs from plain training by {error:.0%} {where}"
+        error, tolerance, where = compare()
     except WrongResult as fault:
-        problem = f"differs from plain training: {fault}"
-    except RuntimeError as crash:
-        problem = f"fails on a small model: {_root_cause(crash)}"
-    plain = " ".join(f"{name}={value}" for name, value in paths.items())
-    raise InputError(
-        f"this job's fast path {problem}. Set some or all of: {plain}. CHECK_FAST_PATHS=0 skips this check."
-    )
+        return f"differs from {reference}: {fault}"
+    except (RuntimeError, NotOffered) as crash:
+        return f"fails on a small input: {_root_cause(crash)}"
+    return f"differs from {reference} by {error:.0%} {where}" if (error or 0) > (tolerance or 0) else None
 
 
 def compare_with_one_device(settings: Settings, backend: Backend, world: World, mesh: Mesh) -> Measured:

@@ -44,7 +44,7 @@ def load_config(name: str, file: Path | None = None, assignments: Sequence[str] 
     overrides = dict(_split_assignment(assignment, family, known) for assignment in assignments)
     sourced = _read(file, family, known)
     config = _translate_and_check(family, sourced, overrides, has_file=file is not None)
-    settings = _drop_unusable_graphs(_parse(kind, config, sourced.folder), config)
+    settings = _drop_unusable_graphs(_drop_unwanted_fp4(_parse(kind, config, sourced.folder), config), config)
     exports = environment_changes(sourced, settings, known)
     notes = file_notes(file, sourced, config, known) if file else []
     return Config(settings, file.name if file else "environment", notes + config.notes, exports, config.superseded)
@@ -114,6 +114,22 @@ def _parse(kind: type[Settings], config: Translation, folder: Path | None) -> Se
         if not written:
             raise
         raise SettingError(f"{error} (here {', '.join(written)})", *error.names) from None
+
+
+def _drop_unwanted_fp4(settings: Settings, config: Translation) -> Settings:
+    """Turn off the FP4 that a config chose, and its FP8 attention, if the user asks for something that excludes it."""
+    obstacles = {
+        "FP8=0": not settings.fp8,
+        "FP8_PROVIDER=torch": settings.fp8_provider == "torch",
+        "CUDA_GRAPHS=1": settings.cuda_graphs,
+        f"DEVICE={settings.device}": settings.device in ("cpu", "hpu"),
+    }
+    obstacle = next((name for name, present in obstacles.items() if present), None)
+    if not (settings.fp4 and obstacle and config.is_on("DEFAULT_FP4") and config.source("FP4") < Source.SET):
+        return settings
+    config.notes.append(f"the config's FP4=1 is off, because of {obstacle}")
+    attention = settings.fp8_attention and config.source("FP8_ATTENTION") == Source.SET
+    return replace(settings, fp4=False, fp8_attention=attention)
 
 
 def _drop_unusable_graphs(settings: Settings, config: Translation) -> Settings:

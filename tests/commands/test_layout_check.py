@@ -13,15 +13,18 @@ from mlperf_train.backends.select import open_backend
 from mlperf_train.commands import layout_check
 from mlperf_train.commands.bench import command as bench
 from mlperf_train.engine.steppers.build import build_stepper
+from mlperf_train.ops import fp8_head
 from mlperf_train.ops.fp8 import TorchMatmul
 from mlperf_train.parallel import row_shards
 from mlperf_train.parallel.gradient_all_reduce import GradientAllReduce
 from mlperf_train.parallel.mesh import Mesh
 from mlperf_train.parallel.placement import Placement
 from mlperf_train.parallel.world import World
+from tests.support import te_kernels
 from tests.support.graph_stand_in import record_on_the_cpu
 from tests.support.helpers import flags, make_benchmark
 from tests.support.ranks import fork_ranks, run_ranks
+from tests.support.te_stand_in import act_like_a_gpu
 
 OPTIMIZER = {"SHARDING": "optimizer"}
 KEPT_FP8 = {"FP8": 1, "FP8_KEEP_TRANSPOSE": 1}
@@ -52,6 +55,7 @@ def job(aligned, tmp_path):
         ("llama31", {"SHARDING": "fsdp", "CUDA_GRAPHS": 1}),
         ("llama31", {"TP": 2, "TP_COMM_OVERLAP": 1, "CUDA_GRAPHS": 1}),
         ("bert", {"GRADIENT_REDUCTION": "bf16"}),
+        ("bert", OPTIMIZER),
     ],
 )
 def test_a_sound_job_passes_and_all_ranks_then_replay_one_graph(job, tmp_path, family, settings):
@@ -85,6 +89,21 @@ def forget_to_transpose():
     TorchMatmul.update_transpose = reshape
 
 
+def flush_small_gradients():
+    fp8_head._GRADIENT_SCALE = 1.0
+
+
+def swap_fp4_values():
+    act_like_a_gpu((10, 0), pytest.MonkeyPatch())
+    encode = te_kernels._encode_nvfp4
+
+    def swapping(*arguments):
+        values, scales = encode(*arguments)
+        return values.flip(0), scales
+
+    te_kernels._encode_nvfp4 = swapping
+
+
 def fail_to_capture():
     def record(*_):
         try:
@@ -103,6 +122,9 @@ def fail_to_capture():
         ("llama31", OPTIMIZER | {"FP8": 1}, skip_the_reduction, ("differs", "SHARDING=fsdp")),
         ("llama31", OPTIMIZER, gather_only_once, ("differs", "SHARDING=fsdp")),
         ("bert", {"GRADIENT_REDUCTION": "bf16", "FP8": 1}, skip_the_all_reduce, ("differs", "GRADIENT_REDUCTION")),
+        ("bert", OPTIMIZER | {"FP8": 1}, skip_the_reduction, ("differs", "SHARDING=none")),
+        ("llama31", {"FP8": 1, "FP8_HEAD": 1}, flush_small_gradients, ("differs from fp32", "FP8_HEAD=0")),
+        ("llama31", {"FP4": 1}, swap_fp4_values, ("differs from fp32", "FP4=0")),
         ("llama_lora", KEPT_FP8, forget_to_transpose, ("differs", "FP8_KEEP_TRANSPOSE=0")),
         ("llama_lora", {"CP": 2, "CUDA_GRAPHS": 1}, fail_to_capture, ("NCCL cannot be captured", "CUDA_GRAPHS=0")),
     ],
@@ -121,13 +143,23 @@ def test_the_shipped_bert_config_passes_with_its_packed_rows(tmp_path):
     result = fork_ranks(2, ["bench", "bert/DGXH100", *flags(settings)], tmp_path / "run", partial(only_check, tmp_path))
     assert (
         result.status == 0
-        and "compare GRADIENT_REDUCTION" in result.err
+        and "compare CUDA_GRAPHS, SHARDING" in result.err
         and "replay0" in (tmp_path / "rank1").read_text()
     )
 
 
-def only_check(folder):
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["llama31/GB200x8_8b", "llama_lora/GB200x8"])
+def test_a_shipped_fp4_config_passes(tmp_path, name):
+    settings = {"DEVICE": "cpu", "DGXNNODES": 1, "DGXNGPU": 2, "FP4": 1, "OVERWRITTEN_NUM_LAYERS": 1}
+    result = fork_ranks(2, ["bench", name, *flags(settings)], tmp_path / "run", partial(only_check, tmp_path, True))
+    assert result.status == 0 and "compare FP4, FP8_" in result.err, result.err
+
+
+def only_check(folder, on_blackwell=False):
     as_on_a_gpu(folder, None)
+    if on_blackwell:
+        act_like_a_gpu((10, 0), pytest.MonkeyPatch())
     bench.memory_shortage = lambda *_: None
     bench.default_steps = lambda _: sys.exit(0)
 
@@ -151,7 +183,10 @@ def test_a_sharded_optimizer_frees_its_model_for_the_next_run(tiny):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("family", "settings"), [("llama31", OPTIMIZER | {"CUDA_GRAPHS": 1}), ("llama_lora", {})])
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("llama31", OPTIMIZER | {"CUDA_GRAPHS": 1, "FP8_HEAD": 1}), ("llama_lora", {}), ("bert", OPTIMIZER)],
+)
 def test_the_compiled_fast_paths_pass_on_a_gpu(aligned, train, family, settings):
     result = train(family, aligned[family] | KEPT_FP8 | settings | {"DEVICE": "cuda"})
     assert result.status == 1 and "with plain training" in result.err and "misses" in result.err, result.err

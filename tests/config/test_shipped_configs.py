@@ -69,14 +69,24 @@ def test_a_gpu_config_is_the_tuned_one(name):
     wanted["tp_comm_overlap"] = settings.tp > 1
     if family == "bert" and several:
         wanted["gradient_reduction"] = "bf16"
-    if family == "llama31" and several:
+    if family in ("bert", "llama31"):
         wanted["sharding"] = "optimizer"
+    wanted["fp8_head"] = name.endswith("_8b")
+    wanted["fp4"] = wanted["fp8_attention"] = "llama" in family and "GB200x8" in name
     if "llama" in family and settings.dgxnnodes > 2:
         wanted["cuda_graphs"] = settings.pp == 1
     if "405b" in name:
         wanted["pytorch_cuda_alloc_conf"] = "expandable_segments:True"
     assert {key: getattr(settings, key) for key in wanted} == wanted
     assert config.exports.items() >= {(key, text) for key, text in settings.library_variables().items() if text}
+
+
+@pytest.mark.parametrize("asked", ["FP8=0", "FP8_PROVIDER=torch", "CUDA_GRAPHS=1", "DEVICE=cpu"])
+def test_a_setting_that_excludes_fp4_turns_off_a_configs_fp4(asked):
+    config = load_config("llama_lora/GB200x8", None, [asked])
+    assert not config.settings.needs_transformer_engine()
+    assert config.notes == [f"the config's FP4=1 is off, because of {asked}"]
+    assert load_config("llama_lora/GB200x8", None, [asked, "FP4=1"]).settings.fp4
 
 
 @pytest.mark.parametrize("asked", ["PP=2", "SHARDING=zero3"])
@@ -151,7 +161,7 @@ KEPT = """
 # Users often export these themselves, so the reset decides about each one separately.
 DECIDED_SEPARATELY = "SEED TARGET NEXP MODEL NUMEPOCHS DEVICE PRECISION"
 # Configs export these, although they are neither settings nor translated.
-NOT_SETTINGS = "DGXSOCKETCORES DGXNSOCKET DGXHT SEGMENT NPAR START_STEPS DEFAULT_CUDA_GRAPHS"
+NOT_SETTINGS = "DGXSOCKETCORES DGXNSOCKET DGXHT SEGMENT NPAR START_STEPS DEFAULT_CUDA_GRAPHS DEFAULT_FP4"
 
 
 def test_the_reset_lists_the_names_of_every_benchmark():

@@ -20,7 +20,8 @@ from mlperf_train.commands.doctor.collectives import collective_checks
 from mlperf_train.commands.doctor.compare import Measured, WrongResult
 from mlperf_train.commands.doctor.decoders import decoder_checks
 from mlperf_train.commands.doctor.layouts import layout_checks
-from mlperf_train.commands.doctor.operations import kernel_checks, precision_checks
+from mlperf_train.commands.doctor.operations import kernel_checks
+from mlperf_train.commands.doctor.precisions import precision_checks
 from mlperf_train.commands.doctor.report import Row
 from mlperf_train.commands.doctor.training import model_checks, step_checks
 from mlperf_train.errors import InputError, first_line, printable

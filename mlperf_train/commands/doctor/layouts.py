@@ -9,6 +9,7 @@ from mlperf_train.commands.layout_check import compare_with_one_device
 from mlperf_train.config.registry import estimator_class, families, settings_class
 from mlperf_train.parallel.mesh import build_mesh
 from mlperf_train.parallel.world import World
+from mlperf_train.settings import Settings
 
 _OPTIMIZER: Texts = {"SHARDING": "optimizer"}
 _GRAPHS: Texts = {"CUDA_GRAPHS": 1}
@@ -32,15 +33,24 @@ _ON_PAIRS_OF_RANKS: dict[str, Texts] = {
 def layout_checks(machine: Machine, world: World) -> Iterator[Check]:
     """Those with graphs come last, since a failed capture breaks the device."""
     layouts = _ON_ANY_RANKS | _ON_PAIRS_OF_RANKS
-    for name in sorted(layouts, key=lambda name: "CUDA_GRAPHS" in layouts[name]):
-        yield Check("layout", name, partial(_check, machine, world, layouts[name], name in _ON_PAIRS_OF_RANKS))
+    checks = {name: partial(_check, machine, world, layouts[name], name in _ON_PAIRS_OF_RANKS) for name in layouts}
+    for kind in (kind for kind in map(settings_class, families()) if kind.trains_with_lamb):
+        asked = {**_OPTIMIZER, "PACKED_ROWS": 1}
+        checks["sharded LAMB"] = partial(_compare, machine, world, kind, asked)
+        checks["CUDA graph: sharded LAMB"] = partial(_compare, machine, world, kind, {**asked, **_GRAPHS})
+    for name in sorted(checks, key=lambda name: name.startswith("CUDA graph")):
+        yield Check("layout", name, checks[name])
 
 
 def _check(machine: Machine, world: World, asked: Texts, needs_pairs: bool) -> Measured:
     if needs_pairs and world.size % 2:
         raise NotOffered("it needs an even number of ranks; use --devices N or a launcher")
     stepped = (settings_class(family) for family in families() if estimator_class(family).small_model.checks_steps)
-    kind, asked = next(each for each in stepped if each.splits_model), {**asked, "COMPILE": 0}
+    return _compare(machine, world, next(each for each in stepped if each.splits_model), asked)
+
+
+def _compare(machine: Machine, world: World, kind: type[Settings], asked: Texts) -> Measured:
+    asked = {**asked, "COMPILE": 0, "DGXNGPU": world.placement.local_size}
     settings, backend = machine.settings(kind, asked), machine.backend(asked, kind)
     mesh = build_mesh(settings.layout(world.size), world.rank, backend.device.type)
     return compare_with_one_device(settings, backend, world, mesh)

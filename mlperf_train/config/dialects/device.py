@@ -12,6 +12,7 @@ _GPU_IN_SYSTEM = (
 _GPU_SIGNS = ("DGXSOCKETCORES", "DGXNSOCKET", "DGXHT", "NVTE_FUSED_ATTN", "KVSTORE")
 _PRECISIONS = {"bfloat16": "bf16", "bf16-mixed": "bf16", "float32": "fp32", "32": "fp32", "32-true": "fp32"}
 _IN_EVERY_RESOLVED_CONFIG = {"MINI", "TARGET", "SEED", "DEVICE", "COMPILE", "NUM_WORKERS", "SHARDING", "MLPERF_STATUS"}
+_OFF_IN_OLDER_CONFIGS = ("PACKED_ROWS", "GRADIENT_REDUCTION", "FP8_HEAD", "FP8_ATTENTION", "FP4_STEPS")
 
 
 def resolve_device_and_precision(config: Translation) -> None:
@@ -25,12 +26,12 @@ def resolve_device_and_precision(config: Translation) -> None:
 
 
 def _complete_older_resolved_config(config: Translation) -> None:
-    """Fill in PRECISION and PACKED_ROWS, which older resolved configs lack. Those runs used fp32 on a CPU."""
+    """Fill in the settings that change results and that older resolved configs lack. Those runs used fp32 on a CPU."""
     source = config.source("MLPERF_STATUS")
     if not config.texts.keys() >= _IN_EVERY_RESOLVED_CONFIG or config.source("NUM_WORKERS") < source:
         return
     on_cpu = config.get("DEVICE").lower() == "cpu" and config.source("DEVICE") == source
-    for name, value in {"PRECISION": "fp32" if on_cpu else "", "PACKED_ROWS": ""}.items():
+    for name, value in {"PRECISION": "fp32" if on_cpu else "", **dict.fromkeys(_OFF_IN_OLDER_CONFIGS, "")}.items():
         if not config.get(name) or config.source(name) < source:
             config.texts[name] = value
 
