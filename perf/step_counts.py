@@ -26,18 +26,22 @@ def nvidias_bytes(benchmark: Benchmark, layout: Layout) -> float:
     """Return the bytes of weights and gradients that rank 0 exchanges in a step of NVIDIA's entries.
 
     They sum 16-bit gradients once in a step, and LoRA's in fp32. Llama 3.1 gathers its blocks in FP8, and splits the
-    embedding and the head over the TP ranks. With HSDP, each shard's sum is all-reduced between the copies.
+    embedding and the head over the TP ranks. Where the optimizer has several copies, each shard's sum is all-reduced
+    between them. BERT's has one in each node.
     """
     if layout.dp * layout.cp == 1:
         return 0
     family, shape = benchmark.settings.family, benchmark.inputs.shape
     trained = estimator_of(benchmark).trained_parameters() / layout.tp
-    if family != "llama31":
-        return 2 * trained * (2 if family == "bert" else 4)
+    if family == "llama_lora":
+        return 2 * trained * 4
+    copies = layout.shard_size < layout.dp * layout.cp
+    if family == "bert":
+        return 4 * trained * (1 + copies / layout.shard_size)
     table = shape.vocabulary * shape.hidden / layout.tp
     own_layers = sum(map(len, layout.stages(shape.layers)[:: layout.pp]))
     blocks, tables = (trained - 2 * table) * own_layers / shape.layers, table * (2 if layout.pp == 1 else 1)
-    between_copies = 4 * (blocks + tables) / layout.shard_size if layout.shard_size < layout.dp * layout.cp else 0
+    between_copies = 4 * (blocks + tables) / layout.shard_size if copies else 0
     return 3 * blocks + 4 * tables + between_copies
 
 

@@ -27,6 +27,7 @@ from mlperf_train.interface.estimator import (
     size_only_splits,
 )
 from mlperf_train.interface.memory import FP32, Memory, Precision, count_parameters
+from mlperf_train.interface.step_counts import StepCounts, weight_bytes
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.weights.checkpoint import Checkpoint
@@ -90,8 +91,28 @@ class BertEstimator(Estimator[BertBenchmark]):
             layer += shape.heads * longest * width * (1 + masks)
         logits = _MASKED * shape.vocabulary * (width + 3 * FP32)
         kept = tokens * shape.layers * layer
+        if layout.sharding == "optimizer":
+            shard = weights * FP32 / layout.shard_size
+            gradients = shard if benchmark.batching.accumulation > 1 else shard * width / FP32
+            copies = weights * (low.weight_copy if low else 0)
+            return Memory(shard + weights * width, gradients, 2 * shard, kept, tokens * logits + copies)
         copies = weights * (low.weight_copy if low else width)
         return Memory(weights * FP32, weights * FP32, 2 * weights * FP32, kept, tokens * logits + copies)
+
+    def counts(self, layout: Layout, precision: Precision) -> StepCounts:
+        """A sample is assumed to fill half of a row, as the official ones do on average."""
+        batching, shape = self.benchmark.batching, self.benchmark.inputs.shape
+        length, weights = shape.positions // 2, count_parameters(skeleton(shape))
+        tokens, matmuls = batching.per_replica * length, bert_flops(shape, [1]) * length
+        others = bert_flops(shape, [length]) - matmuls + 6 * _MASKED * length * shape.hidden * shape.vocabulary
+        summed = self._gradient_bytes(precision)
+        return StepCounts(
+            batching.per_replica * matmuls,
+            batching.per_replica * others,
+            tokens * shape.hidden * shape.layers,
+            weights / layout.shard_size,
+            *weight_bytes(layout, weights, weights * precision.width, summed, batching.accumulation),
+        )
 
     def check_shapes(self, layout: Layout, kernels: Kernels) -> None:
         skeleton(replace(self.benchmark.inputs.shape, layers=1), kernels=kernels)

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 
 from mlperf_train.benchmarks.llm.benchmark import LlamaBenchmark
+from mlperf_train.benchmarks.llm.counts import llama_counts
 from mlperf_train.benchmarks.llm.memory import llama_memory
 from mlperf_train.benchmarks.llm.model import LlamaShape
 from mlperf_train.data.loader import Batch
 from mlperf_train.interface.estimator import Estimator
 from mlperf_train.interface.memory import Memory, Precision
+from mlperf_train.interface.step_counts import StepCounts
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.parallel.model_shard import Axis, ModelShard
@@ -43,6 +45,10 @@ class LlamaEstimator(Estimator[LlamaBenchmark]):
 
     def memory(self, layout: Layout, precision: Precision) -> Memory:
         return llama_memory(self.benchmark.spec, self.benchmark.batching, precision, layout)
+
+    def counts(self, layout: Layout, precision: Precision) -> StepCounts:
+        benchmark = self.benchmark
+        return llama_counts(benchmark.spec, benchmark.batching, precision, layout, self._gradient_bytes(precision))
 
     def trained_parameters(self) -> float:
         return sum(map(math.prod, self.benchmark.trained_shapes().values()))

@@ -30,6 +30,17 @@ _TABLE = (
 )
 ACCELERATORS = {accelerator.name: accelerator for accelerator in _TABLE}
 
+
+class Links(NamedTuple):
+    memory: float  # Bytes per second.
+    nvlink: float  # Bytes per second, in one direction.
+    domain: int  # The GPUs that NVLink connects.
+
+
+_HOPPER_SXM, _BLACKWELL_HGX, _BLACKWELL_RACK = Links(3.35e12, 450e9, 8), Links(8e12, 900e9, 8), Links(8e12, 900e9, 72)
+LINKS = {"H100": _HOPPER_SXM, "H200": _HOPPER_SXM._replace(memory=4.8e12), "A100": Links(2e12, 300e9, 8)}
+LINKS |= dict.fromkeys(("B200", "B300"), _BLACKWELL_HGX) | dict.fromkeys(("GB200", "GB300"), _BLACKWELL_RACK)
+
 _PEAK_COLUMNS = {"bfloat16": 0, "fp8": 1, "mxfp8": 1, "nvfp4": 2, "fp4": 2}
 _VENDOR_WORDS = re.compile(r"\((R|TM)\)|\b(NVIDIA|AMD|Intel|Habana|Instinct|Radeon|GeForce|GPU)\b", re.IGNORECASE)
 _MODEL = re.compile(r"\b(G[BH]\d{3}|[ABHV]\d00|MI\d{3}[AX]?)(?![^\W_])", re.IGNORECASE)

@@ -12,6 +12,7 @@ from mlperf_train.data.loader import Batch
 from mlperf_train.data.split import Split
 from mlperf_train.interface.benchmark import Benchmark
 from mlperf_train.interface.memory import FP32, Memory, Precision
+from mlperf_train.interface.step_counts import StepCounts
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.settings import parse_settings
@@ -85,6 +86,15 @@ class Estimator(ABC, Generic[BenchmarkT]):
     @abstractmethod
     def memory(self, layout: Layout, precision: Precision) -> Memory:
         """Count the tensors that a training step holds on the fullest device."""
+
+    def counts(self, layout: Layout, precision: Precision) -> StepCounts | None:
+        """Count a step's work and communication, from which `plan` estimates its time."""
+        return None
+
+    def _gradient_bytes(self, precision: Precision) -> int:
+        settings = self.benchmark.settings
+        usual = precision.width if settings.sharding == "optimizer" else FP32
+        return {"fp32": FP32, "bf16": 2}.get(settings.gradient_reduction, usual)
 
     def trained_parameters(self) -> float:
         return self.memory(Layout(), Precision(Kernels(), FP32)).weights / FP32
