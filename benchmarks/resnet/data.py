@@ -1,50 +1,30 @@
-"""Read images from class folders, or from the reference's TFRecords."""
+"""Find the images in DATADIR: in class folders, in ImageNet as it is published, in TFRecords or in RecordIO."""
 
-import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from mlperf_train.benchmarks.resnet import records
 from mlperf_train.benchmarks.resnet.folders import Folder, report_skipped
+from mlperf_train.benchmarks.resnet.imagenet import KAGGLE_FOLDERS, find_published, way_to_images
 from mlperf_train.benchmarks.resnet.layout import find_layout, splits_within
 from mlperf_train.benchmarks.resnet.lists import splits_by_lists
-from mlperf_train.data.images.hold_out import Divisible, hold_out
+from mlperf_train.benchmarks.resnet.recordio import find_recordio
+from mlperf_train.benchmarks.resnet.shards import ClassFolder, LabelledImages
+from mlperf_train.data.images.hold_out import hold_out
 from mlperf_train.data.listing import existing_datadir, listed
-from mlperf_train.data.split import Read, Sample, Split
+from mlperf_train.data.split import Split
 from mlperf_train.data.split_names import SplitName, evaluated_split
-from mlperf_train.errors import InputError, note, reading
+from mlperf_train.errors import InputError, note
 
 ADVICE = (
-    "ImageNet (ILSVRC-2012) needs an account at https://image-net.org. DATADIR must hold train/<class>/*.JPEG and "
-    "val/<class>/*.JPEG, or the TFRecords train-00000-of-01024... and validation-00000-of-00128..."
+    "ImageNet (ILSVRC-2012) needs an account at https://image-net.org. DATADIR must hold ILSVRC2012_img_train.tar, "
+    "ILSVRC2012_img_val.tar and ILSVRC2012_devkit_t12.tar.gz, or train/<class>/*.JPEG and val/<class>/*.JPEG, or "
+    "Kaggle's tree, or train.rec and val.rec, or the TFRecords train-00000-of-01024 and so on."
 )
 
 _HELD_OUT_EVERY = 5
-
-
-@dataclass(frozen=True, eq=False)
-class ClassFolder(Divisible):
-    names: np.ndarray  # A list's reference counts would copy a million names into every forked worker.
-    label: int
-
-    def open(self) -> Read:
-        return lambda start, stop: [self._read(index) for index in range(start, stop)]
-
-    def files(self) -> list[Path]:
-        return [self.path / os.fsdecode(name) for name in self.names]
-
-    def origin(self, index: int) -> str:
-        return str(self.path / os.fsdecode(self.names[index]))
-
-    def select(self, indices: np.ndarray) -> "ClassFolder":
-        return replace(self, count=len(indices), names=self.names[indices])
-
-    def _read(self, index: int) -> Sample:
-        with reading(path := self.origin(index)):
-            return {"image": Path(path).read_bytes(), "label": self.label, "objects": []}
 
 
 def find_images(datadir: Path | None) -> tuple[Split, Split, list[str]]:
@@ -52,6 +32,16 @@ def find_images(datadir: Path | None) -> tuple[Split, Split, list[str]]:
     root = Folder(existing_datadir(datadir, ADVICE))
     if splits := records.find_record_splits(root):
         return *splits, records.CLASSES
+    way = way_to_images(root)
+    if found := find_recordio(way[-1]):
+        return found
+    if published := find_published(way):
+        _check_classes(*published)
+        return Split(published[0]), Split(published[1]), published[2]
+    return _from_class_folders(way[-1] if way[-1].name == KAGGLE_FOLDERS[-1] else root)
+
+
+def _from_class_folders(root: Folder) -> tuple[Split, Split, list[str]]:
     layout = find_layout(root)
     report_skipped(layout.train + layout.evaluation, layout.parents)
     for folder in layout.unused:
@@ -63,18 +53,15 @@ def find_images(datadir: Path | None) -> tuple[Split, Split, list[str]]:
     labels = {name: label for label, name in enumerate(classes)}
     if unknown := [folder.path for folder in layout.evaluation if folder.name not in labels]:
         raise InputError(f"the training set lacks {len(unknown):,} class(es) of the evaluation set: {listed(unknown)}")
-    train, evaluation = ([_shard(each, labels) for each in folders] for folders in (layout.train, layout.evaluation))
+    train, evaluation = (
+        [ClassFolder.of(each, labels[each.name]) for each in folders] for folders in (layout.train, layout.evaluation)
+    )
     if not evaluation:
         if not (marks := splits_within(layout.train) or splits_by_lists(root, layout.train)):
             return *hold_out(train, _every_fifth), classes
         train, evaluation = _by_marks(train, marks)
     _check_classes(train, evaluation, classes)
     return Split(train), Split(evaluation), classes
-
-
-def _shard(folder: Folder, labels: dict[str, int]) -> ClassFolder:
-    names = np.array([os.fsencode(image) for image in folder.images])
-    return ClassFolder(folder.path, len(names), names, labels[folder.name])
 
 
 def _by_marks(shards: list[ClassFolder], marks: list[list[SplitName]]) -> tuple[list[ClassFolder], list[ClassFolder]]:
@@ -95,11 +82,9 @@ def _every_fifth(classes: list[np.ndarray]) -> np.ndarray:
     return np.array([image for images in held_out for image in images])
 
 
-def _check_classes(train: Sequence[ClassFolder], evaluation: Sequence[ClassFolder], classes: list[str]) -> None:
-    untrained, unmeasured = (
-        [classes[label] for label in sorted({*range(len(classes))} - {shard.label for shard in shards})]
-        for shards in (train, evaluation)
-    )
+def _check_classes(train: Sequence[LabelledImages], evaluation: Sequence[LabelledImages], classes: list[str]) -> None:
+    found = (np.concatenate([shard.labels for shard in shards]) for shards in (train, evaluation))
+    untrained, unmeasured = ([classes[label] for label in np.setdiff1d(range(len(classes)), each)] for each in found)
     if untrained:
         raise InputError(f"no image is marked for training in {len(untrained):,} class(es): {listed(untrained)}")
     if unmeasured:

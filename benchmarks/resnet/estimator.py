@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from mlperf_train.benchmarks.resnet.benchmark import ResNetBenchmark, ResNetInputs
-from mlperf_train.benchmarks.resnet.data import ClassFolder
 from mlperf_train.benchmarks.resnet.model import ResNet, ResNetShape
 from mlperf_train.benchmarks.resnet.settings import ResNetSettings
+from mlperf_train.benchmarks.resnet.shards import ClassFolder
 from mlperf_train.data.digits import DIGIT_COUNTS
 from mlperf_train.data.loader import Batch
 from mlperf_train.data.split import Split
