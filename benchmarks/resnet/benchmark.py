@@ -1,7 +1,6 @@
 """ResNet's batches, loss, schedule, metric and log keys."""
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 
 from mlperf_train.backends.base import Backend
 from mlperf_train.benchmarks.resnet.data import find_images
+from mlperf_train.benchmarks.resnet.labels import WORDNET_ID
 from mlperf_train.benchmarks.resnet.model import ResNet, ResNetShape
 from mlperf_train.benchmarks.resnet.settings import ResNetSettings
 from mlperf_train.data.digits import digits
@@ -33,7 +33,6 @@ from mlperf_train.weights.save import save_weights
 _CHANNEL_MEANS = (123.68, 116.78, 103.94)
 _BLOCKS = {"14": (1, 1, 1, 1), "26": (2, 2, 2, 2), "50": (3, 4, 6, 3)}
 _EVALUATION_MARGIN = 256 / 224
-_WORDNET_ID = re.compile(r"n\d{8}")
 _END_RATE = 1e-4
 _DECAY_POWER = 2
 
@@ -85,7 +84,8 @@ class ResNetBenchmark(ImageBenchmark[ResNetSettings, ResNetInputs]):
         is_only_epoch = settings.numepochs == 1 and settings.datadir and not self._is_imagenet
         self._steps_per_epoch = max(1, steps + bool(left_over and is_only_epoch))
         self._warmup_steps = settings.warmup_epochs * self._steps_per_epoch
-        self._decay_steps = self.last_step - self._warmup_steps + 1
+        self._schedule_steps = settings.numepochs * self._steps_per_epoch
+        self._decay_steps = self._schedule_steps - self._warmup_steps + 1
 
     @staticmethod
     def find_inputs(settings: ResNetSettings, datadir: Path | None) -> ResNetInputs:
@@ -111,7 +111,7 @@ class ResNetBenchmark(ImageBenchmark[ResNetSettings, ResNetInputs]):
         """Whether the data is ImageNet or a subset of it. As in the reference, its EXIF orientation is ignored."""
         inputs = self.inputs
         by_counts = has_official_counts(inputs.train, inputs.evaluation, self.official_traits)
-        return by_counts or all(map(_WORDNET_ID.fullmatch, inputs.classes))
+        return by_counts or all(map(WORDNET_ID.fullmatch, inputs.classes))
 
     def verify_evaluation(self) -> None:
         """Read the samples, since TFRecords do not list their classes anywhere else."""
@@ -145,7 +145,24 @@ class ResNetBenchmark(ImageBenchmark[ResNetSettings, ResNetInputs]):
 
     @property
     def last_step(self) -> int:
-        return self.settings.numepochs * self._steps_per_epoch
+        """An official run may evaluate only on the rules' cadence, and the rules do not limit its epochs.
+
+        It therefore goes on at the final rate until an evaluation has seen the whole schedule.
+        """
+        if not self._is_official:
+            return self._schedule_steps
+        return next(step for step in self.evaluation_steps() if step >= self._schedule_steps)
+
+    @cached_property
+    def _is_official(self) -> bool:
+        settings, wanted = self.settings, self.official_traits
+        return (
+            has_official_counts(self.inputs.train, self.inputs.evaluation, wanted)
+            and settings.quality_target == settings.facts.official_target
+            and settings.eval_offset < settings.numepochs  # A shorter run would end before its first evaluation.
+            and all(wanted[name] == value or name == "EVAL_OFFSET" for name, value in self.traits().items())
+            and settings.eval_offset in wanted["EVAL_OFFSET"]
+        )
 
     def learning_rate(self, step: int) -> float:
         if step < self._warmup_steps:

@@ -9,8 +9,8 @@ def _intel_epochs(config: Translation) -> None:
         config.respell("TRAIN_EPOCHS", "NUMEPOCHS")
     elif config.get("TRAIN_EPOCHS") not in ("", config.get("NUMEPOCHS")):
         if config.count("TRAIN_EPOCHS") != config.count("LARS_DECAY_EPOCHS") - 1:
-            raise InputError(f"{config.shown('TRAIN_EPOCHS')} is not available: a run ends with LARS_DECAY_EPOCHS")
-        config.notes.append(f"a run that misses its target trains for one epoch past {config.shown('TRAIN_EPOCHS')}")
+            raise InputError(f"{config.shown('TRAIN_EPOCHS')} is not available: LARS_DECAY_EPOCHS sets the length")
+        config.notes.append(f"a run that misses its target trains on past {config.shown('TRAIN_EPOCHS')}")
     if config.get("EVAL_OFFSET_EPOCHS"):  # Intel counts epochs from 1.
         config.derive("EVAL_OFFSET", str(config.count("EVAL_OFFSET_EPOCHS") - 1), "EVAL_OFFSET_EPOCHS")
 

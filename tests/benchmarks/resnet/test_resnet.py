@@ -20,6 +20,7 @@ from mlperf_train.benchmarks.resnet.data import find_images
 from mlperf_train.benchmarks.resnet.model import ResNet, ResNetShape
 from mlperf_train.data.images import host_decoder
 from mlperf_train.data.images.views import CenterCrop, RandomCrop, random_crop
+from mlperf_train.engine.run_spec import make_run_spec
 from mlperf_train.errors import InputError
 from mlperf_train.ops.kernels import Kernels
 from tests.support.assets import write_images
@@ -106,6 +107,32 @@ def test_schedule_and_cadence():
     shipped = official()
     assert [shipped.epoch_num(step) for step in islice(shipped.evaluation_steps(), 9)] == list(range(3, 36, 4))
     assert shipped.learning_rate(35 * 400) > 0.03  # The schedule runs on past the epoch that converges.
+
+
+@pytest.mark.parametrize(
+    ("changes", "last_evaluations"),
+    [
+        ({}, [35, 39]),
+        ({"BATCHSIZE": 256, "NUMEPOCHS": 36}, [35, 39]),
+        ({"NUMEPOCHS": 35}, [31, 35]),
+        ({"EVAL_OFFSET": 0}, [33, 37]),
+        ({"NUMEPOCHS": 2}, [2]),
+        ({"TARGET": 0.7}, [35, 37]),
+        ({"IMAGE_SIZE": 160}, [35, 37]),
+        ({"EVAL_OFFSET": 6}, [35, 37]),
+    ],
+)
+def test_the_last_evaluation_sees_the_whole_schedule(changes, last_evaluations):
+    benchmark = official(**changes)
+    steps = make_run_spec(benchmark, built_in_data=False).evaluation_steps
+    assert [benchmark.epoch_num(step) for step in steps[-2:]] == last_evaluations and steps[-1] == benchmark.last_step
+
+
+def test_the_epochs_after_the_decay_change_nothing_before_it_and_keep_the_final_rate():
+    shipped, custom = official(), official(TARGET=0.7)
+    rates = [shipped.learning_rate(step) for step in range(shipped.last_step)]
+    assert rates[: 37 * 400] == [custom.learning_rate(step) for step in range(custom.last_step)]
+    assert set(rates[37 * 400 + 1 :]) == {1e-4} and shipped.hyperparameters() == custom.hyperparameters()
 
 
 @pytest.mark.parametrize("expected", json.loads((TENSORFLOW / "crop_quantiles.json").read_text()))
