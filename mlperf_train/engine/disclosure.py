@@ -10,10 +10,12 @@ import torch
 from mlperf_train import __version__
 from mlperf_train.backends.base import Backend
 from mlperf_train.engine.run_spec import RunSpec
-from mlperf_train.host.describe import describe_host
+from mlperf_train.host.describe import describe_host, library_versions
+from mlperf_train.host.source import DIGEST_KEY, running_digest
 from mlperf_train.interface.benchmark import Benchmark
 from mlperf_train.ops.fp8 import TorchMatmuls
 from mlperf_train.parallel.layout import Layout
+from mlperf_train.rules.rounds import chosen_round
 from mlperf_train.rules.settings import IN_MODEL_OR_SCHEDULE, INCIDENTAL, LOGGED_AS_USED, PLACES
 from mlperf_train.settings import Settings
 from mlperf_train.weights.digest import weights_digest
@@ -25,18 +27,20 @@ def disclosure(benchmark: Benchmark, spec: RunSpec, backend: Backend, config_fil
     settings, batching, matmuls = benchmark.settings, benchmark.batching, backend.kernels.matmuls
     layout = settings.layout(batching.replicas * settings.tp * settings.pp * settings.cp)
     checkpoint = benchmark.inputs.checkpoint
-    versions = {"Python": platform.python_version(), **backend.versions()}
+    versions = {"Python": platform.python_version(), **backend.versions(), **library_versions()}
+    ruleset = chosen_round(spec.facts, settings.mlperf_ruleset)
     return {
         "submission_benchmark": spec.name,
         "submission_division": spec.division,
         "submission_org": settings.mlperf_submitter,
         "submission_platform": settings.dgxsystem,
         "submission_status": settings.mlperf_status,
-        **({"ruleset": spec.facts.ruleset} if spec.facts.ruleset else {}),
+        **({"ruleset": ruleset} if ruleset else {}),
         **({"quality_target": spec.target} if spec.target else {"planned_steps": benchmark.last_step}),
         "software": {"mlperf_train": __version__, "torch": torch.__version__, **versions},
+        DIGEST_KEY: running_digest(),
         "devices": {"name": backend.describe(), "count": layout.world_size, **backend.capacity()},
-        "host": {"nodes": settings.dgxnnodes, "devices": settings.dgxngpu, **describe_host()},
+        "host": {"nodes": settings.dgxnnodes, "devices": settings.dgxngpu, **describe_host(backend.pci_address())},
         "config_filename": config_filename,
         "global_batch_size": batching.global_size,
         "gradient_accumulation_steps": batching.accumulation,

@@ -12,7 +12,7 @@ UNCOUNTED_STEPS = 3  # The throughput of a benchmark without a target leaves out
 class Facts:
     family: str
     official_name: str
-    ruleset: str | None  # The last ruleset that includes the benchmark. None if it is not MLPerf's.
+    ruleset: str | None  # The last ruleset with the benchmark, and a run's default. None if it is not MLPerf's.
     metric: str
     higher_is_better: bool
     official_target: float | None = None

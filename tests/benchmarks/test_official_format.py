@@ -29,6 +29,8 @@ from mlperf_train.engine.progress import Progress
 from mlperf_train.mllog.reader import read_log
 from mlperf_train.parallel.placement import Placement
 from mlperf_train.parallel.world import World
+from mlperf_train.rules.facts import facts_of
+from mlperf_train.rules.rounds import rounds_for
 from mlperf_train.score import check
 from tests.support.assets import LLAMA31_ROPE, write_index
 from tests.support.helpers import settings_of
@@ -183,6 +185,11 @@ def scripted_log(name, settings, misses, path, monkeypatch):
     return read_log(path)
 
 
+def other_rounds():
+    for name, facts in zip(PUBLISHED, map(facts_of, QUALITIES), strict=True):
+        yield from ((name, version) for version in rounds_for(facts) if version != facts.ruleset)
+
+
 def official_checker(log):
     command = [sys.executable, "-m", "mlperf_logging.compliance_checker", "--usage", "training", "--werror"]
     command += ["--ruleset", log.value("ruleset"), log.path.name]
@@ -206,6 +213,15 @@ def test_the_log_passes_mlcommons_checker(places, tmp_path, monkeypatch, name):
     # The convergence checker matches these words anywhere in a line.
     for word in ("global_batch_size", "submission_benchmark", "eval_accuracy", "eval_error"):
         assert log.path.read_text().count(word) == len(log.all(word))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "version"), list(other_rounds()))
+def test_the_log_for_another_round_passes_that_rounds_checker(places, tmp_path, monkeypatch, name, version):
+    inputs = places["405b" if name.endswith("405b") else name.partition("/")[0]] | {"MLPERF_RULESET": f"v{version[:3]}"}
+    log = scripted_log(name, inputs, 1, tmp_path / "result_0.txt", monkeypatch)
+    assert log.value("ruleset") == version and official_checker(log).returncode == 0
+    assert [finding.rule for finding in check(log.path, strict=True)[0].runs[0].findings] == ["cache-clear"]
 
 
 @pytest.mark.parametrize("name", ["resnet/DGXH100", "llama_lora/DGXH100"])

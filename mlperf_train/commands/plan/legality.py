@@ -9,6 +9,7 @@ from mlperf_train.engine.run_spec import RunSpec
 from mlperf_train.interface.benchmark import Benchmark
 from mlperf_train.mllog.records import Log, Record
 from mlperf_train.rules.convergence import check_convergence, reference_points
+from mlperf_train.rules.rounds import chosen_round
 from mlperf_train.rules.rule_files import run_rule_files
 from mlperf_train.rules.rulesets import Ruleset
 from mlperf_train.rules.written import check_written_rules
@@ -23,9 +24,10 @@ class Expectation:
     method: str
 
 
-def ruleset_of(spec: RunSpec) -> Ruleset:
-    assert spec.facts.ruleset
-    return Ruleset("training", spec.facts.ruleset)
+def ruleset_of(benchmark: Benchmark) -> Ruleset:
+    version = chosen_round(benchmark.settings.facts, benchmark.settings.mlperf_ruleset)
+    assert version
+    return Ruleset("training", version)
 
 
 def rule_findings(benchmark: Benchmark, spec: RunSpec) -> Iterator[PlanFinding]:
@@ -33,28 +35,33 @@ def rule_findings(benchmark: Benchmark, spec: RunSpec) -> Iterator[PlanFinding]:
         yield warning("tier", f"custom tier, because of {'; '.join(spec.reasons)}")
     elif spec.departures:
         yield from (warning("closed-division", f"open division, because of {why}") for why in spec.reasons)
+        if spec.is_mlperf and (violations := _rule_violations(benchmark, spec)):
+            yield warning("open-division", f"{ruleset_of(benchmark)} gives these open runs no score: {violations[0]}")
     elif spec.is_mlperf:  # The runs would be logged as closed, so any rule that they break invalidates them.
         yield from (error("closed-division", message) for message in _rule_violations(benchmark, spec))
 
 
 def _rule_violations(benchmark: Benchmark, spec: RunSpec) -> list[str]:
     keys = {
-        "submission_division": "closed",
+        "submission_division": spec.division,
         "submission_benchmark": spec.name,
         "global_batch_size": benchmark.batching.global_size,
         "gradient_accumulation_steps": benchmark.batching.accumulation,
         "eval_samples": len(benchmark.inputs.evaluation),
         **benchmark.hyperparameters(),
     }
-    log = Log(Path("plan"), [Record(line, 0, key, value, {}) for line, (key, value) in enumerate(keys.items(), 1)])
-    findings = run_rule_files(log, ruleset_of(spec)) + check_written_rules(log, spec.name, ruleset_of(spec))
+    records = [Record(line, 0, key, value, {}) for line, (key, value) in enumerate(keys.items(), 1)]
+    # The open division of some rounds rejects the very quality that the benchmark aims for.
+    records.append(Record(len(keys) + 1, 0, "eval_accuracy", spec.target, {"epoch_num": 0, "samples_count": 0}))
+    log, ruleset = Log(Path("plan"), records), ruleset_of(benchmark)
+    findings = run_rule_files(log, ruleset) + check_written_rules(log, spec.name, ruleset)
     return [finding.message for finding in findings if finding.line]  # The others are about keys that only a run logs.
 
 
 def expectation(benchmark: Benchmark, spec: RunSpec) -> Expectation | None:
-    if not (spec.is_mlperf and (points := reference_points(ruleset_of(spec), spec.name))):
+    if not (spec.is_mlperf and (points := reference_points(ruleset_of(benchmark), spec.name))):
         return None
-    batch, ruleset = benchmark.batching.global_size, ruleset_of(spec)
+    batch, ruleset = benchmark.batching.global_size, ruleset_of(benchmark)
     reference = check_convergence(ruleset, spec.name, batch, [0.0] * 3)  # These runs are dummies; no verdict is read.
     if reference.reference_mean is None or reference.lowest_mean is None:
         return None
@@ -71,7 +78,7 @@ def expectation(benchmark: Benchmark, spec: RunSpec) -> Expectation | None:
 
 def convergence_findings(benchmark: Benchmark, spec: RunSpec, expected: Expectation | None) -> Iterator[PlanFinding]:
     batch = benchmark.batching.global_size
-    points = reference_points(ruleset_of(spec), spec.name) if spec.is_mlperf else None
+    points = reference_points(ruleset_of(benchmark), spec.name) if spec.is_mlperf else None
     if not points:
         return
     if expected is None:
