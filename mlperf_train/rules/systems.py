@@ -22,6 +22,19 @@ REQUIRED_FIELDS = (
     *("accelerator_interconnect", "accelerator_interconnect_topology", "cooling", "hw_notes"),
     *("other_software_stack", "operating_system", "sw_notes"),
 )
+# MLCommons' submission rules want a meaningful answer in every other field, although their checker takes an empty one.
+_MAY_BE_EMPTY = (
+    *("host_processor_frequency", "host_processor_caches", "host_processor_interconnect", "accelerator_frequency"),
+    *("accelerator_on-chip_memories", "accelerator_interconnect_topology", "hw_notes", "sw_notes"),
+)
+_ONE_WILL_DO = ("host_processor_core_count", "host_processor_vcpu_count")
+_PLACEHOLDERS = {"", "unknown", "withheld", "todo", "tbd", "?", "..."}
+_PLACEHOLDERS |= {"submission_org_placeholder", "submission_platform_placeholder"}
+_COUNT = (r"[0-9]+", "a whole number")
+# MLCommons' tools skip the closed division's checks under any other spelling, and crash on other counts.
+SPELLINGS = {"division": ("closed|open", "closed or open"), "number_of_nodes": _COUNT, "accelerators_per_node": _COUNT}
+# MLCommons' package checker skips a mini's folder and reports success, but it rejects this status.
+REHEARSAL_STATUS = "REHEARSAL, not a submission"
 # This maps a log's submission_status to the system file's status.
 STATUSES = {"onprem": "Available on-premise", "cloud": "Available cloud"}
 STATUSES |= {"research": "Research, Development, or Internal (RDI)", "preview": "Preview"}
@@ -30,6 +43,16 @@ _STATUSES = list(STATUSES.values())
 
 def lists_statuses(ruleset: Ruleset) -> bool:
     return ruleset.usage == "training" and ruleset.round >= (4, 0)
+
+
+def is_blank(value: object) -> bool:
+    return value is None or str(value).strip().lower() in _PLACEHOLDERS
+
+
+def unfilled_fields(system: dict[str, Any]) -> list[str]:
+    blank = [field for field in REQUIRED_FIELDS if field not in _MAY_BE_EMPTY and is_blank(system.get(field))]
+    spared = _ONE_WILL_DO[1:] if set(_ONE_WILL_DO) <= set(blank) else _ONE_WILL_DO
+    return [field for field in blank if field not in spared]
 
 
 def check_system(path: Path, system: dict[str, Any], lines: dict[str, int], ruleset: Ruleset) -> Iterator[Finding]:

@@ -23,7 +23,7 @@ _COMMANDS = {
     "accept": "test whether a system is as fast as similar published ones",
     "published": "list MLCommons' published results",
     "report": "write an HTML report",
-    "pack": "write a submission tree",
+    "pack": "write a submission tree, or add to one",
 }
 _INTERRUPTED = 130
 
@@ -93,7 +93,7 @@ def _parser() -> argparse.ArgumentParser:
         usage="mlperf-score [check [--strict]] [OPTION...] PATH...\n       mlperf-score COMMAND ...",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         description="Score every set of MLPerf logs under the paths. `check` also fails on any broken rule:\n"
-        "those of MLCommons' rule files, convergence points, seeds and system files.\n\n"
+        "those of MLCommons' rule files, convergence points, seeds, system files and packed code.\n\n"
         f"commands, each with its own --help:\n{commands}",
         epilog="Exit status: 0 success; 1 no valid score, or a rule broken;\n2 wrong usage or nothing readable.",
     )

@@ -39,7 +39,7 @@ def as_json(sets: Sequence[ResultSet], checking: bool = False, skipped: Sequence
 
 def _fields(result: ResultSet) -> dict[str, Any]:
     convergence = result.convergence
-    return {name: getattr(result, name) for name in (*_SET_FIELDS, *_LAST_FIELDS, "unknown")} | {
+    return {name: getattr(result, name) for name in (*_SET_FIELDS, *_LAST_FIELDS, "rehearsal", "unknown")} | {
         "convergence": convergence and asdict(convergence) | {"factor": convergence.factor},
         "weak_scaling": result.weak_scaling and asdict(result.weak_scaling),
         "selection": text.selection(result) or None,

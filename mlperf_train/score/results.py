@@ -46,6 +46,7 @@ class ResultSet(Breakdown):
     quality: float | None = None
     metric: str | None = None
     windows: list[Window] = field(default_factory=list)  # Filled if an official set has more runs than needed.
+    rehearsal: bool = False  # Whether the set lies in a tree that `pack --rehearsal` wrote.
     traits: Traits = field(default_factory=dict, repr=False)
 
     @property

@@ -59,7 +59,12 @@ def groups_under(paths: Sequence[Path]) -> Iterator[Group]:
 
 
 def result_set(group: Group, version: str | None, strict: bool) -> ResultSet:
-    return with_breakdown(_scored(group, version, strict), group)
+    result = with_breakdown(_scored(group, version, strict), group)
+    if group.submitter_folder is None:
+        return result
+    from mlperf_train.score.pack.completeness import with_tree_findings  # Plain logs need none of it.
+
+    return with_tree_findings(result, group, strict)
 
 
 def _scored(group: Group, version: str | None, strict: bool) -> ResultSet:

@@ -37,7 +37,9 @@ def summary(sets: Sequence[ResultSet], checking: bool) -> str:
     if not checking:
         return f"{sum(result.valid for result in sets)} of {len(sets)} sets have a valid score"
     passed = sum(result.passed for result in sets)
-    return f"check: {'passed' if passed == len(sets) else 'FAILED'} ({passed} of {len(sets)} sets pass)"
+    verdict = "passed" if passed == len(sets) else "FAILED"
+    rehearsal = "; a rehearsal is not a submission" * any(result.rehearsal for result in sets)
+    return f"check: {verdict} ({passed} of {len(sets)} sets pass){rehearsal}"
 
 
 def title(result: ResultSet) -> str:
@@ -97,7 +99,8 @@ def caveat(result: ResultSet) -> str:
     if result.metric and not result.mlperf_benchmark:
         tier_note = f"; {result.tier} tier: not comparable with published figures" * (result.tier != "official")
         return f"not an MLPerf benchmark{tier_note}"
-    return "" if result.tier == "official" else f"{result.tier} tier: not comparable with MLPerf results"
+    tier = "" if result.tier == "official" else f"{result.tier} tier: not comparable with MLPerf results"
+    return "; ".join(filter(None, (tier, "a rehearsal, not a submission" * result.rehearsal)))
 
 
 def sentence(finding: Finding) -> str:

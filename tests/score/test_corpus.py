@@ -124,6 +124,15 @@ def test_nvidias_sets_follow_the_written_rules(root):
     assert [(str(result.path), f.message) for result in results for f in result.findings if f.rule in written] == []
 
 
+def test_a_published_tree_is_only_warned_of_its_gaps(root, sets):
+    """MLCommons has accepted these, with their empty fields. The corpus has none of their code."""
+    gaps = {"unfilled-field", "code", "run-files", "rehearsal"}
+    assert [finding for result in sets.values() for finding in result.findings if finding.rule in gaps] == []
+    [result] = check(root / B200_LORA, strict=True)
+    found = {(finding.severity, finding.rule) for finding in result.findings if finding.rule in gaps}
+    assert result.passed and found == {("warning", "unfilled-field"), ("warning", "code")}
+
+
 def test_a_missed_pair_of_metrics_has_its_true_line(sets):
     [finding] = [f for f in sets["v5.0/Dell/results/9xXE9712x4GB200/stable_diffusion"].findings if f.rule == "target"]
     line = Path(finding.file).read_bytes().split(b"\n")[finding.line - 1]

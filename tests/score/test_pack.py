@@ -3,6 +3,8 @@
 import gzip
 import json
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -23,14 +25,11 @@ from tests.support.made_logs import (
     write_set,
     write_submission,
 )
+from tests.support.trees import SECRET, add_code, contents, fill_in, leaks
 
 SET = "results/box/llama2_70b_lora"
-SECRET = "quiet_owl"  # No secret scanner could tell this from an ordinary word.
 OUR_KEYS = ("host", "devices", "software", "model", "starting_weights", "schedule", "settings", "data_fingerprint")
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+OUR_KEYS += ("source_digest",)
 
 
 def test_the_rules_choose_the_runs_from_several_jobs(ask, score, tmp_path):
@@ -69,8 +68,11 @@ def ours(tiny, train, tmp_path, monkeypatch):
     folder.mkdir()
     for index in range(10):
         places = {"DATADIR": f"/my '{SECRET}'", "MODEL": f"https://me:{SECRET}@example.invalid/llama"}
+        places |= {"MLPERF_RULESET": "v5.1", "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
         files = claim_run_files(folder, settings_of("llama_lora/DGXB200", {"SEED": 100 + index, **places}))
         recorded = {key: real.value(key) for key in OUR_KEYS}
+        recorded["settings"] = recorded["settings"] | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+        recorded["verified_files"] = {"c4-train.en_6.bin": "md5: equal", "lists": "llama3-1-8b, c4", "count": 4}
         files.log.write_text(paced_log(4, index, 3456, ruleset="5.1.0", **recorded).text())
     return folder
 
@@ -87,10 +89,8 @@ def test_the_system_file_is_filled_from_the_runs_and_the_rest_is_listed(ask, our
     expected |= {"framework": f"PyTorch {torch.__version__}", "host_processor_vcpu_count": str(psutil.cpu_count())}
     assert expected.items() <= system.items() and "mlperf_train" in system["other_software_stack"]
     [to_fill] = found["to_fill"].values()
-    assert "cooling" in to_fill and set(to_fill) == {name for name, value in system.items() if not value} - {
-        "hw_notes",
-        "sw_notes",
-    }
+    assert "cooling" in to_fill and set(to_fill) == {name for name in to_fill if not system[name]}
+    assert not {"hw_notes", "accelerator_frequency", "accelerator_interconnect", "framework"} & set(to_fill)
     assert "NO ERRORS" in package_checker(tmp_path / "acme", "5.1.0")
 
     (own := tmp_path / "my rack.json").write_text(
@@ -101,8 +101,31 @@ def test_the_system_file_is_filled_from_the_runs_and_the_rest_is_listed(ask, our
     assert again == system | {"cooling": "water", "submitter": "Acme Inc"}
 
 
-def leaks(folder):
-    return [path for path, content in contents(folder).items() if SECRET in f"{path.relative_to(folder)}{content}"]
+@pytest.mark.slow
+def test_check_fails_until_the_fields_are_typed_and_then_all_of_mlcommons_checkers_agree(ask, ours, tmp_path):
+    tree = tmp_path / "acme"
+    found = ask("pack", ours, "-o", tree, "--json").json
+    failed = ask("check", tree)
+    assert (
+        failed.status == 1 and found["to_add"] == [] and ", ".join(found["to_fill"]["systems/box.json"]) in failed.out
+    )
+    assert "NO ERRORS" in package_checker(tree, "5.1.0") and ask(tree).status == 0  # Their checker takes empty fields.
+    fill_in(tree, found)
+    assert ask("check", "--strict", tree).status == 0 and "NO ERRORS" in package_checker(tree, "5.1.0")
+    command = [sys.executable, "-m", "mlperf_logging.repo_checker", tree, "training", "5.1.0"]
+    assert "ALL CHECKS PASSED" in subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
+
+
+def test_pack_warns_of_what_the_strict_check_will_find(ask, tmp_path):
+    answer = ask("pack", write_set(tmp_path / "runs", cache_clear=False), "-o", tmp_path / "acme")
+    assert answer.status == 0 and "cache_clear is false" in answer.out
+
+
+def test_runs_that_log_for_different_rounds_need_a_choice(ask, tmp_path):
+    runs = write_set(tmp_path / "runs", ruleset="5.0.0", change=lambda log: log.set("ruleset", "5.1.0"))
+    ask("pack", runs, "-o", tmp_path / "acme").assert_refused(1, "5.0.0 and 5.1.0")
+    commands = ask("pack", runs, "-o", tmp_path / "acme", "--ruleset", "5.0", "--json").json["commands"]
+    assert [command.split()[-1] for command in commands] == ["5.0.0", "5.0.0"]
 
 
 def test_packed_configs_keep_every_setting_except_paths(ask, ours, tmp_path):
@@ -127,6 +150,7 @@ def test_only_what_is_known_is_copied(ask, score, tmp_path):
         log.add("software", {"torch": "2.9.0", "index": SECRET})
         log.add("submission_poc_email", SECRET)
         log.add("host", SECRET)
+        log.add("verified_files", {f"/home/{SECRET}": 1, "from": f"https://{SECRET}.invalid"})
 
     system = {"hw_notes": "two racks", "bmc": SECRET, "sw_notes": {"token": SECRET}}
     runs = write_submission(tmp_path / "in", system, change=leak, changed=range(10))
@@ -145,6 +169,7 @@ def test_only_what_is_known_is_copied(ask, score, tmp_path):
 
     found = ask("pack", tmp_path / "in", "-o", tmp_path / "acme", "--json").json
     assert leaks(tmp_path / "acme") == [] and {"command_line", "bmc of systems/box.json"} <= set(found["not_copied"])
+    add_code(tmp_path / "acme")
     [result], log = score("check", tmp_path / "acme")[1], read_log(tmp_path / "acme" / SET / "result_0.txt")
     assert (result["passed"], result["minutes"], result["energy_joules"]) == (True, SCORE, 500 * 60 * SCORE)
     assert log.first("seed").metadata == {"file": "train.py", "lineno": 7}
@@ -207,9 +232,9 @@ def test_what_cannot_be_submitted_leaves_nothing(ask, tmp_path, options, words):
     assert [path.name for path in tmp_path.iterdir()] == ["runs"]
 
 
-@pytest.mark.parametrize("name", ["resnet_mini", "bridgetower_mini"])
-def test_mini_runs_are_refused(ask, tmp_path, name):
-    ask("pack", ROOT / "logs/examples" / name, "-o", tmp_path / "acme").assert_refused(1, "mini tier")
+@pytest.mark.parametrize(("name", "words"), [("resnet_mini", "--rehearsal"), ("bridgetower_mini", "not an MLPerf")])
+def test_mini_runs_are_refused(ask, tmp_path, name, words):
+    ask("pack", ROOT / "logs/examples" / name, "-o", tmp_path / "acme").assert_refused(1, words)
 
 
 def test_nothing_is_overwritten_or_left_half_written(ask, tmp_path, monkeypatch):
@@ -218,7 +243,7 @@ def test_nothing_is_overwritten_or_left_half_written(ask, tmp_path, monkeypatch)
     inode = out.stat().st_ino
     ask("pack", runs / "result_0.txt", "-o", out).assert_refused(1, "needs 10 runs")
     assert ask("pack", runs, "-o", out).status == 0
-    assert out.stat().st_ino == inode and sorted(path.name for path in out.iterdir()) == ["results", "systems"]
+    assert out.stat().st_ino == inode and {path.name for path in out.iterdir()} == {"PACKED.md", "results", "systems"}
     before = contents(tmp_path)
     ask("pack", runs, "-o", out).assert_refused(2, "overwritten")
     for paths in ([runs], runs.iterdir()):

@@ -5,6 +5,7 @@ import json
 from hypothesis import strategies as st
 
 from mlperf_train.rules.systems import REQUIRED_FIELDS
+from tests.support.trees import add_code
 
 MAY_2025 = 1_746_057_600_000
 TIMES = [10, 11, 12, 13, 14, 15, 16, 17, 18, 30]
@@ -74,12 +75,13 @@ def write_set(folder, times=TIMES, change=None, changed=(0,), name="result_{}.tx
 
 
 def write_submission(root, system=None, **options):
-    """Write a set and its system file, and return the set's folder."""
+    """Write a set with its system file and code, and return the set's folder."""
     fields = dict.fromkeys(REQUIRED_FIELDS, "1") | {"division": "closed", "status": "Preview"} | (system or {})
     (root / "systems").mkdir(parents=True)
     (root / "systems/box.json").write_text(
         json.dumps({key: value for key, value in fields.items() if value is not None})
     )
+    add_code(root)
     return write_set(root / "results/box/llama2_70b_lora", **options)
 
 

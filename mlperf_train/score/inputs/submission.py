@@ -79,7 +79,7 @@ def _is_weak_scaling(group: Group) -> bool:
 def _read_system(group: Group, system: Path, ruleset: Ruleset, logged: str | None) -> tuple[str | None, list[Finding]]:
     """Return the division and the system file's findings. As in the official tools, that file decides the division."""
     checked = ruleset.round >= (1, 0)
-    folder, name = _as_given(system.parents[1], group.path) / "systems", f"{system.name}.json"
+    folder, name = as_given(system.parents[1], group.path) / "systems", f"{system.name}.json"
     path = group.files.find(folder, name)
     try:
         if path is None:
@@ -97,7 +97,7 @@ def _read_system(group: Group, system: Path, ruleset: Ruleset, logged: str | Non
     return division, findings
 
 
-def _as_given(root: Path, folder: Path) -> Path:
+def as_given(root: Path, folder: Path) -> Path:
     """Return `root` as the user spelled it, if their path passes through it."""
     return next((parent for parent in folder.parents if absolute(parent) == root), root)
 

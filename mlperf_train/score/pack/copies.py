@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
 
@@ -10,10 +11,11 @@ from mlperf_train.config.resolved import Resolved, config_header
 from mlperf_train.mllog.records import Damage, Log, Record
 from mlperf_train.rules.settings import PLACES
 from mlperf_train.score.inputs.files import Files
-from mlperf_train.score.pack.known import NAME, NUMBER, RecordFilter
+from mlperf_train.score.pack.known import ALLOCATOR_OPTIONS, NAME, NUMBER, RecordFilter
 
 _DAMAGED = ":::MLLOG damaged in the original\n"  # The copy of a damaged log must fail the same checks.
-_NAMES = ("DGXSYSTEM", "MLPERF_SUBMITTER")
+_TEXTS = dict.fromkeys(("DGXSYSTEM", "MLPERF_SUBMITTER", "MLPERF_RULESET"), NAME)
+_TEXTS |= dict.fromkeys(("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"), ALLOCATOR_OPTIONS)
 
 
 def write_log(log: Log, target: Path, first_round: bool = False) -> None:
@@ -43,20 +45,23 @@ def copy_power_logs(files: Files, source: Path, target: Path, known: RecordFilte
 
 
 def write_config(config: Resolved, target: Path, log_name: str, family: str) -> None:
-    """Write only numbers, choices and the submission's names. Paths to data and weights stay private."""
-    text, left_out = f"export BENCHMARK={family}\n", []
-    for setting in fields(settings_class(family)):
-        if (value := config.settings.get(name := setting.name.upper())) is None:
-            continue
-        if _is_known(name, value, setting.metadata.get("choices", ())):
-            text += f"export {name}={shlex.quote(value)}\n"
-        else:
-            left_out.append(name)
-    advice = f"# First export your own {', '.join(left_out)}.\n" * bool(left_out)
-    target.write_text(config_header(config.version, family, log_name, target.name) + advice + text, encoding="utf-8")
+    header = config_header(config.version, family, log_name, target.name)
+    target.write_text(header + public_exports(config.settings, family), encoding="utf-8")
+
+
+def public_exports(settings: Mapping[str, str], family: str) -> str:
+    """Export only numbers, choices and the submission's names. Paths to data and weights stay private."""
+    private = private_settings(settings, family)
+    names = [name for name in settings_class(family).names() if name in settings and name not in private]
+    advice = f"# First export your own {', '.join(private)}.\n" * bool(private)
+    exports = (f"export {name}={shlex.quote(settings[name])}\n" for name in names)
+    return f"{advice}export BENCHMARK={family}\n{''.join(exports)}"
+
+
+def private_settings(settings: Mapping[str, str], family: str) -> list[str]:
+    choices = {item.name.upper(): item.metadata.get("choices", ()) for item in fields(settings_class(family))}
+    return [name for name in choices if not _is_known(name, settings.get(name, ""), choices[name])]
 
 
 def _is_known(name: str, value: str, choices: tuple[str, ...]) -> bool:
-    if name in _NAMES:
-        return bool(NAME.fullmatch(value))
-    return not value or value in choices or (name not in PLACES and bool(NUMBER.fullmatch(value)))
+    return not value or value in choices or (name not in PLACES and bool(_TEXTS.get(name, NUMBER).fullmatch(value)))

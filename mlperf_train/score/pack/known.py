@@ -11,14 +11,16 @@ from typing import Any
 
 from mlperf_logging.mllog import constants
 
+from mlperf_train.host.source import DIGEST_KEY
 from mlperf_train.mllog.records import Log, Record
+from mlperf_train.rules.facts import FACTS
 from mlperf_train.rules.rule_files import vocabulary
 
 WITHHELD = "withheld"
 
 _OUR_KEYS = {"ruleset", "quality_target", "planned_steps", "software", "devices", "host", "low_precision_provider"}
 _OUR_KEYS |= {"model", "starting_weights", "schedule", "settings", "data_fingerprint", "data_loader"}
-_OUR_KEYS |= {"samples_in_a_row", "host_fallbacks", "device_energy", "matmul_switch"}
+_OUR_KEYS |= {"samples_in_a_row", "host_fallbacks", "device_energy", "matmul_switch", "verified_files", DIGEST_KEY}
 _REFERENCE_KEYS = {"tracked_stats", "train_loss", "throughput", "d_batch_size", "local_batch_size", "target_accuracy"}
 _REFERENCE_KEYS |= {"number_of_nodes", "accelerators_per_node", "opt_epsilon", "eval_error", "eval_result"}
 _METADATA = {"lineno", "status", "epoch_num", "first_epoch_num", "epoch_count", "samples_count", "step_num", "step"}
@@ -27,6 +29,7 @@ _WORDS = {"", "true", "false", "abort", "fail", "failed", "random", "host", "dev
 _WORDS |= {"posix_fadvise", "auto", "pow2", "sgd_with_momentum", "nag", "bf16"}
 _WORDS |= {"none", "optimizer", "fsdp", "zero1", "zero2", "zero3"}
 _WORDS |= {"throughput", "train_loss", "loss", "gradient_norm", "data_wait", "data_wait_rank", "train_step_time"}
+_WORDS |= {facts.log_name(tier) for facts in FACTS.values() for tier in ("mini", "custom")}
 _RULE_KEYS, _RULE_WORDS = vocabulary()
 _CONSTANTS = {value for name, value in vars(constants).items() if name.isupper() and isinstance(value, str) and value}
 _KEYS = _RULE_KEYS | _CONSTANTS | _OUR_KEYS | _REFERENCE_KEYS
@@ -34,19 +37,22 @@ _WORDS |= {word.lower() for word in _RULE_WORDS | _CONSTANTS}
 
 NUMBER = re.compile(r"-?\d{1,20}(\.\d{1,20})?(e[-+]?\d{1,3})?", re.ASCII | re.IGNORECASE)
 NAME = re.compile(r"[\w .,+()&/-]{0,100}|[\w .,()-]{1,90} @ [\d.]+GHz")  # Admits no URL, assignment or command.
-_DIGEST = re.compile("[0-9a-f]{16}")
+ALLOCATOR_OPTIONS = re.compile(r"([a-z_]{1,40}:(True|False|[\d.]{1,10}|native|cudaMallocAsync)(,|$)){1,10}", re.ASCII)
+DIGEST = re.compile("[0-9a-f]{16}")
+_SHORT_TEXT = re.compile(r"(?![/~])(?!.*:/)[\w .,:;+()/'*-]{0,200}", re.ASCII)  # Admits no URL or absolute path.
 _FIELD = re.compile(r"[A-Za-z][\w -]{0,39}", re.ASCII)
 # The only free text that is kept is the submission's names, and the versions and digests that we log.
 _TEXTS = dict.fromkeys(("submission_org", "submission_platform"), NAME) | {"ruleset": re.compile(r"\d+\.\d+\.\d+")}
-_TEXTS |= dict.fromkeys(("data_fingerprint", "starting_weights"), _DIGEST)
+_TEXTS |= dict.fromkeys(("data_fingerprint", "starting_weights", DIGEST_KEY), DIGEST)
 _TEXTS["low_precision_provider"] = re.compile(r"(torch|(Intel )?Transformer Engine( \d[\w.+]{0,30})?), [\w -]{1,30}")
 _TEXTS["config_filename"] = re.compile(r"config_[\w.-]{1,100}\.sh|environment", re.ASCII)
 _TEXT_FIELDS = {
     "devices": ("name", "bf16_units", "kernels"),
-    "host": ("processor", "operating_system"),
+    "host": ("processor", "operating_system", "caches", "nvme_drives", "network", "device_link"),
     "software": (
         *("mlperf_train", "torch", "Python", "CUDA", "cuDNN", "NCCL", "compute capability", "driver"),
         *("habana-torch-plugin", "intel-transformer-engine", "habana-media-loader", "habana-pyhlml"),
+        *("NGC image", "numpy", "triton", "transformer-engine", "deepspeed", "mlperf-logging"),
     ),
 }
 _SOURCE_FILE = re.compile(r"[\w.-]{1,60}\.(py|c|cc|cpp|cu|h|sh)", re.ASCII)
@@ -69,7 +75,7 @@ class RecordFilter:
         metadata = {"file": _source_file(record.metadata["file"])} if "file" in record.metadata else {}
         for name, part in record.metadata.items():
             if name in _METADATA:
-                metadata[name] = self._value(part, f"{record.key}'s {name}", _DIGEST if name == "listing" else None)
+                metadata[name] = self._value(part, f"{record.key}'s {name}", DIGEST if name == "listing" else None)
         return Record(record.line, record.time_ms, record.key, value, metadata)
 
     def _value(self, value: Any, place: str, text: re.Pattern[str] | None = None) -> Any:
@@ -88,6 +94,10 @@ class RecordFilter:
         for name, part in value.items():
             if name in _TEXT_FIELDS.get(place, ()):
                 kept[name] = self._value(part, f"{place}.{name}", NAME)
+            elif place == "verified_files" and _SHORT_TEXT.fullmatch(name):
+                kept[name] = self._value(part, f"{place}.{name}", _SHORT_TEXT)
+            elif place == "settings" and name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
+                kept[name] = self._value(part, f"{place}.{name}", ALLOCATOR_OPTIONS)
             elif _is_known(name) or (place.partition(".")[0] in _OUR_KEYS and _is_our_field(name, part)):
                 kept[name] = self._value(part, f"{place}.{name}")
             else:

@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from mlperf_train.errors import InputError
+from mlperf_train.host.accelerators import accelerator_model
 from mlperf_train.mllog.records import Log, is_number
 from mlperf_train.rules.findings import shown
-from mlperf_train.rules.systems import REQUIRED_FIELDS, STATUSES
+from mlperf_train.rules.systems import REHEARSAL_STATUS, REQUIRED_FIELDS, SPELLINGS, STATUSES, is_blank
 from mlperf_train.score.inputs.files import Files
 from mlperf_train.score.inputs.hardware import accelerators_of
-from mlperf_train.score.pack.known import WITHHELD
 
-_NOTES = ("hw_notes", "sw_notes")
 # These are the other fields of MLCommons' forms, including the form for power.
 _OPTIONAL_FIELDS = (
     *("framework_name", "system_type", "system_type_detail", "host_network_card_count", "other_hardware", "filesystem"),
@@ -21,16 +20,13 @@ _OPTIONAL_FIELDS = (
     *("nics_enabled_connected", "nics_enabled_firmware", "nics_enabled_os", "number_of_type_nics_installed"),
     *("power_management", "power_supply_details", "power_supply_quantity_and_rating_watts", "private_id"),
 )
-_PLACEHOLDERS = (WITHHELD, "unknown", "SUBMISSION_ORG_PLACEHOLDER", "SUBMISSION_PLATFORM_PLACEHOLDER")
-_COUNT = (r"\d+", "a whole number")
-# MLCommons' tools skip the closed division's checks under any other spelling, and crash on other counts.
-_SPELLINGS = {"division": ("closed|open", "closed or open"), "number_of_nodes": _COUNT, "accelerators_per_node": _COUNT}
+_ACCELERATOR_FIELDS = tuple(field for field in REQUIRED_FIELDS if field.startswith("accelerator_"))
 
 
 def read_given(path: Path) -> dict[str, Any]:
     given = Files().read_object(path)[0]
-    for field, (pattern, words) in _SPELLINGS.items():
-        if given.get(field) not in ("", None):
+    for field, (pattern, words) in SPELLINGS.items():
+        if not is_blank(given.get(field)):
             if not re.fullmatch(pattern, text := _text(given[field]).lower(), re.ASCII):
                 raise InputError(f"{path}: {field} is {shown(given[field])}; expected {words}")
             given[field] = text
@@ -44,11 +40,22 @@ def describe_system(logs: Sequence[Log], given: dict[str, Any]) -> dict[str, Any
     system |= {name: value for name, value in given.items() if not is_unknown_field(name, given)}
     for field in REQUIRED_FIELDS:
         values = {each[field] for each in recorded if each.get(field)}
-        if system[field] in ("", None):
-            system[field] = values.pop() if len(values) == 1 else ""
+        if is_blank(system[field]):
+            system[field] = values.pop() if len(values) == 1 else system[field] or ""
         elif is_number(system[field]):  # The official tools join them as text.
             system[field] = _text(system[field])
     return system
+
+
+def typed_in_rehearsal(given: dict[str, Any], logs: Sequence[Log]) -> dict[str, Any]:
+    """Keep only the fields that these logs cannot fill. A rehearsal's division, for one, is always open."""
+    logged, on_cpu = describe_system(logs, {}), accelerators_of(None, given).model == "CPU"
+    dropped = {*filter(logged.get, logged), "status", "division", *_ACCELERATOR_FIELDS * on_cpu}
+    return {name: value for name, value in given.items() if name not in dropped}
+
+
+def is_of_rehearsal(system: dict[str, Any]) -> bool:
+    return system.get("status") == REHEARSAL_STATUS
 
 
 def is_unknown_field(field: str, given: dict[str, Any]) -> bool:
@@ -63,8 +70,12 @@ def contradictions(system: dict[str, Any], logs: Sequence[Log]) -> Iterator[str]
                 yield f"it gives the accelerators' {what} as {said}, and the logs as {found}"
 
 
-def unfilled_fields(system: dict[str, Any]) -> list[str]:
-    return [field for field in REQUIRED_FIELDS if not system[field] and field not in _NOTES]
+def changes_since(earlier: Sequence[Log], logs: Sequence[Log]) -> Iterator[str]:
+    """Compare new runs with the `earlier` ones that the system file was written for."""
+    before, now = describe_system(earlier, {}), describe_system(logs, {})
+    for field in ("host_processor_model_name", "framework", "other_software_stack", "operating_system"):
+        if before[field] and now[field] and before[field] != now[field]:
+            yield f"the new runs' {field} is {shown(now[field])}, and that of the earlier ones {shown(before[field])}"
 
 
 def current_status(status: object, logs: Sequence[Log]) -> str:
@@ -81,7 +92,8 @@ def logged_text(log: Log, key: str) -> str:
 def _recorded(log: Log) -> dict[str, str]:
     host, devices, software = (_texts(log.value(key)) for key in ("host", "devices", "software"))
     stack = [f"{name} {version}" for name, version in software.items() if name != "torch" and version]
-    return {
+    stack += filter(None, [logged_text(log, "low_precision_provider")])
+    recorded = {
         "submitter": logged_text(log, "submission_org"),
         "system_name": logged_text(log, "submission_platform"),
         "division": logged_text(log, "submission_division"),
@@ -95,10 +107,19 @@ def _recorded(log: Log) -> dict[str, str]:
         "host_processor_core_count": host.get("cores_per_socket", ""),
         "host_processor_vcpu_count": host.get("threads", ""),
         "host_memory_capacity": _formatted(host.get("memory_gib"), "{} GiB"),
+        "host_processor_frequency": _formatted(host.get("max_mhz"), "up to {} MHz"),
+        "host_processor_caches": host.get("caches", ""),
+        "host_storage_type": "NVMe SSD" if host.get("nvme_drives") else "",
+        "host_storage_capacity": host.get("nvme_drives", ""),
+        "host_networking": host.get("network", ""),
+        "accelerator_host_interconnect": host.get("device_link", ""),
         "operating_system": host.get("operating_system", ""),
         "framework": _formatted(software.get("torch"), "PyTorch {}"),
         "other_software_stack": ", ".join(stack),
     }
+    if accelerator_model(recorded["accelerator_model_name"]) == "CPU":
+        recorded |= {field: "N/A" for field in _ACCELERATOR_FIELDS if not recorded.get(field)}
+    return recorded
 
 
 def _texts(value: object) -> dict[str, str]:
@@ -106,7 +127,7 @@ def _texts(value: object) -> dict[str, str]:
 
 
 def _stated(value: object) -> str:
-    return "" if (text := _text(value)) in _PLACEHOLDERS else text
+    return "" if is_blank(text := _text(value)) else text
 
 
 def _text(value: object) -> str:
