@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NoReturn, TypeVar, get_args
 from mlperf_train.errors import InputError, SettingError
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.rules.facts import FACTS, Facts
+from mlperf_train.rules.rounds import chosen_round
 
 FP8_RECIPES = ("auto", "current", "delayed", "mxfp8")
 _BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
@@ -116,6 +117,8 @@ class Settings:
             self.reject(f"{{}} does not apply to {self.family}, {reason}. Unset TARGET.", "target")
         if self.target and self.target > 1 and self.facts.higher_is_better:
             self.reject("{} cannot be reached: accuracy is a fraction, such as 0.9", "target")
+        if self.mlperf_ruleset:
+            chosen_round(self.facts, self.mlperf_ruleset)  # It rejects a round that lacks the benchmark.
 
     def reject(self, message: str, *names: str) -> NoReturn:
         """Raise an error about the named fields. Each {} in `message` becomes one NAME=value."""
