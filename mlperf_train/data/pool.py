@@ -1,9 +1,12 @@
 """Run one job per file, on all cores if there is enough data."""
 
 import multiprocessing
+import os
 import signal
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,6 +15,7 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
+from mlperf_train.errors import InputError
 from mlperf_train.host.cache import entry_for, write_entry
 from mlperf_train.parallel.placement import Placement
 
@@ -31,6 +35,11 @@ def map_files(job: Callable[[T], R], items: Sequence[T], size: int, description:
     pool = ProcessPoolExecutor(workers, context, initializer=_start_worker)
     try:
         return list(track(pool.map(job, items), description, total=len(items), console=console))
+    except BrokenProcessPool:
+        raise InputError(
+            f"one of the {workers} worker processes was killed while {description}, most likely for lack of memory. "
+            "Run the command again with more memory, or on fewer cores (with taskset, or srun -c)."
+        ) from None
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -50,3 +59,11 @@ def cached_indexes(build: Callable[[Path], Index], paths: Sequence[Path], kind: 
 def _start_worker() -> None:
     torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends the worker at once, without a traceback.
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    """The workers of a killed process would otherwise wait for their next job for ever."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
