@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mlperf_train.benchmarks.bert.model import Bert, BertShape
+from mlperf_train.data.listing import visible
 from mlperf_train.errors import InputError, note
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.weights.checkpoint import Checkpoint
@@ -17,9 +18,9 @@ from mlperf_train.weights.model_config import SIZE_KEYS, positive_fields, positi
 from mlperf_train.weights.save import save_weights
 
 ADVICE = (
-    "The official checkpoint is model.ckpt-28252, which MLCommons hosts (see retired_benchmarks/bert in "
-    "https://github.com/mlcommons/training). MODEL must name its TF1 files, NVIDIA's model.ckpt-28252.pt, or "
-    "safetensors with Hugging Face names."
+    "The official checkpoint is model.ckpt-28252, which `mlperf-train prepare CONFIG --download` fetches. MODEL must "
+    "name the folder with tf1_ckpt/, the TF1 files, NVIDIA's model.ckpt-28252.pt, or safetensors with Hugging Face "
+    "names."
 )
 
 _CONFIG_KEYS = SIZE_KEYS | {"positions": "max_position_embeddings", "segments": "type_vocab_size"}
@@ -68,7 +69,7 @@ _PADDED_VOCABULARY = 30528
 
 
 def find_weights(model: str) -> tuple[Checkpoint, BertShape]:
-    checkpoint = find_checkpoint(model, ADVICE)
+    checkpoint = find_checkpoint(_inside_download(model), ADVICE)
     if "_CHECKPOINTABLE_OBJECT_GRAPH" in checkpoint.shapes:
         raise InputError(f"{checkpoint.location} is a TF2 checkpoint: use the one in tf1_ckpt")
     shape = _resolve_decoder(checkpoint, _read_shape(checkpoint))
@@ -115,6 +116,14 @@ def save(model: Bert, shape: BertShape, folder: Path) -> None:
     if not shape.tied_decoder:
         tensors[_DECODER_BIAS] = tensors[_BIAS]
     save_weights(folder, tensors, kind | options | sizes)
+
+
+def _inside_download(model: str) -> str:
+    """Return tf1_ckpt/ if MODEL is MLCommons' download, which has no weights beside its config and vocabulary."""
+    if not model or not (inner := Path(model, "tf1_ckpt")).is_dir():
+        return model
+    has_weights = any(path.suffix.lower() in (".pt", ".index", ".safetensors", ".bin") for path in visible(Path(model)))
+    return model if has_weights else str(inner)
 
 
 def _resolve_decoder(checkpoint: Checkpoint, shape: BertShape) -> BertShape:

@@ -1,5 +1,6 @@
 """A TensorFlow checkpoint: a LevelDB table of entries (`.index`) that point into raw data files."""
 
+import glob
 import io
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -45,10 +46,15 @@ class TensorFlowFile(WeightFile):
         table = dict(_table_items(self.path.read_bytes()))
         shards = parse_message("BundleHeader", table.pop(b"")).num_shards
         entries = {name.decode(): parse_message("BundleEntry", value) for name, value in table.items()}
-        return {
-            name: (self.path.with_suffix(f".data-{entry.shard_id:05}-of-{shards:05}"), entry)
-            for name, entry in entries.items()
-        }
+        files = {shard: self._data_file(shard, shards) for shard in {entry.shard_id for entry in entries.values()}}
+        return {name: (files[entry.shard_id], entry) for name, entry in entries.items()}
+
+    def _data_file(self, shard: int, shards: int) -> Path:
+        """Google Drive adds a number such as `-003` to the name of a large file, and MLCommons hosts it that way."""
+        usual = self.path.with_suffix(f".data-{shard:05}-of-{shards:05}")
+        numbered = self.path.parent.glob(f"{glob.escape(usual.stem)}-[0-9][0-9][0-9]{usual.suffix}")
+        without_index = [path for path in numbered if not path.with_suffix(".index").exists()]
+        return without_index[0] if len(without_index) == 1 and not usual.exists() else usual
 
 
 def _table_items(table: bytes) -> Iterator[tuple[bytes, bytes]]:
