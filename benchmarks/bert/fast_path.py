@@ -10,7 +10,7 @@ from mlperf_train.benchmarks.bert.rows import Rows, cached_rows, rows_in
 from mlperf_train.benchmarks.bert.settings import BertSettings
 from mlperf_train.benchmarks.bert.shapes import ROW_COUNTS_AS
 from mlperf_train.errors import InputError
-from mlperf_train.host.cache import cache_root
+from mlperf_train.host.cache import store_for
 
 
 class Obstacle(NamedTuple):
@@ -46,7 +46,7 @@ def find_rows(
     if rows and rows.has_nominal_density:
         return rows, None
     if not rows:
-        cause = f"The samples in {files[0].parent} have no packed rows in {cache_root()}"
+        cause = f"The samples in {files[0].parent} have no packed rows in {store_for(files[0].parent)}"
     else:
         cause = (
             f"Packed rows of the samples in {files[0].parent} hold {rows.samples_in_a_row:.2f} samples each, "

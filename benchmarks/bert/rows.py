@@ -1,4 +1,4 @@
-"""The packed rows that a run trains on: those in DATADIR, or those that `prepare` makes in the user cache."""
+"""The packed rows that a run trains on: those in DATADIR, or those that `prepare` makes."""
 
 import io
 import json
@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise, starmap
 from pathlib import Path
 from typing import Any
 
@@ -19,17 +19,18 @@ from mlperf_train.benchmarks.bert.columns import write_varlength
 from mlperf_train.benchmarks.bert.packed import FIELDS, NVIDIA_FIELDS, PackedFile, PackedShard
 from mlperf_train.benchmarks.bert.packing import pack
 from mlperf_train.benchmarks.bert.shapes import MASKED_FRACTION, ROW_COUNTS_AS
+from mlperf_train.data.conversion import folder_advice, require_space
 from mlperf_train.data.pool import map_files
 from mlperf_train.data.split import Shard, Split, read_through
-from mlperf_train.errors import InputError, note
-from mlperf_train.host.cache import entry_for
+from mlperf_train.errors import note
+from mlperf_train.host.cache import entry_for, store_for
 from mlperf_train.host.writing import drafted, write_file, writing
 
-_VERSION = 1  # Increase this when the same samples would produce different files.
+_VERSION = 2  # Increase this when the same samples would produce different files.
 _MAX_IN_A_PART = 1 << 16  # The most samples in one output file. A process holds one such part, in about 0.4 GB.
+_BLOCK = 256  # A part takes about this many neighbouring samples from each place.
 _TOLERANCE = 0.03  # The allowed relative error in the mean samples per row, as in the scorer's cadence check.
 _INDEX = "index.json"
-_ADVICE = "MLPERF_TRAIN_CACHE chooses another folder."
 _DTYPES = {"tokens": np.int32, "segments": np.int16, "masked": np.int32, "labels": np.int32, "next_sentence": np.int8}
 
 
@@ -47,12 +48,11 @@ class Rows:
 
 @dataclass(frozen=True)
 class _Part:
-    """The samples at `indices` of some shards, and the file for their rows."""
+    """Some blocks of samples, each as its shards and its indices in them, and the file for their rows."""
 
     path: Path
     number: int
-    shards: list[Shard]
-    indices: range
+    blocks: list[tuple[list[Shard], range]]
     positions: int
 
 
@@ -75,12 +75,12 @@ def cached_rows(files: Sequence[Path], positions: int) -> Rows | None:
 
 
 def make_rows(train: Split, positions: int) -> Rows:
-    """Pack verified samples into the user cache. Parts that an earlier call finished are reused."""
+    """Pack verified samples, beside a download or else in the user cache. Finished parts are reused."""
     files = [shard.path for shard in train.shards]
     folder = _folder(files, positions)
     if rows := cached_rows(files, positions):
         return rows
-    with writing(folder, _ADVICE):
+    with writing(folder, folder_advice(folder)):
         folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(f"{folder}.lock")
         try:
@@ -93,8 +93,9 @@ def make_rows(train: Split, positions: int) -> Rows:
 
 
 def _folder(files: Sequence[Path], positions: int) -> Path:
-    """Return the cache folder. Links are not resolved, since a container mounts DATADIR under the path as given."""
-    return entry_for("packed", [Path(os.path.normpath(file)) for file in files], f"{_VERSION} {positions}")
+    """Return the rows' folder. Links are not resolved, since a container mounts DATADIR under the path as given."""
+    files = [Path(os.path.normpath(file)) for file in files]
+    return entry_for("packed", files, f"{_VERSION} {positions}", store_for(files[0].parent))
 
 
 def _pack_all(train: Split, folder: Path, positions: int) -> Rows:
@@ -102,15 +103,11 @@ def _pack_all(train: Split, folder: Path, positions: int) -> Rows:
         shutil.rmtree(draft, ignore_errors=True)
     parts = _parts(train, folder, positions)
     missing = [part for part in parts if not _is_complete(part.path)]
-    samples = sum(len(part.indices) for part in missing)
+    samples = sum(len(indices) for part in missing for _, indices in part.blocks)
     # A position takes 3 bytes for its token and segment id, a masked word 4, and each of a row's HDF5 lists about 40.
     row_bytes = positions * (3 + 4 * MASKED_FRACTION) + 40 * len(NVIDIA_FIELDS)
-    needed, free = samples * row_bytes / ROW_COUNTS_AS, shutil.disk_usage(folder).free
-    if needed > free:
-        raise InputError(
-            f"the packed rows need about {needed / 1e9:,.3g} GB in {folder}, which has {free / 1e9:,.3g} GB free. "
-            f"{_ADVICE} PACKED_ROWS=0 with CUDA_GRAPHS=0 trains without them."
-        )
+    needed = samples * row_bytes / ROW_COUNTS_AS
+    require_space(folder, needed, "to pack the rows", "PACKED_ROWS=0 with CUDA_GRAPHS=0 trains without them.")
     note(f"packing {samples:,} samples into about {needed / 1e9:,.3g} GB in {folder}")
     size = sum(shard.path.stat().st_size for shard in train.shards) * samples // len(train)
     map_files(_write_part, missing, size, "packing")
@@ -130,14 +127,18 @@ def _indexed(folder: Path, index: dict[str, Any]) -> Rows:
 
 
 def _parts(train: Split, folder: Path, positions: int) -> list[_Part]:
-    """Cut the split into equal parts across file boundaries, so that small files pack as well as large ones."""
+    """Cut the split into equal blocks, and deal them to the parts in turn, so that each part is a fair sample of it.
+
+    The first files of the official text hold long articles and the last ones short articles. A part made from one file
+    would lack the short samples that fill rows, or the long ones.
+    """
     count = -(-len(train) // _MAX_IN_A_PART)
-    parts = []
-    for number, (start, stop) in enumerate(pairwise(len(train) * cut // count for cut in range(count + 1))):
+    cuts = count * max(1, len(train) // count // _BLOCK)
+    parts = [_Part(folder / f"part_{at:05}_of_{count:05}.hdf5", at, [], positions) for at in range(count)]
+    for number, (start, stop) in enumerate(pairwise(len(train) * cut // cuts for cut in range(cuts + 1))):
         first, last = np.searchsorted(train.starts, [start, stop - 1], side="right") - 1
-        path, before = folder / f"part_{number:05}_of_{count:05}.hdf5", int(train.starts[first])
-        shards, indices = train.shards[first : last + 1], range(start - before, stop - before)
-        parts.append(_Part(path, number, shards, indices, positions))
+        before = int(train.starts[first])
+        parts[number % count].blocks.append((train.shards[first : last + 1], range(start - before, stop - before)))
     return parts
 
 
@@ -156,7 +157,7 @@ def _describe(path: Path) -> dict[str, Any]:
 def _write_part(part: _Part) -> None:
     """Pack and write one part. The file is built in memory, since HDF5 cannot recover from a full disk."""
     samples: dict[str, list[np.ndarray]] = {name: [] for name in _DTYPES}
-    for sample in read_through(part.shards, part.indices):
+    for sample in chain.from_iterable(starmap(read_through, part.blocks)):
         for name, dtype in _DTYPES.items():  # Copying frees the padded arrays that the samples were sliced from.
             samples[name].append(np.array(sample[name], dtype, ndmin=1))
     lengths, words = (np.array(list(map(len, samples[name]))) for name in ("tokens", "masked"))
@@ -171,7 +172,7 @@ def _write_part(part: _Part) -> None:
         write_varlength(file, "packed_input_len", [lengths[row] for row in rows])
         write_varlength(file, "packed_masked_lm_len", [words[row] for row in rows])
         file.attrs["most_words"] = max(words[row].sum() for row in rows)
-    with drafted(part.path, _ADVICE) as draft, draft.open("wb") as written:
+    with drafted(part.path, folder_advice(part.path)) as draft, draft.open("wb") as written:
         written.write(content.getbuffer())
         written.flush()
         os.fsync(written.fileno())  # Otherwise a power loss could leave the renamed file without its content.

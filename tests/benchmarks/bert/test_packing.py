@@ -178,3 +178,12 @@ def test_bench_of_a_shipped_config_has_the_packed_shape_with_no_data(name):
     benchmark = synthetic_benchmark(settings, settings.dgxnnodes * settings.dgxngpu)[0]
     (batch,) = benchmark.warm_up_batches(settings.micro_batch, torch.Generator())
     assert len(batch["tokens"]) == settings.micro_batch * 256 and not estimator_of(benchmark).slow_paths()
+
+
+def test_files_of_long_and_of_short_samples_are_packed_together(unpacked, train, monkeypatch):
+    monkeypatch.setattr(rows, "_BLOCK", 2)
+    lengths = [POSITIONS] * 40 + [POSITIONS // 4] * 120
+    settings = unpacked(samples=[sample_of(length, seed) for seed, length in enumerate(lengths)])
+    monkeypatch.setattr(rows, "_MAX_IN_A_PART", 40)
+    train("bert", settings, command="prepare")
+    assert make_benchmark("bert", settings).inputs.rows.samples_in_a_row == 2
