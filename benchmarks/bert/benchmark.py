@@ -17,15 +17,19 @@ from mlperf_train.benchmarks.bert import mini, weights
 from mlperf_train.benchmarks.bert.batches import IGNORED, batch_of_rows, batch_of_samples, check_sample
 from mlperf_train.benchmarks.bert.data import RUN_LENGTH, find_samples, require_masked_words
 from mlperf_train.benchmarks.bert.fast_path import Obstacle, find_rows, needs_one_shape
+from mlperf_train.benchmarks.bert.flat import checksum_of
 from mlperf_train.benchmarks.bert.model import Bert, BertShape
 from mlperf_train.benchmarks.bert.packed import PackedFile
+from mlperf_train.benchmarks.bert.raw import next_conversion
 from mlperf_train.benchmarks.bert.rows import Rows, make_rows
 from mlperf_train.benchmarks.bert.settings import BertSettings
 from mlperf_train.benchmarks.bert.shapes import Grid, shapes_for_samples
 from mlperf_train.benchmarks.bert.synthetic import Synthetic
+from mlperf_train.benchmarks.bert.wikipedia import EVALUATION_CHECKSUM
+from mlperf_train.data.conversion import Conversion
 from mlperf_train.data.loader import Batch
 from mlperf_train.data.overlap import has_official_counts
-from mlperf_train.data.split import Sample, Split
+from mlperf_train.data.split import Sample, Split, read_through
 from mlperf_train.errors import InputError, note
 from mlperf_train.interface.benchmark import Benchmark, Inputs
 from mlperf_train.ops.kernels import Kernels
@@ -55,6 +59,7 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
         "checkpoint": _OFFICIAL_CHECKPOINT,
         "training samples": range(155_000_000, 158_000_000),  # Each preparation of the text gives its own count.
         "evaluation samples": 10_000,
+        "evaluation checksum": EVALUATION_CHECKSUM,
         "padded length": 512,
         "DROPOUT": 0.1,
         "cadence": "the rules'",
@@ -65,6 +70,10 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
         "DROPOUT": 0.1,
         "cadence": "every 512 samples",
     }
+
+    @staticmethod
+    def find_conversion(settings: BertSettings, datadir: Path) -> Conversion | None:
+        return next_conversion(settings, datadir)
 
     @staticmethod
     def find_inputs(settings: BertSettings, datadir: Path | None) -> BertInputs:
@@ -90,7 +99,19 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
         weights.load(weights.skeleton(self.inputs.shape), self.inputs.checkpoint)
 
     def verify_evaluation(self) -> None:
-        require_masked_words(self.inputs.evaluation)
+        train, evaluation = self.inputs.train, self.inputs.evaluation
+        require_masked_words(evaluation)
+        if self._has_official_target and has_official_counts(train, evaluation, self.official_traits):
+            found = checksum_of(sample["tokens"] for sample in read_through(evaluation.shards))
+            if found != (published := self.official_traits["evaluation checksum"]):
+                raise InputError(
+                    f"{evaluation.shards[0].path} is not the official evaluation set: its checksum is {found}, and the "
+                    f"published one {published}. Build it from the official text and vocab.txt, or set TARGET."
+                )
+
+    @property
+    def _has_official_target(self) -> bool:
+        return self.settings.quality_target == self.settings.facts.official_target
 
     def with_derived_data(self) -> "BertBenchmark":
         settings, train, shape = self.settings, self.inputs.train, self.inputs.shape
@@ -177,7 +198,14 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
 
     @property
     def last_step(self) -> int:
-        return self.settings.max_steps
+        """A run by the rules may evaluate only on their cadence, so it goes on to the evaluation after MAX_STEPS.
+
+        The rate is 0 by then. Without those steps, what the last part of the schedule learned would never count.
+        """
+        steps, by_the_rules = self.settings.max_steps, self._has_official_target and self._has_rules_cadence
+        if not by_the_rules or steps < next(self.evaluation_steps()) or self.learning_rate(steps):
+            return steps
+        return next(step for step in self.evaluation_steps() if step >= steps)
 
     def learning_rate(self, step: int) -> float:
         """The decay counts from step 0, so the rate drops where the warm-up ends."""
@@ -195,6 +223,10 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
     @property
     def _rules_interval(self) -> int:
         return math.floor(0.05 * (230.23 * self.batching.global_size + 3_000_000) / 25_000) * 25_000
+
+    @property
+    def _has_rules_cadence(self) -> bool:
+        return self.settings.eval_iter_samples in (None, self._rules_interval)
 
     def evaluation_steps(self) -> Iterator[int]:
         interval = max(self.settings.eval_iter_samples or self._rules_interval, self.batching.global_size)
@@ -225,13 +257,15 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
         paths = [self.inputs.checkpoint.location, *(file.path for file in self.inputs.checkpoint.files)]
         official = any(path.name.startswith(_OFFICIAL_CHECKPOINT) for path in paths)
         lengths = filter(None, _stated_lengths(self.inputs.train, self.inputs.evaluation))
-        interval = self.settings.eval_iter_samples
+        # Only an evaluation set that we built states its checksum. `verify_evaluation` computes that of any other.
+        checksums = filter(None, (getattr(shard, "checksum", None) for shard in self.inputs.evaluation.shards))
         return {
             "model": self.inputs.shape,
             "checkpoint": _OFFICIAL_CHECKPOINT if official else self.settings.model,
+            "evaluation checksum": next(checksums, self.official_traits["evaluation checksum"]),
             "padded length": min(lengths, default=self.inputs.shape.positions),
             "DROPOUT": self.settings.dropout,
-            "cadence": "the rules'" if interval in (None, self._rules_interval) else f"every {interval} samples",
+            "cadence": "the rules'" if self._has_rules_cadence else f"every {self.settings.eval_iter_samples} samples",
         }
 
     def save(self, model: nn.Module, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""Read masked samples from TFRecords, or from NVIDIA's fixed-length, varlength and packed HDF5."""
+"""Read masked samples from TFRecords, from our own HDF5, or from NVIDIA's fixed-length, varlength and packed HDF5."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from mlperf_train.benchmarks.bert.flat import INDEX, flat_shard
 from mlperf_train.benchmarks.bert.layout import find_files, is_hdf5
 from mlperf_train.benchmarks.bert.packed import FIELDS, INTEL_FIELDS, NVIDIA_FIELDS, MaskedShard, packed_files
 from mlperf_train.data.formats.tfrecord import Features, TFRecordShard, find_records
@@ -105,9 +106,11 @@ def _hdf5_shards(paths: list[Path]) -> Sequence[Shard]:
     return packed_files(paths)
 
 
-def _single_samples(path: Path) -> Hdf5Shard | None:
+def _single_samples(path: Path) -> Shard | None:
     """Check the file's datasets, and return its shard, or None if it holds packed rows."""
     with reading(path), h5py.File(path, locking=False) as file:
+        if INDEX in file:
+            return flat_shard(path, file)
         fixed = "input_ids" in file and file["input_ids"].ndim == 2
         packed = any(name in file for name in _SIGNS_OF_PACKING)
         intel = packed and "packed_input_len" not in file and "packed_masked_lm_len" not in file

@@ -11,9 +11,10 @@ from mlperf_train.data.split_names import SplitName, evaluated_split, split_call
 from mlperf_train.errors import InputError, reading, refuse_lfs_pointer
 
 ADVICE = (
-    "MLCommons hosts the prepared Wikipedia set (see retired_benchmarks/bert in https://github.com/mlcommons/training)."
-    " DATADIR must hold the training shards part* (TFRecord or HDF5) with eval_10k, or train/ and eval/, or NVIDIA's"
-    " hdf5/ or packed_data/ tree. EVALDIR names an evaluation set that lies elsewhere."
+    "`mlperf-train prepare CONFIG --download` fetches the official Wikipedia text and builds its samples. DATADIR must"
+    " hold results_text.tar.gz, results4/ or your own text (.txt or .jsonl), or else samples: the shards part*"
+    " (TFRecord or HDF5) with eval_10k, or train/ and eval/, or NVIDIA's hdf5/ or packed_data/ tree. EVALDIR names"
+    " evaluation samples that lie elsewhere."
 )
 
 # The official sets sit beside other formats of the same samples, so only the first location found is used.
@@ -22,6 +23,8 @@ _OFFICIAL_TRAINING = [
 ]
 _OFFICIAL_EVALUATION = ["eval_varlength", "eval_10k"]
 _PACKED = "packed_data"
+# The official evaluation set is picked from a larger file, which the reference and NVIDIA leave beside it.
+_PICKED_FROM = {"eval_intermediate": "eval_10k", "eval_all": "part_eval_10k"}
 
 _HDF5_SUFFIXES = (".hdf5", ".hdf", ".h5")
 _SUFFIXES = (*_HDF5_SUFFIXES, ".tfrecord", ".tfrecords")
@@ -43,12 +46,12 @@ def find_files(datadir: Path | None, evaldir: Path | None) -> Files:
     datadir = existing_datadir(datadir, ADVICE)
     root = datadir / "hdf5" if (datadir / "hdf5").is_dir() else datadir
     named = _data_files(evaldir) if evaldir else []
-    splits = {path: _split_of(path, root) for path in _data_files(root) if not path.is_relative_to(datadir / _PACKED)}
-    packed = {path: _split_of(path, datadir / _PACKED) for path in _data_files(datadir / _PACKED)}
+    splits = {path: split_of(path, root) for path in _data_files(root) if not path.is_relative_to(datadir / _PACKED)}
+    packed = {path: split_of(path, datadir / _PACKED) for path in _data_files(datadir / _PACKED)}
     train = _training_files(splits, root) or _training_files(packed, datadir / _PACKED)
     if not train:
         raise InputError(f"{datadir} holds no training shards. {ADVICE}")
-    evaluation = named if evaldir else _evaluation_files(splits | packed, root)
+    evaluation = _only_picked(named if evaldir else _evaluation_files(splits | packed, root))
     if not evaluation:
         raise InputError(f"{f'EVALDIR={evaldir}' if evaldir else datadir} holds no evaluation set. {ADVICE}")
     if evaldir not in evaluation:  # Files with other names may be shards that were moved out of the training series.
@@ -80,11 +83,16 @@ def _evaluation_files(splits: dict[Path, SplitName | None], root: Path) -> list[
     return _first_place(files, root, _OFFICIAL_EVALUATION) or files
 
 
+def _only_picked(files: list[Path]) -> list[Path]:
+    stems = {path.stem for path in files}
+    return [path for path in files if _PICKED_FROM.get(path.stem) not in stems]
+
+
 def _first_place(files: list[Path], root: Path, places: list[str]) -> list[Path]:
     return next(filter(None, ([path for path in files if path.is_relative_to(root / place)] for place in places)), [])
 
 
-def _split_of(path: Path, root: Path) -> SplitName | None:
+def split_of(path: Path, root: Path) -> SplitName | None:
     """Return the file's split. A folder named only for a held-out split wins, then the innermost marked name."""
     *folders, name = path.relative_to(root).parts
     if held_out := next(filter(None, map(split_called, folders)), None):  # `filter` drops TRAIN, which is 0.
@@ -108,11 +116,11 @@ def _marks(name: str) -> set[SplitName]:
 def _data_files(place: Path) -> list[Path]:
     """Return the data files under `place`. If `place` is a file, it counts as data whatever its name."""
     if place.is_dir():
-        return list(filter(_is_data, files_under(place)))
+        return list(filter(is_data, files_under(place)))
     return [place] if place.is_file() else []
 
 
-def _is_data(path: Path) -> bool:
+def is_data(path: Path) -> bool:
     """Recognise data by its name, so that a damaged shard is rejected and not skipped, or else by its first bytes."""
     name, suffix = path.name.lower(), path.suffix.lower()
     if suffix in _SUFFIXES or (not suffix and name.startswith(("part", "eval")) and not name.endswith(_LEFTOVERS)):

@@ -96,3 +96,12 @@ def test_an_evaluation_set_with_nothing_to_predict_is_rejected(tiny, train, tmp_
     unmasked = dict.fromkeys(("masked_lm_positions", "masked_lm_ids"), np.array([], int))
     path = writer(tmp_path / "eval", [row | unmasked for row in bert_rows(3, 9)])
     train("bert", tiny["bert"] | {"EVALDIR": path}, command=command).assert_refused(path, "masked word")
+
+
+@pytest.mark.parametrize("names", ["part_eval_10k.hdf5 eval_all.hdf5", "eval_10k eval_intermediate"])
+@pytest.mark.parametrize("named", [False, True])
+def test_the_file_that_the_evaluation_set_was_picked_from_is_not_evaluated(tmp_path, names, named):
+    write(tmp_path, "hdf5/training/part_0.hdf5")
+    write(folder := tmp_path / "hdf5/eval", names)
+    (shard,) = find_samples(tmp_path, folder if named else None)[1].shards
+    assert shard.path.name == names.split()[0]
