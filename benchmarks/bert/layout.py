@@ -14,7 +14,8 @@ ADVICE = (
     "`mlperf-train prepare CONFIG --download` fetches the official Wikipedia text and builds its samples. DATADIR must"
     " hold results_text.tar.gz, results4/ or your own text (.txt or .jsonl), or else samples: the shards part*"
     " (TFRecord or HDF5) with eval_10k, or train/ and eval/, or NVIDIA's hdf5/ or packed_data/ tree. EVALDIR names"
-    " evaluation samples that lie elsewhere."
+    " evaluation samples that lie elsewhere. The source is retired_benchmarks/bert in"
+    " https://github.com/mlcommons/training."
 )
 
 # The official sets sit beside other formats of the same samples, so only the first location found is used.

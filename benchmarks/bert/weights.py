@@ -20,7 +20,7 @@ from mlperf_train.weights.save import save_weights
 ADVICE = (
     "The official checkpoint is model.ckpt-28252, which `mlperf-train prepare CONFIG --download` fetches. MODEL must "
     "name the folder with tf1_ckpt/, the TF1 files, NVIDIA's model.ckpt-28252.pt, or safetensors with Hugging Face "
-    "names."
+    "names. The source is retired_benchmarks/bert in https://github.com/mlcommons/training."
 )
 
 _CONFIG_KEYS = SIZE_KEYS | {"positions": "max_position_embeddings", "segments": "type_vocab_size"}
