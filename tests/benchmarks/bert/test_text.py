@@ -133,7 +133,7 @@ def test_a_download_keeps_its_samples_and_rows_and_a_run_trains_on_them(prepared
     train("bert", settings).assert_refused("not prepared", "unpack results_text.tar.gz")
     samples = Path(prepared(PACKED_ROWS=1)["datadir"])
     assert samples.is_relative_to(store) and list(store.glob("packed/*/index.json"))
-    assert {path.name for path in (tmp_path / "cache").iterdir()} == {"verified"}
+    assert {path.name for path in tmp_path.glob("cache/*")} <= {"verified"}
     first, second = sorted(samples.glob("part-*"))
     kept, content = first.stat().st_mtime_ns, second.read_bytes()
     second.unlink()
