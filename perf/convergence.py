@@ -36,6 +36,7 @@ MODELS: dict[str, tuple[str, Texts]] = {
 }
 PRECISIONS: dict[str, Texts] = {
     "fp8": {"FP8": 1},
+    "fp8+sharding": {"FP8": 1, "SHARDING": "optimizer"},  # As in the shipped configs, gradients are then bf16 too.
     "fp8+head": {"FP8": 1, "FP8_HEAD": 1},
     "fp8+head+attention": {"FP8": 1, "FP8_HEAD": 1, "FP8_ATTENTION": 1, "FP8_RECIPE": "current"},
     "nvfp4+switch": {"FP4": 1, "FP8_RECIPE": "current"},

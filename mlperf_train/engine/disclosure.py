@@ -65,7 +65,7 @@ def disclosure(benchmark: Benchmark, spec: RunSpec, backend: Backend, config_fil
 
 def _lowest_precision_sent(settings: Settings, layout: Layout, backend: Backend) -> str:
     gathers = layout.sharding == "optimizer" and layout.shard_size > 1 and not settings.freezes_weights
-    if gathers and isinstance(backend.kernels.matmuls, TorchMatmuls):
+    if gathers and settings.splits_model and isinstance(backend.kernels.matmuls, TorchMatmuls):
         return "fp8"
     if settings.gradient_reduction == "bf16":
         return "bfloat16"

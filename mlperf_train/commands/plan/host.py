@@ -11,12 +11,14 @@ from mlperf_train.backends.cpu.kernels import MAX_PACKED_BYTES
 from mlperf_train.config.registry import estimator_of
 from mlperf_train.interface.benchmark import Benchmark
 from mlperf_train.interface.memory import FP32, Precision
+from mlperf_train.ops.kernels import Kernels
 from mlperf_train.parallel.layout import Layout
 
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 RANK_BYTES = 0.7 * 2**30  # Python, torch and our libraries.
 _ACCELERATOR_RANK_BYTES = 3 * 2**30  # An unmeasured allowance that includes the vendor's libraries and the compiler.
 _WORKER_BYTES = 0.05 * 2**30  # A forked worker shares its other pages with its rank.
+_PARKED_BYTES = 1 + 9 / 8
 _STEPS_AHEAD = 2  # Each worker prefetches this many steps.
 
 
@@ -24,7 +26,7 @@ class HostMemory(NamedTuple):
     """Bytes on one node."""
 
     processes: float
-    training: float  # The whole step on a CPU; otherwise the copy of the weights that the warm-up restores.
+    training: float  # The whole step on a CPU; otherwise the weights that the warm-up or FP4_STEPS keeps here.
     batches: float
 
     @property
@@ -49,6 +51,10 @@ def host_memory(
     restores = settings.warmup_train_steps and not (layout.divides_model or layout.zero_stage)
     trained = estimator.trained_parameters() * FP32
     training = trained * bool(restores)
+    if settings.fp4 and settings.fp4_steps and settings.freezes_weights and not cpu:
+        # The frozen weights wait here in FP8. During the warm-up their FP4 form, which is larger, does too.
+        frozen = estimator.memory(layout, Precision(Kernels(), 1)).weights - trained
+        training += _PARKED_BYTES * frozen
     if cpu:
         step = estimator.memory(layout, cpu)
         frozen = max(0, step.weights - trained)
