@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from safetensors import safe_open
@@ -34,6 +34,18 @@ class Part(NamedTuple):
         return Part(self.name, (rows, *self.where[1:]), self.destination[start:stop])
 
 
+class Sliceable(Protocol):
+    """A stored tensor, of which only the slices that are asked for are read."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    def __getitem__(self, where: tuple[slice, ...], /) -> Tensor: ...
+
+
 class WeightFile(ABC):
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -45,6 +57,10 @@ class WeightFile(ABC):
 
     @abstractmethod
     def tensors(self, names: Sequence[str]) -> Iterator[Tensor]: ...
+
+    def sliceables(self, names: Sequence[str]) -> Iterator[Sliceable]:
+        """Override this if `tensors` has to read a tensor, and cannot just map it."""
+        return self.tensors(names)
 
 
 class SafetensorsFile(WeightFile):
@@ -145,7 +161,7 @@ class Checkpoint:
                 continue
             names = [name for name in file.shapes if name in wanted]
             with reading(file.path):
-                for name, tensor in zip(names, file.tensors(names), strict=True):
+                for name, tensor in zip(names, file.sliceables(names), strict=True):
                     if tensor.dtype not in _FLOATS:
                         raise InputError(f"{file.path}: {name} is {tensor.dtype}; quantized weights are not supported")
                     for _, where, destination in wanted[name]:
