@@ -11,8 +11,8 @@ from mlperf_train.weights.checkpoint import Checkpoint
 
 ADVICE = (
     "405B starts from Meta's weights, which are gated: accept the licence at "
-    "https://huggingface.co/meta-llama/Llama-3.1-405B and log in with `hf auth login`. MODEL must be a hub name, or a "
-    "folder with config.json and safetensors; MLCommons' NeMo checkpoint is not read."
+    "https://huggingface.co/meta-llama/Llama-3.1-405B and log in with `hf auth login`. MODEL must be a hub name, a "
+    "folder with config.json and safetensors, or MLCommons' NeMo folder with context/ and weights/."
 )
 
 

@@ -1,4 +1,4 @@
-"""Read and write Llama checkpoints in Hugging Face's format."""
+"""Read Llama checkpoints in Hugging Face's or NeMo's format, and write them in Hugging Face's."""
 
 import json
 from collections.abc import Iterable
@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from mlperf_train.benchmarks.llm.model import Llama, LlamaShape, RopeScaling
+from mlperf_train.benchmarks.llm.nemo import nemo_folder, read_nemo
 from mlperf_train.benchmarks.llm.slices import model_slices
 from mlperf_train.errors import InputError, note
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.weights.checkpoint import Checkpoint
 from mlperf_train.weights.find import find_checkpoint
+from mlperf_train.weights.hub import cached_weights
 from mlperf_train.weights.model_config import SIZE_KEYS, positive_fields, positive_number, read_config, require
 from mlperf_train.weights.save import write_tensors
 from mlperf_train.weights.slices import whole_shapes
@@ -42,8 +44,12 @@ _FILE_BYTES = 4 << 30
 
 def find_llama(model: str, advice: str, vocabulary: int | None = None) -> tuple[Checkpoint, LlamaShape]:
     """With `vocabulary`, the model keeps only that many rows of the embedding and the head."""
-    checkpoint = find_checkpoint(model, advice)
-    shape = _read_shape(checkpoint.folder / "config.json")
+    if model and (folder := nemo_folder(Path(model))):
+        checkpoint, path, config = read_nemo(folder)
+    else:
+        checkpoint = (not Path(model).exists() and cached_weights(model)) or find_checkpoint(model, advice)
+        config = read_config(path := checkpoint.folder / "config.json")
+    shape = _shape(path, config)
     checkpoint.rename(lambda name: f"model.{name}" if name.startswith(_BODY) else name)
     if shape.tied_head and not checkpoint.tie(_EMBEDDING, _HEAD):
         note(f"{checkpoint.location} has an {_HEAD} of its own, which is used in spite of tie_word_embeddings")
@@ -55,6 +61,11 @@ def find_llama(model: str, advice: str, vocabulary: int | None = None) -> tuple[
         wanted = {name: torch.empty(size) for name, size in shapes.items()}
     checkpoint.check(wanted, unused=lambda name: name.endswith("rotary_emb.inv_freq"))
     return checkpoint, replace(shape, vocabulary=min(shape.vocabulary, vocabulary or shape.vocabulary))
+
+
+def model_folder(model: str, advice: str) -> Path:
+    """Return the folder that has MODEL's tokenizer, if it has one. A model of the Hub is downloaded with it."""
+    return (model and nemo_folder(Path(model))) or find_checkpoint(model, advice).folder
 
 
 def has_fused_qkv(checkpoint: Checkpoint | None) -> bool:
@@ -93,8 +104,7 @@ def _config(shape: LlamaShape) -> dict[str, Any]:
     return config
 
 
-def _read_shape(path: Path) -> LlamaShape:
-    config = read_config(path)
+def _shape(path: Path, config: dict[str, Any]) -> LlamaShape:
     require(path, config, _SUPPORTED)
     sizes = positive_fields(path, config, SIZE_KEYS)
     implied = {"num_key_value_heads": sizes["heads"], "head_dim": sizes["hidden"] // sizes["heads"]}

@@ -6,23 +6,24 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, model_info, try_to_load_from_cache
+from huggingface_hub import hf_hub_download, model_info, try_to_load_from_cache
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 from mlperf_train.errors import InputError, first_line
+from mlperf_train.host.cache import entry_for, write_entry
 from mlperf_train.weights.checkpoint import Checkpoint
 from mlperf_train.weights.folder import ADAPTER_CONFIG, parts_of, refuse_adapter, standard_checkpoint, standard_names
 
 _VOCABULARIES = ["tokenizer.json", "vocab.txt", "vocab.json"]
 _SMALL_FILES = [ADAPTER_CONFIG, "preprocessor_config.json", "processor_config.json", "merges.txt"]
-_METADATA_TIMEOUT_SECONDS = 5
+_SMALL_FILES += ["tokenizer_config.json", "chat_template.jinja", "chat_template.json"]
 _DOWNLOADS_AT_ONCE = 8
 _UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 
 
 def from_hub(name: str, advice: str) -> Checkpoint:
-    """Use a complete copy in the Hub's cache, unless the Hub has a later revision."""
-    if (cached := _cached(name)) and not _is_outdated(name, cached.location):
+    """Use a complete copy in the Hub's cache without a request, so that the weights never change between runs."""
+    if (cached := cached_weights(name)) and _is_complete(cached.location):
         return cached
     try:
         return _download(name, advice)
@@ -32,20 +33,21 @@ def from_hub(name: str, advice: str) -> Checkpoint:
         raise InputError(_explanation(error, name, advice)) from error
 
 
-def _cached(name: str) -> Checkpoint | None:
+def cached_weights(name: str) -> Checkpoint | None:
+    """Return the model if the Hub's cache has its config and weights. It may lack a vocabulary."""
     with suppress(OSError, ValueError, InputError):
-        config = try_to_load_from_cache(name, "config.json")
-        # Another program may have fetched only the weights.
-        if isinstance(config, str) and any(Path(config).with_name(file).exists() for file in _VOCABULARIES):
+        if isinstance(config := try_to_load_from_cache(name, "config.json"), str):
             return standard_checkpoint(Path(config).parent)
     return None
 
 
-def _is_outdated(name: str, snapshot: Path) -> bool:
-    with suppress(Exception):  # Without a network or a login, transformers also uses the cached copy.
-        latest = get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=_METADATA_TIMEOUT_SECONDS).commit_hash
-        return latest not in (None, snapshot.name)
-    return False
+def _is_complete(snapshot: Path) -> bool:
+    """Another program may have fetched only the weights. If we fetched them, the Hub has no vocabulary for them."""
+    return any((snapshot / file).exists() for file in _VOCABULARIES) or _download_record(snapshot).exists()
+
+
+def _download_record(snapshot: Path) -> Path:
+    return entry_for("hub", [snapshot / "config.json"])
 
 
 def _download(name: str, advice: str) -> Checkpoint:
@@ -67,16 +69,14 @@ def _download(name: str, advice: str) -> Checkpoint:
         fetch([entry])
         fetch(part.relative_to(folder).as_posix() for part in parts_of(folder / entry))
     if checkpoint := standard_checkpoint(folder):
+        write_entry(_download_record(folder), b"")
         return checkpoint
     raise InputError(f"MODEL={name} has none of {', '.join(names)}. {advice}")
 
 
 def _explanation(error: Exception, name: str, advice: str) -> str:
     if isinstance(error, OSError) and error.errno in _UNWRITABLE:
-        return (
-            f"cannot write MODEL={name} to the Hugging Face cache: {error.strerror}. HF_HOME chooses another folder, "
-            "and HF_HUB_OFFLINE=1 takes an earlier revision that is already there."
-        )
+        return f"cannot write MODEL={name} to the Hugging Face cache: {error.strerror}. HF_HOME chooses another folder."
     refusal = (error.__cause__ if isinstance(error, LocalEntryNotFoundError) else None) or error
     status = getattr(getattr(refusal, "response", None), "status_code", None)
     if status in (401, 403, 404) or isinstance(refusal, ValueError):

@@ -8,10 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants, hf_api, hf_hub_download
 
-from mlperf_train.benchmarks.llm.checkpoint import find_llama
+from mlperf_train.benchmarks.llm.chat_model import kind_of_model
+from mlperf_train.benchmarks.llm.checkpoint import find_llama, model_folder
 from mlperf_train.errors import InputError
+from mlperf_train.weights.find import find_checkpoint
 from tests.support.assets import stock_llama
 from tests.support.full_disk import file_size_limit
 
@@ -21,8 +23,7 @@ NAME = "someone/llama"
 class Repository(BaseHTTPRequestHandler):
     def do_GET(self):
         state = self.server.state
-        if state.refusing:
-            return self.send_error(401)
+        state.requests.append(self.path)
         files = {path.name: path.read_bytes() for path in sorted(state.folder.iterdir())}
         commit, name = hashlib.sha1(b"".join(files.values())).hexdigest(), self.path.rpartition("/")[2]
         if self.path.startswith("/api/"):
@@ -46,7 +47,7 @@ class Repository(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Repository) as server:
-        server.state = SimpleNamespace(folder=tmp_path / "repository", sent=[], refusing=False)
+        server.state = SimpleNamespace(folder=tmp_path / "repository", sent=[], requests=[])
         stock_llama().save_pretrained(server.state.folder)
         (server.state.folder / "vocab.txt").write_text("a\n")
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
@@ -82,16 +83,30 @@ def test_only_the_weights_that_get_loaded_are_downloaded(hub, weights):
     assert sorted(hub.sent) == sorted(["config.json", "vocab.txt", weights])
 
 
-def test_the_cached_copy_serves_until_the_hub_has_a_later_one(hub):
+@pytest.mark.parametrize("has_vocabulary", [True, False])
+def test_a_cached_model_causes_no_request_and_changes_only_when_it_is_downloaded_again(hub, has_vocabulary):
+    if not has_vocabulary:
+        (hub.folder / "vocab.txt").unlink()
     first = head()
-    hub.sent.clear()
-    assert torch.equal(head(), first) and not hub.sent
-    (hub.folder / "model.safetensors").unlink()
-    (later := stock_llama(num_hidden_layers=1)).save_pretrained(hub.folder, max_shard_size="60KB")
-    hub.refusing = True
-    assert torch.equal(head(), first)
-    hub.refusing = False
+    (later := stock_llama(num_hidden_layers=1)).save_pretrained(hub.folder)
+    hub.requests.clear()
+    assert torch.equal(head(), first) and find_checkpoint(NAME, "") and not hub.requests
+    for path in hub.folder.iterdir():
+        hf_hub_download(NAME, path.name)
     assert torch.equal(head(), later.lm_head.weight) and not torch.equal(head(), first)
+
+
+def test_the_vocabulary_of_weights_that_another_program_cached_is_fetched_only_if_it_is_needed(hub):
+    for name in ("config.json", "model.safetensors"):
+        hf_hub_download(NAME, name)
+    hub.requests.clear()
+    assert len(head()) and not hub.requests
+    assert (model_folder(NAME, "") / "vocab.txt").is_file()
+
+
+def test_a_chat_template_is_downloaded_with_the_model(hub):
+    (hub.folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": "{{ messages }}"}))
+    assert "chat template" in kind_of_model(NAME, find_llama(NAME, "")[0])
 
 
 def test_an_adapter_is_refused_before_any_weights_are_downloaded(hub):
