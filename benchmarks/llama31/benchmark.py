@@ -10,14 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mlperf_train.benchmarks.llama31.conversion import find_conversion
 from mlperf_train.benchmarks.llama31.data import blend, find_shards
 from mlperf_train.benchmarks.llama31.schedule import cadence_of, closed_division_breaches, schedule_of
 from mlperf_train.benchmarks.llama31.settings import EVALUATION_SAMPLES, ROW_LENGTH, SIZES, Llama31Settings
 from mlperf_train.benchmarks.llama31.shape import find_start, llama31_shape
 from mlperf_train.benchmarks.llm.benchmark import LlamaBenchmark, check_tokens
+from mlperf_train.benchmarks.llm.chat_model import BASE_MODEL, kind_of_model
 from mlperf_train.benchmarks.llm.checkpoint import save_llama
 from mlperf_train.benchmarks.llm.model import LlamaShape
+from mlperf_train.benchmarks.llm.raw_text import AS_GIVEN, provenance
 from mlperf_train.benchmarks.llm.weights import LlamaSpec
+from mlperf_train.data.conversion import Conversion
 from mlperf_train.data.formats.megatron import TokenShard, write_tokens
 from mlperf_train.data.loader import Batch
 from mlperf_train.data.python_prose import split_paragraphs
@@ -41,7 +45,12 @@ class Llama31Inputs(Inputs):
 class Llama31Benchmark(LlamaBenchmark[Llama31Settings, Llama31Inputs]):
     useful_workers = 4  # A sample takes about twenty reads, scattered over a file.
     clip_norm = 1.0
-    official_traits: ClassVar[dict[str, Any]] = {"row length": ROW_LENGTH, "cadence": "the rules'"}
+    official_traits: ClassVar[dict[str, Any]] = {
+        "row length": ROW_LENGTH,
+        "cadence": "the rules'",
+        "MODEL": BASE_MODEL,
+        "samples": AS_GIVEN,
+    }
     mini_traits: ClassVar[dict[str, Any]] = {
         "model": llama31_shape(_MINI_SIZES),
         "MODEL_SIZE": "8b",
@@ -54,6 +63,10 @@ class Llama31Benchmark(LlamaBenchmark[Llama31Settings, Llama31Inputs]):
     def __init__(self, settings: Llama31Settings, inputs: Llama31Inputs, replicas: int) -> None:
         super().__init__(settings, inputs, replicas)
         self.schedule = schedule_of(settings, self.batching.global_size)
+
+    @staticmethod
+    def find_conversion(settings: Llama31Settings, datadir: Path) -> Conversion | None:
+        return find_conversion(settings, datadir)
 
     @staticmethod
     def find_inputs(settings: Llama31Settings, datadir: Path | None) -> Llama31Inputs:
@@ -125,6 +138,8 @@ class Llama31Benchmark(LlamaBenchmark[Llama31Settings, Llama31Inputs]):
             "model": self.inputs.shape,
             "MODEL_SIZE": self.settings.model_size,
             "starting weights": "a checkpoint" if self.inputs.checkpoint else "random",
+            "MODEL": kind_of_model(self.settings.model, self.inputs.checkpoint),
+            "samples": provenance(self.inputs.training_shards),
             "row length": self.settings.seq_length,
             "cadence": cadence_of(self.settings, self.batching.global_size),
         }

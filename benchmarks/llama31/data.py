@@ -16,7 +16,8 @@ from mlperf_train.errors import InputError
 ADVICE = (
     "MLCommons hosts C4 ready tokenized, once for each model size: see small_llm_pretraining (8B) and "
     "large_language_model_pretraining (405B) in https://github.com/mlcommons/training. DATADIR must hold Megatron "
-    ".bin and .idx pairs: one or more with `train` in the name, and one or more with `val`."
+    ".bin and .idx pairs: one or more with `train` in the name, and one or more with `val`. Or it holds raw C4, text "
+    "files or JSON lines, which `prepare` tokenizes."
 )
 
 _TRAINING = {

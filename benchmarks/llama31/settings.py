@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from pathlib import Path
 
 from mlperf_train.errors import SettingError
 from mlperf_train.rules.facts import Facts, facts_for
@@ -28,6 +29,7 @@ class Llama31Settings(SplittableSettings):
     family = "llama31"
 
     model_size: str = setting("8b", choices=tuple(SIZES))
+    tokenizer_path: Path | None = None
     minibs: int = setting(2, at_least=1)
 
     lr: float | None = setting(None, above=0)

@@ -12,18 +12,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mlperf_train.benchmarks.llama_lora.conversion import find_conversion
 from mlperf_train.benchmarks.llama_lora.data import find_rows
 from mlperf_train.benchmarks.llama_lora.mini import write_docstring_summaries
 from mlperf_train.benchmarks.llama_lora.settings import LlamaLoraSettings
 from mlperf_train.benchmarks.llama_lora.shard import ParquetShard
 from mlperf_train.benchmarks.llm.benchmark import LlamaBenchmark, check_tokens
-from mlperf_train.benchmarks.llm.checkpoint import find_llama
+from mlperf_train.benchmarks.llm.chat_model import BASE_MODEL, kind_of_model
+from mlperf_train.benchmarks.llm.checkpoint import find_llama, model_folder
 from mlperf_train.benchmarks.llm.model import IGNORED_LABEL, LlamaShape, has_labels
+from mlperf_train.benchmarks.llm.raw_text import AS_GIVEN, provenance
 from mlperf_train.benchmarks.llm.slices import QKV
 from mlperf_train.benchmarks.llm.weights import Adapters, LlamaSpec
+from mlperf_train.data.conversion import Conversion
 from mlperf_train.data.loader import Batch
 from mlperf_train.data.split import Sample, Split
-from mlperf_train.errors import InputError
+from mlperf_train.errors import InputError, note
 from mlperf_train.interface.benchmark import Inputs
 from mlperf_train.weights.checkpoint import Checkpoint
 from mlperf_train.weights.save import save_weights
@@ -31,7 +35,7 @@ from mlperf_train.weights.save import save_weights
 ADVICE = (
     "Llama 2 70B is gated: accept its licence at https://huggingface.co/meta-llama/Llama-2-70b-hf and log in with "
     "`hf auth login`; MLCommons members get Llama2-70b-fused-qkv-mlperf at https://llama2.mlcommons.org. MODEL must be "
-    "a hub name, or a folder with config.json and safetensors."
+    "a hub name, a folder with config.json and safetensors, or a NeMo folder with context/ and weights/."
 )
 
 _RANK = 16
@@ -51,6 +55,8 @@ class LlamaLoraBenchmark(LlamaBenchmark[LlamaLoraSettings, LlamaLoraInputs]):
     clip_norm = 0.3
     official_traits: ClassVar[dict[str, Any]] = {
         "model": LlamaShape(),
+        "MODEL": BASE_MODEL,
+        "samples": AS_GIVEN,
         "training samples": 3901,
         "evaluation samples": 173,
         "row length": 8192,
@@ -75,8 +81,14 @@ class LlamaLoraBenchmark(LlamaBenchmark[LlamaLoraSettings, LlamaLoraInputs]):
             )
 
     @staticmethod
+    def find_conversion(settings: LlamaLoraSettings, datadir: Path) -> Conversion | None:
+        return find_conversion(settings, datadir, ADVICE)
+
+    @staticmethod
     def find_inputs(settings: LlamaLoraSettings, datadir: Path | None) -> LlamaLoraInputs:
         train, evaluation, length = find_rows(datadir)
+        if settings.seq_length not in (None, length):
+            note(f"SEQ_LENGTH={settings.seq_length} applies only to text; the rows of {datadir} have {length} tokens")
         checkpoint, shape = find_llama(settings.model, ADVICE)
         for shard in train + evaluation:
             if shard.largest_token >= shape.vocabulary:
@@ -85,7 +97,7 @@ class LlamaLoraBenchmark(LlamaBenchmark[LlamaLoraSettings, LlamaLoraInputs]):
 
     @staticmethod
     def build_mini_data(settings: LlamaLoraSettings, folder: Path) -> None:
-        write_docstring_summaries(find_llama(settings.model, ADVICE)[0].folder, folder)
+        write_docstring_summaries(model_folder(settings.model, ADVICE), folder)
 
     @property
     def spec(self) -> LlamaSpec:
@@ -146,6 +158,8 @@ class LlamaLoraBenchmark(LlamaBenchmark[LlamaLoraSettings, LlamaLoraInputs]):
         by_rules = (interval, self._skipped) == (_RULES_INTERVAL, self._rules_skipped)
         return {
             "model": self.shape,
+            "MODEL": kind_of_model(self.settings.model, self.inputs.checkpoint),
+            "samples": provenance(self.inputs.train.shards),
             "layers cut off": self.inputs.shape.layers - self.shape.layers,
             "checkpoint": self.settings.model,
             "row length": self.inputs.length,

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mlperf_train.benchmarks.llama_lora.shard import ParquetShard, parquet_shard
+from mlperf_train.benchmarks.llm.raw_text import PARQUET_SUFFIXES
 from mlperf_train.benchmarks.llm.token_files import divide, marks_of, only_split, report_unused
 from mlperf_train.data.listing import complete_series, existing_datadir, files_under
 from mlperf_train.data.split_column import splits_by_column
@@ -18,10 +19,10 @@ from mlperf_train.errors import InputError, reading, refuse_lfs_pointer
 ADVICE = (
     "The prepared GovReport set is the Hugging Face dataset regisss/scrolls_gov_report_preprocessed_mlperf_2; "
     "MLCommons members also get it as scrolls_gov_report_8k. DATADIR must hold train-*.parquet and "
-    "validation-*.parquet, with the list columns input_ids and labels."
+    "validation-*.parquet, with the list columns input_ids and labels. Or it holds raw GovReport, text files or "
+    "JSON lines, which `prepare` tokenizes."
 )
 
-_SUFFIXES = (".parquet", ".parq", ".pq")
 _OTHER_FORMATS = {".arrow", ".csv", ".feather", ".json", ".jsonl", ".npy", ".npz", ".pkl", ".pt", ".tsv", ".txt"}
 
 
@@ -58,13 +59,13 @@ def find_rows(datadir: Path | None) -> tuple[list[ParquetShard], list[ParquetSha
 
 def _parquet_files(datadir: Path) -> list[Path]:
     files = sorted(files_under(datadir))
-    paths = [path for path in files if path.suffix.lower() in _SUFFIXES]
+    paths = [path for path in files if path.suffix.lower() in PARQUET_SUFFIXES]
     if not paths and (pickles := [path for path in files if path.suffix.lower() == ".npy"]):
         refuse_lfs_pointer(pickles[0])
         raise InputError(
             f"{datadir} holds no parquet. NVIDIA's .npy files are pickles, which are never loaded. {ADVICE}"
         )
-    others = [path for path in files if _OTHER_FORMATS & {*path.suffixes} and path.suffix.lower() not in _SUFFIXES]
+    others = [path for path in files if _OTHER_FORMATS & {*path.suffixes} and path not in paths]
     marked = [path for path in others if splits_in(str(path.relative_to(datadir)))]
     downloaded = {path.name for path in paths if path.parent == datadir / "data"}
     copies = [path for path in paths if path.parent == datadir and path.name in downloaded]

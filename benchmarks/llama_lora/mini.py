@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from tokenizers import Tokenizer
 
+from mlperf_train.benchmarks.llama_lora.gov_report import PROMPT
 from mlperf_train.benchmarks.llm.model import IGNORED_LABEL
 from mlperf_train.errors import InputError, reading
 from mlperf_train.weights.checkpoint import read_json
@@ -21,7 +22,6 @@ _LONGEST_DOCUMENT = 80
 _EVALUATION_ROWS = 8
 # Their short functions are the same from Python 3.10 to 3.13, so one target suits all of those.
 _HELD_OUT_MODULES = ("calendar", "codecs", "difflib", "ftplib", "heapq", "queue", "smtplib", "socket", "tempfile")
-_PROMPT = "### Summarize the following text:\n {code}\n ### Summary:\n"
 
 
 def write_docstring_summaries(model_folder: Path, folder: Path) -> None:
@@ -35,7 +35,7 @@ def write_docstring_summaries(model_folder: Path, folder: Path) -> None:
         tokens: list[int] = []
         labels: list[int] = []
         for code, summary in documents:
-            prompt = tokenizer.encode(_PROMPT.format(code=code)).ids
+            prompt = tokenizer.encode(PROMPT.format(text=code)).ids
             answer = tokenizer.encode(f" {summary}", add_special_tokens=False).ids
             if len(prompt) + len(answer) < _LONGEST_DOCUMENT:
                 document, hidden = [*prompt, *answer, end], [IGNORED_LABEL] * len(prompt)

@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from pathlib import Path
 
 from mlperf_train.settings import SplittableSettings, setting
 
@@ -16,6 +17,10 @@ class LlamaLoraSettings(SplittableSettings):
     lora_dropout: float = setting(0.1, at_least=0, below=1)
     val_check_interval: int = setting(384, at_least=1)
     skip_evals: int | None = setting(None, at_least=0)
+
+    # Only text that `prepare` tokenizes needs these.
+    tokenizer_path: Path | None = None
+    seq_length: int | None = setting(None, at_least=2, below=2**24)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -12,16 +12,17 @@ from mlperf_train.errors import InputError, note
 T = TypeVar("T")
 
 
-def marks_of(paths: Sequence[Path]) -> dict[Path, set[SplitName]]:
+def marks_of(paths: Sequence[Path], loosely: bool = True) -> dict[Path, set[SplitName]]:
     """Return the splits that each file's name and folders mention. More than one is a contradiction.
 
     Folders that all files share are ignored. A file with several paths through links is kept once for each marking.
+    With `loosely`, a part of a word counts too. That suits token files, but not a text such as `medieval.txt`.
     """
     root = Path(os.path.commonpath([path.parent for path in paths])) if paths else Path()
-    named = {path: _marks([path.stem, *reversed(path.parent.relative_to(root).parts)]) for path in paths}
+    named = {path: _marks([path.stem, *reversed(path.parent.relative_to(root).parts)], loosely) for path in paths}
     first = {(os.path.realpath(path), *sorted(splits)): path for path, splits in reversed(named.items())}
     marks = {path: named[path] for path in sorted(first.values())}
-    if not any(split.is_held_out for splits in marks.values() for split in splits):
+    if loosely and not any(split.is_held_out for splits in marks.values() for split in splits):
         marks |= {path: {SplitName.VALIDATION} for path in marks if not marks[path] and "val" in path.stem.lower()}
     if {SplitName.TRAIN} not in marks.values():
         marks |= {path: {SplitName.TRAIN} for path in marks if not marks[path]}
@@ -52,17 +53,17 @@ def report_unused(reasons: Mapping[str, Collection[object]]) -> None:
             note(f"not used ({reason}): {listed(list(files))}")
 
 
-def _marks(names: list[str]) -> set[SplitName]:
+def _marks(names: list[str], loosely: bool) -> set[SplitName]:
     """Return the marks of the first name that has any. Held-out ones win, as a hub may name all files `train-*`."""
-    marks = [splits for splits in map(_splits, names) if splits]
+    marks = [splits for name in names if (splits := _splits(name, loosely))]
     held_out = next((splits for splits in marks if SplitName.TRAIN not in splits and min(splits).is_held_out), None)
     return held_out or next(iter(marks), set())
 
 
-def _splits(name: str) -> set[SplitName]:
+def _splits(name: str, loosely: bool) -> set[SplitName]:
     """Return the splits that one name mentions. `pretrain` means training, but `pretrain_eval` does not."""
     splits = splits_in(name) - {SplitName.UNUSED}
-    if not splits and "train" in name.lower():
+    if not splits and ("train" if loosely else "pretrain") in name.lower():
         after = name.lower().rpartition("train")[2].removeprefix("ing")
         splits = {SplitName.TRAIN} | splits_in(after) - {SplitName.UNUSED}
     return splits if SplitName.TRAIN in splits else set(sorted(splits or splits_in(name))[:1])

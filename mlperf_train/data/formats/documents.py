@@ -49,7 +49,7 @@ def is_json(path: Path) -> bool:
 def read_documents(path: Path) -> Iterator[str]:
     """Yield the text of each JSON record unchanged, even if it is empty, or else each paragraph of plain text."""
     if not is_json(path):
-        yield from _paragraphs(path)
+        yield from read_paragraphs(path)
         return
     field = None
     for record in read_records(path):
@@ -81,8 +81,8 @@ def read_records(path: Path) -> Iterator[Record]:
             yield _record(_parsed(line.rstrip("\n"), path, number), f"{path}, line {number}")
 
 
-def _paragraphs(path: Path) -> Iterator[str]:
-    """A blank line ends a paragraph. Each line keeps its ending, as a line feed."""
+def read_paragraphs(path: Path, longest: int = _LONGEST_DOCUMENT) -> Iterator[str]:
+    """A blank line ends a paragraph, as does the line that takes it to `longest` characters. Line feeds are kept."""
     lines: list[str] = []
     size, number, at_start = 0, 0, True
     with _opened(path) as file:
@@ -94,7 +94,7 @@ def _paragraphs(path: Path) -> Iterator[str]:
             if not blank:
                 lines.append(_checked(piece, f"{path}, line {number}"))
                 size += len(piece)
-            if lines and (blank or size >= _LONGEST_DOCUMENT):
+            if lines and (blank or size >= longest):
                 yield "".join(lines)
                 lines, size = [], 0
     if lines:

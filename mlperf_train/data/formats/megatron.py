@@ -2,9 +2,11 @@
 
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,7 @@ import numpy as np
 from mlperf_train.data.split import Read, Sample, Shard
 from mlperf_train.errors import InputError, reading, refuse_lfs_pointer
 
+AddDocuments = Callable[[Sequence[np.ndarray]], None]
 _Tables = tuple[np.ndarray, np.ndarray]
 
 _HEADER = struct.Struct("<9sQBQQ")  # Magic, version, token type, documents, entries in a final, unused table.
@@ -20,7 +23,7 @@ _TOKEN_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _GROUP = 256  # Documents per group. Every rank holds the table of start positions, so it has one entry per group.
 _AT_ONCE = _GROUP << 12
 # Documents are compared on their first 1024 tokens. Those with fewer than 32 may match by chance.
-_COMPARED_TOKENS = range(32, 1024)
+COMPARED_TOKENS = range(32, 1024)
 
 
 @dataclass(frozen=True)
@@ -53,9 +56,9 @@ class TokenShard(Shard):
             return [sample["tokens"]]
         lengths, offsets = _tables(self.index_path, self.documents)
         borders = (sample["start"] + np.array([0, self.length])) * self.token_type.itemsize
-        begun = (n for n in range(*offsets.searchsorted(borders)) if lengths[n] >= _COMPARED_TOKENS.start)
+        begun = (n for n in range(*offsets.searchsorted(borders)) if lengths[n] >= COMPARED_TOKENS.start)
         with reading(self.path), self.path.open("rb", buffering=0) as file:
-            sizes = ((min(lengths[n], _COMPARED_TOKENS.stop) * self.token_type.itemsize, offsets[n]) for n in begun)
+            sizes = ((min(lengths[n], COMPARED_TOKENS.stop) * self.token_type.itemsize, offsets[n]) for n in begun)
             documents = [np.frombuffer(os.pread(file.fileno(), *place), self.token_type) for place in sizes]
         return [sample["tokens"], *documents]
 
@@ -123,16 +126,55 @@ def token_shard(index_path: Path, length: int) -> TokenShard:
     return TokenShard(path, max(0, tokens - 1) // length, length, token_type, documents, tokens)
 
 
+def token_type_for(vocabulary: int) -> np.dtype:
+    """Return the type that Megatron chooses."""
+    return np.dtype("<u2" if vocabulary < 65_500 else "<i4")
+
+
 def write_tokens(prefix: Path, documents: Sequence[np.ndarray]) -> None:
-    """Write `prefix`.idx and `prefix`.bin, with the documents' dtype as the token type."""
-    tokens = np.concatenate(documents)
-    code = next(code for code, name in _TOKEN_TYPES.items() if np.dtype(name) == tokens.dtype)
-    lengths = np.array([len(document) for document in documents], "<i4")
-    offsets = (lengths.cumsum(dtype="<i8") - lengths) * tokens.itemsize
-    header = _HEADER.pack(_MAGIC, 1, code, len(lengths), len(lengths) + 1)
-    tables = (lengths, offsets, np.arange(len(lengths) + 1, dtype="<i8"))
-    Path(f"{prefix}.idx").write_bytes(header + b"".join(table.tobytes() for table in tables))
-    Path(f"{prefix}.bin").write_bytes(tokens.tobytes())
+    with token_writer(prefix) as add:
+        add(documents)
+
+
+@contextmanager
+def token_writer(prefix: Path) -> Iterator[AddDocuments]:
+    """Yield a function that appends to `prefix`.idx and `prefix`.bin. The documents' one dtype is the token type."""
+    count, token_type = 0, np.dtype("u1")
+    with Path(f"{prefix}.bin").open("wb") as tokens, Path(f"{prefix}.idx").open("w+b") as index:
+
+        def add(documents: Sequence[np.ndarray]) -> None:
+            nonlocal count, token_type
+            if documents:
+                count, token_type = count + len(documents), documents[0].dtype
+                tokens.write(np.concatenate(documents).data)
+                index.write(np.array([len(document) for document in documents], "<i4").data)
+
+        index.seek(_HEADER.size)
+        yield add
+        index.flush()
+        written = 0
+        for first in range(0, count, _AT_ONCE):
+            size = 4 * min(_AT_ONCE, count - first)
+            lengths = np.frombuffer(os.pread(index.fileno(), size, _HEADER.size + 4 * first), "<i4")
+            ends = written + lengths.cumsum(dtype="<i8")
+            index.write(((ends - lengths) * token_type.itemsize).data)
+            written = int(ends[-1])
+        for first in range(0, count + 1, _AT_ONCE):
+            index.write(np.arange(first, min(first + _AT_ONCE, count + 1), dtype="<i8").data)
+        code = next(code for code, name in _TOKEN_TYPES.items() if np.dtype(name) == token_type)
+        index.seek(0)
+        index.write(_HEADER.pack(_MAGIC, 1, code, count, count + 1))
+
+
+def read_token_blocks(index_path: Path) -> Iterator[list[np.ndarray]]:
+    """Yield all documents in file order, a few hundred at a time."""
+    shard = token_shard(index_path, 1)
+    lengths, _ = _tables(index_path, shard.documents)
+    with reading(shard.path), shard.path.open("rb") as file:
+        for first in range(0, shard.documents, _GROUP):
+            borders = [0, *lengths[first : first + _GROUP].cumsum().tolist()]
+            tokens = np.frombuffer(file.read(borders[-1] * shard.token_type.itemsize), shard.token_type)
+            yield [tokens[start:stop] for start, stop in pairwise(borders)]
 
 
 def _read_header(path: Path) -> tuple[np.dtype, int]:
