@@ -1,4 +1,4 @@
-"""Compare `prepare`'s tokenizing with the reference's loop over transformers' tokenizer, in CPU time and peak memory."""
+"""Compare `prepare`'s tokenizing with the reference's loop over transformers' tokenizer, in CPU time and memory."""
 
 import argparse
 import json

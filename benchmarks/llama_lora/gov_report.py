@@ -40,6 +40,7 @@ def write_gov_report(sources: Sequence[Source], tokenizer: Tokenizer, length: in
 
 
 def _examples(sources: Sequence[Source], tokenizer: Tokenizer) -> Iterator[Example]:
+    assert tokenizer.end is not None
     end = tokenizer.loaded.id_to_token(tokenizer.end)
     records = (each for source in sources for each in source.records(1) if each[0] in _SHARES)
     prompts = ((split, PROMPT.format(text=record.text("input")), record.text("output")) for split, record in records)

@@ -68,6 +68,8 @@ def find_sources(files: Sequence[Path], fields: Collection[str]) -> list[Source]
     others = [path for path in files if path not in known]
     report_unused({"not text, JSON lines or parquet with text": others, "also unpacked": sorted(unpacked)})
     marks = marks_of([path for path in paths if path not in unpacked], loosely=False)
+    if not any(split.is_held_out for splits in marks.values() for split in splits):  # A title may say `train` too.
+        marks |= {path: {SplitName.TRAIN} for path in marks if is_text(path)}
     train, evaluation = divide([(path, min(splits, default=SplitName.UNUSED)) for path, splits in marks.items()])
     if not train:
         raise InputError(f"there is no text to train on, since only evaluation is named by {listed(evaluation)}")

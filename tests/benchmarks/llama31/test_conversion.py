@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import pickle
 import shutil
 import tracemalloc
 from itertools import chain
@@ -83,6 +84,13 @@ def test_marked_evaluation_text_is_used_and_test_text_is_not(tmp_path, by_field)
     assert training == splits["train"] and evaluation and {*evaluation} <= {*splits["dev"]}
 
 
+def test_words_in_the_titles_of_texts_do_not_make_splits(tmp_path):
+    for number, title in enumerate(["medieval", "constraints", "The Night Train"]):
+        write_text(tmp_path / f"{title}.txt", TEXTS[number::3])
+    training, evaluation = prepared_texts(tmp_path)
+    assert sorted(training + evaluation) == sorted(TEXTS)
+
+
 def test_one_line_for_each_document_is_enough(tmp_path):
     (tmp_path / "lines.txt").write_text("\n".join(TEXTS), "utf-8")
     assert sorted("\n".join(chain(*prepared_texts(tmp_path))).splitlines()) == sorted(TEXTS)
@@ -151,7 +159,7 @@ def test_memory_does_not_grow_with_the_text(tmp_path, monkeypatch):
         tracemalloc.start()
         while step := Llama31Benchmark.find_conversion(settings, folder):
             (folder := step.folder).mkdir(parents=True)
-            step.parts[0].build(folder / step.parts[0].name)
+            pickle.loads(pickle.dumps(step.parts[0])).build(folder / step.parts[0].name)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.2 * peaks[0]
