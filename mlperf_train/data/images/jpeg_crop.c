@@ -17,7 +17,9 @@ enum {
     LAST = COEFFICIENTS - 1,
     END_OF_BLOCK = COEFFICIENTS + 16,  // No run of zeros advances this far.
     MAX_COMPONENTS = 3,
+    BATCH = 16,  // This many blocks become pixels together.
     PADDING = 512,  // A block has under 256 bytes, so the end of the data is checked only once for each.
+    IS_BIG_ENDIAN = __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__,
 };
 
 // jpeg_crop.py fills these three. The sampling is grey, 4:4:4, 4:2:2 or 4:2:0.
@@ -31,22 +33,36 @@ typedef struct { uint8_t bits, first_advance; uint16_t advance; int16_t first_va
 typedef struct { uint8_t bits, advance; uint16_t ends_block; } Step;
 
 typedef struct {
-    const StoredTables *stored;
-    int16_t quantisation[COEFFICIENTS];  // By rows.
+    StoredCodes stored_dc, stored_ac;
     Code dc[LOOKUPS], ac[LOOKUPS];
     Pair pairs[LOOKUPS];      // The first two AC coefficients, if they lie within the lookup.
     Step steps[2 * LOOKUPS];  // steps[2^n + bits] passes all the AC codes that lie within those n bits.
+    // Copies of the `bits` of the pairs and the widest steps. Each lookup waits for them, so they lie close.
+    uint8_t pair_bits[LOOKUPS], step_bits[LOOKUPS];
 } Tables;
 
 typedef struct { const uint8_t *next; uint64_t window; unsigned count; } Reader;  // The window's top bits come next.
 typedef struct { int count, first, stop; } Units;  // Along one axis: all units, and those that the crop needs.
 typedef struct { uint8_t *samples; int64_t stride; } Plane;  // One component of the units that the crop needs.
 
-// Where each coefficient goes, in the order of the scan.
-static const uint8_t ZIGZAG[COEFFICIENTS] = {
-    0,  1,  8,  16, 9,  2,  3,  10, 17, 24, 32, 25, 18, 11, 4,  5,  12, 19, 26, 33, 40, 48,
-    41, 34, 27, 20, 13, 6,  7,  14, 21, 28, 35, 42, 49, 56, 57, 50, 43, 36, 29, 22, 15, 23,
-    30, 37, 44, 51, 58, 59, 52, 45, 38, 31, 39, 46, 53, 60, 61, 54, 47, 55, 62, 63,
+// Blocks of one component. The blocks are the last index, so that vector instructions work on all of them at once.
+typedef struct {
+    int16_t coefficients[COEFFICIENTS][BATCH];  // In the order of the scan, like the quantisation table.
+    const uint8_t *quantisation;
+    uint8_t *corners[BATCH];  // Where each block lies in its plane.
+    int count;
+} Batch;
+
+// Where each coefficient of a block comes in the scan.
+static const uint8_t ZIGZAG[SIDE][SIDE] = {
+    { 0,  1,  5,  6, 14, 15, 27, 28},
+    { 2,  4,  7, 13, 16, 26, 29, 42},
+    { 3,  8, 12, 17, 25, 30, 41, 43},
+    { 9, 11, 18, 24, 31, 40, 44, 53},
+    {10, 19, 23, 32, 39, 45, 52, 54},
+    {20, 22, 33, 38, 46, 51, 55, 60},
+    {21, 34, 37, 47, 50, 56, 59, 61},
+    {35, 36, 48, 49, 57, 58, 62, 63},
 };
 
 static inline int clamp(int value, int low, int high) { return value < low ? low : value > high ? high : value; }
@@ -131,12 +147,25 @@ static void build_pairs(Pair *pairs, const Code *codes) {
     }
 }
 
+static bool has_codes(const Tables *tables, const StoredTables *stored) {
+    return !memcmp(&tables->stored_dc, &stored->dc, sizeof stored->dc)
+        && !memcmp(&tables->stored_ac, &stored->ac, sizeof stored->ac);
+}
+
+// Invalid codes leave the tables all zero, which is also what no codes at all would give.
 static bool build_tables(Tables *tables, const StoredTables *stored) {
-    tables->stored = stored;
-    if (!build_codes(tables->dc, &stored->dc, MAX_DC_BITS) || !build_codes(tables->ac, &stored->ac, 255)) return false;
+    if (!build_codes(tables->dc, &stored->dc, MAX_DC_BITS) || !build_codes(tables->ac, &stored->ac, 255)) {
+        memset(tables, 0, sizeof *tables);
+        return false;
+    }
+    tables->stored_dc = stored->dc;
+    tables->stored_ac = stored->ac;
     build_steps(tables->steps, tables->ac);
     build_pairs(tables->pairs, tables->ac);
-    for (int at = 0; at < COEFFICIENTS; at++) tables->quantisation[ZIGZAG[at]] = stored->quantisation[at];
+    for (int at = 0; at < LOOKUPS; at++) {
+        tables->pair_bits[at] = tables->pairs[at].bits;
+        tables->step_bits[at] = tables->steps[LOOKUPS + at].bits;
+    }
     return true;
 }
 
@@ -159,7 +188,7 @@ static inline unsigned peek(Reader *reader) {
     unsigned bits = reader->window >> (64 - LOOKUP_BITS);
     uint64_t word;
     memcpy(&word, reader->next, sizeof word);
-    reader->window |= (__BYTE_ORDER__ == __ORDER_BIG_ENDIAN__ ? word : __builtin_bswap64(word)) >> reader->count;
+    reader->window |= (IS_BIG_ENDIAN ? word : __builtin_bswap64(word)) >> reader->count;
     reader->next += (63 - reader->count) / 8;
     reader->count |= 56;
     return bits;
@@ -177,41 +206,45 @@ static inline Code next_code(Reader *reader, const Code *codes, const StoredCode
 
 // A block stores its first coefficient as a difference from that of the component's previous block.
 static inline bool read_dc(Reader *reader, const Tables *tables, int *dc) {
-    Code code = next_code(reader, tables->dc, &tables->stored->dc);
+    Code code = next_code(reader, tables->dc, &tables->stored_dc);
     if (code.bits) *dc += value_of(code, reader->window);
     drop(reader, code.bits);
     return code.bits;
 }
 
 // A full block has no end code, so near its end a lookup could run on into the next block. There, and for long codes,
-// this function and the next take one code at a time.
+// this function and the next take one code at a time. `block` points into a batch.
 static inline bool read_ac(Reader *reader, const Tables *tables, int16_t *block) {
     for (size_t at = 0;;) {
-        Pair pair = tables->pairs[peek(reader)];
+        size_t next = peek(reader);
+        Pair pair = tables->pairs[next];
+        pair.bits = tables->pair_bits[next];
         if (__builtin_expect(!pair.bits || at + pair.first_advance >= LAST, 0)) {
-            Code code = next_code(reader, tables->ac, &tables->stored->ac);
+            Code code = next_code(reader, tables->ac, &tables->stored_ac);
             if (!code.bits) return false;
             pair = lone(code, reader->window);
         }
         drop(reader, pair.bits);
-        block[ZIGZAG[at + pair.first_advance]] = pair.first_value;
+        block[(at + pair.first_advance) * BATCH] = pair.first_value;
         if ((at += pair.advance) >= LAST) {
-            block[LAST] = pair.last_value;
+            block[LAST * BATCH] = pair.last_value;
             return true;
         }
-        block[ZIGZAG[at]] = pair.last_value;
+        block[at * BATCH] = pair.last_value;
     }
 }
 
 static inline bool skip_ac(Reader *reader, const Tables *tables) {
     for (int at = 0;;) {
-        Step step = tables->steps[LOOKUPS + peek(reader)];
+        size_t next = peek(reader);
+        Step step = tables->steps[LOOKUPS + next];
+        step.bits = tables->step_bits[next];
         if (__builtin_expect(step.bits && at + step.advance < LAST, 1)) {
             drop(reader, step.bits);
             at += step.advance;
             if (step.ends_block) return true;
         } else {
-            Code code = next_code(reader, tables->ac, &tables->stored->ac);
+            Code code = next_code(reader, tables->ac, &tables->stored_ac);
             drop(reader, code.bits);
             if (!code.bits || (at += code.advance) >= LAST) return code.bits;
         }
@@ -220,32 +253,60 @@ static inline bool skip_ac(Reader *reader, const Tables *tables) {
 
 // From coefficients to pixels. The constants and roundings are those that libjpeg uses, or pixels would differ.
 
-// Apply Loeffler's inverse DCT to each column, with 13 bits of fraction, and store the results as rows.
-static inline void transform_columns(const int32_t *restrict in, int32_t *restrict out, int shift) {
-    for (int column = 0; column < SIDE; column++, in++, out += SIDE) {
-        int c0 = in[0], c1 = in[8], c2 = in[16], c3 = in[24], c4 = in[32], c5 = in[40], c6 = in[48], c7 = in[56];
-        int half = 1 << (shift - 1), sum = (c0 + c4) * 8192 + half, difference = (c0 - c4) * 8192 + half;
-        int c26 = (c2 + c6) * 4433, outer = c26 + c2 * 6270, inner = c26 - c6 * 15137;
-        int all = (c1 + c3 + c5 + c7) * 9633, c17 = (c1 + c7) * 7373, c35 = (c3 + c5) * 20995;
-        int c15 = all - (c1 + c5) * 3196, c37 = all - (c3 + c7) * 16069;
-        int even[] = {sum + outer, difference + inner, difference - inner, sum - outer};
-        int odd[] = {c1 * 12299 - c17 + c15, c3 * 25172 - c35 + c37, c5 * 16819 - c35 + c15, c7 * 2446 - c17 + c37};
-        for (int at = 0; at < SIDE / 2; at++) {
-            out[at] = (even[at] + odd[at]) >> shift;
-            out[SIDE - 1 - at] = (even[at] - odd[at]) >> shift;
-        }
+// Apply Loeffler's inverse DCT to a column or a row, with 13 bits of fraction.
+static inline void transform(int32_t *line, int shift) {
+    int c0 = line[0], c1 = line[1], c2 = line[2], c3 = line[3], c4 = line[4], c5 = line[5], c6 = line[6], c7 = line[7];
+    int half = 1 << (shift - 1), sum = (c0 + c4) * 8192 + half, difference = (c0 - c4) * 8192 + half;
+    int c26 = (c2 + c6) * 4433, outer = c26 + c2 * 6270, inner = c26 - c6 * 15137;
+    int all = (c1 + c3 + c5 + c7) * 9633, c17 = (c1 + c7) * 7373, c35 = (c3 + c5) * 20995;
+    int c15 = all - (c1 + c5) * 3196, c37 = all - (c3 + c7) * 16069;
+    int even[] = {sum + outer, difference + inner, difference - inner, sum - outer};
+    int odd[] = {c1 * 12299 - c17 + c15, c3 * 25172 - c35 + c37, c5 * 16819 - c35 + c15, c7 * 2446 - c17 + c37};
+    for (int at = 0; at < SIDE / 2; at++) {
+        line[at] = (even[at] + odd[at]) >> shift;
+        line[SIDE - 1 - at] = (even[at] - odd[at]) >> shift;
     }
 }
 
+// Return a word whose bytes are four samples. Compilers vectorise this far better than four stores of a byte.
+static inline uint32_t four_samples(const int32_t *values) {
+    uint32_t word = 0;
+    for (int at = 0; at < 4; at++) {
+        word |= (uint32_t)clamp(values[at] + 128, 0, 255) << 8 * (IS_BIG_ENDIAN ? 3 - at : at);
+    }
+    return word;
+}
+
+// Write the blocks' samples to their plane, and empty the batch.
 __attribute__((noinline))
-static void store_block(const int16_t *block, const Tables *tables, uint8_t *corner, int64_t stride) {
-    int32_t values[COEFFICIENTS], halfway[COEFFICIENTS];
-    uint8_t samples[COEFFICIENTS];
-    for (int at = 0; at < COEFFICIENTS; at++) values[at] = (int16_t)(block[at] * tables->quantisation[at]);
-    transform_columns(values, halfway, 11);
-    transform_columns(halfway, values, 18);
-    for (int at = 0; at < COEFFICIENTS; at++) samples[at] = clamp(values[at] + 128, 0, 255);
-    for (int row = 0; row < SIDE; row++) memcpy(corner + row * stride, samples + row * SIDE, SIDE);
+static void store_batch(Batch *batch, int64_t stride) {
+    int32_t halfway[SIDE][SIDE][BATCH];
+    uint32_t samples[SIDE][BATCH][2];
+    for (int x = 0; x < SIDE; x++) {
+        for (int block = 0; block < BATCH; block++) {
+            int32_t line[SIDE];
+            for (int y = 0; y < SIDE; y++) {
+                line[y] = (int16_t)(batch->coefficients[ZIGZAG[y][x]][block] * batch->quantisation[ZIGZAG[y][x]]);
+            }
+            transform(line, 11);
+            for (int y = 0; y < SIDE; y++) halfway[y][x][block] = line[y];
+        }
+    }
+    for (int y = 0; y < SIDE; y++) {
+        for (int block = 0; block < BATCH; block++) {
+            int32_t line[SIDE];
+            for (int x = 0; x < SIDE; x++) line[x] = halfway[y][x][block];
+            transform(line, 18);
+            samples[y][block][0] = four_samples(line);
+            samples[y][block][1] = four_samples(line + 4);
+        }
+    }
+    for (int block = 0; block < batch->count; block++) {
+        uint8_t *corner = batch->corners[block];
+        for (int y = 0; y < SIDE; y++) memcpy(corner + y * stride, samples[y][block], SIDE);
+    }
+    memset(batch->coefficients, 0, sizeof batch->coefficients);
+    batch->count = 0;
 }
 
 // Double a row of chroma. Each pixel takes 3/4 of its own sample and 1/4 of the nearest other, along each axis.
@@ -260,12 +321,24 @@ static void upsample(const uint8_t *near, const uint8_t *far, int count, int row
     out[2 * count - 1] = (4 * (3 * near[count - 1] + far[count - 1]) + right_half) / 16;
 }
 
+// Return (cb * blue + cr * red) / 65536, rounded. With each factor split into its two bytes, 16 bits hold every sum.
+static inline int16_t mix(int16_t cb, int blue, int16_t cr, int red) {
+    int16_t high = cb * (blue / 256) + cr * (red / 256), low = cb * (blue % 256) + cr * (red % 256);
+    return (int16_t)(high + (low >> 8) + 128) >> 8;
+}
+
+// Unlike `clamp`, this keeps the vectors at 16 bits.
+static inline uint8_t to_byte(int16_t value) {
+    value = value < 0 ? 0 : value;
+    return value > 255 ? 255 : value;
+}
+
 static void to_rgb(const uint8_t *luma, const uint8_t *blue, const uint8_t *red, int count, uint8_t *restrict out) {
     for (int64_t at = 0; at < count; at++) {
-        int y = luma[at] * 65536 + 32768, cb = blue[at] - 128, cr = red[at] - 128;
-        out[3 * at] = clamp((y + 91881 * cr) >> 16, 0, 255);
-        out[3 * at + 1] = clamp((y - 22554 * cb - 46802 * cr) >> 16, 0, 255);
-        out[3 * at + 2] = clamp((y + 116130 * cb) >> 16, 0, 255);
+        int16_t y = luma[at], cb = blue[at] - 128, cr = red[at] - 128;
+        out[3 * at] = to_byte(y + cr + mix(cb, 0, cr, 26345));
+        out[3 * at + 1] = to_byte(y - cr + mix(cb, -22554, cr, 18734));
+        out[3 * at + 2] = to_byte(y + 2 * cb + mix(cb, -14942, cr, 0));
     }
 }
 
@@ -277,6 +350,7 @@ typedef struct {
     int components;
     const Tables *tables[MAX_COMPONENTS];
     Plane planes[MAX_COMPONENTS];
+    Batch batches[MAX_COMPONENTS];
 } Crop;
 
 static Units units_along(Axis axis) {
@@ -295,7 +369,7 @@ static int chroma_samples(Axis axis, Units units) {
 
 // Return false for an invalid code, and for data that ends before or after the image does.
 __attribute__((noinline))
-static bool fill_planes(const Crop *crop, const uint8_t *data, int64_t length) {
+static bool fill_planes(Crop *crop, const uint8_t *data, int64_t length) {
     Reader reader = {data, 0, 0};
     peek(&reader);
     int dc[MAX_COMPONENTS] = {0}, across = crop->x.chroma_step, down = crop->y.chroma_step;
@@ -310,12 +384,14 @@ static bool fill_planes(const Crop *crop, const uint8_t *data, int64_t length) {
                 const Tables *tables = crop->tables[component];
                 if (!read_dc(&reader, tables, &dc[component])) return false;
                 if (needed) {
-                    int16_t block[COEFFICIENTS] = {dc[component]};
-                    if (!read_ac(&reader, tables, block)) return false;
+                    Batch *batch = &crop->batches[component];
+                    batch->coefficients[0][batch->count] = dc[component];
+                    if (!read_ac(&reader, tables, &batch->coefficients[0][batch->count])) return false;
                     int y = component ? row : row * down + number / 2;
                     int x = component ? column : column * across + number % 2;
                     Plane plane = crop->planes[component];
-                    store_block(block, tables, plane.samples + (y * plane.stride + x) * SIDE, plane.stride);
+                    batch->corners[batch->count++] = plane.samples + (y * plane.stride + x) * SIDE;
+                    if (batch->count == BATCH) store_batch(batch, plane.stride);
                 } else if (!skip_ac(&reader, tables)) {
                     return false;
                 }
@@ -323,6 +399,7 @@ static bool fill_planes(const Crop *crop, const uint8_t *data, int64_t length) {
             }
         }
     }
+    for (int at = 0; at < crop->components; at++) store_batch(&crop->batches[at], crop->planes[at].stride);
     return rows < crop->rows.count || bits_left < 8;
 }
 
@@ -347,21 +424,30 @@ static void write_pixels(const Crop *crop, uint8_t *scratch, uint8_t *out) {
     }
 }
 
+// Return false if a table is invalid. Each thread keeps its last tables, since many files have the standard's codes.
+static bool attach_tables(Crop *crop, const StoredTables *stored) {
+    static _Thread_local Tables kept[MAX_COMPONENTS];
+    for (int at = 0; at < crop->components; at++) {
+        bool is_shared = at > 0 && has_codes(crop->tables[at - 1], &stored[at]);
+        if (!is_shared && !has_codes(&kept[at], &stored[at]) && !build_tables(&kept[at], &stored[at])) return false;
+        crop->tables[at] = is_shared ? crop->tables[at - 1] : &kept[at];
+        crop->batches[at].quantisation = stored[at].quantisation;
+    }
+    return true;
+}
+
 // Write the crop to `out` as RGB. Return false if anything about the scan is unusual.
 bool decode_crop(
-    const uint8_t *scan, int64_t length, int components, const StoredTables *stored, const Axis *axes, uint8_t *out
+    const uint8_t *file, int64_t scan_at, int64_t size, int components, const StoredTables *stored, const Axis *axes,
+    uint8_t *out
 ) {
-    Crop crop = {axes[0], axes[1], units_along(axes[0]), units_along(axes[1]), components, {0}, {{0}}};
-    Tables tables[MAX_COMPONENTS];
-    for (int at = 0; at < components; at++) {
-        bool is_shared = at > 0 && memcmp(&stored[at], &stored[at - 1], sizeof *stored) == 0;
-        if (!is_shared && !build_tables(&tables[at], &stored[at])) return false;
-        crop.tables[at] = is_shared ? crop.tables[at - 1] : &tables[at];
-    }
+    int64_t length = size - scan_at;
+    Crop crop = {axes[0], axes[1], units_along(axes[0]), units_along(axes[1]), .components = components};
+    if (!attach_tables(&crop, stored)) return false;
     int64_t height = (crop.rows.stop - crop.rows.first) * SIDE, width = (crop.columns.stop - crop.columns.first) * SIDE;
     int64_t luma_width = width * crop.x.chroma_step, luma_size = height * crop.y.chroma_step * luma_width;
     uint8_t *data = malloc(length + PADDING), *samples = malloc(luma_size + 2 * height * width + 2 * luma_width);
-    bool decoded = data && samples && (length = unescape(scan, scan + length, data)) >= 0;
+    bool decoded = data && samples && (length = unescape(file + scan_at, file + size, data)) >= 0;
     if (decoded) {
         memset(data + length, 0, PADDING);
         crop.planes[0] = (Plane){samples, luma_width};

@@ -22,19 +22,21 @@ _AC = 0x10  # This bit distinguishes an AC table's name from a DC table's.
 _STORED_TABLES = struct.Struct("272s 272s 64s")
 
 _library: ctypes.CDLL | None = None  # Only `build` runs the compiler, so that this never happens on the clock.
+_build_error: str | None = None
 
 
 def build() -> str | None:
-    """Build jpeg_crop.c unless this process has done so. Return the reason if it does not build."""
-    global _library
-    if _library:
-        return None
+    """Build jpeg_crop.c unless this process has tried to. Return the reason if it does not build."""
+    global _library, _build_error
+    if _library or _build_error:
+        return _build_error
     built = build_library(Path(__file__).with_suffix(".c"), _FLAGS.split())
     if isinstance(built, str):
+        _build_error = built
         return built
     _library = built
-    pointer = ctypes.c_void_p
-    _library.decode_crop.argtypes = [pointer, ctypes.c_int64, ctypes.c_int, pointer, pointer, pointer]
+    pointer, offset = ctypes.c_void_p, ctypes.c_int64
+    _library.decode_crop.argtypes = [pointer, offset, offset, ctypes.c_int, pointer, pointer, pointer]
     _library.decode_crop.restype = ctypes.c_bool
     return None
 
@@ -46,14 +48,13 @@ def decode(encoded: bytes, header: jpeg.Header, cut: Cut) -> np.ndarray | None:
     top, left, bottom, right = map(int, cut[:4])
     assert 0 <= top < bottom <= header.height and 0 <= left < right <= header.width
     data_at = header.scan_at + 8 + 2 * header.components
-    if not (tables := _tables(encoded, header, encoded[header.scan_at : data_at])):
+    if data_at > len(encoded) or not (tables := _tables(encoded, header, encoded[header.scan_at : data_at])):
         return None
     across, down = header.sampling[0]
     axes = struct.pack("8i", header.height, down, top, bottom, header.width, across, left, right)
-    scan, pixels = encoded[data_at:], np.empty((bottom - top, right - left, 3), np.uint8)
-    return (
-        pixels if _library.decode_crop(scan, len(scan), header.components, tables, axes, pixels.ctypes.data) else None
-    )
+    pixels = np.empty((bottom - top, right - left, 3), np.uint8)
+    decoded = _library.decode_crop(encoded, data_at, len(encoded), header.components, tables, axes, pixels.ctypes.data)
+    return pixels if decoded else None
 
 
 def _is_usual(encoded: bytes, header: jpeg.Header) -> bool:

@@ -1,6 +1,7 @@
 """The device stage for each value of DECODER."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any
 
 from mlperf_train.data.device_stage import DeviceStage
@@ -26,11 +27,7 @@ class HostDecoding(DeviceStage):
             return collate
         if not (error := jpeg_crop.build()):
             return _WithJpegCrop(collate)
-        if launcher_rank() == 0:
-            note(
-                "warning: libjpeg decodes the training images, to the same pixels but more slowly, since our decoder "
-                f"of crops does not build ({error}). Install a C compiler, such as gcc, or set COMPILE=0."
-            )
+        _warn_once(error)
         return collate
 
     def log_values(self) -> dict[str, Any]:
@@ -41,6 +38,16 @@ class HostDecoding(DeviceStage):
 
     def advice(self) -> list[str]:
         return ["set DECODER=device, which moves the decoding of JPEG files off the cores"] * self._device_can_decode
+
+
+@cache
+def _warn_once(build_error: str) -> None:
+    """A command opens a loader for each of its runs."""
+    if launcher_rank() == 0:
+        note(
+            "warning: libjpeg decodes the training images, to the same pixels but more slowly, since our decoder "
+            f"of crops does not build ({build_error}). Install a C compiler, such as gcc, or set COMPILE=0."
+        )
 
 
 class _WithJpegCrop:
