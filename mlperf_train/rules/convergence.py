@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise, takewhile
@@ -60,7 +60,7 @@ def check_convergence(ruleset: Ruleset, benchmark: str, batch: float, positions:
 @cache
 def reference_points(ruleset: Ruleset, benchmark: str) -> list[Point]:
     """Return the points by increasing batch size, pruned as in the official checker. There may be none."""
-    files = {path.name: path for path in (INSTALLED / "rcp_checker").glob(f"{ruleset.folder}/*.json")}
+    files = {path.name: path for path in (INSTALLED / "rcp_checker" / ruleset.folder).glob("*.json")}
     if (path := files.get(f"rcps_{benchmark}.json")) is None:
         return []
     dropped, points = dropped_at_each_end(benchmark), []
@@ -118,19 +118,19 @@ def to_converge(log: Log, ruleset: Ruleset, benchmark: str) -> float | None:
     """Return the position at which a successful run met its target: that of the last evaluation before run_stop."""
     field = position_field(ruleset, benchmark)
     records = log.among({"eval_accuracy", "eval_error", "run_stop"})
-    evaluations = _evaluations(takewhile(lambda record: record.key != "run_stop", records), field)
-    evaluations = evaluations or _evaluations(records, field)
+    timed = list(takewhile(lambda record: record.key != "run_stop", records))
     if benchmark == "stable_diffusion":
-        return _first_good_checkpoint(evaluations, field)
-    position = round(evaluations[-1].metadata[field], 3) if evaluations else None
+        return _first_good_checkpoint(list(_evaluations(timed, field)) or list(_evaluations(records, field)), field)
+    last = next(_evaluations(timed[::-1] + records[::-1], field), None)
+    position = round(last.metadata[field], 3) if last else None
     batch, samples = log.value("global_batch_size"), log.value("train_samples")
     if benchmark == "bert" and is_number(batch) and is_number(samples) and (position or 0) < batch:
         return samples  # The rules let BERT report here when its epoch_num does not count samples.
     return position
 
 
-def _evaluations(records: Iterable[Record], field: str) -> list[Record]:
-    return [r for r in records if r.key != "run_stop" and is_number(r.metadata.get(field))]
+def _evaluations(records: Iterable[Record], field: str) -> Iterator[Record]:
+    return (r for r in records if r.key != "run_stop" and is_number(r.metadata.get(field)))
 
 
 def _first_good_checkpoint(evaluations: list[Record], field: str) -> float | None:

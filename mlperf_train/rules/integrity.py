@@ -53,7 +53,10 @@ def _damage(log: Log) -> Iterator[Finding]:
 def _second_run(log: Log) -> Record | None:
     """Return the record that starts a second run. Ranks may repeat a start marker, but not once training has begun."""
     initialised = started = training = False
-    for record in log.among(_STARTS | _TRAINING):
+    starts = log.among(_STARTS)
+    # Training matters only if some of it comes before a start marker, and usually none does.
+    overlaps = starts and any((first := log.first(key)) and first.line <= starts[-1].line for key in _TRAINING)
+    for record in log.among(_STARTS | _TRAINING) if overlaps else starts:
         if record.key in _TRAINING:
             training = started
         elif record.key == "init_stop":

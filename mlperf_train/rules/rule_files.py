@@ -6,12 +6,12 @@ The files contain Python, and come only from the installed mlperf-logging. Logge
 import ast
 import math
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from types import CodeType, FunctionType
+from textwrap import indent
+from types import CodeType
 from typing import Any
 
 import yaml
@@ -25,6 +25,14 @@ from mlperf_train.rules.rulesets import INSTALLED, Ruleset
 _RENAMED_KEYS = {"training_2.1.0/closed_bert.yaml": {"opt_epsilon": "opt_lamb_epsilon"}}
 _FIRST_ROUND = "training_0.6.0"  # It counts seconds, and has a root file for minigo.
 _QUALITY = r"v\['value'\](?:\['(\w+)'\])?"  # A rule file's name for an evaluation's result, or for one metric in it.
+# With these in their place, most code needs no `v` and no `ll` to be built for each record.
+_SHORTCUTS = {
+    "v['value']": "record.value",
+    "v['metadata']": "record.metadata",
+    "ll.timestamp": "(record.time_ms / check.time_unit)",
+    "enqueue_config": "check.enqueue",
+}
+_SHORTENED = re.compile(rf"\b(?:{'|'.join(map(re.escape, _SHORTCUTS))})")
 
 
 @dataclass(slots=True)
@@ -47,10 +55,11 @@ class _Rule:
         self.after: str = block.get("POST", "")
         self.target: str | None = block.get("ATLEAST_ONE_CHECK")
         self.tests, self.first_tests = _as_list(block.get("CHECK", [])), _as_list(block.get("FIRST_CHECK", []))
-        self.all_tests = " and ".join(f"({test}\n)" for test in self.tests)  # One evaluation clears most records.
         self.requirement, _, self.argument = block.get("REQ", "").removesuffix(")").partition("(")
         self.every_record = "submission_" not in self.name  # Otherwise only the first is checked.
-        self.reads_line = bool(re.search(r"\bll\b", " ".join(map(str, block.values()))))
+        all_tests = " and ".join(f"({test}\n)" for test in self.tests)  # One call clears most records.
+        self.passes = _function(f"return {all_tests or True}")
+        self.finish, self.reaches = _function(self.after or "pass"), _function(f"return ({self.target}\n)")
 
 
 def _as_list(tests: str | list[str]) -> list[str]:
@@ -99,10 +108,32 @@ def _installed_files() -> dict[str, Path]:
 @cache
 def _load(path: Path) -> tuple[str, dict[str, _Rule], _Rule]:
     """Return the code of a rule file's BEGIN block, its rules by key, and its END block."""
-    entries = yaml.load(path.read_bytes(), getattr(yaml, "CBaseLoader", yaml.BaseLoader)) or []
+    root = yaml.compose(path.read_bytes(), getattr(yaml, "CBaseLoader", yaml.BaseLoader))
+    entries = _contents(root) if root else []
     blocks = {kind: block for entry in entries for kind, block in entry.items()}
     rules = {entry["KEY"]["NAME"]: _Rule(entry["KEY"]) for entry in entries if "KEY" in entry}
     return blocks.get("BEGIN", {}).get("CODE", ""), rules, _Rule(blocks.get("END", {}))
+
+
+def _contents(node: yaml.Node) -> Any:
+    """Return texts, lists and dicts. PyYAML's own way takes longer than the parsing."""
+    if isinstance(node, yaml.MappingNode):
+        return {key.value: _contents(value) for key, value in node.value}
+    return list(map(_contents, node.value)) if isinstance(node, yaml.SequenceNode) else node.value
+
+
+@cache
+def _function(body: str) -> Callable[["_FileCheck", dict[str, Any], Record], Any]:
+    """Make a function of a rule file's code. Calling it is several times faster than `eval` or `exec`."""
+    body = _SHORTENED.sub(lambda match: _SHORTCUTS[match[0]], body.strip())
+    if re.search(r"\b(v|ll)\b", body):
+        body = f"ll = check.line(record)\nv = ll.value\n{body}"
+    source, scope = f"def function(check, s, record):\n{indent(body, ' ')}", dict(_HELPERS)
+    try:
+        exec(_compiled(source, "exec"), scope)
+    except SyntaxError:
+        return lambda *_: _compiled(source, "exec")  # Broken code fails when it is run, like any other.
+    return scope["function"]
 
 
 @cache
@@ -126,26 +157,29 @@ def _number(value: object) -> float:
     return value
 
 
+_HELPERS: dict[str, Any] = {"math": math, "_number": _number, "is_integer": lambda x: abs(round(x) - x) < 1e-5}
+
+
 class _FileCheck:
     """Applies one rule file to one log."""
 
     def __init__(self, name: str, log: Log, ruleset: Ruleset, queue: list[str]) -> None:
         self._log, self._ruleset, self._queue = log, ruleset, queue
         self._begin, self.rules, self._end = _load(_installed_files()[name])
-        self._renamed = {old: new for old, new in _RENAMED_KEYS.get(name, {}).items() if not log.first(new)}
-        self._time_unit = 1000 if ruleset.folder == _FIRST_ROUND else 1
+        self._logged_as = {new: old for old, new in _RENAMED_KEYS.get(name, {}).items() if not log.first(new)}
+        self.time_unit = 1000 if ruleset.folder == _FIRST_ROUND else 1
         self._findings: dict[tuple[str | None, str], Finding] = {}  # The first for each key and cause.
-        self._scope: dict[str, Any] = {"s": {}, "math": math, "enqueue_config": self._enqueue, "_number": _number}
-        self._scope["is_integer"] = lambda value: abs(round(value) - value) < 1e-5
+        self._scope: dict[str, Any] = {**_HELPERS, "s": {}, "enqueue_config": self.enqueue}
 
     def run(self) -> list[tuple[str | None, Finding]]:
         """Return the findings, each with the key under which a later file may replace it."""
         seen, reached = self._apply(self._start())
         for key, rule in self.rules.items():
             if rule.target and seen[key] and key not in reached:
-                last = seen[key][-1]
+                self._point_at(last := seen[key][-1])
                 self._fail(None, key, "target", last, explain_target(rule.target, key, last.value, self._evaluate))
-            self._count(rule, seen)
+            if len(seen[key]) != 1 or rule.requirement == "AT_LEAST":  # One record meets every other requirement.
+                self._count(rule, seen)
         if self._end.before:
             self._execute(self._end.before, None)
         self._test(self._end.tests, None)
@@ -155,7 +189,9 @@ class _FileCheck:
 
     def _start(self) -> list[Record]:
         """Run the BEGIN block, and return the records that it adds: Stable Diffusion's pairs of FID and CLIP."""
-        lines = list(map(self._line, self._log.records)) if "loglines" in self._begin else []
+        if not self._begin:
+            return []
+        lines = list(map(self.line, self._log.records)) if "loglines" in self._begin else []
         names, logged = {"loglines": lines}, len(lines)
         try:
             exec(_compiled(self._begin, "exec"), self._scope, names)
@@ -169,74 +205,67 @@ class _FileCheck:
         halves = {record.time_ms: record.line for record in self._log.all("eval_accuracy")}
         return [self._record(pair, halves.get(pair.timestamp, 0)) for pair in pairs]  # It has its later half's time.
 
-    def _line(self, record: Record) -> _Line:
+    def line(self, record: Record) -> _Line:
         content = {"value": record.value, "metadata": record.metadata}
-        return _Line(record.key, record.time_ms / self._time_unit, content, record.line)
+        return _Line(record.key, record.time_ms / self.time_unit, content, record.line)
 
     def _record(self, line: _Line, number: int) -> Record:
-        return Record(number, line.timestamp * self._time_unit, line.key, line.value["value"], line.value["metadata"])
+        return Record(number, line.timestamp * self.time_unit, line.key, line.value["value"], line.value["metadata"])
 
     def _apply(self, added: list[Record]) -> tuple[dict[str, list[Record]], set[str]]:
         """Return each rule's records, and the rules whose target was reached. Most of the checking time goes here."""
-        seen: dict[str, list[Record]] = defaultdict(list)
-        steps = {}
-        for key in dict.fromkeys([*self._log.keys(), *(record.key for record in added)]):
-            if rule := self.rules.get(self._renamed.get(key, key)):
-                passes, finish = self._function(rule.all_tests, "eval"), self._function(rule.after, "exec")
-                steps[key] = rule, seen[rule.name], passes, finish
-        scope, reached = self._scope, set()
-        for record in self._log.among(steps) + [record for record in added if record.key in steps]:
-            rule, earlier, passes, finish = steps[record.key]
-            scope["v"] = content = {"value": record.value, "metadata": record.metadata}
-            if rule.reads_line:
-                scope["ll"] = _Line(record.key, record.time_ms / self._time_unit, content, record.line)
-            if rule.every_record or not earlier:
+        rules = {self._logged_as.get(name, name): rule for name, rule in self.rules.items()}
+        seen = {rule.name: self._log.all(key) for key, rule in rules.items()}
+        added = [record for record in added if record.key in rules]
+        for record in added:
+            seen[record.key] = [*seen[record.key], record]
+        state, reached = self._scope["s"], set()
+        for record in self._log.among(rules.keys()) + added:
+            rule = rules[record.key]
+            if rule.every_record or record is seen[rule.name][0]:
                 if rule.before:
                     self._execute(rule.before, record)
                 try:
-                    passed = not passes or passes()
+                    passed = rule.passes(self, state, record)
                 except Exception:
                     passed = False
                 if not passed:
                     self._test(rule.tests, record)
-                if finish:
+                if rule.after:
                     try:
-                        finish()
+                        rule.finish(self, state, record)
                     except Exception:
                         self._fail_to_execute(rule.after, record)
-            if rule.first_tests and not earlier:
+            if rule.first_tests and record is seen[rule.name][0]:
                 self._test(rule.first_tests, record)
-            if rule.target and self._reaches(rule.target, record):
-                reached.add(rule.name)
-            earlier.append(record)
+            if rule.target:
+                try:
+                    if rule.reaches(self, state, record):
+                        reached.add(rule.name)
+                except Exception:
+                    message = f"{record.key} is {shown(record.value)}; expected a result to compare with the target"
+                    self._fail(None, rule.target, "bad-quality", record, message)
         return seen, reached
 
-    def _function(self, source: str, mode: str) -> Callable[[], Any] | None:
-        """Bind code to the scope. Calling the result is several times faster than `eval` or `exec`."""
-        try:
-            return FunctionType(_compiled(source, mode), self._scope) if source else None
-        except SyntaxError:
-            return lambda: _compiled(source, mode)  # Broken code fails when it is run, like any other.
+    def _point_at(self, record: Record | None) -> None:
+        """Make this the record that evaluated and executed code sees."""
+        if record:
+            line = self.line(record)
+            self._scope |= {"ll": line, "v": line.value}
 
     def _evaluate(self, source: str) -> Any:
         return eval(_compiled(source, "eval"), self._scope)
 
     def _test(self, tests: list[str], record: Record | None) -> None:
         key = record.key if record else None
+        self._point_at(record)
         for test in tests:
             if (key, test) not in self._findings and not holds(test, self._evaluate):
                 rule, message = explain(test, key, self._evaluate)
                 self._fail(key, test, rule, record, message)
 
-    def _reaches(self, test: str, record: Record) -> bool:
-        try:
-            return bool(eval(_compiled(test, "eval"), self._scope))
-        except Exception:
-            message = f"{record.key} is {shown(record.value)}; expected a result to compare with the target"
-            self._fail(None, test, "bad-quality", record, message)
-            return False
-
     def _execute(self, code: str, record: Record | None) -> None:
+        self._point_at(record)
         try:
             exec(_compiled(code, "exec"), self._scope)
         except Exception:
@@ -248,7 +277,7 @@ class _FileCheck:
             found = f"{record.key} is {shown(record.value)}" if record else "the log ends in a state"
             self._fail(key, code, "bad-value", record, f"{found}, for which {self._ruleset} has no rules")
 
-    def _enqueue(self, name: str) -> None:
+    def enqueue(self, name: str) -> None:
         """Queue an installed rule file. The name contains logged text, so it is never opened as a path."""
         if name not in _installed_files():
             raise LookupError(name)
@@ -259,7 +288,7 @@ class _FileCheck:
         key, kind, argument, records = rule.name, rule.requirement, rule.argument, seen[rule.name]
         if kind == "AT_LEAST_ONE_OR" and not records:
             alternatives = sorted({key, *(name.strip() for name in argument.split(","))})
-            if not any(seen[name] for name in alternatives):
+            if not any(map(seen.get, alternatives)):
                 names = " or ".join(alternatives)
                 self._fail(None, names, "missing-key", None, f"there is no {names} record; expected at least one")
         elif kind == "EXACTLY_ONE" and not records:
@@ -273,8 +302,8 @@ class _FileCheck:
             self._fail(key, kind, "missing-key", None, f"there {found}; expected at least {argument or 'one'}")
 
     def _harmless_repeats(self, seen: dict[str, list[Record]]) -> Iterator[Finding]:
-        once = (key for key, rule in self.rules.items() if rule.requirement == "EXACTLY_ONE")
-        if keys := [key for key in once if len(seen[key]) > 1 and not _first_different(seen[key])]:
+        repeated = [key for key, rule in self.rules.items() if len(seen[key]) > 1 and rule.requirement == "EXACTLY_ONE"]
+        if keys := [key for key in repeated if not _first_different(seen[key])]:
             message = f"{', '.join(keys)}: logged more than once, with the same value; expected once"
             yield warning("repeated-key", self._log.path, seen[keys[0]][1].line, message)
 
