@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterable, Iterator
 from os import PathLike
 from pathlib import Path
-from sys import intern
 from typing import Any
 
 from mlperf_train.errors import InputError, is_lfs_pointer, lfs_pointer_error, reading
@@ -18,6 +17,7 @@ MAX_DEPTH = 32
 MAX_DAMAGE = 1000  # Past this many damaged records, the rest of a file is not read.
 
 MARKER = b":::MLL"
+_LINE_FEED = ord("\n")  # A number is counted faster than bytes are.
 _COLOUR = r"(?:\x1b\[[\d;]*[mK])*"  # `grep --color` puts these between the marker and its record.
 _LEAD = re.compile(rf"OG{_COLOUR}(?:[ \t]+{_COLOUR}|(?=\{{))")
 _OLD_LEAD = re.compile(r" (\d+\.?\d*) (\w+) ?:\s+")  # Round 0.6 wrote `:::MLL seconds key: {...}`.
@@ -83,7 +83,7 @@ def _unusual_texts(chunks: Iterable[list[bytes]], records: list[Record]) -> Iter
     """
     line = 1
     for noise, *pieces in chunks:
-        line += noise.count(b"\n")
+        line += noise.count(_LINE_FEED)
         for piece in pieces:
             text, line_feed, noise = piece.partition(b"\n")
             body = text.removeprefix(b"OG ")
@@ -94,8 +94,9 @@ def _unusual_texts(chunks: Iterable[list[bytes]], records: list[Record]) -> Iter
             if usual is None:
                 yield line, text
             else:
-                records.append(Record(line, usual.time_ms, intern(usual.key), usual.value, usual.metadata))
-            line += len(line_feed) + (noise.count(b"\n") if noise else 0)
+                records.append(Record(line, usual.time_ms, usual.key, usual.value, usual.metadata or {}))
+            if line_feed:
+                line += 1 + noise.count(_LINE_FEED) if noise else 1
 
 
 def _add_record(log: Log, line: int, text: str) -> None:
@@ -119,7 +120,7 @@ def _add_record(log: Log, line: int, text: str) -> None:
         if "metadata" not in fields:
             log.oddities.setdefault("metadata", line)
         metadata = {}
-    log.records.append(Record(line, time_ms, intern(key), fields.get("value"), metadata))
+    log.records.append(Record(line, time_ms, key, fields.get("value"), metadata))
 
 
 def _fields(text: str, start: int) -> dict[str, Any]:

@@ -1,10 +1,10 @@
 """The parsed contents of a log."""
 
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Set
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import compress
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, TypeGuard
 
@@ -33,26 +33,28 @@ class Log:
     oddities: dict[str, int] = field(default_factory=dict)
 
     def all(self, key: str) -> list[Record]:
-        return self._by_key.get(key, [])
+        positions = self._positions.get(key)
+        return [self.records[at] for at in positions] if positions else []
 
-    def among(self, keys: Container[str]) -> list[Record]:
+    def among(self, keys: Set[str]) -> list[Record]:
         """Return the records that have any of these keys, in the order of the log."""
-        return list(compress(self.records, map(keys.__contains__, self._record_keys)))
+        positions = chain.from_iterable(filter(None, map(self._positions.get, keys)))
+        return [self.records[at] for at in sorted(positions)]
 
     def first(self, key: str) -> Record | None:
-        records = self._by_key.get(key)
-        return records[0] if records else None
+        positions = self._positions.get(key)
+        return self.records[positions[0]] if positions else None
 
     def firsts(self) -> list[Record]:
-        return [records[0] for records in self._by_key.values()]
+        return [self.records[positions[0]] for positions in self._positions.values()]
 
     def value(self, key: str) -> Any:
-        record = self.first(key)
-        return record.value if record else None
+        positions = self._positions.get(key)
+        return self.records[positions[0]].value if positions else None
 
     def keys(self) -> list[str]:
         """Return the keys in the order of their first records."""
-        return list(self._by_key)
+        return list(self._positions)
 
     def precedes(self, earlier: str, later: str) -> bool:
         """Compare the order of each key's first record. Line numbers would not do, since records may share a line."""
@@ -60,16 +62,12 @@ class Log:
         return earlier in keys and later in keys and keys.index(earlier) < keys.index(later)
 
     @cached_property
-    def _record_keys(self) -> list[str]:
-        """A search through these is faster, since it does not touch each record's memory."""
-        return [record.key for record in self.records]
-
-    @cached_property
-    def _by_key(self) -> dict[str, list[Record]]:
-        records = defaultdict(list)
-        for record in self.records:
-            records[record.key].append(record)
-        return records
+    def _positions(self) -> dict[str, list[int]]:
+        """Return where each key's records are. A search through these does not touch the other records' memory."""
+        positions = defaultdict(list)
+        for at, record in enumerate(self.records):
+            positions[record.key].append(at)
+        return positions
 
 
 def is_number(value: object) -> TypeGuard[float]:

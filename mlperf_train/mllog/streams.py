@@ -13,7 +13,7 @@ from typing import Any
 
 from mlperf_train.host.text import encoding_of
 
-_CHUNK_BYTES = 1 << 18
+_CHUNK_BYTES = 1 << 17
 _DECOMPRESSORS: dict[bytes, Callable[[BufferedReader], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"\xfd7zXZ\0": lzma.open,

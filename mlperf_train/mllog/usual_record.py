@@ -6,18 +6,18 @@ import msgspec
 
 _Scalar = str | int | float | bool | None
 _Flat = dict[str, _Scalar | list[_Scalar]]
-_MAX_TIME_MS = 2**62
+_TIME_RANGE = msgspec.Meta(ge=0, le=2**62)
 
 
 class UsualRecord(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, gc=False):
     """These types admit only what the full reader accepts without remark. They also limit the nesting."""
 
     namespace: str | int = ""
-    time_ms: Annotated[int, msgspec.Meta(ge=0, le=_MAX_TIME_MS)]
+    time_ms: Annotated[int, _TIME_RANGE] | Annotated[float, _TIME_RANGE]
     event_type: Literal["POINT_IN_TIME", "INTERVAL_START", "INTERVAL_END"] = "POINT_IN_TIME"
     key: str
     value: _Scalar | list[_Scalar] | _Flat = None
-    metadata: _Flat
+    metadata: _Flat | Literal[""]  # Power logs have the second.
 
 
 decode_usual = msgspec.json.Decoder(UsualRecord).decode

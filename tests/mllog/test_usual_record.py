@@ -51,6 +51,14 @@ def test_values_on_which_json_parsers_differ(place):
         assert_parsed_alike(TEMPLATE % tuple(value if at == place else b"1" for at in range(3)))
 
 
+@pytest.mark.parametrize(
+    "value", [b"1593144236363.215088", b"-1.5", b"4.7e18", b'""', b'"text"', b"null", b"[]", b"{}"]
+)
+def test_times_and_metadata_of_other_types(value):
+    assert_parsed_alike(TEMPLATE % (value, b"1", b"1"))
+    assert_parsed_alike(b'OG {"time_ms": 1, "key": "k", "metadata": %b}' % value)
+
+
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(JSON_VALUES | st.floats() | st.integers(), st.booleans())
 def test_any_value(value, escaped):

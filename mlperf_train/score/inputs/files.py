@@ -39,18 +39,24 @@ class Listing:
 
 
 class Files:
-    """Reads from the disk. `Archive` has the same interface."""
+    """Reads from the disk, and remembers its listings and objects. `Archive` has the same interface."""
+
+    def __init__(self) -> None:
+        self._listings: dict[Path, Listing] = {}
+        self._objects: dict[Path, tuple[dict[str, Any], dict[str, int]]] = {}
 
     def open(self, path: Path) -> io.BufferedReader:
         return path.open("rb")
 
     def listing(self, folder: Path) -> Listing:
         """List a folder. If it is missing or unreadable, the listing is empty and has a `failure`."""
+        if listing := self._listings.get(folder):
+            return listing
         try:
             entries = list(os.scandir(folder))
         except OSError as error:
             return Listing(failure=error.strerror)
-        listing = Listing()
+        listing = self._listings[folder] = Listing()
         for entry in entries:
             if entry.is_dir(follow_symlinks=False):
                 listing.folders.append(entry.name)
@@ -79,12 +85,15 @@ class Files:
 
     def read_object(self, path: Path) -> tuple[dict[str, Any], dict[str, int]]:
         """Return a JSON object, and the line number of each field."""
+        if known := self._objects.get(path):
+            return known
         with reading(path):
             content = json.loads(text := self.read_text(path))
             if not isinstance(content, dict):
                 raise ValueError("it is not a JSON object")
         lines = reversed(list(enumerate(text.split("\n"), start=1)))
-        return content, {name: number for number, line in lines for name in _FIELD_NAME.findall(line)}
+        self._objects[path] = content, {name: number for number, line in lines for name in _FIELD_NAME.findall(line)}
+        return self._objects[path]
 
     def find(self, folder: Path, name: str) -> Path | None:
         """Return the file with this name, ignoring case."""
@@ -97,6 +106,7 @@ class Archive(Files):
     """A tar or zip file, seen as a folder. Members are kept compressed in memory, since tar has no random access."""
 
     def __init__(self, path: Path) -> None:
+        super().__init__()
         self._packed: dict[Path, bytes] = {}
         self._folders: dict[Path, set[str]] = defaultdict(set)
         self._files: dict[Path, set[str]] = defaultdict(set)

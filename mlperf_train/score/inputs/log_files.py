@@ -51,7 +51,8 @@ def read_run(files: Files, path: Path, named: bool) -> Log | NotARun:
         if certain:
             raise
         return NotARun(str(cause).removeprefix(f"cannot read {path}: "))
-    if is_result(name) or any(map(log.first, _RUN_KEYS)) or (named and (log.records or log.damage)):
+    # The first test indexes the records, which is fastest now that they are still in the processor's cache.
+    if any(map(log.first, _RUN_KEYS)) or is_result(name) or (named and (log.records or log.damage)):
         return log
     if log.records:
         return NotARun(f"its records are only part of a run, with none of {', '.join(_RUN_KEYS)}")

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from mlperf_train.mllog.records import Log, is_number
 from mlperf_train.rules.convergence import to_converge
@@ -43,6 +43,13 @@ class Run(Breakdown):
     def converged(self) -> bool:
         return self.status == "success"
 
+    def changed(self, **fields: Any) -> "Run":
+        """Do as `dataclasses.replace` does, but faster. Scoring changes each run several times."""
+        assert fields.keys() <= vars(self).keys()
+        run = object.__new__(Run)
+        vars(run).update(vars(self), **fields)
+        return run
+
 
 def scored_minutes(run: Run) -> float:
     """Return the run's time, or infinity if it missed its target or broke a rule."""
@@ -51,7 +58,7 @@ def scored_minutes(run: Run) -> float:
 
 
 def with_standing(run: Run, standing: Standing | None) -> Run:
-    return replace(run, standing=standing, counted=standing == "counted")
+    return run.changed(standing=standing, counted=standing == "counted")
 
 
 def time_run(log: Log) -> Run:
@@ -87,7 +94,7 @@ def judge_run(log: Log, benchmark: str, ruleset: Ruleset | None, strict: bool, n
     if strict:
         findings += check_written_rules(log, benchmark, ruleset, nodes)
     compliant = not any(finding.severity == "error" for finding in findings)
-    return replace(run, to_converge=position, compliant=compliant, findings=_with_outcome(findings, run, log))
+    return run.changed(to_converge=position, compliant=compliant, findings=_with_outcome(findings, run, log))
 
 
 def _by_saved_model(run: Run, log: Log) -> Run:

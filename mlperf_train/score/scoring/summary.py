@@ -73,7 +73,7 @@ def _run_with_breakdown(run: Run, log: Log, result: ResultSet, devices: int | No
         unknown |= {name: "the run has no throughput" for name in _RATES if getattr(run, name) is None}
         unknown["samples_to_converge"] = "the benchmark has no target"
         found = found | {name: getattr(run, name) for name in _RATES} | {"unknown": unknown}
-    return replace(run, **found)
+    return run.changed(**found)
 
 
 def _set_breakdown(result: ResultSet) -> dict[str, Any]:

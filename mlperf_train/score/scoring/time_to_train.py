@@ -43,7 +43,7 @@ def score_group(group: Group, ruleset: Ruleset | None, strict: bool) -> ResultSe
         if ruleset and submission.division == "closed":
             findings += convergence_findings(convergence, ruleset, benchmark)
 
-    runs = [replace(run, findings=_adjusted(run.findings, submission)) if run.findings else run for run in runs]
+    runs = [run.changed(findings=_adjusted(run.findings, submission)) if run.findings else run for run in runs]
     return ResultSet(
         group.path,
         benchmark,
