@@ -1,6 +1,7 @@
 """Recognise accelerator models by name, and look up their memory, compute capability and peak speed."""
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 
@@ -50,6 +51,7 @@ _MODEL_WORDS = re.compile(rf"(?:{_CHIPS})(?!\d)|Gaudi\W\d|NVL(?!\d|ink)|PCIe|(?<
 _LONGEST_NAME = 200
 
 
+@lru_cache
 def accelerator_model(name: str) -> str:
     """Normalise the name that a driver or a submitter uses for a model. Variants that differ in speed stay distinct."""
     name = " ".join(_VENDOR_WORDS.sub(" ", name[:_LONGEST_NAME]).split())

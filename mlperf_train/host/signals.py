@@ -1,7 +1,6 @@
 """Turn Ctrl-C, SIGTERM and SIGHUP into an exception that unwinds the run."""
 
 import signal
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -47,6 +46,8 @@ def raising_stopped() -> Iterator[None]:
 @contextmanager
 def on_stop_signal(react: Callable[[Stopped], None]) -> Iterator[None]:
     """Call `react` from a thread. Python's own handlers cannot run while a collective waits for a dead rank."""
+    import socket  # It is imported late so that scoring starts sooner.
+
     receiver, sender = socket.socketpair()
     sender.setblocking(False)
 

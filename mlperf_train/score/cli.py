@@ -29,7 +29,8 @@ _INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    gc.set_threshold(100_000)  # Records form no reference cycles, so frequent collections waste time.
+    gc.freeze()  # Otherwise Python searches all modules for cycles at its exit.
+    gc.set_threshold(1_000_000)  # Records form no reference cycles, so frequent collections waste time.
     try:
         with collected() as skipped:
             try:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 
@@ -30,7 +31,7 @@ def score(*paths: str | PathLike[str], ruleset: str | None = None) -> list[Resul
 def check(*paths: str | PathLike[str], ruleset: str | None = None, strict: bool = False) -> list[ResultSet]:
     """Do as `score` does; each set's `passed` is the verdict. `strict` adds the rules that MLCommons' checker skips."""
     version = None if ruleset is None else parse_version(ruleset)
-    return [result_set(group, version, strict) for group in groups_under(list(map(Path, paths)))]
+    return list(map(partial(result_set, version=version, strict=strict), groups_under(list(map(Path, paths)))))
 
 
 def score_so_far(*logs: Path) -> list[ResultSet]:
@@ -52,6 +53,7 @@ def groups_under(paths: Sequence[Path]) -> Iterator[Group]:
             any_record = any_record or any(log.records or log.damage for log in group.logs)
             skipped |= group.skipped
             yield group
+            del group  # Free its records before the next folder is read.
     if not any_record:
         for path, reason in skipped.items():  # Their sets are never printed, so report them here.
             skip(path, reason)

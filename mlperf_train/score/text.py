@@ -112,7 +112,10 @@ def place(finding: Finding, result: ResultSet) -> str:
     if finding.file is None:
         return ""
     path = Path(finding.file)
-    name = path.relative_to(result.path) if path.is_relative_to(result.path) else path
+    try:
+        name = path.relative_to(result.path)
+    except ValueError:
+        name = path
     return f"{name}:{finding.line}" if finding.line else str(name)
 
 
