@@ -64,13 +64,19 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--devices", type=int, metavar="N", help="ranks on this machine (DGXNGPU)")
     run.add_argument("--logdir", metavar="DIR", help="where result_<i>.txt goes (LOGDIR; default: new under logs/)")
     run.add_argument("--energy", action="store_const", const=1, help="also report the devices' joules (ENERGY)")
-    commands.add_parser("prepare", parents=[shared], help="fetch, build and verify data and weights")
+    prepare = commands.add_parser("prepare", parents=[shared], help="fetch, build and verify data and weights")
+    prepare.add_argument("--download", action="store_true", help="first fetch MLCommons' files into DATADIR and MODEL")
+    prepare.add_argument("--dry-run", action="store_true", help="with --download: only list the files")
+    prepare.add_argument("--part", type=_share, metavar="I/N", help="only convert share I of N, from 0, of raw data")
     plan = commands.add_parser("plan", parents=[shared], help="before sbatch: batch, layout, legality, memory, time")
     accelerators = ", ".join(ACCELERATORS)
     plan.add_argument("--accelerator", metavar="NAME", help=f"{accelerators} (default: the one in DGXSYSTEM)")
     plan.add_argument("--memory", type=_positive, metavar="GIB", help="the memory of one device")
     plan.add_argument(
         "--throughput", type=_positive, metavar="RATE", help="samples/s of one device (default: a published figure)"
+    )
+    plan.add_argument(
+        "--require-inputs", action="store_true", help="find DATADIR and MODEL as `run` does, and fail without them"
     )
     bench = commands.add_parser("bench", parents=[shared], help="time training steps or the loader, with no gated data")
     bench.add_argument("--devices", type=int, metavar="N", help="ranks on this machine (DGXNGPU)")
@@ -96,6 +102,13 @@ def _count(text: str) -> int:
     if text.isdecimal() and len(text) < 7 and int(text) > 0:
         return int(text)
     raise argparse.ArgumentTypeError(f"{text} is not a whole number from 1 to 999999")
+
+
+def _share(text: str) -> tuple[int, int]:
+    index, _, count = text.partition("/")
+    if index.isdecimal() and count.isdecimal() and len(text) < 14 and int(index) < int(count):
+        return int(index), int(count)
+    raise argparse.ArgumentTypeError(f"{text} is not a share such as 0/8; the last of eight is 7/8")
 
 
 def _list(text: str) -> list[str]:

@@ -15,11 +15,12 @@ BELOW_INTERFACE = "backends weights ops data settings parallel rules mllog"
 MAY_IMPORT = {
     "cli": "commands config",
     "trials": "commands score config settings parallel rules",
-    "commands": f"score config engine interface {BELOW_INTERFACE}",
+    "commands": f"score config engine download interface {BELOW_INTERFACE}",
     "score": "config rules mllog",
     "config": "interface settings rules",
     "engine": f"interface {BELOW_INTERFACE}",
     "benchmarks": f"interface {BELOW_INTERFACE}",
+    "download": "interface",
     "interface": BELOW_INTERFACE,
     "backends": "ops data settings parallel",
     "weights": "data",
@@ -32,7 +33,7 @@ MAY_IMPORT = {
     "host": "",
     "errors": "",
 }
-WITHOUT_TORCH = ("cli", "trials", "score", "config", "settings", "rules", "mllog", "host", "errors")
+WITHOUT_TORCH = ("cli", "trials", "score", "config", "download", "settings", "rules", "mllog", "host", "errors")
 VENDORS = (
     r"habana\w*|pyhlml|pynvml|nvidia|triton|\w*transformer_engine\w*|deepspeed|torchvision|torch\.(cuda|hpu|backends)"
 )
@@ -92,7 +93,9 @@ def test_packages_import_nothing_when_they_load():
 
 def test_the_front_of_the_package_loads_without_torch():
     front = [path for path in SOURCES if unit_of(path) in WITHOUT_TORCH]
-    front += [path for path in SOURCES if unit_of(path) == "benchmarks" and path.stem in ("settings", "dialect")]
+    front += [
+        path for path in SOURCES if unit_of(path) == "benchmarks" and path.stem in ("settings", "dialect", "sources")
+    ]
     script = f"import sys; sys.modules['torch'] = None; import {', '.join(map(module_of, front))}"
     subprocess.run([sys.executable, "-c", script], check=True)
 

@@ -12,7 +12,7 @@ from mlperf_train.backends.select import open_rank
 from mlperf_train.commands.input_advice import input_advice
 from mlperf_train.commands.layout_check import require_sound_layout
 from mlperf_train.commands.outputs import RunFiles, check_save_dir, claim_run_files, open_logdir, place_weights
-from mlperf_train.commands.prepare import prepare
+from mlperf_train.commands.prepare import Prepared, prepare
 from mlperf_train.config.load import Config
 from mlperf_train.engine.energy import require_meters
 from mlperf_train.engine.explain import explained
@@ -25,6 +25,7 @@ from mlperf_train.parallel.placement import Placement
 from mlperf_train.score.formats import as_json
 from mlperf_train.score.sets import score_so_far
 from mlperf_train.score.text import as_text
+from mlperf_train.settings import Settings
 
 
 def run(config: Config, placement: Placement, wants_json: bool) -> int:
@@ -33,7 +34,7 @@ def run(config: Config, placement: Placement, wants_json: bool) -> int:
     with open_rank(settings, placement) as (backend, world, mesh):
         if settings.energy:
             require_meters(backend, world)
-        prepared = world.broadcast_from_rank0(lambda: prepare(settings, mesh.layout.dp, thorough=False))
+        prepared = world.broadcast_from_rank0(lambda: _prepare(settings, mesh.layout.dp))
         job = Job(prepared.benchmark, prepared.spec, prepared.fingerprint, config.filename, backend, world, mesh)
         if settings.save_dir:
             world.broadcast_from_rank0(partial(check_save_dir, settings.save_dir))
@@ -48,6 +49,13 @@ def run(config: Config, placement: Placement, wants_json: bool) -> int:
     return 0 if all(reached) else 1
 
 
+def _prepare(settings: Settings, replicas: int) -> Prepared:
+    prepared = prepare(settings, replicas, thorough=False)
+    if prepared.spec.refusal:
+        raise InputError(prepared.spec.refusal)
+    return prepared
+
+
 def _announce(job: Job, logdir: Path) -> None:
     spec = job.spec
     goal = f"to {spec.facts.metric} {spec.target:g}" if spec.target else f"for {job.benchmark.last_step:,} steps"
@@ -60,6 +68,8 @@ def _announce(job: Job, logdir: Path) -> None:
         note(f"{'open division' if spec.tier == 'official' else 'custom tier'}, because of {'; '.join(spec.reasons)}")
     if not job.fingerprint.verified:
         note("warning: only the data's headers are checked; `mlperf-train prepare` reads every sample")
+    if spec.unverified:
+        note(f"warning: {spec.unverified}")
 
 
 def _run_one(job: Job, number: int, logdir: Path) -> bool:

@@ -33,13 +33,22 @@ def _run(options: Namespace) -> int:
 
 
 def _prepare(options: Namespace) -> int:
+    if options.dry_run and not options.download:
+        raise InputError("--dry-run goes with --download")
     config = _load(options)
     for message in config.notes:
         note(message)
     without_device(config)
-    from mlperf_train.commands.prepare import prepare_and_report
+    from mlperf_train.commands.prepare import convert_share, prepare_and_report
 
-    return prepare_and_report(config.settings, options.json)
+    settings = config.settings
+    if options.download:
+        from mlperf_train.commands.download import download
+
+        settings = download(settings, options.dry_run, options.json)
+    if options.dry_run:
+        return 0
+    return convert_share(settings, options.part) if options.part else prepare_and_report(settings, options.json)
 
 
 def _plan(options: Namespace) -> int:
@@ -50,7 +59,7 @@ def _plan(options: Namespace) -> int:
     from mlperf_train.commands.plan.forecast import make_forecast
     from mlperf_train.commands.plan.text import as_text
 
-    forecast = make_forecast(config, submission, device, options.throughput)
+    forecast = make_forecast(config, submission, device, options.throughput, options.require_inputs)
     _print(forecast, as_text, options.json)
     return 0 if forecast.can_run else 1
 

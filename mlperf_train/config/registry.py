@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from mlperf_train.interface.dialect import Dialect
+from mlperf_train.interface.sources import Source
 from mlperf_train.rules.facts import FACTS
 from mlperf_train.settings import Settings
 
@@ -29,6 +30,12 @@ def settings_class(family: str) -> type[Settings]:
 def dialect_of(family: str) -> Dialect:
     """Return the benchmark's DIALECT, or an empty one if it has no dialect.py."""
     return _export(family, "dialect") if find_spec(f"mlperf_train.benchmarks.{family}.dialect") else Dialect()
+
+
+def sources_of(settings: Settings) -> list[Source]:
+    """Return where the official files for these settings come from, if the benchmark has a sources.py."""
+    family = settings.family
+    return _export(family, "sources")(settings) if find_spec(f"mlperf_train.benchmarks.{family}.sources") else []
 
 
 def benchmark_class(family: str) -> "type[Benchmark]":

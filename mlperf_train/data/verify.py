@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from mlperf_train.data.pool import map_files
 from mlperf_train.data.split import Sample, Shard, Split, read_chunks
 from mlperf_train.errors import InputError, reading
 from mlperf_train.host.cache import entry_for, write_entry
+from mlperf_train.host.checksums import checksum_entries, new_md5, store_md5
 
 _CHECKS_VERSION = 3  # Increase this when adding a check, so that data which has passed is verified again.
 
@@ -36,17 +37,25 @@ def known_fingerprint(train: Split, evaluation: Split, limits: str, published: b
     return Fingerprint(listing, False, listing)
 
 
-def verify(train: Split, evaluation: Split, collate: Collate, limits: str, published: bool = False) -> Fingerprint:
+def verify(
+    train: Split,
+    evaluation: Split,
+    collate: Collate,
+    limits: str,
+    published: bool = False,
+    need_md5: Collection[Path] = (),
+) -> Fingerprint:
     """Read and collate every sample, check that the splits are disjoint, and cache the fingerprint.
 
     `limits` describes what `collate` checks samples against, and is part of the cache key. `published` data, which is
-    official or built in and must stay as it is, may repeat a few samples across its splits.
+    official or built in and must stay as it is, may repeat a few samples across its splits. The MD5s of the files
+    in `need_md5` are stored on the way, which saves reading them again.
     """
     files = _files(train, evaluation)
     entry = _entry(files, train, evaluation, limits)
-    evaluation_digests, held_out = _read_split(evaluation, collate, None)
+    evaluation_digests, held_out = _read_split(evaluation, collate, need_md5, None)
     wanted = np.concatenate([keys["digest"] for _, keys in held_out])
-    train_digests, trained = _read_split(train, collate, wanted)
+    train_digests, trained = _read_split(train, collate, need_md5, wanted)
     digests = train_digests + evaluation_digests
     _reject_identical(train.shards + evaluation.shards, digests)
     reject_shared_samples(trained, held_out, published)
@@ -55,20 +64,29 @@ def verify(train: Split, evaluation: Split, collate: Collate, limits: str, publi
     return fingerprint
 
 
-def _read_split(split: Split, collate: Collate, wanted: np.ndarray | None) -> tuple[list[str], list[Keys]]:
+def _read_split(
+    split: Split, collate: Collate, need_md5: Collection[Path], wanted: np.ndarray | None
+) -> tuple[list[str], list[Keys]]:
     size = sum(file.stat().st_size for file in _files(split))
-    results = map_files(partial(_read_whole, collate, wanted), split.shards, size, "verifying")
+    results = map_files(partial(_read_whole, collate, need_md5, wanted), split.shards, size, "verifying")
     digests, keys = zip(*results, strict=True)
     return list(digests), list(zip(split.shards, keys, strict=True))
 
 
-def _read_whole(collate: Collate, wanted: np.ndarray | None, shard: Shard) -> tuple[str, np.ndarray]:
+def _read_whole(
+    collate: Collate, need_md5: Collection[Path], wanted: np.ndarray | None, shard: Shard
+) -> tuple[str, np.ndarray]:
     """Return the digest of the shard's files and its samples' keys, restricted to `wanted` digests if given."""
     keys, digest = keys_of(shard, _checked_samples(shard, collate)), hashlib.sha256()
     for path in shard.files():
+        entries, md5 = (checksum_entries(path), new_md5()) if path in need_md5 else ([], None)
         with reading(path), path.open("rb") as file:
             while block := file.read(1 << 20):
                 digest.update(block)
+                if md5:
+                    md5.update(block)
+        if md5:
+            store_md5(entries, md5.hexdigest())
     return digest.hexdigest(), keys if wanted is None else keys[np.isin(keys["digest"], wanted)]
 
 

@@ -127,6 +127,7 @@ class TimedRun:
                 log.write(key, value)
         log.write("seed", self._seed)
         log.write("data_fingerprint", fingerprint.digest, verified=fingerprint.verified, listing=fingerprint.listing)
+        log.write("verified_files", job.spec.verified.summary)
 
     def _clear_caches(self) -> list[str | None]:
         """Return the method that each node used, once all have finished, or [None] if CLEAR_CACHES is off."""

@@ -5,10 +5,14 @@ from dataclasses import dataclass, is_dataclass
 from itertools import takewhile
 from typing import Any, NamedTuple
 
+from mlperf_train.data.listing import listed
 from mlperf_train.interface.benchmark import Benchmark
+from mlperf_train.interface.sources import Verified
 from mlperf_train.rules.facts import Facts, Tier
+from mlperf_train.settings import Settings
 
-_SAMPLE_COUNTS = ("training samples", "evaluation samples")
+_CHECKSUMS = "checksums"
+_SIGNS_OF_DAMAGE = ("training samples", "evaluation samples", _CHECKSUMS)
 
 
 class Departure(NamedTuple):
@@ -25,6 +29,8 @@ class RunSpec:
     departures: list[Departure]
     target: float | None
     evaluation_steps: list[int]
+    verified: Verified
+    refusal: str | None  # Why the run must not start, if its inputs look like an incomplete or damaged download.
 
     @property
     def name(self) -> str:
@@ -35,10 +41,12 @@ class RunSpec:
         return [departure.message for departure in self.departures]
 
     @property
-    def wrong_counts(self) -> list[str]:
-        """The unofficial sample counts of a run with the official target. They suggest an incomplete download."""
-        counts = [message for trait, message in self.departures if trait in _SAMPLE_COUNTS]
-        return counts if self.target and self.target == self.facts.official_target else []
+    def unverified(self) -> str | None:
+        """A warning, if the official tier rests on files that have published checksums and were never compared."""
+        if self.tier != "official" or not self.verified.unread:
+            return None
+        count = len(self.verified.unread)
+        return f"{count:,} file(s) are official by their names alone; `mlperf-train prepare` checks their MD5s"
 
     @property
     def is_mlperf(self) -> bool:
@@ -50,8 +58,8 @@ class RunSpec:
         return "closed" if self.is_mlperf and not self.departures else "open"
 
 
-def make_run_spec(benchmark: Benchmark, built_in_data: bool) -> RunSpec:
-    settings, facts = benchmark.settings, benchmark.settings.facts
+def make_run_spec(benchmark: Benchmark, built_in_data: bool, verified: Verified | None = None) -> RunSpec:
+    settings, facts, verified = benchmark.settings, benchmark.settings.facts, verified or Verified()
     found = benchmark.traits() | {
         "target": settings.quality_target,
         "data": "built-in" if built_in_data else "your own",
@@ -61,7 +69,7 @@ def make_run_spec(benchmark: Benchmark, built_in_data: bool) -> RunSpec:
     }
     fewest_steps = next(benchmark.evaluation_steps()) if facts.has_target else 1
     rules = {"target": facts.official_target, "steps": range(fewest_steps, sys.maxsize)}
-    not_official = _departures(found, benchmark.rules_traits() | rules, "official")
+    not_official = _departures(found, benchmark.rules_traits() | rules, "official") + checksum_departures(verified)
     not_mini = _departures(found, benchmark.mini_traits | {"target": facts.mini_target, "data": "built-in"}, "mini")
     tier: Tier = "official" if not not_official else "mini" if not not_mini else "custom"
     departures = {
@@ -70,7 +78,24 @@ def make_run_spec(benchmark: Benchmark, built_in_data: bool) -> RunSpec:
         "custom": not_mini if settings.mini else not_official,
     }[tier]
     steps = _evaluation_steps(benchmark, on_cadence_only=tier == "official" and facts.has_target)
-    return RunSpec(facts, tier, departures, settings.quality_target, steps)
+    return RunSpec(facts, tier, departures, settings.quality_target, steps, verified, refusal(settings, departures))
+
+
+def checksum_departures(verified: Verified) -> list[Departure]:
+    if not verified.different:
+        return []
+    return [Departure(_CHECKSUMS, f"an MD5 that is not the published one, in {listed(verified.different)}")]
+
+
+def refusal(settings: Settings, departures: list[Departure]) -> str | None:
+    """Without TARGET, a config that is not a mini aims at the official target, and that needs the official inputs."""
+    signs = [message for trait, message in departures if trait in _SIGNS_OF_DAMAGE]
+    if not signs or settings.target or settings.mini or not settings.facts.has_target:
+        return None
+    return (
+        f"these are not the official inputs: {'; '.join(signs)}. If a file is damaged or incomplete, delete it and "
+        "download it again. To train on other inputs, set TARGET."
+    )
 
 
 def _departures(found: dict[str, Any], wanted: dict[str, Any], tier: str) -> list[Departure]:

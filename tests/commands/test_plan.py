@@ -232,7 +232,7 @@ def test_every_shipped_config_is_sound(plan, name):
     errors = [finding["message"] for finding in answer["findings"] if finding["severity"] == "error"]
     assert errors == []
     assert answer["benchmark"].endswith("_mini") if name.endswith("/mini") else answer["fits"]
-    assert {finding["rule"] for finding in answer["findings"]} <= {"data", "weights", "memory"}
+    assert {finding["rule"] for finding in answer["findings"]} <= {"data", "weights", "memory", "submitter"}
 
 
 def test_time_limits_are_held_against_the_estimate(plan, tmp_path):

@@ -5,16 +5,18 @@ The benchmark's own code then gives the batch, schedule, tier and log keys, so `
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from huggingface_hub import try_to_load_from_cache
 
 from mlperf_train.commands.plan.findings import PlanFinding, error, warning
+from mlperf_train.commands.prepare import converted
 from mlperf_train.config.registry import estimator_class
 from mlperf_train.errors import InputError
 from mlperf_train.interface.benchmark import Benchmark
 from mlperf_train.interface.estimator import FoundT
-from mlperf_train.settings import Settings
+from mlperf_train.settings import CheckpointSettings, Settings
 
 
 class Assumed:
@@ -29,10 +31,8 @@ class Assumed:
 
     def data(self, find: Callable[[Path], FoundT]) -> FoundT | None:
         if (datadir := self._settings.datadir) and datadir.is_dir():
-            try:
-                return find(datadir)
-            except InputError as fault:
-                self.findings.append(warning("data", str(fault)))
+            with suppress(InputError):  # `plan` reports the fault itself, and `bench` needs no data.
+                return find(converted(with_local_model(self._settings), datadir, build=False)[0] or datadir)
         return None
 
     def weights(self, find: Callable[[str], FoundT], usual_name: str) -> FoundT | None:
@@ -40,17 +40,35 @@ class Assumed:
         if not model:
             self.findings.append(warning("weights", "MODEL is not set; the job needs it"))
             return None
-        if Path(model).exists() or Path(f"{model}.index").exists():
+        if _is_path(model):
             try:
                 return find(model)
             except InputError as fault:
                 self.findings.append(error("weights", str(fault)))
                 return None
         with suppress(InputError, ValueError):
-            if isinstance(config := try_to_load_from_cache(model, "config.json"), str):
-                return find(str(Path(config).absolute().parent))
+            if folder := _in_hub_cache(model):
+                return find(folder)
         self.guessed = usual_name.lower() not in model.lower()
         if self.guessed or not self._settings.mini:
             message = f"MODEL={model} is not on this machine, so this plan assumes the benchmark's usual model"
             self.findings.append(warning("weights", message))
         return None
+
+
+def with_local_model(settings: Settings) -> Settings:
+    """Replace a name on the Hub by its folder in the cache, or else by nothing, so that no request is made."""
+    if isinstance(settings, CheckpointSettings) and settings.model and not _is_path(settings.model):
+        return replace(settings, model=_in_hub_cache(settings.model))
+    return settings
+
+
+def _is_path(model: str) -> bool:
+    return Path(model).exists() or Path(f"{model}.index").exists()
+
+
+def _in_hub_cache(model: str) -> str:
+    with suppress(ValueError):
+        if isinstance(config := try_to_load_from_cache(model, "config.json"), str):
+            return str(Path(config).absolute().parent)
+    return ""

@@ -4,21 +4,22 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mlperf_train.backends.hpu import backend as hpu
-from mlperf_train.commands.plan.assumed import Assumed
 from mlperf_train.commands.plan.devices import Device, Rate, published_rate
 from mlperf_train.commands.plan.findings import PlanFinding, error, warning
 from mlperf_train.commands.plan.fitting import USABLE, fitting_settings
 from mlperf_train.commands.plan.host import available_host_memory, host_memory
+from mlperf_train.commands.plan.inputs import planned_run
 from mlperf_train.commands.plan.legality import convergence_findings, expectation, rule_findings
 from mlperf_train.commands.plan.precision import cpu_precision, planned_precision, shape_errors
 from mlperf_train.commands.plan.submission import Submission
 from mlperf_train.config.load import Config
 from mlperf_train.config.registry import estimator_of
-from mlperf_train.engine.run_spec import RunSpec, make_run_spec
+from mlperf_train.engine.run_spec import RunSpec
 from mlperf_train.errors import InputError
 from mlperf_train.interface.benchmark import Benchmark
 from mlperf_train.interface.memory import Precision
 from mlperf_train.parallel.layout import Layout
+from mlperf_train.settings import Settings
 
 
 @dataclass
@@ -53,7 +54,9 @@ class Forecast:
         return all(finding.severity != "error" for finding in self.findings)
 
 
-def make_forecast(config: Config, submission: Submission, device: Device | None, throughput: float | None) -> Forecast:
+def make_forecast(
+    config: Config, submission: Submission, device: Device | None, throughput: float | None, require_inputs: bool
+) -> Forecast:
     settings = config.settings
     forecast = Forecast(settings.dgxnnodes * settings.dgxngpu, settings.nexp, device)
     forecast.findings += [error("unavailable", message) for message in settings.unavailable()]
@@ -67,17 +70,19 @@ def make_forecast(config: Config, submission: Submission, device: Device | None,
     forecast.findings += [warning("config", message) for message in config.notes]
     try:
         forecast.layout = layout = settings.layout(forecast.world_size)
-        assumed = Assumed(settings, layout.dp)
+        planned = planned_run(settings, layout.dp, require_inputs)
     except InputError as fault:
         forecast.findings.append(error("settings" if forecast.layout else "layout", str(fault)))
     else:
-        benchmark = assumed.benchmark
-        spec = make_run_spec(benchmark, built_in_data=settings.mini and not settings.datadir)
+        benchmark, spec = planned.benchmark, planned.spec
         forecast.benchmark, forecast.division = spec.name, spec.division if spec.is_mlperf else None
         forecast.global_batch_size, forecast.micro_batch_size = benchmark.batching.global_size, benchmark.batching.micro
-        forecast.findings += [*assumed.findings, *rule_findings(benchmark, spec)]
+        forecast.findings += [*planned.findings, *rule_findings(benchmark, spec)]
+        if spec.is_mlperf and settings.mlperf_submitter == Settings.mlperf_submitter:
+            message = "MLPERF_SUBMITTER is not set, so the logs will name no organization for a submission"
+            forecast.findings.append(warning("submitter", message))
         faults = _add_memory(forecast, benchmark, layout, precision) if precision else []
-        forecast.findings += [warning(f.rule, f.message) for f in faults] if assumed.guessed else faults
+        forecast.findings += [warning(f.rule, f.message) for f in faults] if planned.guessed else faults
         forecast.findings += [warning("fast-path", message) for message in estimator_of(benchmark).slow_paths()]
         if forecast.memory_gib is not None:
             _add_host_memory(forecast, benchmark, layout)

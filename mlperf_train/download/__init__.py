@@ -1,0 +1,1 @@
+"""Fetch MLCommons' files, and compare local files with their published checksums."""
