@@ -15,7 +15,7 @@ from urllib3.exceptions import HTTPError
 from mlperf_train.download.client import CONNECTIONS, RETRY, Client, root_cause, shown
 from mlperf_train.errors import InputError
 
-_PIECE_BYTES = 16 << 20  # One request's share. Memory holds one piece for each connection, and a few more.
+_PIECE_BYTES = 8 << 20  # One request's share. Memory holds one piece for each connection, and a few more.
 _SPARE_PIECES = 2
 _BLOCK_BYTES = 1 << 20
 _ATTEMPTS = 5  # This many requests in a row may bring no new byte.

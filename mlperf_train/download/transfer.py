@@ -1,10 +1,12 @@
 """Download one file. It gets its name only when it is whole and has the listed MD5."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
@@ -15,6 +17,8 @@ from mlperf_train.errors import InputError, note
 from mlperf_train.host.cache import STORE
 from mlperf_train.host.checksums import checksum_entries, new_md5, store_md5
 from mlperf_train.host.writing import writing
+
+_FLUSH_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -78,11 +82,25 @@ class Transfer:
             while block := file.read(1 << 20):
                 digest.update(block)
                 advance(len(block))
-            with closing(blocks_of(self.client, self.url, file.tell(), self.size)) as blocks:
-                for block in blocks:
-                    file.write(block)
+            blocks = blocks_of(self.client, self.url, file.tell(), self.size)
+            with closing(blocks), closing(_written(blocks, file)) as written:
+                for block in written:
                     digest.update(block)
                     advance(len(block))
-            file.flush()
-            os.fsync(file.fileno())
         return digest.hexdigest()
+
+
+def _written(blocks: Iterable[bytes], file: BinaryIO) -> Generator[bytes, None, None]:
+    """Yield each block while a thread writes it, since MD5 takes a whole core. At the end, all are on the disk."""
+    with ThreadPoolExecutor(2) as threads:
+        flushing, flushed = threads.submit(os.fsync, file), file.tell()
+        for block in blocks:
+            write = threads.submit(file.write, block)
+            yield block
+            write.result()
+            if file.tell() - flushed > _FLUSH_BYTES and flushing.done():  # This shortens the wait at the end.
+                flushing.result()
+                flushing, flushed = threads.submit(os.fsync, file), file.tell()
+        flushing.result()
+    file.flush()
+    os.fsync(file)

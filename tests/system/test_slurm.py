@@ -198,6 +198,7 @@ def test_scancel_keeps_the_finished_log_and_starts_no_more(cluster, submit, fold
         ({"LR": "fast"}, 2, "LR=fast must be a number"),
         ({"CONTAINER_RUNTIME": "docker"}, 2, "must be none, pyxis or apptainer"),
         ({"FP8": 1}, 2, "CHECK_PLAN=0"),
+        ({"DATADIR": "/no/such/folder"}, 2, "error: DATADIR=/no/such/folder is not a folder"),
     ],
 )
 def test_an_error_ends_the_job_before_any_trial(submit, settings, nodes, words):
@@ -319,11 +320,12 @@ def test_a_job_that_fails_removes_its_container_too(in_container, tmp_path):
 
 
 def test_the_command_line_for_apptainer(in_container, folder, tmp_path):
-    (tmp_path / "data").mkdir()
+    (data := tmp_path / "download/part").mkdir(parents=True)
+    (tmp_path / "download/.mlperf-train").mkdir()
     rank = script(tmp_path / "ranks/idle.sh", "exit 3")
-    changes = {"DATADIR": tmp_path / "data", "RUN_AND_TIME": rank, "MLPERF_TRAIN_CACHE": tmp_path / "cache"}
+    changes = {"DATADIR": data, "RUN_AND_TIME": rank, "MLPERF_TRAIN_CACHE": tmp_path / "cache"}
     job = in_container(["apptainer"], "my image.sif", changes | NO_PLAN | {"DEVICE": "auto"})
     assert job.wait() == 2 and "trial 1: failed: no record of a run, exit status 3" in job.output(), job.output()
-    bound = mounts(tmp_path, tmp_path / "cache", tmp_path / "hub", tmp_path / "data", rank)
+    bound = mounts(tmp_path, tmp_path / "cache", tmp_path / "hub", data, data.parent, rank)
     words = ["exec", "--bind", bound, "--pwd", str(folder), "--nv", "my image.sif", "bash", str(rank), "900"]
     assert (tmp_path / "apptainer-900").read_text().splitlines() == words
