@@ -5,8 +5,7 @@ from dataclasses import replace
 from mlperf_train.benchmarks.bert.settings import BertSettings
 from mlperf_train.interface.sources import Hosted, Source
 
-# In GB: the archive, the text in it, and one copy of the samples.
-_ARCHIVE, _TEXT, _SAMPLES = 4.8, 13, 86
+_ARCHIVE, _TEXT, _SAMPLES, _PACKED_ROWS = 4.8, 13, 105, 165  # Estimates, in GB.
 
 _WIKIPEDIA = Source(
     "DATADIR",
@@ -31,7 +30,7 @@ _CHECKPOINT = Source(
 
 
 def sources(settings: BertSettings) -> list[Source]:
-    derived = _TEXT + _SAMPLES * (2 if settings.packed_rows else 1)
+    derived = _TEXT + _SAMPLES + _PACKED_ROWS * settings.packed_rows
     return [replace(_WIKIPEDIA, derived_ratio=derived / _ARCHIVE), _CHECKPOINT]
 
 

@@ -14,8 +14,8 @@ from mlperf_train.data.overlap import Keys, keys_of, reject_shared_files, reject
 from mlperf_train.data.pool import map_files
 from mlperf_train.data.split import Sample, Shard, Split, read_chunks
 from mlperf_train.errors import InputError, reading
-from mlperf_train.host.cache import entry_for, write_entry
-from mlperf_train.host.checksums import checksum_entries, new_md5, store_md5
+from mlperf_train.host.cache import read_record, record_entries, write_record
+from mlperf_train.host.checksums import checksum_entries, new_md5
 
 _CHECKS_VERSION = 3  # Increase this when adding a check, so that data which has passed is verified again.
 
@@ -30,9 +30,9 @@ class Fingerprint:
 def known_fingerprint(train: Split, evaluation: Split, limits: str, published: bool = False) -> Fingerprint:
     """Return the fingerprint from an earlier `verify` of these files, or an unverified one. No sample is read."""
     files = _files(train, evaluation)
-    entry, listing = _entry(files, train, evaluation, limits), _listing(files)
-    if entry.is_file():
-        return Fingerprint(entry.read_text(), True, listing)
+    listing = _listing(files)
+    if digest := read_record(_entries(files, train, evaluation, limits)):
+        return Fingerprint(digest, True, listing)
     reject_shared_files(train, evaluation, published)
     return Fingerprint(listing, False, listing)
 
@@ -52,7 +52,7 @@ def verify(
     in `need_md5` are stored on the way, which saves reading them again.
     """
     files = _files(train, evaluation)
-    entry = _entry(files, train, evaluation, limits)
+    entries = _entries(files, train, evaluation, limits)
     evaluation_digests, held_out = _read_split(evaluation, collate, need_md5, None)
     wanted = np.concatenate([keys["digest"] for _, keys in held_out])
     train_digests, trained = _read_split(train, collate, need_md5, wanted)
@@ -60,7 +60,7 @@ def verify(
     _reject_identical(train.shards + evaluation.shards, digests)
     reject_shared_samples(trained, held_out, published)
     fingerprint = Fingerprint(_digest(digests), True, _listing(files))
-    write_entry(entry, fingerprint.digest.encode())
+    write_record(entries, fingerprint.digest)
     return fingerprint
 
 
@@ -86,7 +86,7 @@ def _read_whole(
                 if md5:
                     md5.update(block)
         if md5:
-            store_md5(entries, md5.hexdigest())
+            write_record(entries, md5.hexdigest())
     return digest.hexdigest(), keys if wanted is None else keys[np.isin(keys["digest"], wanted)]
 
 
@@ -106,9 +106,9 @@ def _reject_identical(shards: list[Shard], digests: list[str]) -> None:
             raise InputError(f"{first.path} and {shard.path} are identical, so their samples would be used twice")
 
 
-def _entry(files: list[Path], train: Split, evaluation: Split, limits: str) -> Path:
-    """Return the cache entry. The counts distinguish two ways of splitting the same files."""
-    return entry_for("verified", files, f"{_CHECKS_VERSION} {len(train)} {len(evaluation)} {limits}")
+def _entries(files: list[Path], train: Split, evaluation: Split, limits: str) -> list[Path]:
+    """Return the places for the fingerprint. The counts distinguish two ways of splitting the same files."""
+    return record_entries("verified", files, f"{_CHECKS_VERSION} {len(train)} {len(evaluation)} {limits}")
 
 
 def _listing(files: list[Path]) -> str:

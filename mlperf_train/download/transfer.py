@@ -14,8 +14,8 @@ from mlperf_train.download.client import Client, shown
 from mlperf_train.download.progress import Advance
 from mlperf_train.download.ranges import blocks_of
 from mlperf_train.errors import InputError, note
-from mlperf_train.host.cache import STORE
-from mlperf_train.host.checksums import checksum_entries, new_md5, store_md5
+from mlperf_train.host.cache import STORE, write_record
+from mlperf_train.host.checksums import checksum_entries, new_md5
 from mlperf_train.host.writing import writing
 
 _FLUSH_BYTES = 128 << 20
@@ -60,7 +60,7 @@ class Transfer:
                 raise InputError(f"{shown(self.url)} has the MD5 {found}, but its list gives {self.md5}")
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.partial.rename(self.path)
-            store_md5(checksum_entries(self.path), found)
+            write_record(checksum_entries(self.path), found)
 
     @contextmanager
     def _locked(self) -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,12 +30,16 @@ def store_for(folder: Path) -> Path:
 
 
 def entry_for(kind: str, files: Iterable[Path], salt: str = "", root: Path | None = None) -> Path:
-    """Return the cache path for something derived from `files`. It changes with any file's path, size or mtime."""
+    """Return the cache path for something derived from `files`. It changes with any file's path, size or mtime.
+
+    In a store, paths count from the folder that holds it, so that a download can move with all that was derived.
+    """
+    top = f"{root.parent}{os.sep}" if root and root.name == STORE else ""
     digest = hashlib.sha256(salt.encode())
     for file in files:
         with reading(file):
             status = file.stat()
-        digest.update(os.fsencode(f"{file}\0{status.st_size}\0{status.st_mtime_ns}\0"))
+        digest.update(os.fsencode(f"{str(file).removeprefix(top)}\0{status.st_size}\0{status.st_mtime_ns}\0"))
     return (root or cache_root()) / kind / digest.hexdigest()
 
 
@@ -43,6 +47,25 @@ def write_entry(entry: Path, content: bytes) -> None:
     """Write a cache entry. A failure is ignored, since the work can be redone next time."""
     with suppress(InputError):
         write_file(entry, content)
+
+
+def record_entries(kind: str, files: Sequence[Path], salt: str = "") -> list[Path]:
+    """Return the places for a short result about `files`: their store, which may be read-only, and the user cache."""
+    return [entry_for(kind, files, salt, root) for root in dict.fromkeys([store_for(files[0].parent), cache_root()])]
+
+
+def read_record(entries: Iterable[Path]) -> str | None:
+    for entry in entries:
+        with suppress(OSError):
+            return entry.read_text() or None
+    return None
+
+
+def write_record(entries: Iterable[Path], text: str) -> None:
+    for entry in entries:
+        write_entry(entry, text.encode())
+        if os.access(entry, os.R_OK):
+            return
 
 
 def build_once(folder: Path, build: Callable[[Path], None]) -> None:

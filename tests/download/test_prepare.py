@@ -3,9 +3,11 @@
 import hashlib
 import json
 import os
+import random
 import shutil
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -16,7 +18,7 @@ from mlperf_train.data.conversion import Conversion, Part, conversion_folder
 from mlperf_train.download.published import among, compare, compute_checksums, raw_files
 from mlperf_train.interface.sources import Source
 from mlperf_train.rules import facts
-from tests.support.helpers import settings_of
+from tests.support.helpers import TENSORFLOW, settings_of
 
 C4 = "llama-3-1-8b-preprocessed-c4-dataset"
 TRAIN, VALIDATION = "c4-train.en_6_text_document", "c4-validation-91205-samples.en_text_document"
@@ -90,6 +92,41 @@ def test_a_mirrors_small_files_train_in_the_custom_tier_once_a_target_is_set(c4,
     assert (log.value("submission_benchmark"), log.value("verified_files")["data"]) == ("llama31_custom", "different")
 
 
+def publish_bert(mirror, scratch):
+    """Serve a small text and a checkpoint that TensorFlow wrote, under the names that MLCommons hosts."""
+    rng, words = random.Random(0), [f"word{number}" for number in range(35)]
+
+    def text():
+        lines = (" ".join(rng.choices(words, k=rng.randint(2, 5))) + "\n" * (1 + (n % 6 == 5)) for n in range(120))
+        return "".join(lines).encode()
+
+    texts = {name: text() for name in ("part-00000-of-00002", "part-00001-of-00002", "eval.txt")}
+    write(scratch / "results4", texts)
+    archive = Path(shutil.make_archive(scratch / "text", "gztar", scratch, "results4")).read_bytes()
+    listing = "".join(f"{md5(content)}  {name}\n" for name, content in texts.items()).encode()
+    files = {"results_text.tar.gz": archive, "bert_reference_results_text_md5.txt": listing}
+    mirror.publish("bert-preprocessed-wikipedia-dataset", files)
+    names = {
+        "bert_config.json": "bert_config.json",
+        "tf1_ckpt/model.ckpt-28252.index": "model.ckpt-7.index",
+        "tf1_ckpt/model.ckpt-28252-003.data-00000-of-00001": "model.ckpt-7.data-00000-of-00001",
+    }
+    files = {name: (TENSORFLOW / "checkpoint" / ours).read_bytes() for name, ours in names.items()}
+    vocabulary = "\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words, ""]).encode()
+    mirror.publish("bert-input-files", files | {"vocab.txt": vocabulary})
+
+
+def test_bert_trains_on_the_folders_that_a_download_fills(tiny, mirror, prepare, plan, train, tmp_path):
+    publish_bert(mirror, tmp_path / "scratch")
+    settings = tiny["bert"] | {"DATADIR": tmp_path / "text", "MODEL": tmp_path / "weights", "TARGET": 1e-9}
+    prepare("bert", settings | {"TARGET": ""}, "--download").assert_refused("results_text.tar.gz", "set TARGET")
+    assert prepare("bert", settings, "--download").status == 0
+    settings["DATADIR"] = settings["DATADIR"].rename(tmp_path / "moved")
+    assert plan("bert", settings, "--require-inputs")[:2] == (0, "bert_custom")
+    states = train("bert", settings).log().value("verified_files")
+    assert (states["data"], states["weights"]) == ("different", "different")
+
+
 def test_a_dry_run_lists_the_files_and_writes_nothing(c4, job, prepare, mirror):
     [listed] = json.loads(prepare("llama31", job, "--download", "--dry-run", "--json").out)["downloads"]
     assert listed["files"] == {name: len(content) for name, content in c4.items()}
@@ -103,7 +140,7 @@ def test_a_download_is_official_wherever_its_folder_moves(official, prepare, tra
     assert prepare("llama31", official, "--download").status == 0
     monkeypatch.setenv("MLPERF_TRAIN_CACHE", str(tmp_path / "another cache"))
     log = train("llama31", official | {"DATADIR": official["DATADIR"].rename(tmp_path / "moved")}).log()
-    assert log.value("submission_benchmark") == "llama31_8b"
+    assert log.value("submission_benchmark") == "llama31_8b" and log.first("data_fingerprint").metadata["verified"]
     assert log.value("verified_files") == {
         "data": "verified",
         "data_files": 4,
