@@ -84,7 +84,8 @@ def make_run_spec(benchmark: Benchmark, built_in_data: bool, verified: Verified 
 def checksum_departures(verified: Verified) -> list[Departure]:
     if not verified.different:
         return []
-    return [Departure(_CHECKSUMS, f"an MD5 that is not the published one, in {listed(verified.different)}")]
+    names = listed([path.name for path in verified.different])
+    return [Departure(_CHECKSUMS, f"files without their published MD5 ({names})")]
 
 
 def refusal(settings: Settings, departures: list[Departure]) -> str | None:
