@@ -67,6 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     prepare = commands.add_parser("prepare", parents=[shared], help="fetch, build and verify data and weights")
     prepare.add_argument("--download", action="store_true", help="first fetch MLCommons' files into DATADIR and MODEL")
     prepare.add_argument("--dry-run", action="store_true", help="with --download: only list the files")
+    prepare.add_argument("--no-build", action="store_true", help="with --download: stop once the files are there")
     prepare.add_argument("--part", type=_share, metavar="I/N", help="only convert share I of N, from 0, of raw data")
     plan = commands.add_parser("plan", parents=[shared], help="before sbatch: batch, layout, legality, memory, time")
     accelerators = ", ".join(ACCELERATORS)

@@ -26,10 +26,12 @@ from tests.support.helpers import FAMILIES, ROOT, Answer, Result, flags
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+_LONGEST_FILES = ("test_mini", "test_layouts", "test_slurm", "test_processes", "test_official_route")
+
 
 def pytest_collection_modifyitems(items):
     """The longest files start first, so that no worker is left with one at the end."""
-    items.sort(key=lambda item: item.path.stem not in ("test_mini", "test_layouts", "test_slurm", "test_processes"))
+    items.sort(key=lambda item: item.path.stem not in _LONGEST_FILES)
 
 
 def pytest_runtest_setup(item):
@@ -46,7 +48,8 @@ def clean_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for family in FAMILIES:
             names = settings_class(family).names()
-            for name in (*names, *translated_names(family), "MLPERF_TRAIN_PUBLISHED", "MLPERF_TRAIN_SOURCED"):
+            ours = [f"MLPERF_TRAIN_{name}" for name in ("PUBLISHED", "SOURCED", "MIRROR")]
+            for name in (*names, *translated_names(family), *ours):
                 patch.delenv(name, raising=False)
         patch.setenv("MLPERF_TRAIN_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)

@@ -1,6 +1,5 @@
 """The HDF5 form of the samples that `prepare` builds: they lie end to end, without padding or segment ids."""
 
-import hashlib
 import io
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ import numpy as np
 from mlperf_train.benchmarks.bert.packed import MaskedShard
 from mlperf_train.benchmarks.bert.sampling import Samples, offsets
 from mlperf_train.data.split import Read, Sample
+from mlperf_train.host.checksums import new_md5
 
 # Each sample's first token, first masked word, start of segment B and next-sentence label. A last row holds the ends.
 INDEX = "sample_index"
@@ -73,4 +73,4 @@ def checksum_of(tokens: Iterable[np.ndarray]) -> str:
 
 
 def _md5(values: list) -> str:
-    return hashlib.md5(str(values).encode(), usedforsecurity=False).hexdigest()
+    return new_md5(str(values).encode()).hexdigest()

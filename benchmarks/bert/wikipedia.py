@@ -1,7 +1,6 @@
 """Unpack MLCommons' Wikipedia text, and build the samples of any text in its layout."""
 
 import gzip
-import hashlib
 import re
 import shutil
 import tarfile
@@ -14,6 +13,7 @@ from mlperf_train.benchmarks.bert.sampling import EVALUATION_SAMPLES, draw_sampl
 from mlperf_train.data.conversion import Conversion, Part, conversion_folder
 from mlperf_train.data.listing import complete_series
 from mlperf_train.errors import InputError, reading, refuse_lfs_pointer
+from mlperf_train.host.checksums import new_md5
 from mlperf_train.host.text import encoding_of
 
 ARCHIVE, FOLDER, EVALUATION_TEXT = "results_text.tar.gz", "results4", "eval.txt"
@@ -96,7 +96,7 @@ def _read_lines(text: Path, md5: str | None) -> list[str]:
     refuse_lfs_pointer(text)
     with reading(text):
         content = text.read_bytes()
-        if md5 and md5 != (found := hashlib.md5(content, usedforsecurity=False).hexdigest()):
+        if md5 and md5 != (found := new_md5(content).hexdigest()):
             raise InputError(f"{text} is damaged or changed: its MD5 is {found}, and {_MD5_LIST} has {md5}")
         return _decoded(content).replace("\r", "").split("\n")
 

@@ -1,6 +1,5 @@
 """Rebuild MLCommons' token files from raw C4, and compare the result with their checksums."""
 
-import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,11 +9,13 @@ from pathlib import Path
 
 from mlperf_train.benchmarks.llama31.pieces import Documents, blocks_in
 from mlperf_train.benchmarks.llama31.settings import Llama31Settings
+from mlperf_train.benchmarks.llama31.sources import C4
 from mlperf_train.benchmarks.llm.raw_text import mark_unproven
 from mlperf_train.data.formats.documents import read_documents
 from mlperf_train.data.formats.megatron import token_writer
 from mlperf_train.data.listing import listed
 from mlperf_train.errors import InputError, note
+from mlperf_train.host.checksums import md5_of
 
 _FILES_PER_GROUP = 128
 _GROUPS = {"8b": [6], "405b": [6, 7]}
@@ -22,19 +23,8 @@ _VALIDATION_DOCUMENTS = 91_205
 _VALIDATION = "c4-validation-91205-samples.en"
 # Any of these holds the evaluated documents, at its start.
 _VALIDATION_FORMS = ([_VALIDATION], ["c4-validation.en"], [f"c4-validation.{n:05}-of-00008" for n in range(3)])
+_SUFFIX = "_text_document"
 _RAW_NAME = re.compile(r"(c4-(?:train|validation).*)\.jsonl?(\.gz)?")
-# The MD5 of each pair's .bin and .idx.
-_PUBLISHED = {
-    "8b": {
-        "c4-train.en_6": ("c781dc1a0eeb5a0322ad3b528e25027e", "78b6262d170c7c9839253fdb4f944057"),
-        _VALIDATION: ("85944abe86263a9a12f283b34af10a2b", "32d3afd6f81d320ca88c6675c27cf26f"),
-    },
-    "405b": {
-        "c4-train.en_6": ("1f035b146145160af9b8b89838dce4b1", "f7f371b9f12e10575320852f24f806a4"),
-        "c4-train.en_7": ("533ddfd80e013aaac8093b5fc4b5df59", "d273e3493fcbeba00a2506155798464e"),
-        _VALIDATION: ("0d99b29ccbce1c57382c6f60242ef5d5", "fc7d87bf408e11d9798f31bd2c579182"),
-    },
-}
 
 
 def find_pieces(settings: Llama31Settings, files: Sequence[Path]) -> list[tuple[list[Path], Documents]]:
@@ -62,13 +52,12 @@ def find_pieces(settings: Llama31Settings, files: Sequence[Path]) -> list[tuple[
 
 def join(pieces: Path, size: str, folder: Path) -> None:
     folder.mkdir()
-    differing = []
-    for pair, checksums in _PUBLISHED[size].items():
-        with token_writer(prefix := folder / f"{pair}_text_document") as add:
+    published = C4[size].checksums
+    for pair in dict.fromkeys(name.partition(_SUFFIX)[0] for name in published):
+        with token_writer(folder / f"{pair}{_SUFFIX}") as add:
             for block in blocks_in(pieces, pair):
                 add(block)
-        paths = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
-        differing += [path.name for path, md5 in zip(paths, checksums, strict=True) if _md5(path) != md5]
+    differing = [name for name, md5 in published.items() if md5_of(folder / name) != md5]
     if differing:
         mark_unproven(folder, f"rebuilt from raw C4, and {differing[0]} does not have the published MD5")
     verdict = "differ from MLCommons' files, so runs are custom" if differing else "have the published MD5s"
@@ -84,11 +73,3 @@ def _raw_names(group: int, found: dict[str, list[Path]]) -> list[str]:
 
 def _documents(pair: str, paths: list[Path], count: int | None) -> Iterator[tuple[str, str]]:
     return ((pair, text) for text in islice(chain.from_iterable(map(read_documents, paths)), count))
-
-
-def _md5(path: Path) -> str:
-    digest = hashlib.md5(usedforsecurity=False)
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()

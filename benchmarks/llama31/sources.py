@@ -4,7 +4,7 @@ from mlperf_train.benchmarks.llama31.settings import SIZES, Llama31Settings
 from mlperf_train.interface.sources import Hosted, Source
 
 _C4_LICENCE = "C4's, ODC-By 1.0, with Common Crawl's terms of use"
-_C4 = {
+C4 = {
     "8b": Source(
         "DATADIR",
         {
@@ -53,7 +53,7 @@ _CHECKPOINT = Source(
 
 def sources(settings: Llama31Settings) -> list[Source]:
     starts_from_weights = settings.model_size == "405b" and (settings.model or settings.sizes == SIZES["405b"])
-    return [_C4[settings.model_size], *([_CHECKPOINT] if starts_from_weights else [])]
+    return [C4[settings.model_size], *([_CHECKPOINT] if starts_from_weights else [])]
 
 
 SOURCES = sources

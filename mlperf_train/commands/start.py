@@ -33,8 +33,8 @@ def _run(options: Namespace) -> int:
 
 
 def _prepare(options: Namespace) -> int:
-    if options.dry_run and not options.download:
-        raise InputError("--dry-run goes with --download")
+    if (options.dry_run or options.no_build) and not options.download:
+        raise InputError("--dry-run and --no-build go with --download")
     config = _load(options)
     for message in config.notes:
         note(message)
@@ -46,7 +46,7 @@ def _prepare(options: Namespace) -> int:
         from mlperf_train.commands.download import download
 
         settings = download(settings, options.dry_run, options.json)
-    if options.dry_run:
+    if options.dry_run or options.no_build:
         return 0
     return convert_share(settings, options.part) if options.part else prepare_and_report(settings, options.json)
 

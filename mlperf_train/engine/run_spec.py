@@ -103,7 +103,7 @@ def _departures(found: dict[str, Any], wanted: dict[str, Any], tier: str) -> lis
     departures = []
     for name, expected in wanted.items():
         value = found[name]
-        if is_dataclass(expected):
+        if is_dataclass(expected) and is_dataclass(value):
             departures += _departures(vars(value), vars(expected), tier)
         elif isinstance(expected, range):
             if value not in expected:

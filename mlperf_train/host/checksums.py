@@ -23,9 +23,14 @@ def checksum_entries(path: Path) -> list[Path]:
 
 def compute_md5(path: Path, advance: Callable[[int], None]) -> None:
     """Read the file and store its MD5. `advance` gets the size of each block."""
-    entries, digest = checksum_entries(path), new_md5()
+    entries = checksum_entries(path)
+    write_record(entries, md5_of(path, advance))
+
+
+def md5_of(path: Path, advance: Callable[[int], None] = lambda _: None) -> str:
+    digest = new_md5()
     with reading(path), path.open("rb") as file:
         while block := file.read(1 << 20):
             digest.update(block)
             advance(len(block))
-    write_record(entries, digest.hexdigest())
+    return digest.hexdigest()

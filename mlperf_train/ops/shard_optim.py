@@ -83,7 +83,7 @@ class ShardLamb(_ShardOptimizer):
         self, reference: torch.optim.Optimizer, matrices: list[Tensor], vectors: Tensor, owners: Tensor, count: int
     ) -> None:
         """`owners` says which of `count` tensors each row of the concatenated `matrices` belongs to."""
-        groups = [{"params": matrices}, {"params": [vectors], "weight_decay": 0.0}]
+        groups: list[dict[str, Any]] = [{"params": matrices}, {"params": [vectors], "weight_decay": 0.0}]
         super().__init__(groups, reference.defaults)
         self._owners, self._count, self.passes = owners, count, [_LambMoments(), _LambStep()]
 

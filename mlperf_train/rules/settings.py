@@ -5,7 +5,7 @@ INCIDENTAL = {"SEED", "NEXP", "LOGDIR", "SAVE_DIR", "MLPERF_SUBMITTER", "MLPERF_
 INCIDENTAL |= {"ENERGY", "CHECK_FAST_PATHS", "CLEAR_CACHES", "WARMUP_TRAIN_STEPS", "NUM_WORKERS"}
 
 # These are paths and URLs. A log has digests of their contents, and no output shows the paths themselves.
-PLACES = {"DATADIR", "EVALDIR", "MODEL"}
+PLACES = {"DATADIR", "EVALDIR", "MODEL", "TOKENIZER_PATH"}
 
 # Different values of these can mean the same, such as a default and its value, so logs state the value that was used.
 LOGGED_AS_USED = {"MINI", "TARGET", "DEVICE", "HPU_MODE", "PRECISION", "DGXNNODES", "DGXNGPU", "DGXSYSTEM"}

@@ -40,6 +40,24 @@ def plan(capsys):
     return run
 
 
+@pytest.mark.parametrize(
+    ("name", "published"),
+    [("bert/GB200x64", 0.052), ("llama_lora/GB200x72", 0.227), ("llama31/GB200x72_8b", 0.172)],
+)
+def test_the_step_time_is_near_that_of_mlperf_entries_that_it_was_not_fitted_to(plan, name, published):
+    answer = plan(name)
+    assert answer["step_seconds"] == pytest.approx(published, rel=0.25)
+    assert sum(answer["step_parts_seconds"].values()) == pytest.approx(answer["step_seconds"], rel=0.02)
+
+
+def test_without_an_entry_of_its_size_the_time_follows_the_layout(plan):
+    inside, across = (plan("llama31/DGXH100_8b", {"DGXNNODES": 2, "CP": cp, "MINIBS": cp}) for cp in (1, 16))
+    assert inside["global_batch_size"] == across["global_batch_size"] and across["minutes"] > 1.2 * inside["minutes"]
+    assert inside["minutes"] == pytest.approx(
+        inside["samples_to_converge"] / 16 * inside["step_seconds"] / 60, rel=0.01
+    )
+
+
 def test_a_sound_job_gets_its_batch_layout_and_time(plan):
     answer = plan(
         "llama_lora", {"DGXSYSTEM": "DGXH100", "DGXNGPU": 8, "TP": 4, "MINIBS": 4, "RECOMPUTE": 1, "NEXP": 10}

@@ -1,13 +1,10 @@
 """`prepare --download`, and what `prepare`, `run` and `plan` make of published checksums."""
 
-import hashlib
 import json
 import os
-import random
 import shutil
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import pytest
 
@@ -18,21 +15,10 @@ from mlperf_train.data.conversion import Conversion, Part, conversion_folder
 from mlperf_train.download.published import among, compare, compute_checksums, raw_files
 from mlperf_train.interface.sources import Source
 from mlperf_train.rules import facts
-from tests.support.helpers import TENSORFLOW, settings_of
+from tests.support.helpers import settings_of
+from tests.support.mirrored import TRAIN, md5, publish_bert, publish_c4, write
 
 C4 = "llama-3-1-8b-preprocessed-c4-dataset"
-TRAIN, VALIDATION = "c4-train.en_6_text_document", "c4-validation-91205-samples.en_text_document"
-
-
-def md5(content):
-    return hashlib.md5(content).hexdigest()
-
-
-def write(folder, files):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content)
-    return folder
 
 
 def snapshot(folder):
@@ -41,11 +27,7 @@ def snapshot(folder):
 
 @pytest.fixture
 def c4(tiny, mirror):
-    """Small token files under the official names, which the mirror serves."""
-    names, folder = {"train": TRAIN, "validation": VALIDATION}, tiny["llama31"]["DATADIR"]
-    files = {names[path.stem] + path.suffix: path.read_bytes() for path in folder.iterdir()}
-    mirror.publish(C4, files | {"LICENSE.txt": b"terms"})
-    return files
+    return publish_c4(mirror, tiny["llama31"]["DATADIR"])
 
 
 @pytest.fixture
@@ -56,8 +38,8 @@ def job(tiny, tmp_path):
 @pytest.fixture
 def official(c4, job, monkeypatch):
     """Declare the small files and model to be the official ones, and return settings that aim at their target."""
-    source = replace(llama31._C4["8b"], checksums={name: md5(content) for name, content in c4.items()})
-    monkeypatch.setitem(llama31._C4, "8b", source)
+    source = replace(llama31.C4["8b"], checksums={name: md5(content) for name, content in c4.items()})
+    monkeypatch.setitem(llama31.C4, "8b", source)
     monkeypatch.setattr(Llama31Benchmark, "rules_traits", lambda self: self.traits() | counts_of(self))
     monkeypatch.setattr(facts, "_ROWS", [replace(row, official_target=9.0, ruleset=None) for row in facts._ROWS])
     return job | {"TARGET": ""}
@@ -90,30 +72,6 @@ def test_a_mirrors_small_files_train_in_the_custom_tier_once_a_target_is_set(c4,
     assert prepare("llama31", job, "--download").status == 0
     log = train("llama31", job | {"TARGET": 9}).log()
     assert (log.value("submission_benchmark"), log.value("verified_files")["data"]) == ("llama31_custom", "different")
-
-
-def publish_bert(mirror, scratch):
-    """Serve a small text and a checkpoint that TensorFlow wrote, under the names that MLCommons hosts."""
-    rng, words = random.Random(0), [f"word{number}" for number in range(35)]
-
-    def text():
-        lines = (" ".join(rng.choices(words, k=rng.randint(2, 5))) + "\n" * (1 + (n % 6 == 5)) for n in range(120))
-        return "".join(lines).encode()
-
-    texts = {name: text() for name in ("part-00000-of-00002", "part-00001-of-00002", "eval.txt")}
-    write(scratch / "results4", texts)
-    archive = Path(shutil.make_archive(scratch / "text", "gztar", scratch, "results4")).read_bytes()
-    listing = "".join(f"{md5(content)}  {name}\n" for name, content in texts.items()).encode()
-    files = {"results_text.tar.gz": archive, "bert_reference_results_text_md5.txt": listing}
-    mirror.publish("bert-preprocessed-wikipedia-dataset", files)
-    names = {
-        "bert_config.json": "bert_config.json",
-        "tf1_ckpt/model.ckpt-28252.index": "model.ckpt-7.index",
-        "tf1_ckpt/model.ckpt-28252-003.data-00000-of-00001": "model.ckpt-7.data-00000-of-00001",
-    }
-    files = {name: (TENSORFLOW / "checkpoint" / ours).read_bytes() for name, ours in names.items()}
-    vocabulary = "\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words, ""]).encode()
-    mirror.publish("bert-input-files", files | {"vocab.txt": vocabulary})
 
 
 def test_bert_trains_on_the_folders_that_a_download_fills(tiny, mirror, prepare, plan, train, tmp_path):
@@ -195,7 +153,7 @@ def raw(c4, official, monkeypatch, tmp_path):
         return Conversion("unpack raw.tar", conversion_folder("test", datadir, [archive], ""), parts)
 
     monkeypatch.setattr(Llama31Benchmark, "find_conversion", staticmethod(find_conversion))
-    monkeypatch.setitem(llama31._C4, "8b", Source("DATADIR", {"raw.tar": md5(b"raw")}))
+    monkeypatch.setitem(llama31.C4, "8b", Source("DATADIR", {"raw.tar": md5(b"raw")}))
     monkeypatch.setenv("MLPERF_TRAIN_CACHE", str(tmp_path / "cache"))
     write(official["DATADIR"], {"raw.tar": b"raw"})
     return official

@@ -13,6 +13,7 @@ from mlperf_train.settings import Settings
 class Rate(NamedTuple):
     per_device: float  # Samples per second.
     source: str
+    devices: int  # The size of the job that it was found for.
 
 
 @dataclass(frozen=True)
@@ -46,4 +47,4 @@ def published_rate(benchmark: str, device: Device | None, count: int) -> Rate | 
     label = f"MLPerf {chosen[0].round}"
     which = f"the median of {len(chosen)} {label} entries" if len(chosen) > 1 else f"the {label} entry"
     rate = median(entry.samples_per_second or 0 for entry in chosen) / size
-    return Rate(float(f"{rate:.4g}"), f"{which} on {chosen[0].hardware}, with a vendor's code")
+    return Rate(float(f"{rate:.4g}"), f"{which} on {chosen[0].hardware}, with a vendor's code", size)

@@ -11,6 +11,7 @@ from mlperf_train.commands.plan.host import available_host_memory, host_memory
 from mlperf_train.commands.plan.inputs import planned_run
 from mlperf_train.commands.plan.legality import convergence_findings, expectation, rule_findings
 from mlperf_train.commands.plan.precision import cpu_precision, planned_precision, shape_errors
+from mlperf_train.commands.plan.step_time import StepTime, step_time
 from mlperf_train.commands.plan.submission import Submission
 from mlperf_train.config.load import Config
 from mlperf_train.config.registry import estimator_of
@@ -40,6 +41,8 @@ class Forecast:
     host_memory_gib: float | None = None  # Per node.
     host_memory_parts_gib: dict[str, float] | None = None
     suggestion: dict[str, Any] | None = None
+    step_seconds: float | None = None
+    step_parts_seconds: dict[str, float] | None = None
     samples_to_converge: int | None = None
     samples_per_second_per_device: float | None = None
     minutes: float | None = None  # Per run.
@@ -86,6 +89,8 @@ def make_forecast(
         forecast.findings += [warning("fast-path", message) for message in estimator_of(benchmark).slow_paths()]
         if forecast.memory_gib is not None:
             _add_host_memory(forecast, benchmark, layout)
+        if forecast.memory_gib is not None and precision and device:
+            _add_step_time(forecast, step_time(benchmark, layout, precision, device.name))
         _add_time(forecast, benchmark, spec, throughput)
     forecast.setup, forecast.sbatch = submission.setup(), submission.sbatch(forecast.minutes)
     if forecast.minutes:  # Only an estimate from --throughput and a convergence point can reject a job.
@@ -136,11 +141,32 @@ def _add_host_memory(forecast: Forecast, benchmark: Benchmark, layout: Layout) -
         forecast.findings.append(warning("host-memory", f"{message} available"))
 
 
+def _add_step_time(forecast: Forecast, parts: StepTime | None) -> None:
+    if parts:
+        forecast.step_seconds = _rounded(sum(parts))
+        forecast.step_parts_seconds = {part: _rounded(seconds) for part, seconds in parts._asdict().items()}
+        forecast.methods["step_seconds"] = "the step's FLOPs, bytes and collectives, at the rates of MLPerf's entries"
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.3g}")
+
+
+def _rate(forecast: Forecast, spec: RunSpec, throughput: float | None) -> Rate | None:
+    """A published rate for this very number of devices is better than the estimate, and one for another is worse."""
+    if throughput:
+        return Rate(throughput, "--throughput", forecast.world_size)
+    published, batch = published_rate(spec.name, forecast.device, forecast.world_size), forecast.global_batch_size
+    if batch and forecast.step_seconds and not (published and published.devices == forecast.world_size):
+        per_device = _rounded(batch / forecast.step_seconds / forecast.world_size)
+        return Rate(per_device, "the estimate of a step", forecast.world_size)
+    return published
+
+
 def _add_time(forecast: Forecast, benchmark: Benchmark, spec: RunSpec, throughput: float | None) -> None:
     expected = expectation(benchmark, spec)
     forecast.findings += convergence_findings(benchmark, spec, expected)
-    given = Rate(throughput, "--throughput") if throughput else None
-    if rate := given or published_rate(spec.name, forecast.device, forecast.world_size):
+    if rate := _rate(forecast, spec, throughput):
         forecast.samples_per_second_per_device = rate.per_device
         forecast.methods["samples_per_second_per_device"] = rate.source
     if expected:
@@ -153,4 +179,4 @@ def _add_time(forecast: Forecast, benchmark: Benchmark, spec: RunSpec, throughpu
         minutes = samples / (rate.per_device * forecast.world_size) / 60
         forecast.minutes = round(minutes, 2)
         forecast.device_hours = round(minutes / 60 * forecast.world_size * forecast.runs, 2)
-        forecast.methods["minutes"] = f"{counted} over the throughput, with perfect scaling and no evaluation"
+        forecast.methods["minutes"] = f"{counted} over the throughput, without evaluation"

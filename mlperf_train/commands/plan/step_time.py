@@ -27,8 +27,8 @@ class StepTime(NamedTuple):
 
     compute: float
     optimizer: float
-    activations: float
-    weights: float
+    activation_exchange: float
+    weight_exchange: float
     pipeline_bubble: float
 
 

@@ -34,6 +34,10 @@ def _rows(forecast: Forecast) -> Iterator[tuple[str, str]]:
         yield "host", f"about {forecast.host_memory_gib:,.1f} GiB of memory on each node"
         yield "", ", ".join(f"{part} {gib:.1f}" for part, gib in forecast.host_memory_parts_gib.items())
         yield "", f"estimate: {methods['host_memory_gib']}"
+    if forecast.step_parts_seconds:
+        yield "step", f"about {forecast.step_seconds:g} s"
+        yield "", ", ".join(f"{part.replace('_', ' ')} {s:g}" for part, s in forecast.step_parts_seconds.items() if s)
+        yield "", f"estimate: {methods['step_seconds']}"
     if forecast.samples_to_converge:
         yield "samples", f"about {forecast.samples_to_converge:,} to converge"
         yield "", f"estimate: {methods['samples_to_converge']}"

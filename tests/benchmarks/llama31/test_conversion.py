@@ -5,6 +5,7 @@ import json
 import pickle
 import shutil
 import tracemalloc
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -183,7 +184,7 @@ def raw_c4(tmp_path, monkeypatch):
     for name, own in joined.items():
         documents = [tokenizer.convert_tokens_to_ids(tokenizer.tokenize(text)) for text in own if text]
         index = write_documents(tmp_path / f"reference/c4-{name}_text_document.idx", documents)
-        checksums[f"c4-{name}"] = [hashlib.md5(p.read_bytes()).hexdigest() for p in (index.with_suffix(".bin"), index)]
+        checksums |= {p.name: hashlib.md5(p.read_bytes()).hexdigest() for p in (index.with_suffix(".bin"), index)}
     return SHORT | {"DATADIR": tmp_path / "c4", "MODEL_SIZE": "405b", "SEQ_LENGTH": 16}, checksums
 
 
@@ -193,7 +194,7 @@ def test_raw_c4_gives_the_references_files_and_only_their_checksums_make_it_offi
 ):
     settings, checksums = raw_c4
     if published:
-        monkeypatch.setitem(c4._PUBLISHED, "405b", checksums)
+        monkeypatch.setitem(c4.C4, "405b", replace(c4.C4["405b"], checksums=checksums))
     folder = Path(json.loads(train("llama31/mini", settings, "--json", command="prepare").out)["datadir"])
     for path in (tmp_path / "reference").iterdir():
         assert (folder / "tokens" / path.name).read_bytes() == path.read_bytes()
