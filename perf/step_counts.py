@@ -25,9 +25,9 @@ FAMILIES = ("bert", "llama_lora", "llama31")
 def nvidias_bytes(benchmark: Benchmark, layout: Layout) -> float:
     """Return the bytes of weights and gradients that rank 0 exchanges in a step of NVIDIA's entries.
 
-    They sum 16-bit gradients once in a step, and LoRA's in fp32. Llama 3.1 gathers its blocks in FP8, and splits the
-    embedding and the head over the TP ranks. Where the optimizer has several copies, each shard's sum is all-reduced
-    between them. BERT's has one in each node.
+    They sum 16-bit gradients once in a step, and LoRA's in fp32. Llama 3.1 gathers its blocks in FP8, or in bf16 for
+    FP4, and splits the embedding and the head over the TP ranks. Where the optimizer has several copies, each shard's
+    sum is all-reduced between them. BERT's is assumed to have one in each node.
     """
     if layout.dp * layout.cp == 1:
         return 0
@@ -42,7 +42,7 @@ def nvidias_bytes(benchmark: Benchmark, layout: Layout) -> float:
     own_layers = sum(map(len, layout.stages(shape.layers)[:: layout.pp]))
     blocks, tables = (trained - 2 * table) * own_layers / shape.layers, table * (2 if layout.pp == 1 else 1)
     between_copies = 4 * (blocks + tables) / layout.shard_size if copies else 0
-    return 3 * blocks + 4 * tables + between_copies
+    return (4 if benchmark.settings.fp4 else 3) * blocks + 4 * tables + between_copies
 
 
 def main() -> None:

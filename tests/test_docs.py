@@ -117,7 +117,7 @@ def test_links_resolve(page):
 @pytest.mark.parametrize("page", PAGES)
 def test_paths_of_the_repository_exist(page):
     folders = r"\.ci|benchmarks|configs|docs|logs/examples|mlperf_train|perf|scripts|slurm|tests"
-    words = {word for text in code_spans(page) + shell_lines(page) for word in text.split()}
+    words = {word for text in code_spans(page) + shell_lines(page) for word in text.rstrip(")").split()}
     paths = {word for word in words if re.fullmatch(rf"({folders})/.*|.+/.+\.py", word)}
     paths -= {path for path in paths if re.search(r"[<*{]|NAME|BENCHMARK|SYSTEM", path)}  # These hold placeholders.
     assert [path for path in paths if not (ROOT / path).exists() and not (ROOT / "mlperf_train" / path).exists()] == []
@@ -172,7 +172,7 @@ def test_every_rule_is_documented():
         path.read_text() for part in ("rules", "score") for path in (ROOT / "mlperf_train" / part).rglob("*.py")
     )
     rules = set(re.findall(r'(?:error\(|warning\(|yield |return )\s*\(?\s*"([a-z-]+)",', source))
-    rules.discard("score")  # This is a JUnit case.
+    rules -= {"score", "status"}  # These are a JUnit case and a field of a system file.
     manual = read("docs/reference.md").partition("## Rules")[2].partition("\n## ")[0]
     assert len(rules) > 20 and [rule for rule in rules if f"`{rule}`" not in manual] == []
 

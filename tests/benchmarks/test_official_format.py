@@ -237,7 +237,7 @@ def test_a_log_with_device_energy_passes_that_checker(places, tmp_path, monkeypa
 def test_a_miss_fails_that_checker_and_gets_no_evaluation_off_the_cadence(places, tmp_path, monkeypatch):
     log = scripted_log("resnet/DGXH100", places["resnet"], 99, tmp_path / "result_0.txt", monkeypatch)
     assert official_checker(log).returncode == 1
-    assert [record.metadata["epoch_num"] for record in log.all("eval_accuracy")] == list(range(3, 36, 4))
+    assert [record.metadata["epoch_num"] for record in log.all("eval_accuracy")] == list(range(3, 40, 4))
 
 
 @pytest.mark.parametrize(

@@ -255,7 +255,7 @@ def test_a_new_model_folder_is_filled_and_then_used(tiny, mirror, prepare, tmp_p
         ("bridgetower", ["--download"], "jmhessel/newyorker_caption_contest"),
         ("llama31", ["--download"], "DATADIR is not set"),
         ("llama31", ["--download", f"--set=DATADIR={__file__}"], "must be a folder"),
-        ("llama31", ["--dry-run"], "goes with --download"),
+        ("llama31", ["--dry-run"], "go with --download"),
         ("llama31", ["--part", "0/2"], "DATADIR must be"),
     ],
 )

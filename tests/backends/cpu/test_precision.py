@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from mlperf_train.backends.cpu import backend, native
+from mlperf_train.data.images import jpeg_crop
 from tests.support.helpers import FAMILIES, NO_DROPOUT, flags, settings_of
 from tests.support.ranks import fork_ranks
 
@@ -77,6 +78,7 @@ def test_a_cpu_with_the_units_trains_in_bf16_near_fp32_and_says_so(tiny, train, 
 def test_without_a_compiler_a_cpu_trains_on_torchs_kernels(tiny, train, monkeypatch):
     monkeypatch.setenv("CC", "/no/such/cc")
     monkeypatch.setattr(native, "_build", native._build.__wrapped__)
+    monkeypatch.setattr(jpeg_crop, "_build_error", None)  # The failure must not outlast this test.
     result = train("resnet", tiny["resnet"])
     assert "Install a C compiler" in result.err and result.log().value("devices")["kernels"] == "torch"
     assert "Install" not in train("resnet", tiny["resnet"] | {"COMPILE": 0}).err + train("llama31", tiny["llama31"]).err

@@ -11,7 +11,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from mlperf_train.backends.cuda.matmuls import choose_matmuls
 from mlperf_train.backends.cuda.te_attention import TeAttentions
 from mlperf_train.commands.doctor.checks import Machine
-from mlperf_train.commands.doctor.operations import precision_checks
+from mlperf_train.commands.doctor.precisions import precision_checks
 from mlperf_train.errors import InputError
 from mlperf_train.ops.fp8 import E4M3, E5M2
 from mlperf_train.parallel.placement import Placement
