@@ -20,6 +20,7 @@ from mlperf_train.ops.fp8 import SwigluFromFp8, swiglu
 from mlperf_train.ops.fp8_head import new_token_losses
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.ops.matmuls import Product
+from mlperf_train.parallel.awaited import awaited
 from mlperf_train.parallel.model_shard import ModelShard
 
 IGNORED_LABEL = -100
@@ -203,7 +204,8 @@ class Llama(nn.Module):
             return self.embedding(self.shard.own_tokens(tokens)).to(self.activation_dtype)
         tokens, count = self.shard.context_tokens(tokens), len(self.words)
         held = tokens // count == self.shard.tp.index
-        return self.shard.scatter_tokens(self.embedding(tokens % count).to(self.activation_dtype) * held[:, None])
+        terms = self.embedding(tokens % count).to(self.activation_dtype) * held[:, None]
+        return awaited(self.shard.scatter_tokens(terms))
 
     def forward(self, tokens: Tensor, labels: Tensor, x: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """Return the sum of the rows' losses, and each row's detached loss. Both are only this rank's terms.
@@ -220,7 +222,7 @@ class Llama(nn.Module):
         head, shard = self.head or self.embedding, self.shard
         assert head is not None
         own = shard.context_tokens if self.splits_words else shard.own_tokens
-        hidden = shard.gather_tokens(hidden) if self.splits_words else hidden
+        hidden = awaited(shard.gather_tokens(hidden)) if self.splits_words else hidden
         targets = own(targets).clamp(min=0) - self.words.start
         total, losses = chunked_cross_entropy(
             hidden, head.weight, targets, own(weights), self.kernels, self.token_losses

@@ -14,9 +14,10 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mlperf_train.backends.select import open_backend
-from mlperf_train.benchmarks.llm.model import Block, LlamaShape
+from mlperf_train.benchmarks.llm.model import Block, Llama, LlamaShape
 from mlperf_train.engine.steppers.mesh import MeshStepper
 from mlperf_train.errors import InputError
+from mlperf_train.ops.fp8 import cast_both_ways
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.parallel import gradient_all_reduce
 from mlperf_train.parallel.layout import Layout
@@ -96,6 +97,16 @@ def test_each_weight_gets_one_gradient_for_all_pieces():
 
 def test_recomputation_that_stops_early_awaits_what_it_started():
     assert both_passes(*block(recompute=True))[1]["scatter"][1] == 8 + 7  # `overlap_counts` finds each wait.
+
+
+def test_no_compiled_region_gets_a_collective_that_is_in_flight():
+    kernels, kinds, tokens = Kernels(), [], torch.arange(32)[None]
+    kernels.fp8_head, shard = cast_both_ways, build_mesh(Layout(tp=2, cp=2), 0, "cpu").model_shard
+    model = Llama(LlamaShape(1, 32, 8, 4, 4, 48, 64), kernels, False, shard, splits_words=True)
+    for region in (model.blocks[0], model.token_losses.chunk):
+        region.register_forward_pre_hook(lambda _, inputs: kinds.append(type(inputs[-3])))
+    model(tokens, tokens)[0].backward()
+    assert kinds == [torch.Tensor] * 2 and model.embedding.weight.grad is not None
 
 
 @pytest.mark.slow

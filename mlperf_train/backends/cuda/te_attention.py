@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlperf_train.backends.cuda.awaited import awaited, with_awaited_gradient
 from mlperf_train.errors import InputError, first_line
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.ops.matmuls import Attention
+from mlperf_train.parallel.awaited import awaited, with_awaited_gradient
 
 # Any other value makes the library change the recipe, compute a pass in bf16, or only emulate FP8.
 _VARIABLES = {

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from mlperf_train.backends.cuda.awaited import awaited, with_awaited_gradient
 from mlperf_train.backends.cuda.parked import Parked
 from mlperf_train.backends.cuda.te_attention import TeAttentions
 from mlperf_train.errors import InputError, first_line
 from mlperf_train.ops.matmuls import Attention, Matmul, Matmuls
+from mlperf_train.parallel.awaited import awaited, with_awaited_gradient
 
 OLDEST_RELEASE = (2, 9)  # This release introduced `autocast`.
 _INSTALL = (

@@ -1,4 +1,7 @@
-"""Wait for async TP and CP collectives. torch's operators wait implicitly, but another library's kernels do not."""
+"""Wait for async TP and CP collectives. torch's operators wait implicitly, but another library's kernels do not.
+
+Nor does a compiled region reliably: torch's releases differ in how it treats an input that is still in flight.
+"""
 
 from typing import Any
 
@@ -8,7 +11,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 
 def awaited(tensor: Tensor) -> Tensor:
-    """Return an input that a library's kernel may read."""
+    """Return an input that a library's kernel or a compiled region may read."""
     return _Await.apply(tensor) if isinstance(tensor, AsyncCollectiveTensor) else tensor
 
 
