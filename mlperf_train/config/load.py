@@ -125,9 +125,12 @@ def _drop_unwanted_fp4(settings: Settings, config: Translation) -> Settings:
         f"DEVICE={settings.device}": settings.device in ("cpu", "hpu"),
     }
     obstacle = next((name for name, present in obstacles.items() if present), None)
-    if not (settings.fp4 and obstacle and config.is_on("DEFAULT_FP4") and config.source("FP4") < Source.SET):
+    is_set = config.source("FP4") == Source.SET
+    unwanted = not settings.fp4 if is_set else settings.fp4 and obstacle
+    if not (unwanted and config.is_on("DEFAULT_FP4")):
         return settings
-    config.notes.append(f"the config's FP4=1 is off, because of {obstacle}")
+    if not is_set:
+        config.notes.append(f"the config's FP4=1 is off, because of {obstacle}")
     attention = settings.fp8_attention and config.source("FP8_ATTENTION") == Source.SET
     return replace(settings, fp4=False, fp8_attention=attention)
 

@@ -89,6 +89,14 @@ def test_a_setting_that_excludes_fp4_turns_off_a_configs_fp4(asked):
     assert load_config("llama_lora/GB200x8", None, [asked, "FP4=1"]).settings.fp4
 
 
+@pytest.mark.parametrize("name", ["llama_lora/GB200x8", "llama31/GB200x8_8b"])
+def test_fp4_set_to_0_turns_off_the_attention_that_came_with_it(monkeypatch, name):
+    assert not load_config(name, None, ["FP4=0"]).settings.needs_transformer_engine()
+    assert load_config(name, None, ["FP4=0", "FP8_ATTENTION=1"]).settings.fp8_attention
+    monkeypatch.setenv("FP4", "0")
+    assert not load_config(name).settings.needs_transformer_engine()
+
+
 @pytest.mark.parametrize("asked", ["PP=2", "SHARDING=zero3"])
 def test_a_layout_that_a_graph_cannot_capture_turns_off_a_configs_graphs(asked):
     config = load_config("llama_lora/GB200x72", None, ["CP=1", asked])
