@@ -144,9 +144,10 @@ def unsupported_settings(settings: Settings) -> list[str]:
     lazy, fp8, recipe = settings.hpu_mode == "lazy", settings.fp8, settings.fp8_recipe
     splits = [f"{name.upper()}={getattr(settings, name)}" for name in ("tp", "pp", "cp") if getattr(settings, name) > 1]
     on_a_mesh = " and ".join(splits + ["SHARDING=fsdp"] * (settings.sharding == "fsdp"))
+    instead = "Use ZeRO" if settings.splits_model else "Set SHARDING=none"
     checks = [
         (settings.cuda_graphs, "CUDA_GRAPHS=1 needs DEVICE=cuda. On Gaudi, HPU_MODE=lazy runs whole graphs."),
-        (settings.sharding == "optimizer", "SHARDING=optimizer is not available on Gaudi. Use ZeRO."),
+        (settings.sharding == "optimizer", f"SHARDING=optimizer is not available on Gaudi. {instead}."),
         (settings.gradient_reduction == "bf16", "GRADIENT_REDUCTION=bf16 is not available on Gaudi."),
         (settings.fp4, "FP4=1 is not available on Gaudi, which has FP8."),
         (settings.fp8_activations, "FP8_ACT=1 is not available on Gaudi. RECOMPUTE=1 saves more memory."),

@@ -224,3 +224,7 @@ def install_only(folder):
 def test_settings_that_gaudi_does_not_support_are_rejected(train, short, settings):
     result = train("llama31", short["llama31"] | {"DEVICE": "hpu"} | settings)
     result.assert_refused("{}={}".format(*next(iter(settings.items()))))
+
+
+def test_bert_is_advised_a_sharding_that_it_has(train, short):
+    train("bert", short["bert"] | {"DEVICE": "hpu", "SHARDING": "optimizer"}).assert_refused("Set SHARDING=none")
