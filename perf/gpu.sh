@@ -20,13 +20,14 @@ compare() {
     python3 perf/throughput.py "$@" --device cuda || status=1
 }
 
-# Time a slice of a config as it ships, and then with each of the given changes.
+# Time a slice of a config as it ships, and then with each of the given changes. The part `new` checks them.
 try_paths() {
     local config=$1 change
     shift
     for change in FP8=1 "$@"; do
         echo "$config with $change"
-        python3 -m mlperf_train bench "$config" --set OVERWRITTEN_NUM_LAYERS=4 --set "$change" --steps 10 |
+        python3 -m mlperf_train bench "$config" --set OVERWRITTEN_NUM_LAYERS=4 --set "$change" --steps 10 \
+            --set CHECK_FAST_PATHS=0 |
             grep -E '^(throughput|compute|memory)' || status=1
     done
 }

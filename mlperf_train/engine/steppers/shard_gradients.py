@@ -9,14 +9,14 @@ from mlperf_train.parallel import row_shards
 from mlperf_train.parallel.model_shard import Axis
 from mlperf_train.parallel.row_shards import Wait
 
-# A compiled block yields all its gradients at once. They stay in flight during the next block's backward pass.
-_IN_FLIGHT = 6
-
 
 class ShardGradients:
-    def __init__(self, axis: Axis, dtype: torch.dtype) -> None:
-        """The ranks of `axis` hold the shards, and sum in `dtype`. Micro-batches are summed in fp32."""
-        self._axis, self._dtype = axis, dtype
+    def __init__(self, axis: Axis, dtype: torch.dtype, in_flight: int) -> None:
+        """The ranks of `axis` hold the shards, and sum in `dtype`. Micro-batches are summed in fp32.
+
+        The latest `in_flight` gradients overlap the backward pass, so that should be a compiled region's number.
+        """
+        self._axis, self._dtype, self._in_flight = axis, dtype, in_flight if axis.size > 1 else 0
         self._sums: dict[Tensor, Tensor] = {}
         self._scattering: deque[tuple[Tensor, Tensor, Wait, Axis]] = deque()
         self._summing: list[Wait] = []
@@ -25,7 +25,7 @@ class ShardGradients:
         """`copies` are the ranks with the same shard `master`. They sum theirs after the step's `last` gradient."""
         shard, wait = row_shards.start_reduce_scatter(whole.to(self._dtype), self._axis)
         self._scattering.append((master, shard, wait, copies if last else Axis()))
-        if len(self._scattering) > (_IN_FLIGHT if self._axis.size > 1 else 0):
+        if len(self._scattering) > self._in_flight:
             self._receive_oldest()
 
     def finish(self) -> dict[Tensor, Tensor]:

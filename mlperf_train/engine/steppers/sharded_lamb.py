@@ -48,7 +48,7 @@ class ShardedLambStepper(Stepper):
             mesh.weight_replicas,
         )
         self._wait_for_loading()
-        self._gradients = ShardGradients(self._axis, self._reduction_dtype(backend.compute_dtype))
+        self._gradients = ShardGradients(self._axis, self._reduction_dtype(backend.compute_dtype), in_flight=1)
         self._gathers, self._weights = row_shards.Gathers(), list[_Weights]()  # They are in the order of use.
         parameters = [each for each in self.model.parameters() if each.requires_grad]
         self._shard_model(parameters)

@@ -55,7 +55,8 @@ class ShardedOptimizerStepper(MeshStepper):
 
     def _load(self) -> list[ParameterSlices]:
         self._axis, self._weights = self._mesh.optimizer_shards, list[_Weight]()  # They are in the order of use.
-        self._gradients = ShardGradients(self._axis, self._reduction_dtype(self._backend.compute_dtype))
+        in_a_block = sum(each.requires_grad for each in self.stages[0].blocks[0].parameters())
+        self._gradients = ShardGradients(self._axis, self._reduction_dtype(self._backend.compute_dtype), in_a_block)
         self._gathers, self._cast = row_shards.Gathers(), _CastToFp8()
         self._finishing: Stage | None = None  # The stage whose last backward pass began most recently.
         for stage in self.stages:
