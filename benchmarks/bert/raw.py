@@ -14,7 +14,6 @@ from mlperf_train.data.formats.documents import is_json, is_text
 from mlperf_train.data.listing import complete_series, files_under
 from mlperf_train.data.split_names import SplitName, evaluated_split
 from mlperf_train.errors import InputError, reading, refuse_lfs_pointer
-from mlperf_train.host.cache import cache_root
 
 _NOT_DOCUMENTS = re.compile(
     r"(readme|licen[cs]e|vocab|(\w*_)?md5(sums?)?|(\w*_)?config|tokenizer|special_tokens_map|dataset_(infos?|dict)"
@@ -55,11 +54,10 @@ def next_conversion(settings: BertSettings, datadir: Path) -> Conversion | None:
 
 
 def _files_unless_samples(datadir: Path, evaldir: Path | None) -> list[Path] | None:
-    """Return the files outside EVALDIR and the cache, or None as soon as one holds training samples."""
-    skipped = [place for place in (evaldir, cache_root()) if place and not datadir.is_relative_to(place)]
+    """Return the files outside EVALDIR, or None as soon as one holds training samples."""
     files = []
     for path in files_under(datadir):
-        if any(map(path.is_relative_to, skipped)):
+        if evaldir and path.is_relative_to(evaldir) and not datadir.is_relative_to(evaldir):
             continue
         if not _is_text_part(path) and is_data(path) and split_of(path, datadir) in (None, SplitName.TRAIN):
             return None

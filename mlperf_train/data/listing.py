@@ -30,12 +30,17 @@ def visible(folder: Path) -> list[Path]:
 
 
 def files_under(folder: Path, entered: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Yield the files at any depth. Links are followed, unless they point to an ancestor."""
+    """Yield the files at any depth. Links are followed, unless they point to an ancestor.
+
+    A cache inside the folder is left out, since it holds what was built from these files.
+    """
     entered = (*entered, folder.resolve())
     for path in visible(folder):
         if not path.is_dir():
             yield path
-        elif path.name != "lost+found" and not any(above.is_relative_to(path.resolve()) for above in entered):
+        elif path.name == "lost+found" or (target := path.resolve()) == cache_root().resolve():
+            continue
+        elif not any(above.is_relative_to(target) for above in entered):
             yield from files_under(path, entered)
 
 

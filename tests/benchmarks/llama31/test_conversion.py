@@ -214,3 +214,9 @@ def test_an_incomplete_or_ambiguous_c4_is_refused_before_anything_is_tokenized(r
 def test_a_few_files_of_c4_are_a_users_text(tmp_path):
     write_records(tmp_path / "c4-train.00000-of-01024.json.gz", [{"text": text} for text in TEXTS])
     assert sorted(chain(*prepared_texts(tmp_path))) == sorted(TEXTS)
+
+
+def test_a_cache_inside_the_data_is_not_data(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLPERF_TRAIN_CACHE", str(tmp_path / "cache"))
+    write_records(tmp_path / "text.jsonl", [{"text": text} for text in TEXTS])
+    assert prepared_texts(tmp_path) == prepared_texts(tmp_path)
