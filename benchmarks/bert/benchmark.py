@@ -31,6 +31,7 @@ from mlperf_train.data.loader import Batch
 from mlperf_train.data.overlap import has_official_counts
 from mlperf_train.data.split import Sample, Split, read_through
 from mlperf_train.errors import InputError, note
+from mlperf_train.host.cache import read_record, record_entries, write_record
 from mlperf_train.interface.benchmark import Benchmark, Inputs
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.ops.optim import Lamb
@@ -101,9 +102,10 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
     def verify_evaluation(self) -> None:
         train, evaluation = self.inputs.train, self.inputs.evaluation
         require_masked_words(evaluation)
-        if self._has_official_target and has_official_counts(train, evaluation, self.official_traits):
-            found = checksum_of(sample["tokens"] for sample in read_through(evaluation.shards))
-            if found != (published := self.official_traits["evaluation checksum"]):
+        if has_official_counts(train, evaluation, self.official_traits):
+            entries, published = _checksum_entries(evaluation), self.official_traits["evaluation checksum"]
+            write_record(entries, found := checksum_of(sample["tokens"] for sample in read_through(evaluation.shards)))
+            if found != published and not (self.settings.target or self.settings.mini):  # Verifying takes hours.
                 raise InputError(
                     f"{evaluation.shards[0].path} is not the official evaluation set: its checksum is {found}, and the "
                     f"published one {published}. Build it from the official text and vocab.txt, or set TARGET."
@@ -257,12 +259,10 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
         paths = [self.inputs.checkpoint.location, *(file.path for file in self.inputs.checkpoint.files)]
         official = any(path.name.startswith(_OFFICIAL_CHECKPOINT) for path in paths)
         lengths = filter(None, _stated_lengths(self.inputs.train, self.inputs.evaluation))
-        # Only an evaluation set that we built states its checksum. `verify_evaluation` computes that of any other.
-        checksums = filter(None, (getattr(shard, "checksum", None) for shard in self.inputs.evaluation.shards))
         return {
             "model": self.inputs.shape,
             "checkpoint": _OFFICIAL_CHECKPOINT if official else self.settings.model,
-            "evaluation checksum": next(checksums, self.official_traits["evaluation checksum"]),
+            "evaluation checksum": _known_checksum(self.inputs.evaluation) or self.official_traits["evaluation checksum"],
             "padded length": min(lengths, default=self.inputs.shape.positions),
             "DROPOUT": self.settings.dropout,
             "cadence": "the rules'" if self._has_rules_cadence else f"every {self.settings.eval_iter_samples} samples",
@@ -276,6 +276,17 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
 def _find_rows(settings: BertSettings, train: Split, shape: BertShape) -> tuple[Rows | None, Obstacle | None]:
     packed = [shard for shard in train.shards if isinstance(shard, PackedFile)]
     return find_rows(settings, [shard.path for shard in train.shards], packed, shape.positions)
+
+
+def _known_checksum(evaluation: Split) -> str | None:
+    """An evaluation set that we built states its checksum. `verify_evaluation` stores that of any other."""
+    if not evaluation.shards:
+        return None
+    return getattr(evaluation.shards[0], "checksum", None) or read_record(_checksum_entries(evaluation))
+
+
+def _checksum_entries(evaluation: Split) -> list[Path]:
+    return record_entries("bert-evaluation", [shard.path for shard in evaluation.shards])
 
 
 def _stated_lengths(*splits: Split) -> list[int | None]:

@@ -33,6 +33,7 @@ _EPSILON = 1e-5
 _WEIGHT_DECAY = 0.1
 # The tokens in each official training file. The files of 8B and 405B have the same names, but other tokenizers.
 _TRAINING_TOKENS = {"8b": [20_994_193_570], "405b": [23_789_484_893, 23_988_429_506]}
+_EVALUATION_TOKENS = {"8b": 41_642_091, "405b": 47_186_855}
 _MINI_SIZES = {"layers": 4, "hidden": 64, "heads": 8, "kv_heads": 4, "intermediate": 128, "vocabulary": 256}
 
 
@@ -134,12 +135,15 @@ class Llama31Benchmark(LlamaBenchmark[Llama31Settings, Llama31Inputs]):
         }
 
     def traits(self) -> dict[str, Any]:
+        # VAL_SAMPLES decides the number of samples, so only the files' size tells another evaluation set apart.
+        tokens = sum(shard.tokens for shard in self.inputs.evaluation.shards if isinstance(shard, TokenShard))
         return {
             "model": self.inputs.shape,
             "MODEL_SIZE": self.settings.model_size,
             "starting weights": "a checkpoint" if self.inputs.checkpoint else "random",
             "MODEL": kind_of_model(self.settings.model, self.inputs.checkpoint),
             "samples": provenance(self.inputs.training_shards),
+            "evaluation tokens": tokens or _EVALUATION_TOKENS[self.settings.model_size],  # `plan` may have no files.
             "row length": self.settings.seq_length,
             "cadence": cadence_of(self.settings, self.batching.global_size),
         }
@@ -153,6 +157,7 @@ class Llama31Benchmark(LlamaBenchmark[Llama31Settings, Llama31Inputs]):
             # The rules take the same number of samples from each file.
             "training samples": len(files) * ((min(files) - 1) // ROW_LENGTH),
             "evaluation samples": EVALUATION_SAMPLES[size],
+            "evaluation tokens": _EVALUATION_TOKENS[size],
         }
 
     def closed_division_breaches(self) -> list[str]:

@@ -12,7 +12,7 @@ from mlperf_train.rules.facts import Facts, Tier
 from mlperf_train.settings import Settings
 
 _CHECKSUMS = "checksums"
-_SIGNS_OF_DAMAGE = ("training samples", "evaluation samples", _CHECKSUMS)
+_SIGNS_OF_DAMAGE = ("training samples", "evaluation samples", "evaluation tokens", "evaluation checksum", _CHECKSUMS)
 
 
 class Departure(NamedTuple):

@@ -286,3 +286,12 @@ def assert_custom(family, settings, cause):
     spec = prepare(settings_of(family, settings), 8, thorough=False).spec
     assert (spec.name, spec.division) == (f"{family}_custom", "open")
     assert [departure.trait for departure in spec.departures] == [cause]
+
+
+@pytest.mark.parametrize("name", ["validation-91205-samples.en", "validation-own"])
+def test_the_official_training_file_with_another_evaluation_set_is_not_official(places, tmp_path, name):
+    for path in (places["llama31"]["DATADIR"] / "8b").glob("c4-train*"):
+        (tmp_path / path.name).symlink_to(path)
+    write_hollow_c4(tmp_path, C4["8b"][0], {name: 4 * 2000 * 8192})
+    spec = prepare(settings_of("llama31/DGXB200_8b", {"DATADIR": tmp_path}), 8, thorough=False).spec
+    assert spec.tier == "custom" and "evaluation tokens: 16384000 (official: 41642091)" in spec.refusal

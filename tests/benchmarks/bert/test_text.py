@@ -184,9 +184,11 @@ def test_only_the_published_evaluation_set_passes_as_official(prepared, settings
     rows = [{column: np.array(each[name]) for column, name in zip(columns, FIELDS, strict=True)} for each in samples]
     for name, count in (("training samples", "train_samples"), ("evaluation samples", "eval_samples")):
         monkeypatch.setitem(BertBenchmark.official_traits, name, found[count])
-    forms = [{"TARGET": 0.72}, {"TARGET": 0.72, "EVALDIR": write_hdf5(tmp_path / "eval.hdf5", rows)}]
+    forms = [{"TARGET": ""}, {"TARGET": "", "EVALDIR": write_hdf5(tmp_path / "eval.hdf5", rows)}]
     for changes in forms:
         train("bert", settings | changes, command="prepare").assert_refused("not the official evaluation set", "611d8b")
+        train("bert", settings | changes).assert_refused("evaluation checksum", "611d8b", "set TARGET")
+        assert any("evaluation checksum" in reason for reason in prepared(**changes | {"TARGET": 0.72})["departures"])
     checksum = checksum_of(sample["tokens"] for sample in samples)
     monkeypatch.setitem(BertBenchmark.official_traits, "evaluation checksum", checksum)
     for changes in forms:
