@@ -13,7 +13,6 @@ from typing import Any
 
 import h5py
 import numpy as np
-from filelock import FileLock, Timeout
 
 from mlperf_train.benchmarks.bert.columns import write_varlength
 from mlperf_train.benchmarks.bert.packed import FIELDS, NVIDIA_FIELDS, PackedFile, PackedShard
@@ -23,7 +22,7 @@ from mlperf_train.data.conversion import folder_advice, require_space
 from mlperf_train.data.pool import map_files
 from mlperf_train.data.split import Shard, Split, read_through
 from mlperf_train.errors import note
-from mlperf_train.host.cache import entry_for, store_for
+from mlperf_train.host.cache import derived_folder, locked
 from mlperf_train.host.writing import drafted, write_file, writing
 
 _VERSION = 2  # Increase this when the same samples would produce different files.
@@ -82,20 +81,14 @@ def make_rows(train: Split, positions: int) -> Rows:
         return rows
     with writing(folder, folder_advice(folder)):
         folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(f"{folder}.lock")
-        try:
-            held = lock.acquire(blocking=False)
-        except Timeout:
-            note(f"waiting for another process, which is packing the same samples into {folder}")
-            held = lock.acquire()
-        with held:
+        with locked(Path(f"{folder}.lock"), f"packing the same samples into {folder}"):
             return cached_rows(files, positions) or _pack_all(train, folder, positions)
 
 
 def _folder(files: Sequence[Path], positions: int) -> Path:
     """Return the rows' folder. Links are not resolved, since a container mounts DATADIR under the path as given."""
     files = [Path(os.path.normpath(file)) for file in files]
-    return entry_for("packed", files, f"{_VERSION} {positions}", store_for(files[0].parent))
+    return derived_folder("packed", files, f"{_VERSION} {positions}", files[0].parent)
 
 
 def _pack_all(train: Split, folder: Path, positions: int) -> Rows:

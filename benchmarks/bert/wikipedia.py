@@ -43,7 +43,8 @@ def sampling(texts: list[Path], vocabulary: list[str], length: int, needs_evalua
     texts = [evaluation] * evaluation.is_file() + texts
     lists = list(filter(Path.is_file, (source / _MD5_LIST, source.parent / _MD5_LIST)))[:1]
     md5s = {name: md5 for path in lists for name, md5 in _read_md5s(path).items()}
-    folder = conversion_folder("bert-samples", source, texts + lists, "\n".join([f"{_VERSION} {length}", *vocabulary]))
+    # The list does not change the samples, and a container that mounts only the texts' folder cannot see it.
+    folder = conversion_folder("bert-samples", source, texts, "\n".join([f"{_VERSION} {length}", *vocabulary]))
     parts = []
     for text in texts:
         picked = EVALUATION_SAMPLES if text == evaluation else None

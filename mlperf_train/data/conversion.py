@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from mlperf_train.data.pool import map_files
 from mlperf_train.errors import InputError, note
-from mlperf_train.host.cache import cache_root, entry_for, store_for
+from mlperf_train.host.cache import cache_root, derived_folder
 from mlperf_train.host.writing import draft_in, writing
 
 _COST = 32  # Building a byte takes many times as long as reading one, so less data repays a pool of processes.
@@ -39,7 +39,7 @@ class Conversion:
 
 def conversion_folder(kind: str, datadir: Path, sources: Sequence[Path], recipe: str) -> Path:
     """Return a folder whose name changes with any source file and with `recipe`, the options and format version."""
-    return entry_for(kind, sources, recipe, store_for(datadir))
+    return derived_folder(kind, sources, recipe, datadir)
 
 
 def convert(conversion: Conversion, share: tuple[int, int] = (0, 1)) -> bool:

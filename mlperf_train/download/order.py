@@ -3,7 +3,7 @@
 import shutil
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -78,6 +78,9 @@ def carry_out(orders: Sequence[Order]) -> None:
             with writing(order.folder):
                 (order.folder / STORE).mkdir(parents=True, exist_ok=True)
             _require_intact(order)
+        else:
+            with suppress(OSError):  # The folder may be read-only. Then the user cache takes the store's place.
+                (order.folder / STORE).mkdir(exist_ok=True)
     if transfers := [each for order in orders for each in order.transfers]:
         with byte_progress("downloading", sum(each.size for each in transfers)) as advance:
             for transfer in transfers:

@@ -57,7 +57,8 @@ def _unpacked(source: Source, datadir: Path) -> list[Found]:
         return []
     name, inner = source.unpacked
     folder = datadir if datadir.name == inner else next(datadir.glob(f"*/{inner}"), datadir / inner)
-    if not (folder.is_dir() and (listing := folder.parent / name).is_file()):
+    listing = next(filter(Path.is_file, (folder.parent / name, datadir / name)), None)
+    if not (listing and folder.is_dir()):
         return []
     with reading(listing), listing.open("rb") as file:
         content = file.read(_MAX_LIST_BYTES)

@@ -1,20 +1,18 @@
 """Download one file. It gets its name only when it is whole and has the listed MD5."""
 
 import os
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from filelock import FileLock, Timeout
-
 from mlperf_train.download.client import Client, shown
 from mlperf_train.download.progress import Advance
 from mlperf_train.download.ranges import blocks_of
-from mlperf_train.errors import InputError, note
-from mlperf_train.host.cache import STORE, write_record
+from mlperf_train.errors import InputError
+from mlperf_train.host.cache import STORE, locked, write_record
 from mlperf_train.host.checksums import checksum_entries, new_md5
 from mlperf_train.host.writing import writing
 
@@ -62,17 +60,9 @@ class Transfer:
             self.partial.rename(self.path)
             write_record(checksum_entries(self.path), found)
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
+    def _locked(self) -> AbstractContextManager[None]:
         self.partial.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.partial.with_suffix(".lock"))
-        try:
-            held = lock.acquire(timeout=0)
-        except Timeout:
-            note(f"waiting for another job, which is downloading {self.path}")
-            held = lock.acquire()
-        with held:
-            yield
+        return locked(self.partial.with_suffix(".lock"), f"downloading {self.path}")
 
     def _complete(self, advance: Advance) -> str:
         """Append what the partial file lacks, and return the MD5 of all of it."""

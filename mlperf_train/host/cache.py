@@ -2,13 +2,13 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
-from mlperf_train.errors import InputError, reading
+from mlperf_train.errors import InputError, note, reading
 from mlperf_train.host.writing import drafted, write_file, writing
 
 STORE = ".mlperf-train"
@@ -43,6 +43,12 @@ def entry_for(kind: str, files: Iterable[Path], salt: str = "", root: Path | Non
     return (root or cache_root()) / kind / digest.hexdigest()
 
 
+def derived_folder(kind: str, files: Sequence[Path], salt: str, beside: Path) -> Path:
+    """Return the folder for data that is built from `files`. A read-only store serves only if it has that already."""
+    entry = entry_for(kind, files, salt, store := store_for(beside))
+    return entry if entry.exists() or os.access(store, os.W_OK) else entry_for(kind, files, salt)
+
+
 def write_entry(entry: Path, content: bytes) -> None:
     """Write a cache entry. A failure is ignored, since the work can be redone next time."""
     with suppress(InputError):
@@ -66,6 +72,19 @@ def write_record(entries: Iterable[Path], text: str) -> None:
         write_entry(entry, text.encode())
         if os.access(entry, os.R_OK):
             return
+
+
+@contextmanager
+def locked(path: Path, work: str) -> Iterator[None]:
+    """Hold the lock file `path`. If another process has it, say which `work` that is doing, and wait."""
+    lock = FileLock(path)
+    try:
+        held = lock.acquire(blocking=False)
+    except Timeout:
+        note(f"waiting for another process, which is {work}")
+        held = lock.acquire()
+    with held:
+        yield
 
 
 def build_once(folder: Path, build: Callable[[Path], None]) -> None:

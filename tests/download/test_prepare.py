@@ -120,6 +120,13 @@ def test_a_users_own_download_is_unverified_until_prepare_has_read_it(c4, offici
     assert train("llama31", official).log().value("verified_files")["data"] == "unverified"
 
 
+def test_files_that_were_present_are_verified_for_a_node_with_another_cache(c4, official, prepare, plan, monkeypatch):
+    write(official["DATADIR"], c4)
+    assert prepare("llama31", official, "--download").status == 0
+    monkeypatch.setenv("MLPERF_TRAIN_CACHE", str(official["DATADIR"].with_name("another cache")))
+    assert ("warning", "checksums") not in plan("llama31", official)[2]
+
+
 def test_one_changed_token_is_never_official_whatever_the_folders_list_says(c4, official, prepare, train, plan):
     content = c4[f"{TRAIN}.bin"]
     files = c4 | {f"{TRAIN}.bin": bytes([content[0] ^ 1]) + content[1:]}
@@ -174,6 +181,16 @@ def test_a_wrong_raw_file_is_refused_before_it_is_converted(raw, prepare, train,
     assert not (tmp_path / "cache/test").exists()
     assert prepare("llama31", raw | {"TARGET": 9}).status == 0
     assert train("llama31", raw | {"TARGET": 9}).log().value("submission_benchmark") == "llama31_custom"
+
+
+@pytest.mark.parametrize("built", [True, False])
+def test_a_read_only_store_serves_what_it_has_and_leaves_the_rest_to_the_cache(raw, prepare, monkeypatch, built):
+    (store := raw["DATADIR"] / ".mlperf-train").mkdir()
+    if built:
+        prepare("llama31", raw)
+    access = os.access  # Permissions do not stop root.
+    monkeypatch.setattr(os, "access", lambda path, mode: (path, mode) != (store, os.W_OK) and access(path, mode))
+    assert json.loads(prepare("llama31", raw, "--json").out)["datadir"].startswith(str(store)) == built
 
 
 def test_shares_of_a_conversion_add_up(raw, prepare, plan):
@@ -294,6 +311,8 @@ def test_an_unpacked_archive_is_judged_by_its_list_if_that_is_the_published_one(
     assert [state(raw_files([source], place))["data"] for place in (root, root / "text")] == ["verified"] * 2
     write(root, {"text/part-1": b"other"})
     assert state(raw_files([source], root))["data"] == "different"
+    deeper = write(tmp_path / "deeper", {"md5.txt": listing, "text.tar": b"", "work/text/part-0": b"edited"})
+    assert state(raw_files([source], deeper))["data"] == "different"
     write(root, {"md5.txt": listing.replace(md5(b"two").encode(), md5(b"other").encode()) + b"\n"})
     assert state(raw_files([source], root))["data"] == "different"
     assert state(raw_files([source], root / "text"))["data"] == "unknown"

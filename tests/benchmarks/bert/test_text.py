@@ -170,6 +170,13 @@ def test_the_licence_and_checksums_of_a_download_are_not_text_to_train_on(settin
     train("bert", settings, command="prepare").assert_refused("holds no training shards", "--download")
 
 
+def test_samples_are_found_where_the_list_above_their_text_is_not_mounted(prepared, settings):
+    folder = write_release(settings["DATADIR"])
+    built = prepared(DATADIR=folder)["datadir"]
+    (folder.parent / "bert_reference_results_text_md5.txt").unlink()
+    assert make_benchmark("bert", settings | {"DATADIR": folder}).inputs.train.shards[0].path.is_relative_to(built)
+
+
 def test_samples_are_preferred_to_the_text_beside_them(prepared, settings, tiny):
     shutil.copytree(tiny["bert"]["DATADIR"], settings["DATADIR"], dirs_exist_ok=True)
     shutil.move(write_release(settings["DATADIR"]), settings["DATADIR"] / "download")
