@@ -262,7 +262,8 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
         return {
             "model": self.inputs.shape,
             "checkpoint": _OFFICIAL_CHECKPOINT if official else self.settings.model,
-            "evaluation checksum": _known_checksum(self.inputs.evaluation) or self.official_traits["evaluation checksum"],
+            "evaluation checksum": _known_checksum(self.inputs.evaluation)
+            or self.official_traits["evaluation checksum"],
             "padded length": min(lengths, default=self.inputs.shape.positions),
             "DROPOUT": self.settings.dropout,
             "cadence": "the rules'" if self._has_rules_cadence else f"every {self.settings.eval_iter_samples} samples",

@@ -13,13 +13,12 @@ from pathlib import Path
 from mlperf_train.benchmarks.bert.layout import Files
 from mlperf_train.benchmarks.bert.wikipedia import EVALUATION_TEXT, FOLDER
 from mlperf_train.data.conversion import Conversion, Part, conversion_folder
-from mlperf_train.data.formats.documents import read_documents
+from mlperf_train.data.formats.documents import read_documents, text_bytes
 from mlperf_train.data.listing import listed
 from mlperf_train.errors import InputError, note
 
 _VERSION = 1  # Increase this when the same text would produce different files.
 _PART_CHARACTERS = 1 << 24
-_GZIP_RATIO = 4
 _HELD_OUT_FRACTION = 0.05
 _MOST_HELD_OUT = 10_000  # In documents, as in the official set.
 # A sample is made of whole sentences and then cut to size, so a very long sentence would mostly be lost.
@@ -35,8 +34,7 @@ _Document = list[str]
 def splitting(datadir: Path, files: Files, holds_out: bool) -> Conversion:
     """With `holds_out`, the evaluation text is taken from the training files."""
     sources = files.train + files.evaluation
-    size = sum(path.stat().st_size * (_GZIP_RATIO if path.suffix.lower() == ".gz" else 1) for path in sources)
-    part = Part(FOLDER, partial(_write_text, files, holds_out), size)
+    part = Part(FOLDER, partial(_write_text, files, holds_out), sum(map(text_bytes, sources)))
     folder = conversion_folder("bert-text", datadir, sources, f"{_VERSION} {len(files.train)} {holds_out}")
     return Conversion("cut the text into sentences", folder, [part])
 

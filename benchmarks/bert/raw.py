@@ -1,6 +1,5 @@
 """Recognise text in DATADIR, and name the next step from it towards samples."""
 
-import re
 from pathlib import Path
 
 from mlperf_train.benchmarks.bert import own_text, wikipedia
@@ -10,16 +9,11 @@ from mlperf_train.benchmarks.bert.settings import BertSettings
 from mlperf_train.benchmarks.bert.weights import find_weights
 from mlperf_train.benchmarks.bert.wordpiece import find_vocabulary
 from mlperf_train.data.conversion import Conversion
-from mlperf_train.data.formats.documents import is_json, is_text
-from mlperf_train.data.listing import complete_series, files_under
+from mlperf_train.data.formats.documents import is_companion, is_json, is_text
+from mlperf_train.data.listing import complete_series, files_under, listed
 from mlperf_train.data.split_names import SplitName, evaluated_split
-from mlperf_train.errors import InputError, reading, refuse_lfs_pointer
+from mlperf_train.errors import InputError, note, reading, refuse_lfs_pointer
 
-_NOT_DOCUMENTS = re.compile(
-    r"(readme|licen[cs]e|vocab|(\w*_)?md5(sums?)?|(\w*_)?config|tokenizer|special_tokens_map|dataset_(infos?|dict)"
-    r"|state)\.",
-    re.IGNORECASE,
-)
 _HEADER_BYTES = 8  # A TFRecord has a zero among its first bytes, and HDF5 a 0x1a.
 
 
@@ -39,6 +33,8 @@ def next_conversion(settings: BertSettings, datadir: Path) -> Conversion | None:
         raise InputError(f"EVALDIR={evaldir} must hold samples, not text: put the text in DATADIR, under eval/")
     checkpoint, shape = find_weights(settings.model)  # A fault in MODEL shows before any long step.
     vocabulary = find_vocabulary(checkpoint, shape.vocabulary)
+    if (parts or archives) and (own := [path for path in documents if path.name != wikipedia.EVALUATION_TEXT]):
+        note(f"not used, since DATADIR also holds {(parts or archives)[0].name}: {listed(own)}")
     if parts:
         return wikipedia.sampling(parts, vocabulary, min(LONGEST_SAMPLE, shape.positions), not evaldir)
     if archives:
@@ -75,7 +71,7 @@ def _is_text_part(path: Path) -> bool:
 
 
 def _has_documents(path: Path) -> bool:
-    return (is_text(path) or is_json(path)) and not _NOT_DOCUMENTS.match(path.name)
+    return (is_text(path) or is_json(path)) and not is_companion(path)
 
 
 def _is_only_text(place: Path) -> bool:

@@ -12,10 +12,10 @@ from mlperf_train.benchmarks.llama31.pieces import BYTE_VOCABULARY, Documents, E
 from mlperf_train.benchmarks.llama31.settings import SIZES, Llama31Settings
 from mlperf_train.benchmarks.llama31.shape import ADVICE
 from mlperf_train.benchmarks.llm.checkpoint import model_folder
-from mlperf_train.benchmarks.llm.raw_text import Source, find_sources, text_bytes
+from mlperf_train.benchmarks.llm.raw_text import Source, find_sources
 from mlperf_train.benchmarks.llm.tokenizer import Tokenizer, chosen_tokenizer, tokenizer_in
 from mlperf_train.data.conversion import Conversion, Part, conversion_folder
-from mlperf_train.data.formats.documents import TEXT_FIELDS
+from mlperf_train.data.formats.documents import TEXT_FIELDS, text_bytes
 from mlperf_train.data.listing import files_under
 from mlperf_train.errors import InputError
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mlperf_train.benchmarks.llm.raw_text import text_bytes
 from mlperf_train.benchmarks.llm.tokenizer import Tokenizer, batches
+from mlperf_train.data.formats.documents import text_bytes
 from mlperf_train.data.formats.megatron import AddDocuments, read_token_blocks, token_type_for, token_writer
 from mlperf_train.data.listing import visible
 from mlperf_train.errors import InputError

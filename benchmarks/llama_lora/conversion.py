@@ -13,10 +13,10 @@ from mlperf_train.benchmarks.llm.raw_text import (
     find_sources,
     has_text_column,
     mark_unproven,
-    text_bytes,
 )
 from mlperf_train.benchmarks.llm.tokenizer import Tokenizer, chosen_tokenizer, tokenizer_in
 from mlperf_train.data.conversion import Conversion, Part, conversion_folder
+from mlperf_train.data.formats.documents import text_bytes
 from mlperf_train.data.listing import files_under
 from mlperf_train.errors import InputError
 

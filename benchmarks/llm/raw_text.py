@@ -2,7 +2,6 @@
 
 import hashlib
 import heapq
-import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mlperf_train.benchmarks.llm.token_files import divide, marks_of, only_split, report_unused
-from mlperf_train.data.formats.documents import Record, is_json, is_text, read_paragraphs, read_records
+from mlperf_train.data.formats.documents import Record, is_companion, is_json, is_text, read_paragraphs, read_records
 from mlperf_train.data.listing import listed
 from mlperf_train.data.split import Shard
 from mlperf_train.data.split_column import splits_by_column
@@ -25,14 +24,6 @@ PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 AS_GIVEN = "as given"
 
 _UNPROVEN = "unproven"  # A file beside samples that `prepare` built and that are not known to be the official ones.
-# These come with a data set, a tokenizer or a run, and are not text to learn from.
-_NOT_DATA = re.compile(
-    r"(readme|licen[cs]e|notice|copying|use_policy|checksums?|md5sums?|merges|vocab|result_\d+)(\.txt|\.md|\.rst)?"
-    r"|(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|config|generation_config|chat_template"
-    r"|dataset_infos?|dataset_dict|state|metadata|job_\w+|.*\.index)\.json|tokenizer\.model.*|.*\.(md5|uri|safetensors)",
-    re.IGNORECASE,
-)
-_GZIP_RATIO = 3
 _RECORDS_AT_ONCE = 256
 
 
@@ -59,7 +50,7 @@ class Source:
 
 def find_sources(files: Sequence[Path], fields: Collection[str]) -> list[Source]:
     """Return those of a folder's files that hold text. A parquet file needs a column named as one of `fields`."""
-    files = [path for path in files if not _NOT_DATA.fullmatch(path.name)]
+    files = [path for path in files if not is_companion(path)]
     paths = [path for path in files if is_text(path) or is_json(path) or has_text_column(path, fields)]
     if not paths:
         return []
@@ -82,12 +73,6 @@ def has_text_column(path: Path, fields: Collection[str]) -> bool:
             names = {name.lower() for name in pq.read_schema(path).names}
             return "input_ids" not in names and not names.isdisjoint(fields)
     return False
-
-
-def text_bytes(path: Path) -> int:
-    """Estimate the size of the file's text."""
-    with reading(path):
-        return path.stat().st_size * (1 if is_text(path) or path.suffix.lower().startswith(".json") else _GZIP_RATIO)
 
 
 def key_of(tokens: np.ndarray) -> int:

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -16,6 +17,13 @@ TEXT_FIELDS = ("text", "content", "document", "body", "article", "raw_content", 
 
 _TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_COMPANIONS = re.compile(
+    r"(readme|licen[cs]e)(\..*)?|(notice|copying|use_policy|checksums?|(\w*_)?md5(sums?)?|merges|vocab|result_\d+)"
+    r"(\.txt|\.md|\.rst)?|(tokenizer|special_tokens_map|added_tokens|vocab|(\w*_)?config|chat_template|dataset_infos?"
+    r"|dataset_dict|state|metadata|job_\d\w*|.*\.index)\.json|tokenizer\.model.*|.*\.(md5|uri|safetensors)",
+    re.IGNORECASE,
+)
+_GZIP_RATIO = 3
 _LONGEST_DOCUMENT = 1 << 16  # In characters. Plain text without blank lines is cut into documents of about this size.
 _LONGEST_JSON = 1 << 27  # In characters. This limits a line, and a file that is a single JSON array.
 
@@ -44,6 +52,17 @@ def is_text(path: Path) -> bool:
 
 def is_json(path: Path) -> bool:
     return _suffix(path) in _JSON_SUFFIXES
+
+
+def is_companion(path: Path) -> bool:
+    """Return whether the file comes with a data set, a tokenizer or a run, and is not text to learn from."""
+    return bool(_COMPANIONS.fullmatch(path.name))
+
+
+def text_bytes(path: Path) -> int:
+    """Estimate the size of the file's text."""
+    with reading(path):
+        return path.stat().st_size * (1 if path.suffix.lower() in _TEXT_SUFFIXES + _JSON_SUFFIXES else _GZIP_RATIO)
 
 
 def read_documents(path: Path) -> Iterator[str]:

@@ -177,6 +177,23 @@ def test_samples_are_found_where_the_list_above_their_text_is_not_mounted(prepar
     assert make_benchmark("bert", settings | {"DATADIR": folder}).inputs.train.shards[0].path.is_relative_to(built)
 
 
+def test_a_runs_logs_among_the_text_are_not_text(prepared, settings):
+    (logs := settings["DATADIR"] / "logs").mkdir(parents=True)
+    (settings["DATADIR"] / "job_postings.json").write_text(
+        json.dumps([{"text": as_text([each])} for each in documents(0, 12)])
+    )
+    before = prepared()["datadir"]
+    for name in ("result_0.txt", "job_17.json", "NOTICE.txt"):
+        (logs / name).write_text('{"text": "A log."}')
+    assert prepared()["datadir"] == before
+
+
+def test_own_text_beside_the_official_text_is_named_as_unused(settings, train):
+    write_release(settings["DATADIR"], archived=True)
+    (settings["DATADIR"] / "mine.txt").write_text("My text.")
+    assert "mine.txt" in train("bert", settings, command="prepare").err
+
+
 def test_samples_are_preferred_to_the_text_beside_them(prepared, settings, tiny):
     shutil.copytree(tiny["bert"]["DATADIR"], settings["DATADIR"], dirs_exist_ok=True)
     shutil.move(write_release(settings["DATADIR"]), settings["DATADIR"] / "download")
