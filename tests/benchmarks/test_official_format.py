@@ -272,7 +272,9 @@ def test_other_data_or_weights_make_a_run_custom(places, tmp_path):
     assert_custom("bert", places["bert"] | {"EVALDIR": tmp_path / "home_made.hdf5"}, "evaluation samples")
     write_hollow_parquet(tmp_path / "short", 4096)
     assert_custom("llama_lora", places["llama_lora"] | {"DATADIR": tmp_path / "short"}, "row length")
-    assert_custom("llama31", {"DATADIR": places["llama31"]["DATADIR"] / "405b"}, "training samples")
+    assert_custom(
+        "llama31", {"DATADIR": places["llama31"]["DATADIR"] / "405b"}, "training samples", "evaluation tokens"
+    )
 
 
 def test_a_hyperparameter_that_the_closed_division_fixes_makes_a_run_open(places):
@@ -282,10 +284,10 @@ def test_a_hyperparameter_that_the_closed_division_fixes_makes_a_run_open(places
     assert (spec.name, spec.division) == ("llama31_405b", "open")
 
 
-def assert_custom(family, settings, cause):
+def assert_custom(family, settings, *causes):
     spec = prepare(settings_of(family, settings), 8, thorough=False).spec
     assert (spec.name, spec.division) == (f"{family}_custom", "open")
-    assert [departure.trait for departure in spec.departures] == [cause]
+    assert [departure.trait for departure in spec.departures] == list(causes)
 
 
 @pytest.mark.parametrize("name", ["validation-91205-samples.en", "validation-own"])

@@ -8,8 +8,10 @@ from functools import partial
 
 import pytest
 
+from mlperf_train.benchmarks.bert import sources as bert
 from mlperf_train.benchmarks.llama31 import sources as llama31
 from mlperf_train.benchmarks.llama31.benchmark import Llama31Benchmark
+from mlperf_train.commands.prepare import prepare as prepare_run
 from mlperf_train.config.registry import sources_of
 from mlperf_train.data.conversion import Conversion, Part, conversion_folder
 from mlperf_train.download.published import among, compare, compute_checksums, raw_files
@@ -83,6 +85,23 @@ def test_bert_trains_on_the_folders_that_a_download_fills(tiny, mirror, prepare,
     assert plan("bert", settings, "--require-inputs")[:2] == (0, "bert_custom")
     states = train("bert", settings).log().value("verified_files")
     assert (states["data"], states["weights"]) == ("different", "different")
+
+
+@pytest.mark.parametrize("model", ["weights", "text/weights", "text"])
+def test_berts_download_is_verified_on_a_node_with_another_cache(tiny, mirror, prepare, tmp_path, monkeypatch, model):
+    publish_bert(mirror, tmp_path / "scratch")
+    for name in ("_WIKIPEDIA", "_CHECKPOINT"):
+        source = getattr(bert, name)
+        served = {
+            path: md5((mirror.root / "files" / source.hosted.name / path).read_bytes()) for path in source.checksums
+        }
+        monkeypatch.setattr(bert, name, replace(source, checksums=served))
+    settings = tiny["bert"] | {"DATADIR": tmp_path / "text", "MODEL": tmp_path / model, "PACKED_ROWS": 1}
+    assert prepare("bert", settings, "--download").status == 0
+    monkeypatch.setenv("MLPERF_TRAIN_CACHE", str(tmp_path / "another cache"))
+    found = prepare_run(settings_of("bert", settings), 1, thorough=False)
+    assert [*found.spec.verified.summary.values()] == ["verified", 2, "verified", 4] and found.fingerprint.verified
+    assert not (tmp_path / "another cache").exists()
 
 
 def test_a_dry_run_lists_the_files_and_writes_nothing(c4, job, prepare, mirror):

@@ -20,7 +20,7 @@ _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _COMPANIONS = re.compile(
     r"(readme|licen[cs]e)(\..*)?|(notice|copying|use_policy|checksums?|(\w*_)?md5(sums?)?|merges|vocab|result_\d+)"
     r"(\.txt|\.md|\.rst)?|(tokenizer|special_tokens_map|added_tokens|vocab|(\w*_)?config|chat_template|dataset_infos?"
-    r"|dataset_dict|state|metadata|job_\d\w*|.*\.index)\.json|tokenizer\.model.*|.*\.(md5|uri|safetensors)",
+    r"|dataset_dict|state|metadata|job_[\d-]+|.*\.index)\.json|tokenizer\.model.*|.*\.(md5|uri|safetensors)",
     re.IGNORECASE,
 )
 _GZIP_RATIO = 3

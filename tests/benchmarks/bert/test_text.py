@@ -183,7 +183,7 @@ def test_a_runs_logs_among_the_text_are_not_text(prepared, settings):
         json.dumps([{"text": as_text([each])} for each in documents(0, 12)])
     )
     before = prepared()["datadir"]
-    for name in ("result_0.txt", "job_17.json", "NOTICE.txt"):
+    for name in ("result_0.txt", "job_17-2.json", "NOTICE.txt"):
         (logs / name).write_text('{"text": "A log."}')
     assert prepared()["datadir"] == before
 
@@ -201,7 +201,7 @@ def test_samples_are_preferred_to_the_text_beside_them(prepared, settings, tiny)
 
 
 def test_only_the_published_evaluation_set_passes_as_official(prepared, settings, train, monkeypatch, tmp_path):
-    write_release(settings["DATADIR"])
+    write_release(settings["DATADIR"]).with_name("bert_reference_results_text_md5.txt").unlink()
     found = prepared()
     samples = read_all(make_benchmark("bert", settings).inputs.evaluation)
     columns = ("input_ids", "segment_ids", "masked_lm_positions", "masked_lm_ids", "next_sentence_labels")
