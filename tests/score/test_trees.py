@@ -47,6 +47,13 @@ def errors(score, *arguments):
     return {finding["rule"] for result in score("check", *arguments)[1] for finding in findings(result, None, "error")}
 
 
+@pytest.mark.parametrize("state", ["verified", "unverified"])
+def test_runs_on_files_that_were_never_compared_draw_a_warning(ask, tmp_path, state):
+    runs = write_set(tmp_path / "runs", **OURS, verified_files={"data": state})
+    warnings = ask("pack", runs, "-o", tmp_path / "acme", "--json").json["warnings"]
+    assert any("by their names alone" in words for words in warnings) == (state == "unverified")
+
+
 # The code
 
 

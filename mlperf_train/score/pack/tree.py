@@ -166,6 +166,12 @@ class _Writer:
             if facts and (config := group.configs.get(log.path)):
                 write_config(config, folder / f"config_{index}.sh", name, facts.family)
             copy_power_logs(group.files, power, folder / "power" / f"result_{index}", self._known)
+        states = (log.value("verified_files") for log in choice.logs)
+        if not self._packed.rehearsal and any(
+            isinstance(each, dict) and "unverified" in each.values() for each in states
+        ):
+            words = "some runs' data or weights were official by their names alone, since `prepare` had not read them"
+            self._packed.warnings.append(f"{choice.place}: {words}")
         if choice.filed and (waivers := waivers_of(choice.runs[0][0])):
             (folder / WAIVER_FILE).write_text("\n".join(waivers))
 
