@@ -177,7 +177,8 @@ def scripted_log(name, settings, misses, path, monkeypatch):
     assert prepared.spec.departures == []
     miss, hit = QUALITIES[prepared.spec.name]
     qualities = [miss] * misses + [hit]
-    backend = open_backend(replace(settings, device="cpu", cuda_graphs=False), Placement())
+    on_cpu = replace(settings, device="cpu", cuda_graphs=False, fp4=False, fp8_attention=False)
+    backend = open_backend(on_cpu, Placement())
     job = engine_run.Job(prepared.benchmark, prepared.spec, prepared.fingerprint, "config.sh", backend, World())
     monkeypatch.setattr(engine_run, "Feed", NoFeed)
     monkeypatch.setattr(engine_run, "build_stepper", lambda *_: ScriptedStepper(settings.facts.metric, qualities))
