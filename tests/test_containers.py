@@ -3,12 +3,12 @@
 import os
 import re
 import subprocess
+import sysconfig
 import venv
 import zipfile
 from configparser import ConfigParser
 from pathlib import Path
 
-import pip
 import pytest
 
 from tests.support.helpers import ROOT
@@ -27,7 +27,9 @@ class Image:
     def __init__(self, folder, **installed):
         venv.create(folder, symlinks=True)
         self.folder, [self.packages] = folder, folder.glob("lib/python*/site-packages")
-        (self.packages / "pip").symlink_to(Path(pip.__file__).parent)
+        (self.packages / "pip").symlink_to(
+            Path(sysconfig.get_path("purelib"), "pip")
+        )  # Importing it would break Inductor.
         for name, version in installed.items():
             (info := self.packages / f"{name}-{version}.dist-info").mkdir()
             (info / "METADATA").write_text(metadata(name, version))

@@ -209,6 +209,8 @@ def test_compiled_and_in_bf16(models, alone, tmp_path, name, ranks, settings):
     found = train_on(ranks, name, models[name] | settings, tmp_path / "run", before=act_like_an_accelerator)
     assert figures(found) == pytest.approx(figures(alone(name)), rel=0.1)
     assert found.curve() == pytest.approx(alone(name).curve(), rel=0.01) and found.curve() != alone(name).curve()
+    errors = {key: relative_error(tensor, saved(alone(name))[key]) for key, tensor in saved(found).items()}
+    assert max(errors.values()) < 0.3  # A weight that gets no gradient is further off.
 
 
 @pytest.mark.parametrize(
