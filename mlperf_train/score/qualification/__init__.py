@@ -1,0 +1,1 @@
+"""Read and show the results of `mlperf-train qualify`."""
