@@ -11,6 +11,7 @@ from pathlib import Path
 
 from mlperf_train import __version__
 from mlperf_train.commands.launch import command_rank
+from mlperf_train.commands.qualify.request import STAGE_NAMES
 from mlperf_train.commands.start import COMMANDS, DOCTOR_SETTINGS
 from mlperf_train.config.load import shipped_configs
 from mlperf_train.errors import InputError, note
@@ -42,8 +43,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="mlperf-train",
         description="Train a benchmark to its quality target, and write :::MLLOG logs.",
-        epilog="Exit status: 0 every run reached its target, or has none and finished; 1 one did not, or `plan` or "
-        "`doctor` found a problem; 2 bad settings, data, weights or device.",
+        epilog="Exit status: 0 every run reached its target, or has none and finished; 1 one did not, or `plan`, "
+        "`doctor` or `qualify` found a problem, or `bench` a slow rank; 2 bad settings, data, weights or device.",
     )
     parser.add_argument("--version", action="version", version=__version__)
     # The deepspeed launcher and torch.distributed.launch put this first, and also export it.
@@ -96,6 +97,16 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("--devices", type=int, metavar="N", help="ranks on this machine; collectives need two")
     doctor.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help=", ".join(DOCTOR_SETTINGS))
     doctor.add_argument("--json", action="store_true", help="print the result as JSON")
+    qualify = commands.add_parser("qualify", help="accept or reject a machine or a cluster, with no data set")
+    qualify.add_argument("system", nargs="?", metavar="SYSTEM", help="what each node should hold, such as DGXH100")
+    qualify.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder for the result")
+    qualify.add_argument("--devices", type=_count, metavar="N", help="devices on each node (default: all)")
+    qualify.add_argument("--minutes", type=_positive, metavar="M", help="add the soak stage, of this length")
+    qualify.add_argument("--baseline", type=Path, metavar="DIR", help="also compare with this earlier result")
+    qualify.add_argument(
+        "--only", type=_list, action="extend", metavar="STAGE", help=f"one or more of {', '.join(STAGE_NAMES)}"
+    )
+    qualify.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser
 
 

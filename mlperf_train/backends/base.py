@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from mlperf_train.backends.health import Health
 from mlperf_train.data.images.device_decoder import DeviceDecoder
 from mlperf_train.data.images.views import View
 from mlperf_train.errors import InputError
@@ -50,6 +51,11 @@ class Backend(ABC):
     @staticmethod
     @abstractmethod
     def present() -> bool: ...
+
+    @staticmethod
+    def count() -> int:
+        """Return the number of devices on this node. All its CPUs count as one."""
+        return 1
 
     @abstractmethod
     def describe(self) -> str: ...
@@ -141,3 +147,7 @@ class Backend(ABC):
     def open_power_meter(self) -> AbstractContextManager[Callable[[], float]]:
         """Yield a function that returns the power of this rank's device in watts. Any thread may call it."""
         raise InputError(f"DEVICE={self.name} has no meter")
+
+    def health(self) -> Health:
+        """Ask the vendor's management library about this rank's device. Raise InputError if that is not possible."""
+        return Health()

@@ -54,7 +54,7 @@ def on_each_rank(config: Config, options: Namespace, work: _Task[int], before_la
     settings = replace(settings, dgxngpu=placement.local_size, dgxnnodes=placement.size // placement.local_size)
     for message in notes if placement.rank == 0 else []:
         note(message)
-    _export(config)
+    export_variables(config)
     prepare_environment(settings, placement)
     status = work(replace(config, settings=settings), placement)
     # Only rank 0 returns the exit status. If another rank failed, the launcher would kill rank 0 while it prints.
@@ -63,11 +63,11 @@ def on_each_rank(config: Config, options: Namespace, work: _Task[int], before_la
 
 def without_device(config: Config) -> None:
     """Set up the environment of a command that runs in one process and opens no accelerator."""
-    _export(config)
+    export_variables(config)
     prepare_environment(replace(config.settings, device="cpu"), Placement())
 
 
-def _export(config: Config) -> None:
+def export_variables(config: Config) -> None:
     """A process that starts ranks must not export a config's variables, because each rank reads the config again."""
     for name, value in config.exports.items():
         if value is None:

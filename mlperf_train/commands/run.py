@@ -1,6 +1,7 @@
 """Carry out `mlperf-train run` on one rank: set up once, then do each run."""
 
 import gc
+import os
 import secrets
 import shlex
 from contextlib import ExitStack
@@ -21,11 +22,14 @@ from mlperf_train.engine.run import Diverged, Job, Outcome, TimedRun
 from mlperf_train.engine.steppers.base import Stepper
 from mlperf_train.errors import InputError, note
 from mlperf_train.host.writing import draft_in, writing
+from mlperf_train.parallel.bandwidth import describe_bandwidth
 from mlperf_train.parallel.placement import Placement
 from mlperf_train.score.formats import as_json
 from mlperf_train.score.sets import score_so_far
 from mlperf_train.score.text import as_text
 from mlperf_train.settings import Settings
+
+_LATER_TRIAL = "MLPERF_TRAIN_LATER_TRIAL"  # run.sub sets it, so that a job times its network only once.
 
 
 def run(config: Config, placement: Placement, wants_json: bool) -> int:
@@ -42,6 +46,11 @@ def run(config: Config, placement: Placement, wants_json: bool) -> int:
         logdir = world.broadcast_from_rank0(lambda: open_logdir(settings.logdir, job.spec.name))
         if world.rank == 0:
             _announce(job, logdir)
+        if world.size > 1 and not os.environ.get(_LATER_TRIAL):
+            with explained(job.benchmark, backend, world):
+                world.note(
+                    f"all-reduce: {describe_bandwidth('all-reduce', world, backend.device, backend.synchronize)}"
+                )
         reached = [_run_one(job, number, logdir) for number in range(settings.nexp)]
     if placement.rank == 0:
         sets = score_so_far(*logdir.glob("result_*.txt"))

@@ -13,6 +13,7 @@ from typing import Any
 from mlperf_train.commands.launch import on_each_rank, require_train_extra, without_device
 from mlperf_train.commands.plan.devices import target_device
 from mlperf_train.commands.plan.submission import Submission
+from mlperf_train.commands.qualify.request import read_request
 from mlperf_train.config.load import Config, load_config, shipped_configs
 from mlperf_train.errors import InputError, note, printable
 from mlperf_train.parallel.placement import Placement, launcher_placement
@@ -86,6 +87,16 @@ def _doctor(options: Namespace) -> int:
     return on_each_rank(config, options, work)
 
 
+def _qualify(options: Namespace) -> int:
+    require_train_extra()
+    request = read_request(options)
+    without_device(Config(request.settings, "environment", []))
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # An import that looks for a GPU must not spoil later forks.
+    from mlperf_train.commands.qualify.command import qualify
+
+    return qualify(request)
+
+
 def _bench_model(config: Config, options: Namespace) -> int:
     """A model cut to fewer layers runs on one device by default, and is projected to the config's own devices."""
     if options.workers or options.decoders or options.no_model:
@@ -153,4 +164,4 @@ def _print(report: Any, as_text: Callable[[Any], str], wants_json: bool) -> None
     print(json.dumps(asdict(report), indent=2) if wants_json else printable(as_text(report)))
 
 
-COMMANDS = {"run": _run, "prepare": _prepare, "plan": _plan, "bench": _bench, "doctor": _doctor}
+COMMANDS = {"run": _run, "prepare": _prepare, "plan": _plan, "bench": _bench, "doctor": _doctor, "qualify": _qualify}

@@ -11,8 +11,10 @@ from torch import Tensor
 from mlperf_train.backends.base import Backend, Step, accelerator_dtype
 from mlperf_train.backends.cuda.decoder import CudaDecoder
 from mlperf_train.backends.cuda.graphs import Replayer
+from mlperf_train.backends.cuda.health import read_health
 from mlperf_train.backends.cuda.kernels import CudaFp32Kernels, CudaKernels
 from mlperf_train.backends.cuda.matmuls import choose_cast, choose_matmuls
+from mlperf_train.backends.health import Health
 from mlperf_train.data.images.device_decoder import DeviceDecoder
 from mlperf_train.data.images.views import View
 from mlperf_train.errors import InputError, first_line
@@ -56,6 +58,10 @@ class CudaBackend(Backend):
     @staticmethod
     def present() -> bool:
         return torch.cuda.is_available()
+
+    @staticmethod
+    def count() -> int:
+        return torch.cuda.device_count()
 
     def describe(self) -> str:
         return torch.cuda.get_device_name(self.device)
@@ -124,6 +130,15 @@ class CudaBackend(Backend):
 
     @contextmanager
     def open_power_meter(self) -> Iterator[Callable[[], float]]:
+        with self._nvml() as (nvml, gpu):
+            yield lambda: nvml.nvmlDeviceGetPowerUsage(gpu) / 1000
+
+    def health(self) -> Health:
+        with self._nvml() as (nvml, gpu):
+            return read_health(nvml, gpu)
+
+    @contextmanager
+    def _nvml(self) -> Iterator[tuple[Any, Any]]:
         try:
             import pynvml
         except ImportError:
@@ -136,6 +151,6 @@ class CudaBackend(Backend):
         except pynvml.NVMLError as error:
             raise InputError(f"NVML cannot read {self.describe()}: {first_line(error)}") from error
         try:
-            yield lambda: pynvml.nvmlDeviceGetPowerUsage(handle) / 1000
+            yield pynvml, handle
         finally:
             pynvml.nvmlShutdown()

@@ -12,8 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from mlperf_train.backends.base import Backend, accelerator_dtype
+from mlperf_train.backends.health import Health
 from mlperf_train.backends.hpu.environment import GAUDI_PLUGIN, MODULE_VARIABLE, has_gaudi_software
 from mlperf_train.backends.hpu.fp8 import IntelMatmuls
+from mlperf_train.backends.hpu.health import read_health
 from mlperf_train.backends.hpu.kernels import HpuKernels
 from mlperf_train.backends.hpu.optimizers import for_gaudi
 from mlperf_train.data.images.device_decoder import HOST_ADVICE, DeviceDecoder
@@ -57,6 +59,10 @@ class HpuBackend(Backend):
     @staticmethod
     def present() -> bool:
         return has_gaudi_software() and _load_plugin().hpu.is_available()
+
+    @staticmethod
+    def count() -> int:
+        return _load_plugin().hpu.device_count()
 
     def describe(self) -> str:
         return f"{self._hpu.get_device_name()} ({'lazy' if self._lazy else 'eager'})"
@@ -122,6 +128,15 @@ class HpuBackend(Backend):
 
     @contextmanager
     def open_power_meter(self) -> Iterator[Callable[[], float]]:
+        with self._hlml() as (hlml, card):
+            yield lambda: hlml.hlmlDeviceGetPowerUsage(card) / 1000
+
+    def health(self) -> Health:
+        with self._hlml() as (hlml, card):
+            return read_health(hlml, card)
+
+    @contextmanager
+    def _hlml(self) -> Iterator[tuple[Any, Any]]:
         try:
             import pyhlml
         except ImportError:
@@ -134,7 +149,7 @@ class HpuBackend(Backend):
         except pyhlml.HLMLError as error:
             raise InputError(f"HLML cannot read {self.describe()}: {type(error).__name__}") from error
         try:
-            yield lambda: pyhlml.hlmlDeviceGetPowerUsage(card) / 1000
+            yield pyhlml, card
         finally:
             pyhlml.hlmlShutdown()
 

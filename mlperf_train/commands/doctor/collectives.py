@@ -12,6 +12,7 @@ from torch import Tensor
 from mlperf_train.backends.base import Backend
 from mlperf_train.commands.doctor.checks import Check, NotOffered
 from mlperf_train.commands.doctor.compare import Measured, largest_error
+from mlperf_train.parallel.bandwidth import COLLECTIVES, describe_bandwidth
 from mlperf_train.parallel.compat import all_gather, reduce_scatter
 from mlperf_train.parallel.world import World
 
@@ -34,9 +35,24 @@ def collective_checks(backend: Backend, world: World) -> Iterator[Check]:
         yield Check("collective", name, partial(_check, backend, world, exchange))
 
 
-def _check(backend: Backend, world: World, exchange: Callable[[], _Outcome]) -> Measured:
+def bandwidth_checks(backend: Backend, world: World) -> Iterator[Check]:
+    """These only report. `qualify` has the peers and references that a verdict needs."""
+
+    def bandwidth(collective: str) -> Measured:
+        _require_ranks(world)
+        return Measured(remark=describe_bandwidth(collective, world, backend.device, backend.synchronize))
+
+    for collective in COLLECTIVES:
+        yield Check("bandwidth", collective, partial(bandwidth, collective))
+
+
+def _require_ranks(world: World) -> None:
     if world.size == 1:
         raise NotOffered("there is one rank; use --devices N or a launcher")
+
+
+def _check(backend: Backend, world: World, exchange: Callable[[], _Outcome]) -> Measured:
+    _require_ranks(world)
     found, expected = exchange()
     backend.synchronize()
     return largest_error({"the result": found}, {"the result": expected}, tolerance=0)

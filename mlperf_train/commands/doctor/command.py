@@ -16,7 +16,7 @@ from mlperf_train.backends.base import Backend
 from mlperf_train.backends.select import open_backend
 from mlperf_train.commands.doctor import report
 from mlperf_train.commands.doctor.checks import Check, Machine, NotOffered
-from mlperf_train.commands.doctor.collectives import collective_checks
+from mlperf_train.commands.doctor.collectives import bandwidth_checks, collective_checks
 from mlperf_train.commands.doctor.compare import Measured, WrongResult
 from mlperf_train.commands.doctor.decoders import decoder_checks
 from mlperf_train.commands.doctor.layouts import layout_checks
@@ -45,7 +45,7 @@ def doctor(settings: Settings, placement: Placement, as_json: bool) -> bool:
             print(printable(text), flush=True)
 
     with connected(placement, backend.collectives, backend.device) as world:
-        versions, devices = _versions(backend), dict(Counter(world.gather(backend.describe())))
+        versions, devices = installed_versions(backend), dict(Counter(world.gather(backend.describe())))
         show("\n".join(report.heading(versions, devices)))
         rows: list[Row] = []
         for check in all_checks(machine, backend, world):
@@ -64,12 +64,13 @@ def all_checks(machine: Machine, backend: Backend, world: World) -> Iterator[Che
     yield from decoder_checks(backend)
     yield from model_checks(machine)
     yield from collective_checks(backend, world)
+    yield from bandwidth_checks(backend, world)
     yield Check("power", "meter", partial(_power, backend))
     yield from step_checks(machine)  # These come last, since a failed graph capture breaks the device.
     yield from layout_checks(machine, world)
 
 
-def _versions(backend: Backend) -> dict[str, str]:
+def installed_versions(backend: Backend) -> dict[str, str]:
     found = {"mlperf-train": __version__, "python": platform.python_version(), "system": platform.platform()}
     found |= {"torch": str(torch.__version__)} | backend.versions()
     for package in _PACKAGES:

@@ -1,0 +1,134 @@
+"""Find bad nodes and links by measuring disjoint pairs, in a number of rounds that grows with log2 of the nodes.
+
+Round k pairs the nodes whose numbers differ in bit k, so that every level of a tree of switches is crossed. A node
+that is slow in most of its pairs is then paired with healthy nodes, while a healthy pair runs beside them.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, combinations, islice
+
+from mlperf_train.commands.qualify.cluster import Failure, Outcome, Subject
+from mlperf_train.commands.qualify.readings import REPEATS, Limits, lower_of, peer_limits, readings_of
+from mlperf_train.commands.qualify.suspects import Faults, answered, failure_faults, persisting, shortfalls
+
+Measure = Callable[[Sequence[Subject]], Mapping[Subject, Outcome]]  # It leaves out the pairs with a lost node.
+_FEW_NODES = 4  # Up to this many, every pair is measured.
+_MOST_LINK_ROUNDS = 4
+
+
+@dataclass
+class Pairing:
+    outcomes: dict[Subject, Outcome] = field(default_factory=dict)  # The latest of each pair.
+    bad_nodes: dict[str, tuple[list[str], Faults]] = field(default_factory=dict)  # With the healthy nodes it met.
+    bad_links: dict[Subject, Faults] = field(default_factory=dict)
+    cleared: list[Subject] = field(default_factory=list)  # They were slow at first, and not in a repeat.
+    unchecked: list[Subject] = field(default_factory=list)  # They were slow, and there was no time to repeat them.
+    rounds: int = 0
+
+
+def survey_rounds(nodes: Sequence[str]) -> Iterator[list[Subject]]:
+    if len(nodes) <= _FEW_NODES:
+        yield from disjoint_rounds(map(Subject, combinations(nodes, 2)))
+        return
+    for bit in (1 << level for level in range((len(nodes) - 1).bit_length())):
+        pairs = [(index, index | bit) for index in range(len(nodes)) if not index & bit and index | bit < len(nodes)]
+        idle = sorted(set(range(len(nodes))).difference(*pairs))
+        pairs += zip(idle[: len(idle) // 2], idle[(len(idle) + 1) // 2 :], strict=True)
+        yield [Subject((nodes[first], nodes[second])) for first, second in pairs]
+
+
+def disjoint_rounds(pairs: Iterable[Subject]) -> list[list[Subject]]:
+    rounds: list[tuple[list[Subject], set[str]]] = []
+    for pair in pairs:
+        if not (free := next((each for each in rounds if each[1].isdisjoint(pair.nodes)), None)):
+            rounds.append(free := ([], set()))
+        free[0].append(pair)
+        free[1].update(pair.nodes)
+    return [pairs for pairs, _ in rounds]
+
+
+class Search:
+    def __init__(self, measure: Measure, on_cpu: bool, kind_of: Callable[[Subject], object] = lambda _: None) -> None:
+        """Only pairs of one kind are compared: those inside an NVLink domain are much faster than the others."""
+        self._measure, self._on_cpu, self._kind_of, self._found = measure, on_cpu, kind_of, Pairing()
+
+    def run(self, nodes: Sequence[str]) -> Pairing:
+        failures: Counter[str] = Counter()
+        for pairs in survey_rounds(nodes):
+            # A node that keeps hanging would cost a deadline in every round. It is a suspect already.
+            outcomes = self._round([pair for pair in pairs if all(failures[node] < 2 for node in pair.nodes)])
+            for pair, outcome in outcomes.items():
+                for node in pair.nodes:
+                    failures[node] = failures[node] + 1 if isinstance(outcome, Failure) else 0
+            self._found.outcomes |= outcomes
+        survey = dict(self._found.outcomes)
+        for kind in dict.fromkeys(map(self._kind_of, survey)):
+            self._explain({pair: outcome for pair, outcome in survey.items() if self._kind_of(pair) == kind}, kind)
+        return self._found
+
+    def _round(self, pairs: Sequence[Subject]) -> Mapping[Subject, Outcome]:
+        self._found.rounds += bool(pairs)
+        return self._measure(pairs) if pairs else {}
+
+    def _explain(self, survey: Mapping[Subject, Outcome], kind: object) -> None:
+        found, usual = self._found, peer_limits(map(readings_of, answered(survey).values()), self._on_cpu)
+        slow = {pair: faults for pair, outcome in survey.items() if (faults := _faults(outcome, usual))}
+        good = [pair for pair in survey if pair not in slow]
+        slow_pairs, good_pairs = (Counter(node for pair in pairs for node in pair.nodes) for pairs in (slow, good))
+        suspects = [node for node in slow_pairs if slow_pairs[node] > good_pairs[node] and node not in found.bad_nodes]
+        healthy = sorted(good_pairs, key=lambda node: slow_pairs[node] / good_pairs[node])
+        tried = dict(self._with_partners(suspects, healthy, kind))
+        first = {node: faults for pair, faults in slow.items() for node in pair.nodes}
+        faults_by_node = {node: first[node] for node in tried}
+        met: dict[str, list[str]] = {node: [] for node in tried}
+        for repeat in range(REPEATS):
+            pairs = {tried[node][repeat]: node for node in faults_by_node}
+            again = self._repeat(pairs, good, usual)
+            for pair, node in pairs.items():
+                met[node] += {*pair.nodes} - {node, *met[node]}
+                faults_by_node[node] = persisting(faults_by_node[node], again.get(pair, {}))
+            faults_by_node = {node: faults for node, faults in faults_by_node.items() if faults}
+        found.bad_nodes |= {node: (met[node], faults) for node, faults in faults_by_node.items()}
+
+        unexplained = [pair for pair in slow if found.bad_nodes.keys().isdisjoint(pair.nodes)]
+        rounds = disjoint_rounds(unexplained)
+        found.unchecked += chain(*rounds[_MOST_LINK_ROUNDS:])
+        links = checked = {pair: slow[pair] for pair in chain(*rounds[:_MOST_LINK_ROUNDS])}
+        for _ in range(REPEATS):
+            again = self._repeat(links, good, usual)
+            links = {pair: faults for pair in links if (faults := persisting(links[pair], again.get(pair, {})))}
+        found.bad_links |= links
+        found.cleared += [pair for pair in checked if pair not in links]
+
+    def _with_partners(
+        self, suspects: Sequence[str], healthy: list[str], kind: object
+    ) -> Iterator[tuple[str, list[Subject]]]:
+        """Yield each suspect's pair for each repeat. A partner goes to the end of the queue once it is chosen."""
+        suspected = set(suspects)
+        queue = [node for node in healthy if node not in suspected] or list(healthy)
+        for suspect in suspects:
+            pairs = (Subject((node, suspect)) for node in queue if node != suspect)
+            if chosen := list(islice((pair for pair in pairs if self._kind_of(pair) == kind), REPEATS)):
+                for pair in chosen:
+                    queue.append(queue.pop(queue.index(pair.nodes[0])))
+                yield suspect, (chosen * REPEATS)[:REPEATS]
+
+    def _repeat(self, pairs: Iterable[Subject], good: Sequence[Subject], usual: Limits) -> dict[Subject, Faults]:
+        faults = {}
+        for together in disjoint_rounds(pairs):
+            busy = {node for pair in together for node in pair.nodes}
+            control = [pair for pair in good if busy.isdisjoint(pair.nodes)][:1]
+            outcomes = self._round(together + control)
+            beside = [readings_of(answer) for pair, answer in answered(outcomes).items() if pair in control]
+            limits = lower_of(usual, peer_limits(beside, self._on_cpu))
+            for pair in (pair for pair in together if pair in outcomes):
+                faults[pair] = _faults(outcomes[pair], limits)
+                self._found.outcomes.pop(Subject(pair.nodes[::-1]), None)
+                self._found.outcomes[pair] = outcomes[pair]
+        return faults
+
+
+def _faults(outcome: Outcome, limits: Limits) -> Faults:
+    return failure_faults(outcome) if isinstance(outcome, Failure) else shortfalls(readings_of(outcome), limits)

@@ -1,0 +1,89 @@
+"""Keep every device under load, and watch for drift, throttling and errors."""
+
+import time
+from contextlib import suppress
+
+from mlperf_train.backends.health import Health
+from mlperf_train.commands.qualify.cluster import Failure
+from mlperf_train.commands.qualify.devices import DEADLINE, Texts, open_device
+from mlperf_train.commands.qualify.inspection import Inspection
+from mlperf_train.commands.qualify.meeting import Message
+from mlperf_train.commands.qualify.readings import Reading, peer_limits, reading, sample_rates
+from mlperf_train.commands.qualify.stages.compute import plain_matmul
+from mlperf_train.commands.qualify.stages.correctness import exact_check
+from mlperf_train.commands.qualify.suspects import answered, examine, shortfalls
+from mlperf_train.errors import InputError
+from mlperf_train.parallel.placement import Placement
+from mlperf_train.score.qualification.result import Figure, Threshold
+
+_RATE = "sustained matmul"
+_WINDOWS, _LONGEST_WINDOW = 20, 5.0
+_THROTTLED_SHARE = 0.1
+_REPEAT_SECONDS = 120
+THRESHOLDS = [
+    Threshold(
+        "soak",
+        f"the device threshold between its first and last quarter, throttling for {_THROTTLED_SHARE:.0%} of the time, "
+        "or any error",
+        "A sound device holds its rate. Its power limit does not count as throttling.",
+    )
+]
+
+
+def measure(placement: Placement, texts: Texts, seconds: float) -> Message:
+    backend = open_device(placement, texts)
+    (call, work), check = plain_matmul(backend, backend.compute_dtype), exact_check(backend)
+
+    def health() -> Health:
+        with suppress(InputError):
+            return backend.health()
+        return Health()
+
+    states, rates, wrong_sums, end = [health()], list[float](), 0, time.monotonic() + seconds
+    while len(rates) < 4 or time.monotonic() < end:
+        samples = sample_rates(call, backend.synchronize, work, min(_LONGEST_WINDOW, seconds / _WINDOWS))
+        rates.append(reading("device", "", samples).middle)
+        wrong_sums += check()
+        states.append(health())
+    errors = {name: count - states[0].errors.get(name, 0) for name, count in states[-1].errors.items()}
+    quarter = len(rates) // 4
+    first, last = (reading("device", "TFLOP/s", part) for part in (rates[:quarter], rates[-quarter:]))
+    return {
+        "readings": {_RATE: reading("device", "TFLOP/s", rates)},
+        "quarters": [first, last],
+        "errors": errors | {"wrong sums in an exact matmul": wrong_sums},
+        "throttled": sum(bool(each.throttled) for each in states[1:]) / len(rates),
+        "causes": sorted({cause for each in states for cause in each.throttled}),
+        "celsius": max(each.celsius or 0 for each in states),
+    }
+
+
+def run(inspection: Inspection) -> None:
+    seconds = 60 * (inspection.request.minutes or 0)
+    task, repeat = (
+        inspection.task("soak", length + DEADLINE, seconds=length)
+        for length in (seconds, min(seconds, _REPEAT_SECONDS))
+    )
+    outcomes = inspection.measure(task, inspection.each_device())
+    for subject, outcome in outcomes.items():  # A short repeat could not clear these.
+        if isinstance(outcome, Failure):
+            inspection.find("error", subject, f"{subject} failed under load: {outcome.message}", "a result", "none")
+    for subject, answer in answered(outcomes).items():
+        first, last = (Reading(*fields) for fields in answer["quarters"])
+        start = peer_limits([{_RATE: first}], inspection.on_cpu)[_RATE]._replace(source="the first quarter")
+        for text, expected, measured in shortfalls({_RATE: last}, {_RATE: start}).values():
+            inspection.find("error", subject, f"{subject}: in the last quarter, {text}", expected, measured)
+        for name, count in answer["errors"].items():
+            if count > 0:
+                inspection.find("error", subject, f"{subject} had {count} {name} under load", 0, count)
+        if share := answer["throttled"]:
+            message = f"{subject} was throttled for {share:.0%} of the time, by {' and '.join(answer['causes'])}"
+            inspection.find("error" if share >= _THROTTLED_SHARE else "warning", subject, message, 0, share)
+        place = inspection.place(subject)
+        kept = round(100 * last.middle / first.middle, 1)
+        inspection.result.figures.append(Figure("soak", "last quarter's rate, of the first's", "%", kept, *place))
+        if answer["celsius"]:
+            inspection.result.figures.append(
+                Figure("soak", "highest temperature", "C", answer["celsius"], *place, False)
+            )
+    examine(inspection, repeat, answered(outcomes))

@@ -1,0 +1,119 @@
+"""Train every benchmark that fits on synthetic data: on each node side by side, and then on all sound nodes."""
+
+import math
+import time
+from statistics import median
+
+from mlperf_train.backends.select import open_rank
+from mlperf_train.commands.bench.memory_check import memory_shortage
+from mlperf_train.commands.bench.synthetic import synthetic_benchmark
+from mlperf_train.commands.bench.timing import default_steps, time_steps
+from mlperf_train.commands.launch import export_variables
+from mlperf_train.commands.qualify.cluster import Failure, Subject
+from mlperf_train.commands.qualify.devices import Texts
+from mlperf_train.commands.qualify.inspection import Inspection, Skipped
+from mlperf_train.commands.qualify.meeting import Message
+from mlperf_train.commands.qualify.readings import reading, readings_of
+from mlperf_train.commands.qualify.suspects import examine
+from mlperf_train.commands.qualify.workloads import Workload, benchmarks, published_throughput, workload
+from mlperf_train.config.load import load_config
+from mlperf_train.engine.explain import explained
+from mlperf_train.errors import InputError
+from mlperf_train.parallel.placement import Placement
+from mlperf_train.score.qualification.result import Scaling
+
+# Seconds: for the whole command, and the most and least that one measurement gets. Most of it is compilation.
+_ACCELERATOR_TIMES, _CPU_TIMES = (19 * 60, 360, 90), (150, 60, 15)
+_ALONE_FACTOR = 4  # With `--only training`, all times are this much longer.
+_ACCELERATOR_STEPS, _CPU_STEPS = 10, 4
+
+
+def measure(placement: Placement, texts: Texts, config: str, assignments: list[str], figure: str) -> Message:
+    loaded = load_config(config, None, assignments)
+    if unavailable := loaded.settings.unavailable():
+        raise InputError(unavailable[0])
+    export_variables(loaded)
+    with open_rank(loaded.settings, placement) as (backend, world, mesh):
+        benchmark, on_cpu = synthetic_benchmark(loaded.settings, mesh.layout.dp)[0], backend.name == "cpu"
+        if shortage := memory_shortage(benchmark, mesh.layout, on_cpu, placement.local_size):
+            raise InputError(shortage)
+        steps = min(default_steps(benchmark), _CPU_STEPS if on_cpu else _ACCELERATOR_STEPS)
+        with explained(benchmark, backend, world):
+            timing = time_steps(benchmark, backend, world, mesh, steps)
+    rates = [benchmark.batching.global_size / seconds for seconds in timing.step_seconds]
+    return {"readings": {figure: reading("training", "samples/s", rates)}, "finite": math.isfinite(timing.last_loss)}
+
+
+def run(inspection: Inspection) -> None:
+    factor = _ALONE_FACTOR if inspection.request.stages == ("training",) else 1
+    total, most, least = (factor * each for each in (_CPU_TIMES if inspection.on_cpu else _ACCELERATOR_TIMES))
+    end, late = max(inspection.began + total, time.monotonic() + most), []
+    for name, configs in benchmarks().items():
+        alone, patience = None, math.inf
+        for together in (False, True):
+            nodes = inspection.sound_nodes() if together else inspection.nodes()
+            if len(nodes) < 1 + together:
+                continue
+            count = len(nodes) if together else 1
+            label = f"{name} on {count} node(s)"
+            if (seconds := min(most, end - time.monotonic())) < least:
+                late.append(label)
+                continue
+            try:
+                chosen = workload(inspection, configs, count)
+            except InputError as refusal:
+                inspection.remarks.append(f"{label} does not fit: {str(refusal).rstrip('.')}")
+                continue
+            began, subjects = time.monotonic(), [Subject(tuple(nodes))] if together else inspection.each_node()
+            if rate := _throughput(inspection, chosen, subjects, seconds, may_be_cut=seconds < patience):
+                _add_scaling(inspection, chosen, rate, alone)
+                # What one node does in some time, all nodes do in twice that unless they hang.
+                alone, patience = rate, 2 * (time.monotonic() - began) + least
+    if late:
+        inspection.remarks.append(f"no time was left for {', '.join(late)}; `--only training` allows more")
+    if not inspection.result.scaling:
+        raise Skipped("no benchmark ran")
+
+
+def _throughput(
+    inspection: Inspection, chosen: Workload, subjects: list[Subject], seconds: float, may_be_cut: bool
+) -> float | None:
+    figure = f"{chosen.name} on {chosen.nodes} node(s)"
+    inspection.progress(figure)
+    task = inspection.task("training", seconds, config=chosen.config, assignments=chosen.assignments, figure=figure)
+    outcomes = inspection.measure(task, subjects)
+    failures = [outcome for outcome in outcomes.values() if isinstance(outcome, Failure)]
+    if (
+        failures
+        and len(failures) == len(outcomes)
+        and all(each.refused or (each.timed_out and may_be_cut) for each in failures)
+    ):
+        cause = failures[0].message.rstrip(".")
+        inspection.remarks.append(f"{figure} was left out: {cause}")
+        inspection.find("warning", None, f"{figure} was left out, which says nothing about the hardware: {cause}")
+        return None
+    if any(each.timed_out for each in failures):  # The deadline was close, so a repeat needs a longer one.
+        task = task._replace(seconds=2 * seconds)
+    answers = examine(inspection, task, outcomes)
+    for subject in (subject for subject, answer in answers.items() if not answer["finite"]):
+        inspection.find("warning", subject, f"{subject}: the loss of {figure} is not finite")
+    if chosen.cut and chosen.cut not in inspection.remarks:
+        inspection.remarks.append(chosen.cut)
+    return median(readings_of(answer)[figure].middle for answer in answers.values()) if answers else None
+
+
+def _add_scaling(inspection: Inspection, chosen: Workload, rate: float, alone: float | None) -> None:
+    devices = chosen.nodes * inspection.cluster.devices
+    efficiency = 1.0 if chosen.nodes == 1 else round(rate / chosen.nodes / alone, 3) if alone else None
+    minutes = round(chosen.samples_to_converge / rate / 60, 2) if chosen.samples_to_converge else None
+    published = published_throughput(inspection, chosen.name, devices)
+    theirs = published.per_device * devices if published and published.devices == devices else None
+    inspection.result.scaling.append(
+        Scaling(chosen.name, chosen.nodes, devices, float(f"{rate:.4g}"), efficiency, minutes, theirs)
+    )
+    if published and theirs:
+        message = (
+            f"{chosen.name} on {devices} device(s) reaches {rate / theirs:.0%} of {published.source}. "
+            "Where the other stages pass, this is a gap in software and not a fault of the hardware."
+        )
+        inspection.find("note", None, message, float(f"{theirs:.4g}"), float(f"{rate:.4g}"))

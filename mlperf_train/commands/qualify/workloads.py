@@ -1,0 +1,123 @@
+"""Choose each benchmark's config and settings for the devices at hand. Any shipped config takes part."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from mlperf_train.commands.bench.synthetic import synthetic_benchmark
+from mlperf_train.commands.plan.devices import Device, Rate, published_rate
+from mlperf_train.commands.plan.scaling import scaled_config
+from mlperf_train.commands.qualify.inspection import Inspection
+from mlperf_train.config.load import load_config, shipped_configs
+from mlperf_train.config.registry import estimator_of
+from mlperf_train.errors import InputError
+from mlperf_train.host.accelerators import find_accelerator
+from mlperf_train.host.describe import library_versions
+from mlperf_train.settings import Settings
+
+_CPU_BATCH, _CPU_STEP_FLOPS = 2, 1e11  # One core takes a few seconds for such a step.
+
+
+class Workload(NamedTuple):
+    name: str  # The benchmark's name in logs.
+    config: str
+    assignments: list[str]
+    nodes: int
+    samples_to_converge: int | None = None
+    cut: str = ""  # How it departs from the real shapes.
+
+
+@cache
+def _shipped() -> dict[str, Settings]:
+    return {name: load_config(name).settings for name in shipped_configs()}
+
+
+def benchmarks() -> dict[str, list[str]]:
+    """Return the shipped configs of each official model. A benchmark with only a mini config is listed with that."""
+    configs: dict[str, list[str]] = {}
+    for name, settings in _shipped().items():
+        configs.setdefault(settings.facts.official_name, []).append(name)
+    # The smallest systems come first, so that a model that needs hundreds of devices cannot use up the time.
+    return dict(sorted(configs.items(), key=lambda item: min(_devices(_shipped()[name]) for name in item[1])))
+
+
+def _devices(settings: Settings) -> int:
+    return settings.dgxnnodes * settings.dgxngpu
+
+
+def _device(inspection: Inspection) -> Device:
+    known = find_accelerator(inspection.model)
+    return Device(
+        known.name if known else inspection.model, inspection.memory_gib or (known.memory_gib if known else 0)
+    )
+
+
+def workload(inspection: Inspection, configs: Sequence[str], nodes: int) -> Workload:
+    """Raise InputError if the benchmark does not fit."""
+    devices = inspection.cluster.devices
+    place = [f"DEVICE={inspection.device}", f"DGXNGPU={devices}"]
+    real = [name for name in configs if not _shipped()[name].mini]
+    if inspection.on_cpu or not real:
+        return _small_workload(configs, real if inspection.on_cpu else [], [*place, f"DGXNNODES={nodes}"], nodes)
+    device, known = _device(inspection), find_accelerator(inspection.model)
+
+    def distance(name: str) -> tuple[bool, bool, bool, float]:
+        settings = _shipped()[name]
+        theirs = find_accelerator(settings.dgxsystem)
+        same_generation = bool(known and theirs and known.capability == theirs.capability)
+        sizes = abs(math.log(_devices(settings) / (nodes * devices)))
+        return (settings.device == "hpu") != (inspection.device == "hpu"), not same_generation, theirs != known, sizes
+
+    config = min(real, key=distance)
+    shipped = _shipped()[config]
+    if shipped.fp8 and not (known and len(known.peaks) > 1):
+        place.append("FP8=0")
+    elif shipped.fp8 and inspection.device == "cuda":
+        has_fp4 = known and len(known.peaks) > 2 and "transformer-engine" in library_versions()
+        place += ["FP8_PROVIDER=torch"] * (shipped.fp4 and not has_fp4)
+    choice = scaled_config(load_config(config, None, place), nodes, device)
+    assignments = [*place, *(f"{name}={value}" for name, value in choice.changes.items()), f"DGXNNODES={nodes}"]
+    return Workload(shipped.facts.official_name, config, assignments, nodes, choice.samples_to_converge)
+
+
+def _small_workload(configs: Sequence[str], real: Sequence[str], place: list[str], nodes: int) -> Workload:
+    """Take the real model with a small batch if a CPU can step it in seconds, and otherwise the mini one."""
+    facts = _shipped()[configs[0]].facts
+    for config in sorted(real, key=lambda name: _devices(_shipped()[name]))[:1]:
+        if batch := _shipped()[config].batch_changes(_CPU_BATCH):
+            assignments = [*place, "FP8=0", *(f"{name.upper()}={value}" for name, value in batch.items())]
+            with suppress(InputError):
+                benchmark = synthetic_benchmark(load_config(config, None, assignments).settings, replicas=1)[0]
+                sample = benchmark.synthetic_batch(_CPU_BATCH, torch.Generator().manual_seed(0))
+                if _CPU_BATCH * estimator_of(benchmark).flops_per_sample([sample]) <= _CPU_STEP_FLOPS:
+                    cut = f"{facts.official_name} has a batch of {_CPU_BATCH} for each rank"
+                    return Workload(facts.official_name, config, assignments, nodes, cut=cut)
+    if not (mini := next((name for name in configs if _shipped()[name].mini), None)):
+        raise InputError("it is too large for a CPU")
+    cut = f"{facts.log_name('mini')} stands in for {facts.official_name}"
+    return Workload(facts.log_name("mini"), mini, place, nodes, cut=cut)
+
+
+def published_throughput(inspection: Inspection, benchmark: str, devices: int) -> Rate | None:
+    return None if inspection.on_cpu else published_rate(benchmark, _device(inspection), devices)
+
+
+def needed_read_rates(inspection: Inspection, nodes: int) -> dict[str, float]:
+    """Return GB/s by benchmark, from the throughput that was measured on the most nodes, or else a published one."""
+    needs, devices = {}, nodes * inspection.cluster.devices
+    for name, configs in benchmarks().items():
+        measured = [each for each in inspection.result.scaling if each.config == name]
+        published = None if measured else published_throughput(inspection, name, devices)
+        rate = (
+            measured[-1].samples_per_second / measured[-1].devices if measured else published and published.per_device
+        )
+        if rate and (real := [_shipped()[config] for config in configs if not _shipped()[config].mini]):
+            benchmark = synthetic_benchmark(min(real, key=_devices).on_one_device(), replicas=1)[0]
+            pair = benchmark.synthetic_batch(2, torch.Generator().manual_seed(0)).values()
+            size = sum(each.numel() if each.is_floating_point() else each.nbytes for each in pair) / 2
+            needs[name] = float(f"{rate * devices * size / 1e9:.3g}")
+    return needs

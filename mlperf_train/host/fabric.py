@@ -1,0 +1,29 @@
+"""What Linux tells about a node's network: its RDMA ports, and the traffic that passes through its IP stack."""
+
+from contextlib import suppress
+from pathlib import Path
+
+RDMA_DEVICES, STATISTICS = Path("/sys/class/infiniband"), Path("/proc/net")
+
+
+def rdma_rates() -> list[float]:
+    """Return the rate of each active InfiniBand, RoCE or EFA port, in GB/s."""
+    rates = []
+    for port in RDMA_DEVICES.glob("*/ports/*"):
+        with suppress(OSError, ValueError, IndexError):
+            if (port / "state").read_text().strip().endswith(": ACTIVE"):
+                rates.append(float((port / "rate").read_text().split()[0]) / 8)
+    return rates
+
+
+def ip_bytes_received() -> int:
+    """Return a running total, or 0 if the system keeps none. RDMA and NVLink bypass it, whatever the library."""
+    total = 0
+    with suppress(OSError, ValueError):
+        lines = (STATISTICS / "netstat").read_text().splitlines()
+        names, values = (line.split() for line in lines if line.startswith("IpExt:"))
+        total += int(values[names.index("InOctets")])
+    with suppress(OSError, ValueError):
+        words = (STATISTICS / "snmp6").read_text().split()
+        total += int(words[words.index("Ip6InOctets") + 1])
+    return total
