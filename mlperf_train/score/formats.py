@@ -129,6 +129,13 @@ def as_junit(sets: Sequence[ResultSet], checking: bool, skipped: Sequence[Skippe
         for each in skipped:
             case = ElementTree.SubElement(suite, "testcase", classname="skipped files", name=one_line(str(each.file)))
             ElementTree.SubElement(case, "skipped", message=one_line(each.reason))
+    return junit_text(root)
+
+
+def junit_text(root: Any) -> str:
+    """Add the counts of cases to a `testsuites` element, and serialise it."""
+    from xml.etree import ElementTree
+
     for element in (root, *root):
         element.set("tests", str(len(element.findall(".//testcase"))))
         element.set("failures", str(len(element.findall(".//failure"))))

@@ -20,6 +20,6 @@ def run(parser: ArgumentParser, arguments: Namespace) -> tuple[str, bool]:
 
     check_replaceable(arguments.output, page.SIGNATURE)
     sections = page.read_sections(arguments.paths, arguments.ruleset, all_entries(read_table(arguments.table)))
-    write_file(arguments.output, page.render(sections, arguments.skipped).encode(errors="backslashreplace"))
+    write_file(arguments.output, page.render(sections, arguments.skipped))
     written = {"path": str(arguments.output), "sets": len(sections)}
     return json_or_text(arguments, written, [f"wrote {arguments.output}, with {len(sections)} set(s)"]), True

@@ -17,6 +17,8 @@ from mlperf_train.score.inputs.discovery import Group, submission_root
 from mlperf_train.score.inputs.files import absolute
 from mlperf_train.score.inputs.skipped import Skipped
 from mlperf_train.score.published.table import peers
+from mlperf_train.score.qualification import text as words
+from mlperf_train.score.qualification.result import Qualification
 from mlperf_train.score.report import charts
 from mlperf_train.score.report.curves import Standing, metrics_of, standings
 from mlperf_train.score.results import ResultSet
@@ -92,9 +94,13 @@ def _with_short_paths(result: ResultSet, group: Group, paths: Sequence[Path]) ->
     return replace(result, path=place.relative_to(top.parent), findings=findings)
 
 
-def render(sections: Sequence[Section], skipped: Sequence[Skipped]) -> str:
+def render(
+    sections: Sequence[Section] = (),
+    skipped: Sequence[Skipped] = (),
+    qualifications: Sequence[tuple[str, Qualification]] = (),
+) -> bytes:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        loader=jinja2.FileSystemLoader(Path(__file__).parents[1]),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -102,7 +108,11 @@ def render(sections: Sequence[Section], skipped: Sequence[Skipped]) -> str:
         finalize=lambda value: text.one_line(value) if type(value) is str else value,
     )
     environment.globals |= {"text": text, "figure": text.figure, "styles": charts.STYLES, "version": __version__}
-    return environment.get_template("page.html").render(sections=sections, skipped=skipped)
+    environment.globals |= {"words": words}
+    page = environment.get_template("report/page.html")
+    return page.render(sections=sections, skipped=skipped, qualifications=qualifications).encode(
+        errors="backslashreplace"
+    )
 
 
 def _curves(result: ResultSet, logs: list[Log]) -> list[Chart]:
