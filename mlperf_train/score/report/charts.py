@@ -3,14 +3,15 @@
 import io
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator
 
 from mlperf_train.rules.convergence import Convergence, Point
 from mlperf_train.score.report.curves import Metric, Standing
@@ -23,6 +24,13 @@ STYLES: dict[Standing, tuple[str, str]] = {
 }
 _INK = "#1a1a1a"
 _SETTINGS = {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9.5, "axes.unicode_minus": False}
+
+
+@dataclass(frozen=True)
+class Chart:
+    caption: str
+    svg: str | None
+    has_target: bool = False
 
 
 def quality_chart(metric: Metric, against: str) -> str | None:
@@ -62,6 +70,38 @@ def convergence_chart(points: Sequence[Point], found: Convergence, runs: Sequenc
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
         axes.xaxis.set_major_formatter(FuncFormatter(lambda power, _: f"{2**power:,.0f}"))
         return _svg(axes, "global batch")
+
+
+def scaling_chart(measured: Sequence[tuple[int, float]], published: Sequence[tuple[int, float]]) -> str:
+    """Plot the rate of a device over a logarithmic axis of devices. Perfect scaling keeps the first rate."""
+    perfect = [(devices, measured[0][1]) for devices, _ in measured]
+    lines = (perfect, "--", STYLES["dropped"][0]), (measured, "o-", STYLES["counted"][0]), (published, "s", _INK)
+    with _axes() as axes:
+        for points, style, colour in lines:
+            xs, ys = [math.log2(devices) for devices, _ in points], [rate for _, rate in points]
+            axes.plot(xs, ys, style, color=colour, lw=1.4, ms=5, mfc="none" if style == "s" else colour)
+        axes.xaxis.set_major_locator(FixedLocator([math.log2(devices) for devices, _ in measured], nbins=6))
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda power, _: f"{2**power:,.0f}"))
+        _start_at_zero(axes)
+        return _svg(axes, "devices")
+
+
+def trend_chart(points: Mapping[int, tuple[float, float]], runs: int) -> str:
+    """Plot a figure's median and worst value by run. A run that did not measure it leaves a gap."""
+    numbers = range(1, runs + 1)
+    medians, worst = zip(*(points.get(number, (math.nan, math.nan)) for number in numbers), strict=True)
+    with _axes() as axes:
+        for values, (colour, dashes) in ((worst, STYLES["failed"]), (medians, STYLES["counted"])):
+            axes.plot(numbers, values, dashes, color=colour, lw=1.4, marker="o", ms=3.5, clip_on=False)
+        axes.set_xlim(0.8, runs + 0.2)
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        _start_at_zero(axes)
+        return _svg(axes, "run")
+
+
+def _start_at_zero(axes: Axes) -> None:
+    """Otherwise noise would fill the chart, and look like a fault."""
+    axes.set_ylim(min(0, axes.dataLim.y0), 1.1 * axes.dataLim.y1 if axes.dataLim.y1 > 0 else 1)
 
 
 @contextmanager

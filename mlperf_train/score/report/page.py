@@ -9,6 +9,7 @@ import jinja2
 from mlperf_train import __version__
 from mlperf_train.mllog.records import Log, Record
 from mlperf_train.rules.convergence import reference_points
+from mlperf_train.rules.findings import listed
 from mlperf_train.rules.samples import positions_of
 from mlperf_train.score import text
 from mlperf_train.score.accept.verdict import Criteria, Verdict, accept
@@ -17,22 +18,19 @@ from mlperf_train.score.inputs.discovery import Group, submission_root
 from mlperf_train.score.inputs.files import absolute
 from mlperf_train.score.inputs.skipped import Skipped
 from mlperf_train.score.published.table import peers
-from mlperf_train.score.qualification import text as words
-from mlperf_train.score.qualification.result import Qualification
+from mlperf_train.score.qualification import text as wording
+from mlperf_train.score.qualification.matrix import SHADES
+from mlperf_train.score.qualification.page import started, view_of
+from mlperf_train.score.qualification.spread import OUTLIER_GAP
+from mlperf_train.score.qualification.trend import Named
 from mlperf_train.score.report import charts
+from mlperf_train.score.report.charts import Chart
 from mlperf_train.score.report.curves import Standing, metrics_of, standings
 from mlperf_train.score.results import ResultSet
 from mlperf_train.score.sets import groups_under, result_set
 
 SIGNATURE = '<meta name="generator" content="mlperf-score'
 _MAX_PEERS = 8
-
-
-@dataclass(frozen=True)
-class Chart:
-    caption: str
-    svg: str | None
-    has_target: bool = False
 
 
 @dataclass(frozen=True)
@@ -97,7 +95,7 @@ def _with_short_paths(result: ResultSet, group: Group, paths: Sequence[Path]) ->
 def render(
     sections: Sequence[Section] = (),
     skipped: Sequence[Skipped] = (),
-    qualifications: Sequence[tuple[str, Qualification]] = (),
+    qualifications: Sequence[Named] = (),
 ) -> bytes:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parents[1]),
@@ -108,11 +106,11 @@ def render(
         finalize=lambda value: text.one_line(value) if type(value) is str else value,
     )
     environment.globals |= {"text": text, "figure": text.figure, "styles": charts.STYLES, "version": __version__}
-    environment.globals |= {"words": words}
+    environment.globals |= {"wording": wording, "listed": listed, "started": started}
+    environment.globals |= {"shades": SHADES, "outlier_gap": OUTLIER_GAP}
+    view = view_of(qualifications) if qualifications else None
     page = environment.get_template("report/page.html")
-    return page.render(sections=sections, skipped=skipped, qualifications=qualifications).encode(
-        errors="backslashreplace"
-    )
+    return page.render(sections=sections, skipped=skipped, view=view).encode(errors="backslashreplace")
 
 
 def _curves(result: ResultSet, logs: list[Log]) -> list[Chart]:
