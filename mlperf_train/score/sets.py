@@ -11,7 +11,7 @@ from mlperf_train.rules.facts import facts_of, tier_of
 from mlperf_train.rules.findings import NO_SCORE, Finding, error, shown, warning
 from mlperf_train.rules.integrity import check_integrity
 from mlperf_train.rules.rulesets import Ruleset, parse_version, ruleset_by_date, rulesets_of, stated_ruleset
-from mlperf_train.score.inputs.discovery import Group, find_folders, read_groups
+from mlperf_train.score.inputs.discovery import Folder, Group, find_folders, read_groups
 from mlperf_train.score.inputs.files import absolute
 from mlperf_train.score.inputs.skipped import skip
 from mlperf_train.score.results import ResultSet
@@ -45,10 +45,14 @@ def score_so_far(*logs: Path) -> list[ResultSet]:
 
 
 def groups_under(paths: Sequence[Path]) -> Iterator[Group]:
+    return groups_in(find_folders(paths), paths)
+
+
+def groups_in(folders: Sequence[Folder], paths: Sequence[Path], required: bool = True) -> Iterator[Group]:
     """Yield the groups one by one, so that only one folder's records need to be in memory."""
     any_record = False
     skipped: dict[Path, str] = {}
-    for folder in find_folders(paths):
+    for folder in folders:
         for group in read_groups(folder):
             any_record = any_record or any(log.records or log.damage for log in group.logs)
             skipped |= group.skipped
@@ -57,7 +61,11 @@ def groups_under(paths: Sequence[Path]) -> Iterator[Group]:
     if not any_record:
         for path, reason in skipped.items():  # Their sets are never printed, so report them here.
             skip(path, reason)
-        raise InputError(f"no :::MLLOG record of a run can be read in {', '.join(map(str, paths))}")
+        if required:
+            from mlperf_train.score.report.inputs import explanation  # Plain logs need none of it.
+
+            where = ", ".join(map(str, paths))
+            raise InputError(explanation(folders) or f"no :::MLLOG record of a run can be read in {where}")
 
 
 def result_set(group: Group, version: str | None, strict: bool) -> ResultSet:

@@ -52,7 +52,7 @@ def faulty(nodes, **more):
     """gpu001 has a slow rank and an old driver, gpu002 has slow links, and the last node hung."""
     result = healthy(nodes, **more)
     slow, linked, hung = result.nodes[1], result.nodes[2], result.nodes[-1]
-    result.passed, result.exclude = False, f"gpu[001-002,{nodes - 1:03}]"
+    result.passed, result.exclude = False, "gpu[001-003]" if nodes == 4 else f"gpu[001-002,{nodes - 1:03}]"
     slow.status, linked.status, hung.status, hung.inventory = "failed", "failed", "lost", {}
     slow.inventory["driver"], slow.inventory["devices"][3]["power limit"] = "550.54", 400
     next(each for each in result.figures if each.rank == 11).value = 420.0

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import contextmanager
 
 import pytest
 
@@ -42,8 +43,8 @@ def report(tmp_path_factory):
     return root / "page.html"
 
 
-@pytest.fixture
-def page(browser, report):
+@contextmanager
+def watched(browser, report):
     """Open the report. Any request, dialog, page error or console message fails the test."""
     opened, unexpected = browser.new_page(viewport={"width": 1150, "height": 800}, bypass_csp=True), []
     for event in ("dialog", "pageerror", "console"):
@@ -53,6 +54,12 @@ def page(browser, report):
     yield opened
     opened.close()
     assert unexpected == []
+
+
+@pytest.fixture
+def page(browser, report):
+    with watched(browser, report) as opened:
+        yield opened
 
 
 def test_a_set_shows_its_score_charts_times_place_and_findings(page, report, score):

@@ -35,7 +35,7 @@ def _lines(result: Qualification) -> Iterator[str]:
         yield ""
     yield from (f"{finding.severity}: {finding.stage}: {described(finding)}" for finding in first)
     if others:
-        yield f"and {tally(others)} more, which the report lists"
+        yield f"and {len(others):,} more: {tally(others)}; see report.html"
 
 
 def outcome(result: Qualification) -> Literal["passed", "failed", "incomplete"]:

@@ -1,6 +1,6 @@
 """Gather what the page shows of each set, and fill the template."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -27,7 +27,7 @@ from mlperf_train.score.report import charts
 from mlperf_train.score.report.charts import Chart
 from mlperf_train.score.report.curves import Standing, metrics_of, standings
 from mlperf_train.score.results import ResultSet
-from mlperf_train.score.sets import groups_under, result_set
+from mlperf_train.score.sets import result_set
 
 SIGNATURE = '<meta name="generator" content="mlperf-score'
 _MAX_PEERS = 8
@@ -52,9 +52,11 @@ class Section:
     verdict: Verdict
 
 
-def read_sections(paths: Sequence[Path], ruleset: str | None, table: Sequence[Entry]) -> list[Section]:
+def read_sections(
+    groups: Iterable[Group], paths: Sequence[Path], ruleset: str | None, table: Sequence[Entry]
+) -> list[Section]:
     sections = []
-    for group in groups_under(paths):
+    for group in groups:
         result = _with_short_paths(result_set(_without_reasons(group), ruleset, strict=False), group, paths)
         entry, verdict = entry_of(result), accept(result, Criteria(table))
         curves, convergence = _curves(result, group.logs), _convergence(result, group.logs[0])
