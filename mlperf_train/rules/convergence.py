@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise, takewhile
 from statistics import fmean, pstdev
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mlperf_train.mllog.records import Log, Record, is_number
 from mlperf_train.rules.rulesets import INSTALLED, Ruleset, dropped_at_each_end, required_runs
@@ -58,16 +58,24 @@ def check_convergence(ruleset: Ruleset, benchmark: str, batch: float, positions:
 
 
 @cache
-def reference_points(ruleset: Ruleset, benchmark: str) -> list[Point]:
-    """Return the points by increasing batch size, pruned as in the official checker. There may be none."""
+def reference_runs(ruleset: Ruleset, benchmark: str) -> list[tuple[Point, dict[str, Any]]]:
+    """Return every point, even one that the checker prunes, with the hyperparameters of its runs."""
     files = {path.name: path for path in (INSTALLED / "rcp_checker" / ruleset.folder).glob("*.json")}
     if (path := files.get(f"rcps_{benchmark}.json")) is None:
         return []
-    dropped, points = dropped_at_each_end(benchmark), []
+    dropped, found = dropped_at_each_end(benchmark), []
     for entry in json.loads(path.read_bytes()).values():
         values = entry.get("samples to converge") or entry["Epochs to converge"]
-        points.append(Point(entry["BS"], olympic_mean(values, dropped), pstdev(values), len(values) - 2 * dropped))
-    points.sort()
+        point = Point(entry["BS"], olympic_mean(values, dropped), pstdev(values), len(values) - 2 * dropped)
+        found.append((point, entry.get("Hyperparams", {})))
+    return found
+
+
+@cache
+def reference_points(ruleset: Ruleset, benchmark: str) -> list[Point]:
+    """Return the points by increasing batch size, pruned as in the official checker. There may be none."""
+    if not (points := sorted(point for point, _ in reference_runs(ruleset, benchmark))):
+        return []
     points = points[points.index(min(points, key=lambda point: point.mean)) :]
     kept = points[:1]
     for point, following in pairwise(points[1:]):

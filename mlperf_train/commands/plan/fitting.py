@@ -34,11 +34,11 @@ def fitting_settings(benchmark: Benchmark, device: Device) -> tuple[Changes, flo
             continue
         if not shape_errors(other, layout, precision.kernels):
             new = {name: value for name, value in changes.items() if value != getattr(settings, name)}
-            return {name.upper(): _as_setting(value) for name, value in new.items()}, gib
+            return {name.upper(): as_setting(value) for name, value in new.items()}, gib
     return None
 
 
-def _as_setting(value: object) -> object:
+def as_setting(value: object) -> object:
     return "" if value is None else int(value) if isinstance(value, bool) else value
 
 
