@@ -14,7 +14,7 @@ from mlperf_train.commands.bench.memory_check import memory_shortage
 from mlperf_train.commands.bench.projection import Projection, project
 from mlperf_train.commands.bench.ranks import slow_ranks, time_alone
 from mlperf_train.commands.bench.report import Rank, Report, Spread
-from mlperf_train.commands.bench.synthetic import synthetic_benchmark
+from mlperf_train.commands.bench.synthetic import logged_name, synthetic_benchmark
 from mlperf_train.commands.bench.timing import Timing, default_steps, time_steps
 from mlperf_train.commands.layout_check import require_sound_layout
 from mlperf_train.commands.outputs import make_writable
@@ -36,6 +36,7 @@ def bench(
     """With `project_to`, time a slice on one device and project the result to that layout."""
     with open_rank(settings, placement) as (backend, world, mesh):
         benchmark, warnings = world.broadcast_from_rank0(lambda: synthetic_benchmark(settings, mesh.layout.dp))
+        name = world.broadcast_from_rank0(lambda: logged_name(settings, mesh.layout.dp))
         shortage = memory_shortage(benchmark, mesh.layout, backend.name == "cpu", placement.local_size)
         if first_shortage := next(filter(None, world.gather(shortage)), None):
             raise InputError(first_shortage)
@@ -50,7 +51,7 @@ def bench(
             report = _summarise(benchmark, backend, world, mesh.layout, timing)
             ranks = _compare_ranks(benchmark, backend, world) if world.size > 1 else []
             projection = _project(benchmark, backend, project_to, timing) if project_to else None
-    return replace(report, ranks=ranks, projection=projection, traces=list(map(str, traces)))
+    return replace(report, ranks=ranks, projection=projection, traces=list(map(str, traces)), logged_as=name)
 
 
 def _trace_files(folder: Path | None, ranks: int) -> list[Path]:
@@ -93,6 +94,7 @@ def _summarise(benchmark: Benchmark, backend: Backend, world: World, layout: Lay
         build_seconds=timing.build_seconds,
         warm_up_seconds=timing.warm_up_seconds,
         loss_is_finite=math.isfinite(timing.last_loss),
+        is_slice=settings.is_slice,
     )
 
 

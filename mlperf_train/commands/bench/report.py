@@ -6,6 +6,7 @@ from statistics import median
 
 from mlperf_train.commands.bench.projection import Projection
 from mlperf_train.parallel.layout import Layout
+from mlperf_train.rules.findings import listed
 from mlperf_train.score.text import figure
 
 _RANKS_LISTED = 16
@@ -56,6 +57,15 @@ class Report:
     ranks: Sequence[Rank] = ()
     projection: Projection | None = None
     traces: Sequence[str] = ()
+    logged_as: str | None = None  # The name in the logs of this config's runs, on the whole model.
+    is_slice: bool = False
+
+    @property
+    def faults(self) -> list[str]:
+        """The reasons to exit with 1."""
+        slow = [f"rank {rank.rank} on {rank.host}" for rank in self.ranks if rank.slow]
+        diverged = "the loss is not finite, so these figures do not hold for real training. Lower LR."
+        return [diverged] * (not self.loss_is_finite) + [f"slower than the other ranks: {listed(slow)}"] * bool(slow)
 
 
 def as_text(report: Report) -> str:
@@ -65,7 +75,7 @@ def as_text(report: Report) -> str:
 
 def _rows(report: Report) -> Iterator[tuple[str, str]]:
     layout, spread = report.layout, report.spread
-    depth = f"{'a slice of ' * bool(report.projection)}{report.layers} layer(s)" if report.layers else ""
+    depth = f"{'a slice of ' * report.is_slice}{report.layers} layer(s)" if report.layers else ""
     length = f"{report.sequence_length:.0f} tokens a sample" if report.sequence_length else ""
     precision = f"{report.precision} ({report.provider})" if report.provider else report.precision
     yield "model", ", ".join(filter(None, (report.benchmark, depth, length, precision)))

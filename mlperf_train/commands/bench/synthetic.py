@@ -1,13 +1,16 @@
 """Build a config's benchmark with random weights and synthetic batches. Nothing is downloaded or read."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from mlperf_train.backends.base import Backend
 from mlperf_train.commands.plan.assumed import Assumed
 from mlperf_train.data.loader import Batch
+from mlperf_train.engine.run_spec import make_run_spec
 from mlperf_train.errors import InputError
 from mlperf_train.interface.benchmark import Benchmark
 from mlperf_train.settings import Settings
@@ -32,6 +35,13 @@ def synthetic_benchmark(settings: Settings, replicas: int) -> tuple[Benchmark, l
         raise InputError(faults[0])
     guess = f"MODEL={settings.model_name} is not on this machine, so the benchmark's usual model is timed"
     return assumed.benchmark.variant(settings, checkpoint=RandomWeights(Path("random"), [])), [guess] * assumed.guessed
+
+
+def logged_name(settings: Settings, replicas: int) -> str:
+    """Return the name that runs of the whole model would log, which tells whether MLPerf's entries do the same work."""
+    whole: dict[str, Any] = {"overwritten_num_layers": None} if settings.is_slice else {}
+    benchmark = Assumed(replace(settings, **whole), replicas).benchmark
+    return make_run_spec(benchmark, settings.mini and not settings.datadir).name
 
 
 def synthetic_batches(benchmark: Benchmark, backend: Backend, seed: int) -> list[Batch]:
