@@ -1,4 +1,4 @@
-"""A real Slurm cluster of two nodes on this machine, in a folder of its own."""
+"""A real Slurm cluster of several nodes on this machine, in a folder of its own."""
 
 import getpass
 import os
@@ -52,10 +52,10 @@ SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 ReturnToService=2
 KillWait=5
-NodeName=n1 NodeHostname=localhost NodeAddr={address} Port={ports[1]} CPUs=4 RealMemory=8000
-NodeName=n2 NodeHostname=localhost NodeAddr={address} Port={ports[2]} CPUs=4 RealMemory=8000
-PartitionName=test Nodes=n[1-2] Default=YES MaxTime=INFINITE State=UP
+{nodes}
+PartitionName=test Nodes=ALL Default=YES MaxTime=INFINITE State=UP
 """
+NODE = "NodeName={} NodeHostname=localhost NodeAddr={} Port={} CPUs=4 RealMemory=8000"
 
 
 def require(*programs):
@@ -99,13 +99,14 @@ class Cluster:
 
 
 @contextmanager
-def running_cluster():
+def running_cluster(count=2):
+    names = [f"n{number}" for number in range(1, count + 1)]
     require("munged", "mungekey", "slurmctld", "slurmd", "sbatch")
     with ExitStack() as stack:
         # pytest's folder is too deep, since a socket's path is limited to about a hundred characters.
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-", ignore_cleanup_errors=True)))
         cluster = Cluster(folder)
-        _write_files(folder)
+        _write_files(folder, names)
 
         def start(name, *command):
             with (folder / f"{name}.log").open("w") as log:
@@ -119,9 +120,9 @@ def running_cluster():
         start("munge", "munged", "--foreground", "--force", "--origin=127.0.0.1", *places)
         wait_for((folder / "munge.sock").exists, cluster.daemon_logs, 60)
         start("controller", "slurmctld", "-D", "-c")
-        for node in ("n1", "n2"):
+        for node in names:
             start(node, "slurmd", "-D", "-N", node)
-        wait_for(lambda: cluster.call("sinfo", "-h", "-o", "%D %t") == "2 idle\n", cluster.daemon_logs, 60)
+        wait_for(lambda: cluster.call("sinfo", "-h", "-o", "%D %t") == f"{count} idle\n", cluster.daemon_logs, 60)
         try:
             yield cluster
         finally:
@@ -133,13 +134,14 @@ def cancel_jobs(cluster):
     wait_for(lambda: not cluster.call("squeue", "-h"), cluster.daemon_logs, 60)
 
 
-def _write_files(folder):
+def _write_files(folder, names):
     address = socket.gethostbyname(socket.gethostname())
     with ExitStack() as held:
-        ports = [held.enter_context(socket.create_server((address, 0))).getsockname()[1] for _ in range(3)]
-    for name in ("state", "spool-n1", "spool-n2", "site"):
+        ports = [held.enter_context(socket.create_server((address, 0))).getsockname()[1] for _ in range(1 + len(names))]
+    for name in ("state", "site", *(f"spool-{name}" for name in names)):
         (folder / name).mkdir()
-    settings = CONFIG.format(folder=folder, address=address, ports=ports, user=getpass.getuser())
+    nodes = "\n".join(NODE.format(name, address, port) for name, port in zip(names, ports[1:], strict=True))
+    settings = CONFIG.format(folder=folder, address=address, ports=ports, nodes=nodes, user=getpass.getuser())
     (folder / "slurm.conf").write_text(settings)
     (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # Otherwise slurmd exits if no cgroup is mounted.
     (folder / "site/sitecustomize.py").write_text(WITHOUT_ROOT)

@@ -1,13 +1,11 @@
 """Carry out `mlperf-train qualify`. Every node runs an agent, and the first node also coordinates."""
 
 import gc
-import json
 import os
 import socket
 import threading
 import time
 from contextlib import nullcontext, suppress
-from dataclasses import asdict
 from datetime import datetime
 from multiprocessing import Pipe
 from pathlib import Path
@@ -25,7 +23,7 @@ from mlperf_train.host.writing import writing
 from mlperf_train.parallel.network import allow_open_files
 from mlperf_train.parallel.node_list import expand_node_list
 from mlperf_train.parallel.placement import Placement, launcher_placement, rendezvous_endpoint
-from mlperf_train.score.qualification.files import write_qualification
+from mlperf_train.score.qualification.files import PAGE_NAME, as_json, write_qualification
 from mlperf_train.score.qualification.result import Node, Qualification, Stage
 from mlperf_train.score.qualification.text import as_text
 
@@ -50,6 +48,11 @@ def qualify(request: Request) -> int:
     index, count = placement.rank // placement.local_size, placement.size // placement.local_size
     host = rendezvous_endpoint(placement)["MASTER_ADDR"] if count > 1 else ""
     name = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+    datadir = request.settings.datadir
+    if (
+        count == 1 and "storage" in request.stages and datadir and not datadir.is_dir()
+    ):  # In a cluster, it is a finding.
+        raise InputError(f"DATADIR={datadir} is not a folder")
     _claim(request.out, creates=index == 0)
     for family in families():
         estimator_class(family)  # Every fork would otherwise import it.
@@ -58,8 +61,8 @@ def qualify(request: Request) -> int:
         agent.serve(meeting.join(request.out, host), index, name, _TASKS)
         return 0
     result = coordinate(request, _node_names(count), host, name)
-    print(json.dumps(asdict(result), indent=2) if request.wants_json else printable(as_text(result)), flush=True)
-    note(f"the report is {request.out / 'report.html'}")
+    print(as_json(result) if request.wants_json else printable(as_text(result)), flush=True)
+    note(f"the report is {request.out / PAGE_NAME}")
     return 0 if result.passed else 1
 
 
@@ -82,7 +85,7 @@ def coordinate(request: Request, names: list[str], host: str, own_name: str) -> 
     finally:
         cluster.dismiss()
         if cluster.names[0] not in cluster.lost:
-            with suppress(OSError):
+            with suppress(OSError):  # A signal may have come before the agents were known by name.
                 meeting.send(ours, {"leave": True})
             os.waitpid(own_agent, 0)
 

@@ -69,5 +69,5 @@ def discover(inspection: Inspection) -> None:
         if not right_model or (found["device"] != "cpu" and found["devices"] < count):
             held = "no accelerator" if found["device"] == "cpu" else f"{found['devices']} x {found['model']}"
             expected = f"{count} x {wanted}"
-            inspection.find("error", subject, f"{subject} has {held}, and should have {expected}", expected, held)
+            inspection.find("error", subject, f"it has {held}, and should have {expected}", expected, held)
             inspection.unusable.update(subject.nodes)

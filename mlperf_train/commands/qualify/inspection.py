@@ -27,6 +27,7 @@ class Inspection:
         self.inventory: dict[str, dict[str, Any]] = {}
         self.unusable: set[str] = set()  # These nodes take no further part.
         self.compared_with_baseline = False
+        self.has_dead_link = False  # A job on all nodes would only wait for its deadline.
         self._reported_lost: set[str] = set()
         self._earlier: dict[tuple[str, str], list[float]] = {}
         for figure in request.baseline.figures if request.baseline else ():
@@ -53,9 +54,9 @@ class Inspection:
     def each_device(self) -> list[Subject]:
         return [Subject((node,), device) for node in self.nodes() for device in range(self.cluster.devices)]
 
-    def task(self, name: str, seconds: float, once_per_node: bool = False, **arguments: Any) -> Task:
+    def task(self, name: str, deadline: float, once_per_node: bool = False, **arguments: Any) -> Task:
         settings = {"DEVICE": self.device, "PRECISION": self.request.settings.precision}
-        return Task(name, seconds, {"texts": settings, **arguments}, once_per_node)
+        return Task(name, deadline, {"texts": settings, **arguments}, once_per_node)
 
     def measure(self, task: Task, subjects: Sequence[Subject]) -> dict[Subject, Outcome]:
         """Subjects with a lost node are left out, since the loss is a finding of its own."""
@@ -67,7 +68,7 @@ class Inspection:
         for node, cause in self.cluster.lost.items():
             if node not in self._reported_lost:
                 self._reported_lost.add(node)
-                self.find("error", Subject((node,)), f"{node} {cause}", "an answer", "none")
+                self.find("error", Subject((node,)), f"it {cause}", "an answer", "none")
 
     def find(
         self,
@@ -77,6 +78,10 @@ class Inspection:
         expected: float | str | None = None,
         measured: float | str | None = None,
     ) -> None:
+        if subject and subject.device is not None:
+            message = f"device {subject.device}: {message}"
+        elif subject and len(subject.nodes) > 1:
+            message = f"{subject}: {message}"
         self.result.findings.append(Finding(severity, self.stage, *self.place(subject), message, expected, measured))
 
     def progress(self, message: str) -> None:

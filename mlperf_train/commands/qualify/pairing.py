@@ -1,7 +1,7 @@
 """Find bad nodes and links by measuring disjoint pairs, in a number of rounds that grows with log2 of the nodes.
 
 Round k pairs the nodes whose numbers differ in bit k, so that every level of a tree of switches is crossed. A node
-that is slow in most of its pairs is then paired with healthy nodes, while a healthy pair runs beside them.
+that is slow in most of its pairs is then paired with healthy nodes, while healthy pairs run beside them.
 """
 
 from collections import Counter
@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from itertools import chain, combinations, islice
 
 from mlperf_train.commands.qualify.cluster import Failure, Outcome, Subject
-from mlperf_train.commands.qualify.readings import REPEATS, Limits, lower_of, peer_limits, readings_of
-from mlperf_train.commands.qualify.suspects import Faults, answered, failure_faults, persisting, shortfalls
+from mlperf_train.commands.qualify.readings import CONTROLS, REPEATS, Limits, lower_of, peer_limits, readings_of
+from mlperf_train.commands.qualify.suspects import FAILED, Faults, answered, failure_faults, persisting, shortfalls
 
 Measure = Callable[[Sequence[Subject]], Mapping[Subject, Outcome]]  # It leaves out the pairs with a lost node.
 _FEW_NODES = 4  # Up to this many, every pair is measured.
@@ -24,7 +24,9 @@ class Pairing:
     bad_nodes: dict[str, tuple[list[str], Faults]] = field(default_factory=dict)  # With the healthy nodes it met.
     bad_links: dict[Subject, Faults] = field(default_factory=dict)
     cleared: list[Subject] = field(default_factory=list)  # They were slow at first, and not in a repeat.
-    unchecked: list[Subject] = field(default_factory=list)  # They were slow, and there was no time to repeat them.
+    unchecked: list[Subject] = field(
+        default_factory=list
+    )  # They were slow or failed, and there was no time to repeat them.
     rounds: int = 0
 
 
@@ -73,34 +75,45 @@ class Search:
         return self._measure(pairs) if pairs else {}
 
     def _explain(self, survey: Mapping[Subject, Outcome], kind: object) -> None:
-        found, usual = self._found, peer_limits(map(readings_of, answered(survey).values()), self._on_cpu)
+        usual = peer_limits(map(readings_of, answered(survey).values()), self._on_cpu)
         slow = {pair: faults for pair, outcome in survey.items() if (faults := _faults(outcome, usual))}
         good = [pair for pair in survey if pair not in slow]
+        self._find_nodes(slow, good, usual, kind)
+        unexplained = {pair: slow[pair] for pair in slow if self._found.bad_nodes.keys().isdisjoint(pair.nodes)}
+        self._find_links(unexplained, good, usual)
+
+    def _find_nodes(self, slow: Mapping[Subject, Faults], good: Sequence[Subject], usual: Limits, kind: object) -> None:
         slow_pairs, good_pairs = (Counter(node for pair in pairs for node in pair.nodes) for pairs in (slow, good))
-        suspects = [node for node in slow_pairs if slow_pairs[node] > good_pairs[node] and node not in found.bad_nodes]
+        suspects = [node for node in slow_pairs if slow_pairs[node] > good_pairs[node]]
+        if len(suspects) > max(2 * _FEW_NODES, len(good_pairs) / 4):  # So many are more likely an oversubscribed tree.
+            suspects = [node for node in suspects if not good_pairs[node]]
         healthy = sorted(good_pairs, key=lambda node: slow_pairs[node] / good_pairs[node])
         tried = dict(self._with_partners(suspects, healthy, kind))
-        first = {node: faults for pair, faults in slow.items() for node in pair.nodes}
-        faults_by_node = {node: first[node] for node in tried}
-        met: dict[str, list[str]] = {node: [] for node in tried}
+        guilty = {node: faults for pair, faults in slow.items() for node in pair.nodes if node in tried}
         for repeat in range(REPEATS):
-            pairs = {tried[node][repeat]: node for node in faults_by_node}
-            again = self._repeat(pairs, good, usual)
-            for pair, node in pairs.items():
-                met[node] += {*pair.nodes} - {node, *met[node]}
-                faults_by_node[node] = persisting(faults_by_node[node], again.get(pair, {}))
-            faults_by_node = {node: faults for node, faults in faults_by_node.items() if faults}
-        found.bad_nodes |= {node: (met[node], faults) for node, faults in faults_by_node.items()}
+            again = self._repeat([tried[node][repeat] for node in guilty], good, usual)
+            latest = {node: persisting(guilty[node], again.get(tried[node][repeat], {})) for node in guilty}
+            guilty = {node: faults for node, faults in latest.items() if faults}
+        for node, faults in guilty.items():
+            self._found.bad_nodes[node] = list(dict.fromkeys(pair.nodes[0] for pair in tried[node])), faults
 
-        unexplained = [pair for pair in slow if found.bad_nodes.keys().isdisjoint(pair.nodes)]
-        rounds = disjoint_rounds(unexplained)
-        found.unchecked += chain(*rounds[_MOST_LINK_ROUNDS:])
-        links = checked = {pair: slow[pair] for pair in chain(*rounds[:_MOST_LINK_ROUNDS])}
-        for _ in range(REPEATS):
-            again = self._repeat(links, good, usual)
-            links = {pair: faults for pair in links if (faults := persisting(links[pair], again.get(pair, {})))}
-        found.bad_links |= links
-        found.cleared += [pair for pair in checked if pair not in links]
+    def _find_links(self, slow: Mapping[Subject, Faults], good: Sequence[Subject], usual: Limits) -> None:
+        """Repeat the pairs side by side, and then one at a time, so that they cannot slow each other down."""
+        # If the whole network is down, one pair is enough to show it.
+        pairs = list(chain(*disjoint_rounds(slow if good else list(slow)[:1])[:_MOST_LINK_ROUNDS]))
+        again = self._repeat(pairs, good, usual)
+        links = {pair: faults for pair in pairs if (faults := persisting(slow[pair], again.get(pair, {})))}
+        cleared = {pair for pair in pairs if pair not in links}
+        for pair in list(links)[:_MOST_LINK_ROUNDS]:
+            faults = links[pair]
+            for _ in range(1 if FAILED in faults else REPEATS):
+                faults = faults and persisting(faults, self._repeat([pair], good, usual).get(pair, {}))
+            if faults:
+                self._found.bad_links[pair] = faults
+            else:
+                cleared.add(pair)
+        self._found.cleared += [pair for pair in slow if pair in cleared]
+        self._found.unchecked += [pair for pair in slow if pair not in cleared and pair not in self._found.bad_links]
 
     def _with_partners(
         self, suspects: Sequence[str], healthy: list[str], kind: object
@@ -119,7 +132,11 @@ class Search:
         faults = {}
         for together in disjoint_rounds(pairs):
             busy = {node for pair in together for node in pair.nodes}
-            control = [pair for pair in good if busy.isdisjoint(pair.nodes)][:1]
+            control: list[Subject] = []
+            for pair in good:
+                if len(control) < CONTROLS and busy.isdisjoint(pair.nodes):
+                    control.append(pair)
+                    busy.update(pair.nodes)
             outcomes = self._round(together + control)
             beside = [readings_of(answer) for pair, answer in answered(outcomes).items() if pair in control]
             limits = lower_of(usual, peer_limits(beside, self._on_cpu))

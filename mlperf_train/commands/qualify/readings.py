@@ -29,10 +29,11 @@ FLOORS = {
 }
 DEVIATIONS, WIDEST_TOLERANCE = 3, 0.8
 REPEATS = 2
+CONTROLS = 2  # The healthy peers beside a repeat. A single one could clear a bad suspect by a slow moment of its own.
 # The least share of the data sheet's figure.
 MATMUL_SHARE, MEMORY_SHARE, LINK_SHARE = 0.5, 0.6, 0.5
-_PEERS_FOR_A_SPREAD = 5
-_SAMPLE_SECONDS = 0.002
+_PEERS_FOR_A_SPREAD = 8
+_LEAST_SAMPLES, _SAMPLE_SECONDS = 9, 0.002
 
 
 class Reading(NamedTuple):
@@ -87,7 +88,7 @@ def sample_rates(
     calls = max(1, int(max(_SAMPLE_SECONDS, seconds / 100) / min(timed(1), timed(1))))
     rates: list[float] = []
     end = time.perf_counter() + seconds
-    while len(rates) < _PEERS_FOR_A_SPREAD or time.perf_counter() < end:
+    while len(rates) < _LEAST_SAMPLES or time.perf_counter() < end:
         rates.append(work / timed(calls))
     return rates
 
@@ -107,11 +108,12 @@ def peer_limits(peers: Iterable[Readings], on_cpu: bool) -> Limits:
 def _peer_limit(readings: Sequence[Reading], on_cpu: bool) -> Limit:
     """The usual value is the upper quartile, which is a sound one's even if half of the peers are slow."""
     values = sorted(each.middle for each in readings)
-    usual, center = values[3 * len(values) // 4], median(values)
+    usual, faster = values[3 * len(values) // 4], values[len(values) // 2 :]
     within = median((each.high - each.low) / each.middle for each in readings)
-    # Only the faster half gives the spread, since faults widen the slower one. 1.48 scales it to a standard deviation.
-    between = 1.48 * (usual - center) / usual if len(values) >= _PEERS_FOR_A_SPREAD and center > usual / 2 else 0
-    tolerance = max(floor(readings[0].kind, on_cpu), min(WIDEST_TOLERANCE, max(within, DEVIATIONS * between)))
+    # Only the faster half gives the spread, since faults widen the slower one. 2.5 scales it to a standard deviation.
+    between = 2.5 * median(abs(value / usual - 1) for value in faster) if len(values) >= _PEERS_FOR_A_SPREAD else 0
+    least = floor(readings[0].kind, on_cpu)
+    tolerance = max(least, min(2 * least, WIDEST_TOLERANCE, max(within, DEVIATIONS * between)))
     return Limit(usual, usual * (1 - tolerance), "its peers")
 
 
@@ -125,12 +127,12 @@ def thresholds(on_cpu: bool) -> list[Threshold]:
         for kind, each in FLOORS.items()
         for share in [floor(kind, on_cpu)]
     ]
-    spread = f"{DEVIATIONS} deviations among peers, or the samples' interquartile range, up to {WIDEST_TOLERANCE:.0%}"
+    spread = f"{DEVIATIONS} deviations among peers, or the samples' interquartile range"
     sheet = f"{MATMUL_SHARE:.0%} for bf16 matmuls, {MEMORY_SHARE:.0%} for memory and {LINK_SHARE:.0%} for links"
     return [
         *rows,
-        Threshold("spread", spread, "Where measurements vary more than a threshold above, this replaces it."),
-        Threshold("repeats", f"{REPEATS}, beside a healthy peer", "A suspect fails only if it falls short every time."),
+        Threshold("spread", spread, f"Noise widens a threshold, to at most twice its size and {WIDEST_TOLERANCE:.0%}."),
+        Threshold("repeats", f"{REPEATS}, beside healthy peers", "A suspect fails only if it falls short every time."),
         Threshold(
             "data sheet", sheet, "Peaks are not sustained. These tests run the vendor's libraries, not our models."
         ),

@@ -7,7 +7,15 @@ from typing import NamedTuple
 from mlperf_train.commands.qualify.cluster import Failure, Outcome, Subject, Task
 from mlperf_train.commands.qualify.inspection import Inspection
 from mlperf_train.commands.qualify.meeting import Message
-from mlperf_train.commands.qualify.readings import REPEATS, Limits, Readings, lower_of, peer_limits, readings_of
+from mlperf_train.commands.qualify.readings import (
+    CONTROLS,
+    REPEATS,
+    Limits,
+    Readings,
+    lower_of,
+    peer_limits,
+    readings_of,
+)
 
 FAILED = "failed"
 
@@ -84,7 +92,8 @@ def confirm(
         inspection.progress(f"measure {len(suspects)} suspect(s) again")
         # A suspect's neighbours in its node work too, since they share its power and cooling.
         groups, usable = {subject.nodes for subject in suspects}, set(inspection.nodes())
-        groups.update([each.nodes for each in healthy if each.nodes not in groups and usable >= {*each.nodes}][:1])
+        controls = dict.fromkeys(each.nodes for each in healthy if each.nodes not in groups and usable >= {*each.nodes})
+        groups.update(list(controls)[:CONTROLS])
         again = inspection.measure(task, [subject for subject in outcomes if subject.nodes in groups])
         beside = [answer for subject, answer in answered(again).items() if subject not in suspects]
         answers |= {subject: answer for subject, answer in answered(again).items() if subject in suspects}
@@ -96,7 +105,7 @@ def confirm(
             elif faults := persisting(earlier[subject], later):
                 suspects[subject] = faults
             elif FAILED in earlier[subject]:
-                inspection.find("warning", subject, f"{subject}: {earlier[subject][FAILED].text}. A repeat passed.")
+                inspection.find("warning", subject, f"{earlier[subject][FAILED].text}. A repeat passed.")
     _blame(inspection, blamed | suspects, len(outcomes))
     return answers
 
@@ -111,6 +120,6 @@ def _blame(inspection: Inspection, blamed: Mapping[Subject, Faults], subjects: i
     for subject, faults in blamed.items():
         for key in (key for key in faults if key not in everywhere):
             text, expected, measured = faults[key]
-            inspection.find("error", subject, f"{subject}: {text}", expected, measured)
+            inspection.find("error", subject, text, expected, measured)
             if key == FAILED and len(subject.nodes) == 1 and inspection.stage != "storage":
                 inspection.unusable.update(subject.nodes)

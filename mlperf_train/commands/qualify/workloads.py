@@ -19,7 +19,7 @@ from mlperf_train.host.accelerators import find_accelerator
 from mlperf_train.host.describe import library_versions
 from mlperf_train.settings import Settings
 
-_CPU_BATCH, _CPU_STEP_FLOPS = 2, 1e11  # One core takes a few seconds for such a step.
+_CPU_BATCH, _CPU_STEP_FLOPS = 2, 6e10  # One core takes a second or two for such a step.
 
 
 class Workload(NamedTuple):
@@ -29,6 +29,7 @@ class Workload(NamedTuple):
     nodes: int
     samples_to_converge: int | None = None
     cut: str = ""  # How it departs from the real shapes.
+    small: bool = False  # Whether the estimator's small copy replaces the config's model.
 
 
 @cache
@@ -41,8 +42,13 @@ def benchmarks() -> dict[str, list[str]]:
     configs: dict[str, list[str]] = {}
     for name, settings in _shipped().items():
         configs.setdefault(settings.facts.official_name, []).append(name)
-    # The smallest systems come first, so that a model that needs hundreds of devices cannot use up the time.
-    return dict(sorted(configs.items(), key=lambda item: min(_devices(_shipped()[name]) for name in item[1])))
+
+    def urgency(name: str) -> tuple[int, bool]:
+        """The time may run out. A model for hundreds of devices comes last, after those that are not MLPerf's."""
+        settings = [_shipped()[config] for config in configs[name]]
+        return min(map(_devices, settings)), not settings[0].facts.ruleset
+
+    return {name: configs[name] for name in sorted(configs, key=urgency)}
 
 
 def _devices(settings: Settings) -> int:
@@ -62,7 +68,7 @@ def workload(inspection: Inspection, configs: Sequence[str], nodes: int) -> Work
     place = [f"DEVICE={inspection.device}", f"DGXNGPU={devices}"]
     real = [name for name in configs if not _shipped()[name].mini]
     if inspection.on_cpu or not real:
-        return _small_workload(configs, real if inspection.on_cpu else [], [*place, f"DGXNNODES={nodes}"], nodes)
+        return _cut_workload(configs, [*place, f"DGXNNODES={nodes}"], nodes)
     device, known = _device(inspection), find_accelerator(inspection.model)
 
     def distance(name: str) -> tuple[bool, bool, bool, float]:
@@ -84,22 +90,30 @@ def workload(inspection: Inspection, configs: Sequence[str], nodes: int) -> Work
     return Workload(shipped.facts.official_name, config, assignments, nodes, choice.samples_to_converge)
 
 
-def _small_workload(configs: Sequence[str], real: Sequence[str], place: list[str], nodes: int) -> Workload:
-    """Take the real model with a small batch if a CPU can step it in seconds, and otherwise the mini one."""
+def _cut_workload(configs: Sequence[str], place: list[str], nodes: int) -> Workload:
+    """Take the first that a CPU steps in seconds: the real model with a small batch, the mini, or `doctor`'s model."""
     facts = _shipped()[configs[0]].facts
-    for config in sorted(real, key=lambda name: _devices(_shipped()[name]))[:1]:
+    name, real = facts.official_name, [config for config in configs if not _shipped()[config].mini]
+    for config in sorted(real, key=lambda config: _devices(_shipped()[config]))[:1]:
         if batch := _shipped()[config].batch_changes(_CPU_BATCH):
-            assignments = [*place, "FP8=0", *(f"{name.upper()}={value}" for name, value in batch.items())]
-            with suppress(InputError):
-                benchmark = synthetic_benchmark(load_config(config, None, assignments).settings, replicas=1)[0]
-                sample = benchmark.synthetic_batch(_CPU_BATCH, torch.Generator().manual_seed(0))
-                if _CPU_BATCH * estimator_of(benchmark).flops_per_sample([sample]) <= _CPU_STEP_FLOPS:
-                    cut = f"{facts.official_name} has a batch of {_CPU_BATCH} for each rank"
-                    return Workload(facts.official_name, config, assignments, nodes, cut=cut)
-    if not (mini := next((name for name in configs if _shipped()[name].mini), None)):
+            assignments = [*place, "FP8=0", *(f"{field.upper()}={value}" for field, value in batch.items())]
+            if _suits_a_cpu(config, assignments):
+                return Workload(
+                    name, config, assignments, nodes, cut=f"{name} has a batch of {_CPU_BATCH} on each rank"
+                )
+    if not (mini := next((config for config in configs if config not in real), None)):
         raise InputError("it is too large for a CPU")
-    cut = f"{facts.log_name('mini')} stands in for {facts.official_name}"
-    return Workload(facts.log_name("mini"), mini, place, nodes, cut=cut)
+    small = not _suits_a_cpu(mini, place)
+    label = f"{facts.family}_small" if small else facts.log_name("mini")
+    return Workload(label, mini, place, nodes, cut=f"{label} stands in for {name}", small=small)
+
+
+def _suits_a_cpu(config: str, assignments: list[str]) -> bool:
+    with suppress(InputError):
+        benchmark = synthetic_benchmark(load_config(config, None, assignments).settings, replicas=1)[0]
+        sample = benchmark.synthetic_batch(benchmark.batching.micro, torch.Generator().manual_seed(0))
+        return benchmark.batching.global_size * estimator_of(benchmark).flops_per_sample([sample]) <= _CPU_STEP_FLOPS
+    return False
 
 
 def published_throughput(inspection: Inspection, benchmark: str, devices: int) -> Rate | None:

@@ -11,7 +11,7 @@ from mlperf_train.commands.qualify.inspection import Inspection
 from mlperf_train.commands.qualify.meeting import Message
 from mlperf_train.commands.qualify.readings import MATMUL_SHARE, MEMORY_SHARE, Limit, Limits, reading, sample_rates
 from mlperf_train.commands.qualify.suspects import examine
-from mlperf_train.errors import InputError, first_line
+from mlperf_train.errors import first_line
 from mlperf_train.host.accelerators import LINKS, peak_tflops
 from mlperf_train.parallel.placement import Placement
 
@@ -68,7 +68,7 @@ def measure(placement: Placement, texts: Texts) -> Message:
             try:
                 low = open_device(placement, {**texts, **asked, "COMPILE": ""})
                 add(f"{name} matmul", "device", "TFLOP/s", *_low_precision_matmul(low))
-            except InputError as refusal:
+            except Exception as refusal:  # The other figures stand. It is a fault only if the peers manage.
                 left_out[name] = first_line(refusal).rstrip(".")
     return {"readings": readings, "left_out": left_out}
 
@@ -93,6 +93,6 @@ def run(inspection: Inspection) -> None:
             inspection.remarks.append(f"no {name}: {next(iter(lacking.values()))}")
             continue
         for subject, reason in lacking.items():
-            inspection.find("error", subject, f"{subject}: unlike its peers, it has no {name}: {reason}", name, "none")
+            inspection.find("error", subject, f"unlike its peers, it has no {name}: {reason}", name, "none")
     if inspection.on_cpu:
         inspection.remarks.append("a CPU has no FP8, FP4 or copy from the host")

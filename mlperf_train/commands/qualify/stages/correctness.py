@@ -118,7 +118,7 @@ def run(inspection: Inspection) -> None:
     latest, blamed = confirm(inspection, task, outcomes, judge), inspection.failed_nodes
     for subject, answer in first.items():  # Noise cannot cause this, so it counts even if it does not recur.
         if (wrong := answer["wrong_sums"]) and not latest[subject]["wrong_sums"] and subject.nodes[0] not in blamed:
-            message = f"{subject}: {wrong} row(s) of an exact matmul were wrong once, and right in a repeat"
+            message = f"{wrong} row(s) of an exact matmul were wrong once, and right in a repeat"
             inspection.find("error", subject, message, 0, wrong)
     if len(first) == 1:
         inspection.remarks.append(

@@ -75,7 +75,7 @@ def _compare(inspection: Inspection, facts: Mapping[Subject, Mapping[str, Any]])
             inspection.find(severity, None, f"{name} is {found}; neither has a majority", usual, others[0][0])
             continue
         for subject in (subject for subject, value in values.items() if value != usual):
-            message = f"{subject}: {name} is {values[subject]}, and {usual} on {count} of {len(values)}"
+            message = f"{name} is {values[subject]}, and {usual} on {count} of {len(values)}"
             inspection.find(severity, subject, message, usual, values[subject])
 
 
@@ -91,7 +91,7 @@ def _compare_domains(inspection: Inspection) -> None:
         return
     for node, domain in domains.items():
         if domain is None:
-            message = f"{node} has joined no NVLink domain, unlike other nodes"
+            message = "it has joined no NVLink domain, unlike other nodes"
             inspection.find("error", Subject((node,)), message, "a domain", "none")
         elif sizes[domain] == 1:
-            inspection.find("warning", Subject((node,)), f"{node} is the job's only node in NVLink domain {domain}")
+            inspection.find("warning", Subject((node,)), f"it is the job's only node in NVLink domain {domain}")

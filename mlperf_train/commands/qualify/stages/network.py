@@ -51,7 +51,9 @@ def run(inspection: Inspection) -> None:
         inspection.remarks.append("there is only one node")
         return
     _between_pairs(inspection)
-    if len(nodes := inspection.sound_nodes()) > 2:
+    if inspection.has_dead_link:
+        inspection.remarks.append("all nodes were not measured together, since a link is dead")
+    elif len(nodes := inspection.sound_nodes()) > 2:
         task = inspection.task("network", 2 * DEADLINE, where=f"across {len(nodes)} nodes")
         examine(inspection, task, inspection.measure(task, [Subject(tuple(nodes))]))
     if len(inspection.nodes()) == 2:
@@ -80,16 +82,18 @@ def _between_pairs(inspection: Inspection) -> None:
 def _report(inspection: Inspection, found: Pairing) -> None:
     for node, (partners, faults) in found.bad_nodes.items():
         text, expected, measured = next(iter(faults.values()))
-        message = f"{node}, paired with {' and with '.join(partners)}, which passed with others: {text}"
+        message = f"paired with {' and with '.join(partners)}, which passed with others: {text}"
         inspection.find("error", Subject((node,)), message, expected, measured)
         if FAILED in faults:
             inspection.unusable.add(node)
     for pair, faults in found.bad_links.items():
         text, expected, measured = next(iter(faults.values()))
-        inspection.find("error", pair, f"the link between {pair}: {text}", expected, measured)
+        inspection.find("error", pair, f"the link between them is at fault: {text}", expected, measured)
+        inspection.has_dead_link |= FAILED in faults
     if found.unchecked:
-        message = f"{len(found.unchecked)} more slow pair(s), such as {found.unchecked[0]}, were not measured again"
-        inspection.find("warning", None, message)
+        message = f"{len(found.unchecked)} more pair(s), such as {found.unchecked[0]}, fell short among others"
+        cause = "" if found.bad_links else "; the switches may be oversubscribed"
+        inspection.find("warning", None, f"{message} and were not measured alone{cause}")
     if len(found.cleared) > max(2, _CONGESTED * len(found.outcomes)):
         message = f"{len(found.cleared)} of {len(found.outcomes)} pairs were slow only at first"
         inspection.find("warning", None, f"{message}, so the network may be congested")

@@ -67,17 +67,17 @@ def run(inspection: Inspection) -> None:
     outcomes = inspection.measure(task, inspection.each_device())
     for subject, outcome in outcomes.items():  # A short repeat could not clear these.
         if isinstance(outcome, Failure):
-            inspection.find("error", subject, f"{subject} failed under load: {outcome.message}", "a result", "none")
+            inspection.find("error", subject, f"it failed under load: {outcome.message}", "a result", "none")
     for subject, answer in answered(outcomes).items():
         first, last = (Reading(*fields) for fields in answer["quarters"])
         start = peer_limits([{_RATE: first}], inspection.on_cpu)[_RATE]._replace(source="the first quarter")
         for text, expected, measured in shortfalls({_RATE: last}, {_RATE: start}).values():
-            inspection.find("error", subject, f"{subject}: in the last quarter, {text}", expected, measured)
+            inspection.find("error", subject, f"in the last quarter, {text}", expected, measured)
         for name, count in answer["errors"].items():
             if count > 0:
-                inspection.find("error", subject, f"{subject} had {count} {name} under load", 0, count)
+                inspection.find("error", subject, f"it had {count} {name} under load", 0, count)
         if share := answer["throttled"]:
-            message = f"{subject} was throttled for {share:.0%} of the time, by {' and '.join(answer['causes'])}"
+            message = f"it was throttled for {share:.0%} of the time, by {' and '.join(answer['causes'])}"
             inspection.find("error" if share >= _THROTTLED_SHARE else "warning", subject, message, 0, share)
         place = inspection.place(subject)
         kept = round(100 * last.middle / first.middle, 1)

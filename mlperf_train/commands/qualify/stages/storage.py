@@ -105,7 +105,7 @@ def run(inspection: Inspection) -> None:
     if not rates:
         raise Skipped(f"no node could read {_LEAST_BYTES >> 20} MiB from DATADIR={folder}")
     for subject in (subject for subject, answer in answered(outcomes).items() if not answer):
-        inspection.find("error", subject, f"{subject} finds almost nothing to read in {folder}", "files", "none")
+        inspection.find("error", subject, f"it finds almost nothing to read in {folder}", "files", "none")
     total = float(f"{sum(rates):.4g}")
     inspection.result.figures.append(Figure("storage", f"{_RATE} of {len(rates)} node(s) together", "GB/s", total))
     needs = needed_read_rates(inspection, len(rates))

@@ -17,6 +17,7 @@ from mlperf_train.commands.qualify.readings import reading, readings_of
 from mlperf_train.commands.qualify.suspects import examine
 from mlperf_train.commands.qualify.workloads import Workload, benchmarks, published_throughput, workload
 from mlperf_train.config.load import load_config
+from mlperf_train.config.registry import estimator_of
 from mlperf_train.engine.explain import explained
 from mlperf_train.errors import InputError
 from mlperf_train.parallel.placement import Placement
@@ -28,13 +29,17 @@ _ALONE_FACTOR = 4  # With `--only training`, all times are this much longer.
 _ACCELERATOR_STEPS, _CPU_STEPS = 10, 4
 
 
-def measure(placement: Placement, texts: Texts, config: str, assignments: list[str], figure: str) -> Message:
+def measure(
+    placement: Placement, texts: Texts, config: str, assignments: list[str], small: bool, figure: str
+) -> Message:
     loaded = load_config(config, None, assignments)
     if unavailable := loaded.settings.unavailable():
         raise InputError(unavailable[0])
     export_variables(loaded)
     with open_rank(loaded.settings, placement) as (backend, world, mesh):
         benchmark, on_cpu = synthetic_benchmark(loaded.settings, mesh.layout.dp)[0], backend.name == "cpu"
+        if small:
+            benchmark = estimator_of(benchmark).small_copy(backend.kernels.matmuls.alignment)
         if shortage := memory_shortage(benchmark, mesh.layout, on_cpu, placement.local_size):
             raise InputError(shortage)
         steps = min(default_steps(benchmark), _CPU_STEPS if on_cpu else _ACCELERATOR_STEPS)
@@ -56,6 +61,9 @@ def run(inspection: Inspection) -> None:
                 continue
             count = len(nodes) if together else 1
             label = f"{name} on {count} node(s)"
+            if together and inspection.has_dead_link:
+                inspection.remarks.append(f"{label} was left out, since a link is dead")
+                continue
             if (seconds := min(most, end - time.monotonic())) < least:
                 late.append(label)
                 continue
@@ -80,7 +88,8 @@ def _throughput(
 ) -> float | None:
     figure = f"{chosen.name} on {chosen.nodes} node(s)"
     inspection.progress(figure)
-    task = inspection.task("training", seconds, config=chosen.config, assignments=chosen.assignments, figure=figure)
+    what = {"config": chosen.config, "assignments": chosen.assignments, "small": chosen.small, "figure": figure}
+    task = inspection.task("training", seconds, False, **what)
     outcomes = inspection.measure(task, subjects)
     failures = [outcome for outcome in outcomes.values() if isinstance(outcome, Failure)]
     if (
@@ -96,7 +105,7 @@ def _throughput(
         task = task._replace(seconds=2 * seconds)
     answers = examine(inspection, task, outcomes)
     for subject in (subject for subject, answer in answers.items() if not answer["finite"]):
-        inspection.find("warning", subject, f"{subject}: the loss of {figure} is not finite")
+        inspection.find("warning", subject, f"the loss of {figure} is not finite")
     if chosen.cut and chosen.cut not in inspection.remarks:
         inspection.remarks.append(chosen.cut)
     return median(readings_of(answer)[figure].middle for answer in answers.values()) if answers else None
