@@ -55,14 +55,16 @@ class Space:
             yield changes | {"mbs": 1}
         else:
             yield changes | {"recompute": True}
-            if not changes["sharding"].startswith("zero") and (changes["tp"] > 1 or not self._needs_zero(changes)):
+            if not changes["sharding"].startswith("zero") and not self._needs_zero(changes):
                 yield changes | {"sharding": "fsdp", "gradient_reduction": "auto"}
             else:
                 yield changes | {"sharding": "zero3", "shard_size": None, "gradient_reduction": "auto"}
 
     def fast_paths(self, settings: Settings) -> Changes:
         """Return the fast paths of the nearest example, as far as these settings allow them."""
-        if self.on_gaudi or not self.examples:
+        if self.on_gaudi:
+            return {"device": "hpu", "cuda_graphs": False}
+        if not self.examples:
             return {}
         example = self.examples[0]
         graphs = example.cuda_graphs and not (settings.graph_obstacle() or settings.needs_transformer_engine())
@@ -91,12 +93,12 @@ class Space:
 
     def _split(self, tp: int, pp: int, cp: int) -> Changes:
         layout: Changes = {"tp": tp, "pp": pp, "cp": cp, "interleaved_pipeline": 1, "tp_pp_dp_mapping": False}
-        recompute = self.on_gaudi and self.settings.recompute
+        recompute = self.on_gaudi and getattr(self.settings, "recompute", False)
         return layout | {"shard_size": None, "recompute": recompute, "tp_comm_overlap": tp > 1 and not self.on_gaudi}
 
     def _layouts(self, depths: Sequence[int]) -> Iterator[Changes]:
         sharding = self.examples[0].sharding if self.examples else self.settings.sharding
-        sharding = "none" if sharding.startswith("zero") else sharding
+        sharding = "none" if sharding.startswith("zero") or self.on_gaudi else sharding
         for tp, pp, cp in product(_TENSOR_SPLITS, depths, _CONTEXT_SPLITS):
             if self.devices % (tp * pp * cp):
                 continue

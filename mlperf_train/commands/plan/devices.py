@@ -9,6 +9,8 @@ from mlperf_train.host.accelerators import ACCELERATORS, find_accelerator
 from mlperf_train.score.published.table import all_entries, nearest_round, peers, read_table
 from mlperf_train.settings import Settings
 
+UNNAMED = "device"  # Only its memory is known.
+
 
 class Rate(NamedTuple):
     per_device: float  # Samples per second.
@@ -30,7 +32,7 @@ def target_device(settings: Settings, asked: str | None, memory_gib: float | Non
     if not asked:
         name = {"hpu": "Gaudi2", "cpu": None}.get(settings.device, name)
     if memory_gib:
-        return Device(name or asked or "device", memory_gib)
+        return Device(name or asked or UNNAMED, memory_gib)
     return Device(name, ACCELERATORS[name].memory_gib) if name else None
 
 

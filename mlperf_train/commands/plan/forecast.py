@@ -23,6 +23,16 @@ from mlperf_train.parallel.layout import Layout
 from mlperf_train.settings import Settings
 
 
+@dataclass(frozen=True)
+class Scaled:
+    """What --nodes chose."""
+
+    changes: dict[str, str]
+    hyperparameters: str  # Where they come from.
+    method: str
+    file: str | None  # The config that was written.
+
+
 @dataclass
 class Forecast:
     """A field is None if it cannot be estimated."""
@@ -47,6 +57,7 @@ class Forecast:
     samples_per_second_per_device: float | None = None
     minutes: float | None = None  # Per run.
     device_hours: float | None = None  # For all runs together.
+    scaled: Scaled | None = None
     methods: dict[str, str] = field(default_factory=dict)
     setup: list[str] = field(default_factory=list)  # Shell lines that come before `sbatch`.
     sbatch: str = ""

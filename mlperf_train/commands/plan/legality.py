@@ -83,7 +83,8 @@ def convergence_findings(benchmark: Benchmark, spec: RunSpec, expected: Expectat
         return
     if expected is None:
         message = f"the global batch {batch} has no reference convergence point: the largest is {points[-1].batch}"
-        yield warning("convergence", f"{message}, so `mlperf-score check` will fail the set")
+        advice = f"`--nodes {benchmark.settings.dgxnnodes}` chooses a batch and a layout for this many nodes."
+        yield warning("convergence", f"{message}, so `mlperf-score check` will fail the set. {advice}")
     elif (last := spec.evaluation_steps[-1] * batch) < expected.lowest_mean:
         # The reference does not bind smaller batches or the open division, so those get a warning.
         binding = batch >= points[0].batch and spec.division == "closed"

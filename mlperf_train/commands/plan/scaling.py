@@ -10,7 +10,7 @@ from itertools import count
 from mlperf_train.backends.hpu.backend import unsupported_settings
 from mlperf_train.commands.plan.assumed import Assumed
 from mlperf_train.commands.plan.candidates import Space
-from mlperf_train.commands.plan.devices import Device, published_rate
+from mlperf_train.commands.plan.devices import UNNAMED, Device, published_rate
 from mlperf_train.commands.plan.fitting import USABLE, Changes, as_setting
 from mlperf_train.commands.plan.legality import convergence_findings, expectation, rule_findings, ruleset_of
 from mlperf_train.commands.plan.precision import planned_precision, shape_errors
@@ -20,7 +20,7 @@ from mlperf_train.config.load import Config
 from mlperf_train.config.registry import estimator_of
 from mlperf_train.engine.run_spec import RunSpec, make_run_spec
 from mlperf_train.errors import InputError
-from mlperf_train.host.accelerators import ACCELERATORS, find_accelerator
+from mlperf_train.host.accelerators import find_accelerator
 from mlperf_train.interface.benchmark import Benchmark
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.rules.convergence import reference_points
@@ -29,11 +29,18 @@ from mlperf_train.settings import Settings
 
 MAX_DEVICES = 100_000
 # A batch without a recipe of its own, or a layout that no shipped config has, must promise this much more speed.
-_UNTRIED_BATCH, _UNTRIED_LAYOUT = 1.03, 1.1
+_UNTRIED_BATCH, _UNTRIED_LAYOUT = 1.03, 1.05
+_UNTRIED_PIPELINE = 1.1  # The estimate leaves out a pipeline's transfers.
 # Without an estimate of the step, these guesses rank the candidates.
 _FIXED_SHARE_OF_A_PASS = 1 / 8  # Of the time of the config's own micro-batch.
 _LOSS_FOR_EACH_HALVING = 0.1  # Of the model or the sequence, over devices.
 _RECOMPUTING = 4 / 3
+
+
+class NothingFits(InputError):
+    def __init__(self, message: str, fewer_may_fit: bool) -> None:
+        super().__init__(message)
+        self.fewer_may_fit = fewer_may_fit  # Fewer nodes do not help if memory is what lacks.
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,7 @@ class Choice:
     samples_to_converge: int | None
     hyperparameters: str  # Where they come from.
     method: str
+    settings: Settings  # With the changes. --set may give others, if the config has other trainers' names.
     segment: int | None = None  # The value for sbatch --segment.
 
 
@@ -64,7 +72,7 @@ def scaled_config(config: Config, nodes: int, device: Device | None, kept: Colle
     where = f"{nodes} node(s) of {settings.dgxngpu} x {device.name}"
     given = f" with the given {', '.join(sorted(map(str.upper, fields & search.refused)))}"
     message = f"{spec.name} has no closed-division config for {where}{given * bool(fields & search.refused)}"
-    raise InputError(f"{message}: {search.obstacle}")
+    raise NothingFits(f"{message}: {search.obstacle}", search.least_gib == math.inf)
 
 
 def _same_on_each_device(base: Benchmark, spec: RunSpec, nodes: int, device: Device | None) -> Choice:
@@ -80,7 +88,7 @@ def _same_on_each_device(base: Benchmark, spec: RunSpec, nodes: int, device: Dev
             f"a step of {spec.name} needs about {gib:.1f} GiB, and the {device.name} has {device.memory_gib:g}"
         )
     method = f"each replica keeps its batch and layout, since {spec.name} has no convergence points"
-    return Choice({"DGXNNODES": str(nodes)}, None, None, "the config's own", method)
+    return Choice({"DGXNNODES": str(nodes)}, None, None, "the config's own", method, settings)
 
 
 class _Search:
@@ -103,7 +111,7 @@ class _Search:
         self._samples: dict[int, int] = {}
         self._breaches: dict[int, str] = {}
         self._has_estimate = False
-        self._least_gib = math.inf
+        self.least_gib = math.inf
         self._fault = ""
         self.refused: set[str] = set()
 
@@ -111,9 +119,9 @@ class _Search:
     def obstacle(self) -> str:
         if self._fault:
             return self._fault
-        if self._least_gib < math.inf:
+        if self.least_gib < math.inf:
             room = f"{USABLE:.0%} of {self._device.memory_gib:g} GiB"
-            return f"the most frugal layout needs about {self._least_gib:.1f} GiB on a device, and may use {room}"
+            return f"the most frugal layout needs about {self.least_gib:.1f} GiB on a device, and may use {room}"
         covered = f"{self._known[0]} to {self._largest}"
         return f"no layout of these devices has a global batch that the convergence points cover, which is {covered}"
 
@@ -136,7 +144,7 @@ class _Search:
             while queue:
                 _, _, cost, changes, benchmark, layout = heapq.heappop(queue)
                 gib = estimator_of(benchmark).memory(layout, self._precision).gib
-                self._least_gib = min(self._least_gib, gib)
+                self.least_gib = min(self.least_gib, gib)
                 if gib > USABLE * self._device.memory_gib:
                     add(self._space.smaller(changes))
                 elif choice := self._complete(changes, benchmark, layout, cost):
@@ -181,9 +189,8 @@ class _Search:
             return settings.tp, settings.pp, settings.cp, settings.sharding
 
         tried = any(shape(each) == shape(benchmark.settings) for each in self._space.examples)
-        return (1 if tried else _UNTRIED_LAYOUT) * (
-            1 if benchmark.batching.global_size in self._known else _UNTRIED_BATCH
-        )
+        of_layout = 1 if tried else _UNTRIED_PIPELINE if benchmark.settings.pp > 1 else _UNTRIED_LAYOUT
+        return of_layout * (1 if benchmark.batching.global_size in self._known else _UNTRIED_BATCH)
 
     def _complete(self, changes: Changes, benchmark: Benchmark, layout: Layout, cost: float) -> Choice | None:
         """Add the hyperparameters and the fast paths, and check the result as `plan` will."""
@@ -227,7 +234,7 @@ class _Search:
         own, device = self._base.settings, self._device.name
         names_it = (model := find_accelerator(own.dgxsystem)) and model.name == device
         is_shipped = any(each.dgxsystem == own.dgxsystem for each in self._examples.values())
-        if device not in ACCELERATORS or (names_it and (own.dgxnnodes == self._settings.dgxnnodes or not is_shipped)):
+        if device == UNNAMED or (names_it and (own.dgxnnodes == self._settings.dgxnnodes or not is_shipped)):
             return {}
         return {"dgxsystem": f"{device.replace(' ', '_')}x{devices_of(self._settings)}"}
 
@@ -243,7 +250,8 @@ class _Search:
             method += "a rule of thumb, since the step has no estimate"
         texts = {name.upper(): str(as_setting(value)) for name, value in changes.items()}
         texts = {"DGXNNODES": str(self._settings.dgxnnodes)} | texts
-        return Choice(texts, minutes, samples, recipe.source, method, self._space.segment(changes))
+        settings = replace(self._settings, **changes)
+        return Choice(texts, minutes, samples, recipe.source, method, settings, self._space.segment(changes))
 
 
 def _breach(benchmark: Benchmark) -> str:

@@ -31,7 +31,7 @@ class Submission:
         for name, count in {"DGXNNODES": settings.dgxnnodes, "DGXNGPU": settings.dgxngpu}.items():
             if not self._variables.get(name):  # run.sub has no default for them.
                 self._exports.setdefault(name, str(count))
-        self._run_limit = self._minutes("WALLTIME_RUNANDTIME") or self._minutes("WALLTIME_MINUTES")
+        self.run_limit = self._minutes("WALLTIME_RUNANDTIME") or self._minutes("WALLTIME_MINUTES")
 
     def setup(self) -> list[str]:
         """Return the lines that export the planned settings, since run.sub reads only the environment."""
@@ -43,20 +43,20 @@ class Submission:
 
     def sbatch(self, run_minutes: float | None) -> str:
         limit = self._job_limit()
-        if not limit and (one_run := self._run_limit or (run_minutes and math.ceil(_MARGIN * run_minutes))):
+        if not limit and (one_run := self.run_limit or (run_minutes and math.ceil(_MARGIN * run_minutes))):
             limit = str(_SPARE_MINUTES + self._settings.nexp * (one_run + _SPARE_MINUTES))
         return shlex.join(["sbatch", "-N", str(self._settings.dgxnnodes), *["-t", limit] * bool(limit), str(_RUN_SUB)])
 
     def overruns(self, run_minutes: float) -> Iterator[str]:
         limit, runs = self._job_limit(), self._settings.nexp
-        if self._run_limit and self._run_limit < run_minutes:
-            yield f"WALLTIME_RUNANDTIME={self._run_limit} is less than the {run_minutes:,.0f} minutes of one run"
+        if self.run_limit and self.run_limit < run_minutes:
+            yield f"WALLTIME_RUNANDTIME={self.run_limit} is less than the {run_minutes:,.0f} minutes of one run"
         elif limit.isdecimal() and 0 < int(limit) < runs * run_minutes:
             yield f"WALLTIME={limit} is less than the {runs * run_minutes:,.0f} minutes of {runs} run(s)"
 
     def _job_limit(self) -> str:
         """Return WALLTIME, in any form that sbatch accepts. A config derives it from NEXP, so a new NEXP voids it."""
-        return "" if "NEXP" in self._exports and self._run_limit else self._variables.get("WALLTIME", "").strip()
+        return "" if "NEXP" in self._exports and self.run_limit else self._variables.get("WALLTIME", "").strip()
 
     def _minutes(self, name: str) -> int | None:
         text = self._variables.get(name, "")

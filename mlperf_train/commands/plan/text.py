@@ -17,6 +17,11 @@ def _rows(forecast: Forecast) -> Iterator[tuple[str, str]]:
     if forecast.benchmark:
         standing = f"{forecast.division} division" if forecast.division else "not comparable with MLPerf results"
         yield "benchmark", f"{forecast.benchmark}, {standing}, {forecast.runs} run(s)"
+    if scaled := forecast.scaled:
+        yield "changes", " ".join(f"{name}={text}" for name, text in scaled.changes.items()) or "none"
+        yield "", f"choice: {scaled.method}"
+        yield "", f"hyperparameters: {scaled.hyperparameters}"
+        yield from [("written", scaled.file)] if scaled.file else []
     yield "devices", f"{forecast.world_size}" + (f" x {device.name}, {device.memory_gib:g} GiB each" if device else "")
     if layout:
         parts = [f"DP {layout.dp} x TP {layout.tp} x PP {layout.pp} x CP {layout.cp}"]
