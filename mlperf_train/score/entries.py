@@ -1,12 +1,14 @@
 """Summarise a result in a few figures, so that scored sets and published ones can be compared."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean, stdev
 
+from mlperf_train.errors import NoAnswer
 from mlperf_train.rules.facts import Tier, tier_of
 from mlperf_train.rules.findings import listed
 from mlperf_train.rules.samples import current_name
+from mlperf_train.score.inputs.bench import BenchResult
 from mlperf_train.score.results import ResultSet
 from mlperf_train.score.scoring.summary import typical_runs, usable_runs
 from mlperf_train.score.scoring.traits import Traits, differing_traits
@@ -47,6 +49,54 @@ class Entry:
     @property
     def hardware(self) -> str:
         return hardware_name(self.accelerator, self.accelerators)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchEntry(Entry):
+    """A result of `bench`. It has a rate, but no time to train."""
+
+    bench: BenchResult
+    measured: str  # What the rate is.
+
+
+def entry_of_bench(bench: BenchResult) -> BenchEntry:
+    return BenchEntry(
+        name=bench.path,
+        round=None,
+        benchmark=bench.benchmark,
+        division=None,
+        accelerator=bench.accelerator,
+        accelerators=bench.accelerators,
+        global_batch_size=bench.global_batch_size,
+        precision=bench.precision,
+        minutes=None,
+        scaling_factor=1.0,
+        runs=0,
+        deviation=None,
+        samples_to_converge=None,
+        samples_per_second=bench.samples_per_second,
+        evaluation_share=0.0,
+        valid=False,
+        bench=bench,
+        measured=bench.label,
+    )
+
+
+def whole_model(entry: BenchEntry) -> BenchEntry:
+    """Return the entry to hold against runs, which for a slice is its projection. Raise NoAnswer if there is none."""
+    bench, projection = entry.bench, entry.bench.projection
+    if entry.tier == "custom" or (bench.is_slice and not projection):
+        what = "a slice without a projection" if entry.tier != "custom" else "a custom or unnamed model"
+        raise NoAnswer(f"{entry.name} times {what}, so only another result of `bench` on that model compares with it")
+    if not projection:
+        return entry
+    return replace(
+        entry,
+        accelerators=projection.devices,
+        global_batch_size=projection.global_batch_size,
+        samples_per_second=projection.samples_per_second,
+        measured=f"not measured but projected, without communication, from {bench.label}",
+    )
 
 
 def entry_of(result: ResultSet) -> Entry:

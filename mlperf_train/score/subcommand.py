@@ -12,12 +12,13 @@ from mlperf_train.errors import InputError
 from mlperf_train.host.accelerators import accelerator_model
 from mlperf_train.host.writing import writing
 from mlperf_train.rules.rulesets import parse_version
-from mlperf_train.score.entries import Entry, entry_of
+from mlperf_train.score.entries import Entry, entry_of, entry_of_bench
+from mlperf_train.score.inputs.bench import read_bench
 from mlperf_train.score.published.table import all_entries, named, read_table
 from mlperf_train.score.sets import score
 from mlperf_train.score.text import one_line
 
-RESULT_HELP = "logs, or a published entry: ROUND/SUBMITTER/SYSTEM/BENCHMARK, as `mlperf-score published` lists it"
+RESULT_HELP = "logs, a file from `bench --json`, or ROUND/SUBMITTER/SYSTEM/BENCHMARK from `mlperf-score published`"
 _HEAD_BYTES = 500
 
 
@@ -36,7 +37,9 @@ def add_hardware_options(parser: ArgumentParser, round_help: str, default: str =
 
 
 def read_entries(name: str, arguments: Namespace) -> list[Entry]:
-    """Score the logs at the path `name`. If there is no such path, look `name` up in the published table."""
+    """Read the logs or `bench`'s result at the path `name`. Without such a path, look it up in the published table."""
+    if bench := read_bench(Path(name)):
+        return [entry_of_bench(bench)]
     if os.path.lexists(name):
         return list(map(entry_of, score(name, ruleset=arguments.ruleset)))
     return named(all_entries(read_table(arguments.table)), name)

@@ -17,6 +17,7 @@ from mlperf_train.settings import Settings
 from mlperf_train.weights.checkpoint import Checkpoint, Part
 
 DIFFERENT_BATCHES = 8
+_OF_THE_WHOLE_RUN = ("steps", "cadence", "target")  # They make a run custom, but change no step.
 
 
 class RandomWeights(Checkpoint):
@@ -41,7 +42,9 @@ def logged_name(settings: Settings, replicas: int) -> str:
     """Return the name that runs of the whole model would log, which tells whether MLPerf's entries do the same work."""
     whole: dict[str, Any] = {"overwritten_num_layers": None} if settings.is_slice else {}
     benchmark = Assumed(replace(settings, **whole), replicas).benchmark
-    return make_run_spec(benchmark, settings.mini and not settings.datadir).name
+    spec = make_run_spec(benchmark, settings.mini and not settings.datadir)
+    same_step = not settings.mini and all(trait in _OF_THE_WHOLE_RUN for trait, _ in spec.departures)
+    return spec.facts.official_name if same_step else spec.name
 
 
 def synthetic_batches(benchmark: Benchmark, backend: Backend, seed: int) -> list[Batch]:

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from mlperf_train.errors import InputError
 from mlperf_train.rules.samples import current_name
 from mlperf_train.score.compare.speedup import CONFIDENCE, Comparison, compare, matching_pair
+from mlperf_train.score.entries import BenchEntry
 from mlperf_train.score.subcommand import RESULT_HELP, add_common_options, json_or_text, read_entries
 from mlperf_train.score.text import figure
 
@@ -28,12 +29,19 @@ def run(parser: ArgumentParser, arguments: Namespace) -> tuple[str, bool]:
     found = compare(*matching_pair(*sides))
     content = asdict(found)
     del content["a"]["traits"], content["b"]["traits"]
+    for side in "ab":
+        content[side].pop("bench", None)
     return json_or_text(arguments, content, _lines(found)), True
 
 
 def _lines(found: Comparison) -> Iterator[str]:
+    only_rates = isinstance(found.a, BenchEntry) or isinstance(found.b, BenchEntry)
     for side, entry in (("A", found.a), ("B", found.b)):
         yield f"{side}  {entry.name}"
+        if only_rates:
+            measured = entry.measured if isinstance(entry, BenchEntry) else "the rate of its runs"
+            yield f"   {figure(entry.samples_per_second)} samples/s on {entry.hardware}: {measured}"
+            continue
         figures = [f"{entry.minutes:.3f} min on {entry.hardware}"]
         figures += [f"{figure(entry.rate_with_evaluation)} samples/s on the clock"] * bool(entry.samples_per_second)
         figures += [f"{figure(entry.samples_to_converge)} samples"] * bool(entry.samples_to_converge)
@@ -41,7 +49,7 @@ def _lines(found: Comparison) -> Iterator[str]:
         yield f"   {', '.join(figures)}"
     interval = " ({:.0%} interval: {:.2f} to {:.2f})".format(CONFIDENCE, *found.interval) if found.interval else ""
     yield ""
-    yield f"{found.benchmark}: B is {found.speedup:.2f}x as fast as A{interval}"
+    yield f"{found.benchmark}: B is {found.speedup:.2f}x as fast as A{interval}" + ", in throughput" * only_rates
     if found.interval and found.interval[0] <= 1 <= found.interval[1]:
         yield "  that is within the variation between runs"
     if found.throughput_ratio and found.convergence_ratio:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from mlperf_train.errors import InputError, NoAnswer
 from mlperf_train.rules.convergence import t_quantile
 from mlperf_train.rules.facts import scored_by_throughput
+from mlperf_train.rules.findings import listed
 from mlperf_train.rules.samples import same_benchmark
-from mlperf_train.score.entries import Entry, differences
+from mlperf_train.score.entries import BenchEntry, Entry, differences, whole_model
 
 CONFIDENCE = 0.95
 _MAX_LISTED = 3
@@ -47,6 +48,8 @@ def matching_pair(first: Sequence[Entry], second: Sequence[Entry]) -> tuple[Entr
 
 
 def compare(a: Entry, b: Entry) -> Comparison:
+    if isinstance(a, BenchEntry) or isinstance(b, BenchEntry):
+        return _compare_rates(*_like_for_like(a, b))
     if not (a.minutes and b.minutes):
         unscored = b if a.minutes else a
         raise NoAnswer(f"{unscored.name} has no score and no estimate; run `mlperf-score` on it to see why")
@@ -68,6 +71,33 @@ def compare(a: Entry, b: Entry) -> Comparison:
         b=b,
         warnings=[*differences(a, b), *_missing_figures("A", a), *_missing_figures("B", b)],
     )
+
+
+def _like_for_like(a: Entry, b: Entry) -> tuple[Entry, Entry]:
+    """Unlike a time to train, a rate alone means nothing beside that of another model."""
+    for entry in (a, b):
+        if isinstance(entry, BenchEntry) and not entry.bench.loss_is_finite:
+            raise NoAnswer(f"the loss in {entry.name} is not finite, so its rate does not hold for real training")
+    if isinstance(a, BenchEntry) and isinstance(b, BenchEntry) and a.bench.same_work(b.bench):
+        return a, b
+    a, b = (whole_model(entry) if isinstance(entry, BenchEntry) else entry for entry in (a, b))
+    if a.current_name != b.current_name:
+        raise NoAnswer(f"A is {a.benchmark} and B is {b.benchmark}: the rates of different models cannot be compared")
+    return a, b
+
+
+def _compare_rates(a: Entry, b: Entry) -> Comparison:
+    if not (speedup := _ratio(b.samples_per_second, a.samples_per_second)):
+        raise NoAnswer(f"{(b if a.samples_per_second else a).name} has no throughput to compare with `bench`'s")
+    sizes = _ratio(a.accelerators, b.accelerators)
+    each, warnings = sizes and speedup * sizes, differences(a, b)
+    for side, entry in (("A", a), ("B", b)):
+        if isinstance(entry, BenchEntry):
+            warnings += [f"{side} has slow ranks: {listed([*entry.bench.slow_ranks])}"] * bool(entry.bench.slow_ranks)
+        else:
+            warnings += [f"{side}'s rate includes evaluation"] * (entry.evaluation_share is None)
+            warnings.append(f"{side} is from runs on real data; unless they ran this code, part of the gap is software")
+    return Comparison(b.current_name, speedup, None, speedup, None, speedup, each, each, a, b, warnings)
 
 
 def _ratio(numerator: float | None, denominator: float | None) -> float | None:
