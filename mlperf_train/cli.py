@@ -42,8 +42,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="mlperf-train",
         description="Train a benchmark to its quality target, and write :::MLLOG logs.",
-        epilog="Exit status: 0 every run reached its target, or has none and finished; 1 one did not, or `plan` or "
-        "`doctor` found a problem; 2 bad settings, data, weights or device.",
+        epilog="Exit status: 0 every run reached its target, or has none and finished; 1 one did not, or `plan`, "
+        "`bench` or `doctor` found a problem; 2 bad settings, data, weights or device.",
     )
     parser.add_argument("--version", action="version", version=__version__)
     # The deepspeed launcher and torch.distributed.launch put this first, and also export it.
@@ -79,6 +79,8 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument(
         "--require-inputs", action="store_true", help="find DATADIR and MODEL as `run` does, and fail without them"
     )
+    plan.add_argument("--nodes", type=_count, metavar="N", help="choose the batch, layout and rates for N nodes")
+    plan.add_argument("--write", type=Path, metavar="FILE", help="write that choice as a new config")
     bench = commands.add_parser("bench", parents=[shared], help="time training steps or the loader, with no gated data")
     bench.add_argument("--devices", type=int, metavar="N", help="ranks on this machine (DGXNGPU)")
     bench.add_argument("--steps", type=_count, metavar="N", help="timed steps (default: up to 20; the loader, 5 s)")

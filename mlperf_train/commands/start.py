@@ -56,10 +56,16 @@ def _plan(options: Namespace) -> int:
     device = target_device(config.settings, options.accelerator, options.memory)
     submission = Submission(config, options.config or shipped_configs().get(options.name), options.set)
     without_device(config)
+    from mlperf_train.commands.plan.command import Request, scaled_forecast
     from mlperf_train.commands.plan.forecast import make_forecast
     from mlperf_train.commands.plan.text import as_text
 
-    forecast = make_forecast(config, submission, device, options.throughput, options.require_inputs)
+    checks = options.throughput, options.require_inputs
+    if options.nodes or options.write:
+        request = Request(options.name, options.config, options.set, *checks, options.nodes, options.write)
+        forecast = scaled_forecast(config, device, request)
+    else:
+        forecast = make_forecast(config, submission, device, *checks)
     _print(forecast, as_text, options.json)
     return 0 if forecast.can_run else 1
 
@@ -111,9 +117,9 @@ def _bench_model(config: Config, options: Namespace) -> int:
         report = bench(config.settings, placement, options.steps, options.trace, project_to)
         if placement.rank == 0:
             _print(report, as_text, options.json)
-            if not report.loss_is_finite:
-                note("mlperf-train: the loss is not finite, so these figures do not hold for real training. Lower LR.")
-        return 0 if report.loss_is_finite else 1
+            for fault in report.faults:
+                note(f"mlperf-train: {fault}")
+        return 1 if report.faults else 0
 
     return on_each_rank(config, options, work, before_launch=check_memory)
 
