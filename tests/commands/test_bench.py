@@ -21,8 +21,8 @@ from mlperf_train.benchmarks.resnet.model import ResNet, ResNetShape
 from mlperf_train.commands.bench import timing
 from mlperf_train.commands.bench.projection import project
 from mlperf_train.commands.bench.ranks import slow_ranks
-from mlperf_train.commands.bench.synthetic import synthetic_benchmark
-from mlperf_train.config.load import shipped_configs
+from mlperf_train.commands.bench.synthetic import logged_name, synthetic_benchmark
+from mlperf_train.config.load import load_config, shipped_configs
 from mlperf_train.config.registry import estimator_of
 from mlperf_train.engine.run_spec import make_run_spec
 from mlperf_train.engine.steppers.data_parallel import DataParallelStepper
@@ -200,13 +200,33 @@ def test_a_slowed_rank_is_named_though_all_ranks_wait_for_it(tiny, tmp_path, lay
     settings = tiny["llama31"] | {"OVERWRITTEN_NUM_LAYERS": 1, "WARMUP_TRAIN_STEPS": 0, "MINIBS": 2} | layout
     arguments = ["bench", "llama31", *flags(settings), "--steps", "1", "--json", "--trace", str(tmp_path / "traces")]
     result = fork_ranks(2, arguments, tmp_path / "ranks", slow_down_rank_1)
-    assert result.status == 0, result.err
+    assert result.status == 1 and "slower than the other ranks: rank 1 on" in result.err, result.err
     found = json.loads(result.out)
     assert [rank["slow"] for rank in found["ranks"]] == [False, True] and found["step_seconds"] > 0.1
     assert found["global_batch_size"] == (2 if layout else 4) and len(found["traces"]) == 2
     for trace in (tmp_path / "traces").iterdir():
         names = {event.get("name", "") for event in json.loads(trace.read_text())["traceEvents"]}
         assert "aten::mm" in names and any("gloo" in name for name in names) and str(trace) in found["traces"]
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "logged"),
+    [
+        ("llama31/GB200x512_405b", ["OVERWRITTEN_NUM_LAYERS=2"], "llama31_405b"),
+        ("llama31/DGXH100_8b", ["SEQ_LENGTH=512"], "llama31_custom"),
+        ("llama_lora/DGXH100", ["OVERWRITTEN_NUM_LAYERS=4"], "llama2_70b_lora"),
+        ("bert/DGXH100", [], "bert"),
+    ],
+)
+def test_a_result_names_the_whole_model(name, changes, logged):
+    assert logged_name(load_config(name, None, changes).settings.on_one_device(), replicas=1) == logged
+
+
+def test_the_scorer_judges_a_real_result(bench, ask, tmp_path):
+    (saved := tmp_path / "bench.json").write_text(bench("resnet/mini", {"BATCHSIZE": 2}, "--steps", 1, "--json").out)
+    answer = ask("accept", saved, "--baseline", ROOT / "logs/examples/resnet_mini", "--json")
+    [found] = answer.json["sets"]
+    assert found["judged"] and found["samples_per_second"] == json.loads(saved.read_text())["samples_per_second"]
 
 
 def test_a_passing_disturbance_names_no_rank():
