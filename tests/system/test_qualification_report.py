@@ -1,9 +1,12 @@
-"""Open the page of a qualification in Chromium."""
+"""Open the pages of `qualify` and `bench` in Chromium."""
+
+import json
 
 import pytest
 
 from mlperf_train.score.qualification.files import write_qualification
 from mlperf_train.score.qualification.result import Finding, Threshold
+from mlperf_train.score.text import figure
 from tests.support.made_logs import write_paced
 from tests.support.made_qualifications import faulty, healthy
 from tests.system.test_report import MARKUP, browser, watched  # noqa: F401
@@ -62,7 +65,7 @@ def test_one_node_passes_only_the_stages_that_ran(pages):
         "storage \N{EN DASH} not run DATADIR is not set",
         "soak \N{EN DASH} not run --minutes was not given",
     ]
-    assert page.locator(".bad, code, #scaling svg").count() == 0 and page.locator(".matrix i").count() == 1
+    assert page.locator(".bad, code, #scaling svg, .matrix").count() == 0 and len(rows(page, ".links")) == 1
 
 
 def test_a_link_lies_in_the_row_and_column_of_its_nodes(pages):
@@ -94,7 +97,7 @@ def test_it_is_small_fits_a_phone_and_prints(pages, nodes):
     assert len(page.content()) < 150_000 and page.locator("*").count() < 3000
     assert page.locator(".matrix small").evaluate_all("all => all.every(each => each.scrollWidth <= each.clientWidth)")
     assert fits(page, 320) and fits(page, 820)
-    assert 2 <= page.pdf(format="A4").count(b"/Type /Page\n") <= 5
+    assert 2 <= page.pdf(format="A4").count(b"/Type /Page\n") <= 4
 
 
 def test_markup_is_text_and_hundreds_of_findings_come_last(browser, tmp_path):  # noqa: F811
@@ -131,3 +134,25 @@ def test_several_folders_give_a_trend_beside_the_logs(browser, ask, tmp_path):  
         assert rows(page, ".changes")[1].endswith("15.0% worse") and page.locator("#trend svg").count() == 6
         assert page.locator("#verdict h2").inner_text() == "✗ Failed" and page.locator("#set-1 svg").count() == 3
         assert str(tmp_path) not in page.content() and fits(page, 320) and fits(page, 820)
+
+
+def test_the_json_of_bench_is_shown_apart_from_scores(browser, ask, train, tiny, tmp_path):  # noqa: F811
+    ran = train("bert", tiny["bert"] | {"DEVICE": "cpu"}, "--steps", 1, "--json", command="bench")
+    real, saved = json.loads(ran.out), tmp_path / "saved"
+    saved.mkdir()
+    halved = {name: real[name] / 2 for name in ("samples_per_second", "tflops_per_device")}
+    (saved / "a.json").write_text(ran.out)
+    (saved / "b.json").write_text(json.dumps(real | halved | {"ranks": [{"rank": 3, "host": MARKUP, "slow": True}]}))
+    (saved / "cut.json").write_text(ran.out[:-30])
+    (tmp_path / "job.out").write_text("starting\n" + json.dumps(real | {"flops_per_sample": 1e12}))
+    ask(saved / "a.json").assert_refused(2, "a result of `mlperf-train bench`")
+    ask("report", saved / "cut.json", "-o", tmp_path / "page.html").assert_refused(2, "cut short")
+    answer = ask("report", saved, tmp_path / "job.out", "-o", tmp_path / "page.html", "--json")
+    assert (answer.json["sets"], answer.json["bench_results"], len(answer.json["skipped"])) == (0, 3, 1)
+    with watched(browser, tmp_path / "page.html") as page:
+        assert page.title() == "Synthetic throughput" and page.locator("#bench table").count() == 2
+        first, second, _ = rows(page, "#bench")
+        assert first.startswith("saved/a.json") and figure(real["samples_per_second"]) in first.split()
+        assert f"slow: rank 3 on {MARKUP}" in second and page.locator("img, script").count() == 0
+        whole, half, _ = (bar.bounding_box()["width"] for bar in page.locator("#bench .own").all())
+        assert half == pytest.approx(whole / 2, abs=1) and fits(page, 320)

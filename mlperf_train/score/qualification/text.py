@@ -79,7 +79,7 @@ def foremost(findings: list[Finding], limit: int) -> tuple[list[Finding], list[F
 
 
 def tally(findings: list[Finding]) -> str:
-    counts = Counter(finding.severity for finding in findings)
+    counts = Counter[str](finding.severity for finding in findings)
     return ", ".join(counted(counts[severity], severity) for severity in _SEVERITIES if counts[severity])
 
 

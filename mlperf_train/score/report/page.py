@@ -14,6 +14,7 @@ from mlperf_train.rules.samples import positions_of
 from mlperf_train.score import text
 from mlperf_train.score.accept.verdict import Criteria, Verdict, accept
 from mlperf_train.score.entries import Entry, entry_of
+from mlperf_train.score.inputs.bench import BenchResult
 from mlperf_train.score.inputs.discovery import Group, submission_root
 from mlperf_train.score.inputs.files import absolute
 from mlperf_train.score.inputs.skipped import Skipped
@@ -98,6 +99,7 @@ def render(
     sections: Sequence[Section] = (),
     skipped: Sequence[Skipped] = (),
     qualifications: Sequence[Named] = (),
+    benches: Sequence[BenchResult] = (),
 ) -> bytes:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parents[1]),
@@ -112,7 +114,20 @@ def render(
     environment.globals |= {"shades": SHADES, "outlier_gap": OUTLIER_GAP}
     view = view_of(qualifications) if qualifications else None
     page = environment.get_template("report/page.html")
-    return page.render(sections=sections, skipped=skipped, view=view).encode(errors="backslashreplace")
+    return page.render(sections=sections, skipped=skipped, view=view, benches=_by_work(benches)).encode(
+        errors="backslashreplace"
+    )
+
+
+def _by_work(benches: Sequence[BenchResult]) -> list[list[BenchResult]]:
+    """Group the results whose rates can be compared."""
+    groups: list[list[BenchResult]] = []
+    for bench in benches:
+        if group := next((group for group in groups if group[0].same_work(bench)), None):
+            group.append(bench)
+        else:
+            groups.append([bench])
+    return groups
 
 
 def _curves(result: ResultSet, logs: list[Log]) -> list[Chart]:
