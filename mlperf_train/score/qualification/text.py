@@ -86,7 +86,8 @@ def tally(findings: list[Finding]) -> str:
 def described(finding: Finding) -> str:
     values = zip(("expected", "measured"), compared(finding), strict=True)
     figures = ", ".join(f"{name} {value}" for name, value in values if value)
-    where = place(finding.node, finding.rank)
+    named = finding.node in re.split(r"[\s,:]", finding.message)
+    where = place(None if named else finding.node, finding.rank)
     return (where and f"{where}: ") + finding.message + (figures and f" ({figures})")
 
 

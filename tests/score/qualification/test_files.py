@@ -110,6 +110,12 @@ def test_the_text_stays_short_and_no_stage_hides_another():
     assert "gpu511: it did not answer" in text and "and 502 more: 500 errors, 1 warning, 1 note" in text
 
 
+def test_a_node_is_named_once():
+    findings = [Finding("error", "compute", "n1", None, message) for message in ("n1 hung", "slower than n10")]
+    lines = as_text(replace(STARTED, findings=findings)).splitlines()
+    assert lines[-2:] == ["error: compute: n1 hung", "error: compute: n1: slower than n10"]
+
+
 def test_numbers_that_differ_are_not_rounded_to_the_same():
     finding = Finding("error", "correctness", "a", 0, "its loss differs", 6.907755, 6.907761)
     assert "(expected 6.907755, measured 6.907761)" in as_text(replace(STARTED, findings=[finding]))
