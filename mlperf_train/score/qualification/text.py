@@ -79,14 +79,15 @@ def foremost(findings: list[Finding], limit: int) -> tuple[list[Finding], list[F
 
 
 def tally(findings: list[Finding]) -> str:
-    counts = Counter(finding.severity for finding in findings)
+    counts = Counter[str](finding.severity for finding in findings)
     return ", ".join(counted(counts[severity], severity) for severity in _SEVERITIES if counts[severity])
 
 
 def described(finding: Finding) -> str:
     values = zip(("expected", "measured"), compared(finding), strict=True)
     figures = ", ".join(f"{name} {value}" for name, value in values if value)
-    where = place(finding.node, finding.rank)
+    named = finding.node in re.split(r"[\s,:]", finding.message)
+    where = place(None if named else finding.node, finding.rank)
     return (where and f"{where}: ") + finding.message + (figures and f" ({figures})")
 
 
