@@ -22,12 +22,12 @@ PAGES = sorted(
 )
 TASK_PAGES = [f"docs/{name}.md" for name in ("train", "cluster", "tune", "hardware", "score", "results")]
 COMMANDS = {
-    **dict.fromkeys(("run", "prepare", "plan", "bench", "doctor"), train_main),
+    **dict.fromkeys(("run", "prepare", "plan", "bench", "doctor", "qualify"), train_main),
     **dict.fromkeys(("check", "compare", "accept", "published", "report", "pack"), score_main),
 }
 # The manual also names these flags of Slurm, NVIDIA's code, MLCommons' checker and perf/throughput.py.
 OTHER_PROGRAMS_FLAGS = {
-    *("-N", "--account", "--partition", "--gpus-per-node", "--gpus-per-task", "--segment"),
+    *("-N", "--account", "--partition", "--gpus-per-node", "--gpus-per-task", "--segment", "--exclude"),
     *("--packed_samples", "--use_transformer_engine2", "--use_cuda_graph", "--rcp-bert-train-samples", "--profile"),
 }
 ACTIVATE = "source .venv/bin/activate"

@@ -23,6 +23,7 @@ _DATA = ("backends/hpu/autocast/bf16.txt", "backends/hpu/autocast/fp32.txt")
 _EXTRAS = (
     *("slurm/run.sub", "slurm/prepare.sub", "slurm/qualify.sub", "slurm/run_and_time.sh"),
     *("configs/mlperf_train_reset.sh", "score/published/table.json", "score/report/page.html", "py.typed"),
+    *("score/qualification/run.html", "score/qualification/trend.html"),
 )
 _README = "README.md"
 

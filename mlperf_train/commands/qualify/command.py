@@ -145,6 +145,7 @@ def _note_missing_references(inspection: Inspection) -> None:
         inspection.find("warning", None, "the baseline has no figure in common with this run, so nothing was compared")
     if inspection.compared_with_baseline or not inspection.result.figures:
         return
+    inspection.stage = inspection.result.figures[0].stage
     if find_accelerator(inspection.model):
         text = "only bf16 matmuls, memory and links have a data sheet; in other figures, a cluster"
     else:

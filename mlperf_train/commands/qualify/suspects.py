@@ -58,7 +58,11 @@ def persisting(earlier: Faults, later: Faults) -> Faults:
 
 
 def examine(
-    inspection: Inspection, task: Task, outcomes: Mapping[Subject, Outcome], sheet: Limits | None = None
+    inspection: Inspection,
+    task: Task,
+    outcomes: Mapping[Subject, Outcome],
+    sheet: Limits | None = None,
+    also: Judge = lambda *_: {},
 ) -> dict[Subject, Message]:
     """Hold the readings against their peers, the baseline and the data sheet, and record them as figures."""
     first = [readings_of(answer) for answer in answered(outcomes).values()]
@@ -67,7 +71,8 @@ def examine(
     def judge(answer: Message, beside: Sequence[Message]) -> Faults:
         # If the healthy peers have slowed down too, the cause is not in the suspect.
         peers = lower_of(usual, peer_limits(map(readings_of, beside), inspection.on_cpu))
-        return shortfalls(readings_of(answer), peers if len(first) > 1 else {}, baseline, sheet or {})
+        faults = shortfalls(readings_of(answer), peers if len(first) > 1 else {}, baseline, sheet or {})
+        return also(answer, beside) | faults
 
     answers = confirm(inspection, task, outcomes, judge)
     for subject, answer in answers.items():

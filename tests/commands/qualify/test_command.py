@@ -17,6 +17,7 @@ import pytest
 from mlperf_train.cli import main
 from mlperf_train.commands.qualify import cluster, command, meeting
 from mlperf_train.commands.qualify.stages import compute, training
+from mlperf_train.parallel import bandwidth
 from mlperf_train.parallel.node_list import expand_node_list
 from mlperf_train.score.qualification.files import read_qualification
 from tests.support.gaudi_processes import install
@@ -126,15 +127,16 @@ def on_gaudi(_):
         2**16,
         0.05,
     )
-    compute.data_sheet = lambda _: {}
+    compute.data_sheet, bandwidth._ACCELERATOR_BYTES = lambda _: {}, 2**16
 
 
 @pytest.mark.slow
 def test_gaudis_stand_in_accepts_every_call(qualify):
     _, result = qualify(
-        1, "Gaudi2x1", "--only", "inventory,compute,correctness,soak", "--minutes", 0.002, before=on_gaudi
+        1, "Gaudi2x2", "--only", "inventory,compute,correctness,network,soak", "--minutes", 0.002, before=on_gaudi
     )
-    assert [message for _, _, message in errors(result) if "last quarter" not in message] == []
+    # Its cards are this machine's cores, which are too noisy for an accelerator's thresholds.
+    assert [message for _, _, message in errors(result) if ", against " not in message] == [] and len(result.links) == 1
     assert {"bf16 matmul", "fp8 matmul", "copy from the host", "sustained matmul"} <= {
         each.name for each in result.figures
     }

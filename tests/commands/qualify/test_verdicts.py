@@ -9,7 +9,9 @@ from mlperf_train.commands.qualify import command
 from mlperf_train.commands.qualify.cluster import Cluster, Failure
 from mlperf_train.commands.qualify.readings import peer_limits, reading
 from mlperf_train.commands.qualify.request import Request, read_system
+from mlperf_train.commands.qualify.workloads import benchmarks
 from mlperf_train.config.load import load_config
+from mlperf_train.config.registry import families
 from mlperf_train.parallel.bandwidth import COLLECTIVES
 from mlperf_train.settings import Settings
 
@@ -136,6 +138,12 @@ def test_a_suspect_that_recovers_is_not_blamed(inspect, bad):
     assert result.passed and {figure.value for figure in result.figures} == {700}
 
 
+def test_drift_that_does_not_recur_is_only_a_warning(inspect):
+    drift = changed("soak", "n2", 3, **DRIFT)
+    result = inspect("soak", lambda task, each: task.arguments.get("seconds") == 600 and drift(task, each), minutes=10)
+    assert result.passed and [each.rank for each in result.findings if each.severity == "warning"] == [19]
+
+
 def test_a_suspect_is_cleared_if_its_healthy_peer_slows_down_too(inspect):
     seen = set()
 
@@ -160,6 +168,20 @@ def test_a_baseline_shows_what_has_slowed_down_everywhere(inspect, stage, count)
     assert inspect(stage, change).passed and inspect(stage, baseline=earlier).passed
     found = errors(inspect(stage, change, baseline=earlier))
     assert len(found) == count and all("from the baseline" in message for _, _, message in found)
+
+
+def test_nvlink_between_nodes_must_exist_and_be_used(inspect):
+    def rack(domains):
+        return lambda task, each: changed("count", None, model="GB200", domain=domains.get(each.nodes[0]))(task, each)
+
+    joined = dict.fromkeys(("n0", "n1", "n2", "n3"), "a")
+    assert "no two nodes share" in inspect("inventory", rack({})).findings[0].message
+    assert inspect("inventory", rack(joined | {"n2": None})).exclude == "n2"
+    assert any("of an NVLink domain is 380 GB/s" in each[2] for each in errors(inspect("network", rack(joined))))
+
+
+def test_every_registered_benchmark_is_trained():
+    assert {name.partition("/")[0] for configs in benchmarks().values() for name in configs} == set(families())
 
 
 def test_tcp_fails_only_where_rdma_is_installed(inspect):

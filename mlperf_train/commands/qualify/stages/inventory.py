@@ -14,11 +14,13 @@ from mlperf_train.commands.qualify.inspection import Inspection, Severity
 from mlperf_train.commands.qualify.meeting import Message
 from mlperf_train.commands.qualify.suspects import Fault, Faults, confirm
 from mlperf_train.errors import InputError
+from mlperf_train.host.accelerators import LINKS
 from mlperf_train.host.describe import describe_host, library_versions
 from mlperf_train.parallel.placement import Placement
 
 _OF_THE_DEVICE = ("compute capability",)
 _MINOR = ("nvme_drives", "caches", "max_mhz", "operating_system", "VBIOS")  # A difference in these is a warning.
+_LARGEST_BOARD = 8
 _MEMORY_TOLERANCE = 0.02  # Firmware reserves slightly different amounts.
 
 
@@ -88,6 +90,9 @@ def _compare_domains(inspection: Inspection) -> None:
     domains = {node: inspection.inventory[node]["NVLink domain"] for node in inspection.nodes()}
     sizes = Counter(filter(None, domains.values()))
     if max(sizes.values(), default=0) < 2:
+        if len(domains) > 1 and (links := LINKS.get(inspection.model)) and links.domain > _LARGEST_BOARD:
+            message = f"no two nodes share an NVLink domain, although a rack of {inspection.model} can join them"
+            inspection.find("warning", None, message)
         return
     for node, domain in domains.items():
         if domain is None:

@@ -1,17 +1,18 @@
 """Keep every device under load, and watch for drift, throttling and errors."""
 
 import time
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from mlperf_train.backends.health import Health
-from mlperf_train.commands.qualify.cluster import Failure
+from mlperf_train.commands.qualify.cluster import Failure, Subject, Task
 from mlperf_train.commands.qualify.devices import DEADLINE, Texts, open_device
 from mlperf_train.commands.qualify.inspection import Inspection
 from mlperf_train.commands.qualify.meeting import Message
-from mlperf_train.commands.qualify.readings import Reading, peer_limits, reading, sample_rates
+from mlperf_train.commands.qualify.readings import Reading, Readings, lower_of, peer_limits, reading, sample_rates
 from mlperf_train.commands.qualify.stages.compute import plain_matmul
 from mlperf_train.commands.qualify.stages.correctness import exact_check
-from mlperf_train.commands.qualify.suspects import answered, examine, shortfalls
+from mlperf_train.commands.qualify.suspects import Faults, answered, examine, shortfalls
 from mlperf_train.errors import InputError
 from mlperf_train.parallel.placement import Placement
 from mlperf_train.score.qualification.result import Figure, Threshold
@@ -70,9 +71,6 @@ def run(inspection: Inspection) -> None:
             inspection.find("error", subject, f"it failed under load: {outcome.message}", "a result", "none")
     for subject, answer in answered(outcomes).items():
         first, last = (Reading(*fields) for fields in answer["quarters"])
-        start = peer_limits([{_RATE: first}], inspection.on_cpu)[_RATE]._replace(source="the first quarter")
-        for text, expected, measured in shortfalls({_RATE: last}, {_RATE: start}).values():
-            inspection.find("error", subject, f"in the last quarter, {text}", expected, measured)
         for name, count in answer["errors"].items():
             if count > 0:
                 inspection.find("error", subject, f"it had {count} {name} under load", 0, count)
@@ -86,4 +84,25 @@ def run(inspection: Inspection) -> None:
             inspection.result.figures.append(
                 Figure("soak", "highest temperature", "C", answer["celsius"], *place, False)
             )
-    examine(inspection, repeat, answered(outcomes))
+    _judge_rates(inspection, repeat, answered(outcomes))
+
+
+def _judge_rates(inspection: Inspection, repeat: Task, answers: Mapping[Subject, Message]) -> None:
+    """The repeats follow at once, while a device that has slowed down is still hot."""
+
+    def quarter(answer: Message, index: int) -> Readings:
+        return {_RATE: Reading(*answer["quarters"][index])}
+
+    usual = peer_limits((quarter(answer, 0) for answer in answers.values()), inspection.on_cpu)
+    start = {name: limit._replace(source="the first quarter") for name, limit in usual.items()}
+
+    def drift(answer: Message, beside: Sequence[Message]) -> Faults:
+        limits = lower_of(start, peer_limits((quarter(peer, -1) for peer in beside), inspection.on_cpu))
+        faults = shortfalls(quarter(answer, -1), limits)
+        return {name: each._replace(text=f"in the last quarter, {each.text}") for name, each in faults.items()}
+
+    latest = examine(inspection, repeat, answers, also=drift)
+    for subject, answer in answers.items():
+        if (faults := drift(answer, [])) and not drift(latest[subject], []):
+            text, expected, measured = faults[_RATE]
+            inspection.find("warning", subject, f"{text}. A repeat passed.", expected, measured)

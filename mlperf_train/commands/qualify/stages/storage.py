@@ -115,4 +115,4 @@ def run(inspection: Inspection) -> None:
             message = f"{len(rates)} node(s) read {total:g} GB/s together, and {name} needs about {need:g}"
             inspection.find("error" if total < _FAILING_SHARE * need else "warning", None, message, need, total)
     if not needs:
-        inspection.remarks.append("without the training stage, no benchmark's need is known for this device")
+        inspection.remarks.append("no benchmark's need is known, since none was timed at its real shapes")
