@@ -13,6 +13,7 @@ from typing import Any
 from mlperf_train.commands.launch import on_each_rank, require_train_extra, without_device
 from mlperf_train.commands.plan.devices import target_device
 from mlperf_train.commands.plan.submission import Submission
+from mlperf_train.commands.qualify.request import read_request
 from mlperf_train.config.load import Config, load_config, shipped_configs
 from mlperf_train.errors import InputError, note, printable
 from mlperf_train.parallel.placement import Placement, launcher_placement
@@ -56,10 +57,16 @@ def _plan(options: Namespace) -> int:
     device = target_device(config.settings, options.accelerator, options.memory)
     submission = Submission(config, options.config or shipped_configs().get(options.name), options.set)
     without_device(config)
+    from mlperf_train.commands.plan.command import Request, scaled_forecast
     from mlperf_train.commands.plan.forecast import make_forecast
     from mlperf_train.commands.plan.text import as_text
 
-    forecast = make_forecast(config, submission, device, options.throughput, options.require_inputs)
+    checks = options.throughput, options.require_inputs
+    if options.nodes or options.write:
+        request = Request(options.name, options.config, options.set, *checks, options.nodes, options.write)
+        forecast = scaled_forecast(config, device, request)
+    else:
+        forecast = make_forecast(config, submission, device, *checks)
     _print(forecast, as_text, options.json)
     return 0 if forecast.can_run else 1
 
@@ -84,6 +91,16 @@ def _doctor(options: Namespace) -> int:
         return 0 if doctor(config.settings, placement, options.json) else 1
 
     return on_each_rank(config, options, work)
+
+
+def _qualify(options: Namespace) -> int:
+    require_train_extra()
+    request = read_request(options)
+    without_device(Config(request.settings, "environment", []))
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # An import that looks for a GPU must not spoil later forks.
+    from mlperf_train.commands.qualify.command import qualify
+
+    return qualify(request)
 
 
 def _bench_model(config: Config, options: Namespace) -> int:
@@ -111,9 +128,9 @@ def _bench_model(config: Config, options: Namespace) -> int:
         report = bench(config.settings, placement, options.steps, options.trace, project_to)
         if placement.rank == 0:
             _print(report, as_text, options.json)
-            if not report.loss_is_finite:
-                note("mlperf-train: the loss is not finite, so these figures do not hold for real training. Lower LR.")
-        return 0 if report.loss_is_finite else 1
+            for fault in report.faults:
+                note(f"mlperf-train: {fault}")
+        return 1 if report.faults else 0
 
     return on_each_rank(config, options, work, before_launch=check_memory)
 
@@ -153,4 +170,4 @@ def _print(report: Any, as_text: Callable[[Any], str], wants_json: bool) -> None
     print(json.dumps(asdict(report), indent=2) if wants_json else printable(as_text(report)))
 
 
-COMMANDS = {"run": _run, "prepare": _prepare, "plan": _plan, "bench": _bench, "doctor": _doctor}
+COMMANDS = {"run": _run, "prepare": _prepare, "plan": _plan, "bench": _bench, "doctor": _doctor, "qualify": _qualify}

@@ -1,19 +1,23 @@
 """Build a config's benchmark with random weights and synthetic batches. Nothing is downloaded or read."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from mlperf_train.backends.base import Backend
 from mlperf_train.commands.plan.assumed import Assumed
 from mlperf_train.data.loader import Batch
+from mlperf_train.engine.run_spec import make_run_spec
 from mlperf_train.errors import InputError
 from mlperf_train.interface.benchmark import Benchmark
 from mlperf_train.settings import Settings
 from mlperf_train.weights.checkpoint import Checkpoint, Part
 
 DIFFERENT_BATCHES = 8
+_OF_THE_WHOLE_RUN = ("steps", "cadence", "target")  # They make a run custom, but change no step.
 
 
 class RandomWeights(Checkpoint):
@@ -32,6 +36,15 @@ def synthetic_benchmark(settings: Settings, replicas: int) -> tuple[Benchmark, l
         raise InputError(faults[0])
     guess = f"MODEL={settings.model_name} is not on this machine, so the benchmark's usual model is timed"
     return assumed.benchmark.variant(settings, checkpoint=RandomWeights(Path("random"), [])), [guess] * assumed.guessed
+
+
+def logged_name(settings: Settings, replicas: int) -> str:
+    """Return the name that runs of the whole model would log, which tells whether MLPerf's entries do the same work."""
+    whole: dict[str, Any] = {"overwritten_num_layers": None} if settings.is_slice else {}
+    benchmark = Assumed(replace(settings, **whole), replicas).benchmark
+    spec = make_run_spec(benchmark, settings.mini and not settings.datadir)
+    same_step = not settings.mini and all(trait in _OF_THE_WHOLE_RUN for trait, _ in spec.departures)
+    return spec.facts.official_name if same_step else spec.name
 
 
 def synthetic_batches(benchmark: Benchmark, backend: Backend, seed: int) -> list[Batch]:

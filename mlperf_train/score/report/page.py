@@ -1,6 +1,6 @@
 """Gather what the page shows of each set, and fill the template."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,28 +9,29 @@ import jinja2
 from mlperf_train import __version__
 from mlperf_train.mllog.records import Log, Record
 from mlperf_train.rules.convergence import reference_points
+from mlperf_train.rules.findings import listed
 from mlperf_train.rules.samples import positions_of
 from mlperf_train.score import text
 from mlperf_train.score.accept.verdict import Criteria, Verdict, accept
 from mlperf_train.score.entries import Entry, entry_of
+from mlperf_train.score.inputs.bench import BenchResult
 from mlperf_train.score.inputs.discovery import Group, submission_root
 from mlperf_train.score.inputs.files import absolute
 from mlperf_train.score.inputs.skipped import Skipped
 from mlperf_train.score.published.table import peers
+from mlperf_train.score.qualification import text as wording
+from mlperf_train.score.qualification.matrix import SHADES
+from mlperf_train.score.qualification.page import started, view_of
+from mlperf_train.score.qualification.spread import OUTLIER_GAP
+from mlperf_train.score.qualification.trend import Named
 from mlperf_train.score.report import charts
+from mlperf_train.score.report.charts import Chart
 from mlperf_train.score.report.curves import Standing, metrics_of, standings
 from mlperf_train.score.results import ResultSet
-from mlperf_train.score.sets import groups_under, result_set
+from mlperf_train.score.sets import result_set
 
 SIGNATURE = '<meta name="generator" content="mlperf-score'
 _MAX_PEERS = 8
-
-
-@dataclass(frozen=True)
-class Chart:
-    caption: str
-    svg: str | None
-    has_target: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,11 @@ class Section:
     verdict: Verdict
 
 
-def read_sections(paths: Sequence[Path], ruleset: str | None, table: Sequence[Entry]) -> list[Section]:
+def read_sections(
+    groups: Iterable[Group], paths: Sequence[Path], ruleset: str | None, table: Sequence[Entry]
+) -> list[Section]:
     sections = []
-    for group in groups_under(paths):
+    for group in groups:
         result = _with_short_paths(result_set(_without_reasons(group), ruleset, strict=False), group, paths)
         entry, verdict = entry_of(result), accept(result, Criteria(table))
         curves, convergence = _curves(result, group.logs), _convergence(result, group.logs[0])
@@ -92,9 +95,14 @@ def _with_short_paths(result: ResultSet, group: Group, paths: Sequence[Path]) ->
     return replace(result, path=place.relative_to(top.parent), findings=findings)
 
 
-def render(sections: Sequence[Section], skipped: Sequence[Skipped]) -> str:
+def render(
+    sections: Sequence[Section] = (),
+    skipped: Sequence[Skipped] = (),
+    qualifications: Sequence[Named] = (),
+    benches: Sequence[BenchResult] = (),
+) -> bytes:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        loader=jinja2.FileSystemLoader(Path(__file__).parents[1]),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -102,7 +110,24 @@ def render(sections: Sequence[Section], skipped: Sequence[Skipped]) -> str:
         finalize=lambda value: text.one_line(value) if type(value) is str else value,
     )
     environment.globals |= {"text": text, "figure": text.figure, "styles": charts.STYLES, "version": __version__}
-    return environment.get_template("page.html").render(sections=sections, skipped=skipped)
+    environment.globals |= {"wording": wording, "listed": listed, "started": started}
+    environment.globals |= {"shades": SHADES, "outlier_gap": OUTLIER_GAP}
+    view = view_of(qualifications) if qualifications else None
+    page = environment.get_template("report/page.html")
+    return page.render(sections=sections, skipped=skipped, view=view, benches=_by_work(benches)).encode(
+        errors="backslashreplace"
+    )
+
+
+def _by_work(benches: Sequence[BenchResult]) -> list[list[BenchResult]]:
+    """Group the results whose rates can be compared."""
+    groups: list[list[BenchResult]] = []
+    for bench in benches:
+        if group := next((group for group in groups if group[0].same_work(bench)), None):
+            group.append(bench)
+        else:
+            groups.append([bench])
+    return groups
 
 
 def _curves(result: ResultSet, logs: list[Log]) -> list[Chart]:
