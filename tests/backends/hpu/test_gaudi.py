@@ -6,7 +6,6 @@ import subprocess
 from importlib import import_module
 from inspect import signature
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -210,7 +209,8 @@ def test_the_real_hlml_binding_has_the_stand_ins_functions_and_its_failure_is_ex
     for function in (node for node in ours if isinstance(node, ast.FunctionDef)):
         assert list(signature(getattr(real, function.name)).parameters) == [each.arg for each in function.args.args]
     if not Path("/usr/lib/habanalabs/libhlml.so").exists():
-        card = SimpleNamespace(describe=lambda: "GAUDI2")
-        with pytest.raises(InputError, match="Uninitialized"), HpuBackend.open_power_meter(card):
+        card = HpuBackend.__new__(HpuBackend)
+        card.describe = lambda: "GAUDI2"
+        with pytest.raises(InputError, match="Uninitialized"), card.open_power_meter():
             pass
         assert not capsys.readouterr().out
