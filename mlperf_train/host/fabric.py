@@ -16,6 +16,15 @@ def rdma_rates() -> list[float]:
     return rates
 
 
+def infiniband_ports() -> int:
+    """Count the ports in any state. Ethernet ports are left out, since many that could do RoCE are never meant to."""
+    count = 0
+    for layer in RDMA_DEVICES.glob("*/ports/*/link_layer"):
+        with suppress(OSError):
+            count += layer.read_text().strip() == "InfiniBand"
+    return count
+
+
 def ip_bytes_received() -> int:
     """Return a running total, or 0 if the system keeps none. RDMA and NVLink bypass it, whatever the library."""
     total = 0

@@ -20,8 +20,9 @@ def test_only_active_rdma_ports_count(tmp_path, monkeypatch):
         (port := tmp_path / name / "ports/1").mkdir(parents=True)
         (port / "state").write_text(f"{state}\n")
         (port / "rate").write_text("400 Gb/sec (4X NDR)\n")
+        (port / "link_layer").write_text("Ethernet\n" if name == "mlx5_0" else "InfiniBand\n")
     monkeypatch.setattr(fabric, "RDMA_DEVICES", tmp_path)
-    assert fabric.rdma_rates() == [50]
+    assert fabric.rdma_rates() == [50] and fabric.infiniband_ports() == 1
 
 
 def only_bandwidth():

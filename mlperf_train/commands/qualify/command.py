@@ -18,7 +18,7 @@ from mlperf_train.commands.qualify.request import STAGE_NAMES, Request
 from mlperf_train.commands.qualify.stages import compute, correctness, inventory, network, soak, storage, training
 from mlperf_train.config.registry import estimator_class, families
 from mlperf_train.errors import InputError, note, printable
-from mlperf_train.host.accelerators import find_accelerator
+from mlperf_train.host.accelerators import LINKS, find_accelerator
 from mlperf_train.host.writing import writing
 from mlperf_train.parallel.network import allow_open_files
 from mlperf_train.parallel.node_list import expand_node_list
@@ -147,7 +147,8 @@ def _note_missing_references(inspection: Inspection) -> None:
         return
     inspection.stage = inspection.result.figures[0].stage
     if find_accelerator(inspection.model):
-        text = "only bf16 matmuls, memory and links have a data sheet; in other figures, a cluster"
+        covered = "bf16 matmuls, memory and NVLink" if inspection.model in LINKS else "bf16 matmuls"
+        text = f"only {covered} are held against a data sheet; in other figures, a cluster"
     else:
         text = f"there is no data sheet for this {inspection.model}, so a cluster"
     inspection.find("note", None, f"{text} that is slow everywhere would pass. --baseline adds a reference.")

@@ -15,7 +15,7 @@ from mlperf_train.commands.qualify.meeting import Message
 from mlperf_train.commands.qualify.suspects import confirm
 from mlperf_train.errors import InputError
 from mlperf_train.host.accelerators import accelerator_model
-from mlperf_train.host.fabric import rdma_rates
+from mlperf_train.host.fabric import infiniband_ports, rdma_rates
 from mlperf_train.parallel.binding import bind_near
 from mlperf_train.parallel.placement import Placement
 from mlperf_train.settings import Settings, parse_settings
@@ -40,7 +40,7 @@ def count_devices(placement: Placement, texts: Texts) -> Message:
         domain = backend.health().domain
     model = "CPU" if kind is CpuBackend else accelerator_model(backend.describe().partition(" (")[0])
     found = {"device": kind.name, "model": model, "devices": kind.count(), "rdma": rdma_rates(), "domain": domain}
-    return found | {"memory_gib": backend.capacity().get("memory_gib", 0)}
+    return found | {"memory_gib": backend.capacity().get("memory_gib", 0), "infiniband": infiniband_ports()}
 
 
 def discover(inspection: Inspection) -> None:
@@ -63,6 +63,7 @@ def discover(inspection: Inspection) -> None:
         inspection.inventory[subject.nodes[0]] = {
             "devices": f"{found['devices']} x {found['model']}",
             "RDMA ports, GB/s": found["rdma"],
+            "InfiniBand ports, active or not": found["infiniband"],
             "NVLink domain": found["domain"],
         }
         right_model = {*wanted.split()} <= {*found["model"].split()} if system else found["model"] == wanted

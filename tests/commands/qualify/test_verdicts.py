@@ -9,7 +9,8 @@ from mlperf_train.commands.qualify import command
 from mlperf_train.commands.qualify.cluster import Cluster, Failure
 from mlperf_train.commands.qualify.readings import peer_limits, reading
 from mlperf_train.commands.qualify.request import Request, read_system
-from mlperf_train.commands.qualify.workloads import benchmarks
+from mlperf_train.commands.qualify.stages import training
+from mlperf_train.commands.qualify.workloads import Workload, benchmarks
 from mlperf_train.config.load import load_config
 from mlperf_train.config.registry import families
 from mlperf_train.parallel.bandwidth import COLLECTIVES
@@ -23,7 +24,8 @@ def steady(kind, unit, value):
 def healthy(task, subject, speed=1.0):
     arguments, rate = task.arguments, steady("device", "TFLOP/s", 700 * speed)
     if task.name == "count":
-        return {"device": "cuda", "model": "H100", "devices": 8, "rdma": [50] * 8, "domain": None, "memory_gib": 79}
+        ports = {"rdma": [50] * 8, "infiniband": 8}
+        return {"device": "cuda", "model": "H100", "devices": 8, "domain": None, "memory_gib": 79, **ports}
     if task.name == "inventory":
         host = {} if subject.device else {"driver": "580", "memory_gib": 2016 - (subject.nodes == ("n1",))}
         return {"host": host, "device": {"PCIe width": 16}, "health": asdict(Health()), "unread": None}
@@ -144,6 +146,11 @@ def test_drift_that_does_not_recur_is_only_a_warning(inspect):
     assert result.passed and [each.rank for each in result.findings if each.severity == "warning"] == [19]
 
 
+def test_a_soak_says_if_it_could_not_watch_the_devices(inspect):
+    result = inspect("soak", changed("soak", "n2", celsius=0))
+    assert result.passed and "8 device(s) gave no temperature" in result.findings[0].message
+
+
 def test_a_suspect_is_cleared_if_its_healthy_peer_slows_down_too(inspect):
     seen = set()
 
@@ -185,9 +192,36 @@ def test_every_registered_benchmark_is_trained():
 
 
 def test_tcp_fails_only_where_rdma_is_installed(inspect):
-    tcp, no_rdma = changed("network", None, over_tcp=True), changed("count", None, rdma=[])
+    tcp, no_rdma = changed("network", None, over_tcp=True), changed("count", None, rdma=[], infiniband=0)
     assert "6 of 6 pairs" in errors(inspect("network", tcp))[0][2]
-    assert inspect("network", lambda *asked: tcp(*asked) or no_rdma(*asked)).passed
+    result = inspect("network", lambda *asked: tcp(*asked) or no_rdma(*asked))
+    assert result.passed and "use TCP" in result.findings[0].message
+    down = changed("count", None, rdma=[])
+    assert "subnet manager" in errors(inspect("network", lambda *asked: tcp(*asked) or down(*asked)))[0][2]
+
+
+def test_a_precision_that_fails_once_is_tried_again(inspect):
+    first = iter([changed("compute", None, left_out={"fp8": "a stale file handle"})])
+
+    def change(task, subject):
+        return subject == (("n2",), 3) and next(first, healthy)(task, subject)
+
+    assert inspect("compute", change).passed
+    result = inspect("compute", changed("compute", None, left_out={"fp4": "it needs Blackwell"}))
+    assert result.passed and result.stages[1].note == "no fp4: it needs Blackwell"
+
+
+def test_a_loss_that_is_not_finite_fails_a_node_only_if_its_peers_differ(inspect, monkeypatch):
+    monkeypatch.setattr(training, "benchmarks", lambda: {"bert": []})
+    monkeypatch.setattr(training, "workload", lambda _, __, nodes: Workload("bert", "", [], nodes))
+    assert inspect("training", changed("training", "n2", finite=False)).exclude == "n2"
+    result = inspect("training", changed("training", None, finite=False))
+    assert result.passed and "not finite" in result.findings[0].message
+
+
+@pytest.mark.parametrize(("model", "covered"), [("H100", "matmuls, memory and NVLink are"), ("Gaudi2", "matmuls are")])
+def test_the_note_claims_only_the_data_sheets_that_exist(inspect, model, covered):
+    assert covered in inspect("compute", changed("count", None, model=model)).findings[-1].message
 
 
 def test_storage_is_held_against_the_need_of_each_benchmark(inspect):

@@ -10,7 +10,7 @@ from mlperf_train.commands.qualify.devices import DEADLINE, Texts, open_device
 from mlperf_train.commands.qualify.inspection import Inspection
 from mlperf_train.commands.qualify.meeting import Message
 from mlperf_train.commands.qualify.readings import MATMUL_SHARE, MEMORY_SHARE, Limit, Limits, reading, sample_rates
-from mlperf_train.commands.qualify.suspects import examine
+from mlperf_train.commands.qualify.suspects import Fault, Faults, answered, examine
 from mlperf_train.errors import first_line
 from mlperf_train.host.accelerators import LINKS, peak_tflops
 from mlperf_train.parallel.placement import Placement
@@ -86,13 +86,14 @@ def data_sheet(model: str) -> Limits:
 def run(inspection: Inspection) -> None:
     task = inspection.task("compute", 2 * DEADLINE)
     outcomes = inspection.measure(task, inspection.each_device())
-    answers = examine(inspection, task, outcomes, data_sheet(inspection.model))
-    for name in _LOW_PRECISIONS:
-        lacking = {subject: each["left_out"][name] for subject, each in answers.items() if name in each["left_out"]}
-        if lacking and len(lacking) == len(answers):
-            inspection.remarks.append(f"no {name}: {next(iter(lacking.values()))}")
-            continue
-        for subject, reason in lacking.items():
-            inspection.find("error", subject, f"unlike its peers, it has no {name}: {reason}", name, "none")
+    lacking = [each["left_out"] for each in answered(outcomes).values()]
+    nowhere = [name for name in _LOW_PRECISIONS if lacking and all(name in each for each in lacking)]
+    inspection.remarks += [f"no {name}: {lacking[0][name]}" for name in nowhere]
+
+    def lacks(answer: Message, _: object) -> Faults:
+        own = {name: reason for name, reason in answer["left_out"].items() if name not in nowhere}
+        return {name: Fault(f"unlike its peers, it has no {name}: {own[name]}", name, "none") for name in own}
+
+    examine(inspection, task, outcomes, data_sheet(inspection.model), also=lacks)
     if inspection.on_cpu:
         inspection.remarks.append("a CPU has no FP8, FP4 or copy from the host")

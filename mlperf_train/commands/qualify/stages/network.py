@@ -132,14 +132,23 @@ def _nvlink(inspection: Inspection, where: str) -> Limits:
 
 def _notice_tcp(inspection: Inspection, answers: Mapping[Subject, Message]) -> None:
     def has_rdma(pair: Subject) -> bool:
-        return all(inspection.inventory[node]["RDMA ports, GB/s"] for node in pair.nodes)
+        held = (inspection.inventory[node] for node in pair.nodes)
+        return all(each["RDMA ports, GB/s"] or each["InfiniBand ports, active or not"] for each in held)
 
-    if pairs := [pair for pair, answer in answers.items() if answer["over_tcp"] and has_rdma(pair)]:
+    over_tcp = [pair for pair, answer in answers.items() if answer["over_tcp"]]
+    if pairs := list(filter(has_rdma, over_tcp)):
         message = f"{len(pairs)} of {len(answers)} pairs, such as {pairs[0]}, use TCP although they have RDMA ports"
         if inspection.on_cpu:
             inspection.find("note", None, f"{message}, since collectives on CPUs have nothing else")
         else:
-            inspection.find("error", None, f"{message}. {TCP_ADVICE}.", "RDMA", "TCP")
+            active = all(inspection.inventory[node]["RDMA ports, GB/s"] for node in pairs[0].nodes)
+            advice = TCP_ADVICE if active else "The InfiniBand ports are down: check the cables and the subnet manager"
+            inspection.find("error", None, f"{message}. {advice}.", "RDMA", "TCP")
+    elif over_tcp and not inspection.on_cpu:
+        message = (
+            f"{len(over_tcp)} of {len(answers)} pairs, such as {over_tcp[0]}, use TCP and lack an active RDMA port"
+        )
+        inspection.find("warning", None, message)
 
 
 def _add_links(inspection: Inspection, answers: Mapping[Subject, Message], where: str) -> None:

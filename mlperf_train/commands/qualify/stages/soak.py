@@ -84,6 +84,9 @@ def run(inspection: Inspection) -> None:
             inspection.result.figures.append(
                 Figure("soak", "highest temperature", "C", answer["celsius"], *place, False)
             )
+    if not inspection.on_cpu and (unread := sum(not each["celsius"] for each in answered(outcomes).values())):
+        message = f"{unread} device(s) gave no temperature, so throttling and memory errors may have gone unseen"
+        inspection.find("warning", None, f"{message}. They are read through nvidia-ml-py or habana-pyhlml.")
     _judge_rates(inspection, repeat, answered(outcomes))
 
 

@@ -14,7 +14,7 @@ from mlperf_train.commands.qualify.devices import Texts
 from mlperf_train.commands.qualify.inspection import Inspection, Skipped
 from mlperf_train.commands.qualify.meeting import Message
 from mlperf_train.commands.qualify.readings import reading, readings_of
-from mlperf_train.commands.qualify.suspects import examine
+from mlperf_train.commands.qualify.suspects import Fault, Faults, answered, examine
 from mlperf_train.commands.qualify.workloads import Workload, benchmarks, published_throughput, workload
 from mlperf_train.config.load import load_config
 from mlperf_train.config.registry import estimator_of
@@ -103,9 +103,18 @@ def _throughput(
         return None
     if any(each.timed_out for each in failures):  # The deadline was close, so a repeat needs a longer one.
         task = task._replace(seconds=2 * seconds)
-    answers = examine(inspection, task, outcomes)
-    for subject in (subject for subject, answer in answers.items() if not answer["finite"]):
-        inspection.find("warning", subject, f"the loss of {figure} is not finite")
+    finite = [answer["finite"] for answer in answered(outcomes).values()]
+    diverged = f"the loss of {figure} is not finite"
+
+    def diverges(answer: Message, _: object) -> Faults:
+        fault = Fault(f"unlike its peers', {diverged}", "finite", "not finite")
+        return {"loss": fault} if not answer["finite"] and 2 * sum(finite) >= len(finite) > 1 else {}
+
+    answers = examine(inspection, task, outcomes, also=diverges)
+    blamed = inspection.failed_nodes
+    for subject, answer in answered(outcomes).items():
+        if not answer["finite"] and subject.nodes[0] not in blamed:
+            inspection.find("warning", subject, diverged)
     if chosen.cut and chosen.cut not in inspection.remarks:
         inspection.remarks.append(chosen.cut)
     return median(readings_of(answer)[figure].middle for answer in answers.values()) if answers else None
