@@ -227,8 +227,8 @@ def test_the_note_claims_only_the_data_sheets_that_exist(inspect, model, covered
 def test_storage_is_held_against_the_need_of_each_benchmark(inspect):
     result = inspect("storage", changed("storage", None, speed=0.1))
     # NVIDIA's H100 entries train on about 7,000 images a second on each GPU, and a decoded image has 150 kB.
-    [finding] = (each for each in result.findings if each.severity == "error")
-    assert "resnet needs" in finding.message and finding.measured == 8 and 25 < finding.expected < 40
+    [finding] = (each for each in result.findings if "resnet needs" in each.message)
+    assert result.passed and finding.severity == "warning" and finding.measured == 8 and 25 < finding.expected < 40
 
 
 @pytest.mark.slow

@@ -25,12 +25,11 @@ _THREADS, _PIECE_BYTES, _BLOCK_BYTES = 16, 2**24, 2**22
 _MOST_FILES, _MOST_PIECES_OF_A_FILE = 100_000, 4096
 _LEAST_BYTES = 2**25
 _PARTS = 8
-_FAILING_SHARE = 0.5
 THRESHOLDS = [
     Threshold(
         "storage need",
-        f"a warning below a benchmark's need, and a failure below {_FAILING_SHARE:.0%} of it",
-        "The need is an estimate: the rate of samples times the size of a decoded one.",
+        "a warning below a benchmark's need",
+        "The need is an estimate: the rate of samples times the size of a decoded one, with no cache.",
     )
 ]
 
@@ -113,6 +112,6 @@ def run(inspection: Inspection) -> None:
         inspection.result.figures.append(Figure("storage", f"need of {name}", "GB/s", need, higher_is_better=False))
         if total < need:
             message = f"{len(rates)} node(s) read {total:g} GB/s together, and {name} needs about {need:g}"
-            inspection.find("error" if total < _FAILING_SHARE * need else "warning", None, message, need, total)
+            inspection.find("warning", None, message, need, total)
     if not needs:
         inspection.remarks.append("no benchmark's need is known, since none was timed at its real shapes")
