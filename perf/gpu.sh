@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 export PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}" HF_HUB_OFFLINE=1
 
-parts=(new paths bert input convergence tests throughput)
+parts=(new qualify paths bert input convergence tests throughput)
 never_passed="test_device_decoder or bridgetower or packed_rows or in_fp32 or test_casts_on_a_gpu"
 never_passed+=" or test_layout_check or test_shard_optim or test_the_head or fp8_attention or the_switch"
 status=0
@@ -40,6 +40,10 @@ run_part() {
         python3 -m mlperf_train doctor &
         run_tests -k "$never_passed" "$@"
         wait $! || status=1
+        ;;
+    qualify)
+        python3 -m mlperf_train qualify --out "$(mktemp -d)" --only inventory,compute,correctness,soak --minutes 1 "$@" ||
+            status=1
         ;;
     paths)
         try_paths llama31/DGXH100_8b SHARDING=none FP8_HEAD=0 FP8_KEEP_TRANSPOSE=1 CUDA_GRAPHS=1
