@@ -11,9 +11,8 @@ from mlperf_train.benchmarks.llama31.own_text import join_text, own_documents
 from mlperf_train.benchmarks.llama31.pieces import BYTE_VOCABULARY, Documents, Encoder, write_piece
 from mlperf_train.benchmarks.llama31.settings import SIZES, Llama31Settings
 from mlperf_train.benchmarks.llama31.shape import ADVICE
-from mlperf_train.benchmarks.llm.checkpoint import model_folder
-from mlperf_train.benchmarks.llm.raw_text import Source, find_sources
-from mlperf_train.benchmarks.llm.tokenizer import Tokenizer, chosen_tokenizer, tokenizer_in
+from mlperf_train.benchmarks.llm.raw_text import Source, find_sources, find_tokenizer
+from mlperf_train.benchmarks.llm.tokenizer import Tokenizer
 from mlperf_train.data.conversion import Conversion, Part, conversion_folder
 from mlperf_train.data.formats.documents import TEXT_FIELDS, text_bytes
 from mlperf_train.data.listing import files_under
@@ -73,10 +72,8 @@ def _groups(sources: list[Source]) -> list[list[Source]]:
 
 def _find_tokenizer(settings: Llama31Settings, datadir: Path) -> Tokenizer | None:
     """Return None for bytes. The rules' 405B does not use the tokenizer that comes with its weights."""
-    path = chosen_tokenizer(settings.tokenizer_path)
-    if not path and settings.model and settings.sizes | {"layers": 0} != SIZES["405b"] | {"layers": 0}:
-        path = tokenizer_in(model_folder(settings.model, ADVICE))
-    if path := path or tokenizer_in(datadir):
+    is_405b = settings.sizes | {"layers": 0} == SIZES["405b"] | {"layers": 0}
+    if path := find_tokenizer(settings.tokenizer_path, "" if is_405b else settings.model, ADVICE, datadir):
         return Tokenizer(path)
     if settings.sizes["vocabulary"] != BYTE_VOCABULARY:
         raise InputError(

@@ -6,15 +6,15 @@ from pathlib import Path
 from mlperf_train.benchmarks.llama_lora.gov_report import is_gov_report, write_gov_report
 from mlperf_train.benchmarks.llama_lora.own_text import FIELDS, RowSizes, write_own_text
 from mlperf_train.benchmarks.llama_lora.settings import LlamaLoraSettings
-from mlperf_train.benchmarks.llm.checkpoint import model_folder
 from mlperf_train.benchmarks.llm.raw_text import (
     PARQUET_SUFFIXES,
     Source,
     find_sources,
+    find_tokenizer,
     has_text_column,
     mark_unproven,
 )
-from mlperf_train.benchmarks.llm.tokenizer import Tokenizer, chosen_tokenizer, tokenizer_in
+from mlperf_train.benchmarks.llm.tokenizer import Tokenizer
 from mlperf_train.data.conversion import Conversion, Part, conversion_folder
 from mlperf_train.data.formats.documents import text_bytes
 from mlperf_train.data.listing import files_under
@@ -31,10 +31,7 @@ def find_conversion(settings: LlamaLoraSettings, datadir: Path, advice: str) -> 
     tables = (path for path in files if path.suffix.lower() in (*PARQUET_SUFFIXES, ".npy"))
     if not all(has_text_column(path, FIELDS) for path in tables) or not (sources := find_sources(files, FIELDS)):
         return None
-    path = chosen_tokenizer(settings.tokenizer_path)
-    if not path and settings.model:
-        path = tokenizer_in(model_folder(settings.model, advice))
-    if not (path := path or tokenizer_in(datadir)):
+    if not (path := find_tokenizer(settings.tokenizer_path, settings.model, advice, datadir)):
         raise InputError(
             f"{datadir} holds text, but neither it nor MODEL has a tokenizer.json. "
             "Put the model's in either, or set TOKENIZER_PATH."

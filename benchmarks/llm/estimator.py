@@ -65,11 +65,8 @@ class LlamaEstimator(Estimator[LlamaBenchmark]):
     def _small_shape_and_length(self, alignment: int) -> tuple[LlamaShape, int]:
         """Return the smallest sizes that the layout divides, even with TP_COMM_OVERLAP."""
         settings = self.benchmark.settings
-        tp, cp, stages = (
-            settings.tp,
-            settings.cp,
-            settings.pp * (settings.interleaved_pipeline if settings.pp > 1 else 1),
-        )
+        tp, cp = settings.tp, settings.cp
+        stages = settings.pp * (settings.interleaved_pipeline if settings.pp > 1 else 1)
         sizes = {"layers": max(2, stages), "heads": 2 * tp * cp, "kv_heads": tp, "intermediate": 256 * tp}
         return replace(SMALL_SHAPE, **sizes), 4 * cp * math.lcm(tp, alignment, 16)
 

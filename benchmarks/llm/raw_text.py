@@ -12,7 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from mlperf_train.benchmarks.llm.checkpoint import model_folder
 from mlperf_train.benchmarks.llm.token_files import divide, marks_of, only_split, report_unused
+from mlperf_train.benchmarks.llm.tokenizer import chosen_tokenizer, tokenizer_in
 from mlperf_train.data.formats.documents import Record, is_companion, is_json, is_text, read_paragraphs, read_records
 from mlperf_train.data.listing import listed
 from mlperf_train.data.split import Shard
@@ -65,6 +67,11 @@ def find_sources(files: Sequence[Path], fields: Collection[str]) -> list[Source]
     if not train:
         raise InputError(f"there is no text to train on, since only evaluation is named by {listed(evaluation)}")
     return [Source(path, frozenset(marks[path])) for path in train + evaluation]
+
+
+def find_tokenizer(chosen: Path | None, model: str, advice: str, datadir: Path) -> Path | None:
+    """Return the tokenizer that TOKENIZER_PATH names, else that of `model` if one is given, else one in DATADIR."""
+    return chosen_tokenizer(chosen) or (model and tokenizer_in(model_folder(model, advice))) or tokenizer_in(datadir)
 
 
 def has_text_column(path: Path, fields: Collection[str]) -> bool:

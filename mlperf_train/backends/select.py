@@ -15,13 +15,13 @@ from mlperf_train.parallel.placement import Placement
 from mlperf_train.parallel.world import World, connected
 from mlperf_train.settings import Settings
 
-_PREFERRED_FIRST: tuple[type[Backend], ...] = (CudaBackend, HpuBackend, CpuBackend)
+PREFERRED_FIRST: tuple[type[Backend], ...] = (CudaBackend, HpuBackend, CpuBackend)
 
 
 def open_backend(settings: Settings, placement: Placement) -> Backend:
     prepare_environment(settings, placement)  # Callers from Python have not done this yet.
     device = settings.device
-    kind = next(each for each in _PREFERRED_FIRST if each.name == device or (device == "auto" and each.present()))
+    kind = next(each for each in PREFERRED_FIRST if each.name == device or (device == "auto" and each.present()))
     try:
         return kind(settings, placement)
     except InputError as error:

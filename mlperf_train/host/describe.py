@@ -13,6 +13,8 @@ from typing import Any
 
 import psutil
 
+from mlperf_train.host.fabric import active_ports
+
 _SYSFS = Path("/sys")
 _LIBRARIES = ("numpy", "triton", "transformer-engine", "deepspeed", "mlperf-logging")
 _SECTOR_BYTES = 512  # The kernel counts in these, whatever the drive's own sectors are.
@@ -67,9 +69,9 @@ def _nvme_drives() -> Iterable[str]:
 
 
 def _rdma_ports() -> Iterable[str]:
-    for port in _SYSFS.glob("class/infiniband/*/ports/*"):
-        if _read(port / "state").endswith(": ACTIVE") and (rate := _whole(_read(port / "rate"))):
-            yield f"{_read(port / 'link_layer')} {rate} Gb/s"
+    for port, rate in active_ports(_SYSFS / "class/infiniband").items():
+        if gigabits := int(rate):
+            yield f"{_read(port / 'link_layer')} {gigabits} Gb/s"
 
 
 def _ethernet_ports() -> Iterable[str]:

@@ -6,14 +6,19 @@ from pathlib import Path
 RDMA_DEVICES, STATISTICS = Path("/sys/class/infiniband"), Path("/proc/net")
 
 
-def rdma_rates() -> list[float]:
-    """Return the rate of each active InfiniBand, RoCE or EFA port, in GB/s."""
-    rates = []
-    for port in RDMA_DEVICES.glob("*/ports/*"):
+def active_ports(devices: Path) -> dict[Path, float]:
+    """Map the folder of each active InfiniBand, RoCE or EFA port under `devices` to its rate in Gb/s."""
+    rates = {}
+    for port in devices.glob("*/ports/*"):
         with suppress(OSError, ValueError, IndexError):
             if (port / "state").read_text().strip().endswith(": ACTIVE"):
-                rates.append(float((port / "rate").read_text().split()[0]) / 8)
+                rates[port] = float((port / "rate").read_text().split()[0])
     return rates
+
+
+def rdma_rates() -> list[float]:
+    """Return the rate of each active port, in GB/s."""
+    return [rate / 8 for rate in active_ports(RDMA_DEVICES).values()]
 
 
 def infiniband_ports() -> int:

@@ -15,10 +15,8 @@ from mlperf_train.errors import printable
 from mlperf_train.settings import Settings
 
 _RESET = (Path(__file__).parents[2] / "configs" / "mlperf_train_reset.sh").resolve()
-_MARGIN, _MINUTES_TO_START = (
-    5,
-    30,
-)  # The estimate is for vendors' speeds without evaluation. The rules allow 30 minutes.
+_MARGIN = 5  # The estimate is for vendors' speeds, without evaluation.
+_MINUTES_TO_START = 30  # The rules allow this much.
 _WIDTH = 120
 # These belong to a site or a job. They are not copied from the environment into the file.
 _OF_THE_SITE = (

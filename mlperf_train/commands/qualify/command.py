@@ -49,9 +49,8 @@ def qualify(request: Request) -> int:
     host = rendezvous_endpoint(placement)["MASTER_ADDR"] if count > 1 else ""
     name = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
     datadir = request.settings.datadir
-    if (
-        count == 1 and "storage" in request.stages and datadir and not datadir.is_dir()
-    ):  # In a cluster, it is a finding.
+    # In a cluster, a missing folder is a finding.
+    if count == 1 and "storage" in request.stages and datadir and not datadir.is_dir():
         raise InputError(f"DATADIR={datadir} is not a folder")
     _claim(request.out, creates=index == 0)
     for family in families():

@@ -6,10 +6,8 @@ from contextlib import suppress
 
 from mlperf_train.backends.base import Backend
 from mlperf_train.backends.cpu.backend import CpuBackend
-from mlperf_train.backends.cuda.backend import CudaBackend
-from mlperf_train.backends.hpu.backend import HpuBackend
 from mlperf_train.backends.hpu.environment import prepare_environment
-from mlperf_train.backends.select import open_backend
+from mlperf_train.backends.select import PREFERRED_FIRST, open_backend
 from mlperf_train.commands.qualify.inspection import Inspection
 from mlperf_train.commands.qualify.meeting import Message
 from mlperf_train.commands.qualify.suspects import confirm
@@ -33,8 +31,8 @@ def open_device(placement: Placement, texts: Texts) -> Backend:
 def count_devices(placement: Placement, texts: Texts) -> Message:
     settings = parse_settings(Settings, texts)
     prepare_environment(settings, placement)
-    kinds = (CudaBackend, HpuBackend, CpuBackend)
-    kind = next((each for each in kinds if settings.device in ("auto", each.name) and each.present()), CpuBackend)
+    allowed = (each for each in PREFERRED_FIRST if settings.device in ("auto", each.name))
+    kind = next((each for each in allowed if each.present()), CpuBackend)
     backend, domain = open_device(placement, {"DEVICE": kind.name, "PRECISION": "fp32"}), None
     with suppress(InputError):
         domain = backend.health().domain

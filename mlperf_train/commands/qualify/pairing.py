@@ -24,9 +24,7 @@ class Pairing:
     bad_nodes: dict[str, tuple[list[str], Faults]] = field(default_factory=dict)  # With the healthy nodes it met.
     bad_links: dict[Subject, Faults] = field(default_factory=dict)
     cleared: list[Subject] = field(default_factory=list)  # They were slow at first, and not in a repeat.
-    unchecked: list[Subject] = field(
-        default_factory=list
-    )  # They were slow or failed, and there was no time to repeat them.
+    unchecked: list[Subject] = field(default_factory=list)  # They fell short, and there was no time for a repeat.
     rounds: int = 0
 
 

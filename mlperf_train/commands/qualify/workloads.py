@@ -11,6 +11,7 @@ import torch
 from mlperf_train.commands.bench.synthetic import synthetic_benchmark
 from mlperf_train.commands.plan.devices import Device, Rate, published_rate
 from mlperf_train.commands.plan.scaling import scaled_config
+from mlperf_train.commands.plan.shipped import devices_of
 from mlperf_train.commands.qualify.inspection import Inspection
 from mlperf_train.config.load import load_config, shipped_configs
 from mlperf_train.config.registry import estimator_of
@@ -46,13 +47,9 @@ def benchmarks() -> dict[str, list[str]]:
     def urgency(name: str) -> tuple[int, bool]:
         """The time may run out. A model for hundreds of devices comes last, after those that are not MLPerf's."""
         settings = [_shipped()[config] for config in configs[name]]
-        return min(map(_devices, settings)), not settings[0].facts.ruleset
+        return min(map(devices_of, settings)), not settings[0].facts.ruleset
 
     return {name: configs[name] for name in sorted(configs, key=urgency)}
-
-
-def _devices(settings: Settings) -> int:
-    return settings.dgxnnodes * settings.dgxngpu
 
 
 def _device(inspection: Inspection) -> Device:
@@ -75,7 +72,7 @@ def workload(inspection: Inspection, configs: Sequence[str], nodes: int) -> Work
         settings = _shipped()[name]
         theirs = find_accelerator(settings.dgxsystem)
         same_generation = bool(known and theirs and known.capability == theirs.capability)
-        sizes = abs(math.log(_devices(settings) / (nodes * devices)))
+        sizes = abs(math.log(devices_of(settings) / (nodes * devices)))
         return (settings.device == "hpu") != (inspection.device == "hpu"), not same_generation, theirs != known, sizes
 
     config = min(real, key=distance)
@@ -94,7 +91,7 @@ def _cut_workload(configs: Sequence[str], place: list[str], nodes: int) -> Workl
     """Take the first that a CPU steps in seconds: the real model with a small batch, the mini, or `doctor`'s model."""
     facts = _shipped()[configs[0]].facts
     name, real = facts.official_name, [config for config in configs if not _shipped()[config].mini]
-    for config in sorted(real, key=lambda config: _devices(_shipped()[config]))[:1]:
+    for config in sorted(real, key=lambda config: devices_of(_shipped()[config]))[:1]:
         if batch := _shipped()[config].batch_changes(_CPU_BATCH):
             assignments = [*place, "FP8=0", *(f"{field.upper()}={value}" for field, value in batch.items())]
             if _suits_a_cpu(config, assignments):
@@ -130,7 +127,7 @@ def needed_read_rates(inspection: Inspection, nodes: int) -> dict[str, float]:
             measured[-1].samples_per_second / measured[-1].devices if measured else published and published.per_device
         )
         if rate and (real := [_shipped()[config] for config in configs if not _shipped()[config].mini]):
-            benchmark = synthetic_benchmark(min(real, key=_devices).on_one_device(), replicas=1)[0]
+            benchmark = synthetic_benchmark(min(real, key=devices_of).on_one_device(), replicas=1)[0]
             pair = benchmark.synthetic_batch(2, torch.Generator().manual_seed(0)).values()
             size = sum(each.numel() if each.is_floating_point() else each.nbytes for each in pair) / 2
             needs[name] = float(f"{rate * devices * size / 1e9:.3g}")

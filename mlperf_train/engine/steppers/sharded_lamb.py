@@ -42,11 +42,8 @@ class ShardedLambStepper(Stepper):
 
     def __init__(self, benchmark: Benchmark, backend: Backend, world: World, mesh: Mesh) -> None:
         super().__init__(benchmark, backend, world)
-        self.model, self._axis, self._copies = (
-            benchmark.build_model(backend),
-            mesh.optimizer_shards,
-            mesh.weight_replicas,
-        )
+        self.model = benchmark.build_model(backend)
+        self._axis, self._copies = mesh.optimizer_shards, mesh.weight_replicas
         self._wait_for_loading()
         self._gradients = ShardGradients(self._axis, self._reduction_dtype(backend.compute_dtype), in_flight=1)
         self._gathers, self._weights = row_shards.Gathers(), list[_Weights]()  # They are in the order of use.

@@ -30,10 +30,8 @@ def _judge_speed(own: BenchEntry, criteria: Criteria) -> Verdict:
     verdict = judge_rate(own, criteria)
     if verdict.ratio is None:
         return verdict
-    share, advice = (
-        f"{verdict.ratio:.1%} of the expected throughput",
-        "give `bench`'s result on a healthy system as --baseline",
-    )
+    share = f"{verdict.ratio:.1%} of the expected throughput"
+    advice = "give `bench`'s result on a healthy system as --baseline"
     if own.bench.is_slice:
         return replace(verdict, passed=False, judged=False, reason=f"{share}, but only by a projection; {advice}")
     if verdict.ratio > IMPOSSIBLY_FAST and criteria.by_vendors:

@@ -36,7 +36,8 @@ def run(parser: ArgumentParser, arguments: Namespace) -> tuple[str, bool]:
         parser.error("--round selects published results, so it cannot be combined with --baseline")
     hardware = arguments.accelerator, arguments.accelerators
     options = bool(arguments.baseline), arguments.tolerance, arguments.round, *hardware
-    by_vendors, candidates = not (arguments.baseline and os.path.lexists(arguments.baseline)), _candidates(arguments)
+    by_vendors = not (arguments.baseline and os.path.lexists(arguments.baseline))
+    candidates = _candidates(arguments, by_vendors)
 
     def criteria(*own: Path) -> Criteria:
         return Criteria(candidates({path.resolve() for path in own}), *options, by_vendors)
@@ -51,9 +52,9 @@ def run(parser: ArgumentParser, arguments: Namespace) -> tuple[str, bool]:
     return json_or_text(arguments, {"passed": passed, "sets": list(map(asdict, verdicts))}, lines), passed
 
 
-def _candidates(arguments: Namespace) -> Callable[[set[Path]], list[Entry]]:
+def _candidates(arguments: Namespace, by_vendors: bool) -> Callable[[set[Path]], list[Entry]]:
     """Return a function that lists the entries to compare a set with, leaving out the set's own files."""
-    if not (arguments.baseline and os.path.lexists(arguments.baseline)):
+    if by_vendors:
         table = all_entries(read_table(arguments.table))
         entries = named(table, arguments.baseline) if arguments.baseline else table
         return lambda _: entries

@@ -78,10 +78,8 @@ def accept(result: ResultSet, criteria: Criteria) -> Verdict:
 
 def judge_rate(own: Entry, criteria: Criteria) -> Verdict:
     """Judge the typical rate alone."""
-    own, tolerance = (
-        _with_given_hardware(own, criteria),
-        TOLERANCE if criteria.tolerance is None else criteria.tolerance,
-    )
+    own = _with_given_hardware(own, criteria)
+    tolerance = TOLERANCE if criteria.tolerance is None else criteria.tolerance
     verdict = Verdict(own.name, own.benchmark, own.accelerator, own.accelerators, tolerance)
     verdict = replace(verdict, measured=own.measured if isinstance(own, BenchEntry) else None)
     if not own.samples_per_second:
