@@ -14,6 +14,7 @@ from mlperf_train.commands.launch import command_rank
 from mlperf_train.commands.qualify.request import STAGE_NAMES
 from mlperf_train.commands.start import COMMANDS, DOCTOR_SETTINGS
 from mlperf_train.config.load import shipped_configs
+from mlperf_train.config.plug_ins import naming_a_failing_plug_in
 from mlperf_train.errors import InputError, note
 from mlperf_train.host.accelerators import ACCELERATORS
 from mlperf_train.host.signals import Stopped, raising_stopped
@@ -29,7 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     rank = command_rank(options.command)
     with raising_stopped():
         try:
-            return COMMANDS[options.command](options)
+            with naming_a_failing_plug_in(getattr(options, "name", "")):
+                return COMMANDS[options.command](options)
         except (InputError, OSError) as error:
             _report(error, rank)
             return 2
@@ -53,8 +55,8 @@ def _parser() -> argparse.ArgumentParser:
     shared.add_argument(
         "name",
         metavar="CONFIG",
-        help=f"a shipped config ({', '.join(shipped_configs())}), or a benchmark's name alone, which reads the "
-        "exported environment",
+        help=f"a shipped config ({', '.join(shipped_configs())}), or a benchmark's name or Python file, which "
+        "reads the exported environment",
     )
     shared.add_argument("--config", type=Path, metavar="FILE", help="a shell file of exports for that benchmark")
     shared.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="a setting; wins over all")

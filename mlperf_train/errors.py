@@ -5,9 +5,11 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from traceback import walk_tb
 
 _LFS_POINTER = re.compile(rb"version https://(git-lfs|hawser)\.github\.com/spec/v1\r?\n(ext-.*\n)*oid sha256:")
 _LFS_POINTER_BYTES = 1024  # The specification limits a pointer to this size.
+_LIBRARIES = ("mlperf_train", "__main__", "torch", "numpy", "deepspeed")
 
 
 class InputError(Exception):
@@ -41,6 +43,33 @@ def reading(what: object, *files: Path) -> Iterator[None]:
             refuse_lfs_pointer(file)
         cause = error.strerror if isinstance(error, OSError) and error.strerror else first_line(error)
         raise InputError(f"cannot read {what}: {cause}") from error
+
+
+@contextmanager
+def users_code(what: str) -> Iterator[None]:
+    """Turn an exception into an InputError that names the user's line, except in Python's development mode."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (Exception, SystemExit) as error:
+        if sys.flags.dev_mode:
+            raise
+        cause = f"{type(error).__name__}: {first_line(error).rstrip('.')}"
+        raise InputError(f"{what} failed{_users_line(error)}: {cause}. PYTHONDEVMODE=1 shows the traceback.") from error
+
+
+def _users_line(error: BaseException) -> str:
+    """Find the first package in the traceback that is not ours, torch or Python's, and its innermost frame."""
+    frames = [
+        (str(frame.f_globals.get("__name__")).partition(".")[0], frame, line)
+        for frame, line in walk_tb(error.__traceback__)
+    ]
+    theirs = next(
+        (name for name, _, _ in frames if name not in _LIBRARIES and name not in sys.stdlib_module_names), None
+    )
+    places = [f" at {frame.f_code.co_filename}:{line}" for name, frame, line in frames if name == theirs]
+    return places[-1] if places else ""
 
 
 def refuse_lfs_pointer(path: Path) -> None:

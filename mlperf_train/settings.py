@@ -2,11 +2,13 @@
 
 import os
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import Field, dataclass, field, fields, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cache
 from math import gcd, inf, isnan
 from pathlib import Path
-from typing import Any, ClassVar, NoReturn, TypeVar, get_args
+from types import NoneType, UnionType
+from typing import Any, ClassVar, NoReturn, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from mlperf_train.errors import InputError, SettingError
 from mlperf_train.parallel.layout import Layout
@@ -17,7 +19,7 @@ FP8_RECIPES = ("auto", "current", "delayed", "mxfp8")
 _BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 _MAX_COUNT = 10**9
 _MAX_MICRO_BATCHES = 16_384
-_OUTPUT_PLACES = ("logdir", "save_dir")
+_OUTPUT_PLACES = ("logdir", "save_dir", "checkpoint_dir")
 
 
 def setting(
@@ -38,6 +40,7 @@ class Settings:
     family: ClassVar[str]
     splits_model: ClassVar[bool] = False  # Whether it takes TP, PP, CP and SHARDING.
     trains_with_lamb: ClassVar[bool] = False  # Such a benchmark takes SHARDING=optimizer too.
+    shardings: ClassVar[tuple[str, ...]] = ()  # Values of SHARDING that it takes without splitting the model.
     takes_fp8: ClassVar[bool] = True
     has_images: ClassVar[bool] = False
     freezes_weights: ClassVar[bool] = False  # Whether most weights are frozen, which decides the default FP8 recipe.
@@ -49,6 +52,9 @@ class Settings:
     datadir: Path | None = None
     logdir: Path | None = None
     save_dir: Path | None = None
+    checkpoint_dir: Path | None = None
+    checkpoint_every: int | None = setting(None, at_least=1)
+    tensorboard: bool = False
 
     dgxnnodes: int = setting(1, at_least=1)
     dgxngpu: int = setting(1, at_least=1, below=1025)
@@ -103,9 +109,11 @@ class Settings:
     def __post_init__(self) -> None:
         split = [name for name in ("tp", "pp", "cp") if getattr(self, name) > 1]
         shards_lamb = self.trains_with_lamb and self.sharding == "optimizer"
-        asked = split + ["sharding"] * (self.sharding != "none" and not shards_lamb)
+        asked = split + ["sharding"] * (self.sharding not in ("none", *self.shardings) and not shards_lamb)
         if asked and not self.splits_model:
-            self.reject(f"{{}} is not available for {self.family}, which trains with data parallelism alone", asked[0])
+            offered = f". SHARDING may be {', '.join(self.shardings)}." * bool(self.shardings)
+            reason = f"which trains with data parallelism alone{offered}"
+            self.reject(f"{{}} is not available for {self.family}, {reason}", asked[0])
         if split and self.sharding.startswith("zero"):
             self.reject("{} does not combine with {}; SHARDING=fsdp does", "sharding", split[0])
         if self.shard_size and self.sharding not in ("optimizer", "fsdp"):
@@ -115,7 +123,7 @@ class Settings:
         if self.target and not self.facts.has_target:
             reason = "which has no target and trains for a fixed number of epochs"
             self.reject(f"{{}} does not apply to {self.family}, {reason}. Unset TARGET.", "target")
-        if self.target and self.target > 1 and self.facts.higher_is_better:
+        if self.target and self.target > 1 and self.facts.higher_is_better and self.facts.is_built_in:
             self.reject("{} cannot be reached: accuracy is a fraction, such as 0.9", "target")
         if self.mlperf_ruleset:
             chosen_round(self.facts, self.mlperf_ruleset)  # It rejects a round that lacks the benchmark.
@@ -135,7 +143,9 @@ class Settings:
 
     @property
     def quality_target(self) -> float | None:
-        return self.target or (self.facts.mini_target if self.mini else self.facts.official_target)
+        if self.target is not None:
+            return self.target
+        return self.facts.mini_target if self.mini else self.facts.target
 
     @property
     def model_name(self) -> str:
@@ -169,7 +179,7 @@ class Settings:
             raise InputError(f"TP x PP x CP = {self.tp * self.pp * self.cp} does not divide the {world_size} device(s)")
         holders = replicas * self.cp  # These ranks hold the same part of the model.
         # Like NVIDIA's entries, LAMB is sharded inside a node: its steps are too short for a ring over all ranks.
-        usual = holders if self.splits_model else gcd(holders, self.dgxngpu)
+        usual = gcd(holders, self.dgxngpu) if self.trains_with_lamb else holders
         shard_size = 1 if self.sharding == "none" else self.shard_size or usual
         if holders % shard_size:
             raise InputError(f"SHARD_SIZE={shard_size} does not divide DP x CP = {holders}")
@@ -330,30 +340,45 @@ def parse_settings(kind: type[SettingsT], texts: Mapping[str, str]) -> SettingsT
     for item in fields(kind):
         if text := texts.get(name := item.name.upper(), "").strip():
             try:
-                values[item.name] = _parse(item, text)
+                values[item.name] = _parse(kind_of(kind, item.name), _limits(kind, item.name), text)
             except ValueError as requirement:
                 raise SettingError(f"{name}={text} must be {requirement}", name) from None
     return kind(**values)
 
 
-def _parse(item: Field[Any], text: str) -> Any:
+def kind_of(settings: type[Settings], name: str) -> Any:
+    """Return the type of a field, without None."""
+    hint = _type_hints(settings)[name]
+    kinds = [each for each in get_args(hint) if each is not NoneType] if get_origin(hint) in (UnionType, Union) else []
+    return kinds[0] if len(kinds) == 1 else hint
+
+
+_type_hints: Callable[[type], dict[str, Any]] = cache(get_type_hints)
+
+
+def _limits(settings: type[Settings], name: str) -> Mapping[str, Any]:
+    """A subclass that only changes a field's default keeps its limits."""
+    declared = (vars(each).get("__dataclass_fields__", {}).get(name) for each in settings.__mro__)
+    return next((item.metadata for item in declared if item and item.metadata), setting(None, below=inf).metadata)
+
+
+def _parse(kind: Any, limits: Mapping[str, Any], text: str) -> Any:
     """Convert one value, or raise a ValueError that says what the value must be."""
-    kind = (get_args(item.type) or (item.type,))[0]
     path = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     if kind is Path:
         return path
-    if item.metadata.get("may_be_path"):
+    if limits.get("may_be_path"):
         return str(path) if path.exists() or Path(f"{path}.index").exists() else text
     if kind is bool:
         if text.lower() not in _BOOLEANS:
             raise ValueError("1 or 0")
         return _BOOLEANS[text.lower()]
     if kind is str:
-        choices = item.metadata.get("choices")
+        choices = limits.get("choices")
         if choices and text.lower() not in choices:
             raise ValueError(f"one of {', '.join(choices)}")
         return text.lower() if choices else text
-    return _parse_number(int if kind is int else float, text, item.metadata)
+    return _parse_number(int if kind is int else float, text, limits)
 
 
 def _parse_number(kind: type[int] | type[float], text: str, limits: Mapping[str, Any]) -> float:

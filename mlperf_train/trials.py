@@ -22,7 +22,8 @@ from pathlib import Path
 from mlperf_train.commands.outputs import TRIAL_VARIABLE, files_of_trial, open_logdir
 from mlperf_train.config.dialects.translate import benchmarks_suggested_by, translated_names
 from mlperf_train.config.load import load_config
-from mlperf_train.config.registry import families
+from mlperf_train.config.plug_ins import installed
+from mlperf_train.config.registry import address_of, families, family_at
 from mlperf_train.errors import InputError, note, printable, reading
 from mlperf_train.host.writing import write_file
 from mlperf_train.parallel.placement import job_port
@@ -81,7 +82,8 @@ def _dispatch(command: str, status: int) -> int:
     settings = load_config(exported_benchmark()).settings
     if command == "describe":
         script = os.environ.get("RUN_AND_TIME") or Path(__file__).parent / "slurm/run_and_time.sh"
-        _export(BENCHMARK=settings.family, DGXNGPU=settings.dgxngpu, NEXP=settings.nexp, RUN_AND_TIME=script)
+        _export(BENCHMARK=address_of(settings.family))
+        _export(DGXNGPU=settings.dgxngpu, NEXP=settings.nexp, RUN_AND_TIME=script)
         tuning = sorted(filter(_LIBRARY_VARIABLE.fullmatch, os.environ))
         _export(SETTING_NAMES=" ".join([*settings.names(), *translated_names(settings.family), *tuning]))
         return 0
@@ -113,8 +115,9 @@ def _record_paths(logdir: Path, job: str) -> tuple[Path, Path]:
 
 def exported_benchmark() -> str:
     if name := os.environ.get("BENCHMARK"):
-        if name not in families():
-            raise InputError(f"BENCHMARK={name} must be one of {', '.join(families())}")
+        if not family_at(name):
+            choices = ", ".join([*families(), *installed()])
+            raise InputError(f"BENCHMARK={name} must be one of {choices}, or a Python file")
         return name
     matches = benchmarks_suggested_by(os.environ)
     if len(matches) != 1:

@@ -15,6 +15,7 @@ BELOW_INTERFACE = "backends weights ops data settings parallel rules mllog"
 MAY_IMPORT = {
     "cli": "commands config",
     "trials": "commands score config settings parallel rules",
+    "api": f"interface {BELOW_INTERFACE}",
     "commands": f"score config engine download interface {BELOW_INTERFACE}",
     "score": "config rules mllog",
     "config": "interface settings rules",
@@ -33,7 +34,7 @@ MAY_IMPORT = {
     "host": "",
     "errors": "",
 }
-WITHOUT_TORCH = ("cli", "trials", "score", "config", "download", "settings", "rules", "mllog", "host", "errors")
+WITHOUT_TORCH = ("cli", "trials", "api", "score", "config", "download", "settings", "rules", "mllog", "host", "errors")
 VENDORS = (
     r"habana\w*|pyhlml|pynvml|nvidia|triton|\w*transformer_engine\w*|deepspeed|torchvision|torch\.(cuda|hpu|backends)"
 )
@@ -119,5 +120,5 @@ def test_only_the_registry_imports_a_benchmark_by_its_name():
 
 
 def test_only_the_engine_writes_markers():
-    assert files_matching(r"MLLogger") == {"mllog/run_log.py"}
+    assert files_matching(r"MLLogger") == {"mllog/markers.py"}
     assert files_matching(r"RunLog\(|log\.(write|abort)\(") == {"engine/run.py"}

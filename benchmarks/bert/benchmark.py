@@ -113,7 +113,7 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
 
     @property
     def _has_official_target(self) -> bool:
-        return self.settings.quality_target == self.settings.facts.official_target
+        return self.settings.quality_target == self.settings.facts.target
 
     def with_derived_data(self) -> "BertBenchmark":
         settings, train, shape = self.settings, self.inputs.train, self.inputs.shape
@@ -259,13 +259,12 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
         paths = [self.inputs.checkpoint.location, *(file.path for file in self.inputs.checkpoint.files)]
         official = any(path.name.startswith(_OFFICIAL_CHECKPOINT) for path in paths)
         lengths = filter(None, _stated_lengths(self.inputs.train, self.inputs.evaluation))
-        return {
+        return super().traits() | {
             "model": self.inputs.shape,
             "checkpoint": _OFFICIAL_CHECKPOINT if official else self.settings.model,
             "evaluation checksum": _known_checksum(self.inputs.evaluation)
             or self.official_traits["evaluation checksum"],
             "padded length": min(lengths, default=self.inputs.shape.positions),
-            "DROPOUT": self.settings.dropout,
             "cadence": "the rules'" if self._has_rules_cadence else f"every {self.settings.eval_iter_samples} samples",
         }
 

@@ -26,6 +26,7 @@ from mlperf_train.errors import InputError
 from mlperf_train.interface.benchmark import Inputs
 from mlperf_train.interface.images import ImageBenchmark
 from mlperf_train.interface.metric import Metric, WholeSetMetric
+from mlperf_train.ops.optim import AdamWOptions
 
 _BETAS = (0.9, 0.999)
 
@@ -122,21 +123,13 @@ class BridgeTowerBenchmark(ImageBenchmark[BridgeTowerSettings, BridgeTowerInputs
         crossing = [*model.cross_text_layers[:-1], *model.cross_image_layers[:-1]]
         return [*model.text_layers, *model.vision_layers, model.projection, *model.bridges, *crossing]
 
-    def build_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
-        settings = self.settings
-        groups = [
-            {"params": [parameter for parameter in parameters if parameter.ndim > 1], "weight_decay": settings.wd},
-            {"params": [parameter for parameter in parameters if parameter.ndim <= 1], "weight_decay": 0.0},
-        ]
-        return torch.optim.AdamW(groups, settings.lr, _BETAS, settings.adam_epsilon, fused=True)
-
-    def _steps_for(self, epochs: int) -> int:
-        """Every batch is full, so one may hold the end of an epoch and the start of the next."""
-        return -(-epochs * len(self.inputs.train) // self.batching.global_size)
+    @property
+    def adamw(self) -> AdamWOptions:
+        return AdamWOptions(self.settings.wd, _BETAS, self.settings.adam_epsilon)
 
     @property
     def last_step(self) -> int:
-        return self._steps_for(self.settings.numepochs)
+        return self.steps_for(self.settings.numepochs)
 
     def learning_rate(self, step: int) -> float:
         warm_up = self.settings.warmup_steps
@@ -148,7 +141,7 @@ class BridgeTowerBenchmark(ImageBenchmark[BridgeTowerSettings, BridgeTowerInputs
 
     def evaluation_steps(self) -> Iterator[int]:
         period = self.settings.eval_period or self.settings.numepochs
-        return map(self._steps_for, count(period, period))
+        return map(self.steps_for, count(period, period))
 
     def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, ...]:
         assert isinstance(model, BridgeTower)
@@ -157,27 +150,18 @@ class BridgeTowerBenchmark(ImageBenchmark[BridgeTowerSettings, BridgeTowerInputs
     def build_metric(self, backend: Backend) -> Metric:
         return WholeSetMetric(self.settings.facts.metric, backend, retrieval_accuracy)
 
-    def epoch_num(self, step: int) -> float:
-        return step * self.batching.global_size // len(self.inputs.train)
-
     def hyperparameters(self) -> dict[str, Any]:
         settings = self.settings
-        return {
-            "opt_name": "adamw",
+        return self.adamw.log_values() | {
             "opt_base_learning_rate": settings.lr,
             "opt_learning_rate_warmup_steps": settings.warmup_steps,
             "opt_learning_rate_training_steps": self.last_step,
-            "opt_adamw_beta_1": _BETAS[0],
-            "opt_adamw_beta_2": _BETAS[1],
-            "opt_adamw_epsilon": settings.adam_epsilon,
-            "opt_adamw_weight_decay": settings.wd,
             "opt_gradient_clip_norm": self.clip_norm,
             "max_sequence_length": settings.max_seq_length,
         }
 
     def traits(self) -> dict[str, Any]:
-        named = {name: getattr(self.settings, name.lower()) for name in ("MAX_SEQ_LENGTH", "DROPOUT", "NUMEPOCHS")}
-        return {"model": self.inputs.shape, "micro-batch": self.batching.micro} | named
+        return super().traits() | {"model": self.inputs.shape, "micro-batch": self.batching.micro}
 
     def save(self, model: nn.Module, folder: Path) -> None:
         weights.save(model.state_dict(), self.inputs.shape, self.settings.dropout, folder)

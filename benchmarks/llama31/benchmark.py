@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mlperf_train.benchmarks.llama31.conversion import find_conversion
 from mlperf_train.benchmarks.llama31.data import blend, find_shards
@@ -27,10 +27,8 @@ from mlperf_train.data.loader import Batch
 from mlperf_train.data.python_prose import split_paragraphs
 from mlperf_train.data.split import Sample, Split
 from mlperf_train.interface.benchmark import Inputs
+from mlperf_train.ops.optim import AdamWOptions
 
-_BETAS = (0.9, 0.95)
-_EPSILON = 1e-5
-_WEIGHT_DECAY = 0.1
 # The tokens in each official training file. The files of 8B and 405B have the same names, but other tokenizers.
 _TRAINING_TOKENS = {"8b": [20_994_193_570], "405b": [23_789_484_893, 23_988_429_506]}
 _EVALUATION_TOKENS = {"8b": 41_642_091, "405b": 47_186_855}
@@ -46,6 +44,7 @@ class Llama31Inputs(Inputs):
 class Llama31Benchmark(LlamaBenchmark[Llama31Settings, Llama31Inputs]):
     useful_workers = 4  # A sample takes about twenty reads, scattered over a file.
     clip_norm = 1.0
+    adamw = AdamWOptions(weight_decay=0.1, betas=(0.9, 0.95), epsilon=1e-5)
     official_traits: ClassVar[dict[str, Any]] = {
         "row length": ROW_LENGTH,
         "cadence": "the rules'",
@@ -98,12 +97,6 @@ class Llama31Benchmark(LlamaBenchmark[Llama31Settings, Llama31Inputs]):
         width = self.settings.seq_length + 1
         return _batch(torch.randint(self.inputs.shape.vocabulary, (size, width), generator=generator))
 
-    def build_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
-        matrices = {"params": [p for p in parameters if p.ndim > 1], "weight_decay": _WEIGHT_DECAY}
-        norms = {"params": [p for p in parameters if p.ndim == 1], "weight_decay": 0.0}
-        groups = [group for group in (matrices, norms) if group["params"]]
-        return torch.optim.AdamW(groups, betas=_BETAS, eps=_EPSILON, fused=True)
-
     @property
     def last_step(self) -> int:
         return self.schedule.last_step
@@ -121,25 +114,20 @@ class Llama31Benchmark(LlamaBenchmark[Llama31Settings, Llama31Inputs]):
             "max_sequence_length": self.settings.seq_length,
             "max_steps": schedule.last_step,
             "init_checkpoint_step": 0,
-            "opt_name": "adamw",
+            **self.adamw.log_values(),
             "opt_base_learning_rate": schedule.base_rate,
             "opt_end_learning_rate": schedule.end_rate,
             "opt_learning_rate_warmup_steps": schedule.warmup_steps,
             "opt_learning_rate_decay_steps": schedule.horizon - schedule.warmup_steps,
             "opt_learning_rate_decay_schedule": "cosine with linear warmup",
-            "opt_adamw_beta_1": _BETAS[0],
-            "opt_adamw_beta_2": _BETAS[1],
-            "opt_adamw_epsilon": _EPSILON,
-            "opt_adamw_weight_decay": _WEIGHT_DECAY,
             "opt_gradient_clip_norm": self.clip_norm,
         }
 
     def traits(self) -> dict[str, Any]:
         # VAL_SAMPLES decides the number of samples, so only the files' size tells another evaluation set apart.
         tokens = sum(shard.tokens for shard in self.inputs.evaluation.shards if isinstance(shard, TokenShard))
-        return {
+        return super().traits() | {
             "model": self.inputs.shape,
-            "MODEL_SIZE": self.settings.model_size,
             "starting weights": "a checkpoint" if self.inputs.checkpoint else "random",
             "MODEL": kind_of_model(self.settings.model, self.inputs.checkpoint),
             "samples": provenance(self.inputs.training_shards),

@@ -37,7 +37,7 @@ def find_pieces(settings: Llama31Settings, files: Sequence[Path]) -> list[tuple[
     validation = next((form for form in _VALIDATION_FORMS if found.keys() >= {*form}), _VALIDATION_FORMS[-1])
     names = [*chain(*training.values()), *validation]
     if missing := [f"{name}.json.gz" for name in names if name not in found]:
-        if not found or settings.quality_target != settings.facts.official_target:
+        if not found or settings.quality_target != settings.facts.target:
             return []
         raise InputError(f"raw C4 lacks files that the rules use: {listed(missing)}. For a part of C4, set TARGET.")
     if twice := next((found[name] for name in names if len({path.parent for path in found[name]}) > 1), None):

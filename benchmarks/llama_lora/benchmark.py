@@ -156,14 +156,13 @@ class LlamaLoraBenchmark(LlamaBenchmark[LlamaLoraSettings, LlamaLoraInputs]):
     def traits(self) -> dict[str, Any]:
         interval = self.settings.val_check_interval
         by_rules = (interval, self._skipped) == (_RULES_INTERVAL, self._rules_skipped)
-        return {
+        return super().traits() | {
             "model": self.shape,
             "MODEL": kind_of_model(self.settings.model, self.inputs.checkpoint),
             "samples": provenance(self.inputs.train.shards),
             "layers cut off": self.inputs.shape.layers - self.shape.layers,
             "checkpoint": self.settings.model,
             "row length": self.inputs.length,
-            "LORA_DROPOUT": self.settings.lora_dropout,
             "cadence": "the rules'" if by_rules else f"every {interval} samples, skipping {self._skipped}",
         }
 

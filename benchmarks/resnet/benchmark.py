@@ -137,9 +137,6 @@ class ResNetBenchmark(ImageBenchmark[ResNetSettings, ResNetInputs]):
     def build_model(self, backend: Backend) -> nn.Module:
         return Classifier(self.shape, backend)
 
-    def compile_regions(self, model: nn.Module) -> list[nn.Module]:
-        return [model]
-
     def build_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         return Lars(parameters, self.settings.mom, self.settings.wd, self.settings.larseta)
 
@@ -158,7 +155,7 @@ class ResNetBenchmark(ImageBenchmark[ResNetSettings, ResNetInputs]):
         settings, wanted = self.settings, self.official_traits
         return (
             has_official_counts(self.inputs.train, self.inputs.evaluation, wanted)
-            and settings.quality_target == settings.facts.official_target
+            and settings.quality_target == settings.facts.target
             and settings.eval_offset < settings.numepochs  # A shorter run would end before its first evaluation.
             and all(wanted[name] == value or name == "EVAL_OFFSET" for name, value in self.traits().items())
             and settings.eval_offset in wanted["EVAL_OFFSET"]
@@ -178,9 +175,8 @@ class ResNetBenchmark(ImageBenchmark[ResNetSettings, ResNetInputs]):
         first_epoch = self.settings.eval_offset + 1  # NVIDIA's offset counts epochs from 0.
         return count(first_epoch * self._steps_per_epoch, self.settings.eval_period * self._steps_per_epoch)
 
-    def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
-        correct = model(batch["pixels"]).argmax(1) == batch["labels"]
-        return correct, torch.ones_like(correct)
+    def evaluate(self, model: nn.Module, batch: Batch) -> tuple[Tensor]:
+        return (model(batch["pixels"]).argmax(1) == batch["labels"],)
 
     def epoch_num(self, step: int) -> float:
         return step // self._steps_per_epoch
@@ -200,8 +196,7 @@ class ResNetBenchmark(ImageBenchmark[ResNetSettings, ResNetInputs]):
         }
 
     def traits(self) -> dict[str, Any]:
-        names = ("IMAGE_SIZE", "CROP_MIN_AREA", "FLIP", "EVAL_PERIOD", "EVAL_OFFSET")
-        return {"model": self.shape} | {name: getattr(self.settings, name.lower()) for name in names}
+        return super().traits() | {"model": self.shape}
 
     def closed_division_breaches(self) -> list[str]:
         settings = self.settings

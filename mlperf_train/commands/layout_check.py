@@ -20,7 +20,7 @@ from mlperf_train.commands.doctor.checks import Machine, NotOffered
 from mlperf_train.commands.doctor.compare import Measured, WrongResult, largest_error
 from mlperf_train.commands.doctor.precisions import checks_of
 from mlperf_train.config.registry import estimator_of
-from mlperf_train.data.loader import Batch
+from mlperf_train.data.loader import Batch, all_real
 from mlperf_train.engine.steppers.build import build_stepper
 from mlperf_train.errors import InputError, first_line
 from mlperf_train.interface.benchmark import Benchmark
@@ -117,8 +117,7 @@ def _train(benchmark: Benchmark, backend: Backend, world: World, mesh: Mesh, rep
     generators = [torch.Generator().manual_seed(replica) for replica in replicas]
 
     def batch(generator: torch.Generator) -> Batch:
-        real = torch.ones(batching.micro, dtype=torch.bool)
-        return benchmark.synthetic_batch(batching.micro, generator) | {"real": real}
+        return all_real(benchmark.synthetic_batch(batching.micro, generator), batching.micro)
 
     def matrices() -> dict[str, Tensor]:
         return {name: tensor.to("cpu", copy=True) for name, tensor in stepper.whole_tensors() if tensor.ndim > 1}

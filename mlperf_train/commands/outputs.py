@@ -2,7 +2,7 @@
 
 import errno
 import os
-import re
+import shlex
 import tempfile
 import time
 from contextlib import suppress
@@ -11,9 +11,11 @@ from itertools import count
 from pathlib import Path
 
 from mlperf_train import __version__
+from mlperf_train.config.registry import address_of
 from mlperf_train.config.resolved import config_header
 from mlperf_train.errors import InputError
 from mlperf_train.host.writing import move_content, write_file, writing
+from mlperf_train.mllog.numbering import claim_index, log_path
 from mlperf_train.settings import Settings
 
 TRIAL_VARIABLE = "MLPERF_TRAIN_TRIAL"
@@ -48,17 +50,13 @@ def open_logdir(chosen: Path | None, benchmark: str) -> Path:
 
 
 def claim_run_files(logdir: Path, resolved: Settings) -> RunFiles:
-    """Take the number after the highest in use. Creating the log claims it, even against a concurrent command."""
-    used = [re.fullmatch(r"(?:result|config)_(\d{1,9})\.\w+", path.name) for path in logdir.iterdir()]
-    index = max((int(match[1]) + 1 for match in used if match), default=0)
-    files = RunFiles(index, logdir / f"result_{index}.txt", logdir / f"config_{index}.sh")
-    try:
-        files.log.touch(exist_ok=False)
-    except FileExistsError:
-        return claim_run_files(logdir, resolved)
+    """Take the next free number, and write the run's resolved config."""
+    index = claim_index(logdir)
+    files = RunFiles(index, log_path(logdir, index), logdir / f"config_{index}.sh")
     trial = os.environ.get(TRIAL_VARIABLE)
-    text = config_header(__version__, resolved.family, files.log.name, files.config.name)
-    text += f"export BENCHMARK={resolved.family}\n{resolved.as_shell()}{_signature(trial) if trial else ''}"
+    address = shlex.quote(address_of(resolved.family))
+    text = config_header(__version__, address, files.log.name, files.config.name)
+    text += f"export BENCHMARK={address}\n{resolved.as_shell()}{_signature(trial) if trial else ''}"
     try:
         write_file(files.config, os.fsencode(text))
     except InputError:
@@ -73,7 +71,7 @@ def files_of_trial(logdir: Path, trial: str) -> RunFiles | None:
         index = config.stem.removeprefix("config_")
         with suppress(FileNotFoundError):  # Another job has just discarded its config.
             if index.isdecimal() and config.read_bytes().endswith(os.fsencode(_signature(trial))):
-                return RunFiles(int(index), logdir / f"result_{index}.txt", config)
+                return RunFiles(int(index), log_path(logdir, int(index)), config)
     return None
 
 

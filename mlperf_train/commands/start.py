@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
+from mlperf_train.backends.hpu.environment import defer_gaudi_plugin
 from mlperf_train.commands.launch import on_each_rank, require_train_extra, without_device
 from mlperf_train.commands.plan.devices import target_device
 from mlperf_train.commands.plan.submission import Submission
@@ -161,6 +162,7 @@ def _bench_input(config: Config, options: Namespace) -> int:
 def _load(options: Namespace, **changed_flags: None) -> Config:
     flags = vars(options) | changed_flags
     given = [f"{name}={flags[flag]}" for flag, name in _SETTING_FLAGS.items() if flags.get(flag) is not None]
+    defer_gaudi_plugin()  # A user's benchmark imports torch as it loads.
     config = load_config(options.name, options.config, [*given, *options.set])
     require_train_extra()
     return config

@@ -11,14 +11,15 @@ from mlperf_train.config.dialects.unknown_names import reject_mistaken_settings,
 from mlperf_train.config.dialects.unsupported import is_unsupported, report_unsupported
 from mlperf_train.config.exports import environment_changes
 from mlperf_train.config.notes import file_notes
-from mlperf_train.config.registry import families, settings_class
+from mlperf_train.config.plug_ins import installed, is_plug_in
+from mlperf_train.config.registry import address_of, families, family_at, settings_class
 from mlperf_train.config.shell import Sourced, source
 from mlperf_train.errors import InputError, SettingError
 from mlperf_train.interface.dialect import Source, Translation
 from mlperf_train.settings import Settings, parse_settings
 
 _SHIPPED = Path(__file__).parents[1] / "configs"
-_PATHS = ("DATADIR", "EVALDIR", "LOGDIR", "SAVE_DIR", "MODEL")
+_PATHS = ("DATADIR", "EVALDIR", "LOGDIR", "SAVE_DIR", "CHECKPOINT_DIR", "MODEL")
 
 
 @dataclass(frozen=True)
@@ -52,12 +53,12 @@ def load_config(name: str, file: Path | None = None, assignments: Sequence[str] 
 
 def _locate(name: str, file: Path | None) -> tuple[str, Path | None]:
     shipped = shipped_configs()
-    if name in families():
-        return name, file
+    if name not in shipped and (family := family_at(name)):
+        return family, file
     if name not in shipped:
         if Path(name).is_file():
             raise InputError(f"{name} is a file: name its benchmark first, as in `BENCHMARK --config {name}`")
-        choices = [*shipped, *families()]
+        choices = [*shipped, *families(), *installed()]
         raise InputError(f"there is no config {name}.{suggestion(name, choices)} Choose from: {', '.join(choices)}")
     family = name.partition("/")[0]
     if file:
@@ -76,13 +77,20 @@ def _split_assignment(assignment: str, family: str, known: list[str]) -> tuple[s
 
 def _read(file: Path | None, family: str, known: list[str]) -> Sourced:
     if not file:
-        if (exported := os.environ.get("BENCHMARK")) in families() and exported != family:
+        if (exported := os.environ.get("BENCHMARK", "")) and _names_another(exported, family, unless_unknown=True):
             raise InputError(f"the exported config is of {exported}, not of {family}: source one, or unset BENCHMARK")
         return Sourced(dict(os.environ))
     sourced = source(file, os.environ, known)
-    if "BENCHMARK" in sourced.assigned and sourced.variables["BENCHMARK"] != family:
+    if "BENCHMARK" in sourced.assigned and _names_another(sourced.variables["BENCHMARK"], family):
         raise InputError(f"{file} is a config of {sourced.variables['BENCHMARK']}, not of {family}")
     return sourced
+
+
+def _names_another(address: str, family: str, unless_unknown: bool = False) -> bool:
+    """This loads nothing. A benchmark's file may have moved since a config named it, so only its name counts."""
+    if address == family or Path(address).name == Path(address_of(family)).name:
+        return False
+    return not unless_unknown or address in families() or is_plug_in(address)
 
 
 def _translate_and_check(family: str, sourced: Sourced, overrides: Mapping[str, str], has_file: bool) -> Translation:

@@ -21,7 +21,7 @@ from mlperf_train.host.signals import STOP_SIGNALS, describe_exit
 
 Batch = dict[str, Tensor]
 Collate = Callable[[list[Sample], Sequence[int] | None], Batch]
-_Step = dict[str, tuple[Tensor, list[int]]]
+_Step = dict[str, tuple[Tensor, list[Sequence[int]]]]
 
 _ADVICE = "Check host memory and /dev/shm, or lower NUM_WORKERS."
 
@@ -35,6 +35,11 @@ def empty_batch(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     except RuntimeError as error:
         raise _cannot_send(error) from error
     return torch.empty(0, dtype=dtype).set_(storage).view(*shape)
+
+
+def all_real(batch: Batch, size: int) -> Batch:
+    """Give a batch of `size` samples the field "real", as a loader would if none of them were padding."""
+    return batch | {"real": torch.ones(size, dtype=torch.bool)}
 
 
 class Loader:
@@ -120,13 +125,20 @@ class _Batches(Dataset[_Step | _PickledStep | InputError]):
 def _join(batches: list[Batch]) -> _Step:
     """Concatenate the micro-batches, because every tensor that leaves a worker holds a file descriptor."""
     fields = {name: [batch[name] for batch in batches] for name in batches[0]}
-    return {name: (_concatenate(parts), list(map(len, parts))) for name, parts in fields.items()}
+    return {name: (_concatenate(parts), [part.shape for part in parts]) for name, parts in fields.items()}
 
 
 def _concatenate(parts: list[Tensor]) -> Tensor:
     if len(parts) == 1:
         return parts[0]
-    return torch.cat(parts, out=empty_batch((sum(map(len, parts)), *parts[0].shape[1:]), parts[0].dtype))
+    flat = [part.reshape(-1) for part in parts]  # The micro-batches may differ in any dimension.
+    return torch.cat(flat, out=empty_batch([sum(map(len, flat))], parts[0].dtype))
+
+
+def _separate(joined: Tensor, shapes: list[Sequence[int]]) -> list[Tensor]:
+    if len(shapes) == 1:
+        return [joined]
+    return [part.view(shape) for part, shape in zip(joined.split(list(map(math.prod, shapes))), shapes, strict=True)]
 
 
 def _unpack(pickled: bytes) -> _Step | InputError:
@@ -139,7 +151,7 @@ def _unpack(pickled: bytes) -> _Step | InputError:
 def _split_or_raise(step: _Step | InputError) -> list[Batch]:
     if isinstance(step, InputError):
         raise step
-    parts = zip(*(joined.split(lengths) for joined, lengths in step.values()), strict=True)
+    parts = zip(*(_separate(joined, shapes) for joined, shapes in step.values()), strict=True)
     return [dict(zip(step, tensors, strict=True)) for tensors in parts]
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Protocol
 
 import numpy as np
 
@@ -32,6 +33,14 @@ class Request:
     seeds: range | None  # One augmentation seed per training sample.
 
 
+class Order(Protocol):
+    """An endless stream of sample indices."""
+
+    seed: int  # With a sample's position, it seeds the sample's augmentation.
+
+    def at(self, positions: np.ndarray) -> np.ndarray: ...
+
+
 class Shuffle:
     """An endless stream of indices in which each epoch holds every sample once, in a new order.
 
@@ -59,13 +68,15 @@ class Shuffle:
         return np.append(generator.permutation(whole_runs), whole_runs), int(generator.integers(self._count))
 
 
-def training_requests(shuffle: Shuffle, batching: Batching, replica: int, steps: int) -> Iterator[list[Request]]:
-    for step in range(steps):
+def training_requests(
+    order: Order, batching: Batching, replica: int, steps: int, first_step: int = 0
+) -> Iterator[list[Request]]:
+    for step in range(first_step, steps):
         first = step * batching.global_size + replica * batching.per_replica
         requests = []
         for start in range(first, first + batching.per_replica, batching.micro):
-            seed = (shuffle.seed << 64) + start
-            indices = shuffle.at(np.arange(start, start + batching.micro))
+            seed = (order.seed << 64) + start
+            indices = order.at(np.arange(start, start + batching.micro))
             requests.append(Request(indices, batching.micro, range(seed, seed + batching.micro)))
         yield requests
 

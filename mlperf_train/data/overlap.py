@@ -33,7 +33,7 @@ def _key(content: bytes | np.ndarray, index: int) -> tuple[int, int, bool]:
 
 def has_official_counts(train: Split, evaluation: Split, traits: Mapping[str, Any]) -> bool:
     """Return whether both splits have the official sizes, regardless of the model and the settings."""
-    wanted = traits["training samples"], traits["evaluation samples"]
+    wanted = traits.get("training samples"), traits.get("evaluation samples")
     counts = zip((len(train), len(evaluation)), wanted, strict=True)
     return all(found in count if isinstance(count, range) else found == count for found, count in counts)
 

@@ -13,6 +13,7 @@ from mlperf_train.engine.run_spec import RunSpec
 from mlperf_train.host.describe import describe_host, library_versions
 from mlperf_train.host.source import DIGEST_KEY, running_digest
 from mlperf_train.interface.benchmark import Benchmark
+from mlperf_train.interface.dataset_settings import DatasetSettings
 from mlperf_train.ops.fp8 import TorchMatmuls
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.rules.rounds import chosen_round
@@ -30,19 +31,13 @@ def disclosure(benchmark: Benchmark, spec: RunSpec, backend: Backend, config_fil
     versions = {"Python": platform.python_version(), **backend.versions(), **library_versions()}
     ruleset = chosen_round(spec.facts, settings.mlperf_ruleset)
     return {
-        "submission_benchmark": spec.name,
-        "submission_division": spec.division,
-        "submission_org": settings.mlperf_submitter,
-        "submission_platform": settings.dgxsystem,
-        "submission_status": settings.mlperf_status,
         **({"ruleset": ruleset} if ruleset else {}),
-        **({"quality_target": spec.target} if spec.target else {"planned_steps": benchmark.last_step}),
+        **({"planned_steps": benchmark.last_step} if spec.target is None else {}),
         "software": {"mlperf_train": __version__, "torch": torch.__version__, **versions},
         DIGEST_KEY: running_digest(),
         "devices": {"name": backend.describe(), "count": layout.world_size, **backend.capacity()},
         "host": {"nodes": settings.dgxnnodes, "devices": settings.dgxngpu, **describe_host(backend.pci_address())},
         "config_filename": config_filename,
-        "global_batch_size": batching.global_size,
         "gradient_accumulation_steps": batching.accumulation,
         "micro_batch_size": batching.micro,
         "tensor_parallelism": settings.tp,
@@ -78,6 +73,8 @@ def _other_settings(benchmark: Benchmark, backend: Backend, shard_size: int) -> 
     values = {item.name.upper(): getattr(benchmark.settings, item.name) for item in fields(benchmark.settings)}
     used = {"COMPILE": backend.compiles, "SHARD_SIZE": shard_size, "VAL_MBS": benchmark.batching.evaluation}
     left_out = INCIDENTAL | PLACES | LOGGED_AS_USED | IN_MODEL_OR_SCHEDULE
+    if not benchmark.settings.facts.is_built_in:  # A user's own setting may have the name of one of ours.
+        left_out &= {*DatasetSettings.names()}
     return {
         name: used.get(name, value)
         for name, value in values.items()

@@ -6,13 +6,14 @@ import time
 from rich import progress
 from rich.console import Console
 
+from mlperf_train.engine.observer import Observer
 from mlperf_train.engine.run_spec import RunSpec
 from mlperf_train.errors import note
 
 _SECONDS_BETWEEN_LINES = 10
 
 
-class Progress:
+class Progress(Observer):
     def __init__(self, label: str, spec: RunSpec, shown: bool) -> None:
         self._label, self._spec, self._shown = label, spec, shown
         self._step, self._loss, self._rate, self._quality = 0, "-", "-", "-"
@@ -37,12 +38,12 @@ class Progress:
         if not self._bar.disable:
             self._bar.stop()
 
-    def trained(self, step: int, loss: float, samples_per_second: float) -> None:
+    def trained(self, step: int, loss: float, learning_rate: float, samples_per_second: float) -> None:
         self._step, self._loss = step, f"{loss:.3f}"
         self._rate = f"{samples_per_second:,.{0 if samples_per_second >= 100 else 2}f}"
         self._show(time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES)
 
-    def evaluated(self, quality: float) -> None:
+    def evaluated(self, step: int, quality: float) -> None:
         self._quality = f"{quality:.4f}"
         self._show(True)
 
@@ -55,7 +56,7 @@ class Progress:
 
     def _status(self) -> str:
         spec = self._spec
-        target = f" (target {spec.target:g})" if spec.target else ""
+        target = "" if spec.target is None else f" (target {spec.target:g})"
         return (
             f"step {self._step}/{spec.evaluation_steps[-1]}  loss {self._loss}  {self._rate} samples/s  "
             f"eval {self._quality}{target}"

@@ -6,7 +6,7 @@ The loaders get no requests until `run_start` is written, so no benchmark can re
 import math
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from itertools import chain
@@ -19,13 +19,14 @@ import torch
 from mlperf_train.backends.base import Backend
 from mlperf_train.data.device_stage import DeviceStage
 from mlperf_train.data.loader import Batch
-from mlperf_train.data.order import Shuffle, evaluation_requests, training_requests
+from mlperf_train.data.order import evaluation_requests, training_requests
 from mlperf_train.data.verify import Fingerprint
 from mlperf_train.engine.data_wait import DataWait, TimedBatches
 from mlperf_train.engine.disclosure import disclosure
 from mlperf_train.engine.energy import Recorder, total
 from mlperf_train.engine.feed import Feed
-from mlperf_train.engine.progress import Progress
+from mlperf_train.engine.observer import Observer
+from mlperf_train.engine.ranks import EngineRanks
 from mlperf_train.engine.run_spec import RunSpec
 from mlperf_train.engine.steppers.base import Stepper
 from mlperf_train.engine.steppers.build import build_stepper
@@ -67,16 +68,41 @@ class Outcome:
 
 
 class TimedRun:
-    def __init__(self, job: Job, seed: int, log_path: Path, progress: Progress) -> None:
-        self._job, self._seed, self._progress = job, seed, progress
-        self._log = RunLog(log_path if job.world.rank == 0 else None, self._position)
+    def __init__(self, job: Job, seed: int, logdir: Path, index: int, observers: Sequence[Observer] = ()) -> None:
+        self._job, self._seed, self._logdir, self._index, self._observers = job, seed, logdir, index, observers
         self._step, self._training_seconds = 0, 0.0
-        self.clock_started = False
+
+    @property
+    def clock_started(self) -> bool:
+        return hasattr(self, "_log") and self._log.started
 
     def execute(self) -> Outcome:
         # The log records a failure first, since shutting down the loaders takes time.
-        with ExitStack() as resources, self._log.recording():
+        with ExitStack() as resources, self._new_log() as self._log:
             return self._execute(resources)
+
+    def _new_log(self) -> RunLog:
+        job, spec, settings = self._job, self._job.spec, self._job.benchmark.settings
+        submission = {
+            "org": settings.mlperf_submitter,
+            "platform": settings.dgxsystem,
+            "status": settings.mlperf_status,
+        }
+        log = RunLog(
+            self._logdir,
+            index=self._index,
+            name=spec.name,
+            metric=spec.facts.metric,
+            target=spec.target,
+            higher_is_better=spec.facts.higher_is_better,
+            runs=spec.facts.runs,
+            global_batch_size=job.benchmark.batching.global_size,
+            submission=submission | {"division": spec.division},
+            cache_clear=self._clear_caches(),
+            ranks=EngineRanks(job.backend, job.world),
+        )
+        log.position = self._position
+        return log
 
     def _execute(self, resources: ExitStack) -> Outcome:
         job, log = self._job, self._log
@@ -86,24 +112,20 @@ class TimedRun:
         training = resources.enter_context(Feed(benchmark, backend, samples, cores, training=True))
         held_out = resources.enter_context(Feed(benchmark, backend, benchmark.inputs.evaluation, cores, training=False))
         log.write("data_loader", {"workers": training.workers, **training.stage.log_values()})
-        shuffle = Shuffle(len(samples), benchmark.shuffle_run, self._seed)
+        order = benchmark.order(len(samples), self._seed)
         backend.kernels.matmuls.reset()  # An earlier run may have switched its precision.
         stepper = build_stepper(benchmark, backend, world, job.mesh, _derived_seed(self._seed))
         warm_up(benchmark, stepper, backend)
         self._all_gather(0)  # Warm up this collective before timing starts.
         torch.manual_seed(_derived_seed(self._seed, world.rank))  # Each rank draws its own dropout masks.
         recorder = resources.enter_context(closing(Recorder(backend))) if benchmark.settings.energy else None
-        backend.synchronize()
-        world.barrier()
-        log.write("init_stop")
+        for observer in self._observers:
+            resources.enter_context(observer)
+        log.start()
         if recorder:
             recorder.start()
-        log.write("run_start")
-        self.clock_started = True
-        world.barrier()  # No rank opens the data before the marker is written.
 
-        resources.enter_context(self._progress)
-        requests = training_requests(shuffle, benchmark.batching, job.mesh.replica, job.spec.evaluation_steps[-1])
+        requests = training_requests(order, benchmark.batching, job.mesh.replica, job.spec.evaluation_steps[-1])
         batches = TimedBatches(training.load(requests), backend)
         succeeded, quality = self._train(stepper, batches, held_out)
         totals = self._log_counts(training.stage, held_out.stage)
@@ -119,9 +141,6 @@ class TimedRun:
 
     def _log_setup(self) -> None:
         job, log, fingerprint = self._job, self._log, self._job.fingerprint
-        for node, method in enumerate(self._clear_caches()):
-            log.write("cache_clear", method is not None, node=node, **({"method": method} if method else {}))
-        log.write("init_start")
         if job.world.rank == 0:  # The other ranks have no log, and need not read the weights for their digest.
             for key, value in disclosure(job.benchmark, job.spec, job.backend, job.config_filename).items():
                 log.write(key, value)
@@ -155,7 +174,8 @@ class TimedRun:
 
     def _train_block(self, stepper: Stepper, batches: TimedBatches, block_end: int) -> None:
         benchmark, first_step, waited = self._job.benchmark, self._step, batches.seconds_waited()
-        self._log.write("block_start")
+        if first_step:  # Starting the clock opened the first block.
+            self._log.write("block_start")
         began = time.perf_counter()
         statistics: dict[str, float] = {}
 
@@ -165,7 +185,8 @@ class TimedRun:
                 self._diverged(f"the loss is {loss} at step {step}")
             rate = (step - first_step) * benchmark.batching.global_size / (time.perf_counter() - began)
             if loss != NO_LOSS:
-                self._progress.trained(step, loss, rate)
+                for observer in self._observers:
+                    observer.trained(step, loss, benchmark.learning_rate(step - 1), rate)
                 statistics["train_loss"] = loss
             statistics["throughput"] = rate
 
@@ -174,6 +195,8 @@ class TimedRun:
         while self._step < block_end:
             if self._step == matmuls.switch_step:
                 self._log.write("matmul_switch", matmuls.switch(), step=self._step)
+            for observer in self._observers:
+                observer.queueing(self._step)
             latest = self._job.backend.read_async(stepper.step(next(batches), benchmark.learning_rate(self._step)))
             if previous:
                 report(self._step, previous)
@@ -194,7 +217,8 @@ class TimedRun:
         quality = stepper.evaluate(batches)[self._job.spec.facts.metric]
         self._log.write("eval_accuracy", quality)
         self._log.write("eval_stop")
-        self._progress.evaluated(quality)
+        for observer in self._observers:
+            observer.evaluated(self._step, quality)
         if not math.isfinite(quality):
             self._diverged(f"the evaluation gives {quality} at step {self._step}")
         return quality

@@ -60,6 +60,9 @@ class RunSpec:
 
 def make_run_spec(benchmark: Benchmark, built_in_data: bool, verified: Verified | None = None) -> RunSpec:
     settings, facts, verified = benchmark.settings, benchmark.settings.facts, verified or Verified()
+    if not facts.is_built_in:
+        steps = _evaluation_steps(benchmark, on_cadence_only=False)
+        return RunSpec(facts, "custom", [], settings.quality_target, steps, verified, None)
     found = benchmark.traits() | {
         "target": settings.quality_target,
         "data": "built-in" if built_in_data else "your own",
@@ -68,7 +71,7 @@ def make_run_spec(benchmark: Benchmark, built_in_data: bool, verified: Verified 
         "steps": benchmark.last_step,
     }
     fewest_steps = next(benchmark.evaluation_steps()) if facts.has_target else 1
-    rules = {"target": facts.official_target, "steps": range(fewest_steps, sys.maxsize)}
+    rules = {"target": facts.target, "steps": range(fewest_steps, sys.maxsize)}
     not_official = _departures(found, benchmark.rules_traits() | rules, "official") + checksum_departures(verified)
     not_mini = _departures(found, benchmark.mini_traits | {"target": facts.mini_target, "data": "built-in"}, "mini")
     tier: Tier = "official" if not not_official else "mini" if not not_mini else "custom"

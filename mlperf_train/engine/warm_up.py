@@ -3,7 +3,7 @@
 import torch
 
 from mlperf_train.backends.base import Backend
-from mlperf_train.data.loader import Batch
+from mlperf_train.data.loader import Batch, all_real
 from mlperf_train.data.order import evaluation_size
 from mlperf_train.engine.steppers.base import Stepper
 from mlperf_train.interface.benchmark import Benchmark
@@ -26,8 +26,7 @@ def _run_each_shape(benchmark: Benchmark, stepper: Stepper, backend: Backend, ev
     settings, batching, generator = benchmark.settings, benchmark.batching, torch.Generator().manual_seed(0)
 
     def each_shape(size: int, training: bool = True) -> list[Batch]:
-        real = {"real": torch.ones(size, dtype=torch.bool)}
-        return [batch | real for batch in benchmark.warm_up_batches(size, generator, training)]
+        return [all_real(batch, size) for batch in benchmark.warm_up_batches(size, generator, training)]
 
     # A CUDA or Gaudi graph holds a whole step. Otherwise a first and a last micro-batch cover every code path.
     whole = settings.cuda_graphs or backend.compiles_every_shape

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -13,13 +13,16 @@ from mlperf_train.backends.base import Backend
 from mlperf_train.data.conversion import Conversion
 from mlperf_train.data.device_stage import DeviceStage
 from mlperf_train.data.loader import Batch
-from mlperf_train.data.order import Batching
+from mlperf_train.data.order import Batching, Order, Shuffle
 from mlperf_train.data.split import Sample, Split
+from mlperf_train.errors import InputError
 from mlperf_train.interface.metric import Metric, RatioOfSums
 from mlperf_train.ops.kernels import Kernels
+from mlperf_train.ops.optim import AdamWOptions
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.settings import SettingsT
 from mlperf_train.weights.checkpoint import Checkpoint
+from mlperf_train.weights.save import save_weights
 
 InputsT = TypeVar("InputsT", bound="Inputs")
 _Self = TypeVar("_Self", bound="Benchmark")
@@ -38,11 +41,12 @@ class Benchmark(ABC, Generic[SettingsT, InputsT]):
     shuffle_run: ClassVar[int] = 1  # The shuffle keeps this many neighbouring samples together, for faster reads.
     useful_workers: ClassVar[int] = 1  # More loader workers than this bring no gain.
     one_shape: ClassVar[bool] = True  # If false, a batch has one of the few shapes that `warm_up_batches` yields.
+    uses_every_weight: ClassVar[bool] = True  # If false, DDP looks for weights without a gradient in every step.
     clip_norm: ClassVar[float | None] = None
 
     # The values that `traits` must have in each tier. A run that matches neither is custom.
-    official_traits: ClassVar[dict[str, Any]]
-    mini_traits: ClassVar[dict[str, Any]]
+    official_traits: ClassVar[dict[str, Any]] = {}
+    mini_traits: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, settings: SettingsT, inputs: InputsT, replicas: int) -> None:
         self.settings, self.inputs = settings, inputs
@@ -65,8 +69,8 @@ class Benchmark(ABC, Generic[SettingsT, InputsT]):
         """Check file names, counts and shapes. This runs before the clock, so it must not read a sample."""
 
     @staticmethod
-    @abstractmethod
-    def build_mini_data(settings: SettingsT, folder: Path) -> None: ...
+    def build_mini_data(settings: SettingsT, folder: Path) -> None:
+        raise InputError(f"{settings.family} has no built-in data: set DATADIR")
 
     def verify_weights(self) -> None:
         """Read the whole starting checkpoint, for `prepare`."""
@@ -93,6 +97,9 @@ class Benchmark(ABC, Generic[SettingsT, InputsT]):
         """Return the samples that a run with this seed trains on, without reading any."""
         return self.inputs.train
 
+    def order(self, count: int, seed: int) -> Order:
+        return Shuffle(count, self.shuffle_run, seed)
+
     @abstractmethod
     def collate(self, samples: list[Sample], seeds: Sequence[int] | None) -> Batch:
         """Check the samples and stack them, in a loader worker. `seeds` is None during evaluation."""
@@ -118,11 +125,21 @@ class Benchmark(ABC, Generic[SettingsT, InputsT]):
         """Describe each reason why this layout cannot divide the model."""
         return []
 
-    @abstractmethod
-    def compile_regions(self, model: nn.Module) -> list[nn.Module]: ...
+    def compile_regions(self, model: nn.Module) -> list[nn.Module]:
+        return [model]
 
-    @abstractmethod
-    def build_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer: ...
+    @property
+    def adamw(self) -> AdamWOptions:
+        """The options of the default optimizer."""
+        return AdamWOptions()
+
+    def build_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        """The stepper sets the learning rate before every step."""
+        return self.adamw.build(parameters)
+
+    def steps_for(self, epochs: int) -> int:
+        """Every batch is full, so one may hold the end of an epoch and the start of the next."""
+        return -(-epochs * len(self.inputs.train) // self.batching.global_size)
 
     @property
     @abstractmethod
@@ -147,22 +164,27 @@ class Benchmark(ABC, Generic[SettingsT, InputsT]):
         """Return the metric's inputs, each with one row for each sample."""
 
     def build_metric(self, backend: Backend) -> Metric:
-        """Return a new metric for one evaluation. The default takes a numerator and a denominator for each sample."""
+        """Return a new metric for one evaluation. By default it is a mean, or a ratio of two sums."""
         return RatioOfSums(self.settings.facts.metric, backend)
 
     # Logging and saving
 
     def epoch_num(self, step: int) -> float:
         """Return the position that the log calls `epoch_num`. For language models, the rules count samples."""
-        return step * self.batching.global_size
+        samples, facts = step * self.batching.global_size, self.settings.facts
+        return samples // len(self.inputs.train) if facts.counts_epochs or not facts.is_built_in else samples
 
     @abstractmethod
     def hyperparameters(self) -> dict[str, Any]:
         """Return this benchmark's own log keys and their values."""
 
-    @abstractmethod
     def traits(self) -> dict[str, Any]:
-        """Describe this run under the keys of `official_traits` and `mini_traits`. "model" holds a dataclass."""
+        """Describe this run under the keys of `official_traits` and `mini_traits`.
+
+        This returns those that name a setting. A subclass adds the others, and "model", which holds a dataclass.
+        """
+        names = (name for name in self.settings.names() if name in self.official_traits or name in self.mini_traits)
+        return {name: getattr(self.settings, name.lower()) for name in names}
 
     def rules_traits(self) -> dict[str, Any]:
         """Return `official_traits`. Override this if a setting chooses between several official models."""
@@ -172,5 +194,5 @@ class Benchmark(ABC, Generic[SettingsT, InputsT]):
         """Describe each hyperparameter that puts an official run into the open division."""
         return []
 
-    @abstractmethod
-    def save(self, model: nn.Module, folder: Path) -> None: ...
+    def save(self, model: nn.Module, folder: Path) -> None:
+        save_weights(folder, model.state_dict(), asdict(self.traits()["model"]))

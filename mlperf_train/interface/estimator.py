@@ -64,9 +64,12 @@ class Estimator(ABC, Generic[BenchmarkT]):
         self.benchmark = benchmark
 
     @staticmethod
-    @abstractmethod
-    def assume(settings: Any, replicas: int, local_inputs: LocalInputs) -> BenchmarkT:
-        """Build the benchmark on local inputs, or else on its usual ones. Download nothing, and read no sample."""
+    def assume(settings: Any, replicas: int, local_inputs: LocalInputs) -> BenchmarkT | None:
+        """Build the benchmark on local inputs, or else on its usual ones. Download nothing, and read no sample.
+
+        None means that only its real inputs will do.
+        """
+        return None
 
     @abstractmethod
     def flops_per_sample(self, batches: Sequence[Batch]) -> float:

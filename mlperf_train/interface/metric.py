@@ -22,14 +22,15 @@ class Metric(ABC):
 
 
 class RatioOfSums(Metric):
-    """Divides the sum of the samples' numerators by the sum of their denominators, as in accuracy or mean loss."""
+    """Divides the sum of the samples' numerators by the sum of their denominators, which are 1 if there are none."""
 
     def __init__(self, name: str, backend: Backend) -> None:
         self._name = name
         self._totals = torch.zeros(2, dtype=backend.widest_float, device=backend.device)
 
     def update(self, outputs: Sequence[Tensor], real: Tensor) -> None:
-        self._totals += torch.stack([output.to(self._totals.dtype) for output in outputs]).where(real, 0).sum(1)
+        pair = outputs if len(outputs) > 1 else (*outputs, real)
+        self._totals += torch.stack([output.to(self._totals.dtype) for output in pair]).where(real, 0).sum(1)
 
     def compute(self, world: World) -> dict[str, float]:
         numerator, denominator = world.all_reduce(self._totals)

@@ -42,6 +42,10 @@ class Stage(nn.Module, ABC):
         """Map each weight that a `Matmul` multiplies by to that `Matmul`, so that it can be gathered in FP8."""
         return {}
 
+    def untrained_tensors(self) -> dict[str, Tensor]:
+        """Return the buffers and frozen weights that are saved beside the trained ones. None of them is sharded."""
+        return {}
+
     @abstractmethod
     def input_shape(self, batch: Batch) -> tuple[int, ...]:
         """Return the shape of the activations that pass between stages."""

@@ -1,36 +1,25 @@
-"""Write one run's log with MLCommons' encoder. No other code writes markers."""
+"""Write one run's log. The engine and users' own loops both do so through this class."""
 
-import logging
 import math
-import re
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from enum import Enum
+from os import PathLike
 from pathlib import Path
+from types import TracebackType
 from typing import Any
-
-from mlperf_logging.mllog.mllog import MLLogger
 
 from mlperf_train.errors import first_line
 from mlperf_train.host.signals import Stopped, on_stop_signal
-from mlperf_train.mllog.whole_lines import WholeLines
+from mlperf_train.mllog.markers import Markers
+from mlperf_train.mllog.numbering import claim_index, log_path
+from mlperf_train.mllog.ranks import Ranks
 
-_SOURCE_ROOT = re.escape(str(Path(__file__).parents[2]))
-# Each marker, and the markers that it may follow. An aborted `run_stop` may follow any.
-_FOLLOWS = {
-    "cache_clear": (None, "cache_clear"),
-    "init_start": ("cache_clear",),
-    "init_stop": ("init_start",),
-    "run_start": ("init_stop",),
-    "block_start": ("run_start", "block_stop", "eval_stop"),
-    "block_stop": ("block_start",),
-    "eval_start": ("block_stop",),
-    "eval_accuracy": ("eval_start",),
-    "eval_stop": ("eval_accuracy",),
-    "run_stop": ("eval_stop",),
-}
-_WITH_POSITION = ("block_start", "tracked_stats", "block_stop", "eval_start", "eval_accuracy", "eval_stop", "run_stop")
+_SUBMISSION = {"division": "open", "org": "unknown", "platform": "unknown", "status": "onprem"}
+_WITH_POSITION = (
+    *("run_resume", "block_start", "tracked_stats", "block_stop"),
+    *("eval_start", "eval_accuracy", "eval_stop", "run_stop"),
+)
 
 
 class Cause(Enum):
@@ -43,58 +32,124 @@ class Cause(Enum):
 
 
 class RunLog:
-    """Appends records to `path`. Every rank but rank 0 passes None, and writes nothing.
+    """A context manager that gives the log a `run_stop` however its block ends, short of SIGKILL.
 
-    `position` returns how far training is. It goes into the metadata of every record from `block_start` to `run_stop`.
+    Every rank makes the same calls, and only rank 0 writes. `index` appends to that log in place of the next free one.
+    `cache_clear` says whether the page cache was dropped, or for each node by which method.
     """
 
-    def __init__(self, path: Path | None, position: Callable[[], dict[str, float]]) -> None:
-        self._handler, self._position = WholeLines(path) if path else None, position
-        self._last_marker: str | None = None
-        self._lock = threading.RLock()  # A signal ends the log from another thread.
-        logger = logging.Logger("mlperf_train.mllog")  # It is unregistered, so that no other logging can reach it.
-        if self._handler:
-            logger.addHandler(self._handler)
-        self._mllogger = MLLogger(logger, default_stack_offset=2, root_dir=_SOURCE_ROOT)
+    def __init__(
+        self,
+        logdir: str | PathLike[str],
+        *,
+        name: str,
+        metric: str,
+        target: float | None,
+        higher_is_better: bool,
+        global_batch_size: int,
+        runs: int | None = None,
+        hyperparameters: Mapping[str, Any] | None = None,
+        submission: Mapping[str, str] | None = None,
+        cache_clear: bool | Sequence[str | None] = False,
+        ranks: Ranks | None = None,
+        index: int | None = None,
+    ) -> None:
+        self.path: Path | None = None
+        self.started = False
+        # It returns how far training is, for the metadata of every record from `block_start` to `run_stop`.
+        self.position: Callable[[], dict[str, float]] = lambda: self._position
+        self._position: dict[str, float] = {"samples_count": 0, "epoch_num": 0}
+        self._logdir, self._index, self._ranks = Path(logdir), index, ranks or Ranks()
+        self._target, self._higher_is_better = target, higher_is_better
+        self._cache_clear, self._hyperparameters = cache_clear, dict(hyperparameters or {})
+        self._header = {
+            "submission_benchmark": name,
+            **{f"submission_{key}": value for key, value in (_SUBMISSION | dict(submission or {})).items()},
+            "scoring": {"metric": metric, "higher_is_better": higher_is_better, "runs": runs},
+            **({} if target is None else {"quality_target": target}),
+            "global_batch_size": global_batch_size,
+        }
 
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        """Give the log a `run_stop` however the block ends, short of SIGKILL, and then close the log."""
-        try:
-            with on_stop_signal(self._abort_for):
-                try:
-                    yield
-                except BaseException as error:
-                    self._abort_for(error)
-                    raise
-        finally:
-            with self._lock:
-                handler, self._handler = self._handler, None
-                if handler:
-                    handler.close()
+    def __enter__(self) -> "RunLog":
+        if self._ranks.rank == 0:
+            self._logdir.mkdir(parents=True, exist_ok=True)
+            self.path = log_path(self._logdir, claim_index(self._logdir) if self._index is None else self._index)
+        with ExitStack() as resources:
+            self._markers = resources.enter_context(closing(Markers(self.path)))
+            resources.enter_context(on_stop_signal(self._abort_for))
+            resources.push(self._end)
+            self._write_header()
+            self._resources = resources.pop_all()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._resources.__exit__(*error)
+
+    def start(self) -> None:
+        """Start the clock. Everything before this is initialisation."""
+        self._start("run_start")
+
+    def resume(self, step: int, checkpoint_ms: int) -> None:
+        """Continue an interrupted run in place of `start`, with the state that it had at the time `checkpoint_ms`."""
+        self._start("run_resume", step=step, checkpoint_ms=checkpoint_ms)
+
+    def evaluating(self, *, samples: int, epoch: float | None = None) -> None:
+        """Mark the start of an evaluation. Without this call, its time is logged as training."""
+        self._ranks.wait()
+        self._position = {"samples_count": samples, "epoch_num": samples if epoch is None else epoch}
+        self.write("block_stop")
+        self.write("eval_start")
+
+    def evaluated(self, quality: float, *, samples: int, epoch: float | None = None) -> bool:
+        """Log an evaluation after `samples` training samples, and return whether the run is over."""
+        if self._markers.last != "eval_start":
+            self.evaluating(samples=samples, epoch=epoch)
+        self._ranks.wait()
+        quality = self._ranks.of_rank_0(float(quality))
+        self.write("eval_accuracy", quality)
+        self.write("eval_stop")
+        if not math.isfinite(quality):
+            self.abort(Cause.DIVERGED, f"the evaluation gives {quality}")
+        elif self._reaches(quality):
+            self.write("run_stop", status="success")
+        self.write("block_start")
+        return self._markers.last == "run_stop"
 
     def write(self, key: str, value: Any = None, **metadata: Any) -> None:
-        """Write a record. After `run_stop`, every key but `device_energy` is dropped."""
-        mllogger = self._mllogger
-        emit = mllogger.start if key.endswith("_start") else mllogger.end if key.endswith("_stop") else mllogger.event
-        if isinstance(value, float) and not math.isfinite(value):
-            value = None  # JSON has no NaN.
-        with self._lock:
-            if self._last_marker == "run_stop" and key != "device_energy":
-                return
-            if key in _FOLLOWS and self._last_marker not in _FOLLOWS[key] and metadata.get("status") != "aborted":
-                raise RuntimeError(f"{key} cannot follow {self._last_marker or 'the start of a log'}")
-            if key in _WITH_POSITION:
-                metadata |= self._position()
-            if self._handler:
-                emit(key, value, metadata)
-                if self._handler.failure:
-                    raise self._handler.failure
-            if key in _FOLLOWS:
-                self._last_marker = key
+        self._markers.write(key, value, metadata | self.position() if key in _WITH_POSITION else metadata)
 
     def abort(self, cause: Cause, reason: str) -> None:
         self.write("run_stop", status="aborted", reason=reason, cause=cause.value)
+
+    def _write_header(self) -> None:
+        if isinstance(self._cache_clear, bool):
+            self.write("cache_clear", self._cache_clear)
+        else:
+            for node, method in enumerate(self._cache_clear):
+                self.write("cache_clear", method is not None, node=node, **({"method": method} if method else {}))
+        self.write("init_start")
+        for key, value in self._header.items():
+            self.write(key, value)
+        for key, value in self._hyperparameters.items():
+            self.write(key, value, hyperparameter=True)
+
+    def _start(self, marker: str, **metadata: Any) -> None:
+        self._ranks.wait()
+        self.write("init_stop")
+        self.write(marker, **metadata)
+        self.started = True
+        self._ranks.wait()  # No rank opens the data before the marker is written.
+        self.write("block_start")
+
+    def _reaches(self, quality: float) -> bool:
+        if self._target is None:
+            return False
+        return quality >= self._target if self._higher_is_better else quality <= self._target
+
+    def _end(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if error:
+            self._abort_for(error)
+        self.abort(Cause.TARGET_MISSED, "target missed")
 
     def _abort_for(self, error: BaseException) -> None:
         self.abort(Cause.SIGNAL if isinstance(error, Stopped | KeyboardInterrupt) else Cause.ERROR, first_line(error))

@@ -1,4 +1,4 @@
-"""LARS and LAMB as the MLPerf references define them, without any device-to-host read.
+"""The default AdamW, and LARS and LAMB as the MLPerf references define them, without any device-to-host read.
 
 For CUDA graphs, the learning rate may be a device tensor, and zeroing the state resets an optimizer fully.
 Vectors (biases and normalisation weights) get no weight decay and no trust ratio.
@@ -6,10 +6,33 @@ Vectors (biases and normalisation weights) get no weight decay and no trust rati
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class AdamWOptions:
+    weight_decay: float = 0.0  # It applies to matrices, and not to biases or norms.
+    betas: tuple[float, float] = (0.9, 0.999)
+    epsilon: float = 1e-8
+
+    def build(self, parameters: list[nn.Parameter]) -> torch.optim.AdamW:
+        matrices = {"params": [each for each in parameters if each.ndim > 1], "weight_decay": self.weight_decay}
+        others = {"params": [each for each in parameters if each.ndim <= 1], "weight_decay": 0.0}
+        groups = [group for group in (matrices, others) if group["params"]]
+        return torch.optim.AdamW(groups, betas=self.betas, eps=self.epsilon, fused=True)
+
+    def log_values(self) -> dict[str, Any]:
+        return {
+            "opt_name": "adamw",
+            "opt_adamw_beta_1": self.betas[0],
+            "opt_adamw_beta_2": self.betas[1],
+            "opt_adamw_epsilon": self.epsilon,
+            "opt_adamw_weight_decay": self.weight_decay,
+        }
 
 
 class _LayerwiseOptimizer(torch.optim.Optimizer):

@@ -1,7 +1,7 @@
 """One row of facts for each benchmark that we train."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 Tier = Literal["official", "mini", "custom"]
 
@@ -10,35 +10,51 @@ UNCOUNTED_STEPS = 3  # The throughput of a benchmark without a target leaves out
 
 @dataclass(frozen=True)
 class Facts:
+    """A user's benchmark sets only the first five fields."""
+
     family: str
-    official_name: str
-    ruleset: str | None  # The last ruleset with the benchmark, and a run's default. None if it is not MLPerf's.
     metric: str
     higher_is_better: bool
-    official_target: float | None = None
+    target: float | None = None  # For a benchmark of ours, this is the official target.
+    runs: int | None = None  # How many runs make a score. For MLPerf's benchmarks, its rules decide.
+    official_name: str = ""
+    ruleset: str | None = None  # The last ruleset with the benchmark, and a run's default. None if it is not MLPerf's.
     mini_target: float | None = None
-    counts_epochs: bool = False  # Whether its reference convergence points are in epochs, and not in samples.
+    counts_epochs: bool = False  # Whether its logs and reference convergence points count epochs, and not samples.
     model_size: str = ""  # The MODEL_SIZE that chooses this row, in a family with several.
 
     @property
     def has_target(self) -> bool:
         """A benchmark without one trains to its last step, and is scored by its throughput."""
-        return self.official_target is not None
+        return self.target is not None
+
+    @property
+    def is_built_in(self) -> bool:
+        return bool(self.official_name)
 
     def log_name(self, tier: Tier) -> str:
+        if not self.is_built_in:
+            return self.family
         return self.official_name if tier == "official" else f"{self.family}_{tier}"
 
     def reached(self, quality: float, target: float) -> bool:
-        return quality >= target if self.higher_is_better else 0 < quality <= target
+        """Our benchmarks' losses are positive, so one that is not shows a fault. A user's metric may have any sign."""
+        if self.higher_is_better:
+            return quality >= target
+        return quality <= target and (quality > 0 or not self.is_built_in)
+
+
+def _row(family: str, official_name: str, ruleset: str | None, metric: str, higher: bool, **rest: Any) -> Facts:
+    return Facts(family, metric, higher, official_name=official_name, ruleset=ruleset, **rest)
 
 
 _ROWS = (
-    Facts("resnet", "resnet", "4.0.0", "top-1", True, official_target=0.759, mini_target=0.97, counts_epochs=True),
-    Facts("bert", "bert", "5.0.0", "MLM accuracy", True, official_target=0.720, mini_target=0.38),
-    Facts("llama_lora", "llama2_70b_lora", "6.1.0", "loss", False, official_target=0.925, mini_target=3.15),
-    Facts("llama31", "llama31_8b", "6.1.0", "loss", False, official_target=3.3, mini_target=2.35, model_size="8b"),
-    Facts("llama31", "llama31_405b", "6.0.0", "loss", False, official_target=5.6, mini_target=2.35, model_size="405b"),
-    Facts("bridgetower", "bridgetower", None, "retrieval accuracy", True),
+    _row("resnet", "resnet", "4.0.0", "top-1", True, target=0.759, mini_target=0.97, counts_epochs=True),
+    _row("bert", "bert", "5.0.0", "MLM accuracy", True, target=0.720, mini_target=0.38),
+    _row("llama_lora", "llama2_70b_lora", "6.1.0", "loss", False, target=0.925, mini_target=3.15),
+    _row("llama31", "llama31_8b", "6.1.0", "loss", False, target=3.3, mini_target=2.35, model_size="8b"),
+    _row("llama31", "llama31_405b", "6.0.0", "loss", False, target=5.6, mini_target=2.35, model_size="405b"),
+    _row("bridgetower", "bridgetower", None, "retrieval accuracy", True, counts_epochs=True),
 )
 # This holds each family's first row. The other rows differ only in what an official run needs.
 FACTS = {row.family: next(first for first in _ROWS if first.family == row.family) for row in _ROWS}

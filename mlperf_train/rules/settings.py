@@ -2,7 +2,8 @@
 
 # These may differ between the runs of one set. The number of workers matters only to a score by throughput.
 INCIDENTAL = {"SEED", "NEXP", "LOGDIR", "SAVE_DIR", "MLPERF_SUBMITTER", "MLPERF_STATUS", "MLPERF_RULESET", "BENCHMARK"}
-INCIDENTAL |= {"ENERGY", "CHECK_FAST_PATHS", "CLEAR_CACHES", "WARMUP_TRAIN_STEPS", "NUM_WORKERS"}
+INCIDENTAL |= {"ENERGY", "CHECK_FAST_PATHS", "CLEAR_CACHES", "WARMUP_TRAIN_STEPS", "NUM_WORKERS", "TENSORBOARD"}
+INCIDENTAL |= {"CHECKPOINT_DIR"}
 
 # These are paths and URLs. A log has digests of their contents, and no output shows the paths themselves.
 PLACES = {"DATADIR", "EVALDIR", "MODEL", "TOKENIZER_PATH"}

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -25,7 +26,7 @@ class ParameterSlices(NamedTuple):
 
     def parts(self) -> Iterator[Part]:
         """Yield views of the rows that this rank holds. When it is sharded, those are only some of the slices' rows."""
-        held, first = local(self.parameter.detach()), -self.first_row - _first_row(self.parameter)
+        held, first = torch.atleast_1d(local(self.parameter.detach())), -self.first_row - _first_row(self.parameter)
         for name, rows, columns in self.slices:
             start, stop = max(first, 0), min(first + len(rows), len(held))
             if start < stop:

@@ -25,7 +25,6 @@ from mlperf_train.config.load import shipped_configs
 from mlperf_train.data.device_stage import DeviceStage
 from mlperf_train.data.formats.tensorflow import masked_crc
 from mlperf_train.engine import run as engine_run
-from mlperf_train.engine.progress import Progress
 from mlperf_train.mllog.reader import read_log
 from mlperf_train.parallel.placement import Placement
 from mlperf_train.parallel.world import World
@@ -182,7 +181,7 @@ def scripted_log(name, settings, misses, path, monkeypatch):
     job = engine_run.Job(prepared.benchmark, prepared.spec, prepared.fingerprint, "config.sh", backend, World())
     monkeypatch.setattr(engine_run, "Feed", NoFeed)
     monkeypatch.setattr(engine_run, "build_stepper", lambda *_: ScriptedStepper(settings.facts.metric, qualities))
-    engine_run.TimedRun(job, 1, path, Progress("", job.spec, shown=False)).execute()
+    engine_run.TimedRun(job, 1, path.parent, int(path.stem.removeprefix("result_"))).execute()
     return read_log(path)
 
 

@@ -43,7 +43,7 @@ def official(c4, job, monkeypatch):
     source = replace(llama31.C4["8b"], checksums={name: md5(content) for name, content in c4.items()})
     monkeypatch.setitem(llama31.C4, "8b", source)
     monkeypatch.setattr(Llama31Benchmark, "rules_traits", lambda self: self.traits() | counts_of(self))
-    monkeypatch.setattr(facts, "_ROWS", [replace(row, official_target=9.0, ruleset=None) for row in facts._ROWS])
+    monkeypatch.setattr(facts, "_ROWS", [replace(row, target=9.0, ruleset=None) for row in facts._ROWS])
     return job | {"TARGET": ""}
 
 

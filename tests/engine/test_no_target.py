@@ -11,7 +11,7 @@ from mlperf_train.rules import facts
 @pytest.fixture
 def untargeted(tiny, monkeypatch):
     """ResNet, with a row of facts that has no ruleset and no targets. An epoch has two steps."""
-    row = replace(facts.FACTS["resnet"], ruleset=None, official_target=None, mini_target=None)
+    row = replace(facts.FACTS["resnet"], ruleset=None, target=None, mini_target=None)
     monkeypatch.setattr(facts, "_ROWS", (row,))
     monkeypatch.setitem(facts.FACTS, "resnet", row)
     return tiny["resnet"] | {"TARGET": ""}

@@ -19,11 +19,17 @@ def has_gaudi_software() -> bool:
     return bool(find_spec("habana_frameworks") and find_spec(GAUDI_PLUGIN))
 
 
+def defer_gaudi_plugin() -> None:
+    """Keep `import torch` from loading the plugin. The back end does that, so that it can explain a failure."""
+    if has_gaudi_software():
+        os.environ["PT_HPU_AUTOLOAD"] = "0"
+
+
 def prepare_environment(settings: Settings, placement: Placement) -> None:
     """Set the plugin's variables, if it is installed. Each rank must call this before it imports torch."""
     if not has_gaudi_software():
         return
-    os.environ["PT_HPU_AUTOLOAD"] = "0"  # The back end loads the plugin itself, so that it can explain a failure.
+    defer_gaudi_plugin()
     if settings.device not in ("auto", "hpu"):
         return
     wanted = _gaudi_variables(settings, placement)

@@ -22,7 +22,7 @@ from mlperf_train.commands.bench.timing import default_steps, time_steps
 from mlperf_train.commands.prepare import prepare
 from mlperf_train.config.registry import estimator_of
 from mlperf_train.data.images.stages import FALLBACKS
-from mlperf_train.data.order import Request, Shuffle, training_requests
+from mlperf_train.data.order import Request, training_requests
 from mlperf_train.data.split import Split
 from mlperf_train.engine.explain import explained
 from mlperf_train.engine.feed import Feed
@@ -52,7 +52,7 @@ def bench_input(
         split = benchmark.training_split(seed=0)
         world.note(f"{settings.family}: time {len(sweep)} loader(s) on {data}")
         # The loaders continue one stream, so none reads what an earlier one left in the page cache.
-        shuffle = Shuffle(len(split), benchmark.shuffle_run, seed=0)
+        shuffle = benchmark.order(len(split), seed=0)
         requests = training_requests(shuffle, benchmark.batching, mesh.replica, sys.maxsize)
         with explained(benchmark, backend, world):
             variants = [benchmark.variant(replace(settings, **changes)) for changes in sweep]

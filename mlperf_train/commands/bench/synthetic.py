@@ -9,7 +9,7 @@ import torch
 
 from mlperf_train.backends.base import Backend
 from mlperf_train.commands.plan.assumed import Assumed
-from mlperf_train.data.loader import Batch
+from mlperf_train.data.loader import Batch, all_real
 from mlperf_train.engine.run_spec import make_run_spec
 from mlperf_train.errors import InputError
 from mlperf_train.interface.benchmark import Benchmark
@@ -43,15 +43,15 @@ def logged_name(settings: Settings, replicas: int) -> str:
     whole: dict[str, Any] = {"overwritten_num_layers": None} if settings.is_slice else {}
     benchmark = Assumed(replace(settings, **whole), replicas).benchmark
     spec = make_run_spec(benchmark, settings.mini and not settings.datadir)
-    same_step = not settings.mini and all(trait in _OF_THE_WHOLE_RUN for trait, _ in spec.departures)
+    same_step = spec.facts.is_built_in and not settings.mini
+    same_step &= all(trait in _OF_THE_WHOLE_RUN for trait, _ in spec.departures)
     return spec.facts.official_name if same_step else spec.name
 
 
 def synthetic_batches(benchmark: Benchmark, backend: Backend, seed: int) -> list[Batch]:
     """Return micro-batches on the host, as a loader does, so that a timed step includes their upload."""
     generator, size = torch.Generator().manual_seed(seed), benchmark.batching.micro
-    real = {"real": torch.ones(size, dtype=torch.bool)}
-    batches = [benchmark.synthetic_batch(size, generator) | real for _ in range(DIFFERENT_BATCHES)]
+    batches = [all_real(benchmark.synthetic_batch(size, generator), size) for _ in range(DIFFERENT_BATCHES)]
     if backend.pins_memory:
         return [{name: tensor.pin_memory() for name, tensor in batch.items()} for batch in batches]
     return batches

@@ -12,7 +12,7 @@ from huggingface_hub import try_to_load_from_cache
 
 from mlperf_train.commands.plan.findings import PlanFinding, error, warning
 from mlperf_train.commands.prepare import converted
-from mlperf_train.config.registry import estimator_class
+from mlperf_train.config.registry import benchmark_class, estimator_class
 from mlperf_train.errors import InputError
 from mlperf_train.interface.benchmark import Benchmark
 from mlperf_train.interface.estimator import FoundT
@@ -24,10 +24,12 @@ class Assumed:
         self._settings = settings
         self.findings: list[PlanFinding] = []
         self.guessed = False  # True if the model's shape is unknown. Errors that depend on it become warnings.
-        if not (settings.datadir.is_dir() if settings.datadir else settings.mini):
+        if not (settings.datadir.is_dir() if settings.datadir else settings.mini or not settings.facts.is_built_in):
             state = f"={settings.datadir} is not a folder on this machine" if settings.datadir else " is not set"
             self.findings.append(warning("data", f"DATADIR{state}; the job needs it"))
-        self.benchmark: Benchmark = estimator_class(settings.family).assume(settings, replicas, self)
+        kind, estimator = benchmark_class(settings.family), estimator_class(settings.family)
+        assumed = estimator.assume(settings, replicas, self)
+        self.benchmark: Benchmark = assumed or kind(settings, kind.find_inputs(settings, settings.datadir), replicas)
 
     def data(self, find: Callable[[Path], FoundT]) -> FoundT | None:
         if (datadir := self._settings.datadir) and datadir.is_dir():

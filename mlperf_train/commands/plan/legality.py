@@ -31,7 +31,7 @@ def ruleset_of(benchmark: Benchmark) -> Ruleset:
 
 
 def rule_findings(benchmark: Benchmark, spec: RunSpec) -> Iterator[PlanFinding]:
-    if spec.tier == "custom":
+    if spec.tier == "custom" and spec.departures:
         yield warning("tier", f"custom tier, because of {'; '.join(spec.reasons)}")
     elif spec.departures:
         yield from (warning("closed-division", f"open division, because of {why}") for why in spec.reasons)

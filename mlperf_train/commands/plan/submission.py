@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from mlperf_train.config.load import Config
+from mlperf_train.config.registry import address_of
 from mlperf_train.config.shell import Sourced, source
 from mlperf_train.errors import InputError
 
@@ -26,8 +27,8 @@ class Submission:
         helpers = sourced.used - {*settings.names()}  # The config only computes with these, so they need no export.
         self._unexported = sorted((sourced.unexported - helpers) & self._variables.keys())
         self._exports = {name.strip(): value for name, _, value in (each.partition("=") for each in assignments)}
-        if self._variables.get("BENCHMARK") != settings.family:
-            self._exports["BENCHMARK"] = settings.family
+        if self._variables.get("BENCHMARK") != (address := address_of(settings.family)):
+            self._exports["BENCHMARK"] = address
         for name, count in {"DGXNNODES": settings.dgxnnodes, "DGXNGPU": settings.dgxngpu}.items():
             if not self._variables.get(name):  # run.sub has no default for them.
                 self._exports.setdefault(name, str(count))

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from pathlib import Path
 
 import torch
@@ -36,12 +37,24 @@ class Stepper(ABC):
     def discard_updates(self) -> Iterator[None]:
         """Steps taken in this context leave the weights, the buffers and the optimizer's state as they were.
 
-        By default they get a learning rate of 0 from `_rate`, so that no copy of the weights is needed.
+        A stepper either lists its weights in `_changed_by_warm_up`, or saves that copy by taking its rate from `_rate`.
         """
+        tensors, settings = self._changed_by_warm_up(), self._benchmark.settings
+        saved = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+        # Zeroing resets our own optimizers. That of a user's benchmark may start from other values.
+        zeroes = settings.facts.is_built_in or settings.cuda_graphs
+        state = {} if zeroes else {weight: deepcopy(each) for weight, each in self.optimizer.state.items()}
         self._discarding = True
         yield
         self._discarding = False
-        self._reset_optimizer()
+        with torch.no_grad():
+            for tensor, original in zip(tensors, saved, strict=True):
+                tensor.copy_(original)
+        if zeroes:
+            self._reset_optimizer()
+        else:
+            self.optimizer.state.clear()
+            self.optimizer.state.update(state)
 
     @abstractmethod
     def whole_tensors(self) -> Iterator[tuple[str, Tensor]]:
@@ -49,6 +62,9 @@ class Stepper(ABC):
 
     @abstractmethod
     def save(self, folder: Path) -> None: ...
+
+    def _changed_by_warm_up(self) -> list[Tensor]:
+        return []
 
     def _reset_optimizer(self) -> None:
         for state in self.optimizer.state.values():  # A CUDA graph may hold these addresses.

@@ -1,18 +1,18 @@
 """Data parallelism and gradient accumulation in plain torch."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 from mlperf_train.backends.base import Backend
 from mlperf_train.data.loader import Batch
 from mlperf_train.engine.steppers.base import Stepper
 from mlperf_train.engine.steppers.mean import StepMean
+from mlperf_train.engine.steppers.statistics import Statistics
 from mlperf_train.interface.benchmark import Benchmark
 from mlperf_train.interface.splittable import Stage
 from mlperf_train.parallel.compat import DDP_KEEP_OWN_BUFFERS
@@ -28,7 +28,7 @@ class DataParallelStepper(Stepper):
         self.model = benchmark.build_model(backend)
         self._wait_for_loading()
         self._parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        self._statistics = _batch_norm_statistics(self.model.train())
+        self._statistics = Statistics(self.model)
         self._compile([self.model])
         self._replicate()
         self.optimizer = backend.fuse_optimizer(benchmark.build_optimizer(self._parameters))
@@ -47,7 +47,7 @@ class DataParallelStepper(Stepper):
         mean = StepMean(micro_batches, benchmark.batching, self._world)
         divisor = mean.samples / (1 if self._bf16_sums else benchmark.batching.replicas)  # DDP divides by the replicas.
         losses: list[Tensor] = []
-        for batch in self._averaging_statistics(micro_batches):
+        for batch in self._statistics.averaged_over(micro_batches):
             last = len(losses) == len(micro_batches) - 1
             if self._bf16_sums:
                 self._bf16_sums.last_pass = last
@@ -71,7 +71,7 @@ class DataParallelStepper(Stepper):
     @torch.no_grad()
     def evaluate(self, batches: Iterator[Batch]) -> dict[str, float]:
         self.model.eval()
-        self._all_reduce_statistics()
+        self._statistics.all_reduce(self._world)
         return self._evaluate_whole_model(self.model, batches)
 
     def whole_tensors(self) -> Iterator[tuple[str, Tensor]]:
@@ -83,15 +83,8 @@ class DataParallelStepper(Stepper):
         if self._world.rank == 0:
             self._benchmark.save(self.model, folder)
 
-    @contextmanager
-    def discard_updates(self) -> Iterator[None]:
-        state = [*self._parameters, *self.model.buffers()]
-        saved = [tensor.detach().to("cpu", copy=True) for tensor in state]
-        yield
-        with torch.no_grad():
-            for tensor, original in zip(state, saved, strict=True):
-                tensor.copy_(original)
-        self._reset_optimizer()
+    def _changed_by_warm_up(self) -> list[Tensor]:
+        return [*self._parameters, *self.model.buffers()]
 
     def _replicate(self) -> None:
         self._replicated: DistributedDataParallel | None = None
@@ -102,31 +95,8 @@ class DataParallelStepper(Stepper):
             torch.distributed.broadcast(parameter.detach(), src=0)
         if (dtype := self._reduction_dtype(torch.float32)) == torch.float32:
             options: dict = {"init_sync": False, "gradient_as_bucket_view": True} | DDP_KEEP_OWN_BUFFERS
+            options["find_unused_parameters"] = not self._benchmark.uses_every_weight
             self._replicated = DistributedDataParallel(self.model, **options)
         else:  # DDP's hook for bf16 needs NCCL, and finishes in callbacks on other streams.
             everyone = Axis(self._world.size, self._world.rank)
             self._bf16_sums = GradientAllReduce(((parameter, everyone) for parameter in self._parameters), dtype)
-
-    def _averaging_statistics(self, micro_batches: Sequence[Batch]) -> Iterator[Batch]:
-        """Average the micro-batches' updates of the statistics, so that accumulation gives the same as more ranks."""
-        if len(micro_batches) == 1 or not self._statistics:
-            yield from micro_batches
-            return
-        before = [statistic.clone() for statistic in self._statistics]
-        after = [torch.zeros_like(statistic) for statistic in self._statistics]
-        for batch in micro_batches:
-            torch._foreach_copy_(self._statistics, before)
-            yield batch
-            torch._foreach_add_(after, self._statistics, alpha=1 / len(micro_batches))
-        torch._foreach_copy_(self._statistics, after)
-
-    def _all_reduce_statistics(self) -> None:
-        if self._statistics and self._world.size > 1:
-            means = self._world.all_reduce(torch.cat(self._statistics)) / self._world.size
-            torch._foreach_copy_(self._statistics, means.split([len(statistic) for statistic in self._statistics]))
-
-
-def _batch_norm_statistics(model: nn.Module) -> list[Tensor]:
-    """Return the running means and variances that training updates. A frozen batch norm stays in eval mode."""
-    norms = [module for module in model.modules() if isinstance(module, _BatchNorm) and module.training]
-    return [buffer for norm in norms for buffer in (norm.running_mean, norm.running_var) if buffer is not None]

@@ -13,6 +13,7 @@ from mlperf_train.backends.deepspeed import LARGEST_BUCKET, import_deepspeed
 from mlperf_train.data.loader import Batch
 from mlperf_train.engine.steppers.mean import StepMean
 from mlperf_train.engine.steppers.sharded import ShardedStepper
+from mlperf_train.engine.steppers.statistics import Statistics
 from mlperf_train.interface.splittable import Splittable
 from mlperf_train.parallel.mesh import Mesh
 from mlperf_train.parallel.world import World
@@ -26,12 +27,14 @@ class DeepSpeedStepper(ShardedStepper):
         self._deepspeed = import_deepspeed(backend.name, backend.collectives, world.placement)
         # Older ZeRO-3, Intel's too, frees a frozen weight after recomputation and gathers it again for backward.
         backend.kernels.matmuls.checks_recomputed_shapes = zero_stage < 3
-        self.model = benchmark.stages(mesh, backend)[0].to(backend.compute_dtype)
+        self.stages = benchmark.stages(mesh, backend)
+        self.model = self.stages[0].to(backend.compute_dtype)
         self._build_optimizer(self.model.parameter_slices())  # ZeRO-3 will remove the shapes that this needs.
         config = self._config(zero_stage)
         with redirect_stdout(sys.stderr):  # Standard output is for results.
             self._load(config if zero_stage == 3 else None)
             self._engine = self._deepspeed.initialize(model=self.model, optimizer=self.optimizer, config=config)[0]
+        self._statistics = Statistics(self.model)
         if zero_stage < 3:  # ZeRO-3's hooks inside a block would break its graph.
             self._compile([self.model])
 
@@ -42,7 +45,7 @@ class DeepSpeedStepper(ShardedStepper):
         mean = StepMean(micro_batches, self._benchmark.batching, self._world)
         per_replica = mean.samples / self._benchmark.batching.replicas  # DeepSpeed divides by the replicas.
         losses = []
-        for index, batch in enumerate(micro_batches, start=1):
+        for index, batch in enumerate(self._statistics.averaged_over(micro_batches), start=1):
             self._engine.set_gradient_accumulation_boundary(index == len(micro_batches))
             with self._backend.autocast():
                 loss = self._benchmark.loss(self._engine, batch)
@@ -51,12 +54,14 @@ class DeepSpeedStepper(ShardedStepper):
             self._backend.mark_step()
         self._engine.step()
         self._backend.mark_step()
-        self.gradient_norm = torch.as_tensor(self._engine.get_global_grad_norm())
+        if self._benchmark.clip_norm:
+            self.gradient_norm = torch.as_tensor(self._engine.get_global_grad_norm())
         return mean.of(self._world.all_reduce(torch.stack(losses).sum()))
 
     @torch.no_grad()
     def evaluate(self, batches: Iterator[Batch]) -> dict[str, float]:
         self._engine.eval()
+        self._statistics.all_reduce(self._world)
         return self._evaluate_whole_model(self._engine, batches)
 
     def _reset_optimizer(self) -> None:
@@ -79,7 +84,8 @@ class DeepSpeedStepper(ShardedStepper):
     def _load(self, partitioning: dict[str, Any] | None) -> None:
         """Load one module at a time, so that ZeRO-3 can partition each before the next is allocated."""
         for module in self.model.load_order():
-            for parameter in module.parameters():  # Allocate in place, since the optimizer holds these objects.
+            # Allocate in place, since the optimizer holds these objects.
+            for parameter in (each for each in module.parameters() if each.is_meta):
                 values = torch.empty_like(parameter, device=self._backend.device)
                 torch.utils.swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))
             self.model.load(module, compact=False)

@@ -13,6 +13,7 @@ from mlperf_train.data.loader import Batch
 from mlperf_train.engine.steppers.base import clip_factor
 from mlperf_train.engine.steppers.mean import StepMean
 from mlperf_train.engine.steppers.sharded import ShardedStepper
+from mlperf_train.engine.steppers.statistics import Statistics
 from mlperf_train.interface.splittable import Splittable, Stage
 from mlperf_train.parallel.gradient_all_reduce import GradientAllReduce
 from mlperf_train.parallel.mesh import Mesh
@@ -33,6 +34,7 @@ class MeshStepper(ShardedStepper):
         self._mesh, self.stages = mesh, benchmark.stages(mesh, backend)
         self._compile(self.stages)
         self._build_optimizer(self._load())
+        self._statistics = Statistics(*self.stages)
         self._wait_for_loading()
         # Where several ranks hold the same values, only the first counts them in the norm and saves them.
         held = self._trained if mesh.weight_replicas.index == 0 else []
@@ -55,7 +57,7 @@ class MeshStepper(ShardedStepper):
         own_loss = torch.stack([zero, *(loss for loss, *_ in results.values())]).sum()
         gradients = self._finish_reduction()
         # torch returns the norm of an empty list on the host, and copying it would wait for the device.
-        owned = [gradients[each.parameter] for each in self._owned]
+        owned = [gradients[each.parameter] for each in self._owned if each.parameter in gradients]
         own_norm = self._norm(owned) if owned else zero
         loss, squares = self._world.all_reduce(torch.stack([own_loss, own_norm.to(own_loss).square()]))
         norm = squares.sqrt()
@@ -67,6 +69,7 @@ class MeshStepper(ShardedStepper):
     @torch.no_grad()
     def evaluate(self, batches: Iterator[Batch]) -> dict[str, float]:
         uploaded = [self._backend.upload(batch) for batch in batches]
+        self._statistics.all_reduce(self._world)
         metric = self._benchmark.build_metric(self._backend)
         for index, (_, *outputs) in self._run_pipeline(uploaded, loss_scale=None).items():
             metric.update(outputs, uploaded[index]["real"])
@@ -90,7 +93,8 @@ class MeshStepper(ShardedStepper):
         return self._gradients_of_parameters()
 
     def _gradients_of_parameters(self) -> dict[Tensor, Tensor]:
-        return {each.parameter: local(each.parameter.grad) for each in self._trained}  # type: ignore[arg-type]
+        parameters = (each.parameter for each in self._trained)
+        return {parameter: local(parameter.grad) for parameter in parameters if parameter.grad is not None}
 
     def _norm(self, gradients: list[Tensor]) -> Tensor:
         return torch.nn.utils.get_total_norm(gradients)

@@ -8,18 +8,20 @@ from typing import Any
 from torch import Tensor
 
 from mlperf_train.engine.steppers.base import Stepper
-from mlperf_train.interface.splittable import Splittable
+from mlperf_train.interface.splittable import Splittable, Stage
 from mlperf_train.weights.slices import ParameterSlices
 
 
 class ShardedStepper(Stepper):
     _benchmark: Splittable[Any, Any]
+    stages: list[Stage]
 
     def save(self, folder: Path) -> None:
         def in_lockstep() -> Iterator[tuple[str, Tensor]]:
             for named in self.whole_tensors():
                 yield named
                 self._world.barrier()  # Collectives that were queued ahead would time out while rank 0 writes.
+            yield from self._untrained().items()
 
         tensors = in_lockstep()
         try:
@@ -29,6 +31,12 @@ class ShardedStepper(Stepper):
             deque(tensors, maxlen=0)  # The other ranks keep gathering, and learn of the error afterwards.
             raise
         deque(tensors, maxlen=0)  # The other ranks only take part in gathering.
+
+    def _untrained(self) -> dict[str, Tensor]:
+        return {name: tensor for stage in self.stages for name, tensor in stage.untrained_tensors().items()}
+
+    def _changed_by_warm_up(self) -> list[Tensor]:
+        return list(self._untrained().values())
 
     def _build_optimizer(self, held: Iterable[ParameterSlices]) -> None:
         self._trained = [each for each in held if each.parameter.requires_grad]

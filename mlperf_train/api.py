@@ -1,0 +1,34 @@
+"""The names that users' own code imports. Each loads on first use, so that `RunLog` needs no torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mlperf_train.data.split import Shard, Split
+    from mlperf_train.interface.dataset_benchmark import DatasetBenchmark as Benchmark
+    from mlperf_train.interface.dataset_settings import DatasetSettings as Settings
+    from mlperf_train.interface.metric import Metric, WholeSetMetric
+    from mlperf_train.mllog.ranks import Ranks
+    from mlperf_train.mllog.run_log import RunLog
+    from mlperf_train.rules.facts import Facts
+
+__all__ = ["Benchmark", "Facts", "Metric", "Ranks", "RunLog", "Settings", "Shard", "Split", "WholeSetMetric"]
+
+_PLACES = {
+    "Benchmark": "interface.dataset_benchmark:DatasetBenchmark",
+    "Facts": "rules.facts:Facts",
+    "Metric": "interface.metric:Metric",
+    "Ranks": "mllog.ranks:Ranks",
+    "RunLog": "mllog.run_log:RunLog",
+    "Settings": "interface.dataset_settings:DatasetSettings",
+    "Shard": "data.split:Shard",
+    "Split": "data.split:Split",
+    "WholeSetMetric": "interface.metric:WholeSetMetric",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PLACES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module, _, attribute = _PLACES[name].partition(":")
+    return getattr(import_module(f"mlperf_train.{module}"), attribute)
