@@ -24,6 +24,18 @@ class Damage(NamedTuple):
     cause: str
 
 
+@dataclass(frozen=True)
+class Interruption:
+    line: int  # Where the run resumes.
+    step: float | None  # The step that it resumes from.
+    cause: str | None  # "signal" or "error". None if the attempt left no run_stop, as after SIGKILL.
+    checkpoint_ms: float
+    resume_ms: float
+    lost_minutes: float  # From the checkpoint to the resumption, without what an earlier interruption already lost.
+    devices: int | None  # How many it resumes on.
+    problem: str | None  # Why the log does not show a proper resumption.
+
+
 @dataclass
 class Log:
     path: Path
@@ -31,6 +43,7 @@ class Log:
     damage: list[Damage] = field(default_factory=list)
     # The first line with each harmless fault: "time_s" for time_ms, no "metadata", or a "marker" without a record.
     oddities: dict[str, int] = field(default_factory=dict)
+    interruptions: list[Interruption] = field(default_factory=list)  # `attempts.joined` fills this.
 
     def all(self, key: str) -> list[Record]:
         positions = self._positions.get(key)

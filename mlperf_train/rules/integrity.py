@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from mlperf_train.mllog.reader import MAX_DAMAGE
 from mlperf_train.mllog.records import Log, Record, is_number
-from mlperf_train.rules.findings import Finding, error, shown, warning
+from mlperf_train.rules.findings import NO_SCORE, SLOWEST, Finding, error, shown, warning
 
 _DAMAGE_LISTED = 10
 _RANK_SKEW_MS = 5 * 60_000
@@ -34,6 +34,21 @@ def check_integrity(log: Log) -> Iterator[Finding]:
     evaluations = log.all("eval_accuracy") + log.all("eval_error")
     if odd := next((record for record in evaluations if not _is_quality(record.value)), None):
         yield warning("bad-quality", log.path, odd.line, f"{odd.key} is {shown(odd.value)}; expected a finite number")
+
+
+def check_interruptions(log: Log, official: bool) -> Iterator[Finding]:
+    for each in log.interruptions:
+        cause = {"signal": " by a signal", "error": " by an error", None: ""}[each.cause]
+        step = "" if each.step is None else f" from step {each.step:.0f}"
+        found = f"the run was interrupted{cause} and resumes here{step}"
+        found += f", but {each.problem}" if each.problem else f", with {each.lost_minutes:.3f} min lost"
+        if official or each.problem:
+            wanted = "an unbroken run for an official result" if official else "a run that continues its checkpoint"
+            yield error(
+                "interrupted", log.path, each.line, f"{found}; expected {wanted}", NO_SCORE if official else SLOWEST
+            )
+        else:
+            yield warning("interrupted", log.path, each.line, found)
 
 
 def _damage(log: Log) -> Iterator[Finding]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from mlperf_train.mllog.records import Log, is_number
 from mlperf_train.rules.convergence import position_field
 from mlperf_train.rules.facts import facts_of, tier_of
+from mlperf_train.rules.goals import is_users
 from mlperf_train.rules.rulesets import Ruleset
 
 # Samples per epoch are fixed here, since several benchmarks log batches or steps as `train_samples`.
@@ -61,7 +62,7 @@ def current_name(benchmark: str, version: str | None) -> str:
 
 def same_benchmark(first: str, second: str) -> bool:
     """Compare two current names. A mini or custom run matches every official model of its family."""
-    if "official" == tier_of(first) == tier_of(second):
+    if is_users(first) or is_users(second) or "official" == tier_of(first) == tier_of(second):
         return first == second
     families = [facts.family if (facts := facts_of(name)) else name for name in (first, second)]
     return families[0] == families[1]

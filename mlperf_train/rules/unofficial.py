@@ -6,10 +6,13 @@ from itertools import pairwise
 from mlperf_train.mllog.records import Log, is_number
 from mlperf_train.rules.facts import Facts
 from mlperf_train.rules.findings import Finding, Violation, error, shown
+from mlperf_train.rules.goals import Goal, check_scoring, stated_facts
+from mlperf_train.rules.rulesets import is_ours
 
 _CLOCK = ("init_start", "init_stop", "run_start", "run_stop")
 _ONLY_ONCE = ("init_stop", "run_start", "run_stop")
-_ONE_VALUE = ("submission_benchmark", "submission_division", "train_samples", "eval_samples")
+_SIZES = ("train_samples", "eval_samples")
+_ONE_VALUE = ("submission_benchmark", "submission_division", *_SIZES)
 _REQUIRED = (
     *((key,) for key in (*_ONE_VALUE, *_CLOCK, "cache_clear", "eval_accuracy")),
     ("block_start", "epoch_start"),
@@ -20,13 +23,27 @@ _INIT_MINUTES = {"closed": 30, "open": 240}
 
 
 def check_unofficial(log: Log, facts: Facts) -> list[Finding]:
-    violations = [*_keys(log), *_division(log), *_clock(log), *_quality(log, facts)]
+    violations = [*_keys(log, _optional_keys(log, facts)), *_division(log), *_clock(log), *_quality(log, facts)]
     return [error(rule, log.path, line, message) for rule, line, message in violations]
 
 
-def _keys(log: Log) -> Iterator[Violation]:
+def check_users(log: Log, benchmark: str) -> list[Finding]:
+    """Check a run of a user's benchmark against the goal that its log states."""
+    facts = stated_facts(log, benchmark)
+    return [*check_scoring(log), *(check_unofficial(log, facts) if facts else ())]
+
+
+def _optional_keys(log: Log, facts: Facts) -> tuple[str, ...]:
+    """A user's own loop need not know the size of its data, and may fail before its first evaluation."""
+    if facts.is_built_in and (is_ours(log) or not log.first("scoring")):
+        return ()
+    aborted = (stop := log.first("run_stop")) and stop.metadata.get("status") == "aborted"
+    return (*_SIZES, "eval_accuracy", "block_stop") if aborted else _SIZES
+
+
+def _keys(log: Log, optional: tuple[str, ...]) -> Iterator[Violation]:
     for alternatives in _REQUIRED:
-        if not any(log.first(key) for key in alternatives):
+        if alternatives[0] not in optional and not any(log.first(key) for key in alternatives):
             yield "missing-key", None, f"there is no {' or '.join(alternatives)} record; expected one"
     for key in _ONLY_ONCE:
         for record in log.all(key)[1:2]:
@@ -74,5 +91,9 @@ def _quality(log: Log, facts: Facts) -> Iterator[Violation]:
         yield "missing-key", None, "there is no quality_target record with a number; expected one in this tier"
     elif not any(is_number(record.value) and facts.reached(record.value, target) for record in evaluations):
         last = f"the last is {shown(evaluations[-1].value)}; " if evaluations else ""
-        message = f"run_stop says success, but no evaluation reaches the target: {last}expected {facts.metric} {target}"
-        yield "target", stop.line, message
+        wanted = Goal(facts.metric, facts.higher_is_better, target)
+        yield (
+            "target",
+            stop.line,
+            f"run_stop says success, but no evaluation reaches the target: {last}expected {wanted}",
+        )

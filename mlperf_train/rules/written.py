@@ -44,7 +44,8 @@ def check_written_rules(log: Log, benchmark: str, ruleset: Ruleset | None, nodes
     """Return the run's violations. `ruleset` is None for an unofficial run."""
     if ruleset is None:
         findings = [warning(rule, log.path, line, message) for rule, line, message in _cache(log, nodes)]
-        own = overstated_blocks(log) if scored_by_throughput(benchmark) else _mini(log, benchmark)
+        has_whole_blocks = scored_by_throughput(benchmark) and not log.interruptions
+        own = overstated_blocks(log) if has_whole_blocks else _mini(log, benchmark)
         return findings + [error(rule, log.path, line, text, UNCHANGED) for rule, line, text in own]
     violations = [*_cache(log, nodes), *_evaluation_size(log, benchmark)]
     if log.value("submission_division") == "closed":

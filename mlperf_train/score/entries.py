@@ -1,17 +1,21 @@
 """Summarise a result in a few figures, so that scored sets and published ones can be compared."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from statistics import fmean, stdev
 
 from mlperf_train.errors import NoAnswer
-from mlperf_train.rules.facts import Tier, tier_of
+from mlperf_train.rules.facts import Tier
 from mlperf_train.rules.findings import listed
+from mlperf_train.rules.goals import is_users, tier_of_runs
 from mlperf_train.rules.samples import current_name
 from mlperf_train.score.inputs.bench import BenchResult
 from mlperf_train.score.results import ResultSet
 from mlperf_train.score.scoring.summary import typical_runs, usable_runs
 from mlperf_train.score.scoring.traits import Traits, differing_traits
+
+OF_SCORED_SETS = ("valid", "interrupted_runs", "lost_share", "traits")  # A published entry has no such fields.
 
 
 @dataclass(frozen=True)
@@ -32,11 +36,13 @@ class Entry:
     samples_per_second: float | None
     evaluation_share: float | None  # The fraction of time in evaluation. If None, the rate includes evaluation.
     valid: bool = True
+    interrupted_runs: int = 0
+    lost_share: float = 0.0  # The fraction of `minutes` that was lost to interruptions.
     traits: Traits = field(default_factory=dict, compare=False, repr=False)  # Never written to a table or JSON.
 
     @property
     def tier(self) -> Tier:
-        return tier_of(self.benchmark)
+        return tier_of_runs(self.benchmark)
 
     @property
     def current_name(self) -> str:
@@ -102,6 +108,7 @@ def whole_model(entry: BenchEntry) -> BenchEntry:
 def entry_of(result: ResultSet) -> Entry:
     typical, usable = typical_runs(result), usable_runs(result)
     minutes = fmean(run.minutes or 0 for run in typical) if typical else None
+    lost = fmean(run.lost_minutes for run in typical) if typical else 0
     spread = [math.log((run.samples_per_second if result.metric else run.minutes) or 1) for run in usable]
     paused = 0 if result.metric else result.evaluation_minutes  # A score by throughput leaves evaluation out.
     return Entry(
@@ -119,8 +126,10 @@ def entry_of(result: ResultSet) -> Entry:
         deviation=stdev(spread) if len(spread) > 1 else None,
         samples_to_converge=result.samples_to_converge,
         samples_per_second=result.samples_per_second,
-        evaluation_share=paused / minutes if minutes and paused is not None else None,
+        evaluation_share=paused / (minutes - lost) if minutes and minutes > lost and paused is not None else None,
         valid=result.valid,
+        interrupted_runs=result.interrupted_runs,
+        lost_share=lost / minutes if minutes else 0.0,
         traits=result.traits,
     )
 
@@ -134,7 +143,17 @@ def round_number(name: str | None) -> tuple[int, ...]:
 
 
 def _states_its_model(entry: Entry) -> bool:
-    return any(name.startswith("model.") for name in entry.traits)
+    return is_users(entry.benchmark) or any(name.startswith("model.") for name in entry.traits)
+
+
+def caveats(entry: Entry, subject: str) -> Iterator[str]:
+    """Say what keeps a result from being taken for an official one."""
+    if is_users(entry.benchmark):
+        yield f"{subject} is not an MLPerf result"
+    if entry.interrupted_runs:
+        effect = f"its time is wall time, of which {entry.lost_share:.1%} was lost"
+        effect = "they are left out" if entry.tier == "official" else effect
+        yield f"{subject} has {entry.interrupted_runs} interrupted run(s), so it is not an official result; {effect}"
 
 
 def differences(first: Entry, second: Entry) -> list[str]:

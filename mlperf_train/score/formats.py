@@ -12,6 +12,7 @@ from mlperf_train.rules.findings import FILED_FACTOR, UNCHANGED, Finding
 from mlperf_train.score import text
 from mlperf_train.score.inputs.skipped import Skipped
 from mlperf_train.score.results import ResultSet
+from mlperf_train.score.scoring.runs import Run
 from mlperf_train.score.text import described, one_line, title
 
 _SET_FIELDS = (
@@ -26,9 +27,11 @@ _LAST_FIELDS = (
     *("device_energy_joules", "mlperf_benchmark", *_FIGURES, "metric"),
     *("accelerator", "accelerators", "global_batch_size", "precision", *_TIMES),
 )
+_LOST = ("lost_minutes", "lost_share")
+_NEWEST_FIELDS = ("interrupted_runs", *_LOST)
 _RUN_FIELDS = (
     *("file", "minutes", "status", "converged", "compliant", "counted", "standing", "to_converge"),
-    *("energy_joules", "device_energy_joules", *_FIGURES, *_TIMES, "unknown"),
+    *("energy_joules", "device_energy_joules", *_FIGURES, *_TIMES, *_LOST, "unknown"),
 )
 
 
@@ -39,23 +42,33 @@ def as_json(sets: Sequence[ResultSet], checking: bool = False, skipped: Sequence
 
 def _fields(result: ResultSet) -> dict[str, Any]:
     convergence = result.convergence
-    return {name: getattr(result, name) for name in (*_SET_FIELDS, *_LAST_FIELDS, "rehearsal", "unknown")} | {
+    names = (*_SET_FIELDS, *_LAST_FIELDS, *_NEWEST_FIELDS, "rehearsal", "unknown")
+    return {name: getattr(result, name) for name in names} | {
+        "caveat": text.caveat(result) or None,
+        "goals": [vars(goal) for goal in result.goals],
         "convergence": convergence and asdict(convergence) | {"factor": convergence.factor},
         "weak_scaling": result.weak_scaling and asdict(result.weak_scaling),
         "selection": text.selection(result) or None,
         "windows": [vars(window) for window in result.windows],
-        "runs": [{name: getattr(run, name) for name in _RUN_FIELDS} for run in result.runs],
+        "runs": list(map(_run_fields, result.runs)),
         "findings": [vars(finding) for finding in result.findings],
     }
 
 
+def _run_fields(run: Run) -> dict[str, Any]:
+    return {name: getattr(run, name) for name in _RUN_FIELDS} | {"interruptions": list(map(vars, run.interruptions))}
+
+
 def as_csv(sets: Sequence[ResultSet], checking: bool, skipped: Sequence[Skipped] = ()) -> str:
     rows: list[list[object]] = [[*_SET_FIELDS, "runs", "findings", "run_figures", *_LAST_FIELDS, "selection"]]
+    rows[0] += [*_NEWEST_FIELDS, "goals", "caveat"]
     for result in sets:
         first, last = ([getattr(result, name) for name in names] for names in (_SET_FIELDS, _LAST_FIELDS))
         findings = " | ".join(described(finding, result) for finding in result.findings)
         run_figures = " | ".join(_run_figures(result))
         rows.append([*first, len(result.runs), findings, run_figures, *last, text.selection(result)])
+        rows[-1] += [getattr(result, name) for name in _NEWEST_FIELDS]
+        rows[-1] += [" and ".join(map(str, result.goals)), text.caveat(result)]
     return csv_text(rows)
 
 
@@ -66,7 +79,11 @@ def csv_text(rows: Iterable[Iterable[object]]) -> str:
 
 
 def _run_figures(result: ResultSet) -> list[str]:
-    return [f"{run.file.name}: {words}" for run in result.runs if (words := text.figures(run, result.metric))]
+    return [f"{run.file.name}: {words}" for run in result.runs if (words := _remarks(run, result))]
+
+
+def _remarks(run: Run, result: ResultSet) -> str:
+    return ", ".join(filter(None, (text.figures(run, result.metric), text.interrupted(run))))
 
 
 def _csv_cell(value: object) -> object:
@@ -102,7 +119,7 @@ def _verdict(result: ResultSet, checking: bool) -> str:
     if result.valid and checking:
         words = "passed" if result.passed else "**failed**"
     score = text.outcome(result) if result.valid and result.metric else ""  # The columns are for minutes.
-    return "; ".join(filter(None, (words, score, text.caveat(result).replace(":", ","))))
+    return "; ".join(filter(None, (words, score, _escaped(text.goal(result)), text.caveat(result).replace(":", ","))))
 
 
 def _escaped(words: str) -> str:
@@ -146,7 +163,7 @@ def junit_text(root: Any) -> str:
 def _cases(result: ResultSet) -> Iterator[tuple[str, list[Finding], str]]:
     run_findings = {finding for run in result.runs for finding in run.findings}
     for run in result.runs:
-        remarks = text.figures(run, result.metric), text.shown_standing(run, result)
+        remarks = _remarks(run, result), text.shown_standing(run, result)
         yield run.file.name, run.findings, ", ".join(filter(None, remarks))
     yield "score", [finding for finding in result.findings if finding not in run_findings], _score_summary(result)
 
@@ -184,7 +201,7 @@ def _score_summary(result: ResultSet) -> str:
         words.append(f"raw score {result.minutes_unscaled:.3f} min, scaling factor {result.scaling_factor:.4f}")
     if result.ruleset_reason:
         words.append(f"ruleset {result.ruleset} ({result.ruleset_reason})")
-    return "; ".join(filter(None, (*words, text.caveat(result), text.selection(result))))
+    return "; ".join(filter(None, (*words, text.goal(result), text.caveat(result), text.selection(result))))
 
 
 FORMATS: dict[str, Callable[..., str]] = {

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 
 from mlperf_train.rules.convergence import Convergence
-from mlperf_train.rules.facts import Tier, facts_of, tier_of
+from mlperf_train.rules.facts import Tier, facts_of
 from mlperf_train.rules.findings import Finding
+from mlperf_train.rules.goals import Goal, tier_of_runs
 from mlperf_train.rules.rulesets import Ruleset, rulesets_of
 from mlperf_train.score.scoring.breakdown import Breakdown
 from mlperf_train.score.scoring.runs import Run
@@ -47,11 +49,26 @@ class ResultSet(Breakdown):
     metric: str | None = None
     windows: list[Window] = field(default_factory=list)  # Filled if an official set has more runs than needed.
     rehearsal: bool = False  # Whether the set lies in a tree that `pack --rehearsal` wrote.
+    goals: list[Goal] = field(default_factory=list)  # What a user's benchmark aims at, or what `--target` asks for.
     traits: Traits = field(default_factory=dict, repr=False)
 
     @property
     def tier(self) -> Tier:
-        return tier_of(self.benchmark)
+        return tier_of_runs(self.benchmark)
+
+    @property
+    def interrupted_runs(self) -> int:
+        return sum(bool(run.interruptions) for run in self.runs)
+
+    @property
+    def lost_minutes(self) -> float | None:
+        """Return how much of the raw score was lost to interruptions."""
+        counted = [run.lost_minutes for run in self.runs if run.counted]
+        return fmean(counted) if counted else None
+
+    @property
+    def lost_share(self) -> float | None:
+        return (self.lost_minutes or 0) / self.minutes_unscaled if self.minutes_unscaled else None
 
     @property
     def rules(self) -> Ruleset | None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from mlperf_train.errors import InputError
 from mlperf_train.rules.facts import facts_of, tier_of
 from mlperf_train.rules.findings import NO_SCORE, Finding, error, shown, warning
+from mlperf_train.rules.goals import is_users, stated_goals
 from mlperf_train.rules.integrity import check_integrity
 from mlperf_train.rules.rulesets import Ruleset, parse_version, ruleset_by_date, rulesets_of, stated_ruleset
 from mlperf_train.score.inputs.discovery import Folder, Group, find_folders, read_groups
@@ -82,10 +83,15 @@ def _scored(group: Group, version: str | None, strict: bool) -> ResultSet:
         return score_throughput(group, facts, strict)
     if facts and tier_of(group.benchmark) != "official":
         return score_group(group, None, strict)
+    scoring = (log for log in group.logs if log.first("scoring"))
+    if is_users(group.benchmark) and any(log.value("submission_benchmark") == group.benchmark for log in scoring):
+        goals = stated_goals(group.logs, group.benchmark)
+        return replace(score_group(group, None, strict), ruleset=None, division=None, goals=goals)
     if not (rulesets := rulesets_of(group.benchmark)):
         named = any(log.first("submission_benchmark") for log in group.logs)
         found = f"submission_benchmark is {shown(group.benchmark)}" if named else "no run logs submission_benchmark"
-        return _without_rules(group, f"{found}; expected a benchmark of MLPerf Training, MLPerf HPC or mlperf-train")
+        wanted = "a benchmark of MLPerf Training, MLPerf HPC or mlperf-train, or a name with a scoring record"
+        return _without_rules(group, f"{found}; expected {wanted}")
     place = group.submitter_folder or absolute(group.path)
     stated = stated_ruleset(group.benchmark, group.logs, place, version)
     ruleset, reason = stated or ruleset_by_date(rulesets, group.logs)

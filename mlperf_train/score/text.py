@@ -8,6 +8,7 @@ from typing import get_args
 from mlperf_train.errors import printable
 from mlperf_train.rules.facts import UNCOUNTED_STEPS
 from mlperf_train.rules.findings import NO_SCORE, Finding, listed, shown
+from mlperf_train.rules.goals import is_users
 from mlperf_train.score.results import ResultSet
 from mlperf_train.score.scoring.runs import Run, Standing
 
@@ -59,9 +60,27 @@ def outcome(result: ResultSet) -> str:
     if weak := result.weak_scaling:
         each = f", each on {weak.accelerators_per_model} accelerators" if weak.accelerators_per_model else ""
         return f"time to train: {result.minutes:.3f} min (weak scaling: all {weak.models} models{each})"
-    windowed = result.tier == "official" and len(result.runs) != result.required_runs
-    window = f" of the median {result.required_runs} consecutive runs" if windowed else ""
-    return f"time to train: {result.minutes:.3f} min (olympic score{window})"
+    window = f" of the median {result.required_runs} consecutive runs" if result.windows else ""
+    method = {1: "one run", 2: "mean of 2 runs"}.get(len(result.runs), f"olympic score{window}")
+    lost = f"; {lost_time(result)}" if result.lost_minutes else ""
+    return f"time to train: {result.minutes:.3f} min ({method}{lost})"
+
+
+def lost_time(of: Run | ResultSet) -> str:
+    share = "" if of.lost_share is None else f", {of.lost_share:.1%} of the wall time"
+    return f"{of.lost_minutes:.3f} min lost to interruptions{share}"
+
+
+def interrupted(run: Run) -> str:
+    """Sum up a run's interruptions. The text is empty if it has none."""
+    if not (count := len(run.interruptions)):
+        return ""
+    share = f" of {run.minutes:.3f} min wall time lost ({run.lost_share:.1%})" if run.minutes else " min lost"
+    return f"interrupted {'once' if count == 1 else f'{count} times'}, {run.lost_minutes:.3f}{share}"
+
+
+def goal(result: ResultSet) -> str:
+    return f"target: {' and '.join(map(str, result.goals))}" if result.goals else ""
 
 
 def selection(result: ResultSet) -> str:
@@ -96,11 +115,19 @@ def figures(of: Run | ResultSet, metric: str | None) -> str:
 
 def caveat(result: ResultSet) -> str:
     """Say why a score cannot be compared with MLPerf's. The text is empty if it can."""
+    words = [_tier_caveat(result), "a rehearsal, not a submission" * result.rehearsal]
+    if result.interrupted_runs:
+        words.append(f"{result.interrupted_runs} of {len(result.runs)} runs interrupted: not an official result")
+    return "; ".join(filter(None, words))
+
+
+def _tier_caveat(result: ResultSet) -> str:
+    if is_users(result.benchmark):
+        return "not an MLPerf result"
     if result.metric and not result.mlperf_benchmark:
         tier_note = f"; {result.tier} tier: not comparable with published figures" * (result.tier != "official")
         return f"not an MLPerf benchmark{tier_note}"
-    tier = "" if result.tier == "official" else f"{result.tier} tier: not comparable with MLPerf results"
-    return "; ".join(filter(None, (tier, "a rehearsal, not a submission" * result.rehearsal)))
+    return "" if result.tier == "official" else f"{result.tier} tier: not comparable with MLPerf results"
 
 
 def sentence(finding: Finding) -> str:
@@ -128,11 +155,14 @@ def _lines(result: ResultSet, checking: bool, breakdown: bool) -> Iterator[str]:
     if result.ruleset_reason:
         facts = [f"ruleset {result.ruleset} ({result.ruleset_reason})", "HPC" if result.usage == "hpc" else ""]
         yield "  " + ", ".join(filter(None, [*facts, result.division and f"{result.division} division"]))
+    if result.goals:
+        yield f"  {goal(result)}"
     width = max(len(run.file.name) for run in result.runs)
     for run in result.runs:
         time = f"{run.minutes:.3f} min" if run.minutes else "no time"
         energy = "" if run.device_energy_joules is None else f", {run.device_energy_joules:,.0f} J (devices only)"
-        state = ", ".join(filter(None, (_state(run), figures(run, result.metric), shown_standing(run, result))))
+        remarks = _state(run), figures(run, result.metric), interrupted(run), shown_standing(run, result)
+        state = ", ".join(filter(None, remarks))
         yield f"  {run.file.name:<{width}}  {time:>12}  {state}{energy}"
     if result.windows:
         yield f"  {_windows(result)}"

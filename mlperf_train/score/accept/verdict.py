@@ -10,7 +10,7 @@ from statistics import median
 from mlperf_train.rules.findings import listed
 from mlperf_train.rules.rulesets import dropped_at_each_end
 from mlperf_train.score.accept.interpolation import interpolated, on_both_sides
-from mlperf_train.score.entries import BenchEntry, Entry, differences, entry_of
+from mlperf_train.score.entries import BenchEntry, Entry, caveats, differences, entry_of
 from mlperf_train.score.published.table import nearest_round, peers
 from mlperf_train.score.results import ResultSet
 from mlperf_train.score.scoring.summary import usable_runs
@@ -65,6 +65,11 @@ class Verdict:
 
 def accept(result: ResultSet, criteria: Criteria) -> Verdict:
     own = entry_of(result)
+    verdict = _judge_runs(result, own, criteria)
+    return replace(verdict, warnings=[*caveats(own, "this set"), *verdict.warnings])
+
+
+def _judge_runs(result: ResultSet, own: Entry, criteria: Criteria) -> Verdict:
     verdict = judge_rate(own, criteria)
     if not own.samples_per_second:
         return replace(verdict, reason=f"there is no throughput to judge: {result.unknown['samples_per_second']}")
@@ -220,6 +225,7 @@ def _run_warnings(result: ResultSet, tolerance: float) -> Iterator[str]:
 def _comparator_warnings(own: Entry, others: Sequence[Entry], ratio: float, criteria: Criteria) -> Iterator[str]:
     if criteria.is_baseline:
         yield from dict.fromkeys(words for other in others for words in differences(own, other))
+        yield from dict.fromkeys(words for other in others for words in caveats(other, "the baseline"))
         for hardware in dict.fromkeys(
             each.hardware for each in others if each.hardware.lower() != own.hardware.lower()
         ):

@@ -23,7 +23,7 @@ def run(parser: ArgumentParser, arguments: Namespace) -> tuple[str, bool]:
     sides = [read_entries(name, arguments) for name in (arguments.a, arguments.b)]
     if arguments.benchmark:
         wanted = current_name(arguments.benchmark.lower(), None)
-        sides = [[each for each in side if wanted in (each.current_name, each.benchmark)] for side in sides]
+        sides = [[e for e in side if wanted in (e.current_name, e.benchmark.lower())] for side in sides]
         if not all(sides):
             raise InputError(f"{arguments.b if sides[0] else arguments.a} has no {arguments.benchmark} result")
     found = compare(*matching_pair(*sides))
@@ -57,6 +57,8 @@ def _lines(found: Comparison) -> Iterator[str]:
         without_evaluation = f" ({training:.2f}x without evaluation)" if training else ""
         yield f"  throughput   {found.throughput_ratio:.2f}x{without_evaluation}"
         yield f"  convergence  {found.convergence_ratio:.2f}x"
+    if found.interruption_ratio:
+        yield f"  interruptions {found.interruption_ratio:.2f}x"
     if found.speedup_per_accelerator and found.a.accelerators != found.b.accelerators:
         each = found.throughput_ratio_per_accelerator
         yield f"  per accelerator: {found.speedup_per_accelerator:.2f}x" + (f", throughput {each:.2f}x" if each else "")

@@ -8,8 +8,9 @@ from mlperf_train.errors import InputError, NoAnswer
 from mlperf_train.rules.convergence import t_quantile
 from mlperf_train.rules.facts import scored_by_throughput
 from mlperf_train.rules.findings import listed
+from mlperf_train.rules.goals import is_users
 from mlperf_train.rules.samples import same_benchmark
-from mlperf_train.score.entries import BenchEntry, Entry, differences, whole_model
+from mlperf_train.score.entries import BenchEntry, Entry, caveats, differences, whole_model
 
 CONFIDENCE = 0.95
 _MAX_LISTED = 3
@@ -17,13 +18,14 @@ _MAX_LISTED = 3
 
 @dataclass(frozen=True)
 class Comparison:
-    """Each ratio is above 1 where B is better. `speedup` is `throughput_ratio` times `convergence_ratio`."""
+    """Each ratio is above 1 where B is better. `speedup` is the product of the first three ratios."""
 
     benchmark: str
     speedup: float
     interval: tuple[float, float] | None
     throughput_ratio: float | None
     convergence_ratio: float | None
+    interruption_ratio: float | None  # None unless time was lost to interruptions.
     training_throughput_ratio: float | None
     speedup_per_accelerator: float | None
     throughput_ratio_per_accelerator: float | None
@@ -57,13 +59,15 @@ def compare(a: Entry, b: Entry) -> Comparison:
     has_target = not scored_by_throughput(a.benchmark)
     speedup = a.minutes / b.minutes if has_target or not throughput else throughput
     sizes = _ratio(a.accelerators, b.accelerators)
+    interruptions = _ratio(1 - b.lost_share, 1 - a.lost_share) if has_target and a.lost_share + b.lost_share else None
     both_timed = None not in (a.evaluation_share, b.evaluation_share)
     return Comparison(
         benchmark=b.current_name,
         speedup=speedup,
         interval=_interval(speedup, a, b),
         throughput_ratio=throughput,
-        convergence_ratio=_ratio(speedup, throughput) if has_target else None,
+        convergence_ratio=_ratio(speedup / (interruptions or 1), throughput) if has_target else None,
+        interruption_ratio=interruptions,
         training_throughput_ratio=_ratio(b.samples_per_second, a.samples_per_second) if both_timed else None,
         speedup_per_accelerator=sizes and speedup * sizes,
         throughput_ratio_per_accelerator=sizes and throughput and throughput * sizes,
@@ -92,12 +96,13 @@ def _compare_rates(a: Entry, b: Entry) -> Comparison:
     sizes = _ratio(a.accelerators, b.accelerators)
     each, warnings = sizes and speedup * sizes, differences(a, b)
     for side, entry in (("A", a), ("B", b)):
+        warnings += caveats(entry, side)
         if isinstance(entry, BenchEntry):
             warnings += [f"{side} has slow ranks: {listed([*entry.bench.slow_ranks])}"] * bool(entry.bench.slow_ranks)
         else:
             warnings += [f"{side}'s rate includes evaluation"] * (entry.evaluation_share is None)
             warnings.append(f"{side} is from runs on real data; unless they ran this code, part of the gap is software")
-    return Comparison(b.current_name, speedup, None, speedup, None, speedup, each, each, a, b, warnings)
+    return Comparison(b.current_name, speedup, None, speedup, None, None, speedup, each, each, a, b, warnings)
 
 
 def _ratio(numerator: float | None, denominator: float | None) -> float | None:
@@ -116,11 +121,12 @@ def _interval(speedup: float, a: Entry, b: Entry) -> tuple[float, float] | None:
 
 
 def _missing_figures(side: str, entry: Entry) -> Iterator[str]:
+    yield from caveats(entry, side)
     if not entry.valid:
         yield f"{side} has no valid score, so its time is an estimate from {entry.runs} run(s)"
     if entry.deviation is None:
         yield f"{side} has one run, so there is no interval"
     if not entry.samples_per_second:
         yield f"{side}'s logs do not count samples, so the speed-up cannot be split"
-    if not entry.accelerators:
+    if not entry.accelerators and not is_users(entry.benchmark):
         yield f"{side}'s logs have no system file that counts accelerators, so there are no per-accelerator figures"

@@ -11,9 +11,11 @@ from pathlib import Path
 
 from mlperf_train.config.resolved import Resolved, parse_resolved
 from mlperf_train.errors import InputError, reading
+from mlperf_train.mllog.attempts import joined
 from mlperf_train.mllog.records import Log
 from mlperf_train.rules.findings import Finding, warning
-from mlperf_train.rules.rulesets import BENCHMARK_ALIASES, required_runs, rulesets_of
+from mlperf_train.rules.goals import runs_needed
+from mlperf_train.rules.rulesets import BENCHMARK_ALIASES, rulesets_of
 from mlperf_train.score.inputs import log_files
 from mlperf_train.score.inputs.files import ARCHIVE_SUFFIXES, Archive, Files, absolute
 from mlperf_train.score.inputs.log_files import NotARun, is_result, quotes_records, read_run
@@ -101,9 +103,10 @@ def read_groups(folder: Folder) -> Iterator[Group]:
     for log in logs:
         groups[_benchmark(log) or default].append(log)
     for benchmark, group in groups.items():
-        skipped = dict(_redundant_logs(folder, group, required_runs(benchmark)))
-        runs = [log for log in group if log.path not in skipped]
-        if len(runs) < required_runs(benchmark):  # These files may be the missing runs.
+        required = runs_needed(group, benchmark)
+        skipped = dict(_redundant_logs(folder, group, required))
+        runs = [joined(log) for log in group if log.path not in skipped]
+        if len(runs) < required:  # These files may be the missing runs.
             skipped |= unusable
             unusable = {}
         yield Group(folder.files, folder.path, benchmark, runs, skipped, dict(_resolved_configs(folder, runs)))

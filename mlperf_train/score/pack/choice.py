@@ -10,6 +10,7 @@ from mlperf_train.errors import NoAnswer
 from mlperf_train.mllog.records import Log
 from mlperf_train.rules.facts import facts_of, tier_of
 from mlperf_train.rules.findings import NO_SCORE
+from mlperf_train.rules.goals import is_users
 from mlperf_train.rules.rulesets import recorded_version
 from mlperf_train.score.inputs.discovery import Group
 from mlperf_train.score.inputs.hardware import accelerators_of
@@ -52,8 +53,10 @@ def choose(found: Sequence[Group], system_path: Path | None, ruleset: str | None
 
 
 def _require_tier(group: Group, rehearsal: bool) -> None:
-    if (facts := facts_of(group.benchmark)) and not facts.ruleset:
+    if is_users(group.benchmark) or ((facts := facts_of(group.benchmark)) and not facts.ruleset):
         raise NoAnswer(f"{group.path} holds {group.benchmark}, which is not an MLPerf benchmark")
+    if log := next((log for log in group.logs if log.interruptions), None):
+        raise NoAnswer(f"{log.path} was interrupted and resumed, and only unbroken runs can be packed; run it again")
     if rehearsal == ((tier := tier_of(group.benchmark)) == "official"):
         why = "a rehearsal never holds" if rehearsal else "cannot be submitted; --rehearsal packs them as a trial"
         raise NoAnswer(f"{group.path} holds runs of the {tier} tier ({group.benchmark}), which {why}")
@@ -80,7 +83,8 @@ def _choose(system: str, groups: list[Group], ruleset: str | None) -> Choice:
     if errors or not result.valid:
         others = f" and {len(groups) - 1} more folder(s)" * (len(groups) > 1)
         raise NoAnswer(f"{title(result)}{others} has no valid score: {'; '.join(each.message for each in errors[:1])}")
-    files = {run.file for run in choose_runs(result.runs, result.benchmark, bool(result.weak_scaling)).judged}
+    judged = choose_runs(result.runs, result.benchmark, result.required_runs or 0, bool(result.weak_scaling)).judged
+    files = {run.file for run in judged}
     chosen = [(group, log) for group, log in runs if log.path in files]
     return Choice(system, result, chosen, filed=len(groups) == 1)
 

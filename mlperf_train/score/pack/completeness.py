@@ -14,6 +14,7 @@ from typing import Any
 from mlperf_train.errors import InputError, reading
 from mlperf_train.host.source import DIGEST_KEY, read_source, source_digest
 from mlperf_train.rules.findings import UNCHANGED, Finding, error, shown
+from mlperf_train.rules.goals import is_users
 from mlperf_train.rules.rulesets import Ruleset, is_ours
 from mlperf_train.rules.systems import REHEARSAL_STATUS, SPELLINGS, check_system, is_blank, unfilled_fields
 from mlperf_train.score.inputs.discovery import Group
@@ -79,7 +80,9 @@ def _places(group: Group) -> tuple[Path, str]:
 
 
 def _tier(result: ResultSet, rehearsal: bool) -> Iterator[Finding]:
-    if rehearsal and result.tier == "official":
+    if is_users(result.benchmark):
+        yield error("rehearsal", None, None, "a submission cannot hold these runs; expected MLPerf's", UNCHANGED)
+    elif rehearsal and result.tier == "official":
         message = f"these official runs lie in a tree with {REHEARSAL_FILE}; expected them in a submission of their own"
         yield error("rehearsal", None, None, message, UNCHANGED)
     elif not rehearsal and result.tier != "official":

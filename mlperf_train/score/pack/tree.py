@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from mlperf_train.errors import InputError, NoAnswer
-from mlperf_train.rules.facts import facts_of, tier_of
+from mlperf_train.rules.facts import facts_of
 from mlperf_train.rules.findings import shown
+from mlperf_train.rules.goals import tier_of_runs
 from mlperf_train.rules.rulesets import is_ours
 from mlperf_train.rules.systems import REHEARSAL_STATUS, is_blank, lists_statuses, unfilled_fields
 from mlperf_train.score.inputs.discovery import Group, find_folders, read_groups
@@ -118,7 +119,7 @@ class _Writer:
     def _write_mark(self) -> None:
         rehearsal = self._packed.rehearsal
         own, other = (REHEARSAL_FILE, PACKED_FILE) if rehearsal else (PACKED_FILE, REHEARSAL_FILE)
-        mixed = any((tier_of(group.benchmark) == "official") == rehearsal for group, _ in self._earlier)
+        mixed = any((tier_of_runs(group.benchmark) == "official") == rehearsal for group, _ in self._earlier)
         if mixed or (self._tree / other).exists():
             kind = "a submission" if rehearsal else "a rehearsal"
             raise InputError(f"{self._tree} holds {kind}, and the two are never mixed; choose another folder")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mlperf_train.rules.samples import current_name
-from mlperf_train.score.entries import Entry
+from mlperf_train.score.entries import OF_SCORED_SETS, Entry
 from mlperf_train.score.formats import csv_text
 from mlperf_train.score.published.table import Round, all_entries, submitter_and_system
 from mlperf_train.score.text import figure
@@ -57,7 +57,7 @@ def _rows(rounds: Sequence[Round]) -> Iterator[dict[str, Any]]:
     for each in rounds:
         for entry in each.entries:
             submitter, system = submitter_and_system(entry)
-            figures = {name: value for name, value in vars(entry).items() if name not in ("valid", "traits")}
+            figures = {name: value for name, value in vars(entry).items() if name not in OF_SCORED_SETS}
             yield figures | {"submitter": submitter, "system": system, "source": each.source, "commit": each.commit}
 
 

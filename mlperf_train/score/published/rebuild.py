@@ -47,7 +47,9 @@ def _rebuild_round(clone: Path) -> Round:
         place = "/".join(parts)
         if len(parts) != 4 or parts[1] != "results" or place in left_out:
             continue
-        if result.valid:
+        if result.valid and not result.rules:
+            left_out[place] = "not an MLPerf result"
+        elif result.valid:
             entries.append(replace(entry_of(result), name=f"{name}/{parts[0]}/{parts[2]}/{result.benchmark}"))
         else:
             left_out[place] = next(f"no score ({each.rule})" for each in result.findings if each.effect == NO_SCORE)

@@ -13,12 +13,12 @@ from mlperf_train.errors import InputError, reading
 from mlperf_train.host.accelerators import accelerator_model
 from mlperf_train.mllog.records import is_number
 from mlperf_train.rules.findings import shown
-from mlperf_train.score.entries import Entry, round_number
+from mlperf_train.score.entries import OF_SCORED_SETS, Entry, round_number
 
 SHIPPED = Path(__file__).with_name("table.json")
 TABLE_VARIABLE = "MLPERF_TRAIN_PUBLISHED"
 FORMAT = "mlperf-train published results 1"
-_FIGURES = [field.name for field in fields(Entry) if field.name not in ("name", "round", "valid", "traits")]
+_FIGURES = [field.name for field in fields(Entry) if field.name not in ("name", "round", *OF_SCORED_SETS)]
 _SPELLINGS: dict[str, Callable[[str], str]] = {"benchmark": str.lower, "division": str.lower}
 _SPELLINGS |= {"accelerator": accelerator_model}
 _DIGITS = 7

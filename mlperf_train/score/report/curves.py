@@ -44,16 +44,16 @@ def standings(result: ResultSet) -> list[Standing]:
 
 def metrics_of(result: ResultSet, logs: list[Log]) -> list[Metric]:
     wanted = targets(result.rules, result.benchmark) if result.rules else {}
-    if logged := next((value for log in logs if is_number(value := log.value("quality_target"))), None):
-        wanted = wanted or {"": logged}
-    facts = facts_of(result.benchmark)
+    if logged := [value for log in logs if is_number(value := log.value("quality_target"))]:
+        wanted = wanted or {"": logged[0]}
+    facts = facts_of(result.benchmark) or next(iter(result.goals), None)
     metrics: dict[str, Metric] = {}
     for run, log, standing in zip(result.runs, logs, standings(result), strict=True):
         curves = defaultdict(list)
         for name, point in _points(result, run, log):
             curves[name if name in wanted else ""].append(point)
         for name, points in curves.items():
-            label = name or (facts.metric if facts else "quality")
+            label = name or (facts.metric[:100] if facts else "quality")
             points.sort(key=lambda point: (point.samples or 0, point.minutes or 0))
             thinned = points[:: -(len(points) // _MAX_POINTS + 1)][::-1]
             metrics.setdefault(name, Metric(label, wanted.get(name))).runs.append((standing, thinned))

@@ -21,7 +21,7 @@ class Breakdown:
     unknown: dict[str, str] = field(default_factory=dict)  # Why a field above has no value.
 
 
-def break_down(log: Log, positions: Positions, converged_at: float | None, devices: int | None) -> Breakdown:
+def break_down(log: Log, positions: Positions, converged_at: float | None, devices: float | None) -> Breakdown:
     """`converged_at` is in the unit of `positions`. If it is None, the rate is measured up to the last evaluation."""
     unknown: dict[str, str] = {}
     init = _span(log, "init_start", "init_stop")

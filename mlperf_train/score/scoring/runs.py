@@ -1,19 +1,21 @@
 """Time and check a single run."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from mlperf_train.mllog.records import Log, is_number
+from mlperf_train.mllog.attempts import mean_devices, without_lost_time
+from mlperf_train.mllog.records import Interruption, Log, is_number
 from mlperf_train.rules.convergence import to_converge
 from mlperf_train.rules.facts import facts_of
 from mlperf_train.rules.findings import SLOWEST, UNCHANGED, Finding, error, shown, warning
-from mlperf_train.rules.integrity import check_integrity
+from mlperf_train.rules.goals import tier_of_runs
+from mlperf_train.rules.integrity import check_integrity, check_interruptions
 from mlperf_train.rules.rule_files import run_rule_files
 from mlperf_train.rules.rulesets import Ruleset
 from mlperf_train.rules.throughput import count_throughput, device_count
-from mlperf_train.rules.unofficial import check_unofficial
+from mlperf_train.rules.unofficial import check_unofficial, check_users
 from mlperf_train.rules.written import check_written_rules
 from mlperf_train.score.scoring.breakdown import Breakdown
 
@@ -29,7 +31,7 @@ class Run(Breakdown):
     file: Path
     status: str  # The status in run_stop. Without a run_stop it is `unfinished` or `damaged`.
     start_ms: float | None
-    minutes: float | None
+    minutes: float | None  # Wall time, which includes `lost_minutes`.
     compliant: bool
     findings: list[Finding]
     to_converge: float | None = None
@@ -38,10 +40,20 @@ class Run(Breakdown):
     counted: bool = False  # Whether its time enters the score.
     standing: Standing | None = None  # Why it is counted or not. None if the set has no score.
     quality: float | None = None  # The last evaluation's result, for a benchmark without a target.
+    interruptions: list[Interruption] = field(default_factory=list)
 
     @property
     def converged(self) -> bool:
         return self.status == "success"
+
+    @property
+    def lost_minutes(self) -> float:
+        """Return the time that went into restarts and into work that had to be done again."""
+        return sum(each.lost_minutes for each in self.interruptions)
+
+    @property
+    def lost_share(self) -> float | None:
+        return self.lost_minutes / self.minutes if self.minutes else None
 
     def changed(self, **fields: Any) -> "Run":
         """Do as `dataclasses.replace` does, but faster. Scoring changes each run several times."""
@@ -70,7 +82,7 @@ def time_run(log: Log) -> Run:
     else:
         status = "damaged" if log.damage or "marker" in log.oddities else "unfinished"
     launch_ms = min(starts or [record.time_ms for record in log.all("init_start")], default=None)
-    return Run(log.path, status, launch_ms, minutes, compliant=False, findings=[])
+    return Run(log.path, status, launch_ms, minutes, compliant=False, findings=[], interruptions=log.interruptions)
 
 
 def judge_run(log: Log, benchmark: str, ruleset: Ruleset | None, strict: bool, nodes: int | None = None) -> Run:
@@ -81,16 +93,20 @@ def judge_run(log: Log, benchmark: str, ruleset: Ruleset | None, strict: bool, n
         if ruleset.folder == "training_0.6.0":  # That round published results which fail its rule files.
             run, violations = _by_saved_model(run, log), [replace(finding, effect=UNCHANGED) for finding in violations]
         position = to_converge(log, ruleset, benchmark) if run.converged else None
+    elif facts is None:
+        violations = check_users(log, benchmark)
     else:
-        assert facts is not None
         violations = check_unofficial(log, facts)
         if run.converged and not facts.has_target and not violations:
-            rate, violations = count_throughput(log, facts)
+            rate, violations = count_throughput(without_lost_time(log), facts)
             if rate:
-                run = replace(run, samples_per_second=rate, samples_per_second_per_device=rate / device_count(log))
+                each = rate / mean_devices(log, device_count(log))
+                run = replace(run, samples_per_second=rate, samples_per_second_per_device=each)
             if all(finding.severity != "error" for finding in violations):
                 run = replace(run, quality=log.all("eval_accuracy")[-1].value)
     findings = _without_redundant([*check_integrity(log), *violations])
+    if log.interruptions:
+        findings += check_interruptions(log, official=tier_of_runs(benchmark) == "official")
     if strict:
         findings += check_written_rules(log, benchmark, ruleset, nodes)
     compliant = not any(finding.severity == "error" for finding in findings)

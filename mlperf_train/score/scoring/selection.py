@@ -8,9 +8,9 @@ from pathlib import Path
 from statistics import fmean
 
 from mlperf_train.rules.convergence import olympic_mean
-from mlperf_train.rules.facts import tier_of
 from mlperf_train.rules.findings import NO_SCORE, Finding, error, listed
-from mlperf_train.rules.rulesets import dropped_at_each_end, required_runs
+from mlperf_train.rules.goals import tier_of_runs
+from mlperf_train.rules.rulesets import dropped_at_each_end
 from mlperf_train.score.scoring.runs import Run, Standing, scored_minutes
 
 
@@ -32,13 +32,18 @@ class Choice:
     shortfall: list[Finding] = field(default_factory=list)  # Why there is no score.
 
 
-def choose_runs(runs: list[Run], benchmark: str, weak_scaling: bool) -> Choice:
-    required = required_runs(benchmark)
+def can_be_scored(runs: Sequence[Run], set_findings: list[Finding]) -> bool:
+    findings = set_findings + [finding for run in runs for finding in run.findings]
+    return not any(finding.effect == NO_SCORE for finding in findings)
+
+
+def choose_runs(runs: list[Run], benchmark: str, required: int, weak_scaling: bool) -> Choice:
     if len(runs) < required:
         message = f"a score needs {required} runs, and there {'is 1' if len(runs) == 1 else f'are {len(runs)}'}"
         return Choice(shortfall=[error("run-count", None, None, message, NO_SCORE)])
-    allowed = len(runs) - required if weak_scaling else dropped_at_each_end(benchmark)
-    windowed = tier_of(benchmark) == "official" and not weak_scaling
+    dropped = dropped_at_each_end(benchmark) if len(runs) > 2 else 0  # A user's benchmark may ask for fewer runs.
+    allowed = len(runs) - required if weak_scaling else dropped
+    windowed = tier_of_runs(benchmark) == "official" and not weak_scaling
     judged, windows = _median_window(runs, required, allowed) if windowed else (runs, [])
     if len(judged) - len(good_runs(judged)) > allowed:
         return Choice(judged, {}, windows, [_failed_runs(judged, allowed)])
@@ -55,7 +60,7 @@ def _olympic_standings(runs: Sequence[Run], judged: Sequence[Run], dropped: int)
     standings: dict[Path, Standing] = {run.file: "outside the median window" for run in runs}
     standings |= dict.fromkeys(ranked, "counted")
     standings |= dict.fromkeys(ranked[:dropped], "dropped as the fastest")
-    standings |= dict.fromkeys(ranked[-dropped:], "dropped as the slowest")
+    standings |= dict.fromkeys(ranked[len(ranked) - dropped :], "dropped as the slowest")
     return standings
 
 

@@ -4,6 +4,7 @@ from dataclasses import fields, replace
 from statistics import fmean
 from typing import Any
 
+from mlperf_train.mllog.attempts import mean_devices, without_lost_time
 from mlperf_train.mllog.records import Log, is_number
 from mlperf_train.rules.findings import NO_SCORE
 from mlperf_train.rules.samples import positions_of
@@ -19,7 +20,16 @@ from mlperf_train.score.scoring.traits import traits_of
 _RATES = ("samples_per_second", "samples_per_second_per_device")
 _FIGURES = [each.name for each in fields(Breakdown) if each.name != "unknown"]
 # A run that breaks another rule, such as one on a hyperparameter, still shows how fast its system is.
-_UNTRUSTED = ("target", "bad-quality", "clock-order", "appended-runs", "damaged-record", "throughput")
+_UNTRUSTED = (
+    "target",
+    "bad-quality",
+    "clock-order",
+    "appended-runs",
+    "damaged-record",
+    "throughput",
+    "interrupted",
+    "scoring",
+)
 
 
 def with_breakdown(result: ResultSet, group: Group) -> ResultSet:
@@ -67,7 +77,7 @@ def _run_with_breakdown(run: Run, log: Log, result: ResultSet, devices: int | No
     positions, converged_at = positions_of(log, result.benchmark, result.rules), run.to_converge
     if run.converged and not result.rules and not result.metric and evaluations(log):
         converged_at = evaluations(log)[-1].metadata.get(positions.field)
-    found = vars(break_down(log, positions, converged_at, devices))
+    found = vars(break_down(without_lost_time(log), positions, converged_at, devices and mean_devices(log, devices)))
     if result.metric:  # Keep the rate that makes the score, which is computed differently.
         unknown = {name: why for name, why in found["unknown"].items() if name not in _RATES}
         unknown |= {name: "the run has no throughput" for name in _RATES if getattr(run, name) is None}
@@ -83,7 +93,8 @@ def _set_breakdown(result: ResultSet) -> dict[str, Any]:
         values = [getattr(run, name) for run in runs]
         if not runs or None in values:
             reasons = (run.unknown[name] for run in runs if name in run.unknown)
-            unknown[name] = next(reasons, _mixed_runs_message(result) or "no run met its target with a usable log")
+            log = "an unbroken, usable log" if result.interrupted_runs else "a usable log"
+            unknown[name] = next(reasons, _mixed_runs_message(result) or f"no run met its target with {log}")
         elif name in _RATES:
             seconds = [(run.samples_to_converge or 0) / rate or 1 for run, rate in zip(runs, values, strict=True)]
             figures[name] = sum(rate * time for rate, time in zip(values, seconds, strict=True)) / sum(seconds)

@@ -12,7 +12,7 @@ from mlperf_train.score.results import ResultSet
 from mlperf_train.score.scoring.energy import add_device_energy, mean_joules
 from mlperf_train.score.scoring.mixtures import mixed_runs
 from mlperf_train.score.scoring.runs import Run, judge_run, with_standing
-from mlperf_train.score.scoring.selection import count_good_runs, good_runs
+from mlperf_train.score.scoring.selection import can_be_scored, count_good_runs, good_runs
 
 
 def score_throughput(group: Group, facts: Facts, strict: bool) -> ResultSet:
@@ -23,7 +23,7 @@ def score_throughput(group: Group, facts: Facts, strict: bool) -> ResultSet:
     findings = [*mixed_runs(replace(group, logs=logs)), *copied_runs(logs), *group.skipped_findings]
     if not good:
         findings.append(error("run-count", None, None, "a score needs a run with a throughput", NO_SCORE))
-    if not any(finding.effect == NO_SCORE for finding in findings):
+    if can_be_scored(runs, findings):
         standings = count_good_runs(runs)
         runs = [with_standing(run, standings[run.file]) for run in runs]
     runs = [replace(run, findings=as_left_out(run.findings)) for run in runs]

@@ -4,8 +4,9 @@ from dataclasses import replace
 from statistics import fmean
 
 from mlperf_train.mllog.records import is_number
-from mlperf_train.rules.findings import NO_SCORE, Finding, as_left_out
-from mlperf_train.rules.rulesets import Ruleset, recorded_version, required_runs
+from mlperf_train.rules.findings import Finding, as_left_out
+from mlperf_train.rules.goals import runs_needed
+from mlperf_train.rules.rulesets import Ruleset, recorded_version
 from mlperf_train.rules.seeds import check_seeds, copied_runs, shared_seeds
 from mlperf_train.score.inputs.discovery import Group
 from mlperf_train.score.inputs.hardware import nodes_of
@@ -15,7 +16,7 @@ from mlperf_train.score.scoring.energy import add_device_energy, add_energy, mea
 from mlperf_train.score.scoring.mixtures import mixed_runs
 from mlperf_train.score.scoring.runs import Run, judge_run, scored_minutes, with_standing
 from mlperf_train.score.scoring.scaling import convergence_findings, convergence_of, scaling_factor
-from mlperf_train.score.scoring.selection import choose_runs, estimate, good_runs
+from mlperf_train.score.scoring.selection import can_be_scored, choose_runs, estimate, good_runs
 
 
 def score_group(group: Group, ruleset: Ruleset | None, strict: bool) -> ResultSet:
@@ -26,9 +27,10 @@ def score_group(group: Group, ruleset: Ruleset | None, strict: bool) -> ResultSe
     invalid = {run.file for run in runs if not run.compliant} - {run.file for run in good_runs(runs)}
     findings = list(mixed_runs(group, invalid if ruleset and good_runs(runs) else ()))
     findings += _independence_findings(group, ruleset, submission) + submission.findings + group.skipped_findings
-    scorable = not any(finding.effect == NO_SCORE for finding in findings)
+    scorable = can_be_scored(runs, findings)
 
-    choice = choose_runs(runs, benchmark, submission.weak_scaling)
+    required = runs_needed(group.logs, benchmark)
+    choice = choose_runs(runs, benchmark, required, submission.weak_scaling)
     if scorable:
         runs = [with_standing(run, choice.standings.get(run.file)) for run in runs]
     runs, power_findings = add_energy(group, runs)
@@ -51,7 +53,7 @@ def score_group(group: Group, ruleset: Ruleset | None, strict: bool) -> ResultSe
         findings=[finding for run in runs for finding in run.findings] + _adjusted(findings, submission),
         ruleset=ruleset.version if ruleset else recorded_version(group.logs),
         division=submission.division,
-        required_runs=required_runs(benchmark),
+        required_runs=required,
         minutes_unscaled=_minutes(counted, submission.weak_scaling) if counted else None,
         scaling_factor=factor,
         scaling_source=source,

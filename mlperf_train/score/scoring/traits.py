@@ -11,6 +11,7 @@ import msgspec
 from mlperf_train.mllog.records import Log, Record, is_number
 from mlperf_train.rules.facts import scored_by_throughput
 from mlperf_train.rules.findings import shown
+from mlperf_train.rules.goals import is_users, stated_facts
 from mlperf_train.rules.keys import describes_setup
 from mlperf_train.rules.rulesets import is_ours
 from mlperf_train.rules.settings import INCIDENTAL, LOGGED_AS_USED, MODEL_SIZES, PLACES
@@ -34,6 +35,7 @@ _WORK |= {"model", "num_layers", "num_heads", "hidden_size", "ffn_hidden_size"}
 class Trait(msgspec.Struct, frozen=True):
     value: Any
     line: int | None  # None for a setting of the resolved config.
+    declared: bool = False  # Whether a user's loop logged it as a hyperparameter.
 
 
 Traits = dict[str, Trait]
@@ -53,7 +55,21 @@ def traits_of(group: Group) -> list[Traits]:
             traits["data_fingerprint (names and sizes)"] = Trait(listing, fingerprint.line)
         if needs_configs and (config := group.configs.get(log.path)):
             traits |= {name: Trait(text or None, None) for name, text in config.settings.items() if name not in ignored}
+    if is_users(group.benchmark):
+        _add_users_traits(found, group)
     return found
+
+
+def _add_users_traits(found: list[Traits], group: Group) -> None:
+    """Add the goal. A hyperparameter that only some runs declare is a difference too."""
+    declared = {name: None for traits in found for name, trait in traits.items() if trait.declared}
+    for traits, log in zip(found, group.logs, strict=True):
+        if facts := stated_facts(log, group.benchmark):
+            line = log.all("scoring")[0].line
+            traits["scoring.metric"] = Trait(facts.metric, line)
+            traits["scoring.higher_is_better"] = Trait(facts.higher_is_better, line)
+        if log.first("init_stop"):
+            traits |= {name: Trait(None, None, declared=True) for name in declared if name not in traits}
 
 
 def same(name: str, first: Any, second: Any) -> bool:
@@ -95,7 +111,9 @@ def _logged(log: Log, benchmark: str) -> Iterator[tuple[str, Trait]]:
     for record in log.firsts():
         key = record.key
         started = started or key == "run_start"
-        if key == "settings" and is_ours(log) and isinstance(record.value, dict):
+        if record.metadata.get("hyperparameter") is True and key != "seed":
+            yield key, Trait(record.value, record.line, declared=True)
+        elif key == "settings" and is_ours(log) and isinstance(record.value, dict):
             yield from ((name, Trait(value, record.line)) for name, value in record.value.items())
         elif key in fields and isinstance(record.value, dict):
             stated = (name for name in fields[key] or record.value if name in record.value)
