@@ -84,13 +84,24 @@ def targets(ruleset: Ruleset, benchmark: str) -> dict[str, float]:
 
     Targets that depend on the run are omitted.
     """
-    path = _installed_files().get(f"{ruleset.folder}/closed_{benchmark}.yaml")
-    rules = _load(path)[1].values() if path else ()
-    test = next((rule.target for rule in rules if rule.target), "")
+    test = _target_test(ruleset, benchmark)
     bounds = re.findall(rf"{_QUALITY} *[<>]= *(\d+\.?\d*)", test)
     bounds += [(name, bound) for bound, name in re.findall(rf"(\d+\.?\d*) *<= *{_QUALITY}", test)]
     real = [(name, float(bound)) for name, bound in bounds if float(bound) not in (0, 1)]  # These only bound the range.
     return {name: bound for name, bound in real if [other for other, _ in real].count(name) == 1}
+
+
+def directions(ruleset: Ruleset, benchmark: str) -> dict[str, bool]:
+    """Return whether higher is better, by metric name as in `targets`. An upper bound of 1 only limits the range."""
+    test = _target_test(ruleset, benchmark)
+    lower = {name for name, bound in re.findall(rf"{_QUALITY} *<= *(\d+\.?\d*)", test) if float(bound) != 1}
+    return {name: name not in lower for name in re.findall(_QUALITY, test)}
+
+
+def _target_test(ruleset: Ruleset, benchmark: str) -> str:
+    path = _installed_files().get(f"{ruleset.folder}/closed_{benchmark}.yaml")
+    rules = _load(path)[1].values() if path else ()
+    return next((rule.target for rule in rules if rule.target), "")
 
 
 def vocabulary() -> tuple[set[str], set[str]]:

@@ -15,7 +15,7 @@ from mlperf_train.errors import InputError, NoAnswer, note
 from mlperf_train.host.signals import Stopped, raising_stopped
 from mlperf_train.score.formats import FORMATS
 from mlperf_train.score.inputs.skipped import Skipped, collected, skipped_lines
-from mlperf_train.score.sets import check
+from mlperf_train.score.sets import check, score
 from mlperf_train.score.text import as_text, one_line
 
 _COMMANDS = {
@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(argv: list[str], skipped: list[Skipped]) -> tuple[str, bool]:
     """Return the text to print, and whether the exit status is 0."""
-    option_values = {at + 1 for at, word in enumerate(argv) if word in ("--ruleset", "--format")}
+    option_values = {at + 1 for at, word in enumerate(argv) if word in ("--ruleset", "--format", "--target")}
     positionals = [at for at, word in enumerate(argv) if not word.startswith("-") and at not in option_values]
     if not positionals or (name := argv[positionals[0]]) not in _COMMANDS:
         return _score(argv, skipped)
@@ -76,11 +76,18 @@ def _score(argv: list[str], skipped: list[Skipped]) -> tuple[str, bool]:
         parser.error("check needs a PATH")
     if arguments.strict and not checking:
         parser.error("--strict needs the check command: mlperf-score check --strict PATH")
+    if arguments.target and checking:
+        parser.error("--target cannot be combined with check, since the rules hold only for a run's own target")
     if arguments.breakdown and arguments.format not in ("text", "json"):
         parser.error("--breakdown applies only to the text format; JSON always includes it")
     if not os.path.lexists(paths[0]) and (close := get_close_matches(paths[0], [*_COMMANDS, "check"], 1, 0.8)):
         raise InputError(f"{paths[0]} does not exist; did you mean the command {close[0]}?")
-    sets = check(*paths, ruleset=arguments.ruleset, strict=arguments.strict)
+    if arguments.target:
+        from mlperf_train.score.targets import parse_target  # Plain scoring needs none of it.
+
+        sets = score(*paths, ruleset=arguments.ruleset, target=parse_target(arguments.target))
+    else:
+        sets = check(*paths, ruleset=arguments.ruleset, strict=arguments.strict)
     succeeded = all(result.passed if checking else result.valid for result in sets)
     if arguments.format == "text":
         return as_text(sets, checking, arguments.breakdown), succeeded
@@ -102,6 +109,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--ruleset", metavar="VERSION", help="such as 5.1 (default: from the logs, path or date)")
     parser.add_argument("--strict", action="store_true", help="add the written rules that the official checker skips")
     parser.add_argument("--breakdown", action="store_true", help="add each run's times, samples and throughput")
+    other = "time the runs to another quality, which is not official; NAME is a benchmark or a metric"
+    parser.add_argument("--target", action="append", metavar="[NAME=]VALUE", help=other)
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--format", type=str.lower, choices=FORMATS, default="text", help="default: text")
     output.add_argument("--json", action="store_const", const="json", dest="format", help="short for --format json")

@@ -1,7 +1,7 @@
 """Summarise a result in a few figures, so that scored sets and published ones can be compared."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from statistics import fmean, stdev
 
@@ -156,8 +156,8 @@ def caveats(entry: Entry, subject: str) -> Iterator[str]:
         yield f"{subject} has {entry.interrupted_runs} interrupted run(s), so it is not an official result; {effect}"
 
 
-def differences(first: Entry, second: Entry) -> list[str]:
-    """List the differences, other than hardware, that may explain a gap between two results."""
+def differences(first: Entry, second: Entry, known: Collection[str] = ()) -> list[str]:
+    """List the differences, other than hardware and `known` traits, that may explain a gap between two results."""
     found = []
     names = {"precision": "precision", "global_batch_size": "global batch", "round": "ruleset"}
     for figure, words in (names | {"division": "division", "tier": "tier"}).items():
@@ -166,7 +166,8 @@ def differences(first: Entry, second: Entry) -> list[str]:
             texts = ("not logged" if v is None else v if isinstance(v, str) else f"{v:,.10g}" for v in values)
             found.append("the {} differs: {} and {}".format(words, *texts))
     covered = ("global_batch_size", "lowest_numerical_precision_in_linear", "submission_platform", "devices", "host")
-    if further := [name for name in differing_traits(first.traits, second.traits) if not name.startswith(covered)]:
+    differing = [name for name in differing_traits(first.traits, second.traits) if name not in known]
+    if further := [name for name in differing if not name.startswith(covered)]:
         found.append(f"the runs differ in {listed(further)}")
     elif first.tier == second.tier == "custom" and not all(map(_states_its_model, (first, second))):
         found.append("both are of the custom tier, and may have trained different things")

@@ -28,7 +28,7 @@ _LAST_FIELDS = (
     *("accelerator", "accelerators", "global_batch_size", "precision", *_TIMES),
 )
 _LOST = ("lost_minutes", "lost_share")
-_NEWEST_FIELDS = ("interrupted_runs", *_LOST)
+_NEWEST_FIELDS = ("interrupted_runs", *_LOST, "other_target")
 _RUN_FIELDS = (
     *("file", "minutes", "status", "converged", "compliant", "counted", "standing", "to_converge"),
     *("energy_joules", "device_energy_joules", *_FIGURES, *_TIMES, *_LOST, "unknown"),

@@ -50,11 +50,12 @@ class ResultSet(Breakdown):
     windows: list[Window] = field(default_factory=list)  # Filled if an official set has more runs than needed.
     rehearsal: bool = False  # Whether the set lies in a tree that `pack --rehearsal` wrote.
     goals: list[Goal] = field(default_factory=list)  # What a user's benchmark aims at, or what `--target` asks for.
+    other_target: bool = False  # Whether the runs are timed to `--target`, and not to their own.
     traits: Traits = field(default_factory=dict, repr=False)
 
     @property
     def tier(self) -> Tier:
-        return tier_of_runs(self.benchmark)
+        return "custom" if self.other_target else tier_of_runs(self.benchmark)
 
     @property
     def interrupted_runs(self) -> int:

@@ -1,6 +1,6 @@
 """Score and check every result set under some paths, each by its own rules."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from os import PathLike
@@ -24,9 +24,20 @@ from mlperf_train.score.scoring.throughput import score_throughput
 from mlperf_train.score.scoring.time_to_train import score_group
 
 
-def score(*paths: str | PathLike[str], ruleset: str | None = None) -> list[ResultSet]:
-    """Return one set for each benchmark in each folder. Raise `InputError` if a path is unreadable or none has runs."""
-    return check(*paths, ruleset=ruleset)
+def score(
+    *paths: str | PathLike[str], ruleset: str | None = None, target: float | Mapping[str, float] | None = None
+) -> list[ResultSet]:
+    """Return one set for each benchmark in each folder. Raise `InputError` if a path is unreadable or none has runs.
+
+    `target` times the runs to another quality. It is a number, or a number for each name of a benchmark or metric.
+    """
+    if target is None:
+        return check(*paths, ruleset=ruleset)
+    from mlperf_train.score.targets import scored_to  # Plain scoring needs none of it.
+
+    version = None if ruleset is None else parse_version(ruleset)
+    groups = groups_under(list(map(Path, paths)))
+    return list(scored_to(target, ((_scored(group, version, strict=False), group) for group in groups)))
 
 
 def check(*paths: str | PathLike[str], ruleset: str | None = None, strict: bool = False) -> list[ResultSet]:

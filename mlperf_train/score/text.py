@@ -122,6 +122,8 @@ def caveat(result: ResultSet) -> str:
 
 
 def _tier_caveat(result: ResultSet) -> str:
+    if result.other_target:
+        return "timed to another target: not official, and not an MLPerf result"
     if is_users(result.benchmark):
         return "not an MLPerf result"
     if result.metric and not result.mlperf_benchmark:

@@ -8,6 +8,7 @@ from mlperf_train.errors import InputError
 from mlperf_train.rules.samples import current_name
 from mlperf_train.score.compare.speedup import CONFIDENCE, Comparison, compare, matching_pair
 from mlperf_train.score.entries import BenchEntry
+from mlperf_train.score.scoring.traits import trait_text
 from mlperf_train.score.subcommand import RESULT_HELP, add_common_options, json_or_text, read_entries
 from mlperf_train.score.text import figure
 
@@ -62,4 +63,8 @@ def _lines(found: Comparison) -> Iterator[str]:
     if found.speedup_per_accelerator and found.a.accelerators != found.b.accelerators:
         each = found.throughput_ratio_per_accelerator
         yield f"  per accelerator: {found.speedup_per_accelerator:.2f}x" + (f", throughput {each:.2f}x" if each else "")
+    if found.hyperparameters:
+        yield "hyperparameters that differ, in A and B:"
+    for each in found.hyperparameters:
+        yield f"  {each.name[:100]}: {trait_text(each.name, each.a)} and {trait_text(each.name, each.b)}"
     yield from (f"warning: {warning}" for warning in found.warnings)

@@ -1,8 +1,9 @@
 """Split a speed-up into throughput and convergence. `Comparison` has the fields of `compare --json`."""
 
+import json
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mlperf_train.errors import InputError, NoAnswer
 from mlperf_train.rules.convergence import t_quantile
@@ -11,9 +12,19 @@ from mlperf_train.rules.findings import listed
 from mlperf_train.rules.goals import is_users
 from mlperf_train.rules.samples import same_benchmark
 from mlperf_train.score.entries import BenchEntry, Entry, caveats, differences, whole_model
+from mlperf_train.score.scoring.traits import differing_hyperparameters, differing_traits, is_private, trait_text
 
 CONFIDENCE = 0.95
 _MAX_LISTED = 3
+
+
+@dataclass(frozen=True)
+class Hyperparameter:
+    """One that differs. A value is None if it is the default, or that side does not log it."""
+
+    name: str
+    a: object
+    b: object
 
 
 @dataclass(frozen=True)
@@ -32,6 +43,7 @@ class Comparison:
     a: Entry
     b: Entry
     warnings: list[str]
+    hyperparameters: list[Hyperparameter] = field(default_factory=list)
 
 
 def matching_pair(first: Sequence[Entry], second: Sequence[Entry]) -> tuple[Entry, Entry]:
@@ -55,11 +67,13 @@ def compare(a: Entry, b: Entry) -> Comparison:
     if not (a.minutes and b.minutes):
         unscored = b if a.minutes else a
         raise NoAnswer(f"{unscored.name} has no score and no estimate; run `mlperf-score` on it to see why")
+    _require_one_goal(a, b)
     throughput = _ratio(b.rate_with_evaluation, a.rate_with_evaluation)
     has_target = not scored_by_throughput(a.benchmark)
     speedup = a.minutes / b.minutes if has_target or not throughput else throughput
     sizes = _ratio(a.accelerators, b.accelerators)
     interruptions = _ratio(1 - b.lost_share, 1 - a.lost_share) if has_target and a.lost_share + b.lost_share else None
+    names = differing_hyperparameters(a.traits, b.traits)
     both_timed = None not in (a.evaluation_share, b.evaluation_share)
     return Comparison(
         benchmark=b.current_name,
@@ -73,8 +87,26 @@ def compare(a: Entry, b: Entry) -> Comparison:
         throughput_ratio_per_accelerator=sizes and throughput and throughput * sizes,
         a=a,
         b=b,
-        warnings=[*differences(a, b), *_missing_figures("A", a), *_missing_figures("B", b)],
+        warnings=[*differences(a, b, names), *_missing_figures("A", a), *_missing_figures("B", b)],
+        hyperparameters=[Hyperparameter(name, _public_value(a, name), _public_value(b, name)) for name in names],
     )
+
+
+def _require_one_goal(a: Entry, b: Entry) -> None:
+    """A user's name alone does not say what was measured, so times to different qualities could pass for a speed-up."""
+    names = [name for name in differing_traits(a.traits, b.traits) if name.startswith(("scoring.", "quality_target"))]
+    if is_users(a.benchmark) and names:
+        found = "{} is {} and {}".format(names[0], *(trait_text(names[0], _public_value(e, names[0])) for e in (a, b)))
+        remedy = "; `mlperf-score --target VALUE` times both to one target" * (names == ["quality_target"])
+        raise NoAnswer(f"A and B have different goals, so their times cannot be compared: {found}{remedy}")
+
+
+def _public_value(entry: Entry, name: str) -> object:
+    """Hide paths, and write NaN and infinity as text, which JSON requires."""
+    value = trait.value if (trait := entry.traits.get(name)) else None
+    if value is not None and is_private(name, value):
+        return trait_text(name, value)
+    return json.loads(json.dumps(value), parse_constant=str)
 
 
 def _like_for_like(a: Entry, b: Entry) -> tuple[Entry, Entry]:

@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple
 
 from mlperf_train.mllog.records import Log, Record, is_number
 from mlperf_train.rules.facts import facts_of
+from mlperf_train.rules.qualities import evaluations
 from mlperf_train.rules.rule_files import targets
 from mlperf_train.rules.samples import positions_of
 from mlperf_train.score.results import ResultSet
-from mlperf_train.score.scoring.breakdown import evaluations
 from mlperf_train.score.scoring.runs import Run
 from mlperf_train.score.scoring.summary import usable_runs
 

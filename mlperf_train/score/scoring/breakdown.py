@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from mlperf_train.mllog.records import Log, Record
+from mlperf_train.mllog.records import Log
+from mlperf_train.rules.qualities import evaluations
 from mlperf_train.rules.samples import Positions
 
 _MINUTE_MS = 60_000
@@ -52,10 +53,6 @@ def break_down(log: Log, positions: Positions, converged_at: float | None, devic
         samples_per_second_per_device=rate / devices if rate and devices else None,
         unknown=unknown,
     )
-
-
-def evaluations(log: Log) -> list[Record]:
-    return log.all("eval_accuracy") or log.all("eval_error")
 
 
 def _span(log: Log, opening: str, closing: str) -> tuple[float, float] | None:

@@ -7,12 +7,13 @@ from typing import Any
 from mlperf_train.mllog.attempts import mean_devices, without_lost_time
 from mlperf_train.mllog.records import Log, is_number
 from mlperf_train.rules.findings import NO_SCORE
+from mlperf_train.rules.qualities import evaluations
 from mlperf_train.rules.samples import positions_of
 from mlperf_train.score.inputs.discovery import Group
 from mlperf_train.score.inputs.hardware import accelerators_of
 from mlperf_train.score.inputs.submission import system_fields
 from mlperf_train.score.results import ResultSet
-from mlperf_train.score.scoring.breakdown import Breakdown, break_down, evaluations
+from mlperf_train.score.scoring.breakdown import Breakdown, break_down
 from mlperf_train.score.scoring.runs import Run
 from mlperf_train.score.scoring.selection import good_runs
 from mlperf_train.score.scoring.traits import traits_of

@@ -54,7 +54,7 @@ def score_group(group: Group, ruleset: Ruleset | None, strict: bool) -> ResultSe
         ruleset=ruleset.version if ruleset else recorded_version(group.logs),
         division=submission.division,
         required_runs=required,
-        minutes_unscaled=_minutes(counted, submission.weak_scaling) if counted else None,
+        minutes_unscaled=raw_score(counted, submission.weak_scaling) if counted else None,
         scaling_factor=factor,
         scaling_source=source,
         estimate_minutes=estimate(runs) if scorable and not choice.judged and not submission.weak_scaling else None,
@@ -75,7 +75,7 @@ def _independence_findings(group: Group, ruleset: Ruleset | None, submission: Su
     return shared or (list(check_seeds(group.logs)) if seed_rule_applies else [])
 
 
-def _minutes(counted: list[Run], weak_scaling: bool) -> float:
+def raw_score(counted: list[Run], weak_scaling: bool) -> float:
     if not weak_scaling:
         return fmean(map(scored_minutes, counted))
     first_ms = min(run.start_ms or 0 for run in counted)

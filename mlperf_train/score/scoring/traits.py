@@ -26,6 +26,10 @@ _FIELDS = {
     "software": ("mlperf_train", "torch"),
     "data_loader": ("decoder",),
 }
+_NO_HYPERPARAMETER = re.compile(
+    r"(devices|host|software|data_loader|scoring)\.|data_fingerprint|starting_weights|submission_platform"
+    r"|(quality_target|(train|eval)_samples|number_of_(nodes|ranks)|accelerators_per_node)$"
+)
 _NOT_STATED = re.compile(r"|unknown|n/a|.*placeholder")
 _MEMORY_TOLERANCE = 0.1  # Identical machines may reserve different amounts.
 _WORK = MODEL_SIZES | {"IMAGE_SIZE", "SEQ_LENGTH", "MAX_SEQ_LENGTH", "max_sequence_length"}
@@ -91,16 +95,28 @@ def differing_traits(first: Mapping[str, Trait], second: Mapping[str, Trait]) ->
     return [name for name in first if name in second and not same(name, first[name].value, second[name].value)]
 
 
+def differing_hyperparameters(first: Mapping[str, Trait], second: Mapping[str, Trait]) -> list[str]:
+    """Leave out the system, the data and the goal, and add what only one side's loop declares."""
+    alone = [name for one, other in ((first, second), (second, first)) for name in one if name not in other]
+    both = {**second, **first}
+    names = differing_traits(first, second) + [n for n in alone if both[n].declared and both[n].value is not None]
+    return [name for name in names if both[name].declared or not _NO_HYPERPARAMETER.match(name)]
+
+
 def changes_the_work(name: str) -> bool:
     """Return whether this trait changes the cost of a sample."""
     return name.partition(".")[0] in _WORK
+
+
+def is_private(name: str, value: Any) -> bool:
+    return name in PLACES or "/" in repr(value)
 
 
 def trait_text(name: str, value: Any) -> str:
     """Format a value for a message. Paths and URLs are hidden, since messages may be published."""
     if value is None:
         return "the default"
-    if name in PLACES or "/" in repr(value):
+    if is_private(name, value):
         return "a path or URL"
     return shown(int(value) if isinstance(value, float) and value.is_integer() else value)
 
