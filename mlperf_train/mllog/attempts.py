@@ -180,7 +180,7 @@ def _problems(log: Log, attempt: _Attempt, earlier_stop: Record | None) -> Itera
         yield f"the run had ended on line {earlier_stop.line}"
     for record in attempt.header:
         fixed = record.key in _IDENTITY or record.metadata.get("hyperparameter") is True
-        if fixed and record.value != log.value(record.key):
+        if fixed and repr(record.value) != repr(log.value(record.key)):  # NaN does not equal itself.
             yield f"its {record.key} on line {record.line} differs from the first attempt's"
 
 

@@ -75,6 +75,7 @@ def scored_by_throughput(log_name: str) -> bool:
 
 
 def tier_of(log_name: str) -> Tier:
+    """Read the suffix alone. `goals.tier_of_runs` also knows that a user's name is never official."""
     if log_name.endswith("_mini"):
         return "mini"
     return "custom" if log_name.endswith("_custom") else "official"

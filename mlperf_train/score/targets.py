@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from numbers import Real
 
 from mlperf_train.errors import InputError
-from mlperf_train.mllog.records import is_number
 from mlperf_train.rules.facts import facts_of
 from mlperf_train.rules.findings import listed, shown
 from mlperf_train.rules.goals import Goal, is_users
@@ -34,7 +33,7 @@ def parse_target(texts: list[str]) -> Target:
 def scored_to(target: Target, sets: Iterable[tuple[ResultSet, Group]]) -> Iterator[ResultSet]:
     given = target.items() if isinstance(target, Mapping) else [("", target)]
     values = {name.lower(): _finite(value) for name, value in given}
-    unused = set(values)
+    unused, left_out = set(values), []
     names: dict[str, None] = {}
     scales: dict[object, str] = {}
     for result, group in sets:
@@ -55,17 +54,19 @@ def scored_to(target: Target, sets: Iterable[tuple[ResultSet, Group]]) -> Iterat
             unused -= set(keys)
             yield without_direction(result, group)
         else:
-            skip(group.path, f"no target is given for {benchmark}")
+            left_out.append((group.path, f"no target is given for {benchmark}"))
     if "" in values and len(scales) > 1:
         found = list(scales.values())
         raise InputError(f"one target cannot fit {listed(found)}; name each, as in --target {found[0]}={values['']:g}")
     if unused or not values:
         unknown = shown(min(unused, default=""))
         raise InputError(f"the target's name {unknown} is no benchmark or metric here; there are {listed([*names])}")
+    for path, reason in left_out:
+        skip(path, reason)
 
 
 def _finite(value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not is_number(float(value)):
+    if isinstance(value, bool) or not (isinstance(value, Real) and abs(value) < 2**64):
         raise InputError(f"the target is {shown(value)}; expected a finite number")
     return float(value)
 

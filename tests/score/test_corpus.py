@@ -12,7 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from mlperf_train.score import check, read_log
+from mlperf_train.rules.rule_files import targets
+from mlperf_train.score import check, read_log, score
 from mlperf_train.score.entries import entry_of
 from mlperf_train.score.published import table as published
 from tests.support.helpers import ROOT, package_checker
@@ -25,6 +26,7 @@ EXPECTED = json.loads((CORPUS / "expected.json").read_text())["sets"]
 ALIBABA = "v0.7/Alibaba/results/v100-256"
 B200_LORA = "v5.0/NVIDIA/results/nyx_n1_ngc25.04_nemo/llama2_70b_lora"
 HOPPER, BLACKWELL = "v4.1/NVIDIA/results/eos_ngc24.09", "v5.0/NVIDIA/results/tyche_ngpu8_ngc25.0"
+MAX_GAP_SECONDS = 3  # From the last evaluation to run_stop.
 # Their runs date from the round before.
 RESUBMITTED = (
     "v2.1/ASUSTeK/results/ESCN4A-E11/dlrm",
@@ -217,3 +219,13 @@ def test_a_packed_set_passes_the_package_checker_and_scores_the_same_there(ask, 
 def test_every_set_has_a_report(ask, root, tmp_path):
     assert ask("report", root, "-o", tmp_path / "page.html", "--json").json["sets"] == 51
     assert (tmp_path / "page.html").read_text().count('class="target"') > 100
+
+
+@each_set(lambda entry: entry["ruleset"] != "0.6.0")  # That round's rule files state no targets.
+def test_the_official_target_as_another_target_gives_the_published_times(sets, entry):
+    usual = sets[entry["path"]]
+    wanted = targets(usual.rules, usual.benchmark)
+    [other] = score(*(run.file for run in usual.runs), ruleset=usual.ruleset, target=wanted.get("", wanted))
+    for run, timed in zip(usual.runs, other.runs, strict=True):
+        if run.converged and run.compliant:
+            assert -0.001 < (run.minutes - timed.minutes) * 60 < MAX_GAP_SECONDS, run.file
