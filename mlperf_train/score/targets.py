@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from numbers import Real
+from typing import cast
 
 from mlperf_train.errors import InputError
 from mlperf_train.rules.facts import facts_of
@@ -66,7 +67,7 @@ def scored_to(target: Target, sets: Iterable[tuple[ResultSet, Group]]) -> Iterat
 
 
 def _finite(value: object) -> float:
-    if isinstance(value, bool) or not (isinstance(value, Real) and abs(value) < 2**64):
+    if isinstance(value, bool) or not isinstance(value, Real) or not abs(cast(float, value)) < 2**64:
         raise InputError(f"the target is {shown(value)}; expected a finite number")
     return float(value)
 

@@ -76,7 +76,8 @@ def test_a_set_shows_its_score_charts_times_place_and_findings(page, report, sco
     assert "this set" in section.locator(".published .this").inner_text() and "98.7% of the median of 11" in text
     assert "did not converge" in section.locator(".findings").inner_text()
     assert page.locator("#scores a").count() == page.locator("section").count() == 9
-    assert page.get_by_text("not comparable with").count() == 5
+    assert page.locator("section").get_by_text("not comparable with").count() == 5
+    assert page.locator("#scores").get_by_text("not comparable with").count() == 5
     assert "its place is an estimate" not in text and "e+0" not in page.locator("body").inner_text()
 
 

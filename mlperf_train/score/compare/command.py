@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 
 from mlperf_train.errors import InputError
 from mlperf_train.rules.samples import current_name
@@ -43,7 +43,7 @@ def _lines(found: Comparison) -> Iterator[str]:
             measured = entry.measured if isinstance(entry, BenchEntry) else "the rate of its runs"
             yield f"   {figure(entry.samples_per_second)} samples/s on {entry.hardware}: {measured}"
             continue
-        figures = [f"{entry.minutes:.3f} min on {entry.hardware}"]
+        figures = [f"{entry.minutes:.3f} min" + f" on {entry.hardware}" * bool(entry.accelerator or entry.accelerators)]
         figures += [f"{figure(entry.rate_with_evaluation)} samples/s on the clock"] * bool(entry.samples_per_second)
         figures += [f"{figure(entry.samples_to_converge)} samples"] * bool(entry.samples_to_converge)
         figures += [f"scaling factor {entry.scaling_factor:.4f}"] * (entry.scaling_factor != 1)
@@ -65,6 +65,6 @@ def _lines(found: Comparison) -> Iterator[str]:
         yield f"  per accelerator: {found.speedup_per_accelerator:.2f}x" + (f", throughput {each:.2f}x" if each else "")
     if found.hyperparameters:
         yield "hyperparameters that differ, in A and B:"
-    for each in found.hyperparameters:
-        yield f"  {each.name[:100]}: {trait_text(each.name, each.a)} and {trait_text(each.name, each.b)}"
+    for name, a, b in map(astuple, found.hyperparameters):
+        yield f"  {name[:100]}: {trait_text(name, a)} and {trait_text(name, b)}"
     yield from (f"warning: {warning}" for warning in found.warnings)
