@@ -1,7 +1,6 @@
 """Turn Ctrl-C, SIGTERM and SIGHUP into an exception that unwinds the run."""
 
 import signal
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -41,31 +40,6 @@ def raising_stopped() -> Iterator[None]:
 
     with handling(STOP_SIGNALS, stop):
         yield
-
-
-@contextmanager
-def on_stop_signal(react: Callable[[Stopped], None]) -> Iterator[None]:
-    """Call `react` from a thread. Python's own handlers cannot run while a collective waits for a dead rank."""
-    import socket  # It is imported late so that scoring starts sooner.
-
-    receiver, sender = socket.socketpair()
-    sender.setblocking(False)
-
-    def watch() -> None:
-        while (number := receiver.recv(1)[0]) != 0:
-            if number in STOP_SIGNALS:
-                react(Stopped(number))
-
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
-    previous = signal.set_wakeup_fd(sender.fileno())
-    with receiver, sender:
-        try:
-            yield
-        finally:
-            signal.set_wakeup_fd(previous)
-            sender.send(b"\0")
-            watcher.join()
 
 
 def describe_exit(exit_code: int) -> str:

@@ -2,8 +2,10 @@
 
 import logging
 import math
+import os
 import re
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,24 +28,45 @@ _FOLLOWS = {
     "eval_stop": ("eval_accuracy",),
     "run_stop": ("eval_stop",),
 }
+MARKERS = frozenset(_FOLLOWS)
+
+
+class _Lines(logging.Logger):
+    """Collects what the encoder logs. No handler is involved, since a program may disable or close them all."""
+
+    def __init__(self) -> None:
+        super().__init__(__name__)
+        self.pending: list[str] = []
+
+    def log(self, level: int, msg: object, *_: object, **__: object) -> None:
+        if level == logging.ERROR:
+            raise ValueError(str(msg).strip())
+        if level == logging.INFO:  # Within a record, JSON's escape keeps the marker from starting another.
+            self.pending.append(re.sub("(?<=.):::MLL", r"\\u003a::MLL", str(msg)))
 
 
 class Markers:
-    """Without a path, it checks the order and writes nothing."""
+    """`choose_path` returns the log, or None to check the order and write nothing.
 
-    def __init__(self, path: Path | None) -> None:
+    With `defer`, it is called when initialisation ends, and the records until then wait in memory.
+    """
+
+    def __init__(self, choose_path: Callable[[], Path | None], defer: bool) -> None:
         self.last: str | None = None
-        self._handler = WholeLines(path) if path else None
+        self._choose_path: Callable[[], Path | None] | None = choose_path
+        self._file: WholeLines | None = None
+        self._process, self._lines = os.getpid(), _Lines()
         self._lock = threading.RLock()  # A signal ends the log from another thread.
-        logger = logging.Logger("mlperf_train.mllog")  # It is unregistered, so that no other logging can reach it.
-        if self._handler:
-            logger.addHandler(self._handler)
-        self._mllogger = MLLogger(logger, default_stack_offset=3, root_dir=_SOURCE_ROOT)
+        self._mllogger = MLLogger(self._lines, default_stack_offset=3, root_dir=_SOURCE_ROOT)
+        if not defer:
+            self._open()
 
     def write(self, key: str, value: Any, metadata: dict[str, Any]) -> None:
-        """Write a record. After `run_stop`, every key but `device_energy` is dropped."""
-        mllogger = self._mllogger
-        emit = mllogger.start if key.endswith("_start") else mllogger.end if key.endswith("_stop") else mllogger.event
+        """Write a record. After `run_stop`, every key but `device_energy` is dropped, and in a forked child all are."""
+        if os.getpid() != self._process:
+            return
+        ends = {"start": self._mllogger.start, "stop": self._mllogger.end} if key in MARKERS else {}
+        encode = ends.get(key.rpartition("_")[2], self._mllogger.event)
         if isinstance(value, float) and not math.isfinite(value):
             value = None  # JSON has no NaN.
         with self._lock:
@@ -51,15 +74,24 @@ class Markers:
                 return
             if key in _FOLLOWS and self.last not in _FOLLOWS[key] and metadata.get("status") != "aborted":
                 raise RuntimeError(f"{key} cannot follow {self.last or 'the start of a log'}")
-            if self._handler:
-                emit(key, value, metadata)
-                if self._handler.failure:
-                    raise self._handler.failure
+            if key in ("init_stop", "run_stop"):
+                self._open()
+            if self._file or self._choose_path:
+                encode(key, value, metadata)
+            while self._file and self._lines.pending:
+                self._file.append(self._lines.pending.pop(0))
             if key in _FOLLOWS:
                 self.last = key
 
     def close(self) -> None:
+        if os.getpid() != self._process:  # A forked child may have inherited the lock while it was held.
+            return
         with self._lock:
-            handler, self._handler = self._handler, None
-            if handler:
-                handler.close()
+            file, self._file, self._choose_path = self._file, None, None
+            if file:
+                file.close()
+
+    def _open(self) -> None:
+        choose_path, self._choose_path = self._choose_path, None
+        if choose_path and (path := choose_path()):
+            self._file = WholeLines(path)

@@ -1,4 +1,4 @@
-"""Write one run's log. The engine and users' own loops both do so through this class."""
+"""Write one run's log. The engine calls this class itself, and a user's loop through loop/log.py."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -10,12 +10,14 @@ from types import TracebackType
 from typing import Any
 
 from mlperf_train.errors import first_line
-from mlperf_train.host.signals import Stopped, on_stop_signal
+from mlperf_train.host.signal_watch import on_stop_signal
+from mlperf_train.host.signals import Stopped
 from mlperf_train.mllog.markers import Markers
 from mlperf_train.mllog.numbering import claim_index, log_path
 from mlperf_train.mllog.ranks import Ranks
 
-_SUBMISSION = {"division": "open", "org": "unknown", "platform": "unknown", "status": "onprem"}
+_REASON_CHARACTERS = 1000
+SUBMISSION = {"division": "open", "org": "unknown", "platform": "unknown", "status": "onprem"}
 _WITH_POSITION = (
     *("run_resume", "block_start", "tracked_stats", "block_stop"),
     *("eval_start", "eval_accuracy", "eval_stop", "run_stop"),
@@ -35,6 +37,7 @@ class RunLog:
     """A context manager that gives the log a `run_stop` however its block ends, short of SIGKILL.
 
     Every rank makes the same calls, and only rank 0 writes. `index` appends to that log in place of the next free one.
+    That one is taken when initialisation ends, since a process may not know its rank before.
     `cache_clear` says whether the page cache was dropped, or for each node by which method.
     """
 
@@ -55,7 +58,7 @@ class RunLog:
         index: int | None = None,
     ) -> None:
         self.path: Path | None = None
-        self.started = False
+        self.started = self.reached = False
         # It returns how far training is, for the metadata of every record from `block_start` to `run_stop`.
         self.position: Callable[[], dict[str, float]] = lambda: self._position
         self._position: dict[str, float] = {"samples_count": 0, "epoch_num": 0}
@@ -64,19 +67,16 @@ class RunLog:
         self._cache_clear, self._hyperparameters = cache_clear, dict(hyperparameters or {})
         self._header = {
             "submission_benchmark": name,
-            **{f"submission_{key}": value for key, value in (_SUBMISSION | dict(submission or {})).items()},
+            **{f"submission_{key}": value for key, value in (SUBMISSION | dict(submission or {})).items()},
             "scoring": {"metric": metric, "higher_is_better": higher_is_better, "runs": runs},
             **({} if target is None else {"quality_target": target}),
             "global_batch_size": global_batch_size,
         }
 
     def __enter__(self) -> "RunLog":
-        if self._ranks.rank == 0:
-            self._logdir.mkdir(parents=True, exist_ok=True)
-            self.path = log_path(self._logdir, claim_index(self._logdir) if self._index is None else self._index)
         with ExitStack() as resources:
-            self._markers = resources.enter_context(closing(Markers(self.path)))
-            resources.enter_context(on_stop_signal(self._abort_for))
+            self._markers = resources.enter_context(closing(Markers(self._choose_path, defer=self._index is None)))
+            self._hear_signals = resources.enter_context(on_stop_signal(self._abort_for))
             resources.push(self._end)
             self._write_header()
             self._resources = resources.pop_all()
@@ -96,30 +96,45 @@ class RunLog:
     def evaluating(self, *, samples: int, epoch: float | None = None) -> None:
         """Mark the start of an evaluation. Without this call, its time is logged as training."""
         self._ranks.wait()
-        self._position = {"samples_count": samples, "epoch_num": samples if epoch is None else epoch}
+        self._move_to(samples, epoch)
         self.write("block_stop")
         self.write("eval_start")
 
-    def evaluated(self, quality: float, *, samples: int, epoch: float | None = None) -> bool:
-        """Log an evaluation after `samples` training samples, and return whether the run is over."""
-        if self._markers.last != "eval_start":
-            self.evaluating(samples=samples, epoch=epoch)
+    def evaluated(self, quality: float) -> bool:
+        """End the evaluation with rank 0's result, and return whether the run is over."""
         self._ranks.wait()
-        quality = self._ranks.of_rank_0(float(quality))
+        quality = self._agreed(quality)
         self.write("eval_accuracy", quality)
         self.write("eval_stop")
         if not math.isfinite(quality):
             self.abort(Cause.DIVERGED, f"the evaluation gives {quality}")
-        elif self._reaches(quality):
+            return True
+        self.reached = self._reaches(quality)
+        if self.reached:
             self.write("run_stop", status="success")
         self.write("block_start")
-        return self._markers.last == "run_stop"
+        return self.reached
+
+    def trained(self, loss: float, *, samples: int, epoch: float | None = None) -> bool:
+        """Log rank 0's training loss, and return whether the run is over."""
+        self._move_to(samples, epoch)
+        if not math.isfinite(loss := self._agreed(loss)):
+            self.abort(Cause.DIVERGED, f"the loss is {loss} after {samples} samples")
+            return True
+        self.write("tracked_stats", {"train_loss": loss})
+        return False
 
     def write(self, key: str, value: Any = None, **metadata: Any) -> None:
         self._markers.write(key, value, metadata | self.position() if key in _WITH_POSITION else metadata)
 
     def abort(self, cause: Cause, reason: str) -> None:
-        self.write("run_stop", status="aborted", reason=reason, cause=cause.value)
+        self.write("run_stop", status="aborted", reason=reason[:_REASON_CHARACTERS], cause=cause.value)
+
+    def _choose_path(self) -> Path | None:
+        if self._ranks.rank == 0:
+            self._logdir.mkdir(parents=True, exist_ok=True)
+            self.path = log_path(self._logdir, claim_index(self._logdir) if self._index is None else self._index)
+        return self.path
 
     def _write_header(self) -> None:
         if isinstance(self._cache_clear, bool):
@@ -141,15 +156,26 @@ class RunLog:
         self._ranks.wait()  # No rank opens the data before the marker is written.
         self.write("block_start")
 
+    def _move_to(self, samples: int, epoch: float | None) -> None:
+        self._position = {"samples_count": samples, "epoch_num": samples if epoch is None else epoch}
+
+    def _agreed(self, value: float) -> float:
+        """Return rank 0's value, or NaN if a signal has ended its log. Only this decides, so all ranks stop at once."""
+        self._hear_signals()
+        return self._ranks.of_rank_0(math.nan if self._markers.last == "run_stop" else value)
+
     def _reaches(self, quality: float) -> bool:
         if self._target is None:
             return False
         return quality >= self._target if self._higher_is_better else quality <= self._target
 
     def _end(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        if error:
+        self._hear_signals()  # A signal is the cause, even if its handler has raised something else.
+        if isinstance(error, SystemExit):
+            self.abort(Cause.ERROR, f"sys.exit({error.code!r})")
+        elif error and not isinstance(error, GeneratorExit):
             self._abort_for(error)
-        self.abort(Cause.TARGET_MISSED, "target missed")
+        self.abort(Cause.TARGET_MISSED, "target missed" if self.started else "the clock was never started")
 
     def _abort_for(self, error: BaseException) -> None:
         self.abort(Cause.SIGNAL if isinstance(error, Stopped | KeyboardInterrupt) else Cause.ERROR, first_line(error))

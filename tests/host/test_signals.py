@@ -6,7 +6,8 @@ import time
 
 import pytest
 
-from mlperf_train.host.signals import Stopped, handling, on_stop_signal, raising_stopped
+from mlperf_train.host.signal_watch import on_stop_signal
+from mlperf_train.host.signals import Stopped, handling, raising_stopped
 
 
 def test_a_later_signal_stops_a_process_that_swallowed_the_first(monkeypatch):
