@@ -15,7 +15,9 @@ BELOW_INTERFACE = "backends weights ops data settings parallel rules mllog"
 MAY_IMPORT = {
     "cli": "commands config",
     "trials": "commands score config settings parallel rules",
-    "api": f"interface {BELOW_INTERFACE}",
+    "api": f"callbacks loop interface {BELOW_INTERFACE}",
+    "callbacks": "loop",
+    "loop": "backends parallel rules mllog",
     "commands": f"score config engine download interface {BELOW_INTERFACE}",
     "score": "config rules mllog",
     "config": "interface settings rules",
@@ -94,6 +96,7 @@ def test_packages_import_nothing_when_they_load():
 
 def test_the_front_of_the_package_loads_without_torch():
     front = [path for path in SOURCES if unit_of(path) in WITHOUT_TORCH]
+    front += [path for path in SOURCES if unit_of(path) == "loop" and path.stem != "torch_ranks"]
     front += [
         path for path in SOURCES if unit_of(path) == "benchmarks" and path.stem in ("settings", "dialect", "sources")
     ]
@@ -119,6 +122,7 @@ def test_only_the_registry_imports_a_benchmark_by_its_name():
     assert files_matching(r'f"mlperf_train\.benchmarks') == {"config/registry.py"}
 
 
-def test_only_the_engine_writes_markers():
+def test_only_the_engine_and_the_log_of_a_users_loop_write_markers():
     assert files_matching(r"MLLogger") == {"mllog/markers.py"}
-    assert files_matching(r"RunLog\(|log\.(write|abort)\(") == {"engine/run.py"}
+    writers = files_matching(r"mllog\.run_log import .*RunLog|log\.(write|abort)\(")
+    assert writers == {"engine/run.py", "loop/log.py"}

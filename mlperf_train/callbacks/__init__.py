@@ -1,0 +1,1 @@
+"""Time the training loops of other libraries."""

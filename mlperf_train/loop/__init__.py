@@ -1,0 +1,1 @@
+"""Time a training loop that the user owns."""
