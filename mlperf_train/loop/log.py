@@ -61,10 +61,10 @@ class RunLog:
         if not isinstance(ranks, Ranks | None):
             raise ValueError(f"ranks must be an instance of mlperf_train.api.Ranks, not {ranks!r}")
         self._logdir = Path(logdir).expanduser().absolute()  # The program may change its folder before start().
-        self._facts = facts = values.goal(name, metric, target, higher_is_better, runs)
         self._ranks = ranks or DetectedRanks()
         given = values.hyperparameter_values(hyperparameters)
         self._seeds = {key: given.pop(key) for key in list(given) if _SEED.fullmatch(key)}
+        self._facts = facts = values.goal(name, metric, target, higher_is_better, runs, has_recipe=bool(given))
         self._log = Writer(
             self._logdir,
             name=name,

@@ -14,6 +14,7 @@ from mlperf_train.mllog.markers import MARKERS
 from mlperf_train.mllog.records import is_number
 from mlperf_train.mllog.run_log import SUBMISSION
 from mlperf_train.rules.facts import Facts, facts_of, tier_of
+from mlperf_train.rules.rulesets import rulesets_of
 
 _NAME = re.compile(r"[A-Za-z][\w-]{0,63}", re.ASCII)
 _RESERVED = MARKERS | {"epoch_start", "epoch_stop", "eval_error", "checkpoint_saved"}
@@ -51,7 +52,7 @@ def flag(what: str, value: object) -> bool:
     return value
 
 
-def goal(name: str, metric: str, target: float, higher_is_better: bool, runs: int | None) -> Facts:
+def goal(name: str, metric: str, target: float, higher_is_better: bool, runs: int | None, has_recipe: bool) -> Facts:
     if not (isinstance(name, str) and _NAME.fullmatch(name)):
         raise ValueError(f"name must be a letter and up to 63 more letters, digits, _ or -, not {brief(name)}")
     if not (isinstance(metric, str) and metric.strip() and metric.isprintable() and len(metric) <= 200):
@@ -64,6 +65,8 @@ def goal(name: str, metric: str, target: float, higher_is_better: bool, runs: in
     if known and (known.target, known.higher_is_better) != (target, higher_is_better):
         rule = f"target={known.target} and higher_is_better={known.higher_is_better}"
         raise ValueError(f"{name} is an MLPerf benchmark, which needs {rule}; for a goal of your own, use another name")
+    if not (known or has_recipe) and rulesets_of(name):
+        raise ValueError(f"{name} is an MLPerf benchmark, which needs its hyperparameters; or use another name")
     return known or Facts(name, metric, higher_is_better, target, runs)
 
 

@@ -27,13 +27,15 @@ LORA |= {"opt_adamw_weight_decay": 1e-4, "lora_alpha": 32, "lora_rank": 16, "tra
 
 
 @pytest.mark.slow
-def test_the_example_makes_three_runs_and_never_imports_torch(tmp_path):
+def test_the_example_gets_a_score_and_never_imports_torch(tmp_path, ask):
     script = "import runpy, sys; runpy.run_path(sys.argv.pop(), run_name='__main__'); assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", script, EXAMPLES / "own_loop.py"], cwd=tmp_path, check=True)
     logs = [read_log(tmp_path / f"logs/mine/result_{index}.txt") for index in range(3)]
     assert [(log.value("seed"), log.records[-1].metadata["status"]) for log in logs] == [
         (seed, "success") for seed in range(3)
     ]
+    answer = ask("check", "--strict", tmp_path / "logs")
+    assert answer.status == 0 and "time to train" in answer.out and "not an MLPerf result" in answer.out
 
 
 def test_a_run_stops_at_its_target_and_states_its_goal(tmp_path):
@@ -90,6 +92,7 @@ def test_a_failure_before_the_clock_leaves_the_header_with_its_own_times(tmp_pat
         *(({"name": name}, "name must be") for name in ("", "my model", "../x", None)),
         *(({"name": name}, "choose another") for name in ("x_mini", "x_custom", "bridgetower")),
         ({"name": "bert"}, "MLPerf benchmark, which needs target=0.72"),
+        ({"name": "ssd"}, "MLPerf benchmark, which needs its hyperparameters"),
         ({"metric": " "}, "metric must be"),
         *(({"target": target}, "target must be") for target in (None, math.nan, math.inf, "0.9", True)),
         ({"higher_is_better": "no"}, "True or False"),
