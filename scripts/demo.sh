@@ -26,7 +26,7 @@ for benchmark in "${offline[@]}" "${online[@]}"; do
     echo
 done
 
-echo "\$ mlperf-score $logs"
-mlperf-score "$logs" || status=$?
+echo "\$ mlperf-score --table $logs"
+mlperf-score --table "$logs" || status=$?
 ((${#skipped[@]} == 0)) || echo -e "\nSkipped ${skipped[*]}: their weights must first be downloaded."
 exit "$status"

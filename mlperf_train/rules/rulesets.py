@@ -47,8 +47,12 @@ class Ruleset:
     def round(self) -> tuple[int, ...]:
         return tuple(map(int, self.version.split(".")[:2]))
 
+    @property
+    def benchmarks(self) -> list[str]:
+        return get_allowed_benchmarks(self.usage, self.version)
+
     def includes(self, benchmark: str) -> bool:
-        return benchmark in get_allowed_benchmarks(self.usage, self.version)
+        return benchmark in self.benchmarks
 
     def __str__(self) -> str:
         return f"{'HPC' if self.usage == 'hpc' else 'Training'} {self.version}"

@@ -89,6 +89,10 @@ def _score(argv: list[str], skipped: list[Skipped]) -> tuple[str, bool]:
     else:
         sets = check(*paths, ruleset=arguments.ruleset, strict=arguments.strict)
     succeeded = all(result.passed if checking else result.valid for result in sets)
+    if arguments.format == "table":
+        from mlperf_train.score.suite import as_table
+
+        return as_table(sets, checking), succeeded
     if arguments.format == "text":
         return as_text(sets, checking, arguments.breakdown), succeeded
     return FORMATS[arguments.format](sets, checking, skipped), succeeded
@@ -114,6 +118,7 @@ def _parser() -> argparse.ArgumentParser:
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--format", type=str.lower, choices=FORMATS, default="text", help="default: text")
     output.add_argument("--json", action="store_const", const="json", dest="format", help="short for --format json")
+    output.add_argument("--table", action="store_const", const="table", dest="format", help="only a row for each set")
     parser.add_argument("--version", action="version", version=__version__)
     return parser
 

@@ -1,7 +1,7 @@
 """Format result sets for a terminal. The other formats share these phrases."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 from typing import get_args
 
@@ -32,6 +32,14 @@ def one_line(text: str) -> str:
 
 def figure(number: float | None) -> str:
     return "-" if number is None else f"{number:,.0f}" if number >= 1000 else f"{number:.4g}"
+
+
+def table(rows: Sequence[Sequence[str]], numeric: Container[int] = ()) -> list[str]:
+    """Align the columns, to the right if they are `numeric`, and indent each line."""
+    cells = [list(map(one_line, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    formats = [f"{'>' if column in numeric else '<'}{width}" for column, width in enumerate(widths)]
+    return [("  " + "  ".join(map(format, row, formats))).rstrip() for row in cells]
 
 
 def summary(sets: Sequence[ResultSet], checking: bool) -> str:

@@ -29,6 +29,7 @@ from mlperf_train.score.report.charts import Chart
 from mlperf_train.score.report.curves import Standing, metrics_of, standings
 from mlperf_train.score.results import ResultSet
 from mlperf_train.score.sets import result_set
+from mlperf_train.score.suite import suites_of
 
 SIGNATURE = '<meta name="generator" content="mlperf-score'
 _MAX_PEERS = 8
@@ -114,9 +115,9 @@ def render(
     environment.globals |= {"shades": SHADES, "outlier_gap": OUTLIER_GAP}
     view = view_of(qualifications) if qualifications else None
     page = environment.get_template("report/page.html")
-    return page.render(sections=sections, skipped=skipped, view=view, benches=_by_work(benches)).encode(
-        errors="backslashreplace"
-    )
+    suites = suites_of([section.result for section in sections])
+    html = page.render(sections=sections, suites=suites, skipped=skipped, view=view, benches=_by_work(benches))
+    return html.encode(errors="backslashreplace")
 
 
 def _by_work(benches: Sequence[BenchResult]) -> list[list[BenchResult]]:
