@@ -32,6 +32,11 @@ def require_train_extra() -> None:
         raise InputError(f"training needs the train extra ({missing[0]} is missing). {advice}")
 
 
+def require_tensorboard_extra(config: Config) -> None:
+    if config.settings.tensorboard and not find_spec("tensorboard"):
+        raise InputError('TENSORBOARD=1 needs the tensorboard extra. In a clone: pip install ".[tensorboard]"')
+
+
 def on_each_rank(config: Config, options: Namespace, work: _Task[int], before_launch: _Task[None] | None = None) -> int:
     """Call `work` if this process is a rank. Otherwise start this node's ranks, and wait for them."""
     from mlperf_train.parallel.orphans import end_with_launcher  # It needs the train extra.

@@ -6,7 +6,18 @@ from mlperf_train.commands.outputs import RunFiles
 from mlperf_train.engine.observer import Observer
 from mlperf_train.engine.progress import Progress
 from mlperf_train.engine.run import Job
+from mlperf_train.engine.trace import TracedSteps, trace_files
 
 
 def observers_of(job: Job, label: str, files: RunFiles, trace: Path | None) -> list[Observer]:
-    return [Progress(label, job.spec, shown=job.world.rank == 0)]
+    """Every rank must call this. The observers end in reverse order, so the progress bar is gone before they print."""
+    world, spec = job.world, job.spec
+    observers: list[Observer] = []
+    if trace:
+        path = world.broadcast_from_rank0(lambda: trace_files(trace, world.size, files.index))[world.rank]
+        observers.append(TracedSteps(label, job.backend, spec.evaluation_steps, path, shown=world.rank == 0))
+    if job.benchmark.settings.tensorboard and world.rank == 0:
+        from mlperf_train.engine.curves import Curves  # It needs the tensorboard extra.
+
+        observers.append(Curves(files.log.parent / "tensorboard" / f"run_{files.index}", spec.facts.metric))
+    return [*observers, Progress(label, spec, shown=world.rank == 0)]

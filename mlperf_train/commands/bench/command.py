@@ -1,9 +1,7 @@
 """Carry out `mlperf-train bench` on one rank."""
 
 import math
-import secrets
 import socket
-import time
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, median, pstdev
@@ -17,9 +15,9 @@ from mlperf_train.commands.bench.report import Rank, Report, Spread
 from mlperf_train.commands.bench.synthetic import logged_name, synthetic_benchmark
 from mlperf_train.commands.bench.timing import Timing, default_steps, time_steps
 from mlperf_train.commands.layout_check import require_sound_layout
-from mlperf_train.commands.outputs import make_writable
 from mlperf_train.config.registry import estimator_of
 from mlperf_train.engine.explain import explained
+from mlperf_train.engine.trace import read_profile, trace_files
 from mlperf_train.errors import InputError, note
 from mlperf_train.host.accelerators import peak_tflops
 from mlperf_train.interface.benchmark import Benchmark
@@ -40,7 +38,7 @@ def bench(
         shortage = memory_shortage(benchmark, mesh.layout, backend.name == "cpu", placement.local_size)
         if first_shortage := next(filter(None, world.gather(shortage)), None):
             raise InputError(first_shortage)
-        traces = world.broadcast_from_rank0(lambda: _trace_files(trace_dir, world.size))
+        traces = world.broadcast_from_rank0(lambda: trace_files(trace_dir, world.size) if trace_dir else [])
         require_sound_layout(settings, backend, world, mesh)
         steps = steps or default_steps(benchmark)
         for warning in warnings:
@@ -51,15 +49,9 @@ def bench(
             report = _summarise(benchmark, backend, world, mesh.layout, timing)
             ranks = _compare_ranks(benchmark, backend, world) if world.size > 1 else []
             projection = _project(benchmark, backend, project_to, timing) if project_to else None
-    return replace(report, ranks=ranks, projection=projection, traces=list(map(str, traces)), logged_as=name)
-
-
-def _trace_files(folder: Path | None, ranks: int) -> list[Path]:
-    if folder is None:
-        return []
-    make_writable(folder, "the trace folder")
-    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"  # Two commands may begin in one second.
-    return [folder / f"trace_{stamp}_rank{rank}.json" for rank in range(ranks)]
+    if traces and placement.rank == 0:
+        report = replace(report, traces=list(map(str, traces)), profile=read_profile(traces[0]))
+    return replace(report, ranks=ranks, projection=projection, logged_as=name)
 
 
 def _summarise(benchmark: Benchmark, backend: Backend, world: World, layout: Layout, timing: Timing) -> Report:

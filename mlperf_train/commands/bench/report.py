@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from mlperf_train.commands.bench.projection import Projection
+from mlperf_train.engine.trace_summary import Profile, profile_rows
 from mlperf_train.parallel.layout import Layout
 from mlperf_train.rules.findings import listed
 from mlperf_train.score.text import figure
@@ -57,6 +58,7 @@ class Report:
     ranks: Sequence[Rank] = ()
     projection: Projection | None = None
     traces: Sequence[str] = ()
+    profile: Profile | None = None  # With --trace, where the time of rank 0 went.
     logged_as: str | None = None  # The name in the logs of this config's runs, on the whole model.
     is_slice: bool = False
 
@@ -102,6 +104,9 @@ def _rows(report: Report) -> Iterator[tuple[str, str]]:
         yield "projection", f"not measured: {whole}: {rates}, {figure(projection.tflops_per_device)} TFLOP/s on each"
         yield "", f"method: {projection.method}"
         yield "", f"left out: {projection.left_out}"
+    if report.profile:
+        yield from profile_rows(report.profile)
+        yield "", "the profiler slowed these steps, so they were taken after the timed ones"
     if report.traces:
         yield "trace", report.traces[0] + ", and one for each other rank" * (len(report.traces) > 1)
 

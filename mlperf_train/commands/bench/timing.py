@@ -7,19 +7,16 @@ from dataclasses import dataclass
 from itertools import count, cycle, islice, pairwise
 from pathlib import Path
 
-import torch
-
 from mlperf_train.backends.base import Backend
 from mlperf_train.commands.bench.synthetic import synthetic_batches
 from mlperf_train.data.loader import Batch
 from mlperf_train.engine.steppers.build import build_stepper
+from mlperf_train.engine.trace import TRACED_STEPS, Tracer
 from mlperf_train.engine.warm_up import warm_up
-from mlperf_train.host.writing import drafted
 from mlperf_train.interface.benchmark import Benchmark
 from mlperf_train.parallel.mesh import Mesh
 from mlperf_train.parallel.world import World
 
-_TRACED_STEPS = 2
 _MAX_STEPS, _MIN_STEPS, _ENOUGH_MICRO_BATCHES = 20, 3, 200
 
 
@@ -69,20 +66,20 @@ def time_steps(
         previous = latest
     loss, peak = previous(), backend.peak_memory()
     if trace:
-        _write_trace(queue_step, trace)
+        _write_trace(queue_step, backend, trace)
     seconds = [later - earlier for earlier, later in pairwise(ends)]
     timed = list(islice(cycle(pool), 2 * accumulation, (2 + steps) * accumulation))
     return Timing(build_seconds, warm_up_seconds, seconds, peak, loss, timed)
 
 
-def _write_trace(queue_step: Callable[[], Callable[[], float]], path: Path) -> None:
+def _write_trace(queue_step: Callable[[], Callable[[], float]], backend: Backend, path: Path) -> None:
     """Profile extra steps, since the profiler would slow the timed ones."""
-    with torch.profiler.profile() as profile:
-        for _ in range(_TRACED_STEPS):
-            with torch.profiler.record_function("step"):
-                read_loss = queue_step()
+    tracer = Tracer(backend)
+    try:
+        for _ in range(TRACED_STEPS):
+            tracer.begin_step()
+            read_loss = queue_step()
         read_loss()
-    with drafted(path) as draft:
-        profile.export_chrome_trace(str(draft))
-        if not draft.exists():  # The profiler only logs a failed write.
-            raise OSError("the profiler could not finish it; the disk may be full")
+    finally:
+        tracer.stop()
+    tracer.export(path)
