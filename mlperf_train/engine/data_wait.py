@@ -5,8 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from torch.profiler import record_function
+
 from mlperf_train.backends.base import Backend
 from mlperf_train.data.loader import Batch
+from mlperf_train.engine.trace_summary import INPUT_WAIT
 
 _STEPS_IN_FLIGHT = 2
 
@@ -26,7 +29,8 @@ class TimedBatches(Iterator[list[Batch]]):
 
     def __next__(self) -> list[Batch]:
         asked = self._backend.timestamp()
-        batches = next(self._batches)
+        with record_function(INPUT_WAIT):
+            batches = next(self._batches)
         self._unread.append((asked, self._backend.timestamp()))
         self._read(leaving=_STEPS_IN_FLIGHT)  # The engine has read the loss of older steps, so this never blocks.
         return batches

@@ -81,7 +81,8 @@ class ShardedLambStepper(Stepper):
         norm = (squares / self._copies.size).sqrt()
         self._set_rate(learning_rate)
         # Summing over all ranks gives every copy of a shard the same trust ratio, to the last bit.
-        self.optimizer.update(gradients, clip_factor(norm, self._benchmark.clip_norm), self._world.all_reduce)
+        with torch.profiler.record_function("Optimizer.update"):
+            self.optimizer.update(gradients, clip_factor(norm, self._benchmark.clip_norm), self._world.all_reduce)
         return [mean.of(loss), norm]
 
     @torch.no_grad()

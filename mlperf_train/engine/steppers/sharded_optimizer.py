@@ -139,7 +139,8 @@ class ShardedOptimizerStepper(MeshStepper):
         return wait
 
     def _update(self, gradients: dict[Tensor, Tensor], factor: Tensor) -> None:
-        largest = self.optimizer.update(gradients, factor)
+        with torch.profiler.record_function("Optimizer.update"):
+            largest = self.optimizer.update(gradients, factor)
         torch.stack([largest[weight.master.parameter] for weight in self._weights], out=self._largest)
 
     # Gradients
