@@ -69,6 +69,16 @@ def config_text(choice: Choice, origin: str, sourced: Sourced, given: Collection
     return "\n".join(lines) + "\n"
 
 
+def is_of_the_site(name: str) -> bool:
+    return bool(re.fullmatch(_OF_THE_SITE, name))
+
+
+def job_variables(sourced: Sourced) -> dict[str, str]:
+    """Return what a config exports for libraries and for run.sub, without anything that may be secret."""
+    names = filter(_is_for_the_job, sorted(sourced.assigned - sourced.unexported))
+    return {name: sourced.variables[name] for name in names if not re.fullmatch(_SECRET, name)}
+
+
 def _defaults(settings: Settings) -> dict[str, str]:
     """As in the shipped configs, these yield to the user's exports."""
     lines = {"NEXP": f'export NEXP="${{NEXP:-${{DEFAULT_NEXP:={settings.nexp}}}}}"'}
