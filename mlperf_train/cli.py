@@ -46,7 +46,8 @@ def _parser() -> argparse.ArgumentParser:
         prog="mlperf-train",
         description="Train a benchmark to its quality target, and write :::MLLOG logs.",
         epilog="Exit status: 0 every run reached its target, or has none and finished; 1 one did not, or `plan`, "
-        "`bench`, `doctor` or `qualify` found a problem; 2 bad settings, data, weights or device.",
+        "`bench`, `doctor` or `qualify` found a problem, or `sweep` lacks a result; "
+        "2 bad settings, data, weights or device.",
     )
     parser.add_argument("--version", action="version", version=__version__)
     # The deepspeed launcher and torch.distributed.launch put this first, and also export it.
@@ -67,6 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--devices", type=int, metavar="N", help="ranks on this machine (DGXNGPU)")
     run.add_argument("--logdir", metavar="DIR", help="where result_<i>.txt goes (LOGDIR; default: new under logs/)")
     run.add_argument("--energy", action="store_const", const=1, help="also report the devices' joules (ENERGY)")
+    _add_sweep(commands.add_parser("sweep", parents=[shared], help="train a grid of settings, and rank its points"))
     prepare = commands.add_parser("prepare", parents=[shared], help="fetch, build and verify data and weights")
     prepare.add_argument("--download", action="store_true", help="first fetch MLCommons' files into DATADIR and MODEL")
     prepare.add_argument("--dry-run", action="store_true", help="with --download: only list the files")
@@ -96,7 +98,10 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--workers", type=_list, metavar="N,N", help="with --part input: values of NUM_WORKERS to try")
     bench.add_argument("--decoders", type=_list, metavar="A,B", help="with --part input: values of DECODER to try")
     bench.add_argument("--no-model", action="store_true", help="with --part input: leave out the model's own rate")
-    bench.add_argument("--trace", type=Path, metavar="DIR", help="write a profiler trace of each rank there")
+    for command in (run, bench):
+        command.add_argument(
+            "--trace", type=Path, metavar="DIR", help="profile a few steps of each rank, and say where the time went"
+        )
     doctor = commands.add_parser("doctor", help="check each precision, kernel and collective of this machine")
     doctor.add_argument("--devices", type=int, metavar="N", help="ranks on this machine; collectives need two")
     doctor.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help=", ".join(DOCTOR_SETTINGS))
@@ -112,6 +117,20 @@ def _parser() -> argparse.ArgumentParser:
     )
     qualify.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser
+
+
+def _add_sweep(sweep: argparse.ArgumentParser) -> None:
+    sweep.add_argument(
+        "--vary", action="append", required=True, metavar="NAME=A,B", help="a setting's values; repeat it for a grid"
+    )
+    sweep.add_argument("--runs", type=_count, metavar="N", help="how many runs of each point (default: NEXP)")
+    sweep.add_argument("--devices", type=int, metavar="N", help="ranks on each machine (DGXNGPU)")
+    sweep.add_argument("--logdir", metavar="DIR", help="the sweep's folder (LOGDIR; default: under logs/sweeps/)")
+    where = sweep.add_mutually_exclusive_group()
+    where.add_argument(
+        "--slurm", nargs="?", const="", metavar="OPTIONS", help='submit an array; --slurm="-p gpu" adds to sbatch'
+    )
+    where.add_argument("--no-train", action="store_true", help="only check the grid, and rank the finished runs")
 
 
 def _count(text: str) -> int:

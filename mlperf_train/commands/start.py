@@ -11,7 +11,8 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from mlperf_train.backends.hpu.environment import defer_gaudi_plugin
-from mlperf_train.commands.launch import on_each_rank, require_train_extra, without_device
+from mlperf_train.commands.launch import on_each_rank, require_tensorboard_extra, require_train_extra, without_device
+from mlperf_train.commands.outputs import make_writable
 from mlperf_train.commands.plan.devices import target_device
 from mlperf_train.commands.plan.submission import Submission
 from mlperf_train.commands.qualify.request import read_request
@@ -29,9 +30,40 @@ def _run(options: Namespace) -> int:
     def work(config: Config, placement: Placement) -> int:
         from mlperf_train.commands.run import run
 
-        return run(config, placement, options.json)
+        if options.trace:
+            make_writable(options.trace, "the trace folder")
+        return run(config, placement, options.json, options.trace)
 
-    return on_each_rank(_load(options), options, work)
+    config = _load(options)
+    require_tensorboard_extra(config)
+    return on_each_rank(config, options, work)
+
+
+def _sweep(options: Namespace) -> int:
+    from mlperf_train.commands.sweep.request import read_sweep
+    from mlperf_train.commands.sweep.slurm import sbatch_options
+
+    for_sbatch = None if options.slurm is None else sbatch_options(options.slurm)
+    require_train_extra()
+    defer_gaudi_plugin()
+    request = read_sweep(options, _assignments(options, runs=None))  # The best config keeps its own number of runs.
+    for config in [] if options.no_train else request.configs.values():
+        require_tensorboard_extra(config)
+    for message in request.first.notes:
+        note(message)
+    # The runs inherit the config's secrets, which no file holds. Each sets its libraries' variables itself.
+    exports = {name: text for name, text in request.first.exports.items() if name not in Settings.names()}
+    without_device(replace(request.first, exports=exports))
+    from mlperf_train.commands.sweep.command import Sweep
+    from mlperf_train.commands.sweep.text import as_text, submission_text
+
+    sweep = Sweep(request)
+    if for_sbatch is not None and (submitted := sweep.submit(for_sbatch)).arrays:
+        _print(submitted, submission_text, options.json)
+        return 0
+    complete = options.no_train or for_sbatch is not None or sweep.train_here()
+    _print(ranking := sweep.rank(), as_text, options.json)
+    return 0 if complete and ranking.ranked else 1
 
 
 def _prepare(options: Namespace) -> int:
@@ -126,6 +158,8 @@ def _bench_model(config: Config, options: Namespace) -> int:
         from mlperf_train.commands.bench.command import bench
         from mlperf_train.commands.bench.report import as_text
 
+        if options.trace:
+            make_writable(options.trace, "the trace folder")
         report = bench(config.settings, placement, options.steps, options.trace, project_to)
         if placement.rank == 0:
             _print(report, as_text, options.json)
@@ -160,12 +194,16 @@ def _bench_input(config: Config, options: Namespace) -> int:
 
 
 def _load(options: Namespace, **changed_flags: None) -> Config:
-    flags = vars(options) | changed_flags
-    given = [f"{name}={flags[flag]}" for flag, name in _SETTING_FLAGS.items() if flags.get(flag) is not None]
     defer_gaudi_plugin()  # A user's benchmark imports torch as it loads.
-    config = load_config(options.name, options.config, [*given, *options.set])
+    config = load_config(options.name, options.config, _assignments(options, **changed_flags))
     require_train_extra()
     return config
+
+
+def _assignments(options: Namespace, **changed_flags: None) -> list[str]:
+    flags = vars(options) | changed_flags
+    given = [f"{name}={flags[flag]}" for flag, name in _SETTING_FLAGS.items() if flags.get(flag) is not None]
+    return [*given, *options.set]
 
 
 def _print(report: Any, as_text: Callable[[Any], str], wants_json: bool) -> None:
@@ -173,3 +211,4 @@ def _print(report: Any, as_text: Callable[[Any], str], wants_json: bool) -> None
 
 
 COMMANDS = {"run": _run, "prepare": _prepare, "plan": _plan, "bench": _bench, "doctor": _doctor, "qualify": _qualify}
+COMMANDS |= {"sweep": _sweep}

@@ -21,7 +21,7 @@ _CODE = re.compile(r"\w+\.(py|c)", re.ASCII)
 _DATA = ("backends/hpu/autocast/bf16.txt", "backends/hpu/autocast/fp32.txt")
 # These are copied but not digested: no rank reads them, and sbatch may have run another copy of a script.
 _EXTRAS = (
-    *("slurm/run.sub", "slurm/prepare.sub", "slurm/qualify.sub", "slurm/run_and_time.sh"),
+    *("slurm/run.sub", "slurm/prepare.sub", "slurm/qualify.sub", "slurm/sweep.sub", "slurm/run_and_time.sh"),
     *("configs/mlperf_train_reset.sh", "score/published/table.json", "score/report/page.html", "py.typed"),
     *("score/qualification/run.html", "score/qualification/trend.html"),
 )

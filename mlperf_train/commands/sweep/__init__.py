@@ -1,0 +1,1 @@
+"""`mlperf-train sweep`: train a grid of settings, and rank its points."""

@@ -1,0 +1,123 @@
+"""Do the missing runs of a sweep. Each has its own processes, so that one that crashes affects no other."""
+
+import fcntl
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+from mlperf_train.commands.sweep.grid import label
+from mlperf_train.commands.sweep.record import Point, Record
+from mlperf_train.errors import note
+from mlperf_train.host.signals import STOP_SIGNALS, Stopped, describe_exit, handling
+from mlperf_train.host.writing import writing
+from mlperf_train.mllog.reader import read_log
+from mlperf_train.mllog.run_log import Cause
+
+_CUT_FOLDER = ".cut"  # It holds the logs of interrupted runs, and is hidden so that the scorer skips them.
+_RESULTS = (Cause.TARGET_MISSED.value, Cause.DIVERGED.value)
+
+# It takes the benchmark, a point's config and the run's own settings as NAME=VALUE, and returns the run's command.
+Starter = Callable[[str, Path, Sequence[str]], list[str]]
+
+
+def start_here(benchmark: str, config: Path, assignments: Sequence[str]) -> list[str]:
+    flags = [f"--set={assignment}" for assignment in assignments]
+    return [sys.executable, "-m", "mlperf_train", "run", benchmark, f"--config={config}", *flags]
+
+
+def finished_logs(logdir: Path) -> dict[Path, object]:
+    """Return the seed of each run that came to a result of its own. A signal or an error is no result."""
+    seeds = {}
+    for path in sorted(logdir.glob("result_*.txt")):
+        log = read_log(path)
+        ending = stops[-1].metadata if (stops := log.all("run_stop")) else {}
+        if ending.get("status") == "success" or ending.get("cause") in _RESULTS:
+            seeds[path] = log.value("seed")
+    return seeds
+
+
+def missing_runs(folder: Path, record: Record, point: Point) -> list[int]:
+    seeds = list(finished_logs(folder / point.folder).values())
+    return [number for number in range(point.runs) if record.seed + number not in seeds]
+
+
+def train(folder: Path, record: Record, points: Sequence[Point], start: Starter) -> bool:
+    """Return whether every run has a result.
+
+    The points take turns, so that a machine whose speed drifts favours none. One that fails gets no further turn.
+    """
+    turns = sorted((run, index) for index, point in enumerate(points) for run in missing_runs(folder, record, point))
+    failed = set()
+    for turn, (number, index) in enumerate(turns, start=1):
+        if index not in failed:
+            title = f"sweep {turn}/{len(turns)}: {label(points[index].values)}, run {number + 1}"
+            if fault := _run(folder, record, points[index], number, start, title):
+                note(f"{title} has no result, because {fault}; the same command tries again")
+                failed.add(index)
+    return not failed
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[int | None]:
+    """Yield the lock's descriptor, or None if it is taken. A child that inherits it keeps it after our SIGKILL."""
+    with writing(f"to {folder}"):
+        file = (folder / ".lock").open("a")
+    with file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            descriptor = file.fileno()
+        except BlockingIOError:
+            descriptor = None
+        yield descriptor
+
+
+def _run(folder: Path, record: Record, point: Point, number: int, start: Starter, title: str) -> str | None:
+    """Return why the run has no result, if it has none."""
+    logdir = folder.absolute() / point.folder
+    own = {"LOGDIR": logdir, "NEXP": 1, "SEED": record.seed + number}
+    for name, parent in {"SAVE_DIR": point.save_dir, "CHECKPOINT_DIR": point.checkpoint_dir}.items():
+        own[name] = Path(parent, point.folder, f"run_{number}") if parent else ""
+    with locked(logdir) as lock:
+        if lock is None:
+            return "another process is training this point"
+        if number not in missing_runs(folder, record, point):  # Another process has done it meanwhile.
+            return None
+        note(title)
+        if not point.checkpoint_dir:  # With checkpoints, the run continues its own log.
+            _set_aside_unfinished(logdir)
+        assignments = [f"{name}={value}" for name, value in own.items()]
+        status = _call(start(record.benchmark, logdir / point.config, assignments), lock)
+        if number in missing_runs(folder, record, point):
+            return f"it {describe_exit(status)}"
+        _set_aside_unfinished(logdir)
+    return None
+
+
+def _call(command: list[str], lock: int) -> int:
+    """Pass a signal on, and wait while the run ends its log. Its standard output is only a partial score."""
+    received: list[int] = []
+    child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, pass_fds=[lock])
+
+    def forward(number: int, _: object) -> None:
+        received.append(number)
+        child.send_signal(number)
+
+    with handling(STOP_SIGNALS, forward):
+        status = child.wait()
+    if received:
+        raise Stopped(received[0])
+    return status
+
+
+def _set_aside_unfinished(logdir: Path) -> None:
+    for log in sorted(set(logdir.glob("result_*.txt")) - finished_logs(logdir).keys()):
+        index = log.stem.removeprefix("result_")
+        aside = next(path for n in count() if not os.path.lexists(path := logdir / _CUT_FOLDER / str(n)))
+        aside.mkdir(parents=True)
+        for path in filter(Path.exists, (logdir / f"config_{index}.sh", logdir / "tensorboard" / f"run_{index}", log)):
+            path.rename(aside / path.name)
+        note(f"sweep: {log.name} was interrupted and does not count; it is now in {aside}")
