@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 from pathlib import Path
 
 from mlperf_train.commands.sweep.record import Point
 from mlperf_train.commands.sweep.training import finished_logs
+from mlperf_train.mllog.attempts import without_lost_time
 from mlperf_train.rules.convergence import t_quantile
 from mlperf_train.rules.findings import NO_SCORE
 from mlperf_train.score.compare.speedup import CONFIDENCE, compare
 from mlperf_train.score.entries import Entry, entry_of
 from mlperf_train.score.results import ResultSet
-from mlperf_train.score.sets import score_so_far
+from mlperf_train.score.sets import groups_under, result_set
+
+_OF_NUMBERS = ("run-count", "failed-runs")  # The ranking itself shows how many runs there are.
 
 
 @dataclass
@@ -24,6 +27,7 @@ class Standing:
     forbidden: list[str] | None  # Why the closed division forbids the point. None if no division applies.
     finished: int = 0
     succeeded: int = 0
+    resumed: int = 0  # The runs that continued from a checkpoint. The time that they lost is left out.
     rank: int | None = None  # None if the point has no time.
     minutes: float | None = None
     samples_per_second: float | None = None
@@ -73,7 +77,11 @@ def _judge(logdir: Path, point: Point, ranked_by: str) -> tuple[Standing, Entry 
     standing = Standing(point.values, str(logdir), max(point.runs, len(logs)), point.forbidden, len(logs))
     if not logs:
         return standing, None
-    result, *others = score_so_far(*logs)
+    groups = list(groups_under(list(logs)))
+    standing.resumed = sum(bool(log.interruptions) for group in groups for log in group.logs)
+    # How long a killed run waited for its next command says nothing about its settings.
+    unbroken = (replace(group, logs=list(map(without_lost_time, group.logs))) for group in groups)
+    result, *others = (result_set(group, version=None, strict=False) for group in unbroken)
     standing.succeeded = sum(run.converged for each in (result, *others) for run in each.runs)
     if standing.forbidden == []:
         standing.forbidden = _breaches_in_the_logs(result)
@@ -95,7 +103,7 @@ def _breaches_in_the_logs(result: ResultSet) -> list[str]:
     """The point was checked before it ran, perhaps on a machine without its data."""
     if result.tier != "official" or result.division != "closed":
         return [f"its runs are logged as {result.benchmark}, in the {result.division} division"]
-    errors = (each for each in result.findings if each.severity == "error" and each.rule != "failed-runs")
+    errors = (each for each in result.findings if each.severity == "error" and each.rule not in _OF_NUMBERS)
     return list(dict.fromkeys(finding.message for finding in errors))
 
 

@@ -34,6 +34,7 @@ def _row(point: Standing, names: list[str], ranked_by: str) -> list[str]:
         "not closed" if point.forbidden else None,
         f"ties with {_ranks(point.tied_with)}" if point.tied_with else None,
         point.remark,
+        f"{point.resumed} resumed, and the lost time is left out" if point.resumed else None,
         f"{point.runs - point.finished} run(s) to do" if point.finished < point.runs else None,
     ]
     return [

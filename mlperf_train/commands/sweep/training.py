@@ -67,11 +67,13 @@ def locked(folder: Path) -> Iterator[int | None]:
     with writing(f"to {folder}"):
         file = (folder / ".lock").open("a")
     with file:
+        descriptor: int | None = file.fileno()
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            descriptor = file.fileno()
         except BlockingIOError:
             descriptor = None
+        except OSError as error:  # Lustre may be mounted without locks.
+            note(f"warning: {folder} has no locks ({error.strerror}), so start only one sweep on it at a time")
         yield descriptor
 
 
