@@ -204,6 +204,8 @@ def test_a_slowed_rank_is_named_though_all_ranks_wait_for_it(tiny, tmp_path, lay
     found = json.loads(result.out)
     assert [rank["slow"] for rank in found["ranks"]] == [False, True] and found["step_seconds"] > 0.1
     assert found["global_batch_size"] == (2 if layout else 4) and len(found["traces"]) == 2
+    assert {"matmul", "attention", "optimizer", "collectives"} <= found["profile"]["kinds"].keys()
+    assert max(found["profile"]["kinds"].items(), key=lambda item: item[1])[0] == "collectives"  # It waits for rank 1.
     for trace in (tmp_path / "traces").iterdir():
         names = {event.get("name", "") for event in json.loads(trace.read_text())["traceEvents"]}
         assert "aten::mm" in names and any("gloo" in name for name in names) and str(trace) in found["traces"]
