@@ -34,6 +34,7 @@ def test_each_point_is_a_task_on_its_own_nodes(tiny, tmp_path, monkeypatch, caps
         outputs = [path.read_text() for path in folder.glob("slurm-*.out")]
         jobs = [cluster.describe(each["job"]) for each in arrays]
         assert [(job["JobState"], job["TimeLimit"]) for job in jobs] == [("COMPLETED", "00:25:00")] * 2, outputs
+        assert all("run 1/1  step" in output for output in outputs)
         ranking = sweep("--slurm")  # Nothing is left to submit.
     assert ranking == sweep("--no-train") and [each["rank"] for each in ranking["points"]] == [1, 2]
     for nodes in (1, 2):

@@ -51,7 +51,7 @@ def submit(
     for point in points:
         if missing_runs(folder, record, point):
             by_nodes[int(point.settings["DGXNNODES"])].append(point)
-    arrays = []
+    arrays: list[Array] = []
     for nodes, members in by_nodes.items():
         tasks = ",".join(str(record.points.index(point)) for point in members)
         output = f"{str(folder.absolute()).replace('%', '%%')}/slurm-%A_%a.out"
@@ -77,7 +77,8 @@ def _time_limit(variables: Mapping[str, str], runs: int) -> list[str]:
 
 def _start_in_job(benchmark: str, config: Path, assignments: Sequence[str]) -> list[str]:
     """The sweep has checked the point, and itself continues after a requeue. Only a container has its own Python."""
-    script = 'source "$0" && { [[ -n ${CONT-} ]] || export MLPERF_PYTHON=${MLPERF_PYTHON:-$1}; } && exec env "${@:2}"'
+    script = 'source "$0" && { [[ -n ${CONT-} ]] || export MLPERF_PYTHON=${MLPERF_PYTHON:-$1}; }'
+    script += ' && exec env "${@:2}" >&2'  # The ranks' progress and errors are on run.sub's standard output.
     variables = [*assignments, "CHECK_PLAN=0", "SLURM_RESTART_COUNT=0"]
     return ["bash", "-c", script, str(config), sys.executable, *variables, "bash", str(_SCRIPTS / "run.sub")]
 

@@ -25,7 +25,7 @@ def as_text(ranking: Ranking) -> str:
 
 def submission_text(submitted: Submitted) -> str:
     jobs = [f"job {each.job}: {len(each.points)} point(s), each on {each.nodes} node(s)" for each in submitted.arrays]
-    later = f"The output goes to {submitted.folder}. The same command with --no-train for --slurm ranks the points."
+    later = f"The output goes to {submitted.folder}. To rank the points, replace --slurm with --no-train."
     return "\n".join([*jobs, later])
 
 
@@ -62,7 +62,7 @@ def _conclusions(ranking: Ranking) -> Iterator[str]:
     yield f"The best is {label(best.values)}, and its config is {ranking.best_config}"
     if best.tied_with:
         single = any(point.interval is None for point in ranking.ranked if point.rank in (1, *best.tied_with))
-        why = "one run gives no interval" if single else "the runs vary too much"
+        why = "one run gives no interval" if single else "the runs vary too much for their number"
         yield f"It cannot be told apart from rank {_ranks(best.tied_with)}, because {why}. A higher --runs adds runs."
     if ranking.best_closed_config:
         allowed = next(point for point in ranking.ranked if not point.forbidden)
