@@ -64,6 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     shared.add_argument("--json", action="store_true", help="print the result as JSON")
     commands = parser.add_subparsers(dest="command", required=True)
     run = commands.add_parser("run", parents=[shared], help="train to target and print the score")
+    run.add_argument("more", nargs="*", metavar="CONFIG", help="further configs; '*/mini' stands for all that match")
     run.add_argument("--runs", type=int, metavar="N", help="how many runs (NEXP)")
     run.add_argument("--devices", type=int, metavar="N", help="ranks on this machine (DGXNGPU)")
     run.add_argument("--logdir", metavar="DIR", help="where result_<i>.txt goes (LOGDIR; default: new under logs/)")

@@ -22,7 +22,7 @@ PAGES = sorted(
 )
 TASK_PAGES = [f"docs/{name}.md" for name in ("train", "cluster", "tune", "hardware", "score", "results")]
 COMMANDS = {
-    **dict.fromkeys(("run", "prepare", "plan", "bench", "doctor", "qualify"), train_main),
+    **dict.fromkeys(("run", "prepare", "plan", "bench", "doctor", "qualify", "sweep"), train_main),
     **dict.fromkeys(("check", "compare", "accept", "published", "report", "pack"), score_main),
 }
 # The manual also names these flags of Slurm, NVIDIA's code, MLCommons' checker and perf/throughput.py.

@@ -16,6 +16,7 @@ from mlperf_train.commands.outputs import make_writable
 from mlperf_train.commands.plan.devices import target_device
 from mlperf_train.commands.plan.submission import Submission
 from mlperf_train.commands.qualify.request import read_request
+from mlperf_train.commands.suite import is_suite, run_suite
 from mlperf_train.config.load import Config, load_config, shipped_configs
 from mlperf_train.errors import InputError, note, printable
 from mlperf_train.parallel.placement import Placement, launcher_placement
@@ -34,6 +35,10 @@ def _run(options: Namespace) -> int:
             make_writable(options.trace, "the trace folder")
         return run(config, placement, options.json, options.trace)
 
+    if is_suite(names := [options.name, *options.more]):
+        require_train_extra()
+        defer_gaudi_plugin()
+        return run_suite(names, _assignments(options), options)
     config = _load(options)
     require_tensorboard_extra(config)
     return on_each_rank(config, options, work)

@@ -7,7 +7,7 @@ from mlperf_train.commands.sweep.ranking import Ranking, Standing
 from mlperf_train.commands.sweep.slurm import Submitted
 from mlperf_train.rules.findings import listed
 from mlperf_train.score.compare.speedup import CONFIDENCE
-from mlperf_train.score.text import figure
+from mlperf_train.score.text import figure, table
 
 _TIES_LISTED = 6
 
@@ -17,10 +17,8 @@ def as_text(ranking: Ranking) -> str:
     names = list(ranking.points[0].values)
     head = ["rank", *names, "minutes" if by_time else "samples/s", f"{CONFIDENCE:.0%} interval", "succeeded", ""]
     rows = [head, *(_row(point, names, ranking.ranked_by) for point in ranking.points)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     title = f"{ranking.benchmark} in {ranking.folder}, by {'time to train' if by_time else 'throughput'}"
-    return "\n".join([title, *table, "", *_conclusions(ranking)])
+    return "\n".join([title, *table(rows), "", *_conclusions(ranking)])
 
 
 def submission_text(submitted: Submitted) -> str:

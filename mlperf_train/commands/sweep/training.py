@@ -12,7 +12,8 @@ from pathlib import Path
 from mlperf_train.commands.sweep.grid import label
 from mlperf_train.commands.sweep.record import Point, Record
 from mlperf_train.errors import note
-from mlperf_train.host.signals import STOP_SIGNALS, Stopped, describe_exit, handling
+from mlperf_train.host.child import call
+from mlperf_train.host.signals import describe_exit
 from mlperf_train.host.writing import writing
 from mlperf_train.mllog.reader import read_log
 from mlperf_train.mllog.run_log import Cause
@@ -92,27 +93,12 @@ def _run(folder: Path, record: Record, point: Point, number: int, start: Starter
         if not point.checkpoint_dir:  # With checkpoints, the run continues its own log.
             _set_aside_unfinished(logdir)
         assignments = [f"{name}={value}" for name, value in own.items()]
-        status = _call(start(record.benchmark, logdir / point.config, assignments), lock)
+        command = start(record.benchmark, logdir / point.config, assignments)
+        status = call(command, stdout=subprocess.DEVNULL, pass_fds=[lock])  # It would print only a partial score.
         if number in missing_runs(folder, record, point):
             return f"it {describe_exit(status)}"
         _set_aside_unfinished(logdir)
     return None
-
-
-def _call(command: list[str], lock: int) -> int:
-    """Pass a signal on, and wait while the run ends its log. Its standard output is only a partial score."""
-    received: list[int] = []
-    child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, pass_fds=[lock])
-
-    def forward(number: int, _: object) -> None:
-        received.append(number)
-        child.send_signal(number)
-
-    with handling(STOP_SIGNALS, forward):
-        status = child.wait()
-    if received:
-        raise Stopped(received[0])
-    return status
 
 
 def _set_aside_unfinished(logdir: Path) -> None:
