@@ -21,6 +21,7 @@ class Stage(nn.Module, ABC):
     """One rank's shard of some consecutive layers. It starts on the meta device, so that FSDP can shard it first."""
 
     is_last: bool
+    needs_fp32_weights = False  # If true, FSDP and ZeRO do not cast them, and only autocast lowers the precision.
 
     @property
     @abstractmethod

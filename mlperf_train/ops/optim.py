@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+RATE_FACTOR = "rate_factor"  # A group with this key trains at that multiple of the scheduled rate.
+
 
 @dataclass(frozen=True)
 class AdamWOptions:

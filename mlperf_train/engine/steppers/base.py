@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from mlperf_train.backends.base import Backend
 from mlperf_train.data.loader import Batch
 from mlperf_train.interface.benchmark import Benchmark
+from mlperf_train.ops.optim import RATE_FACTOR
 from mlperf_train.parallel.world import World
 
 
@@ -48,8 +49,10 @@ class Stepper(ABC):
         yield
         self._discarding = False
         with torch.no_grad():
-            for tensor, original in zip(tensors, saved, strict=True):
-                tensor.copy_(original)
+            latest = self._changed_by_warm_up()  # A user's model may assign a new tensor to a buffer, or add a cache.
+            for tensor, original in zip(latest if len(latest) == len(saved) else tensors, saved, strict=True):
+                if tensor.shape == original.shape:
+                    tensor.copy_(original)
         if zeroes:
             self._reset_optimizer()
         else:
@@ -76,7 +79,7 @@ class Stepper(ABC):
 
     def _set_rate(self, learning_rate: float | Tensor) -> None:
         for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate
+            group["lr"] = learning_rate * group[RATE_FACTOR] if RATE_FACTOR in group else learning_rate
 
     def _reduction_dtype(self, default: torch.dtype) -> torch.dtype:
         """Return the dtype in which the ranks sum gradients. `default` is the meaning of GRADIENT_REDUCTION=auto."""

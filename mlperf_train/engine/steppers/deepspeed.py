@@ -28,12 +28,14 @@ class DeepSpeedStepper(ShardedStepper):
         # Older ZeRO-3, Intel's too, frees a frozen weight after recomputation and gathers it again for backward.
         backend.kernels.matmuls.checks_recomputed_shapes = zero_stage < 3
         self.stages = benchmark.stages(mesh, backend)
-        self.model = self.stages[0].to(backend.compute_dtype)
+        self._dtype = torch.float32 if self.stages[0].needs_fp32_weights else backend.compute_dtype
+        self.model = self.stages[0].to(self._dtype)
         self._build_optimizer(self.model.parameter_slices())  # ZeRO-3 will remove the shapes that this needs.
         config = self._config(zero_stage)
         with redirect_stdout(sys.stderr):  # Standard output is for results.
             self._load(config if zero_stage == 3 else None)
             self._engine = self._deepspeed.initialize(model=self.model, optimizer=self.optimizer, config=config)[0]
+        self.optimizer = self._engine.optimizer.optimizer  # ZeRO replaces an Adagrad with a new one.
         self._statistics = Statistics(self.model)
         if zero_stage < 3:  # ZeRO-3's hooks inside a block would break its graph.
             self._compile([self.model])
@@ -69,12 +71,13 @@ class DeepSpeedStepper(ShardedStepper):
 
     def _config(self, zero_stage: int) -> dict[str, Any]:
         bucket = min(LARGEST_BUCKET, sum(each.parameter.numel() for each in self._trained))
+        bucket += bucket % 2  # ZeRO-1 and 2 refuse an odd size.
         zero = {"stage": zero_stage, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
         return {
             "train_micro_batch_size_per_gpu": self._benchmark.batching.micro,
             "gradient_accumulation_steps": 1,  # We mark each step's end ourselves, since warm-up steps are shorter.
             "gradient_clipping": self._benchmark.clip_norm or 0,
-            "bf16": {"enabled": self._backend.compute_dtype == torch.bfloat16},
+            "bf16": {"enabled": self._dtype == torch.bfloat16},
             "data_types": {"grad_accum_dtype": "fp32"},
             "zero_allow_untested_optimizer": True,
             "zero_optimization": zero | self._backend.zero_options,

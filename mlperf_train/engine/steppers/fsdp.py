@@ -23,7 +23,8 @@ class FsdpStepper(MeshStepper):
     def _load(self) -> list[ParameterSlices]:
         mesh, layout = self._mesh.fsdp_mesh, self._mesh.layout
         self._averaged_over = layout.dp * layout.cp
-        policy = MixedPrecisionPolicy(self._backend.compute_dtype, torch.float32, cast_forward_inputs=False)
+        dtype = torch.float32 if self.stages[0].needs_fp32_weights else self._backend.compute_dtype
+        policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
         for stage in self.stages:
             for block in stage.blocks:  # A pipeline has many micro-batches, so it gathers only once in a step.
                 fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=layout.pp == 1)
