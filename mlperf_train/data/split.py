@@ -52,6 +52,7 @@ class Split:
     # An evaluation set that we hold out ourselves has this. It reads the samples and returns both splits again,
     # with all duplicates of a sample in the same split.
     redraw: Callable[[], tuple["Split", "Split"]] | None = None
+    gather: Callable[[np.ndarray], list[Sample]] | None = None  # If it is set, it reads any indices in one call.
 
     def __init__(self, shards: Sequence[Shard]) -> None:
         self.shards = list(shards)
@@ -70,6 +71,8 @@ class Reader:
 
     def read(self, indices: np.ndarray) -> list[Sample]:
         """Return the samples at `indices`. Consecutive indices are read in one call."""
+        if self._split.gather:
+            return self._split.gather(indices)
         numbers = np.searchsorted(self._split.starts, indices, side="right") - 1
         breaks = np.flatnonzero((np.diff(indices) != 1) | (np.diff(numbers) != 0)) + 1
         samples = []

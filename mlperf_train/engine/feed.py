@@ -22,8 +22,8 @@ class Feed(AbstractContextManager["Feed"]):
         with ExitStack() as resources:
             self.stage = resources.enter_context(closing(benchmark.open_device_stage(backend, size, training)))
             self.stage.warm_up()
-            useful = min(filter(None, (benchmark.useful_workers, self.stage.useful_workers)))
-            self.workers = max(1, min(useful, cores - 1)) if asked is None else asked
+            useful = min(benchmark.useful_workers, self.stage.useful_workers or cores)
+            self.workers = min(useful, max(1, cores - 1)) if asked is None else asked
             collate = self.stage.wrap_collate(benchmark.collate)
             self._loader = resources.enter_context(Loader(split, collate, self.workers, backend.pins_memory))
             self._resources = resources.pop_all()
