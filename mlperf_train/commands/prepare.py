@@ -35,7 +35,7 @@ def prepare_and_report(settings: Settings, wants_json: bool) -> int:
         "benchmark": prepared.spec.name,
         "tier": prepared.spec.tier,
         "departures": prepared.spec.reasons,
-        "datadir": str(prepared.datadir),
+        "datadir": prepared.datadir and str(prepared.datadir),
         "train_samples": len(prepared.benchmark.inputs.train),
         "eval_samples": len(prepared.benchmark.inputs.evaluation),
         "data_fingerprint": prepared.fingerprint.digest,

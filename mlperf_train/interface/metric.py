@@ -40,7 +40,7 @@ class RatioOfSums(Metric):
 class WholeSetMetric(Metric):
     """Copies all samples' outputs to every host, in the set's order, and calls `function` on them as floats."""
 
-    def __init__(self, name: str, backend: Backend, function: Callable[..., Tensor]) -> None:
+    def __init__(self, name: str, backend: Backend, function: Callable[..., Tensor | float]) -> None:
         self._name, self._dtype, self._function = name, backend.widest_float, function
         self._batches: list[list[Tensor]] = []
 
@@ -50,7 +50,7 @@ class WholeSetMetric(Metric):
     def compute(self, world: World) -> dict[str, float]:
         real, *outputs = (_gather(torch.stack(parts), world) for parts in zip(*self._batches, strict=True))
         # NumPy drops the padding, so that no shape on the device depends on values.
-        return {self._name: self._function(*(torch.from_numpy(output[real > 0]) for output in outputs)).item()}
+        return {self._name: float(self._function(*(torch.from_numpy(output[real > 0]) for output in outputs)))}
 
 
 def _gather(own: Tensor, world: World) -> np.ndarray:

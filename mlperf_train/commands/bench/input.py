@@ -82,6 +82,8 @@ def _on_photographs(synthetic: Benchmark, folder: Path) -> tuple[Benchmark, str]
 
 def _on_real_data(synthetic: Benchmark, world: World) -> tuple[Benchmark, str]:
     settings, replicas = synthetic.settings, synthetic.batching.replicas
+    if not settings.facts.is_built_in:
+        return synthetic, f"its {len(synthetic.inputs.train):,} training samples"
     if settings.datadir:
         kind, datadir = type(synthetic), settings.datadir
         benchmark = kind(settings, world.broadcast_from_rank0(lambda: kind.find_inputs(settings, datadir)), replicas)
@@ -132,7 +134,8 @@ def _time_model(benchmark: Benchmark, backend: Backend, world: World, mesh: Mesh
     steps, remark = default_steps(benchmark), None
     if backend.device.type == "cpu":
         batch = benchmark.synthetic_batch(_MIN_SAMPLES, torch.Generator().manual_seed(0))
-        steps, affordable = _CPU_STEPS, int(_CPU_STEP_FLOPS / estimator_of(benchmark).flops_per_sample([batch]))
+        flops = estimator_of(benchmark).flops_per_sample([batch]) or 1  # A user's model may have no matmul.
+        steps, affordable = _CPU_STEPS, int(_CPU_STEP_FLOPS / flops)
         if affordable < benchmark.batching.per_replica:
             smaller = benchmark.settings.batch_changes(affordable)
             if affordable < _MIN_SAMPLES or not smaller:
