@@ -26,7 +26,6 @@ from mlperf_train.benchmarks.bert.settings import BertSettings
 from mlperf_train.benchmarks.bert.shapes import Grid, shapes_for_samples
 from mlperf_train.benchmarks.bert.synthetic import Synthetic
 from mlperf_train.benchmarks.bert.wikipedia import EVALUATION_CHECKSUM
-from mlperf_train.data.conversion import Conversion
 from mlperf_train.data.loader import Batch
 from mlperf_train.data.overlap import has_official_counts
 from mlperf_train.data.split import Sample, Split, read_through
@@ -72,9 +71,7 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
         "cadence": "every 512 samples",
     }
 
-    @staticmethod
-    def find_conversion(settings: BertSettings, datadir: Path) -> Conversion | None:
-        return next_conversion(settings, datadir)
+    find_conversion = staticmethod(next_conversion)
 
     @staticmethod
     def find_inputs(settings: BertSettings, datadir: Path | None) -> BertInputs:
@@ -260,7 +257,6 @@ class BertBenchmark(Benchmark[BertSettings, BertInputs]):
         official = any(path.name.startswith(_OFFICIAL_CHECKPOINT) for path in paths)
         lengths = filter(None, _stated_lengths(self.inputs.train, self.inputs.evaluation))
         return super().traits() | {
-            "model": self.inputs.shape,
             "checkpoint": _OFFICIAL_CHECKPOINT if official else self.settings.model,
             "evaluation checksum": _known_checksum(self.inputs.evaluation)
             or self.official_traits["evaluation checksum"],

@@ -28,8 +28,6 @@ from mlperf_train.interface.images import ImageBenchmark
 from mlperf_train.interface.metric import Metric, WholeSetMetric
 from mlperf_train.ops.optim import AdamWOptions
 
-_BETAS = (0.9, 0.999)
-
 
 @dataclass(frozen=True)
 class BridgeTowerInputs(Inputs):
@@ -125,11 +123,7 @@ class BridgeTowerBenchmark(ImageBenchmark[BridgeTowerSettings, BridgeTowerInputs
 
     @property
     def adamw(self) -> AdamWOptions:
-        return AdamWOptions(self.settings.wd, _BETAS, self.settings.adam_epsilon)
-
-    @property
-    def last_step(self) -> int:
-        return self.steps_for(self.settings.numepochs)
+        return AdamWOptions(self.settings.wd, epsilon=self.settings.adam_epsilon)
 
     def learning_rate(self, step: int) -> float:
         warm_up = self.settings.warmup_steps
@@ -151,17 +145,10 @@ class BridgeTowerBenchmark(ImageBenchmark[BridgeTowerSettings, BridgeTowerInputs
         return WholeSetMetric(self.settings.facts.metric, backend, retrieval_accuracy)
 
     def hyperparameters(self) -> dict[str, Any]:
-        settings = self.settings
-        return self.adamw.log_values() | {
-            "opt_base_learning_rate": settings.lr,
-            "opt_learning_rate_warmup_steps": settings.warmup_steps,
-            "opt_learning_rate_training_steps": self.last_step,
-            "opt_gradient_clip_norm": self.clip_norm,
-            "max_sequence_length": settings.max_seq_length,
-        }
+        return super().hyperparameters() | {"max_sequence_length": self.settings.max_seq_length}
 
     def traits(self) -> dict[str, Any]:
-        return super().traits() | {"model": self.inputs.shape, "micro-batch": self.batching.micro}
+        return super().traits() | {"micro-batch": self.batching.micro}
 
     def save(self, model: nn.Module, folder: Path) -> None:
         weights.save(model.state_dict(), self.inputs.shape, self.settings.dropout, folder)

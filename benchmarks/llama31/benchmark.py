@@ -21,7 +21,6 @@ from mlperf_train.benchmarks.llm.checkpoint import save_llama
 from mlperf_train.benchmarks.llm.model import LlamaShape
 from mlperf_train.benchmarks.llm.raw_text import AS_GIVEN, provenance
 from mlperf_train.benchmarks.llm.weights import LlamaSpec
-from mlperf_train.data.conversion import Conversion
 from mlperf_train.data.formats.megatron import TokenShard, write_tokens
 from mlperf_train.data.loader import Batch
 from mlperf_train.data.python_prose import split_paragraphs
@@ -64,9 +63,7 @@ class Llama31Benchmark(LlamaBenchmark[Llama31Settings, Llama31Inputs]):
         super().__init__(settings, inputs, replicas)
         self.schedule = schedule_of(settings, self.batching.global_size)
 
-    @staticmethod
-    def find_conversion(settings: Llama31Settings, datadir: Path) -> Conversion | None:
-        return find_conversion(settings, datadir)
+    find_conversion = staticmethod(find_conversion)
 
     @staticmethod
     def find_inputs(settings: Llama31Settings, datadir: Path | None) -> Llama31Inputs:
@@ -127,7 +124,6 @@ class Llama31Benchmark(LlamaBenchmark[Llama31Settings, Llama31Inputs]):
         # VAL_SAMPLES decides the number of samples, so only the files' size tells another evaluation set apart.
         tokens = sum(shard.tokens for shard in self.inputs.evaluation.shards if isinstance(shard, TokenShard))
         return super().traits() | {
-            "model": self.inputs.shape,
             "starting weights": "a checkpoint" if self.inputs.checkpoint else "random",
             "MODEL": kind_of_model(self.settings.model, self.inputs.checkpoint),
             "samples": provenance(self.inputs.training_shards),

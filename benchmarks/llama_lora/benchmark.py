@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mlperf_train.benchmarks.llama_lora.conversion import find_conversion
 from mlperf_train.benchmarks.llama_lora.data import find_rows
@@ -29,6 +29,7 @@ from mlperf_train.data.loader import Batch
 from mlperf_train.data.split import Sample, Split
 from mlperf_train.errors import InputError, note
 from mlperf_train.interface.benchmark import Inputs
+from mlperf_train.ops.optim import AdamWOptions
 from mlperf_train.weights.checkpoint import Checkpoint
 from mlperf_train.weights.save import save_weights
 
@@ -40,7 +41,6 @@ ADVICE = (
 
 _RANK = 16
 _ALPHA = 32
-_WEIGHT_DECAY = 1e-4
 _RULES_INTERVAL = 384
 
 
@@ -53,6 +53,7 @@ class LlamaLoraInputs(Inputs):
 
 class LlamaLoraBenchmark(LlamaBenchmark[LlamaLoraSettings, LlamaLoraInputs]):
     clip_norm = 0.3
+    adamw = AdamWOptions(weight_decay=1e-4)
     official_traits: ClassVar[dict[str, Any]] = {
         "model": LlamaShape(),
         "MODEL": BASE_MODEL,
@@ -125,13 +126,6 @@ class LlamaLoraBenchmark(LlamaBenchmark[LlamaLoraSettings, LlamaLoraInputs]):
         """Whether a training row may lack labels. The ranks must then count the labelled rows of each step."""
         return any(isinstance(shard, ParquetShard) and not shard.fully_labelled for shard in self.inputs.train.shards)
 
-    def build_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(parameters, betas=(0.9, 0.999), eps=1e-8, weight_decay=_WEIGHT_DECAY, fused=True)
-
-    @property
-    def last_step(self) -> int:
-        return self.settings.max_steps
-
     def learning_rate(self, step: int) -> float:
         base, warmup = self.settings.lr, self.settings.warmup_steps
         if step < warmup:
@@ -148,7 +142,7 @@ class LlamaLoraBenchmark(LlamaBenchmark[LlamaLoraSettings, LlamaLoraInputs]):
             "opt_learning_rate_training_steps": self.last_step,
             "opt_learning_rate_warmup_factor": self.settings.warmup_steps / self.last_step,
             "opt_gradient_clip_norm": self.clip_norm,
-            "opt_adamw_weight_decay": _WEIGHT_DECAY,
+            "opt_adamw_weight_decay": self.adamw.weight_decay,
             "lora_alpha": _ALPHA,
             "lora_rank": _RANK,
         }
@@ -157,7 +151,6 @@ class LlamaLoraBenchmark(LlamaBenchmark[LlamaLoraSettings, LlamaLoraInputs]):
         interval = self.settings.val_check_interval
         by_rules = (interval, self._skipped) == (_RULES_INTERVAL, self._rules_skipped)
         return super().traits() | {
-            "model": self.shape,
             "MODEL": kind_of_model(self.settings.model, self.inputs.checkpoint),
             "samples": provenance(self.inputs.train.shards),
             "layers cut off": self.inputs.shape.layers - self.shape.layers,

@@ -195,9 +195,6 @@ class ResNetBenchmark(ImageBenchmark[ResNetSettings, ResNetInputs]):
             "model_bn_span": self.batching.micro,
         }
 
-    def traits(self) -> dict[str, Any]:
-        return super().traits() | {"model": self.shape}
-
     def closed_division_breaches(self) -> list[str]:
         settings = self.settings
         doublings = math.log2(settings.wd / 1e-4) if settings.wd else 0.5

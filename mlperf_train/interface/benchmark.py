@@ -142,8 +142,10 @@ class Benchmark(ABC, Generic[SettingsT, InputsT]):
         return -(-epochs * len(self.inputs.train) // self.batching.global_size)
 
     @property
-    @abstractmethod
-    def last_step(self) -> int: ...
+    def last_step(self) -> int:
+        """By default it is MAX_STEPS, if the settings have it and it is set, and otherwise the end of NUMEPOCHS."""
+        settings: Any = self.settings
+        return getattr(settings, "max_steps", None) or self.steps_for(settings.numepochs)
 
     @abstractmethod
     def learning_rate(self, step: int) -> float:
@@ -174,17 +176,24 @@ class Benchmark(ABC, Generic[SettingsT, InputsT]):
         samples, facts = step * self.batching.global_size, self.settings.facts
         return samples // len(self.inputs.train) if facts.counts_epochs or not facts.is_built_in else samples
 
-    @abstractmethod
     def hyperparameters(self) -> dict[str, Any]:
-        """Return this benchmark's own log keys and their values."""
+        """Return this benchmark's own log keys and their values. The default suits AdamW with LR and WARMUP_STEPS."""
+        settings: Any = self.settings
+        return self.adamw.log_values() | {
+            "opt_base_learning_rate": settings.lr,
+            "opt_learning_rate_warmup_steps": settings.warmup_steps,
+            "opt_learning_rate_training_steps": self.last_step,
+            **({"opt_gradient_clip_norm": self.clip_norm} if self.clip_norm else {}),
+        }
 
     def traits(self) -> dict[str, Any]:
         """Describe this run under the keys of `official_traits` and `mini_traits`.
 
-        This returns those that name a setting. A subclass adds the others, and "model", which holds a dataclass.
+        This returns those that name a setting, and "model": the dataclass `shape` of the benchmark or of its inputs.
         """
         names = (name for name in self.settings.names() if name in self.official_traits or name in self.mini_traits)
-        return {name: getattr(self.settings, name.lower()) for name in names}
+        shape = getattr(self, "shape", None) or getattr(self.inputs, "shape", None)
+        return {name: getattr(self.settings, name.lower()) for name in names} | {"model": shape}
 
     def rules_traits(self) -> dict[str, Any]:
         """Return `official_traits`. Override this if a setting chooses between several official models."""

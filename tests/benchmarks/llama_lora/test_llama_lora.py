@@ -98,7 +98,7 @@ def test_training_follows_peft_with_one_qkv_adapter(tiny):
         optimizer.step()
         optimizer.zero_grad()
     assert max(relative_error(*pair) for pair in pairs) < 1e-4
-    ours, other = stepper.optimizer.defaults, optimizer.defaults
+    [ours], other = stepper.optimizer.param_groups, optimizer.defaults
     assert all(ours[name] == other[name] for name in ("betas", "eps", "weight_decay"))
 
 
