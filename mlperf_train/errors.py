@@ -24,6 +24,10 @@ class SettingError(InputError):
         self.names = names
 
 
+class BenchmarkError(InputError):
+    """A user's benchmark has failed. The message names it."""
+
+
 class NoAnswer(Exception):
     """The input is valid, but the question cannot be answered from it."""
 
@@ -46,30 +50,39 @@ def reading(what: object, *files: Path) -> Iterator[None]:
 
 
 @contextmanager
-def users_code(what: str) -> Iterator[None]:
-    """Turn an exception into an InputError that names the user's line, except in Python's development mode."""
+def users_code(benchmark: str, among_ours: bool = False) -> Iterator[None]:
+    """Turn an exception into a message that names the user's benchmark and line, except in Python's development mode.
+
+    With `among_ours`, the block also runs code of ours, whose own InputError and OSError pass.
+    """
     try:
         yield
-    except InputError:
-        raise
-    except (Exception, SystemExit) as error:
-        if sys.flags.dev_mode:
+    except InputError as error:
+        if among_ours or isinstance(error, BenchmarkError):
             raise
-        cause = f"{type(error).__name__}: {first_line(error).rstrip('.')}"
-        raise InputError(f"{what} failed{_users_line(error)}: {cause}. PYTHONDEVMODE=1 shows the traceback.") from error
+        raise BenchmarkError(f"the benchmark {benchmark}: {error}") from error
+    except (Exception, SystemExit) as error:
+        place = _users_line(error)
+        if sys.flags.dev_mode or (among_ours and isinstance(error, OSError) and not place):
+            raise
+        cause = ": ".join(dict.fromkeys([type(error).__name__, first_line(error).rstrip(".")]))
+        message = f"the benchmark {benchmark} failed{place}: {cause}. PYTHONDEVMODE=1 shows the traceback."
+        raise BenchmarkError(message) from error
 
 
 def _users_line(error: BaseException) -> str:
-    """Find the first package in the traceback that is not ours, torch or Python's, and its innermost frame."""
+    """Find the innermost frame in the first package that is not a known library, or in a file that is not installed."""
+    if isinstance(error, SyntaxError) and error.filename:
+        return f" at {error.filename}:{error.lineno}"
     frames = [
-        (str(frame.f_globals.get("__name__")).partition(".")[0], frame, line)
+        (package, frame.f_code.co_filename, line)
         for frame, line in walk_tb(error.__traceback__)
+        if (package := str(frame.f_globals.get("__name__")).partition(".")[0]) not in _LIBRARIES
+        and package not in sys.stdlib_module_names
+        and not frame.f_code.co_filename.startswith("<")
     ]
-    theirs = next(
-        (name for name, _, _ in frames if name not in _LIBRARIES and name not in sys.stdlib_module_names), None
-    )
-    places = [f" at {frame.f_code.co_filename}:{line}" for name, frame, line in frames if name == theirs]
-    return places[-1] if places else ""
+    own = [f" at {file}:{line}" for name, file, line in frames if name == frames[0][0] or "-packages/" not in file]
+    return own[-1] if own else ""
 
 
 def refuse_lfs_pointer(path: Path) -> None:

@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from mlperf_train.config.dialects.unknown_names import is_library_variable, is_read_at_start
 from mlperf_train.config.shell import Sourced
@@ -19,6 +21,20 @@ def environment_changes(sourced: Sourced, settings: Settings, known: list[str]) 
     after = {name: text for name, text in after.items() if name not in known and _may_export(name)}
     after |= {name: text or None for name, text in settings.library_variables().items()}
     return {name: text for name, text in after.items() if os.environ.get(name) != text}
+
+
+@contextmanager
+def exported_meanwhile(sourced: Sourced) -> Iterator[None]:
+    """Export a config's variables during an import, since libraries read OMP_NUM_THREADS and the like as they load."""
+    names = [name for name in sourced.assigned - sourced.unexported if _may_export(name)]
+    before = {name: os.environ[name] for name in names if name in os.environ}
+    os.environ.update({name: sourced.variables[name] for name in names})
+    try:
+        yield
+    finally:
+        for name in names:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def _may_export(name: str) -> bool:

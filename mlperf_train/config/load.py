@@ -9,9 +9,9 @@ from mlperf_train.config.dialects.device import graphs_are_optional
 from mlperf_train.config.dialects.translate import spellings, translate, translated_names
 from mlperf_train.config.dialects.unknown_names import reject_mistaken_settings, suggestion, unrecognized
 from mlperf_train.config.dialects.unsupported import is_unsupported, report_unsupported
-from mlperf_train.config.exports import environment_changes
+from mlperf_train.config.exports import environment_changes, exported_meanwhile
 from mlperf_train.config.notes import file_notes
-from mlperf_train.config.plug_ins import installed, is_plug_in
+from mlperf_train.config.plug_ins import installed, is_plug_in, load_plug_in, naming_a_failing_plug_in
 from mlperf_train.config.registry import address_of, families, family_at, settings_class
 from mlperf_train.config.shell import Sourced, source
 from mlperf_train.errors import InputError, SettingError
@@ -45,13 +45,17 @@ def load_config(name: str, file: Path | None = None, assignments: Sequence[str] 
     overrides = dict(_split_assignment(assignment, family, known) for assignment in assignments)
     sourced = _read(file, family, known)
     config = _translate_and_check(family, sourced, overrides, has_file=file is not None)
-    settings = _drop_unusable_graphs(_drop_unwanted_fp4(_parse(kind, config, sourced.folder), config), config)
+    with naming_a_failing_plug_in(name):
+        settings = _drop_unusable_graphs(_drop_unwanted_fp4(_parse(kind, config, sourced.folder), config), config)
     exports = environment_changes(sourced, settings, known)
     notes = file_notes(file, sourced, config, known) if file else []
     return Config(settings, file.name if file else "environment", notes + config.notes, exports, config.superseded)
 
 
 def _locate(name: str, file: Path | None) -> tuple[str, Path | None]:
+    if file and is_plug_in(name):
+        with exported_meanwhile(source(file, os.environ)):
+            return load_plug_in(name), file
     shipped = shipped_configs()
     if name not in shipped and (family := family_at(name)):
         return family, file

@@ -38,7 +38,7 @@ def address_of(family: str) -> str:
 
 
 def settings_class(family: str) -> type[Settings]:
-    return _export(family, "settings")
+    return LOADED[family].module.SETTINGS if family in LOADED else _export(family, "settings")
 
 
 @cache
@@ -54,11 +54,15 @@ def sources_of(settings: Settings) -> list[Source]:
 
 
 def benchmark_class(family: str) -> "type[Benchmark]":
+    if family in LOADED:
+        from mlperf_train.interface.dataset_benchmark import DatasetBenchmark
+
+        return DatasetBenchmark
     return _export(family, "benchmark")
 
 
 def estimator_class(family: str) -> "type[Estimator[Any]]":
-    if family in LOADED and not _has(family, "estimator"):
+    if family in LOADED:
         from mlperf_train.interface.measured import MeasuredEstimator
 
         return MeasuredEstimator
@@ -70,11 +74,8 @@ def estimator_of(benchmark: "Benchmark") -> "Estimator[Any]":
 
 
 def _has(family: str, part: str) -> bool:
-    if family in LOADED:
-        return hasattr(LOADED[family].module, part.upper())
-    return find_spec(f"mlperf_train.benchmarks.{family}.{part}") is not None
+    return family not in LOADED and find_spec(f"mlperf_train.benchmarks.{family}.{part}") is not None
 
 
 def _export(family: str, part: str) -> Any:
-    module = LOADED[family].module if family in LOADED else import_module(f"mlperf_train.benchmarks.{family}.{part}")
-    return getattr(module, part.upper())
+    return getattr(import_module(f"mlperf_train.benchmarks.{family}.{part}"), part.upper())

@@ -27,7 +27,7 @@ _EVALUATIONS_LISTED = 3  # The first few evaluations show the offset and the int
 def disclosure(benchmark: Benchmark, spec: RunSpec, backend: Backend, config_filename: str) -> dict[str, Any]:
     settings, batching, matmuls = benchmark.settings, benchmark.batching, backend.kernels.matmuls
     layout = settings.layout(batching.replicas * settings.tp * settings.pp * settings.cp)
-    checkpoint = benchmark.inputs.checkpoint
+    weights = weights_digest(checkpoint) if (checkpoint := benchmark.inputs.checkpoint) else "random"
     versions = {"Python": platform.python_version(), **backend.versions(), **library_versions()}
     ruleset = chosen_round(spec.facts, settings.mlperf_ruleset)
     return {
@@ -52,7 +52,7 @@ def disclosure(benchmark: Benchmark, spec: RunSpec, backend: Backend, config_fil
         "eval_samples": len(benchmark.inputs.evaluation),
         **benchmark.hyperparameters(),
         "model": asdict(benchmark.traits()["model"]),
-        "starting_weights": weights_digest(checkpoint) if checkpoint else "random",
+        **({"starting_weights": weights} if spec.facts.is_built_in else {}),  # A user's model may load its own.
         "schedule": {"first_evaluations": spec.evaluation_steps[:_EVALUATIONS_LISTED], "steps": benchmark.last_step},
         "settings": _other_settings(benchmark, backend, layout.shard_size),
     }
@@ -65,7 +65,8 @@ def _lowest_precision_sent(settings: Settings, layout: Layout, backend: Backend)
     if settings.gradient_reduction == "bf16":
         return "bfloat16"
     # Plain data parallelism sends only gradients. Any other layout sends weights or activations too.
-    return backend.precision if layout.divides_model or layout.zero_stage else "fp32"
+    # A user's model keeps its weights in fp32.
+    return backend.precision if (layout.divides_model or layout.zero_stage) and settings.facts.is_built_in else "fp32"
 
 
 def _other_settings(benchmark: Benchmark, backend: Backend, shard_size: int) -> dict[str, Any]:

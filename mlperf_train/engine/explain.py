@@ -1,15 +1,15 @@
-"""Turn the training errors that a user can fix into messages. Any other error is a bug, and keeps its traceback."""
+"""Turn the training errors that a user can fix into messages. Any other error of ours keeps its traceback."""
 
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._inductor.exc import InductorError
 
 from mlperf_train.backends.base import Backend
-from mlperf_train.errors import InputError, first_line
+from mlperf_train.errors import InputError, first_line, users_code
 from mlperf_train.interface.benchmark import Benchmark
 from mlperf_train.parallel.world import World, lost_a_rank
 
@@ -22,14 +22,16 @@ _COMPILER_ADVICE = (
 
 @contextmanager
 def explained(benchmark: Benchmark, backend: Backend, world: World) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:
-        if message := _explanation(error, benchmark, backend, world):
-            raise InputError(message) from error
-        raise
+    facts = benchmark.settings.facts
+    with nullcontext() if facts.is_built_in else users_code(facts.family, among_ours=True):
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:
+            if message := _explanation(error, benchmark, backend, world):
+                raise InputError(message) from error
+            raise
 
 
 def _explanation(error: Exception, benchmark: Benchmark, backend: Backend, world: World) -> str | None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from mlperf_train.commands.plan.scaling import Choice
 from mlperf_train.commands.plan.shipped import devices_of
 from mlperf_train.config.dialects.unknown_names import is_library_variable, is_read_at_start
+from mlperf_train.config.registry import address_of
 from mlperf_train.config.shell import Sourced
 from mlperf_train.errors import printable
 from mlperf_train.settings import Settings
@@ -48,8 +49,9 @@ def config_text(choice: Choice, origin: str, sourced: Sourced, given: Collection
     others = {name: sourced.variables[name] for name in sorted(sourced.assigned - sourced.unexported - texts.keys())}
     others = {name: text for name, text in others.items() if _is_for_the_job(name)}
     secrets = [name for name in others if re.fullmatch(_SECRET, name)]
+    title, benchmark = settings.facts.log_name("official"), {"BENCHMARK": address_of(settings.family)}
     comments = [
-        f"{settings.facts.official_name} on {settings.dgxnnodes} node(s) of {settings.dgxngpu}, scaled from {origin}.",
+        f"{title} on {settings.dgxnnodes} node(s) of {settings.dgxngpu}, scaled from {origin}.",
         f"Choice: {choice.method}.",
         f"Hyperparameters: {choice.hyperparameters}.",
         *[f"Export these yourself, since they may be secret: {', '.join(secrets)}."] * bool(secrets),
@@ -59,7 +61,7 @@ def config_text(choice: Choice, origin: str, sourced: Sourced, given: Collection
         "# shellcheck shell=bash",
         *(f"# {' '.join(printable(comment).split())}" for comment in comments),
         f"{{ command source {shlex.quote(str(_RESET))}; mlperf_train_reset; }} 2>/dev/null || true",
-        *_exports({"BENCHMARK": settings.family} | segment | {n: t for n, t in own.items() if n not in choice.changes}),
+        *_exports(benchmark | segment | {n: t for n, t in own.items() if n not in choice.changes}),
         *_exports({name: own[name] for name in choice.changes if name in own}),
         *_exports({name: text for name, text in others.items() if name not in secrets}),
         *defaults.values(),

@@ -13,6 +13,7 @@ from mlperf_train.settings import FP8_RECIPES
 _COUNT_SPELLINGS = {"NNODES": "DGXNNODES", "GPUS_PER_NODE": "DGXNGPU"}
 _SHARED_SPELLINGS = _COUNT_SPELLINGS | {"MAX_LR": "LR", "LEARNING_RATE": "LR"}
 _GLOBAL_BATCH_NAMES = ("GBS", "GLOBAL_BATCH_SIZE")
+SHARED_NAMES = _SHARED_SPELLINGS | dict.fromkeys(_GLOBAL_BATCH_NAMES, "BATCHSIZE")
 
 
 def benchmarks_suggested_by(variables: Mapping[str, str]) -> list[str]:

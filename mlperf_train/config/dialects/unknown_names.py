@@ -61,13 +61,17 @@ def is_library_variable(name: str) -> bool:
     return bool(re.fullmatch(_LIBRARIES, name))
 
 
+def is_job_variable(name: str) -> bool:
+    return bool(re.fullmatch(_JOB_NAMES, name))
+
+
 def is_read_at_start(name: str) -> bool:
     return bool(re.fullmatch(_READ_AT_START, name))
 
 
 def unrecognized(family: str, names: set[str]) -> set[str]:
     """Return those of `names` that are neither unsupported options nor a job's variables."""
-    return {name for name in names if not is_unsupported(family, name) and not re.fullmatch(_JOB_NAMES, name)}
+    return {name for name in names if not is_unsupported(family, name) and not is_job_variable(name)}
 
 
 def suggestion(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
@@ -88,10 +92,10 @@ def reject_mistaken_settings(config: Translation, names: Iterable[str], spelling
         remedy = "Correct it, or take it out." if in_file else f"Correct it, or `unset {name}`."
         if name in all_settings and not in_file:  # The user exported it for another benchmark's job.
             config.notes += [f"{problem}, and has no effect"] * (is_number and config.is_on(name))
-        elif meant := _misspelt(name, spellings) or _synonym(name, spellings):
+        elif meant := _misspelt(name, spellings) or synonym(name, spellings):
             if not _would_change(config, name, ours := spellings[meant], is_number):
                 continue
-            if in_file or not (ours in _COUNTED_BY_CLUSTERS and config.get(ours) and _synonym(name, spellings)):
+            if in_file or not (ours in _COUNTED_BY_CLUSTERS and config.get(ours) and synonym(name, spellings)):
                 raise InputError(f"{problem}. Did you mean {meant}? {remedy}")
             config.notes.append(f"the exported {config.shown(name)} is ignored; our setting is {ours}")
         elif in_file and name not in _SPEED_ONLY_SETTINGS:
@@ -117,7 +121,7 @@ def _misspelt(name: str, known: Iterable[str]) -> str | None:
     return by_letters[matches[0]] if matches else None
 
 
-def _synonym(name: str, known: Iterable[str]) -> str | None:
+def synonym(name: str, known: Iterable[str]) -> str | None:
     ours = next((ours for theirs, ours in _SYNONYMS.items() if re.fullmatch(theirs, name.upper())), ())
     return next((each for each in ours if each in known), None)
 
