@@ -1,0 +1,1 @@
+"""`mlperf-train new`, and the files that it fills in."""

@@ -1,0 +1,62 @@
+"""Time the benchmark that `mlperf-train new` writes against a plain torch loop, with and without a loader worker.
+
+python perf/own_benchmark.py
+"""
+
+import os
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import torch
+from torch.utils.data import DataLoader
+
+from mlperf_train.cli import main as train
+from mlperf_train.commands.new.command import write_package
+from mlperf_train.config.load import load_config
+from mlperf_train.score import read_log
+
+FILE, EPOCHS = "spirals/spirals_benchmark.py", 8
+
+
+def plain_loop(workers: int) -> float:
+    settings = load_config(FILE).settings
+    own = settings.defined_by(settings)
+    model, samples = own.model(), own.datasets()[0]
+    optimizer, rates = own.build_optimizer(model), []
+    loader = DataLoader(samples, settings.batchsize, shuffle=True, num_workers=workers, persistent_workers=workers > 0)
+    for _ in range(EPOCHS):
+        began = time.perf_counter()
+        for inputs, targets in loader:
+            own.sample_losses(model, {"inputs": inputs, "targets": targets}).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        rates.append(len(samples) / (time.perf_counter() - began))
+    return median(rates)
+
+
+def engine(workers: str) -> float:
+    settings = ["DEVICE=cpu", "TARGET=2", f"NUMEPOCHS={EPOCHS}", f"NUM_WORKERS={workers}"]
+    train(["run", FILE, "--runs", "1", "--logdir", f"logs{workers}", *(f"--set={each}" for each in settings)])
+    blocks = read_log(Path(f"logs{workers}/result_0.txt")).all("tracked_stats")
+    return median(block.value["throughput"] for block in blocks)
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        write_package("spirals")
+        rates = {
+            "plain loop": plain_loop(0),
+            "plain loop, one worker": plain_loop(1),
+            "engine": engine(""),
+            "engine, one worker": engine("1"),
+        }
+    for name, rate in rates.items():
+        print(f"{name:<24}{rate:>8,.0f} samples/s  {rate / rates['plain loop']:.2f}")
+
+
+if __name__ == "__main__":
+    main()
