@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlperf_train.config.dialects.translate import translated_names
+from mlperf_train.config.plug_ins import full_address, installed
 from mlperf_train.config.registry import families, settings_class
 from mlperf_train.errors import InputError
 from mlperf_train.host.accelerators import ACCELERATORS, find_accelerator
@@ -36,6 +37,7 @@ class Request:
     minutes: float | None = None
     baseline: Qualification | None = None
     wants_json: bool = False
+    benchmarks: tuple[str, ...] = ()  # Names and files. If there are none, all of ours and all installed ones train.
 
 
 def read_request(options: Namespace) -> Request:
@@ -55,9 +57,21 @@ def read_request(options: Namespace) -> Request:
         raise InputError("--only storage needs DATADIR, a folder with files on the file system to measure")
     system = read_system(options.system) if options.system else None
     baseline = read_qualification(options.baseline) if options.baseline else None
+    chosen = tuple(dict.fromkeys(map(_benchmark_address, options.benchmark or ())))
+    if chosen and only and "training" not in only:
+        raise InputError("with --only, --benchmark needs the training stage")
     _forget_sourced_config()
     stages = tuple(only or STAGE_NAMES)
-    return Request(options.out, settings, stages, system, options.devices, options.minutes, baseline, options.json)
+    rest = options.devices, options.minutes, baseline, options.json, chosen
+    return Request(options.out, settings, stages, system, *rest)
+
+
+def _benchmark_address(name: str) -> str:
+    """This loads no plug-in, since a broken one must not take the command with it."""
+    address, known = full_address(name), [*families(), *installed()]
+    if not (os.path.isfile(address) if name.endswith(".py") else name in known):  # noqa: PTH113
+        raise InputError(f"--benchmark {name} must be one of {', '.join(known)}, or an existing Python file")
+    return address
 
 
 def read_system(name: str) -> System:

@@ -1,9 +1,10 @@
-"""Choose each benchmark's config and settings for the devices at hand. Any shipped config takes part."""
+"""Choose each benchmark's config and settings for the devices at hand. Plug-ins take part, but do not load here."""
 
 import math
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from mlperf_train.commands.plan.scaling import scaled_config
 from mlperf_train.commands.plan.shipped import devices_of
 from mlperf_train.commands.qualify.inspection import Inspection
 from mlperf_train.config.load import load_config, shipped_configs
+from mlperf_train.config.plug_ins import installed, is_plug_in, name_problem
 from mlperf_train.config.registry import estimator_of
 from mlperf_train.errors import InputError
 from mlperf_train.host.accelerators import find_accelerator
@@ -50,6 +52,26 @@ def benchmarks() -> dict[str, list[str]]:
         return min(map(devices_of, settings)), not settings[0].facts.ruleset
 
     return {name: configs[name] for name in sorted(configs, key=urgency)}
+
+
+def chosen_benchmarks(inspection: Inspection, ours: dict[str, list[str]]) -> dict[str, list[str]]:
+    """Narrow `ours` to what --benchmark names, and add the plug-ins. A plug-in's one config is its address."""
+    asked = inspection.request.benchmarks
+    chosen = {name: configs for name, configs in ours.items() if not asked or configs[0].partition("/")[0] in asked}
+    for address in filter(is_plug_in, asked) if asked else sorted(installed()):
+        if address.endswith(".py"):
+            chosen[address if Path(address).name in chosen else Path(address).name] = [address]
+        elif problem := name_problem(address):
+            inspection.find("warning", None, f"an installed benchmark was left out: {problem}")
+        else:
+            chosen[address] = [address]
+    return chosen
+
+
+def plug_in_workload(inspection: Inspection, name: str, address: str, nodes: int) -> Workload:
+    """It trains with its own defaults."""
+    place = [f"DEVICE={inspection.device}", f"DGXNGPU={inspection.cluster.devices}", f"DGXNNODES={nodes}"]
+    return Workload(name, address, [*place, f"DATADIR={inspection.request.settings.datadir or ''}"], nodes)
 
 
 def _device(inspection: Inspection) -> Device:

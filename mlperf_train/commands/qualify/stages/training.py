@@ -15,9 +15,18 @@ from mlperf_train.commands.qualify.inspection import Inspection, Skipped
 from mlperf_train.commands.qualify.meeting import Message
 from mlperf_train.commands.qualify.readings import reading, readings_of
 from mlperf_train.commands.qualify.suspects import Fault, Faults, answered, examine
-from mlperf_train.commands.qualify.workloads import Workload, benchmarks, published_throughput, workload
+from mlperf_train.commands.qualify.workloads import (
+    Workload,
+    benchmarks,
+    chosen_benchmarks,
+    plug_in_workload,
+    published_throughput,
+    workload,
+)
 from mlperf_train.config.load import load_config
+from mlperf_train.config.plug_ins import is_plug_in, naming_a_failing_plug_in
 from mlperf_train.config.registry import estimator_of
+from mlperf_train.data.listing import listed
 from mlperf_train.engine.explain import explained
 from mlperf_train.errors import InputError
 from mlperf_train.parallel.placement import Placement
@@ -36,8 +45,9 @@ def measure(
     if unavailable := loaded.settings.unavailable():
         raise InputError(unavailable[0])
     export_variables(loaded)
-    with open_rank(loaded.settings, placement) as (backend, world, mesh):
-        benchmark, on_cpu = synthetic_benchmark(loaded.settings, mesh.layout.dp)[0], backend.name == "cpu"
+    with naming_a_failing_plug_in(config), open_rank(loaded.settings, placement) as (backend, world, mesh):
+        benchmark = world.broadcast_from_rank0(lambda: synthetic_benchmark(loaded.settings, mesh.layout.dp))[0]
+        on_cpu = backend.name == "cpu"
         if small:
             benchmark = estimator_of(benchmark).small_copy(backend.kernels.matmuls.alignment)
         if shortage := memory_shortage(benchmark, mesh.layout, on_cpu, placement.local_size):
@@ -53,11 +63,11 @@ def run(inspection: Inspection) -> None:
     factor = _ALONE_FACTOR if inspection.request.stages == ("training",) else 1
     total, most, least = (factor * each for each in (_CPU_TIMES if inspection.on_cpu else _ACCELERATOR_TIMES))
     end, late = max(inspection.began + total, time.monotonic() + most), []
-    for name, configs in benchmarks().items():
-        alone, patience = None, math.inf
+    for name, configs in chosen_benchmarks(inspection, benchmarks()).items():
+        alone, patience, plug_in = None, math.inf, next(filter(is_plug_in, configs), None)
         for together in (False, True):
             nodes = inspection.sound_nodes() if together else inspection.nodes()
-            if len(nodes) < 1 + together:
+            if len(nodes) < 1 + together or (together and plug_in and not alone):
                 continue
             count = len(nodes) if together else 1
             label = f"{name} on {count} node(s)"
@@ -68,7 +78,11 @@ def run(inspection: Inspection) -> None:
                 late.append(label)
                 continue
             try:
-                chosen = workload(inspection, configs, count)
+                chosen = (
+                    plug_in_workload(inspection, name, plug_in, count)
+                    if plug_in
+                    else workload(inspection, configs, count)
+                )
             except InputError as refusal:
                 inspection.remarks.append(f"{label} does not fit: {str(refusal).rstrip('.')}")
                 continue
@@ -92,14 +106,14 @@ def _throughput(
     task = inspection.task("training", seconds, False, **what)
     outcomes = inspection.measure(task, subjects)
     failures = [outcome for outcome in outcomes.values() if isinstance(outcome, Failure)]
-    if (
-        failures
-        and len(failures) == len(outcomes)
-        and all(each.refused or (each.timed_out and may_be_cut) for each in failures)
-    ):
+    excused = all(each.refused or (each.timed_out and may_be_cut) for each in failures)
+    # A user's code may fail in any way, and on any node that lacks its files. That must not exclude the node.
+    if failures and (is_plug_in(chosen.config) or (excused and len(failures) == len(outcomes))):
+        failed = listed([str(subject) for subject, outcome in outcomes.items() if isinstance(outcome, Failure)])
         cause = failures[0].message.rstrip(".")
         inspection.remarks.append(f"{figure} was left out: {cause}")
-        inspection.find("warning", None, f"{figure} was left out, which says nothing about the hardware: {cause}")
+        verdict = f"since it failed on {failed}" if answered(outcomes) else "which says nothing about the hardware"
+        inspection.find("warning", None, f"{figure} was left out, {verdict}: {cause}")
         return None
     if any(each.timed_out for each in failures):  # The deadline was close, so a repeat needs a longer one.
         task = task._replace(seconds=2 * seconds)
