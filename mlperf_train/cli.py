@@ -115,7 +115,12 @@ def _parser() -> argparse.ArgumentParser:
     qualify.add_argument(
         "--only", type=_list, action="extend", metavar="STAGE", help=f"one or more of {', '.join(STAGE_NAMES)}"
     )
+    qualify.add_argument(
+        "--benchmark", action="append", metavar="NAME", help="train only this benchmark or Python file; may be repeated"
+    )
     qualify.add_argument("--json", action="store_true", help="print the result as JSON")
+    new = commands.add_parser("new", help="write a package with a benchmark of your own, to start from")
+    new.add_argument("new_name", metavar="NAME", help="the benchmark's name, and that of its new folder")
     return parser
 
 

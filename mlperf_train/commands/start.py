@@ -17,6 +17,7 @@ from mlperf_train.commands.plan.devices import target_device
 from mlperf_train.commands.plan.submission import Submission
 from mlperf_train.commands.qualify.request import read_request
 from mlperf_train.config.load import Config, load_config, shipped_configs
+from mlperf_train.config.plug_ins import is_plug_in
 from mlperf_train.errors import InputError, note, printable
 from mlperf_train.parallel.placement import Placement, launcher_placement
 from mlperf_train.settings import Settings, parse_settings
@@ -136,6 +137,13 @@ def _qualify(options: Namespace) -> int:
     return qualify(request)
 
 
+def _new(options: Namespace) -> int:
+    from mlperf_train.commands.new.command import write_package
+
+    print(write_package(options.new_name))
+    return 0
+
+
 def _bench_model(config: Config, options: Namespace) -> int:
     """A model cut to fewer layers runs on one device by default, and is projected to the config's own devices."""
     if options.workers or options.decoders or options.no_model:
@@ -194,7 +202,9 @@ def _bench_input(config: Config, options: Namespace) -> int:
 
 
 def _load(options: Namespace, **changed_flags: None) -> Config:
-    defer_gaudi_plugin()  # A user's benchmark imports torch as it loads.
+    if is_plug_in(options.name):  # It imports torch as it loads.
+        require_train_extra()
+        defer_gaudi_plugin()
     config = load_config(options.name, options.config, _assignments(options, **changed_flags))
     require_train_extra()
     return config
@@ -211,4 +221,4 @@ def _print(report: Any, as_text: Callable[[Any], str], wants_json: bool) -> None
 
 
 COMMANDS = {"run": _run, "prepare": _prepare, "plan": _plan, "bench": _bench, "doctor": _doctor, "qualify": _qualify}
-COMMANDS |= {"sweep": _sweep}
+COMMANDS |= {"sweep": _sweep, "new": _new}

@@ -24,6 +24,7 @@ _EXTRAS = (
     *("slurm/run.sub", "slurm/prepare.sub", "slurm/qualify.sub", "slurm/sweep.sub", "slurm/run_and_time.sh"),
     *("configs/mlperf_train_reset.sh", "score/published/table.json", "score/report/page.html", "py.typed"),
     *("score/qualification/run.html", "score/qualification/trend.html"),
+    *("commands/new/benchmark.py.txt", "commands/new/pyproject.toml.txt", "commands/new/readme.txt"),
 )
 _README = "README.md"
 
