@@ -21,6 +21,7 @@ from mlperf_train.config.registry import settings_class
 from mlperf_train.score.cli import main as score_main
 from tests.support.assets import llama_rows, stock_bert, write_parquet, write_tiny_benchmarks
 from tests.support.helpers import FAMILIES, ROOT, Answer, Result, flags
+from tests.support.own_benchmarks import isolated, on_two_ranks  # noqa: F401
 
 # Tests send these signals to child processes, which would ignore them under `nohup` or a shell's `&`.
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
