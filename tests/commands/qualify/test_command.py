@@ -21,6 +21,7 @@ from mlperf_train.parallel import bandwidth
 from mlperf_train.parallel.node_list import expand_node_list
 from mlperf_train.score.qualification.files import read_qualification
 from tests.support.gaudi_processes import install
+from tests.support.own_benchmarks import register, write_example
 from tests.support.ranks import _CONTEXT
 
 
@@ -191,3 +192,31 @@ def test_a_list_of_nodes_expands_as_scontrol_does():
         *("gpu08", "gpu09", "gpu10", "gpu12", "big1"),
         *("r1n1", "r1n2", "r2n1", "r2n2"),
     ]
+
+
+def only_plug_ins(_):
+    sys.path.append(os.environ["SITE"])
+    training.benchmarks = dict
+
+
+@pytest.mark.slow
+def test_installed_plug_ins_train_and_a_broken_one_blames_no_node(qualify, tmp_path):
+    site = write_example(tmp_path).parent
+    (site / "crashes.py").write_text("import os; os._exit(7)")
+    (site / "fails.py").write_text("1 / 0")
+    for entry in [("mine", "mine_benchmark"), ("crashes", "crashes"), ("fails", "fails"), ("resnet", "clashes")]:
+        register(site, *entry)
+    status, result = qualify(2, "--only", "training", before=only_plug_ins, SITE=site)
+    assert (status, errors(result)) == (0, [])
+    assert [(each.config, each.nodes) for each in result.scaling] == [("mine", 1), ("mine", 2)]
+    clash, crash, failure = (each.message for each in result.findings if "left out" in each.message)
+    assert "the name resnet belongs" in clash and crash.startswith("crashes") and "fails.py:1: ZeroDiv" in failure
+
+
+@pytest.mark.slow
+def test_a_flag_picks_the_benchmarks(qualify, tmp_path, capsys):
+    status, result = qualify(1, "--only", "training", "--benchmark", write_example(tmp_path))
+    assert status == 0 and [each.config for each in result.scaling] == ["mine_benchmark.py"]
+    for name in ("absent", "absent.py"):
+        assert main(["qualify", "--benchmark", name, "--out", str(tmp_path / "other")]) == 2
+        assert f"--benchmark {name} must be one of" in capsys.readouterr().err
