@@ -13,7 +13,7 @@ from mlperf_train import __version__
 from mlperf_train.commands.launch import command_rank
 from mlperf_train.commands.qualify.request import STAGE_NAMES
 from mlperf_train.commands.start import COMMANDS, DOCTOR_SETTINGS
-from mlperf_train.config.load import shipped_configs
+from mlperf_train.config.load import benchmark_and_file, shipped_configs
 from mlperf_train.config.plug_ins import naming_a_failing_plug_in
 from mlperf_train.errors import InputError, note
 from mlperf_train.host.accelerators import ACCELERATORS
@@ -30,6 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     rank = command_rank(options.command)
     with raising_stopped():
         try:
+            if "config" in options and not getattr(options, "more", None):
+                options.name, options.config = benchmark_and_file(options.name, options.config)
             with naming_a_failing_plug_in(getattr(options, "name", "")):
                 return COMMANDS[options.command](options)
         except (InputError, OSError) as error:
@@ -56,8 +58,8 @@ def _parser() -> argparse.ArgumentParser:
     shared.add_argument(
         "name",
         metavar="CONFIG",
-        help=f"a shipped config ({', '.join(shipped_configs())}), or a benchmark's name or Python file, which "
-        "reads the exported environment",
+        help=f"a shipped config ({', '.join(shipped_configs())}), a .sh file that exports BENCHMARK, or a benchmark's "
+        "name or Python file, which reads the exported environment",
     )
     shared.add_argument("--config", type=Path, metavar="FILE", help="a shell file of exports for that benchmark")
     shared.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="a setting; wins over all")

@@ -20,9 +20,9 @@ PAGES = sorted(
     for pattern in ("README.md", "CHANGELOG.md", "docs/*.md", "benchmarks/*/README.md")
     for path in ROOT.glob(pattern)
 )
-TASK_PAGES = [f"docs/{name}.md" for name in ("train", "cluster", "tune", "hardware", "score", "results")]
+TASK_PAGES = [f"docs/{name}.md" for name in ("train", "cluster", "tune", "hardware", "score", "results", "own")]
 COMMANDS = {
-    **dict.fromkeys(("run", "prepare", "plan", "bench", "doctor", "qualify", "sweep"), train_main),
+    **dict.fromkeys(("run", "prepare", "plan", "bench", "doctor", "qualify", "sweep", "new"), train_main),
     **dict.fromkeys(("check", "compare", "accept", "published", "report", "pack"), score_main),
 }
 # The manual also names these flags of Slurm, NVIDIA's code, MLCommons' checker and perf/throughput.py.
@@ -30,6 +30,7 @@ OTHER_PROGRAMS_FLAGS = {
     *("-N", "--account", "--partition", "--gpus-per-node", "--gpus-per-task", "--segment", "--exclude"),
     *("--packed_samples", "--use_transformer_engine2", "--use_cuda_graph", "--rcp-bert-train-samples", "--profile"),
 }
+OWN_PAGE, EVERY_MINI = "docs/own.md", "mlperf-train run '*/mini'"
 ACTIVATE = "source .venv/bin/activate"
 CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 FLAG = re.compile(r"(?<!\S)--?[A-Za-z][\w-]*")
@@ -63,7 +64,9 @@ def shell_lines(page):
 def commands_to_run():
     """Return the README's commands and each task page's first ones, each only once."""
     lines = [line for line in shell_lines("README.md") if line != ACTIVATE and not line.startswith("make ")]
-    lines += [line for page in TASK_PAGES for line in shell_blocks(page)[0]]
+    lines += [line for page in TASK_PAGES if page != OWN_PAGE for line in shell_blocks(page)[0]]
+    lines += [" && ".join(shell_blocks(OWN_PAGE)[0])]  # Its second command needs the first.
+    lines.remove(EVERY_MINI)  # test_mini.py trains each of them, and test_suite.py checks the pattern.
     slow = ("mlperf-train", "mlperf-score report")
     return [pytest.param(line, marks=[pytest.mark.slow] * line.startswith(slow)) for line in dict.fromkeys(lines)]
 

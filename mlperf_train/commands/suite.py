@@ -10,7 +10,7 @@ from fnmatch import filter as matching
 from pathlib import Path
 
 from mlperf_train.commands.outputs import open_logdir
-from mlperf_train.config.load import load_config, shipped_configs
+from mlperf_train.config.load import benchmark_and_file, load_config, shipped_configs
 from mlperf_train.errors import InputError, note, printable
 from mlperf_train.host.child import call
 from mlperf_train.host.signals import describe_exit
@@ -81,7 +81,7 @@ def _members(names: list[str], assignments: Sequence[str]) -> list[_Member]:
         try:
             aliases = {name, name.partition("/")[0] if name in shipped_configs() else Path(name).stem}
             own = shared + [each for scope, each in scoped if scope in aliases]
-            settings = load_config(name, None, own).settings
+            settings = load_config(*benchmark_and_file(name), own).settings
             own_ranks(settings.dgxnnodes, settings.dgxngpu)
             if unavailable := settings.unavailable():
                 raise InputError(" ".join(unavailable))

@@ -52,6 +52,14 @@ def load_config(name: str, file: Path | None = None, assignments: Sequence[str] 
     return Config(settings, file.name if file else "environment", notes + config.notes, exports, config.superseded)
 
 
+def benchmark_and_file(name: str, file: Path | None = None) -> tuple[str, Path | None]:
+    """A CONFIG that is a shell file stands for `BENCHMARK --config FILE`, if the file exports BENCHMARK."""
+    if file or not (name.endswith(".sh") and Path(name).is_file()):
+        return name, file
+    sourced = source(Path(name), os.environ, ["BENCHMARK"])
+    return (sourced.variables["BENCHMARK"], Path(name)) if "BENCHMARK" in sourced.assigned else (name, None)
+
+
 def _locate(name: str, file: Path | None) -> tuple[str, Path | None]:
     if file and is_plug_in(name):
         with exported_meanwhile(source(file, os.environ)):
