@@ -24,9 +24,13 @@ class ParameterSlices(NamedTuple):
     split: bool  # Whether the tensor-parallel ranks hold different slices.
     first_row: int = 0  # If the parameter is a plain tensor that holds only some of the rows, this is its first.
 
+    @property
+    def first_held_row(self) -> int:
+        return self.first_row + _first_row(self.parameter)
+
     def parts(self) -> Iterator[Part]:
         """Yield views of the rows that this rank holds. When it is sharded, those are only some of the slices' rows."""
-        held, first = torch.atleast_1d(local(self.parameter.detach())), -self.first_row - _first_row(self.parameter)
+        held, first = torch.atleast_1d(local(self.parameter.detach())), -self.first_held_row
         for name, rows, columns in self.slices:
             start, stop = max(first, 0), min(first + len(rows), len(held))
             if start < stop:
