@@ -107,6 +107,17 @@ class Backend(ABC):
         """Return the device's fastest equivalent of `optimizer`. Zeroing its state must reset it fully."""
         return optimizer
 
+    def stateful_optimizers(self, fused: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
+        """Return the optimizers that keep the state of one that `fuse_optimizer` returned."""
+        return [fused]
+
+    def random_state(self) -> Tensor | None:
+        """Return the state of the device's own generator, if it has one."""
+        return None
+
+    def set_random_state(self, state: Tensor) -> None:
+        raise NotImplementedError
+
     def capture_step(self, step: Step) -> Step:
         """Return `step`, wrapped to replay a captured graph if the settings ask for that."""
         return step

@@ -21,6 +21,11 @@ class _ShardOptimizer(torch.optim.Optimizer):
             state.update(mean=torch.zeros_like(weight), square=torch.zeros_like(weight))
         return state["mean"], state["square"]
 
+    def set_updates(self, count: int) -> None:
+        """A group's count is kept with its first weight, which differs from one pipeline layout to another."""
+        for group in self.param_groups:
+            self._count_update(group).fill_(count)
+
     def _count_update(self, group: dict[str, Any]) -> Tensor:
         first = group["params"][0]
         self._moments(first)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from mlperf_train.backends.base import Backend
 from mlperf_train.data.loader import Batch
+from mlperf_train.engine.steppers.held import Held
 from mlperf_train.interface.benchmark import Benchmark
 from mlperf_train.ops.optim import RATE_FACTOR
 from mlperf_train.parallel.world import World
@@ -65,6 +66,23 @@ class Stepper(ABC):
 
     @abstractmethod
     def save(self, folder: Path) -> None: ...
+
+    # A checkpoint saves these three, between two steps, and loads them in place.
+
+    @abstractmethod
+    def held(self) -> list[Held]:
+        """Return this rank's trained weights, and any other tensor that is sharded or replicated as weights are."""
+
+    @abstractmethod
+    def models(self) -> list[nn.Module]:
+        """Return the modules whose buffers each rank saves for itself."""
+
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        """Return the optimizers that have the state of the `held` tensors."""
+        return self._backend.stateful_optimizers(self.optimizer)
+
+    def loaded(self, step: int) -> None:  # noqa: B027 (most steppers derive nothing)
+        """Update whatever is derived from the `held` tensors, which now are as they were after `step` steps."""
 
     def _changed_by_warm_up(self) -> list[Tensor]:
         return []

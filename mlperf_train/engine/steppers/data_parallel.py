@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from mlperf_train.backends.base import Backend
 from mlperf_train.data.loader import Batch
 from mlperf_train.engine.steppers.base import Stepper
+from mlperf_train.engine.steppers.held import Held, replicated
 from mlperf_train.engine.steppers.mean import StepMean
 from mlperf_train.engine.steppers.statistics import Statistics
 from mlperf_train.interface.benchmark import Benchmark
@@ -82,6 +83,12 @@ class DataParallelStepper(Stepper):
     def save(self, folder: Path) -> None:
         if self._world.rank == 0:
             self._benchmark.save(self.model, folder)
+
+    def held(self) -> list[Held]:
+        return replicated(self.model, Axis(self._world.size, self._world.rank))
+
+    def models(self) -> list[nn.Module]:
+        return [self.model]
 
     def _changed_by_warm_up(self) -> list[Tensor]:
         return [*self._parameters, *self.model.buffers()]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from mlperf_train.backends.base import Backend
 from mlperf_train.backends.deepspeed import LARGEST_BUCKET, import_deepspeed
 from mlperf_train.data.loader import Batch
+from mlperf_train.engine.steppers.held import Held, whole
 from mlperf_train.engine.steppers.mean import StepMean
 from mlperf_train.engine.steppers.sharded import ShardedStepper
 from mlperf_train.engine.steppers.statistics import Statistics
@@ -23,7 +24,7 @@ from mlperf_train.weights.slices import trained_tensors
 class DeepSpeedStepper(ShardedStepper):
     def __init__(self, benchmark: Splittable[Any, Any], backend: Backend, world: World, mesh: Mesh) -> None:
         super().__init__(benchmark, backend, world)
-        zero_stage = mesh.layout.zero_stage
+        self._zero_stage = zero_stage = mesh.layout.zero_stage
         self._deepspeed = import_deepspeed(backend.name, backend.collectives, world.placement)
         # Older ZeRO-3, Intel's too, frees a frozen weight after recomputation and gathers it again for backward.
         backend.kernels.matmuls.checks_recomputed_shapes = zero_stage < 3
@@ -65,6 +66,25 @@ class DeepSpeedStepper(ShardedStepper):
         self._engine.eval()
         self._statistics.all_reduce(self._world)
         return self._evaluate_whole_model(self._engine, batches)
+
+    def held(self) -> list[Held]:
+        """These are DeepSpeed's flat fp32 partitions. Its own checkpoints block training, and load by unpickling."""
+        if self._zero_stage == 3:
+            partitions = self._engine.optimizer.fp32_partitioned_groups_flat
+        else:
+            partitions = [each for group in self.optimizer.param_groups for each in group["params"]]
+        return [whole(f"partition {index} of rank {self._world.rank}", each) for index, each in enumerate(partitions)]
+
+    @torch.no_grad()
+    def loaded(self, step: int) -> None:
+        zero = self._engine.optimizer
+        if self._zero_stage < 3:
+            zero.update_lp_params()
+            return
+        zero.checkpoint_event_prologue()  # It drops the gathered weights, and the epilogue gathers the small ones.
+        for computed, master in zip(zero.fp16_partitioned_groups_flat, zero.fp32_partitioned_groups_flat, strict=True):
+            computed.copy_(master)
+        zero.checkpoint_event_epilogue()
 
     def _reset_optimizer(self) -> None:
         self.optimizer.state.clear()

@@ -11,6 +11,7 @@ from torch import Tensor
 from mlperf_train.backends.base import Backend
 from mlperf_train.data.loader import Batch
 from mlperf_train.engine.steppers.base import clip_factor
+from mlperf_train.engine.steppers.held import Held, sliced
 from mlperf_train.engine.steppers.mean import StepMean
 from mlperf_train.engine.steppers.sharded import ShardedStepper
 from mlperf_train.engine.steppers.statistics import Statistics
@@ -74,6 +75,11 @@ class MeshStepper(ShardedStepper):
         for index, (_, *outputs) in self._run_pipeline(uploaded, loss_scale=None).items():
             metric.update(outputs, uploaded[index]["real"])
         return metric.compute(self._world)
+
+    def held(self) -> list[Held]:
+        replicas, tp = self._mesh.weight_replicas, self._mesh.model_shard.tp
+        unsplit = Axis(replicas.size * tp.size, replicas.index * tp.size + tp.index)
+        return [sliced(each, replicas if each.split else unsplit) for each in self._trained]
 
     def _load(self) -> list[ParameterSlices]:
         """Load the starting weights, prepare the reduction of gradients, and return what the optimizer updates."""

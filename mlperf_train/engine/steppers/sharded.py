@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from mlperf_train.engine.steppers.base import Stepper
 from mlperf_train.interface.splittable import Splittable, Stage
@@ -31,6 +31,9 @@ class ShardedStepper(Stepper):
             deque(tensors, maxlen=0)  # The other ranks keep gathering, and learn of the error afterwards.
             raise
         deque(tensors, maxlen=0)  # The other ranks only take part in gathering.
+
+    def models(self) -> list[nn.Module]:
+        return [*self.stages]
 
     def _untrained(self) -> dict[str, Tensor]:
         return {name: tensor for stage in self.stages for name, tensor in stage.untrained_tensors().items()}

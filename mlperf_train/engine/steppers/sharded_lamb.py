@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from mlperf_train.backends.base import Backend
 from mlperf_train.data.loader import Batch
 from mlperf_train.engine.steppers.base import Stepper, clip_factor
+from mlperf_train.engine.steppers.held import Held, rows_of
 from mlperf_train.engine.steppers.mean import StepMean
 from mlperf_train.engine.steppers.shard_gradients import ShardGradients
 from mlperf_train.interface.benchmark import Benchmark
@@ -99,6 +100,18 @@ class ShardedLambStepper(Stepper):
         with self._in_fp32():
             if self._world.rank == 0:
                 self._benchmark.save(self.model, folder)
+
+    def held(self) -> list[Held]:
+        """A bucket's rows are the same on any number of ranks, but for the padding at its end."""
+        names, held = {parameter: name for name, parameter in self.model.named_parameters()}, []
+        for weights in self._weights:
+            rows = sum(-(-each.numel() // weights.master.shape[1]) for each in weights.parameters)
+            name, first = f"bucket of {names[weights.parameters[0]]}", weights.bucket.own_rows.start
+            held.append(rows_of(name, weights.master, first, max(0, rows - first), self._copies))
+        return held
+
+    def models(self) -> list[nn.Module]:
+        return [self.model]
 
     @contextmanager
     def _in_fp32(self) -> Iterator[None]:

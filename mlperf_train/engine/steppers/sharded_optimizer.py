@@ -61,9 +61,15 @@ class ShardedOptimizerStepper(MeshStepper):
         self._finishing: Stage | None = None  # The stage whose last backward pass began most recently.
         for stage in self.stages:
             self._load_stage(stage)
-        masters = [weight.master.parameter.detach() for weight in self._weights]
-        self._largest = torch.stack(torch._foreach_norm(masters, inf))  # From now on the optimizer finds these.
+        self._largest = self._find_largest()  # From now on the optimizer finds these.
         return [weight.master for weight in self._weights]
+
+    def loaded(self, step: int) -> None:
+        self._largest.copy_(self._find_largest())
+        self.optimizer.set_updates(step)
+
+    def _find_largest(self) -> Tensor:
+        return torch.stack(torch._foreach_norm([weight.master.parameter.detach() for weight in self._weights], inf))
 
     def _build_optimizer(self, held: Iterable[ParameterSlices]) -> None:
         super()._build_optimizer(held)
