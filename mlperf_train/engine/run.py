@@ -17,10 +17,13 @@ import numpy as np
 import torch
 
 from mlperf_train.backends.base import Backend
+from mlperf_train.data.datasets import seed_all
 from mlperf_train.data.device_stage import DeviceStage
 from mlperf_train.data.loader import Batch
 from mlperf_train.data.order import evaluation_requests, training_requests
 from mlperf_train.data.verify import Fingerprint
+from mlperf_train.engine.checkpoints.saver import Checkpoints, Saver
+from mlperf_train.engine.checkpoints.sketch import model_sketches
 from mlperf_train.engine.data_wait import DataWait, TimedBatches
 from mlperf_train.engine.disclosure import disclosure
 from mlperf_train.engine.energy import Recorder, total
@@ -68,9 +71,19 @@ class Outcome:
 
 
 class TimedRun:
-    def __init__(self, job: Job, seed: int, logdir: Path, index: int, observers: Sequence[Observer] = ()) -> None:
+    def __init__(
+        self,
+        job: Job,
+        seed: int,
+        logdir: Path,
+        index: int,
+        observers: Sequence[Observer] = (),
+        checkpoints: Checkpoints | None = None,
+    ) -> None:
         self._job, self._seed, self._logdir, self._index, self._observers = job, seed, logdir, index, observers
-        self._step, self._training_seconds = 0, 0.0
+        self._checkpoints, self._training_seconds = checkpoints, 0.0
+        self._step = self._first_step = checkpoints.first_step if checkpoints else 0
+        self._saver: Saver | None = None
 
     @property
     def clock_started(self) -> bool:
@@ -117,15 +130,18 @@ class TimedRun:
         stepper = build_stepper(benchmark, backend, world, job.mesh, _derived_seed(self._seed))
         warm_up(benchmark, stepper, backend)
         self._all_gather(0)  # Warm up this collective before timing starts.
-        torch.manual_seed(_derived_seed(self._seed, world.rank))  # Each rank draws its own dropout masks.
+        self._seed_generators()
+        if self._checkpoints:
+            self._open_saver(self._checkpoints, stepper, resources)
         recorder = resources.enter_context(closing(Recorder(backend))) if benchmark.settings.energy else None
         for observer in self._observers:
             resources.enter_context(observer)
-        log.start()
+        self._start_clock()
         if recorder:
             recorder.start()
 
-        requests = training_requests(order, benchmark.batching, job.mesh.replica, job.spec.evaluation_steps[-1])
+        last_step = job.spec.evaluation_steps[-1]
+        requests = training_requests(order, benchmark.batching, job.mesh.replica, last_step, self._first_step)
         batches = TimedBatches(training.load(requests), backend)
         succeeded, quality = self._train(stepper, batches, held_out)
         totals = self._log_counts(training.stage, held_out.stage)
@@ -138,6 +154,28 @@ class TimedRun:
         waited = (seconds / self._training_seconds for seconds in (batches.seconds_waited(), batches.first_wait or 0))
         own = DataWait(socket.gethostname(), cores, training.workers, self._training_seconds, *waited)
         return Outcome(succeeded, quality, stepper, world.gather(own), training.stage, totals)
+
+    def _seed_generators(self) -> None:
+        """Each rank draws its own dropout masks. One that resumes on another layout must not repeat the first ones."""
+        seed = _derived_seed(self._seed, self._job.world.rank, *filter(None, [self._first_step]))
+        seed_all(seed)
+        torch.manual_seed(seed)
+
+    def _open_saver(self, checkpoints: Checkpoints, stepper: Stepper, resources: ExitStack) -> None:
+        job, matmuls = self._job, self._job.backend.kernels.matmuls
+        if matmuls.switch_step and matmuls.switch_step < self._first_step:
+            matmuls.switch()
+        model = model_sketches(job.benchmark, stepper)
+        self._saver = resources.enter_context(
+            Saver(checkpoints, stepper, job.backend, job.world, job.mesh.layout, model)
+        )
+        self._saver.prepare()
+
+    def _start_clock(self) -> None:
+        if not (plan := self._checkpoints) or plan.started_ms is None:
+            self._log.start()
+        else:
+            self._log.resume(self._first_step, plan.latest.manifest.time_ms if plan.latest else plan.started_ms)
 
     def _log_setup(self) -> None:
         job, log, fingerprint = self._job, self._log, self._job.fingerprint
@@ -162,7 +200,8 @@ class TimedRun:
     def _train(self, stepper: Stepper, batches: TimedBatches, held_out: Feed) -> tuple[bool, float]:
         """Train to the target, or without one to the last step. Return whether it got there, and the last quality."""
         benchmark, spec, replica = self._job.benchmark, self._job.spec, self._job.mesh.replica
-        for block_end in spec.evaluation_steps:
+        # A checkpoint is taken just before a step, and so after any evaluation at its own.
+        for block_end in (each for each in spec.evaluation_steps if each > self._first_step):
             steps = held_out.load(evaluation_requests(len(benchmark.inputs.evaluation), benchmark.batching, replica))
             if spec.target is None and self._step < UNCOUNTED_STEPS < block_end:
                 self._train_block(stepper, batches, UNCOUNTED_STEPS)  # The scorer's throughput leaves this block out.
@@ -174,7 +213,7 @@ class TimedRun:
 
     def _train_block(self, stepper: Stepper, batches: TimedBatches, block_end: int) -> None:
         benchmark, first_step, waited = self._job.benchmark, self._step, batches.seconds_waited()
-        if first_step:  # Starting the clock opened the first block.
+        if first_step > self._first_step:  # Starting the clock opened the first block.
             self._log.write("block_start")
         began = time.perf_counter()
         statistics: dict[str, float] = {}
@@ -193,6 +232,14 @@ class TimedRun:
         # A step's loss is read only once the next step is queued, so the device never waits for the host.
         previous, matmuls = None, self._job.backend.kernels.matmuls
         while self._step < block_end:
+            if saver := self._saver:
+                self._poll(saver)
+                if saver.is_due(self._step):
+                    if previous:  # A run that has diverged ends here, and keeps its last checkpoint.
+                        report(self._step, previous)
+                    previous = None
+                    saver.start(self._step)
+                    self._poll(saver)
             if self._step == matmuls.switch_step:
                 self._log.write("matmul_switch", matmuls.switch(), step=self._step)
             for observer in self._observers:
@@ -211,6 +258,11 @@ class TimedRun:
             statistics["gradient_norm"] = stepper.gradient_norm.item()
         self._log.write("tracked_stats", statistics, step=self._step)
         self._log.write("block_stop")
+
+    def _poll(self, saver: Saver) -> None:
+        if saved := saver.poll(self._step):
+            seconds = {"pause_seconds": saved.pause_seconds, "write_seconds": saved.write_seconds}
+            self._log.write("checkpoint_saved", saved.step, **seconds)
 
     def _evaluate(self, stepper: Stepper, batches: Iterator[Batch]) -> float:
         self._log.write("eval_start")

@@ -1,5 +1,6 @@
 """Append to a file without ever leaving half a record in it."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,6 +9,7 @@ class WholeLines:
     """After one write error, every later write fails too, so that no log has a gap."""
 
     def __init__(self, path: Path) -> None:
+        _drop_torn_line(path)
         self._file = path.open("ab", buffering=0)
         self._failure: OSError | None = None
 
@@ -26,3 +28,9 @@ class WholeLines:
 
     def close(self) -> None:
         self._file.close()
+
+
+def _drop_torn_line(path: Path) -> None:
+    """A crash of the machine may have left half a record, which would spoil the next one."""
+    if path.is_file() and not (content := path.read_bytes()).endswith(b"\n") and content:
+        os.truncate(path, content.rfind(b"\n") + 1)

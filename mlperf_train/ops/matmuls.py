@@ -109,6 +109,13 @@ class Matmuls:
     def reset(self) -> None:
         """Reset any scaling state and the precision, so that no warm-up or earlier run affects the next run."""
 
+    def scales(self, modules: dict[str, nn.Module]) -> dict[str, Any]:
+        """Return, for a checkpoint, the scales that these modules carry from one step to the next."""
+        return {}
+
+    def set_scales(self, modules: dict[str, nn.Module], scales: dict[str, Any]) -> None:
+        """Restore what `scales` returned."""
+
     def switch(self) -> str:
         """Change to a higher precision for the rest of this model's life, and return the rules' name for it."""
         raise NotImplementedError

@@ -22,7 +22,6 @@ class _ShardOptimizer(torch.optim.Optimizer):
         return state["mean"], state["square"]
 
     def set_updates(self, count: int) -> None:
-        """A group's count is kept with its first weight, which differs from one pipeline layout to another."""
         for group in self.param_groups:
             self._count_update(group).fill_(count)
 

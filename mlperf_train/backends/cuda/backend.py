@@ -89,6 +89,12 @@ class CudaBackend(Backend):
             group["capturable"] = self._graphs
         return optimizer
 
+    def random_state(self) -> Tensor:
+        return torch.cuda.get_rng_state(self.device)
+
+    def set_random_state(self, state: Tensor) -> None:
+        torch.cuda.set_rng_state(state, self.device)
+
     def capture_step(self, step: Step) -> Step:
         return Replayer(step, self.min_warm_up_steps - 1) if self._graphs else step
 

@@ -82,6 +82,11 @@ class TeAttentions:
         return [((got.cpu() - wanted).norm() / wanted.norm()).item() for got, wanted in pairs]
 
 
+def attention_layer_of(block: object) -> Any:
+    """Return the library's layer, if `block` attends in FP8 and has done so once."""
+    return next((each._layer for each in vars(block).values() if isinstance(each, _Attention)), None)
+
+
 class _Attention:
     """This is not an nn.Module, so that state dicts, FSDP and DeepSpeed do not see the library's layer.
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from mlperf_train.backends.cuda.parked import Parked
-from mlperf_train.backends.cuda.te_attention import TeAttentions
+from mlperf_train.backends.cuda.te_attention import TeAttentions, attention_layer_of
 from mlperf_train.errors import InputError, first_line
 from mlperf_train.ops.matmuls import Attention, Matmul, Matmuls
 from mlperf_train.parallel.awaited import awaited, with_awaited_gradient
@@ -97,6 +97,13 @@ class TeMatmuls(Matmuls):
                 product.linears[DELAYED].reset_fp8_meta_tensors()
         if self._attentions:
             self._attentions.reset()
+
+    def scales(self, modules: dict[str, nn.Module]) -> dict[str, Any]:
+        return {name: layer.get_fp8_meta_tensors() for name, layer in _with_delayed_scaling(modules)}
+
+    def set_scales(self, modules: dict[str, nn.Module], scales: dict[str, Any]) -> None:
+        for name, layer in _with_delayed_scaling(modules):
+            layer.reset_fp8_meta_tensors(scales.get(name))
 
     def switch(self) -> str:
         self.active = self.recipes[1]
@@ -208,6 +215,15 @@ class _Product:
         self.is_first = None if is_first is None else False
         product = functional_call(linear, parameters, (awaited(rows), is_first), tie_weights=False)
         return with_awaited_gradient(product)
+
+
+def _with_delayed_scaling(modules: dict[str, nn.Module]) -> Iterator[tuple[str, Any]]:
+    """Yield the library's layers that keep a history of scales. They exist only after their first pass."""
+    for name, module in modules.items():
+        if isinstance(module, _TeMatmul) and DELAYED in module._product.linears:
+            yield name, module._product.linears[DELAYED]
+        elif (layer := attention_layer_of(module)) is not None:
+            yield name, layer
 
 
 def _load() -> tuple[Any, str]:

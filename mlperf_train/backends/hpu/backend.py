@@ -17,7 +17,7 @@ from mlperf_train.backends.hpu.environment import GAUDI_PLUGIN, MODULE_VARIABLE,
 from mlperf_train.backends.hpu.fp8 import IntelMatmuls
 from mlperf_train.backends.hpu.health import read_health
 from mlperf_train.backends.hpu.kernels import HpuKernels
-from mlperf_train.backends.hpu.optimizers import for_gaudi
+from mlperf_train.backends.hpu.optimizers import for_gaudi, stateful
 from mlperf_train.data.images.device_decoder import HOST_ADVICE, DeviceDecoder
 from mlperf_train.data.images.views import View
 from mlperf_train.errors import InputError, first_line
@@ -88,6 +88,15 @@ class HpuBackend(Backend):
 
     def fuse_optimizer(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
         return for_gaudi(optimizer)
+
+    def stateful_optimizers(self, fused: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
+        return stateful(fused)
+
+    def random_state(self) -> Tensor:
+        return self._hpu.random.get_rng_state()
+
+    def set_random_state(self, state: Tensor) -> None:
+        self._hpu.random.set_rng_state(state)
 
     def mark_step(self) -> None:
         if self._lazy:

@@ -27,6 +27,13 @@ def for_gaudi(optimizer: Optimizer) -> Optimizer:
     return optimizer
 
 
+def stateful(optimizer: Optimizer) -> list[Optimizer]:
+    """Intel's LARS keeps its momentum in the optimizer that it wraps."""
+    if not isinstance(optimizer, _Fused):
+        return [optimizer]
+    return [getattr(each, "optim", each) for each in optimizer.started()]
+
+
 class _Fused(Optimizer):
     """Wraps one of Intel's optimizers per group. They count steps outside their state, so a reset rebuilds them."""
 
@@ -35,13 +42,16 @@ class _Fused(Optimizer):
         self._build = build
         self._fused: list[Optimizer] = []
 
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
+    def started(self) -> list[Optimizer]:
         started = self.state[self.param_groups[0]["params"][0]].setdefault("started", torch.zeros((), device="cpu"))
         if not started:
             self._fused = [self._build(group) for group in self.param_groups]
             started.fill_(1)
-        for group, fused in zip(self.param_groups, self._fused, strict=True):
+        return self._fused
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group, fused in zip(self.param_groups, self.started(), strict=True):
             fused.param_groups[0]["lr"] = float(group["lr"])
             fused.step()
 
@@ -84,13 +94,18 @@ class _AdamW(Optimizer):
             if trained := [weight for weight in group["params"] if weight.grad is not None]:  # ZeRO empties groups.
                 self._update(trained, group)
 
+    def set_updates(self, count: int) -> None:
+        for group in self.param_groups:
+            if state := self.state.get(group["params"][0]):
+                state["updates"] = _local(state["mean"]).new_full((), count)
+
     def _update(self, trained: list[Any], group: _Group) -> None:
         weights, gradients = [_local(each) for each in trained], [_local(each.grad) for each in trained]
         states, (beta1, beta2) = [self.state[each] for each in trained], group["betas"]
         for state, weight in zip(states, weights, strict=True):
             if not state:
                 state.update(mean=torch.zeros_like(weight), square=torch.zeros_like(weight))
-        means, squares = [state["mean"] for state in states], [state["square"] for state in states]
+        means, squares = ([_local(state[name]) for state in states] for name in ("mean", "square"))
         if "updates" not in states[0]:
             states[0]["updates"] = weights[0].new_zeros(())
         updates = states[0]["updates"].add_(1)

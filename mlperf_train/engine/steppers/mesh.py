@@ -81,6 +81,11 @@ class MeshStepper(ShardedStepper):
         unsplit = Axis(replicas.size * tp.size, replicas.index * tp.size + tp.index)
         return [sliced(each, replicas if each.split else unsplit) for each in self._trained]
 
+    def loaded(self, step: int) -> None:
+        # Our own optimizers keep a group's count with its first weight, which another pipeline layout changes.
+        if set_updates := getattr(self.optimizer, "set_updates", None):
+            set_updates(step)
+
     def _load(self) -> list[ParameterSlices]:
         """Load the starting weights, prepare the reduction of gradients, and return what the optimizer updates."""
         for stage in self.stages:

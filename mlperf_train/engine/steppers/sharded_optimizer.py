@@ -65,8 +65,8 @@ class ShardedOptimizerStepper(MeshStepper):
         return [weight.master for weight in self._weights]
 
     def loaded(self, step: int) -> None:
+        super().loaded(step)
         self._largest.copy_(self._find_largest())
-        self.optimizer.set_updates(step)
 
     def _find_largest(self) -> Tensor:
         return torch.stack(torch._foreach_norm([weight.master.parameter.detach() for weight in self._weights], inf))
