@@ -19,7 +19,7 @@ FP8_RECIPES = ("auto", "current", "delayed", "mxfp8")
 _BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 _MAX_COUNT = 10**9
 _MAX_MICRO_BATCHES = 16_384
-_OUTPUT_PLACES = ("logdir", "save_dir", "checkpoint_dir")
+_OF_OUTPUT = ("logdir", "save_dir", "checkpoint_dir", "checkpoint_every")  # A repeat of a run chooses these anew.
 
 
 def setting(
@@ -125,6 +125,8 @@ class Settings:
             self.reject(f"{{}} does not apply to {self.family}, {reason}. Unset TARGET.", "target")
         if self.target and self.target > 1 and self.facts.higher_is_better and self.facts.is_built_in:
             self.reject("{} cannot be reached: accuracy is a fraction, such as 0.9", "target")
+        if self.checkpoint_every and not self.checkpoint_dir:
+            self.reject("{} needs CHECKPOINT_DIR, the folder for the checkpoints", "checkpoint_every")
         if self.mlperf_ruleset:
             chosen_round(self.facts, self.mlperf_ruleset)  # It rejects a round that lacks the benchmark.
 
@@ -246,12 +248,15 @@ class Settings:
     def library_variables(self) -> dict[str, str]:
         return {item.name.upper(): getattr(self, item.name) for item in fields(self) if "of_library" in item.metadata}
 
+    def text_of(self, name: str) -> str:
+        return _as_text(getattr(self, name))
+
     def as_shell(self) -> str:
         """Export every setting, even an empty one, so that the environment cannot change a repeat of the run.
 
         An empty library variable is left out, because torch rejects it.
         """
-        left_out = [*_OUTPUT_PLACES, *(name.lower() for name, text in self.library_variables().items() if not text)]
+        left_out = [*_OF_OUTPUT, *(name.lower() for name, text in self.library_variables().items() if not text)]
         values = {item.name: getattr(self, item.name) for item in fields(self) if item.name not in left_out}
         return "".join(f"export {name.upper()}={shlex.quote(_as_text(value))}\n" for name, value in values.items())
 

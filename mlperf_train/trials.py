@@ -13,13 +13,13 @@ import secrets
 import shlex
 import socket
 import sys
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 
 from mlperf_train.commands.outputs import TRIAL_VARIABLE, files_of_trial, open_logdir
+from mlperf_train.commands.stored_runs import NUMBER_VARIABLE, ended_by_itself, stored_runs
 from mlperf_train.config.dialects.translate import benchmarks_suggested_by, translated_names
 from mlperf_train.config.load import load_config
 from mlperf_train.config.plug_ins import installed
@@ -42,7 +42,7 @@ _LIBRARY_VARIABLE = re.compile(
 class Trial:
     number: int
     seed: int
-    name: str  # It is unique to this attempt, and marks the attempt's resolved config.
+    name: str  # It is unique to this run, and marks the run's resolved config.
     state: str = "running"  # It becomes "passed", "failed" or "cut" (interrupted by a requeue).
     log: str | None = None
 
@@ -93,7 +93,10 @@ def _dispatch(command: str, status: int) -> int:
     if command == "open":
         open_logdir(settings.logdir, settings.family)
         requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0" and latest.exists()
-        record = _resume(Record.load(latest)) if requeued else Record(unused)
+        if requeued and settings.checkpoint_dir:
+            record = _resume_from_checkpoints(Record.load(latest), settings.checkpoint_dir)
+        else:
+            record = _resume(Record.load(latest)) if requeued else Record(unused)
     else:
         record = Record.load(latest)
     if command == "next":
@@ -151,14 +154,12 @@ def _resume(record: Record) -> Record:
     return record
 
 
-def ended_by_itself(run_stop: Mapping[str, object]) -> bool:
-    """Return whether the run reached a result of its own, which a repeat must not replace."""
-    if run_stop.get("status") == "success":
-        return True
-    if cause := run_stop.get("cause"):
-        return cause in ("target_missed", "diverged")
-    # An older log has no cause, so the text of its reason decides.
-    return str(run_stop.get("reason")).startswith(("target missed", "the loss is", "the evaluation gives"))
+def _resume_from_checkpoints(record: Record, checkpoint_dir: Path) -> Record:
+    """Go back to the first trial that is unfinished. `mlperf-train run` continues it, and skips the finished ones."""
+    finished = {number for number, run in stored_runs(checkpoint_dir).items() if run.is_finished}
+    record.trials = list(takewhile(lambda trial: trial.number in finished and trial.state != "running", record.counted))
+    print(f"requeued: {len(record.trials)} finished trial(s) are kept, and the next continues from its checkpoint")
+    return record
 
 
 def _begin_trial(record: Record, settings: Settings, job: str) -> None:
@@ -169,10 +170,12 @@ def _begin_trial(record: Record, settings: Settings, job: str) -> None:
     first_seed = record.trials[0].seed if record.trials else settings.seed
     seed = (secrets.randbits(32) if first_seed is None else first_seed) + done
     trial = Trial(done + 1, seed, f"job_{job}_trial_{done + 1}_{secrets.token_hex(3)}")
+    if settings.checkpoint_dir and (stored := stored_runs(settings.checkpoint_dir).get(trial.number)):
+        trial.name, trial.seed = stored.name, stored.seed if settings.seed is None else seed
     record.trials.append(trial)
-    _export(TRIAL=trial.number, TRIAL_SEED=seed, TRIAL_PORT=_free_port(), **{TRIAL_VARIABLE: trial.name})
-    _export(TRIAL_OUTPUT=f"{record.path.stem}_trial_{trial.number}.out")
-    print(f"Beginning trial {trial.number} of {settings.nexp}, with seed {seed}")
+    _export(TRIAL=trial.number, TRIAL_SEED=trial.seed, TRIAL_PORT=_free_port(), **{TRIAL_VARIABLE: trial.name})
+    _export(TRIAL_OUTPUT=f"{record.path.stem}_trial_{trial.number}.out", **{NUMBER_VARIABLE: trial.number})
+    print(f"Beginning trial {trial.number} of {settings.nexp}, with seed {trial.seed}")
 
 
 def _free_port() -> int:

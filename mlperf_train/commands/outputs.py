@@ -49,11 +49,11 @@ def open_logdir(chosen: Path | None, benchmark: str) -> Path:
     raise AssertionError
 
 
-def claim_run_files(logdir: Path, resolved: Settings) -> RunFiles:
-    """Take the next free number, and write the run's resolved config."""
+def claim_run_files(logdir: Path, resolved: Settings, name: str | None = None) -> RunFiles:
+    """Take the next free number, and write the run's resolved config. `files_of_trial` finds them again by `name`."""
     index = claim_index(logdir)
     files = RunFiles(index, log_path(logdir, index), logdir / f"config_{index}.sh")
-    trial = os.environ.get(TRIAL_VARIABLE)
+    trial = name or os.environ.get(TRIAL_VARIABLE)
     address = shlex.quote(address_of(resolved.family))
     text = config_header(__version__, address, files.log.name, files.config.name)
     text += f"export BENCHMARK={address}\n{resolved.as_shell()}{_signature(trial) if trial else ''}"
@@ -66,7 +66,7 @@ def claim_run_files(logdir: Path, resolved: Settings) -> RunFiles:
 
 
 def files_of_trial(logdir: Path, trial: str) -> RunFiles | None:
-    """Find a Slurm trial's files by the comment that ends its resolved config, since jobs may share a folder."""
+    """Find a run's files by the comment that ends its resolved config, since commands may share a folder."""
     for config in logdir.glob("config_*.sh"):
         index = config.stem.removeprefix("config_")
         with suppress(FileNotFoundError):  # Another job has just discarded its config.
@@ -79,8 +79,9 @@ def _signature(trial: str) -> str:
     return f"# Written by {trial!r}.\n"
 
 
-def check_save_dir(folder: Path) -> None:
-    if taken := _saved_in(folder):
+def check_save_dir(folder: Path, resumes: bool = False) -> None:
+    """A command that resumes may have saved the weights of its earlier runs there."""
+    if not resumes and (taken := _saved_in(folder)):
         raise InputError(f"SAVE_DIR already holds {taken}, and saved weights are never overwritten")
     make_writable(folder, "SAVE_DIR")
 

@@ -2,12 +2,13 @@
 
 import gc
 import os
-import secrets
 import shlex
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from mlperf_train.backends.select import open_rank
 from mlperf_train.commands.input_advice import input_advice
@@ -15,8 +16,12 @@ from mlperf_train.commands.layout_check import require_sound_layout
 from mlperf_train.commands.observers import observers_of
 from mlperf_train.commands.outputs import RunFiles, check_save_dir, claim_run_files, open_logdir, place_weights
 from mlperf_train.commands.prepare import Prepared, prepare
+from mlperf_train.commands.resuming import Start, StoredSet, checkpoint_interval, fresh_seed
+from mlperf_train.commands.stored_runs import locked, stored_logdir
 from mlperf_train.config.load import Config
 from mlperf_train.config.registry import address_of
+from mlperf_train.engine.checkpoints.saver import Checkpoints
+from mlperf_train.engine.checkpoints.store import latest_checkpoint
 from mlperf_train.engine.energy import require_meters
 from mlperf_train.engine.explain import explained
 from mlperf_train.engine.run import Diverged, Job, Outcome, TimedRun
@@ -26,6 +31,7 @@ from mlperf_train.host.signals import Stopped
 from mlperf_train.host.writing import draft_in, writing
 from mlperf_train.parallel.bandwidth import describe_bandwidth
 from mlperf_train.parallel.placement import Placement
+from mlperf_train.parallel.world import World
 from mlperf_train.score.formats import as_json
 from mlperf_train.score.sets import score_so_far
 from mlperf_train.score.text import as_text
@@ -37,25 +43,23 @@ _LATER_TRIAL = "MLPERF_TRAIN_LATER_TRIAL"  # run.sub sets it, so that a job time
 def run(config: Config, placement: Placement, wants_json: bool, trace: Path | None = None) -> int:
     """Do every run, print the score, and return the exit status."""
     settings = config.settings
-    with open_rank(settings, placement) as (backend, world, mesh):
+    with open_rank(settings, placement) as (backend, world, mesh), ExitStack() as resources:
         if settings.energy:
             require_meters(backend, world)
         prepared = world.broadcast_from_rank0(lambda: _prepare(settings, mesh.layout.dp))
         job = Job(prepared.benchmark, prepared.spec, prepared.fingerprint, config.filename, backend, world, mesh)
-        if settings.save_dir:
-            world.broadcast_from_rank0(partial(check_save_dir, settings.save_dir))
         require_sound_layout(job.benchmark.settings, backend, world, mesh)
-        logdir = world.broadcast_from_rank0(lambda: open_logdir(settings.logdir, job.spec.name))
+        runs = _Runs(job, trace, resources)
         if world.rank == 0:
-            _announce(job, logdir)
+            _announce(job, runs.logdir)
         if world.size > 1 and not os.environ.get(_LATER_TRIAL):
             with explained(job.benchmark, backend, world):
                 world.note(
                     f"all-reduce: {describe_bandwidth('all-reduce', world, backend.device, backend.synchronize)}"
                 )
-        reached = [_run_one(job, number, logdir, trace) for number in range(settings.nexp)]
+        reached = [runs.do(number) for number in range(settings.nexp)]
     if placement.rank == 0:
-        sets = score_so_far(*logdir.glob("result_*.txt"))
+        sets = score_so_far(*runs.logdir.glob("result_*.txt"))
         print(as_json(sets) if wants_json else as_text(sets))
     return 0 if all(reached) else 1
 
@@ -85,48 +89,129 @@ def _announce(job: Job, logdir: Path) -> None:
         note(f"warning: {spec.unverified}")
 
 
-def _run_one(job: Job, number: int, logdir: Path, trace: Path | None) -> bool:
-    settings, spec, world = job.benchmark.settings, job.spec, job.world
-    gc.collect()  # Free the previous run's model before the next is built.
-    seed = world.broadcast_from_rank0(lambda: secrets.randbits(32) if settings.seed is None else settings.seed + number)
-    chosen = {"device": job.backend.name, "precision": job.backend.precision_setting}
-    resolved = replace(settings, seed=seed, nexp=1, target=spec.target, **chosen)
-    files = world.broadcast_from_rank0(lambda: claim_run_files(logdir, resolved))
-    label = f"run {number + 1}/{settings.nexp}"
-    timed_run = TimedRun(job, seed, logdir, files.index, observers_of(job, label, files, trace))
-    try:
-        with explained(job.benchmark, job.backend, world):
-            outcome = timed_run.execute()
-    except Diverged as fault:
-        world.note(f"{label}: aborted, because {fault}")
-        return False
-    except (InputError, OSError):
-        if not timed_run.clock_started and world.rank == 0:
-            files.discard()  # Nothing was timed, so the set must not count a failed run.
-        raise
-    except Stopped:
-        if world.rank == 0 and not files.log.stat().st_size:  # The signal came while the caches were cleared.
-            files.discard()
-        raise
-    if world.rank == 0:
-        for message in filter(None, (_input_advice(job, outcome, files), outcome.stage.summary(outcome.stage_totals))):
-            note(f"{label}: {message}")
-    if not outcome.succeeded:
-        world.note(f"{label}: aborted, because {spec.facts.metric} {outcome.quality:.4f} misses {spec.target:g}")
-    if settings.save_dir:
-        folder = _save(job, outcome.stepper, settings.save_dir, files.index)
-        world.note(f"{label}: saved the weights in {folder}")
-    return outcome.succeeded
+class _Runs:
+    """A command's runs, one after another. With CHECKPOINT_DIR, each continues from where it stands."""
+
+    def __init__(self, job: Job, trace: Path | None, resources: ExitStack) -> None:
+        self._job, self._trace, self._settings = job, trace, job.benchmark.settings
+        chosen = {"device": job.backend.name, "precision": job.backend.precision_setting}
+        self._resolved = replace(self._settings, target=job.spec.target, **chosen)
+        self._stored: StoredSet | None = None  # Only rank 0 has it.
+        self.logdir = job.world.broadcast_from_rank0(partial(self._open, resources))
+        if folder := self._settings.checkpoint_dir:
+            _require_shared(folder, job.world)
+
+    def _open(self, resources: ExitStack) -> Path:
+        settings = self._settings
+        if settings.checkpoint_dir:
+            resources.enter_context(locked(settings.checkpoint_dir))
+            self._stored = StoredSet(self._job, self._resolved)
+        if settings.save_dir:
+            check_save_dir(settings.save_dir, resumes=bool(self._stored and self._stored.has_begun))
+        return self._stored.open_logdir() if self._stored else open_logdir(settings.logdir, self._job.spec.name)
+
+    def do(self, number: int) -> bool:
+        """Bring one run to its end, and return whether it reached its target."""
+        world, label = self._job.world, f"run {number + 1}/{self._settings.nexp}"
+        gc.collect()  # Free the previous run's model before the next is built.
+        start = world.broadcast_from_rank0(partial(self._begin, number))
+        if start.stop:
+            world.note(f"{label}: already finished, in {start.files.log}")
+            succeeded, diverged = (
+                start.stop.metadata["status"] == "success",
+                start.stop.metadata.get("cause") == "diverged",
+            )
+            if start.owes_weights and not (diverged or self._settings.save_dir):
+                return succeeded  # Its checkpoints stay, for a command that has SAVE_DIR again.
+            stepper = self._train_again(start, label) if start.owes_weights and not diverged else None
+        else:
+            outcome = self._train(start, label)
+            succeeded, diverged, stepper = bool(outcome and outcome.succeeded), not outcome, outcome and outcome.stepper
+        if stepper and self._settings.save_dir:
+            drafting = partial(self._stored.note_weights_draft, number) if self._stored else None
+            folder = _save(self._job, stepper, self._settings.save_dir, start.files.index, drafting)
+            world.note(f"{label}: saved the weights in {folder}")
+        if start.folder:
+            world.barrier()  # No rank is still writing a checkpoint.
+            world.broadcast_from_rank0(lambda: self._stored and self._stored.finish(number, keeps_checkpoints=diverged))
+        return succeeded
+
+    def _begin(self, number: int) -> Start:
+        if self._stored:
+            return self._stored.begin(number)
+        seed = fresh_seed(self._settings, number)
+        return Start(seed, claim_run_files(self.logdir, replace(self._resolved, seed=seed, nexp=1)))
+
+    def _checkpoints(self, start: Start) -> Checkpoints | None:
+        if not start.folder:
+            return None
+        latest, files = latest_checkpoint(start.folder, self._job.world), (start.files.log, start.files.config)
+        return Checkpoints(start.folder, checkpoint_interval(self._job), latest, start.started_ms, files)
+
+    def _train(self, start: Start, label: str) -> Outcome | None:
+        """Return None if the run diverges."""
+        job, spec, world, files = self._job, self._job.spec, self._job.world, start.files
+        checkpoints, is_new = self._checkpoints(start), start.started_ms is None
+        if checkpoints and not is_new:
+            world.note(f"{label}: resuming from step {checkpoints.first_step:,}, in {files.log}")
+        observers = observers_of(job, label, files, self._trace)
+        timed_run = TimedRun(job, start.seed, self.logdir, files.index, observers, checkpoints)
+        try:
+            with explained(job.benchmark, job.backend, world):
+                outcome = timed_run.execute()
+        except Diverged as fault:
+            world.note(f"{label}: aborted, because {fault}")
+            return None
+        except (InputError, OSError):
+            if is_new and not timed_run.clock_started and world.rank == 0:
+                files.discard()  # Nothing was timed, so the set must not count a failed run.
+            raise
+        except Stopped:
+            if world.rank == 0 and not files.log.stat().st_size:  # The signal came while the caches were cleared.
+                files.discard()
+            raise
+        if world.rank == 0:
+            for message in (_input_advice(job, outcome, files), outcome.stage.summary(outcome.stage_totals)):
+                if message:
+                    note(f"{label}: {message}")
+        if not outcome.succeeded:
+            world.note(f"{label}: aborted, because {spec.facts.metric} {outcome.quality:.4f} misses {spec.target:g}")
+        return outcome
+
+    def _train_again(self, start: Start, label: str) -> Stepper:
+        """Regain the weights of a run that was killed before it had saved them. Its own log stays as it is."""
+        job, checkpoints = self._job, self._checkpoints(start)
+        assert start.stop and checkpoints
+        last = start.stop.metadata["samples_count"] // job.benchmark.batching.global_size
+        job.world.note(
+            f"{label}: its weights were not saved, so steps {checkpoints.first_step:,} to {last:,} run again"
+        )
+        spec = replace(job.spec, target=None, evaluation_steps=[at for at in job.spec.evaluation_steps if at <= last])
+        with TemporaryDirectory() as scratch, explained(job.benchmark, job.backend, job.world):
+            try:
+                return (
+                    TimedRun(replace(job, spec=spec), start.seed, Path(scratch), 0, (), checkpoints).execute().stepper
+                )
+            except Diverged as fault:
+                raise InputError(f"the weights of {start.files.log} cannot be regained, because {fault}") from None
 
 
-def _save(job: Job, stepper: Stepper, save_dir: Path, index: int) -> Path:
+def _require_shared(folder: Path, world: World) -> None:
+    if not all(seen := world.gather(stored_logdir(folder) is not None)):
+        raise InputError(f"rank {seen.index(False)} cannot see CHECKPOINT_DIR {folder}, which all nodes must share")
+
+
+def _save(job: Job, stepper: Stepper, save_dir: Path, index: int, drafting: Callable[[Path], None] | None) -> Path:
     """Save the weights. Every rank joins the collectives; rank 0 writes a draft and renames it once it is complete."""
     world, what = job.world, f"the weights to {save_dir}"
 
     def begin() -> Path:
         with writing(what):
             save_dir.mkdir(parents=True, exist_ok=True)
-            return drafts.enter_context(draft_in(save_dir))
+            draft = drafts.enter_context(draft_in(save_dir))
+        if drafting:
+            drafting(draft)
+        return draft
 
     def finish() -> Path:
         with writing(what):
