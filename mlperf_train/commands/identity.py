@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict, fields
 from importlib.metadata import distributions
+from math import gcd
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,7 @@ def identity_of(job: Job, resolved: Settings) -> Identity:
         "settings": {name.upper(): resolved.text_of(name) for name in named if name.upper() not in free},
         "ranks": job.world.size,
         "global_batch": benchmark.batching.global_size,
+        "micro_batch": benchmark.batching.micro,
         "inputs": inputs,
         "contents": fingerprint.digest if fingerprint.verified else None,
         "samples": sample_sketches(benchmark),
@@ -72,6 +74,12 @@ def objection(stored: Identity, now: Identity, job: Job, is_finished: bool) -> s
 
 
 def _batch_advice(stored: Identity, job: Job) -> str:
-    replicas, name = job.benchmark.batching.replicas, "MINIBS" if "MINIBS" in stored["settings"] else "BATCHSIZE"
+    """Keep the micro-batch too, if that is possible, since batch norm and some losses depend on it."""
+    replicas = job.benchmark.batching.replicas
     each, rest = divmod(stored["global_batch"], replicas)
-    return f"{replicas} data-parallel ranks cannot divide it" if rest else f"set {name}={each}"
+    if rest:
+        return f"{replicas} data-parallel ranks cannot divide it"
+    micro = gcd(each, stored["micro_batch"])
+    if "MINIBS" in stored["settings"]:
+        return f"set MINIBS={each} and MBS={micro}"
+    return f"set BATCHSIZE={each} and GRADIENT_STEPS={each // micro}"

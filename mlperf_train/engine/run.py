@@ -23,7 +23,7 @@ from mlperf_train.data.loader import Batch
 from mlperf_train.data.order import evaluation_requests, training_requests
 from mlperf_train.data.verify import Fingerprint
 from mlperf_train.engine.checkpoints.saver import Checkpoints, Saver
-from mlperf_train.engine.checkpoints.sketch import model_sketches
+from mlperf_train.engine.checkpoints.sketch import StartingModel
 from mlperf_train.engine.data_wait import DataWait, TimedBatches
 from mlperf_train.engine.disclosure import disclosure
 from mlperf_train.engine.energy import Recorder, total
@@ -128,11 +128,16 @@ class TimedRun:
         order = benchmark.order(len(samples), self._seed)
         backend.kernels.matmuls.reset()  # An earlier run may have switched its precision.
         stepper = build_stepper(benchmark, backend, world, job.mesh, _derived_seed(self._seed))
+        if self._checkpoints:
+            saver = Saver(
+                self._checkpoints, stepper, backend, world, job.mesh.layout, StartingModel(benchmark, stepper)
+            )
+            self._saver = resources.enter_context(saver)
         warm_up(benchmark, stepper, backend)
         self._all_gather(0)  # Warm up this collective before timing starts.
         self._seed_generators()
-        if self._checkpoints:
-            self._open_saver(self._checkpoints, stepper, resources)
+        if self._saver:
+            self._restore(self._saver)
         recorder = resources.enter_context(closing(Recorder(backend))) if benchmark.settings.energy else None
         for observer in self._observers:
             resources.enter_context(observer)
@@ -161,15 +166,11 @@ class TimedRun:
         seed_all(seed)
         torch.manual_seed(seed)
 
-    def _open_saver(self, checkpoints: Checkpoints, stepper: Stepper, resources: ExitStack) -> None:
-        job, matmuls = self._job, self._job.backend.kernels.matmuls
+    def _restore(self, saver: Saver) -> None:
+        matmuls = self._job.backend.kernels.matmuls
         if matmuls.switch_step and matmuls.switch_step < self._first_step:
             matmuls.switch()
-        model = model_sketches(job.benchmark, stepper)
-        self._saver = resources.enter_context(
-            Saver(checkpoints, stepper, job.backend, job.world, job.mesh.layout, model)
-        )
-        self._saver.prepare()
+        saver.prepare()
 
     def _start_clock(self) -> None:
         if not (plan := self._checkpoints) or plan.started_ms is None:
@@ -289,6 +290,8 @@ class TimedRun:
     def _log_energy(self, recorder: Recorder) -> None:
         """This follows `run_stop`, so that gathering from the ranks is not timed and cannot spoil the run."""
         joules, failure = total(self._job.world.gather(recorder.energy()))
+        if self._checkpoints and self._checkpoints.started_ms is not None:
+            joules, failure = None, "the run was interrupted, and only its last attempt was measured"
         self._log.write("device_energy", joules, unit="J", **({"reason": failure} if failure else {}))
 
     def _all_gather(self, own: float) -> list[float]:

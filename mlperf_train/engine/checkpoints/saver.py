@@ -19,7 +19,7 @@ from torch import Tensor
 from mlperf_train.backends.base import Backend
 from mlperf_train.data.listing import listed
 from mlperf_train.engine.checkpoints import store
-from mlperf_train.engine.checkpoints.sketch import Sketches, differing
+from mlperf_train.engine.checkpoints.sketch import StartingModel, differing
 from mlperf_train.engine.checkpoints.state import Restorer, State, collect
 from mlperf_train.engine.checkpoints.store import Manifest, Receipt, Saved
 from mlperf_train.engine.steppers.base import Stepper
@@ -68,7 +68,7 @@ class Saver(AbstractContextManager["Saver"]):
     """Every rank makes the same calls at the same steps. The thread that writes takes part in no collective."""
 
     def __init__(
-        self, plan: Checkpoints, stepper: Stepper, backend: Backend, world: World, layout: Layout, model: Sketches
+        self, plan: Checkpoints, stepper: Stepper, backend: Backend, world: World, layout: Layout, model: StartingModel
     ) -> None:
         self._plan, self._stepper, self._backend, self._world = plan, stepper, backend, world
         self._layout, self._model = asdict(layout), model
@@ -83,13 +83,13 @@ class Saver(AbstractContextManager["Saver"]):
     def prepare(self) -> None:
         """Load the latest checkpoint, and allocate the host's buffers. This follows the warm-up."""
         if saved := self._plan.latest:
-            theirs, ours = saved.manifest.model, self._model
+            theirs, ours = saved.manifest.model, self._model.sketches
             if changed := sorted({*differing(theirs, ours), *(theirs.keys() ^ ours.keys())}):
                 raise InputError(f"the model differs from that of {saved.path}, in {listed(changed)}")
             with reading(saved.path):
                 same_layout = saved.manifest.layout == self._layout
-                Restorer(saved, self._stepper, self._backend, self._world, same_layout).restore()
-        self._copy_to_host(collect(self._stepper, self._backend))
+                Restorer(saved, self._stepper, self._backend, self._world, same_layout).restore(self._model)
+        self._copy_to_host(collect(self._stepper, self._backend, self._model))
 
     def __exit__(self, *error: Any) -> None:
         """Let a save in progress finish, as it can in the time that a scheduler allows after its signal."""
@@ -105,9 +105,9 @@ class Saver(AbstractContextManager["Saver"]):
 
     def start(self, step: int) -> None:
         """Copy the state after `step` steps to the host, and start writing it."""
-        began, state = time.perf_counter(), collect(self._stepper, self._backend)
+        began, state = time.perf_counter(), collect(self._stepper, self._backend, self._model)
         tensors, draft = self._copy_to_host(state), store.draft_path(self._plan.folder, step, self._attempt)
-        manifest = Manifest(step, int(time.time() * 1000), self._layout, self._model, [])
+        manifest = Manifest(step, int(time.time() * 1000), self._layout, self._model.sketches, [])
         self._give_up_at, copied = math.inf, time.perf_counter()
         written = self._thread.submit(self._write, draft, tensors, state)
         published = None if self._world.rank else self._thread.submit(self._publish, draft, manifest, written, copied)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from mlperf_train.data.datasets import own_randomness, seed_all
 from mlperf_train.engine.steppers.base import Stepper
+from mlperf_train.engine.steppers.data_parallel import DataParallelStepper
 from mlperf_train.interface.benchmark import Benchmark
 from mlperf_train.interface.dataset_benchmark import DatasetBenchmark
 from mlperf_train.interface.whole_model import WholeModel
@@ -14,16 +15,29 @@ Sketches = dict[str, list[float]]
 _SAMPLES, _VALUES = 16, 8
 
 
-def model_sketches(benchmark: Benchmark, stepper: Stepper) -> Sketches:
-    """Describe the shapes of the trained weights, and the values of the frozen ones, which no checkpoint holds."""
-    if not isinstance(benchmark, DatasetBenchmark):
-        return {}
-    [stage] = stepper.models()
-    assert isinstance(stage, WholeModel)
-    whole = stage.untrained_tensors()
-    frozen = {name: whole.get(name, each) for name, each in stage.model.named_parameters() if not each.requires_grad}
-    shapes: Sketches = {name: list(shape) for name, shape in benchmark.trained_shapes().items()}
-    return shapes | {name: _sketch(each) for name, each in frozen.items()}
+class StartingModel:
+    """A user's model as it was built. For our own benchmarks, whose weights have a digest, it is empty."""
+
+    def __init__(self, benchmark: Benchmark, stepper: Stepper) -> None:
+        self.sketches: Sketches = {}  # The shapes of the trained weights, and some values of the frozen ones.
+        self.frozen: dict[str, Tensor] = {}  # The frozen weights, unless they are sharded.
+        if isinstance(benchmark, DatasetBenchmark):
+            [stage] = stepper.models()
+            assert isinstance(stage, WholeModel)
+            frozen = {name: each for name, each in stage.model.named_parameters() if not each.requires_grad}
+            whole = frozen | stage.untrained_tensors()
+            self.sketches = {name: list(shape) for name, shape in benchmark.trained_shapes().items()}
+            self.sketches |= {name: _sketch(whole[name]) for name in frozen}
+            self.frozen = frozen if isinstance(stepper, DataParallelStepper) else {}
+        self._marks = {name: (each._version, _sampled(each).clone()) for name, each in self.frozen.items()}
+
+    def changed_frozen(self) -> dict[str, Tensor]:
+        """Return the weights without a gradient that training changes all the same, such as a moving average."""
+        return {name: each for name, each in self.frozen.items() if _has_changed(each, *self._marks[name])}
+
+
+def _has_changed(weight: Tensor, version: int, sampled: Tensor) -> bool:
+    return weight._version != version or not torch.equal(_sampled(weight), sampled)  # `.data` bypasses the version.
 
 
 def sample_sketches(benchmark: Benchmark) -> Sketches:
@@ -51,6 +65,9 @@ def differing(saved: Sketches, now: Sketches) -> list[str]:
 
 
 def _sketch(tensor: Tensor) -> list[float]:
-    flat = tensor.detach().flatten()
-    sampled = flat[:: max(1, len(flat) // 4096)].cpu().double().nan_to_num(0, 0, 0)
-    return [len(flat), *(part.mean().item() for part in sampled.chunk(_VALUES) if len(part))]
+    sampled = _sampled(tensor).cpu().double().nan_to_num(0, 0, 0)
+    return [tensor.numel(), *(part.mean().item() for part in sampled.chunk(_VALUES) if len(part))]
+
+
+def _sampled(tensor: Tensor) -> Tensor:
+    return tensor.detach().flatten()[:: tensor.numel() // 4096 | 1]

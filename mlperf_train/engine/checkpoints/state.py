@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from mlperf_train.backends.base import Backend
+from mlperf_train.engine.checkpoints.sketch import StartingModel
 from mlperf_train.engine.checkpoints.store import Saved
 from mlperf_train.engine.checkpoints.values import DTYPES, Decoder, encode
 from mlperf_train.engine.steppers.base import Stepper
@@ -46,12 +47,13 @@ class State:
 
 
 @torch.no_grad()
-def collect(stepper: Stepper, backend: Backend) -> State:
+def collect(stepper: Stepper, backend: Backend, model: StartingModel) -> State:
     state, optimizers = State(), stepper.optimizers()
     owners = _owners(optimizers)
     state.own["weights"] = {each.name: _collect_weight(each, owners, state) for each in stepper.held()}
     state.own["optimizers"] = [_collect_optimizer(each, state) for each in optimizers]
     state.own["buffers"] = {name: state.encode(getattr(*place), name) for name, place in _buffers(stepper)}
+    state.own["frozen"] = {name: state.encode(each, name) for name, each in model.changed_frozen().items()}
     state.own["extra"] = {name: state.encode(each.get_extra_state(), name) for name, each in _with_extra(stepper)}
     state.own["scales"] = state.encode(backend.kernels.matmuls.scales(dict(_modules(stepper))), "the FP8 scales")
     generators = random.getstate(), np.random.get_state(), torch.get_rng_state(), backend.random_state()
@@ -93,7 +95,7 @@ class Restorer:
         self._rank = world.rank % len(saved.manifest.ranks)
 
     @torch.no_grad()
-    def restore(self) -> None:
+    def restore(self, model: StartingModel) -> None:
         """On another layout, the generators and the FP8 scales stay as they are, since no saved rank matches."""
         stepper, own, decoder = self._stepper, self._own_of(self._rank), self._decoder(self._rank)
         optimizers = stepper.optimizers()
@@ -109,6 +111,8 @@ class Restorer:
                 group.update({key: decoder.decode(entry, group.get(key)) for key, entry in entries.items()})
         for name, (module, attribute) in _buffers(stepper):
             setattr(module, attribute, decoder.decode(own["buffers"][name], getattr(module, attribute)))
+        for name, entry in own["frozen"].items():
+            decoder.decode(entry, model.frozen[name])
         for name, module in _with_extra(stepper):
             module.set_extra_state(decoder.decode(own["extra"][name]))
         stepper.loaded(self._saved.manifest.step)

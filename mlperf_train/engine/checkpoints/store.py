@@ -9,6 +9,7 @@ Ranks write into a draft without any collective. When all receipts are there, ra
 import json
 import math
 import re
+import secrets
 import shutil
 import warnings
 import zlib
@@ -107,9 +108,11 @@ def publish(draft: Path, manifest: Manifest) -> Path:
 
 
 def remove_checkpoints(folder: Path, *kept: Path | None, drafts_only: bool = False) -> None:
-    for path in folder.iterdir():
+    """A checkpoint first becomes a draft again, so that a kill cannot leave half of it under its name."""
+    for path in list(folder.iterdir()):
         if (name := _NAME.fullmatch(path.name)) and path not in kept and (name[2] or not drafts_only):
-            shutil.rmtree(path, ignore_errors=True)
+            draft = path if name[2] else path.rename(draft_path(folder, int(name[1]), secrets.token_hex(4)))
+            shutil.rmtree(draft, ignore_errors=True)
 
 
 def published_in(folder: Path) -> list[Path]:
