@@ -69,7 +69,7 @@ def job(setenv, train, tiny, tmp_path, monkeypatch, capsys):
             return dict(line[7:].split("=") for line in self.out.splitlines() if line.startswith("export "))
 
         def train(self, trial, **changes):
-            setenv({"MLPERF_TRAIN_TRIAL": trial["MLPERF_TRAIN_TRIAL"]})
+            setenv({name: trial[name] for name in ("MLPERF_TRAIN_TRIAL", "MLPERF_TRAIN_TRIAL_NUMBER")})
             settings = tiny["resnet"] | {"TARGET": 0.01, "SEED": trial["TRIAL_SEED"], "NEXP": 1} | changes
             return str(train("resnet", settings, logdir=tmp_path).status)
 
@@ -89,6 +89,32 @@ def test_two_jobs_in_one_folder_each_judge_their_own_log(job, setenv):
     assert "passed" in job.out and "result_1.txt" in job.out
     job.call("score")
     assert job.status == 0 and "no score yet" in job.out  # Too few runs are not a failure.
+
+
+@pytest.mark.slow
+def test_with_checkpoints_a_requeue_returns_to_the_first_unfinished_trial(job, setenv, tmp_path, on_marker):
+    """Its ranks may die before run.sub is stopped, which then counts it as failed and begins the next."""
+
+    def fail_once():
+        if not failures:
+            failures.append(OSError("the node is lost"))
+            raise failures[0]
+
+    failures = []
+    on_marker("checkpoint_saved", fail_once)
+    setenv({"CHECKPOINT_DIR": tmp_path / "checkpoints", "CHECKPOINT_EVERY": 1, "SEED": ""})
+    job.call("open")
+    first = job.call("next")
+    job.call("judge", job.train(first))
+    job.call("next")
+    setenv({"SLURM_RESTART_COUNT": 1})
+    job.call("open")
+    again = job.call("next")
+    assert all(again[name] == first[name] for name in ("TRIAL", "TRIAL_SEED", "MLPERF_TRAIN_TRIAL"))
+    job.call("judge", job.train(again))
+    assert "trial 1: passed" in job.out and "run_resume" in (tmp_path / "result_0.txt").read_text()
+    job.call("open")
+    assert job.call("next")["TRIAL"] == "2" and not (tmp_path / ".cut").exists()
 
 
 def test_a_requeue_just_after_run_stop_repeats_nothing(job, setenv):

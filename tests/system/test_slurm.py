@@ -178,6 +178,45 @@ def test_a_killed_rank_fails_one_trial_and_a_requeue_repeats_the_interrupted_one
     assert "trial 1: passed" in job.output() and "2 of 3 trials passed" in job.output()
 
 
+STALL_AFTER_A_CHECKPOINT = """
+import os, time
+from mlperf_train.mllog.run_log import RunLog
+write = RunLog.write
+def stall(log, key, *value, **metadata):
+    write(log, key, *value, **metadata)
+    if key == "checkpoint_saved":
+        os.rename("stall", "stalled")
+        time.sleep(900)
+RunLog.write = stall
+"""
+
+
+def test_a_trial_continues_from_its_checkpoint_after_a_requeue_and_in_a_new_job(cluster, submit, folder):
+    def stall(job):
+        wait_for(lambda: job.ended() or (folder / "stalled").exists(), job.output)
+        assert not job.ended(), job.output()
+        (folder / "stalled").unlink()
+
+    script(folder / "stalling/sitecustomize.py", STALL_AFTER_A_CHECKPOINT)
+    rank = script(
+        folder / "rank.sh", '[[ ! -e stall ]] || export PYTHONPATH=$PWD/stalling:$PYTHONPATH\nexec "$SHIPPED"'
+    )
+    settings = NO_PLAN | {"DGXNNODES": 1, "NEXP": 1, "SEED": "", "BATCHSIZE": 2, "RUN_AND_TIME": rank}
+    settings |= {"SHIPPED": SLURM / "run_and_time.sh", "CHECKPOINT_DIR": "my checkpoints", "CHECKPOINT_EVERY": 1}
+    (folder / "stall").touch()
+    stall(first := submit(settings))
+    (folder / "stall").touch()
+    cluster.call("scontrol", "requeue", first.number)
+    stall(first)
+    cluster.call("scancel", first.number)
+    first.wait()
+    second = submit(settings)
+    assert second.wait() == 0 and "1 of 1 trials passed" in second.output(), second.output()
+    [log] = map(read_log, folder.glob("logs/**/result_*"))
+    assert log.path.parent == first.logdir and len({each.value for each in log.all("seed")}) == 1
+    assert [each.metadata["step"] for each in log.all("run_resume")] == [1, 2]
+
+
 def test_scancel_keeps_the_finished_log_and_starts_no_more(cluster, submit, folder):
     job = submit(NO_PLAN | {"NEXP": 3, "DGXNNODES": 1} | endless_for(folder, 41))
     job.wait_until_training(1)
@@ -324,8 +363,9 @@ def test_the_command_line_for_apptainer(in_container, folder, tmp_path):
     (tmp_path / "download/.mlperf-train").mkdir()
     rank = script(tmp_path / "ranks/idle.sh", "exit 3")
     changes = {"DATADIR": data, "RUN_AND_TIME": rank, "MLPERF_TRAIN_CACHE": tmp_path / "cache"}
+    changes["CHECKPOINT_DIR"] = tmp_path / "checkpoints"
     job = in_container(["apptainer"], "my image.sif", changes | NO_PLAN | {"DEVICE": "auto"})
     assert job.wait() == 2 and "trial 1: failed: no record of a run, exit status 3" in job.output(), job.output()
-    bound = mounts(tmp_path, tmp_path / "cache", tmp_path / "hub", data, data.parent, rank)
+    bound = mounts(tmp_path, tmp_path / "cache", tmp_path / "hub", tmp_path / "checkpoints", data, data.parent, rank)
     words = ["exec", "--bind", bound, "--pwd", str(folder), "--nv", "my image.sif", "bash", str(rank), "900"]
     assert (tmp_path / "apptainer-900").read_text().splitlines() == words
