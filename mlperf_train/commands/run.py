@@ -117,23 +117,22 @@ class _Runs:
         start = world.broadcast_from_rank0(partial(self._begin, number))
         if start.stop:
             world.note(f"{label}: already finished, in {start.files.log}")
-            succeeded, diverged = (
-                start.stop.metadata["status"] == "success",
-                start.stop.metadata.get("cause") == "diverged",
-            )
+            succeeded = start.stop.metadata["status"] == "success"
+            diverged = start.stop.metadata.get("cause") == "diverged"
             if start.owes_weights and not (diverged or self._settings.save_dir):
                 return succeeded  # Its checkpoints stay, for a command that has SAVE_DIR again.
             stepper = self._train_again(start, label) if start.owes_weights and not diverged else None
         else:
             outcome = self._train(start, label)
-            succeeded, diverged, stepper = bool(outcome and outcome.succeeded), not outcome, outcome and outcome.stepper
+            succeeded, diverged = bool(outcome and outcome.succeeded), not outcome
+            stepper = outcome.stepper if outcome else None
         if stepper and self._settings.save_dir:
             drafting = partial(self._stored.note_weights_draft, number) if self._stored else None
             folder = _save(self._job, stepper, self._settings.save_dir, start.files.index, drafting)
             world.note(f"{label}: saved the weights in {folder}")
         if start.folder:
             world.barrier()  # No rank is still writing a checkpoint.
-            world.broadcast_from_rank0(lambda: self._stored and self._stored.finish(number, keeps_checkpoints=diverged))
+            world.broadcast_from_rank0(partial(self._finish, number, diverged))
         return succeeded
 
     def _begin(self, number: int) -> Start:
@@ -141,6 +140,10 @@ class _Runs:
             return self._stored.begin(number)
         seed = fresh_seed(self._settings, number)
         return Start(seed, claim_run_files(self.logdir, replace(self._resolved, seed=seed, nexp=1)))
+
+    def _finish(self, number: int, diverged: bool) -> None:
+        assert self._stored
+        self._stored.finish(number, keeps_checkpoints=diverged)
 
     def _checkpoints(self, start: Start) -> Checkpoints | None:
         if not start.folder:

@@ -63,9 +63,7 @@ def test_fp8(runs, aligned, name, changes):
     ("name", "changes"),
     [
         (STATEFUL, {}),
-        (STATEFUL, FSDP | {"METHOD": "Odd"}),
         (STATEFUL, {"SHARDING": "zero1", "PRECISION": "bf16"}),
-        (STATEFUL, {"SHARDING": "zero2"}),
         ("llama_lora", {"SHARDING": "zero3"}),
         ("llama_lora", {"TP": 2}),
         ("llama_lora", {"CP": 2}),
@@ -77,6 +75,18 @@ def test_fp8(runs, aligned, name, changes):
 )
 def test_every_stepper_on_two_ranks(runs, settings, name, changes):
     runs.assert_exact(name, settings(name) | changes, ranks=2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [({"SHARDING": "zero2"}, "has 2 rank(s)"), (FSDP | {"METHOD": "Odd"}, "'history' cannot be divided anew")],
+    ids=["ZeRO", "state of another shape than its weight"],
+)
+def test_some_state_resumes_only_on_the_same_ranks(runs, train, changes, words):
+    runs.assert_exact(STATEFUL, changes, ranks=2)
+    alone = changes | {"CHECKPOINT_DIR": runs.left / "checkpoints", "BATCHSIZE": 16}
+    result = train(STATEFUL, alone, logdir=runs.left / "logs")
+    assert result.status == 2 and words in result.err, result.err
 
 
 def test_a_captured_graph_computes_with_the_loaded_state(runs, models, tmp_path):

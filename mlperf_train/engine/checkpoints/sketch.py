@@ -24,7 +24,9 @@ class StartingModel:
         if isinstance(benchmark, DatasetBenchmark):
             [stage] = stepper.models()
             assert isinstance(stage, WholeModel)
-            frozen = {name: each for name, each in stage.model.named_parameters() if not each.requires_grad}
+            frozen: dict[str, Tensor] = {
+                name: each for name, each in stage.model.named_parameters() if not each.requires_grad
+            }
             whole = frozen | stage.untrained_tensors()
             self.sketches = {name: list(shape) for name, shape in benchmark.trained_shapes().items()}
             self.sketches |= {name: _sketch(whole[name]) for name in frozen}
