@@ -19,6 +19,8 @@ from torch.utils.data import TensorDataset
 
 from mlperf_train.api import Benchmark, Facts, Settings
 from mlperf_train.backends.select import open_backend
+from mlperf_train.commands.prepare import prepare
+from mlperf_train.config.load import load_config
 from mlperf_train.data.loader import Batch, all_real
 from mlperf_train.engine.checkpoints.saver import Checkpoints, Saver
 from mlperf_train.engine.checkpoints.sketch import StartingModel
@@ -33,7 +35,6 @@ EVERY = 10_000  # No save comes near its deadline.
 
 
 class StackSettings(Settings):
-    family = "stack"
     facts = Facts("stack", metric="error", higher_is_better=False, target=0, runs=1)
 
 
@@ -50,9 +51,12 @@ class Stack(Benchmark):
     sample_metrics = sample_losses
 
 
+SETTINGS, BENCHMARK = StackSettings, Stack
+
+
 def measure(folder: Path) -> tuple[int, dict[str, list[float]]]:
-    settings, world = StackSettings(), World()
-    benchmark, backend = Stack(settings, Stack.find_inputs(settings, None), 1), open_backend(settings, Placement())
+    settings, world = load_config(__file__, None, ["NUM_WORKERS=0"]).settings, World()
+    benchmark, backend = prepare(settings, 1, thorough=False).benchmark, open_backend(settings, Placement())
     stepper, seconds = build_stepper(benchmark, backend, world, Mesh()), defaultdict(list)
     batch = all_real(benchmark.synthetic_batch(settings.batchsize, torch.Generator()), settings.batchsize)
 

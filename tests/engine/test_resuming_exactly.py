@@ -63,7 +63,7 @@ def test_fp8(runs, aligned, name, changes):
     ("name", "changes"),
     [
         (STATEFUL, {}),
-        (STATEFUL, {"SHARDING": "zero1", "PRECISION": "bf16"}),
+        ("llama_lora", {"SHARDING": "zero1", "PRECISION": "bf16"}),
         ("llama_lora", {"SHARDING": "zero3"}),
         ("llama_lora", {"TP": 2}),
         ("llama_lora", {"CP": 2}),

@@ -14,6 +14,7 @@ from mlperf_train.api import Benchmark, Facts, Settings
 
 class StatefulSettings(Settings):
     facts = Facts("stateful", metric="error", higher_is_better=False, target=-1, runs=3)
+    nexp: int = 1
     lr: float = 0.01
     batchsize: int = 8
     max_steps: int | None = 6
@@ -28,7 +29,7 @@ class Odd(torch.optim.Optimizer):
     """It keeps state in its groups, beside its weights' and in containers."""
 
     def __init__(self, parameters):
-        super().__init__(parameters, {"lr": 0, "steps": 0, "squash": torch.tanh})
+        super().__init__(parameters, {"lr": 0.01, "steps": 0, "squash": torch.tanh})
 
     @torch.no_grad()
     def step(self):
@@ -76,9 +77,9 @@ class Stateful(Benchmark):
     def model(self):
         return Net(self.settings.noise, averages=self.settings.sharding == "none")
 
-    def build_optimizer(self, parameters):
-        method = self.settings.method
-        return Odd(parameters) if method == "Odd" else getattr(torch.optim, method)(parameters)
+    def build_optimizer(self, model):
+        method, parameters = self.settings.method, [each for each in model.parameters() if each.requires_grad]
+        return Odd(parameters) if method == "Odd" else getattr(torch.optim, method)(parameters, lr=self.settings.lr)
 
     def sample_losses(self, model, batch):
         return F.mse_loss(model(batch["inputs"]).float(), batch["targets"], reduction="none")

@@ -110,7 +110,8 @@ class Restorer:
             for group, entries in zip(optimizer.param_groups, saved["groups"], strict=True):
                 group.update({key: decoder.decode(entry, group.get(key)) for key, entry in entries.items()})
         for name, (module, attribute) in _buffers(stepper):
-            setattr(module, attribute, decoder.decode(own["buffers"][name], getattr(module, attribute)))
+            if name in own["buffers"]:  # A model may add a cache in its first pass.
+                setattr(module, attribute, decoder.decode(own["buffers"][name], getattr(module, attribute)))
         for name, entry in own["frozen"].items():
             decoder.decode(entry, model.frozen[name])
         for name, module in _with_extra(stepper):
