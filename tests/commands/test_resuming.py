@@ -22,6 +22,7 @@ from mlperf_train.engine.checkpoints import store
 from mlperf_train.engine.progress import Progress
 from mlperf_train.engine.steppers.data_parallel import DataParallelStepper
 from mlperf_train.host.signals import Stopped
+from mlperf_train.interface import dataset_benchmark
 from mlperf_train.mllog.run_log import RunLog
 from mlperf_train.score import read_log
 from tests.support.assets import stock_llama
@@ -40,6 +41,7 @@ def run(tmp_path, monkeypatch, capsys):
 
     def call(changes=None, stop_at=(None, 0), name=STATEFUL):
         seen = []
+        dataset_benchmark._opened.cache_clear()  # A new process would build the data sets again.
 
         def write_and_stop(log, key, *value, **metadata):
             write(log, key, *value, **metadata)
