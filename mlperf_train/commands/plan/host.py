@@ -26,7 +26,7 @@ class HostMemory(NamedTuple):
     """Bytes on one node."""
 
     processes: float
-    training: float  # The whole step on a CPU; otherwise the weights that the warm-up or FP4_STEPS keeps here.
+    training: float  # The whole step on a CPU; otherwise what the warm-up, checkpoints or FP4_STEPS keep here.
     batches: float
 
     @property
@@ -55,6 +55,9 @@ def host_memory(
         # The frozen weights wait here in FP8. During the warm-up their FP4 form, which is larger, does too.
         frozen = estimator.memory(layout, Precision(Kernels(), 1)).weights - trained
         training += _PARKED_BYTES * frozen
+    if settings.checkpoint_dir:  # A checkpoint is written from a copy of the trained weights and the optimizer's state.
+        state = estimator.memory(layout, Precision(Kernels(), FP32))
+        training += state.optimizer + min(state.weights, trained)
     if cpu:
         step = estimator.memory(layout, cpu)
         frozen = max(0, step.weights - trained)

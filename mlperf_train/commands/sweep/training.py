@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
+from mlperf_train.commands.stored_runs import ended_by_itself, stored_runs
 from mlperf_train.commands.sweep.grid import label
 from mlperf_train.commands.sweep.record import Point, Record
 from mlperf_train.errors import note
@@ -16,10 +17,8 @@ from mlperf_train.host.child import call
 from mlperf_train.host.signals import describe_exit
 from mlperf_train.host.writing import writing
 from mlperf_train.mllog.reader import read_log
-from mlperf_train.mllog.run_log import Cause
 
 _CUT_FOLDER = ".cut"  # It holds the logs of interrupted runs, and is hidden so that the scorer skips them.
-_RESULTS = (Cause.TARGET_MISSED.value, Cause.DIVERGED.value)
 
 # It takes the benchmark, a point's config and the run's own settings as NAME=VALUE, and returns the run's command.
 Starter = Callable[[str, Path, Sequence[str]], list[str]]
@@ -35,15 +34,26 @@ def finished_logs(logdir: Path) -> dict[Path, object]:
     seeds = {}
     for path in sorted(logdir.glob("result_*.txt")):
         log = read_log(path)
-        ending = stops[-1].metadata if (stops := log.all("run_stop")) else {}
-        if ending.get("status") == "success" or ending.get("cause") in _RESULTS:
+        if (stops := log.all("run_stop")) and ended_by_itself(stops[-1].metadata):
             seeds[path] = log.value("seed")
     return seeds
 
 
 def missing_runs(folder: Path, record: Record, point: Point) -> list[int]:
     seeds = list(finished_logs(folder / point.folder).values())
-    return [number for number in range(point.runs) if record.seed + number not in seeds]
+    return [number for number in range(point.runs) if record.seed + number not in seeds or _owes_weights(point, number)]
+
+
+def _owes_weights(point: Point, number: int) -> bool:
+    """A run that was killed after `run_stop` regains its weights from its last checkpoint."""
+    if not (point.checkpoint_dir and point.save_dir):
+        return False
+    runs = stored_runs(_own_folder(point.checkpoint_dir, point, number)).values()
+    return any(run.owes_weights and not run.is_finished for run in runs)
+
+
+def _own_folder(parent: str, point: Point, number: int) -> Path:
+    return Path(parent, point.folder, f"run_{number}")
 
 
 def train(folder: Path, record: Record, points: Sequence[Point], start: Starter) -> bool:
@@ -83,7 +93,7 @@ def _run(folder: Path, record: Record, point: Point, number: int, start: Starter
     logdir = folder.absolute() / point.folder
     own = {"LOGDIR": logdir, "NEXP": 1, "SEED": record.seed + number}
     for name, parent in {"SAVE_DIR": point.save_dir, "CHECKPOINT_DIR": point.checkpoint_dir}.items():
-        own[name] = Path(parent, point.folder, f"run_{number}") if parent else ""
+        own[name] = _own_folder(parent, point, number) if parent else ""
     with locked(logdir) as lock:
         if lock is None:
             return "another process is training this point"
