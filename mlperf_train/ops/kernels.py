@@ -1,5 +1,6 @@
 """Operations that a back end may replace with faster ones. These versions run, and compile, on any device."""
 
+from collections.abc import Sequence
 from typing import TypeVar
 
 import torch
@@ -10,6 +11,9 @@ from mlperf_train.ops.fp8 import BothWays, cast_both_ways
 from mlperf_train.ops.matmuls import Matmuls
 from mlperf_train.settings import Settings
 
+BACKGROUND, IGNORED = -1, -2  # The classes in `focal_loss` of a row without an object, and of one that has no loss.
+FOCAL_ALPHA = 0.25
+
 _Self = TypeVar("_Self", bound="Kernels")
 
 
@@ -17,6 +21,7 @@ class Kernels:
     whole_rows = True  # Whether `packed_attention` needs rows of `longest` tokens, which no sequence crosses.
     max_logits = 2**25  # The most logits that a language model's loss holds at once.
     keeps_scores = False  # Whether packed or dropout attention saves length x length values for the backward pass.
+    fixed_shapes = True  # Whether a shape that depends on values would recompile, or wait for the device.
     image_layout = torch.channels_last
     fp8_head: BothWays | None = None  # If a language model trains its head in FP8, the cast that it uses.
 
@@ -39,6 +44,22 @@ class Kernels:
     def convolution(self, x: Tensor, layer: nn.Conv2d) -> Tensor:
         """Apply any later convolution. `layer` has no bias and no groups."""
         return layer(x)
+
+    def biased_convolution(
+        self, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor, stride: int = 1, groups: int = 1
+    ) -> list[Tensor]:
+        """Apply one convolution to each of `inputs`, which may differ in size. It is padded by half its width."""
+        return [F.conv2d(x, weight, bias, stride, weight.shape[2] // 2, groups=groups) for x in inputs]
+
+    def focal_loss(self, logits: Tensor, classes: Tensor) -> Tensor:
+        """Sum the sigmoid focal loss with gamma 2 over each image. `logits` is [images, rows, classes].
+
+        Compiled, this is one kernel for each pass, and stores nothing of the logits' size but their gradient.
+        """
+        is_right = classes[..., None] == torch.arange(logits.shape[2], device=logits.device)
+        errors = torch.where(is_right, -logits, logits).float()
+        losses = torch.where(is_right, FOCAL_ALPHA, 1 - FOCAL_ALPHA) * errors.sigmoid().square() * F.softplus(errors)
+        return (losses.sum(2) * (classes != IGNORED)).sum(1)
 
     def batch_norm(self, x: Tensor, norm: nn.BatchNorm2d, shortcut: Tensor | None = None, relu: bool = True) -> Tensor:
         """Apply batch norm, then add the optional shortcut, then apply the optional ReLU."""

@@ -1,5 +1,6 @@
 """Faster CPU versions of some portable kernels. They do not work under torch.compile."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,12 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from mlperf_train.backends.cpu import native
-from mlperf_train.ops.kernels import Kernels
+from mlperf_train.backends.cpu import native, winograd
+from mlperf_train.ops.kernels import FOCAL_ALPHA, IGNORED, Kernels
 from mlperf_train.ops.matmuls import Matmul, Matmuls
 
 _FEW_ROWS = 512  # With more rows, packing the weight is a small part of a matmul, and torch's own is faster.
 _SHORT_ROW = 512
+_LOGITS_IN_CACHE = 1 << 16
 MAX_PACKED_BYTES = 2 << 30
 
 
@@ -23,6 +25,7 @@ def onednn_has_bf16() -> bool:
 class CpuKernels(Kernels):
     whole_rows = False
     keeps_scores = True
+    fixed_shapes = False
 
     def __init__(self, matmuls: Matmuls | None = None, native: bool = False) -> None:
         self._packing, self._native = _PackingMatmul(), native
@@ -30,6 +33,16 @@ class CpuKernels(Kernels):
 
     def linear(self, rows: Tensor, weight: Tensor) -> Tensor:
         return self._packing(rows, weight)
+
+    def biased_convolution(
+        self, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor, stride: int = 1, groups: int = 1
+    ) -> list[Tensor]:
+        if stride == groups == 1 and winograd.is_faster(inputs, weight):
+            return winograd.convolve(inputs, weight, bias)
+        return super().biased_convolution(inputs, weight, bias, stride, groups)
+
+    def focal_loss(self, logits: Tensor, classes: Tensor) -> Tensor:
+        return _FocalLoss.apply(logits, classes)
 
     def batch_norm(self, x: Tensor, norm: nn.BatchNorm2d, shortcut: Tensor | None = None, relu: bool = True) -> Tensor:
         fused = self._native and norm.training
@@ -72,6 +85,41 @@ class CpuBf16Kernels(CpuKernels):
             return layer(x)
         pixels = x if layer.stride == (1, 1) else F.avg_pool2d(x, 1, layer.stride)
         return F.linear(pixels.permute(0, 2, 3, 1), layer.weight.flatten(1)).permute(0, 3, 1, 2)
+
+
+class _FocalLoss(torch.autograd.Function):
+    """Computes the loss and its gradient together, on as many logits at a time as the cache holds."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, classes: Tensor) -> Tensor:
+        rows, labels, step = logits.flatten(0, 1), classes.reshape(-1, 1), 1 + _LOGITS_IN_CACHE // logits.shape[2]
+        losses, slopes = rows.new_empty(labels.shape, dtype=torch.float32), torch.empty_like(rows)
+        for part, loss, slope in zip(rows.split(step), losses.split(step), slopes.split(step), strict=True):
+            terms, derivatives = _focal_terms(part.float())
+            torch.sum(terms, 1, keepdim=True, out=loss)
+            slope.copy_(derivatives)
+        # So far every class counts as a wrong one.
+        right, has_object = labels.clamp(min=0), labels >= 0
+        as_wrong, as_right = (_focal_terms(sign * rows.gather(1, right).float()) for sign in (1, -1))
+        ratio = FOCAL_ALPHA / (1 - FOCAL_ALPHA)
+        losses += (ratio * as_right[0] - as_wrong[0]).where(has_object, 0)
+        slopes.scatter_(1, right, (-ratio * as_right[1]).where(has_object, as_wrong[1]).to(slopes.dtype))
+        weights = (1 - FOCAL_ALPHA) * (classes != IGNORED)
+        ctx.save_for_backward(slopes.view(logits.shape), weights)
+        return (losses.view_as(weights) * weights).sum(1)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, None]:
+        slopes, weights = ctx.saved_tensors
+        return slopes.mul_((upstream[0][:, None] * weights)[..., None]), None
+
+
+def _focal_terms(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the unweighted focal loss of a wrong class, and its derivative."""
+    probabilities, surprise = logits.sigmoid(), F.softplus(logits)
+    squares = probabilities.square()
+    terms = surprise.mul_(squares)
+    return terms, torch.lerp(terms + terms, squares, probabilities)
 
 
 class _PackingMatmul(Matmul):

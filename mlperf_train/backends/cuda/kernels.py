@@ -1,5 +1,6 @@
 """Faster CUDA versions of some portable kernels."""
 
+from collections.abc import Sequence
 from importlib import import_module
 
 import torch
@@ -27,6 +28,17 @@ class CudaKernels(Kernels):
         weight = F.pixel_unshuffle(F.pad(weight, (1, 0, 1, 0, 0, 1)), 2)
         layout = torch.channels_last
         return F.conv2d(images.contiguous(memory_format=layout), weight.contiguous(memory_format=layout))
+
+    def biased_convolution(
+        self, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor, stride: int = 1, groups: int = 1
+    ) -> list[Tensor]:
+        """Pad the output channels to a multiple of 8, which tensor cores need."""
+        channels, extra = len(weight), -len(weight) % 8
+        if groups > 1 or not extra:
+            return super().biased_convolution(inputs, weight, bias, stride, groups)
+        weight, bias = F.pad(weight, (0, 0, 0, 0, 0, 0, 0, extra)), F.pad(bias, (0, extra))
+        # The copy lets the caller work in place.
+        return [y[:, :channels].clone() for y in super().biased_convolution(inputs, weight, bias, stride)]
 
     def attention(
         self, query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor | None = None, dropout: float = 0.0

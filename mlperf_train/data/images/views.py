@@ -68,6 +68,16 @@ class RandomCrop(View):
         return Cut(top, left, bottom, right, self.flips and rng.random() < 0.5)
 
 
+@dataclass(frozen=True)
+class Stretch(View):
+    """The whole image, whatever its aspect ratio."""
+
+    flips: bool
+
+    def cut(self, height: int, width: int, objects: Sequence[Box], seed: int | None) -> Cut:
+        return Cut(0, 0, height, width, self.flips and seed is not None and Random(seed).random() < 0.5)
+
+
 def random_crop(height: int, width: int, min_area: float, objects: Sequence[Box], rng: Random) -> tuple[int, ...]:
     """Draw a crop like TensorFlow's `sample_distorted_bounding_box`: uniform in height, unlike torchvision's.
 
