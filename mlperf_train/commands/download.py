@@ -12,6 +12,7 @@ from rich.filesize import decimal
 
 from mlperf_train.config.registry import sources_of
 from mlperf_train.download.order import Order, carry_out, make_order, require_space
+from mlperf_train.download.public import PublicOrder
 from mlperf_train.download.remote import mirror
 from mlperf_train.errors import InputError, note, printable
 from mlperf_train.host.cache import STORE
@@ -24,16 +25,21 @@ def download(settings: Settings, dry_run: bool, wants_json: bool) -> Settings:
     """Return the settings with MODEL as an absolute path, if it was a folder to fill."""
     places = [(source, folder) for source in _hosted(settings) if (folder := _folder_for(source, settings))]
     with ExitStack() as connections:
-        orders = [make_order(source, folder, connections) for source, folder in places]
-        listing = list(map(_describe, orders))
+        orders = [make_order(source, folder, connections) for source, folder in places if source.hosted]
+        others = [PublicOrder(source.public, source.place, folder) for source, folder in places if source.public]
+        listing = [*map(_describe, orders), *map(_describe_public, others)]
         text = "\n".join(line for each in listing for line in _lines(each)) or "there is nothing to download"
         if dry_run:
             print(json.dumps({"downloads": listing}, indent=2) if wants_json else printable(text), flush=True)
         else:
             note(text)
         require_space(orders)
+        for other in others:
+            other.require_space()
         if not dry_run:
             carry_out(orders)
+            for other in others:
+                other.carry_out()
     models = [folder for source, folder in places if source.place == "MODEL"]
     return replace(settings, model=str(models[0])) if models and isinstance(settings, CheckpointSettings) else settings
 
@@ -42,7 +48,7 @@ def _hosted(settings: Settings) -> Iterator[Source]:
     if settings.mini and not (mirror() and settings.datadir):
         return  # A mini builds its own data, and the official files do not suit it. A mirror's small files may.
     for source in sources_of(settings):
-        if source.hosted:
+        if source.hosted or source.public:
             yield source
         elif settings.datadir and settings.datadir.is_dir():
             note(f"MLCommons does not host the files for {source.place}. {source.advice}")
@@ -94,6 +100,23 @@ def _describe(order: Order) -> dict[str, Any]:
         "unofficial": [each.name for each in order.transfers if each.md5 != source.checksums[each.name]],
         "derived_bytes": order.derived_bytes(),
         "needed_bytes": order.needed_bytes(),
+        "free_bytes": order.free_bytes(),
+    }
+
+
+def _describe_public(order: PublicOrder) -> dict[str, Any]:
+    """The files are not known before their index is read, so one entry stands for all."""
+    needed = order.needed_bytes()
+    return {
+        "list": order.public.name,
+        "setting": order.place,
+        "folder": str(order.folder),
+        "licence": order.public.licence,
+        "present": order.present(),
+        "files": {} if order.is_complete() else {order.public.name: needed},
+        "unofficial": [],
+        "derived_bytes": 0,
+        "needed_bytes": needed,
         "free_bytes": order.free_bytes(),
     }
 

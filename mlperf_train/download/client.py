@@ -21,7 +21,7 @@ _MAX_TEXT_BYTES = 1 << 24
 
 
 class Client:
-    def __init__(self, host: str, login_advice: str) -> None:
+    def __init__(self, host: str, login_advice: str, connections: int = CONNECTIONS) -> None:
         self.credentials: Mapping[str, str] = {}  # These headers are sent to `host` alone.
         self._host, self._login_advice = _origin(host), login_advice
         self._session = session = requests.Session()
@@ -29,7 +29,7 @@ class Client:
         session.headers.update({"Accept-Encoding": "identity", "User-Agent": f"mlperf-train/{__version__}"})
         session.cookies.set_policy(DefaultCookiePolicy(allowed_domains=[]))  # A cookie may hold the token.
         for scheme in ("http://", "https://"):
-            session.mount(scheme, HTTPAdapter(pool_maxsize=CONNECTIONS, max_retries=RETRY))
+            session.mount(scheme, HTTPAdapter(pool_maxsize=connections, max_retries=RETRY))
 
     def close(self) -> None:
         self._session.close()

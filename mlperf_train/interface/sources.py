@@ -1,11 +1,12 @@
 """Where a benchmark's official files come from. Its sources.py exports SOURCES, which maps settings to these."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 Place = Literal["DATADIR", "MODEL"]
+Fetch = Callable[[Iterable[tuple[str, Path]]], None]  # Downloads each URL to its path, unless that exists.
 
 
 @dataclass(frozen=True)
@@ -20,10 +21,22 @@ class Hosted:
 
 
 @dataclass(frozen=True)
+class Public:
+    """Files that their makers host, without a login and without a list of checksums."""
+
+    name: str
+    licence: str
+    size: int  # About how many bytes it takes.
+    last_files: tuple[str, ...]  # With these, the folder is complete.
+    fill: Callable[[Path, Fetch], None]  # Completes the folder.
+
+
+@dataclass(frozen=True)
 class Source:
     place: Place
     checksums: Mapping[str, str]  # The published MD5 of each file that a run needs, by its path in the download.
     hosted: Hosted | None = None
+    public: Public | None = None
     advice: str = ""  # Where to get the files, if MLCommons does not host them.
     other_names: Mapping[str, str] = field(default_factory=dict)  # The same files, as other downloads name them.
     # One of the files may list the MD5s of an archive's content. This is its name, and the folder that it describes.
