@@ -1,0 +1,1 @@
+"""RetinaNet on Open Images."""
