@@ -56,12 +56,14 @@ _SLICE_OF_70B, _SLICE_OF_8B = (replace(shape, layers=4) for shape in (LlamaShape
 CASES = {
     "cpu": [
         Case("resnet", "ResNet-50, 16 x 224 x 224", 16, _on_this_cpu(" channels-last"), rounds=9),
+        Case("retinanet", "RetinaNet, 1 x 800 x 800", 1, _on_this_cpu(" channels-last")[:1], rounds=2),
         # Memory holds only two contenders.
         Case("bert", "BERT-large, 2 x 512, half filled", 2, _on_this_cpu()[:1], BertShape(), 512),
         Case("llama_lora", "LoRA, SmolLM2-135M's shape, 1 x 256", 1, _on_this_cpu(), SMOLLM2_135M, 256, rounds=9),
     ],
     "cuda": [
         _on_a_gpu("resnet/DGXH100", "ResNet-50, 400 x 224 x 224", 400),
+        _on_a_gpu("retinanet/DGXH100", "RetinaNet, 32 x 800 x 800", 32, peer_micro_batches=2),
         # The peers pad each sample, and so need two micro-batches to fit.
         _on_a_gpu("bert/DGXH100", "BERT-large, 96 x 512, half filled", 96, BertShape(), 512, peer_micro_batches=2),
         _on_a_gpu("llama_lora/DGXB200", "4 layers, 1 x 8192", 1, _SLICE_OF_70B, 8192),

@@ -19,6 +19,7 @@ def build_step(case: Case, device: str, variant: str) -> tuple[Callable[[], torc
     torch.backends.cudnn.benchmark = True
     with torch.device(device):
         builders = {"resnet": _resnet, "bert": _bert, "llama_lora": _llama_lora, "llama31": _llama31}
+        builders["retinanet"] = _retinanet
         build = (builders | {"bridgetower": _bridgetower})[case.benchmark]
         model, regions, loss_of, batches, clip_norm = build(case, device, variant)
     if "compiled" in variant:
@@ -53,6 +54,24 @@ def _resnet(case: Case, device: str, variant: str) -> tuple:
         for _ in range(BATCHES)
     ]
     return model, [model], lambda batch: F.cross_entropy(model(batch[0]), batch[1], label_smoothing=0.1), batches, None
+
+
+def _retinanet(case: Case, device: str, variant: str) -> tuple:
+    """Images have eight boxes, as ours do. Only the convolutions compile, since the loss's shapes vary."""
+    last_levels = torchvision.ops.feature_pyramid_network.LastLevelP6P7(256, 256)
+    backbone = torchvision.models.detection.backbone_utils.resnet_fpn_backbone(
+        backbone_name="resnext50_32x4d", weights=None, returned_layers=[2, 3, 4], extra_blocks=last_levels
+    )
+    model = torchvision.models.detection.RetinaNet(backbone, 264, fixed_size=(800, 800))
+    model.to(memory_format=torch.channels_last)
+
+    def target() -> dict[str, torch.Tensor]:
+        starts, sides = torch.rand(2, 8, 2) * 396
+        return {"boxes": torch.cat([starts, starts + sides + 8], 1), "labels": torch.randint(264, (8,))}
+
+    size = case.peer_batch
+    batches = [(list(torch.rand(size, 3, 800, 800)), [target() for _ in range(size)]) for _ in range(BATCHES)]
+    return model, [model.backbone, model.head], lambda batch: sum(model(*batch).values()), batches, None
 
 
 def _bert(case: Case, device: str, variant: str) -> tuple:

@@ -17,6 +17,7 @@ _T = TypeVar("_T")
 _Task = Callable[[Config, Placement], _T]
 _TRAIN_MODULES = (
     "torch filelock google_crc32c h5py huggingface_hub PIL psutil pyarrow rich safetensors simplejpeg sklearn "
+    "faster_coco_eval "
     "requests scipy tokenizers"
 )
 

@@ -35,6 +35,7 @@ from tests.support.assets import LLAMA31_ROPE, write_index
 from tests.support.helpers import settings_of
 
 OFFICIAL = [name for name in shipped_configs() if not name.endswith("/mini") and "bridgetower" not in name]
+OFFICIAL = [name for name in OFFICIAL if not name.startswith("retinanet")]  # See retinanet/test_official.py.
 # A value that misses each target, and one that just reaches it.
 QUALITIES = {
     "resnet": (0.5, 0.7595),

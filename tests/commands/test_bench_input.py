@@ -30,7 +30,7 @@ def test_generated_photographs_have_imagenets_size():
     assert 60_000 < fmean(map(len, files)) < 130_000  # ImageNet's mean is about 110 kB.
 
 
-@pytest.mark.parametrize("family", ["resnet", "bridgetower"])
+@pytest.mark.parametrize("family", ["resnet", "bridgetower", "retinanet"])
 def test_it_sweeps_workers_on_generated_photographs_and_leaves_no_file(tiny, bench, tmp_path, family):
     result = bench(family, tiny[family] | {"DATADIR": ""}, "--workers", "0,2", "--steps", 3, "--json")
     found = json.loads(result.out)

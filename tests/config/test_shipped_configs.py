@@ -61,6 +61,7 @@ def test_a_gpu_config_is_the_tuned_one(name):
     settings, family = config.settings, config.settings.family
     wanted = {
         "resnet": {"cuda_graphs": True},
+        "retinanet": {"cuda_graphs": True},
         "bert": {"cuda_graphs": True, "fp8": True, "packed_rows": True, "nccl_graph_register": "0"},
         "llama_lora": {"fp8": True, "fp8_act": True, "torch_nccl_high_priority": "1", "nccl_min_ctas": "32"},
         "llama31": {"fp8": True, "recompute": False, "nccl_graph_register": "0"},
@@ -162,6 +163,7 @@ def test_another_trainers_config_leaves_no_batch_or_layout_behind(tmp_path):
 
 # These are not part of a batch, layout, precision, schedule or shape, so they stay after another trainer's config.
 KEPT = """
+    BACKBONE_DIR
     DATADIR EVALDIR LOGDIR SAVE_DIR LOAD_CKPT IMAGE_COLUMN TEXT_COLUMN HELD_OUT MLPERF_SUBMITTER MLPERF_STATUS
     COMPILE NUM_WORKERS CLEAR_CACHES ENERGY DROPOUT LORA_DROPOUT OPTIMIZER LARSETA LABELSMOOTHING LABEL_SMOOTH
     TARGET_MLM_ACCURACY TARGET_EVAL_LOSS STOP_THRESHOLD CHECK_FAST_PATHS MLPERF_RULESET TOKENIZER_PATH

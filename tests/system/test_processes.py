@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from mlperf_train.mllog.reader import read_log
@@ -34,6 +35,8 @@ def test_two_ranks_give_the_losses_metric_and_weights_of_one(tiny, train, tmp_pa
     assert two.curve() == pytest.approx(one.curve(), rel=1e-4)
     expected, found = (load_file(next((tmp_path / name).glob("*.safetensors"))) for name in ("one", "two"))
     for name, tensor in expected.items():
+        if torch.equal(found[name], tensor):  # It may be all zeros.
+            continue
         if tensor.is_floating_point() and not name.endswith("key.bias"):  # This parameter's gradient is rounding noise.
             assert relative_error(found[name], tensor) < 5e-3, name
 

@@ -95,12 +95,12 @@ def folder(tmp_path):
 def submit(cluster, folder, images):
     """Submit a job as a user does: source a config, change some values, and call sbatch."""
 
-    def run(settings, nodes='"$DGXNNODES"'):
+    def run(settings, nodes='"$DGXNNODES"', family="resnet"):
         values = QUICK | {"MLPERF_PYTHON": sys.executable, "DATADIR": images} | settings
         exports = " ".join(f"{name}={shlex.quote(str(value))}" for name, value in values.items())
         script = f'umask 027 && source "$0" && export {exports} && sbatch --parsable -N {nodes} -t "$WALLTIME" "$1"'
         number = cluster.call(
-            "bash", "-c", script, ROOT / "configs/resnet/config_mini.sh", SLURM / "run.sub", cwd=folder
+            "bash", "-c", script, ROOT / f"configs/{family}/config_mini.sh", SLURM / "run.sub", cwd=folder
         )
         return Job(cluster, number.strip(), folder)
 
@@ -138,6 +138,13 @@ def test_two_nodes_of_two_ranks_train_together(submit, folder):
     assert log.first("cache_clear").metadata["method"] == "posix_fadvise"
     assert "export DGXNNODES=2\nexport DGXNGPU=2\n" in (job.logdir / "config_0.sh").read_text()
     assert len(list(folder.glob("my weights/*.safetensors"))) == 1
+
+
+def test_two_nodes_detect_objects_together(submit, tiny):
+    until_it_finds_something = {"BATCHSIZE": 4, "LR": 0.003, "NUMEPOCHS": 60, "TARGET": 1e-6, "NEXP": 1}
+    job = submit(NO_PLAN | tiny["retinanet"] | until_it_finds_something, family="retinanet")
+    assert job.wait() == 0 and job.trials() == [(7, "passed", "result_0.txt")], job.output()
+    assert read_log(job.logdir / "result_0.txt").value("devices")["count"] == 2
 
 
 def test_a_job_runs_three_trials_and_scores_them(submit, folder):

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.slow
 LLAMA = {"FusedSDPA", "FusedRMSNorm", "RotaryPosEmbeddingHelperV1"}
 FUSED = {
     "resnet": {"FusedLars", "FusedResourceApplyMomentum"},
+    "retinanet": set(),
     "bert": {"FusedSDPA", "FusedLamb"},
     "llama_lora": LLAMA,
     "llama31": LLAMA,
