@@ -48,7 +48,12 @@ class Annotations:
     def files(self) -> list[Path]:
         return [self.folder / name for name in _ARRAYS]
 
+    def build(self) -> None:
+        """A node with a cache of its own lacks what rank 0 has converted."""
+        build_once(self.folder, partial(_convert, self.source))
+
     def mapped(self, name: str) -> np.ndarray:
+        self.build()
         with reading(path := self.folder / name):
             return np.asarray(np.memmap(path, _ARRAYS[name], "r"))
 

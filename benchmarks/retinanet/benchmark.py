@@ -20,11 +20,11 @@ from mlperf_train.benchmarks.retinanet.metric import NO_IMAGE, MeanAveragePrecis
 from mlperf_train.benchmarks.retinanet.model import RetinaNet
 from mlperf_train.benchmarks.retinanet.settings import RetinaNetSettings
 from mlperf_train.benchmarks.retinanet.shape import GROUP_WIDTH, STAGES, RetinaNetShape
-from mlperf_train.benchmarks.retinanet.shard import rows_of, truth_of
+from mlperf_train.benchmarks.retinanet.shard import coco_shards, rows_of, truth_of
 from mlperf_train.data.images.pipeline import ImagePipeline
 from mlperf_train.data.images.views import Stretch
 from mlperf_train.data.loader import Batch
-from mlperf_train.data.split import Sample
+from mlperf_train.data.split import Sample, Split
 from mlperf_train.errors import InputError
 from mlperf_train.interface.benchmark import Inputs
 from mlperf_train.interface.images import ImageBenchmark
@@ -89,6 +89,12 @@ class RetinaNetBenchmark(ImageBenchmark[RetinaNetSettings, RetinaNetInputs]):
         if truth["crowd"].all():
             raise InputError("the held-out images have no box, so they cannot measure what training learns")
         return truth
+
+    def training_split(self, seed: int) -> Split:
+        """Every rank calls this before the clock, so no node converts on it."""
+        for shard in coco_shards(self.inputs.train) + coco_shards(self.inputs.evaluation):
+            shard.annotations.build()
+        return self.inputs.train
 
     def adapt_to_kernels(self, kernels: Kernels) -> None:
         self._fixed_shapes = kernels.fixed_shapes

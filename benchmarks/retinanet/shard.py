@@ -90,15 +90,15 @@ class CocoImages(Divisible):
 
 def rows_of(split: Split) -> np.ndarray:
     """Return the rising numbers that the split's images have in their COCO file."""
-    return np.concatenate([np.asarray(shard.rows) for shard in _own(split)])
+    return np.concatenate([np.asarray(shard.rows) for shard in coco_shards(split)])
 
 
 def truth_of(split: Split) -> np.ndarray:
     """Return the split's `BOX` records, with each image's position in the split."""
-    boxes = np.concatenate([shard.truth() for shard in _own(split)])
+    boxes = np.concatenate([shard.truth() for shard in coco_shards(split)])
     boxes["image"] = np.searchsorted(rows_of(split), boxes["image"])
     return boxes
 
 
-def _own(split: Split) -> list[CocoImages]:
+def coco_shards(split: Split) -> list[CocoImages]:
     return cast(list[CocoImages], split.shards)

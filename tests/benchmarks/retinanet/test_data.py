@@ -180,6 +180,14 @@ def test_prepare_names_a_damaged_image_and_a_missing_backbone(root, tiny, train)
     train("retinanet", settings, command="prepare").assert_refused(path, "truncated")
 
 
+def test_a_node_with_another_cache_converts_before_the_clock(root, tiny):
+    benchmark = make_benchmark("retinanet", tiny["retinanet"] | {"DATADIR": root})
+    for folder in {file.parent for file in benchmark.cached_files()}:
+        shutil.rmtree(folder)
+    benchmark.training_split(0)
+    assert all(file.is_file() for file in benchmark.cached_files())
+
+
 def test_training_stretches_flips_and_clips_and_keeps_crowds(root, tiny):
     boxes = [([-4, 10, 18, 40], 1), ([60, 5, 9, 9], 0), ([3, 3, 0, 5], 0)]
     listed = [{"image_id": 100, "category_id": 10, "bbox": box, "iscrowd": crowd} for box, crowd in boxes]

@@ -1,6 +1,7 @@
 """The official tier and its logs. A million image files would take minutes to list, so the splits only have sizes."""
 
 import hashlib
+from types import SimpleNamespace
 
 import pytest
 
@@ -38,7 +39,7 @@ def places(backbone, tmp_path, monkeypatch):
     splits = []
     for count in (1_170_301, 24_781):
         (path := tmp_path / str(count)).touch()
-        splits.append(Split([Hollow(path, count, None, range(count), None)]))
+        splits.append(Split([Hollow(path, count, SimpleNamespace(build=lambda: None), range(count), None)]))
     monkeypatch.setattr(benchmark, "find_splits", lambda _: (*splits, CLASSES, 700))
     monkeypatch.setattr(weights, "BACKBONE_SHA256", backbone[1][:8])
     monkeypatch.setitem(official.QUALITIES, "retinanet", (0.33, 0.3401))
