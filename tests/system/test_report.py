@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 from mlperf_train.score.cli import main
-from tests.support.helpers import ROOT
+from tests.support.helpers import FAMILIES, ROOT
 from tests.support.made_logs import B200, write_paced, write_set
 
 pytestmark = pytest.mark.slow
@@ -75,9 +75,9 @@ def test_a_set_shows_its_score_charts_times_place_and_findings(page, report, sco
     assert section.locator(".breakdown tbody tr").count() == 10 and "result_5.txt (failed)" in text
     assert "this set" in section.locator(".published .this").inner_text() and "98.7% of the median of 11" in text
     assert "did not converge" in section.locator(".findings").inner_text()
-    assert page.locator("#scores a").count() == page.locator("section").count() == 9
-    assert page.locator("section").get_by_text("not comparable with").count() == 5
-    assert page.locator("#scores").get_by_text("not comparable with").count() == 5
+    assert page.locator("#scores a").count() == page.locator("section").count() == 4 + len(FAMILIES)
+    assert page.locator("section").get_by_text("not comparable with").count() == len(FAMILIES)
+    assert page.locator("#scores").get_by_text("not comparable with").count() == len(FAMILIES)
     assert "its place is an estimate" not in text and "e+0" not in page.locator("body").inner_text()
 
 
