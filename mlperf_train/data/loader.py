@@ -6,6 +6,7 @@ import pickle
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from multiprocessing.reduction import ForkingPickler
 from types import TracebackType
 from typing import Any
@@ -24,12 +25,13 @@ Collate = Callable[[list[Sample], Sequence[int] | None], Batch]
 _Step = dict[str, tuple[Tensor, list[Sequence[int]]]]
 
 _ADVICE = "Check host memory and /dev/shm, or lower NUM_WORKERS."
+PINNING = ContextVar("pinning", default=False)  # It is true in the threads of a loader that pins memory.
 
 
 def empty_batch(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Allocate a tensor for `collate` to fill. A worker puts it in shared memory, to send it without a copy."""
     if get_worker_info() is None or not math.prod(shape):
-        return torch.empty(shape, dtype=dtype)
+        return torch.empty(shape, dtype=dtype, pin_memory=PINNING.get())
     try:
         storage = torch.UntypedStorage._new_shared(math.prod(shape) * dtype.itemsize)
     except RuntimeError as error:
@@ -40,6 +42,11 @@ def empty_batch(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 def all_real(batch: Batch, size: int) -> Batch:
     """Give a batch of `size` samples the field "real", as a loader would if none of them were padding."""
     return batch | {"real": torch.ones(size, dtype=torch.bool)}
+
+
+def read_batch(reader: Reader, collate: Collate, request: Request) -> Batch:
+    batch = collate(reader.read(request.indices), request.seeds)
+    return batch | {"real": torch.arange(len(request.indices)) < request.real}
 
 
 class Loader:
@@ -118,8 +125,7 @@ class _Batches(Dataset[_Step | _PickledStep | InputError]):
 
     def _batch(self, request: Request) -> Batch:
         self._reader = self._reader or Reader(self._split)
-        batch = self._collate(self._reader.read(request.indices), request.seeds)
-        return batch | {"real": torch.arange(len(request.indices)) < request.real}
+        return read_batch(self._reader, self._collate, request)
 
 
 def _join(batches: list[Batch]) -> _Step:

@@ -68,6 +68,17 @@ class Shuffle:
         return np.append(generator.permutation(whole_runs), whole_runs), int(generator.integers(self._count))
 
 
+@dataclass(frozen=True)
+class Sequential:
+    """The order of the files, in every epoch."""
+
+    count: int
+    seed: int
+
+    def at(self, positions: np.ndarray) -> np.ndarray:
+        return positions % self.count
+
+
 def training_requests(
     order: Order, batching: Batching, replica: int, steps: int, first_step: int = 0
 ) -> Iterator[list[Request]]:

@@ -6,22 +6,24 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from mlperf_train.errors import reading
 
 Sample = dict[str, Any]  # `Reader` adds "origin", the sample's name in messages, unless the shard has set it.
-Read = Callable[[int, int], list[Sample]]  # Returns the samples from `start` up to `stop`.
+# Returns the samples from `start` up to `stop`. For small samples, one item may hold them all as a block of arrays.
+Read = Callable[[int, int], list[Sample]]
 
 _OPEN_SHARDS = 16
-_SAMPLES_AT_ONCE = 256
 
 
 @dataclass(frozen=True, eq=False)
 class Shard(ABC):
     """A description of one file or folder of samples. It holds no sample data."""
+
+    samples_at_once: ClassVar[int] = 256  # For reading a whole shard.
 
     path: Path
     count: int
@@ -86,11 +88,12 @@ class Reader:
 
 
 def read_chunks(shards: Sequence[Shard], indices: range | None = None) -> Iterator[list[Sample]]:
-    """Yield the samples at `indices`, by default all, in order and a few hundred at a time."""
+    """Yield the samples at `indices`, by default all, in order and a chunk at a time."""
     split = Split(shards)
     reader, indices = Reader(split), range(len(split)) if indices is None else indices
-    for start in indices[::_SAMPLES_AT_ONCE]:
-        yield reader.read(np.arange(start, min(start + _SAMPLES_AT_ONCE, indices.stop)))
+    size = min((shard.samples_at_once for shard in shards), default=1)
+    for start in indices[::size]:
+        yield reader.read(np.arange(start, min(start + size, indices.stop)))
 
 
 def read_through(shards: Sequence[Shard], indices: range | None = None) -> Iterator[Sample]:

@@ -8,6 +8,7 @@ from mlperf_train.backends.base import Backend
 from mlperf_train.data.loader import Batch, Loader
 from mlperf_train.data.order import Request, evaluation_size
 from mlperf_train.data.split import Split
+from mlperf_train.data.thread_loader import ThreadLoader
 from mlperf_train.interface.benchmark import Benchmark
 
 
@@ -25,7 +26,9 @@ class Feed(AbstractContextManager["Feed"]):
             useful = min(benchmark.useful_workers, self.stage.useful_workers or cores)
             self.workers = min(useful, max(1, cores - 1)) if asked is None else asked
             collate = self.stage.wrap_collate(benchmark.collate)
-            self._loader = resources.enter_context(Loader(split, collate, self.workers, backend.pins_memory))
+            kind = ThreadLoader if benchmark.loads_in_threads else Loader
+            self._loader: Loader | ThreadLoader = kind(split, collate, self.workers, backend.pins_memory)
+            resources.push(self._loader)
             self._resources = resources.pop_all()
 
     def load(self, requests: Iterable[list[Request]]) -> Iterator[list[Batch]]:

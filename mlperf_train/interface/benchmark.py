@@ -40,6 +40,8 @@ class Inputs:
 class Benchmark(ABC, Generic[SettingsT, InputsT]):
     shuffle_run: ClassVar[int] = 1  # The shuffle keeps this many neighbouring samples together, for faster reads.
     useful_workers: ClassVar[int] = 1  # More loader workers than this bring no gain.
+    loads_in_threads: ClassVar[bool] = False  # Threads suit a loader that runs no Python for each sample.
+    has_local_modules: ClassVar[bool] = False  # Whether the model contains a `LocalModule`.
     one_shape: ClassVar[bool] = True  # If false, a batch has one of the few shapes that `warm_up_batches` yields.
     uses_every_weight: ClassVar[bool] = True  # If false, DDP looks for weights without a gradient in every step.
     clip_norm: ClassVar[float | None] = None
