@@ -139,3 +139,99 @@ void lamb(int64_t threads, int64_t count, float *weight, float *gradient, float 
 #pragma omp parallel for simd num_threads(threads) schedule(static)
     for (int64_t i = 0; i < count; i++) weight[i] -= rate * gradient[i];
 }
+
+// Apply Adagrad to one tensor, as ops/adagrad.py does.
+void adagrad(int64_t threads, int64_t count, float *weight, const float *gradient, float *square, float rate,
+             float epsilon) {
+#pragma omp parallel for simd num_threads(threads) schedule(static)
+    for (int64_t i = 0; i < count; i++) {
+        square[i] += gradient[i] * gradient[i];
+        weight[i] -= rate * gradient[i] / (sqrtf(square[i]) + epsilon);
+    }
+}
+
+// A table's rows are far apart in memory, so each is requested this many lookups before its use.
+enum { LOOKUPS_AHEAD = 12, LINE_BYTES = 64, DIGIT_BITS = 11 };
+
+static inline void prefetch(const void *row, int64_t bytes) {
+    for (int64_t offset = 0; offset < bytes; offset += LINE_BYTES) __builtin_prefetch((const char *)row + offset);
+}
+
+// Sum the rows of each bag. A sample has `lookups` keys, and `starts` divides them into bags.
+void pool_rows(int64_t threads, int64_t samples, int64_t lookups, int64_t bags, int64_t width, const float *weights,
+               const int32_t *keys, const int32_t *starts, stored *sums) {
+#pragma omp parallel for num_threads(threads) schedule(static)
+    for (int64_t sample = 0; sample < samples; sample++) {
+        float sum[width];
+        for (int64_t bag = 0; bag < bags; bag++) {
+            memset(sum, 0, sizeof sum);
+            for (int64_t at = sample * lookups + starts[bag]; at < sample * lookups + starts[bag + 1]; at++) {
+                if (at + LOOKUPS_AHEAD < samples * lookups)
+                    prefetch(weights + keys[at + LOOKUPS_AHEAD] * width, sizeof sum);
+                const float *row = weights + keys[at] * width;
+#pragma omp simd
+                for (int64_t i = 0; i < width; i++) sum[i] += row[i];
+            }
+            stored *out = sums + (sample * bags + bag) * width;
+#pragma omp simd
+            for (int64_t i = 0; i < width; i++) out[i] = from_float(sum[i]);
+        }
+    }
+}
+
+typedef struct {
+    uint32_t row, bag;  // The bag counts over all samples.
+} use;
+
+// A stable radix sort by row. It returns whichever of the two arrays holds the result.
+static use *sorted_by_row(use *uses, use *spare, int64_t count, int64_t rows) {
+    for (int shift = 0; (rows - 1) >> shift; shift += DIGIT_BITS) {
+        const uint32_t mask = (1 << DIGIT_BITS) - 1;
+        int64_t places[(1 << DIGIT_BITS) + 1] = {0};
+        for (int64_t at = 0; at < count; at++) places[(uses[at].row >> shift & mask) + 1]++;
+        for (uint32_t digit = 1; digit <= mask; digit++) places[digit] += places[digit - 1];
+        for (int64_t at = 0; at < count; at++) spare[places[uses[at].row >> shift & mask]++] = uses[at];
+        use *const filled = spare;
+        spare = uses;
+        uses = filled;
+    }
+    return uses;
+}
+
+// Apply Adagrad to the rows in `keys`, as ops/adagrad.py does. `scratch` has room for two uses for each key.
+void adagrad_rows(int64_t threads, int64_t samples, int64_t lookups, int64_t bags, int64_t rows, int64_t width,
+                  float *weights, float *squares, const int32_t *keys, const int32_t *bag_of_column,
+                  const stored *gradients, use *scratch, float scale, float rate, float epsilon) {
+    const int64_t count = samples * lookups;
+    for (int64_t sample = 0, at = 0; sample < samples; sample++)
+        for (int64_t column = 0; column < lookups; column++, at++)
+            scratch[at] = (use){keys[at], sample * bags + bag_of_column[column]};
+    const use *uses = sorted_by_row(scratch, scratch + count, count, rows);
+#pragma omp parallel for num_threads(threads) schedule(dynamic, 4096)
+    for (int64_t first = 0; first < count; first++) {
+        const uint32_t row = uses[first].row;
+        if (first && uses[first - 1].row == row) continue;  // A row's first use takes all the others with it.
+        float sum[width];
+        memset(sum, 0, sizeof sum);
+        for (int64_t at = first; at < count && uses[at].row == row; at++) {
+            if (at + LOOKUPS_AHEAD < count) {
+                const use *later = uses + at + LOOKUPS_AHEAD;
+                prefetch(gradients + later->bag * width, width * sizeof *gradients);
+                if (later->row != later[-1].row) {
+                    prefetch(weights + later->row * width, sizeof sum);
+                    prefetch(squares + later->row * width, sizeof sum);
+                }
+            }
+            const stored *gradient = gradients + uses[at].bag * width;
+#pragma omp simd
+            for (int64_t i = 0; i < width; i++) sum[i] += to_float(gradient[i]);
+        }
+        float *weight = weights + row * width, *square = squares + row * width;
+#pragma omp simd
+        for (int64_t i = 0; i < width; i++) {
+            const float gradient = scale * sum[i];
+            square[i] += gradient * gradient;
+            weight[i] -= rate * gradient / (sqrtf(square[i]) + epsilon);
+        }
+    }
+}

@@ -1,4 +1,4 @@
-"""Batch norm, LARS and LAMB using native.c, which the local C compiler builds in under a second.
+"""Batch norm, optimizers and embedding tables using native.c, which the local C compiler builds in about a second.
 
 torch's unfused versions take a seventh of a convolutional network's step in fp32, and about half of it with AMX.
 """
@@ -110,6 +110,27 @@ def lamb_matrix(
     """Update one matrix. The arguments are those of `Lamb.update_matrix`."""
     tensors = _same_layout(weight, gradient, mean, square)
     _call("lamb", weight.dtype, weight.numel(), *tensors, *map(float, (1 - beta1, 1 - beta2, *settings)))
+
+
+def adagrad(weights: list[Tensor], gradients: list[Tensor], squares: list[Tensor], rate: float, epsilon: float) -> None:
+    for tensors in zip(weights, gradients, squares, strict=True):
+        _call("adagrad", torch.float32, tensors[0].numel(), *_same_layout(*tensors), float(rate), float(epsilon))
+
+
+def pool_rows(weights: Tensor, keys: Tensor, starts: Tensor, sums: Tensor) -> None:
+    """Fill `sums` as `TableKernels.pool` does."""
+    assert keys.dtype == torch.int32 and keys.is_contiguous()
+    _call("pool_rows", sums.dtype, *keys.shape, *sums.shape[1:], *_same_layout(weights), keys, starts, sums)
+
+
+def adagrad_rows(
+    weights: Tensor, squares: Tensor, keys: Tensor, bag_of_column: Tensor, gradients: Tensor, *settings: float
+) -> None:
+    """`settings` are the scale, the rate and the epsilon of `TableKernels.update`."""
+    assert keys.dtype == torch.int32 and keys.is_contiguous() and gradients.is_contiguous()
+    sizes, scratch = (*keys.shape, gradients.shape[1], *weights.shape), torch.empty(2 * keys.numel(), dtype=torch.int64)
+    tensors = *_same_layout(weights, squares), keys, bag_of_column, gradients, scratch
+    _call("adagrad_rows", gradients.dtype, *sizes, *tensors, *map(float, settings))
 
 
 def _same_layout(*tensors: Tensor) -> tuple[Tensor, ...]:
