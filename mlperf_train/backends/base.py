@@ -13,6 +13,7 @@ from mlperf_train.backends.health import Health
 from mlperf_train.data.images.device_decoder import DeviceDecoder
 from mlperf_train.data.images.views import View
 from mlperf_train.errors import InputError
+from mlperf_train.ops.adagrad import TableKernels
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.parallel.placement import Placement
 from mlperf_train.settings import Settings
@@ -117,6 +118,10 @@ class Backend(ABC):
 
     def set_random_state(self, state: Tensor) -> None:
         raise NotImplementedError
+
+    def table_kernels(self) -> TableKernels:
+        """Return the device's fastest lookup and update for embedding tables."""
+        return TableKernels()
 
     def capture_step(self, step: Step) -> Step:
         """Return `step`, wrapped to replay a captured graph if the settings ask for that."""

@@ -15,7 +15,9 @@ from torch import Tensor
 from mlperf_train.backends.base import Backend
 from mlperf_train.backends.cpu import native
 from mlperf_train.backends.cpu.kernels import CpuBf16Kernels, CpuKernels, onednn_has_bf16
+from mlperf_train.backends.cpu.tables import NativeTableKernels
 from mlperf_train.errors import InputError, note
+from mlperf_train.ops.adagrad import Adagrad, TableKernels
 from mlperf_train.ops.fp8 import TorchMatmuls
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.ops.optim import Lamb, Lars
@@ -63,13 +65,18 @@ class CpuBackend(Backend):
     def fuse_optimizer(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
         if isinstance(optimizer, Lars | Lamb) and self._native:
             optimizer.update_matrix = native.lars_matrix if isinstance(optimizer, Lars) else native.lamb_matrix
-        elif isinstance(optimizer, Lars | Lamb) and self._error_to_report:
+        elif isinstance(optimizer, Adagrad) and self._native:
+            optimizer.update_weights = native.adagrad
+        elif isinstance(optimizer, Lars | Lamb | Adagrad) and self._error_to_report:
             note(
-                "warning: batch norm, LARS and LAMB run on torch's slower kernels, since ours do not build "
+                "warning: batch norm, optimizers and tables run on torch's slower kernels, since ours do not build "
                 f"({self._error_to_report}). Install a C compiler with OpenMP, such as gcc, or set COMPILE=0."
             )
             self._error_to_report = None
         return optimizer
+
+    def table_kernels(self) -> TableKernels:
+        return NativeTableKernels() if self._native else TableKernels()
 
     def upload(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         return batch

@@ -18,6 +18,7 @@ from mlperf_train.backends.health import Health
 from mlperf_train.data.images.device_decoder import DeviceDecoder
 from mlperf_train.data.images.views import View
 from mlperf_train.errors import InputError, first_line
+from mlperf_train.ops.adagrad import Adagrad, TableKernels
 from mlperf_train.ops.optim import Lamb
 from mlperf_train.parallel.placement import Placement
 from mlperf_train.settings import Settings
@@ -85,6 +86,8 @@ class CudaBackend(Backend):
     def fuse_optimizer(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
         if isinstance(optimizer, Lamb) and self.compiles:
             optimizer.update_matrix = torch.compile(optimizer.update_matrix, fullgraph=True, dynamic=False)
+        if isinstance(optimizer, Adagrad) and self.compiles:
+            optimizer.update_weights = torch.compile(optimizer.update_weights, fullgraph=True, dynamic=False)
         for group in optimizer.param_groups:
             group["capturable"] = self._graphs
         return optimizer
@@ -94,6 +97,13 @@ class CudaBackend(Backend):
 
     def set_random_state(self, state: Tensor) -> None:
         torch.cuda.set_rng_state(state, self.device)
+
+    def table_kernels(self) -> TableKernels:
+        if not self.compiles:  # Triton needs a C compiler too.
+            return TableKernels()
+        from mlperf_train.backends.cuda.triton_tables import TritonTableKernels
+
+        return TritonTableKernels()
 
     def capture_step(self, step: Step) -> Step:
         return Replayer(step, self.min_warm_up_steps - 1) if self._graphs else step

@@ -7,6 +7,7 @@ from mlperf_train.engine.steppers.base import Stepper
 from mlperf_train.engine.steppers.data_parallel import DataParallelStepper
 from mlperf_train.engine.steppers.deepspeed import DeepSpeedStepper
 from mlperf_train.engine.steppers.fsdp import FsdpStepper
+from mlperf_train.engine.steppers.local_modules import LocalModulesStepper
 from mlperf_train.engine.steppers.mesh import MeshStepper
 from mlperf_train.engine.steppers.sharded_lamb import ShardedLambStepper
 from mlperf_train.engine.steppers.sharded_optimizer import ShardedOptimizerStepper
@@ -22,6 +23,8 @@ def build_stepper(benchmark: Benchmark, backend: Backend, world: World, mesh: Me
     layout = mesh.layout
     benchmark.adapt_to_kernels(backend.kernels)
     torch.manual_seed(seed)
+    if benchmark.has_local_modules:
+        return LocalModulesStepper(benchmark, backend, world)
     if not (layout.zero_stage or layout.divides_model):
         return DataParallelStepper(benchmark, backend, world)
     if not isinstance(benchmark, Splittable):  # Its settings allow no other layout, and this one only with LAMB.
