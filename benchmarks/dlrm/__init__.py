@@ -1,0 +1,1 @@
+"""DLRM-DCNv2 on Criteo's click logs."""
