@@ -55,6 +55,7 @@ _ROWS = (
     _row("llama31", "llama31_8b", "6.1.0", "loss", False, target=3.3, mini_target=2.35, model_size="8b"),
     _row("llama31", "llama31_405b", "6.0.0", "loss", False, target=5.6, mini_target=2.35, model_size="405b"),
     _row("retinanet", "retinanet", "5.1.0", "mAP", True, target=0.34, mini_target=0.6, counts_epochs=True),
+    _row("dlrm", "dlrm_dcnv2", "6.0.0", "AUC", True, target=0.80275, mini_target=0.77, counts_epochs=True),
     _row("bridgetower", "bridgetower", None, "retrieval accuracy", True, counts_epochs=True),
 )
 # This holds each family's first row. The other rows differ only in what an official run needs.

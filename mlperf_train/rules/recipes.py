@@ -78,11 +78,16 @@ def _retinanet(point: Point, logged: Mapping[str, Any]) -> Values:
     }
 
 
+def _dlrm(point: Point, logged: Mapping[str, Any]) -> Values:
+    return {"lr": logged["opt_base_learning_rate"]}
+
+
 _LLAMA31_RULES = dict.fromkeys(("min_lr", "opt_lr_decay_steps", "val_check_interval", "skip_evals"))
 _TUNINGS = {
     "resnet": _Tuning(_resnet),
     "retinanet": _Tuning(_retinanet),
     "bert": _Tuning(_bert, ("max_steps", "warmup_steps", "start_warmup_step"), {"eval_iter_samples": None}),
+    "dlrm_dcnv2": _Tuning(_dlrm),
     "llama2_70b_lora": _Tuning(_lora, ("max_steps", "warmup_steps"), {"skip_evals": None}),
     "llama31_8b": _Tuning(_llama31_8b, ("warmup_steps",), _LLAMA31_RULES | {"max_steps": None}),
     "llama31_405b": _Tuning(_llama31_405b, ("max_steps",), _LLAMA31_RULES | {"lr": None, "warmup_steps": None}, True),
