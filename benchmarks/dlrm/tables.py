@@ -1,7 +1,8 @@
 """The embedding tables, divided among the ranks as sharding.py decides."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate, product
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -57,8 +58,7 @@ class Tables(LocalModule):
         self._require_memory(sum(sharding.totals(self._rows)) * world.placement.local_size / world.size)
         self.weights = torch.empty(total, sharding.width, device=self._device)
         self.squares = torch.zeros_like(self.weights)
-        for table in own:
-            self._draw(table)
+        self._draw()
 
     def forward(self, indices: Tensor) -> Tensor:
         world, samples, width = self._world, len(indices), self._sharding.width
@@ -90,6 +90,14 @@ class Tables(LocalModule):
     def reset_optimizer(self) -> None:
         self.squares.zero_()
 
+    def shards(self) -> dict[str, Tensor]:
+        return {"weights": self.weights, "squares": self.squares}
+
+    def blocks(self, shard: Tensor) -> Iterator[tuple[str, tuple[int, ...], Tensor]]:
+        for table in self._first_rows:
+            for number, block in enumerate(self._piece(table, shard).split(BLOCK_ROWS)):
+                yield str(table), (number * BLOCK_ROWS, self._first_column(table)), block
+
     def whole_tensors(self) -> Iterator[tuple[str, Tensor]]:
         for table, rows in enumerate(self._rows):
             yield str(table), self._gathered(table, range(rows), range(self._world.size))
@@ -109,15 +117,15 @@ class Tables(LocalModule):
                         np.lib.format.write_array_header_1_0(file, header)
                     file.write(block.cpu().numpy().data)
         except OSError:
-            for _ in blocks:  # The other ranks go on sending.
-                pass
+            deque(blocks, maxlen=0)  # The other ranks go on sending.
             raise
-        for _ in blocks:
-            pass
+        deque(blocks, maxlen=0)
 
-    def piece(self, table: int, of: Tensor) -> Tensor:
-        """Return this rank's columns of a table, from `weights` or `squares`."""
-        return of[self._first_rows[table] :][: self._rows[table]]
+    def _piece(self, table: int, shard: Tensor) -> Tensor:
+        return shard[self._first_rows[table] :][: self._rows[table]]
+
+    def _first_column(self, table: int) -> int:
+        return self._sharding.holders[table].index(self._world.rank) * self._sharding.width
 
     def _own_gradient(self, routes: Tensor, sums: Tensor) -> Tensor:
         """Send each piece's gradient back the way that its sum came."""
@@ -145,20 +153,20 @@ class Tables(LocalModule):
     def _gathered(self, table: int, rows: range, receivers: range) -> Tensor:
         """Return these rows of a table on the receiving ranks, and no columns of them elsewhere."""
         rank, ranks, holders = self._world.rank, range(self._world.size), self._sharding.holders[table]
-        own = self.piece(table, self.weights)[rows.start : rows.stop] if rank in holders else self.weights[:0]
+        own = self._piece(table, self.weights)[rows.start : rows.stop] if rank in holders else self.weights[:0]
         to_each = [len(own) * (each in receivers) for each in ranks]
         from_each = [len(rows) * (each in holders and rank in receivers) for each in ranks]
         pieces = self._exchange(own.repeat(len(receivers), 1), to_each, from_each)
         return pieces.view(len(pieces) // len(rows), len(rows), own.shape[1]).transpose(0, 1).flatten(1).contiguous()
 
-    def _draw(self, table: int) -> None:
-        """Each block of each strip has a generator of its own, so the values do not depend on who holds them."""
-        piece, strips = self.piece(table, self.weights), self._sharding.width // STRIP
-        first_strip, bound = self._sharding.holders[table].index(self._world.rank) * strips, self._rows[table] ** -0.5
-        for first, strip in product(range(0, len(piece), BLOCK_ROWS), range(strips)):
-            block = piece[first : first + BLOCK_ROWS, strip * STRIP : (strip + 1) * STRIP]
-            values = np.random.default_rng([self._seed, table, first_strip + strip, first]).random(block.shape, "f4")
-            block.copy_(torch.from_numpy(values).mul_(2 * bound).sub_(bound))
+    def _draw(self) -> None:
+        """Each strip of each block has a generator of its own, so the values do not depend on who holds them."""
+        for name, (row, column), block in self.blocks(self.weights):
+            bound = self._rows[int(name)] ** -0.5
+            for first in range(0, block.shape[1], STRIP):
+                generator = np.random.default_rng([self._seed, int(name), row, column + first])
+                values = torch.from_numpy(generator.random((len(block), STRIP), np.float32))
+                block[:, first : first + STRIP].copy_(values.mul_(2 * bound).sub_(bound))
             self._mark_step()
 
     def _require_memory(self, rows_on_this_node: float) -> None:

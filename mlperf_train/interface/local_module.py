@@ -32,6 +32,14 @@ class LocalModule(nn.Module, ABC):
         """Do so in place, since a CUDA graph may hold the addresses."""
 
     @abstractmethod
+    def shards(self) -> dict[str, Tensor]:
+        """Return this rank's weights and optimizer state, which a checkpoint saves and loads in place."""
+
+    @abstractmethod
+    def blocks(self, shard: Tensor) -> Iterator[tuple[str, tuple[int, ...], Tensor]]:
+        """Cut one of `shards` into views. Yield each with its whole tensor's name, and its first index on each axis."""
+
+    @abstractmethod
     def whole_tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Yield the gathered weights. This is only for the small models that check a machine."""
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -10,8 +11,10 @@ from torch import Tensor
 from mlperf_train.backends.base import Backend
 from mlperf_train.data.loader import Batch
 from mlperf_train.engine.steppers.data_parallel import DataParallelStepper
+from mlperf_train.engine.steppers.held import Held, Piece
 from mlperf_train.interface.benchmark import Benchmark
 from mlperf_train.interface.local_module import LocalModule
+from mlperf_train.parallel.model_shard import Axis
 from mlperf_train.parallel.world import World
 
 
@@ -51,3 +54,14 @@ class LocalModulesStepper(DataParallelStepper):
         for name, module in self._local.items():  # These come first: a failure on rank 0 must not skip a collective.
             module.save(folder / name)
         super().save(folder)
+
+    def held(self) -> list[Held]:
+        return super().held() + [
+            Held(f"{prefix}.{name}", shard, partial(_pieces, module, f"{prefix}.{name}"), Axis())
+            for prefix, module in self._local.items()
+            for name, shard in module.shards().items()
+        ]
+
+
+def _pieces(module: LocalModule, prefix: str, shard: Tensor) -> Iterator[Piece]:
+    return (Piece(f"{prefix}.{name}", corner, values) for name, corner, values in module.blocks(shard))
