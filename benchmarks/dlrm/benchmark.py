@@ -20,7 +20,7 @@ from mlperf_train.benchmarks.dlrm.model import Dlrm, DlrmShape, torchrec_names
 from mlperf_train.benchmarks.dlrm.own_logs import conversion_of, converted_rows
 from mlperf_train.benchmarks.dlrm.settings import DlrmSettings
 from mlperf_train.benchmarks.dlrm.sharding import shard
-from mlperf_train.benchmarks.dlrm.shards import checked_rows
+from mlperf_train.benchmarks.dlrm.shards import check_rows
 from mlperf_train.data.conversion import Conversion
 from mlperf_train.data.loader import Batch
 from mlperf_train.data.order import Sequential
@@ -38,6 +38,7 @@ EPSILON = 1e-8
 @dataclass(frozen=True)
 class DlrmInputs(Inputs):
     layout: RowLayout
+    is_verified: bool = False
 
 
 class DlrmBenchmark(Benchmark[DlrmSettings, DlrmInputs]):
@@ -85,11 +86,17 @@ class DlrmBenchmark(Benchmark[DlrmSettings, DlrmInputs]):
                 return
         raise InputError(f"the evaluation set in {shards[0].path} needs rows with a click and without one, for an AUC")
 
+    def on_verified_data(self) -> "DlrmBenchmark":
+        """The checks cost as much as the read. Without them no index can stray, since it counts modulo the rows."""
+        return self.variant(is_verified=True)
+
     def order(self, count: int, seed: int) -> Sequential:
         return Sequential(count, seed)  # The rules forbid any shuffling beyond that of the prepared files.
 
     def collate(self, samples: list[Sample], seeds: Sequence[int] | None) -> Batch:
-        blocks = [checked_rows(block, self.inputs.layout, self._limits) for block in samples]
+        for block in () if self.inputs.is_verified else samples:
+            check_rows(block, self.inputs.layout, self._limits)
+        blocks = [block["rows"] for block in samples]
         return self._batch(blocks[0] if len(blocks) == 1 else torch.cat(blocks))
 
     def _batch(self, rows: Tensor) -> Batch:

@@ -25,6 +25,7 @@ _SHALLOW_ROWS = 100_000
 
 
 class DlrmEstimator(Estimator[DlrmBenchmark]):
+    fixed_share_of_a_pass = 1 / 4  # A step takes a few milliseconds, and has four collectives.
     small_model = SmallModel(
         {"EMBEDDING_DIM": 16, "MAX_TABLE_ROWS": 64, "BATCHSIZE": 128},
         {},

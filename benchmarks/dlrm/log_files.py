@@ -51,10 +51,11 @@ class LogFile:
                 return
             names = list(map(str, range(len(self.names))))
             encoding = self.encoding.removesuffix("-sig")  # pyarrow skips the mark itself.
+            options = {"block_size": _BLOCK_BYTES, "skip_rows": self.skipped_lines, "encoding": encoding}
             yield from pyarrow.csv.open_csv(
                 self.path,
-                pyarrow.csv.ReadOptions(False, _BLOCK_BYTES, self.skipped_lines, column_names=names, encoding=encoding),
-                pyarrow.csv.ParseOptions(self.separator, invalid_row_handler=self._skip_if_blank),
+                pyarrow.csv.ReadOptions(use_threads=False, column_names=names, **options),  # Then errors name the row.
+                pyarrow.csv.ParseOptions(delimiter=self.separator, invalid_row_handler=self._skip_if_blank),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), strings_can_be_null=True),
             )
 

@@ -21,7 +21,7 @@ from mlperf_train.data.split_names import SplitName, evaluated_split, split_in
 from mlperf_train.errors import InputError, note
 from mlperf_train.host.checksums import md5_of
 
-_RECIPE, _PART = "1", "rows"
+_RECIPE, _PART = "1", "converted_clicks"
 _LOG_NAME = r"(?i)(?!readme|licen[cs]e|notice|_)[^.]*(.*\.(txt|tsv|csv|dat|parquet|parq|pq))?(\.(gz|bz2|zst))?"
 _HELD_OUT = 10  # Without an evaluation file, the last of this many parts of the rows is held out.
 _LABELS = {"0": 0, "0.0": 0, "false": 0, "no": 0, "1": 1, "1.0": 1, "true": 1, "yes": 1}

@@ -2,6 +2,7 @@
 
 import os
 import struct
+import weakref
 import zipfile
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -10,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from mlperf_train.benchmarks.dlrm.layout import RowLayout
 from mlperf_train.data.loader import empty_batch
@@ -20,6 +20,22 @@ from mlperf_train.errors import InputError, reading, refuse_lfs_pointer
 _ZIP_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of the member's name and of its extra field.
 
 
+class _OpenFile:
+    def __init__(self, path: Path) -> None:
+        with reading(path):
+            self._path, self._descriptor = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def read_into(self, rows: np.ndarray, offset: int) -> None:
+        rest = rows.data.cast("B")
+        while rest:
+            with reading(self._path):
+                count = os.preadv(self._descriptor, [rest], offset)
+            if not count:
+                raise InputError(f"{self._path} has become shorter since the command began")
+            rest, offset = rest[count:], offset + count
+
+
 @dataclass(frozen=True, eq=False)
 class ClickShard(Shard):
     samples_at_once = 8192
@@ -27,15 +43,18 @@ class ClickShard(Shard):
     values: int
 
     def open(self) -> Read:
+        """The files stay open, so that the kernel goes on reading ahead. Several threads may read at once."""
+        files = {path: _OpenFile(path) for path in self.files()}
+
         def read(start: int, stop: int) -> list[Sample]:
             rows = empty_batch((stop - start, self.values), torch.int32)
-            self._fill(rows.numpy(), start)
+            self._fill(rows.numpy(), start, files)
             return [{"rows": rows, "shard": self, "first": start}]
 
         return read
 
     @abstractmethod
-    def _fill(self, rows: np.ndarray, start: int) -> None: ...
+    def _fill(self, rows: np.ndarray, start: int, files: dict[Path, _OpenFile]) -> None: ...
 
     def contents(self, sample: Sample) -> list[Any]:
         return []  # Two impressions of one advertisement give equal rows, so a repeat is no sign of a leak.
@@ -46,8 +65,8 @@ class ClickShard(Shard):
 
 @dataclass(frozen=True, eq=False)
 class RowFile(ClickShard):
-    def _fill(self, rows: np.ndarray, start: int) -> None:
-        _read_into(rows, self.path, start * 4 * self.values)
+    def _fill(self, rows: np.ndarray, start: int, files: dict[Path, _OpenFile]) -> None:
+        files[self.path].read_into(rows, start * 4 * self.values)
 
 
 class _Array(NamedTuple):
@@ -66,10 +85,10 @@ class Day(ClickShard):
     def files(self) -> list[Path]:
         return list(dict.fromkeys(array.path for array in self.arrays))
 
-    def _fill(self, rows: np.ndarray, start: int) -> None:
+    def _fill(self, rows: np.ndarray, start: int, files: dict[Path, _OpenFile]) -> None:
         parts = [np.empty((len(rows), array.columns), np.int32) for array in self.arrays]
         for part, array in zip(parts, self.arrays, strict=True):
-            _read_into(part, array.path, array.offset + start * 4 * array.columns)
+            files[array.path].read_into(part, array.offset + start * 4 * array.columns)
         np.concatenate(parts, axis=1, out=rows)
 
     def origin(self, index: int) -> str:
@@ -117,22 +136,12 @@ def _array(path: Path, start: int, dtype: str, columns: int) -> _Array:
         return _Array(path, file.tell(), shape[0], columns)
 
 
-def _read_into(rows: np.ndarray, path: Path, offset: int) -> None:
-    """Threads share no file, since the kernel would take their reads for one stream and read ahead in vain."""
-    with reading(path), path.open("rb", buffering=0) as file:
-        rest = rows.data.cast("B")
-        while rest:
-            if not (count := os.preadv(file.fileno(), [rest], offset)):
-                raise InputError(f"{path} has become shorter since the command began")
-            rest, offset = rest[count:], offset + count
-
-
-def checked_rows(block: Sample, layout: RowLayout, limits: np.ndarray) -> Tensor:
-    """Return the block's rows, or raise an error that names the first bad one."""
+def check_rows(block: Sample, layout: RowLayout, limits: np.ndarray) -> None:
+    """Raise an error that names the block's first bad row, if it has one."""
     values = block["rows"].numpy().view(np.uint32)
     dense = values[:, 1 : 1 + layout.dense].view(np.float32)
     if (values.max(axis=0) <= limits).all() and np.isfinite(dense).all():
-        return block["rows"]
+        return
     bad = values > limits
     bad[:, 1 : 1 + layout.dense] = ~np.isfinite(dense)
     row, column = map(int, np.argwhere(bad)[0])

@@ -76,7 +76,7 @@ class Sequential:
     seed: int
 
     def at(self, positions: np.ndarray) -> np.ndarray:
-        return positions % self.count
+        return positions if positions.max() < self.count else positions % self.count  # The division is slow.
 
 
 def training_requests(

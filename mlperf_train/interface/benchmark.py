@@ -84,6 +84,10 @@ class Benchmark(ABC, Generic[SettingsT, InputsT]):
         """Build any files that `prepare` derives from the verified samples, and return a benchmark that uses them."""
         return self
 
+    def on_verified_data(self) -> "Benchmark[SettingsT, InputsT]":
+        """Return a benchmark for samples that have passed `collate` in `prepare`, and so need no checks again."""
+        return self
+
     def without_unusable_speedups(self) -> "Benchmark[SettingsT, InputsT]":
         """Turn off, with a warning, any setting that only affects speed and that the data does not support."""
         return self
