@@ -58,8 +58,9 @@ def make_order(source: Source, folder: Path, connections: ExitStack) -> Order:
     if source.hosted.licence_file in remote.checksums:
         licence += f"; see {shown(remote.url(source.hosted.licence_file))}"
     urls, client = {name: remote.url(name) for name in missing}, remote.client
-    transfers = [Transfer(client, url, remote.checksums[n], client.size(url), folder, n) for n, url in urls.items()]
-    return Order(source, folder, licence, present, remote.checksums, transfers)
+    listed = {name: remote.checksums[name] or published for name, published in source.checksums.items()}
+    transfers = [Transfer(client, url, listed[n], client.size(url), folder, n) for n, url in urls.items()]
+    return Order(source, folder, licence, present, listed, transfers)
 
 
 def require_space(orders: Sequence[Order]) -> None:

@@ -42,8 +42,8 @@ def open_list(hosted: Hosted) -> Iterator[RemoteList]:
     with closing(Client(host, login_advice(hosted, uri) if needs_token else "")) as client:
         if needs_token:
             log_in(client, hosted, uri)
-        base, listing = (client.content(url).decode("utf-8-sig", "replace").strip() for url in (uri, md5))
-        if not _ADDRESS.fullmatch(base):
+        base, listing = (client.content(url).decode("utf-8-sig", "replace") for url in (uri, md5))
+        if not _ADDRESS.fullmatch(base := base.strip()):
             raise InputError(f"{shown(uri)} must hold one line, the http:// or https:// address of the files")
         if base.startswith(f"{hosted.host}/"):  # A plain copy of the metadata still names MLCommons' host.
             base = host + base.removeprefix(hosted.host)
