@@ -20,6 +20,7 @@ from mlperf_train.commands.doctor.passes import (
     on_device,
     probabilities,
 )
+from mlperf_train.ops.adagrad import Bags
 
 _DROPOUT = 0.25
 
@@ -36,6 +37,7 @@ def kernel_checks(machine: Machine, backend: Backend) -> Iterator[Check]:
         "packed attention": _packed_attention,
         "packed attention with dropout": _attention_dropout,
         "dropout": _dropout,
+        "embedding tables": _tables,
     }.items():
         yield Check("kernel", name, partial(check, backend))
     if backend.compiles:  # A back end may use other kernels for these when it does not compile.
@@ -47,6 +49,28 @@ def kernel_checks(machine: Machine, backend: Backend) -> Iterator[Check]:
 def _head(backend: Backend) -> Measured:
     inputs = {"rows": normal(256, 512), "weight": normal(1000, 512)}
     return _compare(backend, backend.kernels.linear, lambda rows, weight: rows @ weight.T, inputs)
+
+
+def _tables(backend: Backend) -> Measured:
+    """Look rows up and update them twice. Some have hundreds of uses, and some have none."""
+    kernels, device, sizes = backend.table_kernels(), backend.device, [1, 5, 2]
+    keys = (normal(300, sum(sizes)).square() * 200).int().clamp(max=999)
+    start, gradients = normal(1000, 32), normal(300, len(sizes), 32, seed=2).to(backend.compute_dtype)
+    weights, squares, dense = start.to(device, copy=True), torch.zeros(1000, 32, device=device), start.clone()
+    lookups, optimizer = (keys.to(device), Bags.of_sizes(sizes, device)), torch.optim.Adagrad([dense], 0.5, eps=1.0)
+    for _ in range(2):
+        found = kernels.pool(weights, *lookups, backend.compute_dtype)
+        kernels.update(weights, squares, *lookups, gradients.to(device), 0.25, torch.tensor(0.5, device=device), 1.0)
+        expected = torch.stack([F.embedding(bag, dense.requires_grad_()).sum(1) for bag in keys.split(sizes, 1)], 1)
+        optimizer.zero_grad()
+        expected.backward(0.25 * gradients.float())
+        optimizer.step()
+    backend.synchronize()
+    return largest_error(
+        {"the sums": found, "the change of the rows": weights.cpu() - start},
+        {"the sums": expected.detach(), "the change of the rows": dense.detach() - start},
+        TOLERANCES[backend.precision],
+    )
 
 
 def _stem_convolution(backend: Backend) -> Measured:
