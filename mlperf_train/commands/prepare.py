@@ -92,6 +92,8 @@ def prepare(settings: Settings, replicas: int, thorough: bool) -> Prepared:
         spec = make_run_spec(benchmark, built_in_data, compare(found))
         benchmark.verify_weights()
         benchmark = benchmark.with_derived_data()
+    if fingerprint.verified:
+        benchmark = benchmark.on_verified_data()
     return Prepared(benchmark.without_unusable_speedups(), spec, datadir, fingerprint)
 
 

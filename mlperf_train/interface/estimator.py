@@ -59,6 +59,8 @@ class SmallModel:
 
 class Estimator(ABC, Generic[BenchmarkT]):
     small_model: ClassVar[SmallModel]
+    # Without `counts`, `plan` guesses that this share of a config's micro-batch takes its time whatever the size.
+    fixed_share_of_a_pass: ClassVar[float] = 1 / 8
 
     def __init__(self, benchmark: BenchmarkT) -> None:
         self.benchmark = benchmark

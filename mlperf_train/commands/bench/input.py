@@ -19,7 +19,7 @@ from mlperf_train.commands.bench.host_memory import peak_during
 from mlperf_train.commands.bench.input_report import InputReport, LoaderRate
 from mlperf_train.commands.bench.synthetic import synthetic_benchmark
 from mlperf_train.commands.bench.timing import default_steps, time_steps
-from mlperf_train.commands.prepare import prepare
+from mlperf_train.commands.prepare import converted, prepare
 from mlperf_train.config.registry import estimator_of
 from mlperf_train.data.images.stages import FALLBACKS
 from mlperf_train.data.order import Request, training_requests
@@ -85,7 +85,8 @@ def _on_real_data(synthetic: Benchmark, world: World) -> tuple[Benchmark, str]:
     if not settings.facts.is_built_in:
         return synthetic, f"its {len(synthetic.inputs.train):,} training samples"
     if settings.datadir:
-        kind, datadir = type(synthetic), settings.datadir
+        kind = type(synthetic)
+        datadir = world.broadcast_from_rank0(lambda: converted(settings, settings.datadir, build=False)[0])
         benchmark = kind(settings, world.broadcast_from_rank0(lambda: kind.find_inputs(settings, datadir)), replicas)
     elif settings.mini:
         prepared = world.broadcast_from_rank0(lambda: prepare(settings, replicas, thorough=False))

@@ -32,7 +32,6 @@ MAX_DEVICES = 100_000
 _UNTRIED_BATCH, _UNTRIED_LAYOUT = 1.03, 1.05
 _UNTRIED_PIPELINE = 1.1  # The estimate leaves out a pipeline's transfers.
 # Without an estimate of the step, these guesses rank the candidates.
-_FIXED_SHARE_OF_A_PASS = 1 / 8  # Of the time of the config's own micro-batch.
 _LOSS_FOR_EACH_HALVING = 0.1  # Of the model or the sequence, over devices.
 _RECOMPUTING = 4 / 3
 
@@ -177,7 +176,8 @@ class _Search:
             self._has_estimate, step = True, sum(parts)
         else:
             split = layout.world_size // layout.dp
-            step = batching.per_replica + batching.accumulation * _FIXED_SHARE_OF_A_PASS * self._base.batching.micro
+            fixed = estimator_of(benchmark).fixed_share_of_a_pass * self._base.batching.micro
+            step = batching.per_replica + batching.accumulation * fixed
             step *= (1 + _LOSS_FOR_EACH_HALVING * math.log2(split) + _LOSS_FOR_EACH_HALVING * layout.uses_fsdp) / split
             step *= 1 + (layout.pp - 1) / (batching.accumulation * layout.chunks)
             step *= _RECOMPUTING if getattr(benchmark.settings, "recompute", False) else 1

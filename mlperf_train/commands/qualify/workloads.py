@@ -20,9 +20,13 @@ from mlperf_train.config.registry import estimator_of
 from mlperf_train.errors import InputError
 from mlperf_train.host.accelerators import find_accelerator
 from mlperf_train.host.describe import library_versions
+from mlperf_train.interface.memory import FP32, Precision
+from mlperf_train.ops.kernels import Kernels
+from mlperf_train.parallel.layout import Layout
 from mlperf_train.settings import Settings
 
 _CPU_BATCH, _CPU_STEP_FLOPS = 2, 6e10  # One core takes a second or two for such a step.
+_CPU_WEIGHT_BYTES = 2**32
 
 
 class Workload(NamedTuple):
@@ -131,7 +135,9 @@ def _suits_a_cpu(config: str, assignments: list[str]) -> bool:
     with suppress(InputError):
         benchmark = synthetic_benchmark(load_config(config, None, assignments).settings, replicas=1)[0]
         sample = benchmark.synthetic_batch(benchmark.batching.micro, torch.Generator().manual_seed(0))
-        return benchmark.batching.global_size * estimator_of(benchmark).flops_per_sample([sample]) <= _CPU_STEP_FLOPS
+        estimator = estimator_of(benchmark)
+        if benchmark.batching.global_size * estimator.flops_per_sample([sample]) <= _CPU_STEP_FLOPS:
+            return estimator.memory(Layout(), Precision(Kernels(), FP32)).weights <= _CPU_WEIGHT_BYTES
     return False
 
 
