@@ -6,10 +6,11 @@ cd "$(dirname "$0")/.."
 export PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}" HF_HUB_OFFLINE=1
 
 parts=(new qualify paths bert input convergence tests throughput)
-parts=(retinanet "${parts[@]}")
+parts=(retinanet dlrm "${parts[@]}")
 never_passed="test_device_decoder or bridgetower or packed_rows or in_fp32 or test_casts_on_a_gpu"
 never_passed+=" or test_layout_check or test_shard_optim or test_the_head or fp8_attention or the_switch"
 never_passed+=" or retinanet"
+never_passed+=" or dlrm"
 status=0
 
 run_tests() {
@@ -59,6 +60,10 @@ run_part() {
     retinanet)
         compare retinanet "$@" # The target is 310 images/s on an H100.
         python3 perf/retinanet_evaluation.py || status=1
+        ;;
+    dlrm)
+        python3 -m mlperf_train bench dlrm/DGXH100 --devices 1 --set MAX_TABLE_ROWS=5000000 --steps 200 || status=1
+        python3 perf/dlrm_step.py --device cuda "$@" || status=1
         ;;
     input) for benchmark in bridgetower resnet; do python3 perf/with_input.py "$benchmark" "$@" || status=1; done ;;
     tests) run_tests -k "not ($never_passed)" "$@" ;;

@@ -42,6 +42,7 @@ VENDORS = (
 )
 MODEL_NAMES = r"(?i)(?<![a-z])(resnet|(ro)?bert|llama|lora(?!t)|bridge_?tower)"
 MODEL_NAMES += r"|retina_?net"
+MODEL_NAMES += "|dlrm"
 
 # By their paths inside the package, in which benchmarks/ is a link.
 SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob("*.py")}

@@ -63,6 +63,7 @@ def test_a_gpu_config_is_the_tuned_one(name):
         "resnet": {"cuda_graphs": True},
         "retinanet": {"cuda_graphs": True},
         "bert": {"cuda_graphs": True, "fp8": True, "packed_rows": True, "nccl_graph_register": "0"},
+        "dlrm": {"cuda_graphs": True, "gradient_reduction": "bf16", "nccl_graph_register": "0"},
         "llama_lora": {"fp8": True, "fp8_act": True, "torch_nccl_high_priority": "1", "nccl_min_ctas": "32"},
         "llama31": {"fp8": True, "recompute": False, "nccl_graph_register": "0"},
     }.get(family, {}) | {"device": "cuda"}

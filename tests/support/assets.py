@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import torch
 from PIL import Image
 
+from tests.support.clicks import write_tiny_clicks
 from tests.support.coco import TINY_RETINANET, write_coco
 
 VOCABULARY, POSITIONS, ROW_LENGTH = 99, 32, 24
@@ -256,4 +257,5 @@ def write_tiny_benchmarks(root):
     tower |= {"NUMEPOCHS": 2, "EVAL_PERIOD": 1, "LR": 0.001}
     families = {"resnet": resnet, "bert": bert, "llama_lora": llama, "llama31": scratch, "bridgetower": tower}
     families["retinanet"] = TINY_RETINANET | {"DATADIR": write_coco(root / "coco")}
+    families["dlrm"] = write_tiny_clicks(root / "clicks")
     return {family: shared | settings for family, settings in families.items()}

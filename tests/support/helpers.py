@@ -17,6 +17,7 @@ from mlperf_train.config.load import load_config
 from mlperf_train.config.registry import families, settings_class
 from mlperf_train.data.split import Reader
 from mlperf_train.engine.steppers.data_parallel import DataParallelStepper
+from mlperf_train.engine.steppers.local_modules import LocalModulesStepper
 from mlperf_train.mllog.reader import read_log
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.parallel.placement import Placement
@@ -29,6 +30,7 @@ FP8_FAMILIES = tuple(family for family in FAMILIES if settings_class(family).tak
 NO_DROPOUT = {"resnet": {}, "bert": {"DROPOUT": 0}, "llama_lora": {"LORA_DROPOUT": 0}, "llama31": {}}
 NO_DROPOUT["bridgetower"] = {"DROPOUT": 0}
 NO_DROPOUT["retinanet"] = {}
+NO_DROPOUT["dlrm"] = {}
 COMMAND = [sys.executable, "-m", "mlperf_train"]
 
 
@@ -103,7 +105,7 @@ def make_benchmark(name, settings, replicas=1):
 def make_stepper(benchmark):
     backend = open_backend(benchmark.settings, Placement())
     benchmark.adapt_to_kernels(backend.kernels)
-    return DataParallelStepper(benchmark, backend, World())
+    return (LocalModulesStepper if benchmark.has_local_modules else DataParallelStepper)(benchmark, backend, World())
 
 
 def load_llama(spec, matmuls=None, dtype=torch.float32):

@@ -14,6 +14,7 @@ import pytest
 
 from mlperf_train.score import check, read_log
 from tests.support.assets import write_images
+from tests.support.clicks import TINY_CLICKS, write_tiny_clicks
 from tests.support.helpers import ROOT
 from tests.support.slurm_cluster import Cluster, cancel_jobs, require, running_cluster, wait_for
 
@@ -145,6 +146,14 @@ def test_two_nodes_detect_objects_together(submit, tiny):
     job = submit(NO_PLAN | tiny["retinanet"] | until_it_finds_something, family="retinanet")
     assert job.wait() == 0 and job.trials() == [(7, "passed", "result_0.txt")], job.output()
     assert read_log(job.logdir / "result_0.txt").value("devices")["count"] == 2
+
+
+def test_two_nodes_divide_dlrms_tables(submit, folder):
+    settings = write_tiny_clicks(folder / "my clicks") | {"BATCHSIZE": 8, "TARGET": 0.01, "IMAGE_SIZE": ""}
+    job = submit(NO_PLAN | settings | {"NEXP": 1, "SAVE_DIR": folder / "my weights"}, family="dlrm")
+    assert job.wait() == 0 and job.trials() == [(40, "passed", "result_0.txt")], job.output()
+    assert read_log(job.logdir / "result_0.txt").value("global_batch_size") == 16
+    assert len(list(folder.glob("my weights/tables/*.npy"))) == len(TINY_CLICKS.rows)
 
 
 def test_a_job_runs_three_trials_and_scores_them(submit, folder):

@@ -70,6 +70,17 @@ def test_the_cast(compiled):
     assert compiled() == ["_cast"] * 4
 
 
+def test_the_embedding_tables(compiled):
+    from mlperf_train.backends.cuda.triton_tables import TritonTableKernels
+    from mlperf_train.ops.adagrad import Bags
+
+    kernels, bags, keys = TritonTableKernels(), Bags.of_sizes([3, 4], "cpu"), torch.zeros(64, 7, dtype=torch.int32)
+    for weights, dtype in (torch.zeros(9, 32), torch.bfloat16), (torch.zeros(9, 8), torch.float32):
+        sums = kernels.pool(weights, keys, bags, dtype)
+        kernels.update(weights, weights, keys, bags, sums, 0.125, torch.tensor(0.1), 1e-8)
+    assert compiled() == ["_pool", "_update_chunks", "_update_long_rows"] * 2
+
+
 def test_the_resize(compiled):
     from mlperf_train.backends.cuda.triton_resize import resize_into
 

@@ -21,6 +21,7 @@ FUSED = {
     "resnet": {"FusedLars", "FusedResourceApplyMomentum"},
     "retinanet": set(),
     "bert": {"FusedSDPA", "FusedLamb"},
+    "dlrm": set(),
     "llama_lora": LLAMA,
     "llama31": LLAMA,
     "bridgetower": {"FusedSDPA"},
@@ -31,6 +32,7 @@ UNCOMPILED = {"HPU_MODE": "eager", "COMPILE": 0}
 # benchmark, ranks, settings
 LAYOUTS = {
     "BERT in FP8": ("bert", 2, {"HPU_MODE": "lazy", "FP8": 1}),
+    "dlrm on divided tables": ("dlrm", 2, UNCOMPILED),
     "LoRA as shipped": ("llama_lora", 2, ZERO3 | {"HPU_MODE": "lazy"}),
     "LoRA with eager ZeRO-3": ("llama_lora", 2, ZERO3 | {"HPU_MODE": "eager"}),
     "FSDP x CP": ("llama31", 2, UNCOMPILED | {"SHARDING": "fsdp", "CP": 2}),
