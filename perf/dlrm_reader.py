@@ -1,15 +1,18 @@
 """Compare DLRM's input pipeline with a plain sequential read of the same file.
 
 On data that `prepare` has not verified, the pipeline also checks every value; --unverified measures that.
+A plain read reuses one buffer, which stays in the processor's cache. No loader that reads ahead can do that, so a
+second peer reads into as many buffers as the loader has in flight.
 """
 
 import argparse
 import os
-import statistics
 import time
+from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
 import torch
 
 from mlperf_train.backends.select import open_backend
@@ -38,33 +41,39 @@ def main() -> None:
         with path.open("wb") as file:
             file.writelines([batch] * arguments.steps)
             os.fsync(file)
-        benchmark, buffer = prepare(settings, 1, thorough=False).benchmark, bytearray(len(batch))
+        benchmark = prepare(settings, 1, thorough=False).benchmark
         benchmark = benchmark if arguments.unverified else benchmark.on_verified_data()
         order = benchmark.order(len(benchmark.inputs.train), seed=0)
+        buffers = [bytearray(batch) for _ in range(2 * arguments.workers + 2)]
 
-        def plain() -> None:
+        def plain(count: int) -> None:
             with path.open("rb", buffering=0) as file:
-                while file.readinto(buffer):
-                    pass
+                for step in range(arguments.steps):
+                    file.readinto(buffers[step % count])
 
         def ours() -> None:
             for _ in feed.load(training_requests(order, benchmark.batching, 0, arguments.steps)):
                 pass
 
+        reads = {"ours": ours, "plain": lambda: plain(1), "plain, several buffers": lambda: plain(len(buffers))}
         with Feed(benchmark, open_backend(settings, Placement()), benchmark.inputs.train, 1, training=True) as feed:
+            ours()  # This allocates the buffers.
             for source in ("disk", "page cache"):
-                times: dict[str, list[tuple[float, float]]] = {"plain": [], "ours": []}
-                for read in (plain, ours) * arguments.rounds:
-                    if source == "disk":
-                        with path.open("rb") as file:
-                            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-                    wall, cpu = time.perf_counter(), time.process_time()
-                    read()
-                    times[read.__name__].append((time.perf_counter() - wall, time.process_time() - cpu))
-                for number, clock in enumerate(("wall time", "CPU time")):
-                    seconds = (statistics.median(pair[number] for pair in each) for each in times.values())
-                    theirs, own = (path.stat().st_size / each / 1e9 for each in seconds)
-                    print(f"from the {source}, by {clock}: {own:.2f} GB/s, {own / theirs:.0%} of a plain {theirs:.2f}")
+                rounds = [[rates(read, path, source) for read in reads.values()] for _ in range(arguments.rounds)]
+                medians = np.median(rounds, axis=0)
+                for name, (wall, cpu), shares in zip(reads, medians, medians[0] / medians, strict=True):
+                    figures = f"{wall:5.2f} GB/s (ours {shares[0]:.0%}), by CPU time {cpu:5.2f} (ours {shares[1]:.0%})"
+                    print(f"{source:<11} {name:<23} {figures}")
+
+
+def rates(read: Callable[[], None], path: Path, source: str) -> tuple[float, float]:
+    """Return GB/s by wall time and by CPU time."""
+    if source == "disk":
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    size, wall, cpu = path.stat().st_size / 1e9, time.perf_counter(), time.process_time()
+    read()
+    return size / (time.perf_counter() - wall), size / (time.process_time() - cpu)
 
 
 if __name__ == "__main__":

@@ -96,6 +96,8 @@ def _text_log(path: Path, head: bytes) -> LogFile:
         is_title = sum(bool(cell.strip()) for cell in cells) <= _TITLE_CELLS and not line.lstrip('" ')[:1].isdigit()
         if is_title:
             continue
+        if cells[len(_CRITEO_NAMES) :] == [""]:  # Each line ends with a separator.
+            return LogFile(path, [*_CRITEO_NAMES, ""], separator, encoding, number)
         if len(cells) not in (len(_CRITEO_NAMES), len(_CRITEO_NAMES) - 1):  # Kaggle's test.txt has no labels.
             raise InputError(f"{path}, line {number + 1} has {len(cells)} field(s). {_FORM}")
         return LogFile(path, _CRITEO_NAMES[-len(cells) :], separator, encoding, number)

@@ -24,7 +24,7 @@ from mlperf_train.host.checksums import md5_of
 _RECIPE, _PART = "1", "converted_clicks"
 _LOG_NAME = r"(?i)(?!readme|licen[cs]e|notice|_)[^.]*(.*\.(txt|tsv|csv|dat|parquet|parq|pq))?(\.(gz|bz2|zst))?"
 _HELD_OUT = 10  # Without an evaluation file, the last of this many parts of the rows is held out.
-_LABELS = {"0": 0, "0.0": 0, "false": 0, "no": 0, "1": 1, "1.0": 1, "true": 1, "yes": 1}
+_LABELS = [rf"^({digit}(\.0*)?(e[-+]?0+)?|{words})$" for digit, words in ((0, "false|no"), (1, "true|yes"))]
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?$"
 _FNV_BASIS, _FNV_PRIME = 2166136261, 16777619
 _SKETCH, _SPARE_ROWS = 4096, 1024
@@ -124,6 +124,9 @@ def _rows(log: LogFile) -> Iterator[np.ndarray]:
     order, done = [place for each in places for place in each], 0
     for block in log.blocks():
         cells = [_as_text(block.column(place), log, place) for place in order]
+        if log.separator and not done:
+            for place in places[1]:
+                _reject_thousands_points(cells[order.index(place)], log, place)
         filled = np.any([pc.binary_length(column).to_numpy() > 0 for column in cells], axis=0)
         rows = np.empty((len(block), len(order)), "<i4")
         for number, (reader, column) in enumerate(zip(readers, cells, strict=True)):
@@ -142,17 +145,33 @@ def _as_text(column: pa.Array, log: LogFile, place: int) -> pa.Array:
         if pc.all(pc.and_(pc.equal(pc.floor(column), column), pc.less(pc.abs(column), 2.0**63))).as_py():
             column = column.cast(pa.int64())
     try:
-        return pc.utf8_lower(pc.utf8_trim_whitespace(column.cast(pa.string()))).fill_null("")
+        text = pc.utf8_lower(pc.utf8_trim_whitespace(column.cast(pa.string()))).fill_null("")
     except pa.ArrowException:
         raise InputError(f"{log.path}: column {log.names[place]} holds {column.type}, not numbers or text") from None
+    return text if pc.all(pc.string_is_ascii(text)).as_py() else pc.utf8_normalize(text, "NFD")
+
+
+def _matches(cells: pa.Array, pattern: str) -> np.ndarray:
+    return pc.match_substring_regex(cells, pattern).to_numpy(zero_copy_only=False)
+
+
+def _reject_thousands_points(cells: pa.Array, log: LogFile, place: int) -> None:
+    """Whole numbers below 1000 beside ones such as 12.773, and no others, are how some locales write counts."""
+    grouped, small = _matches(cells, r"^-?[1-9]\d{0,2}\.\d{3}$"), _matches(cells, r"^-?\d{1,3}$")
+    if grouped.any() and small.any() and (grouped | small | _matches(cells, "^$")).all():
+        row = int(grouped.argmax())
+        raise InputError(
+            f"{log.path}, row {row + 1} has {cells[row]} in column {log.names[place]}, where the point may separate "
+            "thousands. Write counts without it, or the column's whole numbers as 7.0."
+        )
 
 
 _Read = tuple[np.ndarray, np.ndarray, str]  # The int32 values, which of them are valid, and what a valid one is.
 
 
 def _labels(cells: pa.Array) -> _Read:
-    found = pc.index_in(cells, pa.array(list(_LABELS))).fill_null(-1).to_numpy()
-    return np.array(list(_LABELS.values()))[found], found >= 0, "0 or 1"
+    no, yes = (_matches(cells, pattern) for pattern in _LABELS)
+    return yes, no | yes, "0 or 1"
 
 
 def _dense(cells: pa.Array) -> _Read:

@@ -219,6 +219,7 @@ FORMS = {
         "utf-8-sig",
     ),
     "unicode.txt": lambda path, rows: path.write_text(as_text(rows), "utf-16"),
+    "savetxt.dat": lambda path, rows: path.write_text(as_text([f"{row[0]:e}", *row[1:], None] for row in rows)),
     "numbered.csv": lambda path, rows: path.write_text(as_text([range(40), *rows], ",")),
     "hub.parquet": lambda path, rows: parquet(path, rows, HUB_NAMES),
     "part-0.snappy.parquet": lambda path, rows: parquet(path, rows, [f"_c{n}" for n in range(40)]),
@@ -249,6 +250,11 @@ def test_files_are_read_in_the_order_of_their_numbers_and_no_held_out_row_is_tra
     assert "not used: test.tsv" in capsys.readouterr().err
     other = prepared(tmp_path / "train", EVALDIR=tmp_path / "test.tsv").inputs
     assert np.array_equal(rows_of(other.evaluation), expected_rows(logs["test.tsv"])) and len(other.train) == 40
+
+
+def test_both_unicode_forms_of_a_category_are_one(tmp_path):
+    (tmp_path / "log.csv").write_text("y,i1,c1\n" + "0,1,Caf\u00e9\n1,1,cafe\u0301\n" * 10, "utf-8")
+    assert {*rows_of(prepared(tmp_path).inputs.train)[:, 2]} == {fnv("cafe\u0301") % 2**31}
 
 
 def test_a_table_gets_twice_the_rows_of_its_values(tmp_path):
@@ -283,6 +289,7 @@ def changed(row, column, value):
         (changed(0, 0, [2]), "row 1 has '2' in column label"),
         (changed(11, 0, [None]), "row 12 has '' in column label"),
         (changed(11, 3, ["1,5"]), "row 12 has '1,5' in column I3"),
+        (changed(11, 3, ["12.773"]), "row 12 has 12.773 in column I3, where the point may"),
         (changed(11, 20, ["x" * 5000]), "row 12 .* at most 4,096 bytes"),
         (changed(11, 3, []), "Row #12: Expected 40 columns, got 39"),
         (changed(0, 3, [1, 2]), "line 1 has 41 field"),

@@ -1,6 +1,7 @@
 """The model, its training and its metric, against plain torch and scikit-learn."""
 
 import math
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -171,3 +172,19 @@ def test_nvidias_config_states_global_batches(load):
     assert load("dlrm", text, "BATCHSIZE=768").settings.batchsize == 768
     with pytest.raises(InputError, match="WARMUP_STEPS"):
         load("dlrm", f"{text} WARMUP_STEPS=100")
+
+
+def test_torchrec_loads_the_saved_weights_and_gives_the_same_logits(tiny, train, tmp_path):
+    torchrec = pytest.importorskip("torchrec")
+    train("dlrm", tiny["dlrm"] | {"SAVE_DIR": tmp_path / "saved"})
+    (weights, tables), arrays = plain.load_saved(tmp_path / "saved"), click_arrays(41, 1)
+    names, bags = [str(number) for number in range(len(tables))], list(map(torch.from_numpy, arrays[2]))
+    configs = [torchrec.EmbeddingBagConfig(*tables[int(name)].shape, name, feature_names=[name]) for name in names]
+    collection = torchrec.EmbeddingBagCollection(configs)
+    model = import_module("torchrec.models.dlrm").DLRM_DCN(collection, 3, [64, 32, 16], [128, 128, 64, 32, 1], 3, 64)
+    rows = {f"sparse_arch.embedding_bag_collection.embedding_bags.{name}.weight": tables[int(name)] for name in names}
+    model.load_state_dict(weights | rows)
+    lengths = torch.tensor([bag.shape[1] for bag in bags]).repeat_interleave(41)
+    features = torchrec.KeyedJaggedTensor(names, torch.cat([bag.flatten() for bag in bags]), lengths=lengths)
+    found = model(torch.from_numpy(arrays[1]), features)[:, 0]
+    torch.testing.assert_close(found, plain.logits_of(weights, tables, arrays))

@@ -13,15 +13,17 @@ from sklearn.metrics import roc_auc_score
 from mlperf_train.backends.cpu.backend import CpuBackend
 from mlperf_train.benchmarks.dlrm import auc, tables
 from mlperf_train.benchmarks.dlrm.settings import DlrmSettings
+from mlperf_train.commands.layout_check import compare_with_one_device
 from mlperf_train.engine.run import TimedRun
 from mlperf_train.mllog.reader import read_log
+from mlperf_train.parallel.mesh import Mesh
 from mlperf_train.parallel.placement import launcher_placement
 from mlperf_train.parallel.world import World, connected
 from tests.benchmarks.dlrm import plain
 from tests.benchmarks.dlrm.test_dlrm import auc_of, scored
 from tests.support.clicks import write_tiny_clicks
 from tests.support.graph_stand_in import record_on_the_cpu
-from tests.support.helpers import flags, relative_error
+from tests.support.helpers import flags, relative_error, settings_of
 from tests.support.ranks import fork_ranks, run_ranks
 
 pytestmark = pytest.mark.slow
@@ -75,6 +77,12 @@ def check_the_parts(folder):
                 found = auc_of(*(each[order].chunk(world.size)[world.rank] for each in (scores, labels, real)), world)
                 assert found == pytest.approx(roc_auc_score(labels[real], scores[real]), abs=1e-12)
                 assert max(gathered) == 9600 / 32 and (share == 0.5 or sum(gathered) < 960)
+        for precision in ("fp32", "bf16"):  # A GPU job makes this comparison before its first run.
+            changes = {"DEVICE": "cpu", "PRECISION": precision, "DGXNGPU": world.size, "GRADIENT_REDUCTION": "bf16"}
+            settings = settings_of("dlrm/DGXH100", changes)
+            backend, mesh = CpuBackend(settings, world.placement), Mesh(settings.layout(world.size), replica=world.rank)
+            error, tolerance, _ = compare_with_one_device(settings, backend, world, mesh)
+            assert error < tolerance / 2
     sys.exit(0)
 
 
