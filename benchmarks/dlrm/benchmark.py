@@ -178,9 +178,6 @@ class DlrmBenchmark(Benchmark[DlrmSettings, DlrmInputs]):
             "opt_learning_rate_decay_steps": 0,
         }
 
-    def traits(self) -> dict[str, Any]:
-        return super().traits() | {"model": self.shape}
-
     def save(self, model: nn.Module, folder: Path) -> None:
         """The tables save themselves."""
         assert isinstance(model, Dlrm)

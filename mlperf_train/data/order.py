@@ -68,7 +68,7 @@ class Shuffle:
         return np.append(generator.permutation(whole_runs), whole_runs), int(generator.integers(self._count))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sequential:
     """The order of the files, in every epoch."""
 
