@@ -57,7 +57,7 @@ def host_memory(
         training += _PARKED_BYTES * frozen
     if settings.checkpoint_dir:  # A checkpoint is written from a copy of the trained weights and the optimizer's state.
         state = estimator.memory(layout, Precision(Kernels(), FP32))
-        training += state.optimizer + min(state.weights, trained)
+        training += state.optimizer + (state.weights if benchmark.has_local_modules else min(state.weights, trained))
     if cpu:
         step = estimator.memory(layout, cpu)
         frozen = max(0, step.weights - trained)
