@@ -1,0 +1,1 @@
+"""R-GAT: classify the papers of the IGBH graph from their sampled neighbours."""
