@@ -16,6 +16,7 @@ from mlperf_train.benchmarks.rgat import mini
 from mlperf_train.benchmarks.rgat.conversion import find_conversion
 from mlperf_train.benchmarks.rgat.data import DTYPES, Prepared
 from mlperf_train.benchmarks.rgat.model import Network, Rgat, RgatShape, geometric_names
+from mlperf_train.benchmarks.rgat.order import ComputedShuffle
 from mlperf_train.benchmarks.rgat.schema import FULL, SEED_TYPE, GraphCounts, types_by_level
 from mlperf_train.benchmarks.rgat.settings import RgatSettings
 from mlperf_train.benchmarks.rgat.sizes import Sizes
@@ -86,6 +87,9 @@ class RgatBenchmark(Benchmark[RgatSettings, RgatInputs]):
     @staticmethod
     def build_mini_data(settings: RgatSettings, folder: Path) -> None:
         mini.write_mini_data(folder)
+
+    def order(self, count: int, seed: int) -> ComputedShuffle:
+        return ComputedShuffle(count, seed)
 
     def collate(self, samples: list[Sample], seeds: Sequence[int] | None) -> Batch:
         """The device stage adds the neighbours."""

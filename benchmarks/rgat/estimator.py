@@ -17,7 +17,6 @@ from mlperf_train.parallel.layout import Layout
 
 _STEPS_OF_FEATURES = 3  # One is computed, one is queued, and one is being fetched.
 _HIDDEN_COPIES = 3  # The sum over the relations, its activation and its gradient.
-_ORDER_BYTES = 16  # A rank keeps two epochs' permutations of the seeds.
 _SHALLOW_BATCH = 256
 
 
@@ -86,7 +85,7 @@ class RgatEstimator(Estimator[RgatBenchmark]):
     def resident_bytes(self, layout: Layout, ranks: int) -> float:
         counts, seeds = self.benchmark.inputs.counts, len(self.benchmark.inputs.train)
         features = 0 if self._features_on_device else self._feature_bytes / layout.dp
-        return sum(map(counts.relation_bytes, counts.relations)) + 8 * seeds + ranks * (features + _ORDER_BYTES * seeds)
+        return sum(map(counts.relation_bytes, counts.relations)) + 8 * seeds + ranks * features
 
     @property
     def _features_on_device(self) -> bool:

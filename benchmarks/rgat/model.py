@@ -105,14 +105,15 @@ class Layer(nn.Module):
             joined = F.linear(x[kind], torch.cat(list(named.values()))).float()
             scores.update(dict(zip(named, joined.split(self._heads, 1), strict=True)))
         messages: dict[str, list[list[Tensor]]] = {}
-        biases: dict[str, list[Tensor]] = {}
+        biases: dict[str, Tensor] = {}
         for source, name, destination in self.used:
             attention, tables = self.relations[name], [batch[key] for key in self._tables[name]]
             by_hop = attention(x[source], scores[f"from {name}"], scores[f"to {name}"], tables)
             messages.setdefault(destination, []).append(by_hop)
-            biases.setdefault(destination, []).append(attention.bias)  # type: ignore[arg-type]
+            # The sum of a stack would give all biases one gradient tensor, and spoil its accumulation.
+            biases[destination] = biases.get(destination, 0) + attention.bias
         return {
-            kind: torch.cat([sum(of_hop, torch.stack(biases[kind]).sum(0)) for of_hop in zip(*each, strict=True)])
+            kind: torch.cat([sum(of_hop, biases[kind]) for of_hop in zip(*each, strict=True)])
             for kind, each in messages.items()
         }
 

@@ -74,7 +74,7 @@ class Sampler:
         else:
             starts, ends = offsets[nodes], offsets[nodes + 1]
             if sound := bool(((starts >= 0) & (starts <= ends) & (ends <= len(sources))).all()):
-                chosen = _choose(_mix(key + nodes.astype(np.uint64) * _GOLDEN), ends - starts, table.shape[1])
+                chosen = _choose(mix(key + nodes.astype(np.uint64) * _GOLDEN), ends - starts, table.shape[1])
                 present = chosen < (ends - starts)[:, None]
                 table[:], table[present] = -1, sources[(starts[:, None] + chosen)[present]]
         if not sound or table.min(initial=0) < -1 or table.max(initial=0) >= self.sizes.counts.nodes[relation.source]:
@@ -123,7 +123,7 @@ def _choose(streams: np.ndarray, degrees: np.ndarray, width: int) -> np.ndarray:
     """Run Floyd's algorithm for all nodes at once. A node with at most `width` edges gets 0, 1, 2 and so on."""
     chosen = np.tile(np.arange(width), (len(degrees), 1))
     many = np.flatnonzero(degrees > width)
-    draws = _mix(streams[many, None] + np.arange(width, dtype=np.uint64) * _GOLDEN)
+    draws = mix(streams[many, None] + np.arange(width, dtype=np.uint64) * _GOLDEN)
     tops = (degrees[many] - width)[:, None] + np.arange(width)
     picks = (draws % (tops + 1).astype(np.uint64)).astype(np.int64)
     for slot in range(1, width):
@@ -133,7 +133,7 @@ def _choose(streams: np.ndarray, degrees: np.ndarray, width: int) -> np.ndarray:
     return chosen
 
 
-def _mix(x: np.ndarray) -> np.ndarray:
+def mix(x: np.ndarray) -> np.ndarray:
     """The output function of SplitMix64."""
     x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)

@@ -1,7 +1,5 @@
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from mlperf_train.settings import BatchSettings, setting
 
@@ -47,12 +45,8 @@ class RgatSettings(BatchSettings):
     def batch_sizes(self) -> tuple[int, int, int]:
         return self.batchsize, self.micro_batch, self.val_mbs or self.micro_batch
 
-    def accumulation_changes(self) -> Iterator[dict[str, Any]]:
-        """Features leave the device's memory first, since no micro-batch is small enough if they fill it."""
-        on_host = {"feature_memory": "host"} if self.feature_memory == "device" else {}
-        if on_host:
-            yield on_host
-        yield from (on_host | changes for changes in super().accumulation_changes())
+    def offloading_changes(self) -> dict[str, str]:
+        return {"feature_memory": "host"} if self.feature_memory == "device" else {}
 
 
 SETTINGS = RgatSettings

@@ -1,10 +1,15 @@
 """Small graphs in IGBH's form."""
 
+import json
+from dataclasses import asdict
+
 import numpy as np
 
 from mlperf_train.benchmarks.rgat.benchmark import RgatBenchmark
+from mlperf_train.benchmarks.rgat.compress import OFFSETS, SOURCES
+from mlperf_train.benchmarks.rgat.data import COUNTS, TRAIN, VALIDATION, Prepared
 from mlperf_train.benchmarks.rgat.mini import write_igbh
-from mlperf_train.benchmarks.rgat.schema import STORED
+from mlperf_train.benchmarks.rgat.schema import FULL, STORED
 from mlperf_train.benchmarks.rgat.settings import RgatSettings
 from mlperf_train.data.conversion import convert
 from mlperf_train.host.cache import STORE
@@ -27,6 +32,16 @@ def random_graph(nodes=NODES, edges=EDGES, features=16):
     return values, pairs, rng.integers(MODEL["NUM_CLASSES"], size=nodes["paper"])
 
 
+def reference_edges(graph):
+    """Return each relation's [source, destination] pairs, as the reference derives them from the files."""
+    features, stored, _ = graph
+    edges = {relation: stored[relation.name] for relation in STORED[1:] if relation.name in stored}
+    edges |= {relation.reversed(): pairs[:, ::-1] for relation, pairs in edges.items()}
+    loops = np.arange(len(features["paper"])).repeat(2).reshape(-1, 2)
+    cites = np.concatenate([stored["cites"][stored["cites"][:, 0] != stored["cites"][:, 1]], loops])
+    return edges | {STORED[0]: np.concatenate([cites, cites[:, ::-1]])}
+
+
 def write_graph(root, graph=None):
     """The store keeps what is converted in `root`."""
     write_igbh(root / "tiny/processed", *graph or random_graph())
@@ -46,6 +61,31 @@ def converted(settings):
 
 def write_tiny_graph(root):
     """Return the settings for four steps on 16 seeds, with 7 to evaluate."""
-    settings = MODEL | {"DATADIR": write_graph(root), "BATCHSIZE": 8, "EVAL_FREQUENCY": 1, "LR": 0.01, "TARGET": 1}
-    converted(settings | {"COMPILE": 0})
-    return settings
+    folder = converted(MODEL | {"DATADIR": write_graph(root / "raw"), "COMPILE": 0}).inputs.folder.rename(
+        root / "graph"
+    )
+    return MODEL | {"DATADIR": folder, "BATCHSIZE": 8, "EVAL_FREQUENCY": 1, "LR": 0.01, "TARGET": 1}
+
+
+def write_hollow_igbh(folder):
+    """Write what `prepare` makes of IGBH-full in FP8, as sparse files."""
+    prepared = Prepared(folder, RgatSettings(feature_dtype="fp8"))
+    sizes = {prepared.seeds / TRAIN: 8 * 94_605_581, prepared.seeds / VALIDATION: 8 * 788_379}
+    for relation in FULL.relations:
+        sizes[folder / relation.name / OFFSETS] = 8 * (FULL.nodes[relation.destination] + 1)
+        sizes[folder / relation.name / SOURCES] = 4 * FULL.edge_count(relation)
+    for files in prepared.features(FULL).values():
+        sizes |= {
+            path: 1024 * min(files.per_file, files.count - n * files.per_file) for n, path in enumerate(files.paths)
+        }
+    for path, size in sizes.items():
+        write_hollow(path, size)
+    (folder / COUNTS).write_text(json.dumps(asdict(FULL)))
+    prepared.sizes.write_text("{}")
+    return folder
+
+
+def write_hollow(path, size):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.truncate(size)
