@@ -173,6 +173,10 @@ class Settings:
         """Yield the fields that split the same batch into ever smaller micro-batches."""
         return iter(())
 
+    def offloading_changes(self) -> dict[str, str]:
+        """Return the fields that move data from the device's memory to the host's, if there are any."""
+        return {}
+
     def layout(self, world_size: int) -> Layout:
         replicas, rest = divmod(world_size, self.tp * self.pp * self.cp)
         if rest:

@@ -8,6 +8,7 @@ export PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}" HF_HUB_OFFLINE=1
 parts=(new qualify paths bert input convergence tests throughput)
 never_passed="test_device_decoder or bridgetower or packed_rows or in_fp32 or test_casts_on_a_gpu"
 never_passed+=" or test_layout_check or test_shard_optim or test_the_head or fp8_attention or the_switch"
+parts+=(rgat)
 status=0
 
 run_tests() {
@@ -55,6 +56,11 @@ run_part() {
         python3 -m mlperf_train bench bert/DGXH100 --devices 1 --set SHARDING=none || status=1
         ;;
     input) for benchmark in bridgetower resnet; do python3 perf/with_input.py "$benchmark" "$@" || status=1; done ;;
+    rgat)
+        run_tests tests/benchmarks/rgat
+        python3 -m mlperf_train bench rgat/DGXH100 --devices 1 || status=1
+        python3 perf/rgat.py --device cuda "$@" || status=1
+        ;;
     tests) run_tests -k "not ($never_passed)" "$@" ;;
     throughput) compare resnet llama_lora llama31 bridgetower "$@" ;;
     esac

@@ -41,6 +41,7 @@ VENDORS = (
     r"habana\w*|pyhlml|pynvml|nvidia|triton|\w*transformer_engine\w*|deepspeed|torchvision|torch\.(cuda|hpu|backends)"
 )
 MODEL_NAMES = r"(?i)(?<![a-z])(resnet|(ro)?bert|llama|lora(?!t)|bridge_?tower)"
+MODEL_NAMES += r"|(?<![a-z])(r-?gat(?![a-z])|igbh)"
 
 # By their paths inside the package, in which benchmarks/ is a link.
 SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob("*.py")}

@@ -3,7 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, ClassVar
 
 import torch
@@ -119,6 +119,16 @@ class Backend(ABC):
     @abstractmethod
     def upload(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         """Start an asynchronous copy of a batch to the device. Pixels from a device decoder are already there."""
+
+    def beside_step(self, work: Callable[[], dict[str, Tensor]]) -> Callable[[], dict[str, Tensor]]:
+        """Queue `work` so that it may overlap with steps. The returned function makes later steps wait for it."""
+        batch = work()
+        self.mark_step()
+        return lambda: batch
+
+    def map_host_memory(self, stored: Tensor) -> AbstractContextManager[Tensor]:
+        """Yield a device tensor that reads the host's `stored` in place, or `stored` itself if the device cannot."""
+        return nullcontext(stored)
 
     def open_decoder(self, view: View, batch_size: int) -> DeviceDecoder:
         raise InputError(f"DECODER=device needs a GPU or a Gaudi, and not DEVICE={self.name}. Set DECODER=host.")

@@ -70,7 +70,7 @@ def prepare(settings: Settings, replicas: int, thorough: bool) -> Prepared:
     kind, datadir = benchmark_class(settings.family), settings.datadir
     if settings.mini and not datadir:
         build_once(datadir := _mini_folder(settings), lambda draft: kind.build_mini_data(settings, draft))
-    datadir, raw = converted(settings, datadir, build=thorough)
+    datadir, raw = converted(settings, datadir, build=thorough or not settings.datadir)
     inputs: Inputs = kind.find_inputs(settings, datadir)
     if inputs.evaluation.redraw:  # Holding out images is preparation, so it happens before the clock.
         train, evaluation = inputs.evaluation.redraw()

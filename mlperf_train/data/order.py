@@ -87,9 +87,12 @@ def evaluation_size(count: int, batching: Batching) -> int:
     return -(-per_replica // -(-per_replica // batching.evaluation))
 
 
-def evaluation_requests(count: int, batching: Batching, replica: int) -> Iterator[list[Request]]:
+def evaluation_requests(
+    count: int, batching: Batching, replica: int, seed: int | None = None
+) -> Iterator[list[Request]]:
     """Yield every sample once. All ranks get the same number and size of batches, so none recompiles or waits."""
     size = evaluation_size(count, batching)
     for first in range(0, count, size * batching.replicas):
         indices = np.arange(size) + first + replica * size
-        yield [Request(indices % count, int((indices < count).sum()), None)]
+        seeds = None if seed is None else range(start := (seed << 64) + first + replica * size, start + size)
+        yield [Request(indices % count, int((indices < count).sum()), seeds)]

@@ -33,7 +33,8 @@ def among(source: Source, used: Iterable[Path]) -> Found:
     """
     published = {Path(path): md5 for path, md5 in {**source.checksums, **source.other_names}.items()}
     by_name = {path.name: md5 for path, md5 in published.items()}
-    files = {path: by_name[path.name] for path in used if path.name in by_name}
+    by_folder = {path.parts[-2:]: md5 for path, md5 in published.items()}  # Several folders may have one name each.
+    files = {path: by_folder.get(path.parts[-2:], by_name[path.name]) for path in used if path.name in by_name}
     for folder in {path.parent for path in files if source.place == "MODEL"}:
         is_subfolder = any(path.parent.name == folder.name for path in published)
         for path, md5 in published.items():
@@ -47,6 +48,9 @@ def raw_files(sources: Sequence[Source], datadir: Path) -> list[Found]:
     found = []
     for source in (source for source in sources if source.place == "DATADIR"):
         paths = [path for name in source.checksums for pattern in (name, f"*/{name}") for path in datadir.glob(pattern)]
+        for name in map(Path, source.checksums):  # DATADIR may be a folder inside the download.
+            tails = (name.relative_to(top) for top in name.parents[:-1] if datadir.match(str(top)))
+            paths += filter(Path.is_file, (datadir / tail for tail in tails))
         found += [among(source, paths), *_unpacked(source, datadir)]
     return found
 

@@ -111,6 +111,8 @@ class TimedRun:
         samples, cores = benchmark.training_split(self._seed), world.placement.cores
         training = resources.enter_context(Feed(benchmark, backend, samples, cores, training=True))
         held_out = resources.enter_context(Feed(benchmark, backend, benchmark.inputs.evaluation, cores, training=False))
+        for feed in (training, held_out):
+            feed.stage.connect(world)
         log.write("data_loader", {"workers": training.workers, **training.stage.log_values()})
         order = benchmark.order(len(samples), self._seed)
         backend.kernels.matmuls.reset()  # An earlier run may have switched its precision.
@@ -124,6 +126,8 @@ class TimedRun:
         log.start()
         if recorder:
             recorder.start()
+        for feed in (training, held_out):
+            feed.stage.start()
 
         requests = training_requests(order, benchmark.batching, job.mesh.replica, job.spec.evaluation_steps[-1])
         batches = TimedBatches(training.load(requests), backend)
@@ -163,7 +167,9 @@ class TimedRun:
         """Train to the target, or without one to the last step. Return whether it got there, and the last quality."""
         benchmark, spec, replica = self._job.benchmark, self._job.spec, self._job.mesh.replica
         for block_end in spec.evaluation_steps:
-            steps = held_out.load(evaluation_requests(len(benchmark.inputs.evaluation), benchmark.batching, replica))
+            seed = _derived_seed(self._seed, 0, 0, block_end) if benchmark.evaluates_with_seeds else None
+            requests = evaluation_requests(len(benchmark.inputs.evaluation), benchmark.batching, replica, seed)
+            steps = held_out.load(requests)
             if spec.target is None and self._step < UNCOUNTED_STEPS < block_end:
                 self._train_block(stepper, batches, UNCOUNTED_STEPS)  # The scorer's throughput leaves this block out.
             self._train_block(stepper, batches, block_end)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import numpy as np
+import torch
 
 from mlperf_train.data.loader import Batch
 from mlperf_train.data.split import Split
@@ -89,6 +90,15 @@ class Estimator(ABC, Generic[BenchmarkT]):
     @abstractmethod
     def memory(self, layout: Layout, precision: Precision) -> Memory:
         """Count the tensors that a training step holds on the fullest device."""
+
+    def batch_bytes(self, from_loader: bool) -> float:
+        """Return the size of a micro-batch, as the loader or else as `synthetic_batch` delivers it."""
+        pair = self.benchmark.synthetic_batch(2, torch.Generator().manual_seed(0))
+        return self.benchmark.batching.micro * sum(tensor.nbytes for tensor in pair.values()) / 2
+
+    def resident_bytes(self, layout: Layout, ranks: int) -> float:
+        """Return the host memory for the data that a node of `ranks` ranks loads once, if training reads no files."""
+        return 0
 
     def counts(self, layout: Layout, precision: Precision) -> StepCounts | None:
         """Count a step's work and communication, from which `plan` estimates its time."""

@@ -51,6 +51,13 @@ class World:
             dist.all_reduce(tensor)
         return tensor
 
+    def host_max(self, values: list[int]) -> list[int]:
+        """Return the largest of each value over the ranks. This waits for their hosts, and not for any device."""
+        if self.size == 1:
+            return values
+        dist.all_reduce(tensor := torch.tensor(values), dist.ReduceOp.MAX, self.host_group)
+        return tensor.tolist()
+
     def barrier(self) -> None:
         if self.size > 1:
             dist.barrier(self.host_group)

@@ -54,6 +54,7 @@ _ROWS = (
     _row("llama_lora", "llama2_70b_lora", "6.1.0", "loss", False, target=0.925, mini_target=3.15),
     _row("llama31", "llama31_8b", "6.1.0", "loss", False, target=3.3, mini_target=2.35, model_size="8b"),
     _row("llama31", "llama31_405b", "6.0.0", "loss", False, target=5.6, mini_target=2.35, model_size="405b"),
+    _row("rgat", "rgat", "5.1.0", "accuracy", True, target=0.72, mini_target=0.8, counts_epochs=True),
     _row("bridgetower", "bridgetower", None, "retrieval accuracy", True, counts_epochs=True),
 )
 # This holds each family's first row. The other rows differ only in what an official run needs.

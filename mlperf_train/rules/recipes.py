@@ -68,9 +68,15 @@ def _llama31_405b(point: Point, logged: Mapping[str, Any]) -> Values:
     return {"max_steps": math.ceil(2 * point.mean / point.batch)}
 
 
+def _rgat(point: Point, logged: Mapping[str, Any]) -> Values:
+    """The rate is constant, so NUMEPOCHS only ends a run that fails to converge."""
+    return {"lr": logged["opt_base_learning_rate"], "numepochs": math.ceil(point.mean) + 1}
+
+
 _LLAMA31_RULES = dict.fromkeys(("min_lr", "opt_lr_decay_steps", "val_check_interval", "skip_evals"))
 _TUNINGS = {
     "resnet": _Tuning(_resnet),
+    "rgat": _Tuning(_rgat),
     "bert": _Tuning(_bert, ("max_steps", "warmup_steps", "start_warmup_step"), {"eval_iter_samples": None}),
     "llama2_70b_lora": _Tuning(_lora, ("max_steps", "warmup_steps"), {"skip_evals": None}),
     "llama31_8b": _Tuning(_llama31_8b, ("warmup_steps",), _LLAMA31_RULES | {"max_steps": None}),
@@ -96,7 +102,8 @@ def carried_over(recipe: Recipe, ruleset: Ruleset, benchmark: str, batch: int) -
     if "numepochs" in values:
         more = round(_mean(ruleset, benchmark, batch) - _mean(ruleset, benchmark, recipe.batch))
         values["numepochs"] += more
-        values["eval_offset"] = (values["eval_offset"] + more) % _EVALUATION_PERIOD
+        if "eval_offset" in values:
+            values["eval_offset"] = (values["eval_offset"] + more) % _EVALUATION_PERIOD
     source = f"{recipe.source} at batch {recipe.batch}" + ", with the schedule rescaled" * (batch != recipe.batch)
     return Recipe(batch, values | tuning.by_the_rules, "the rules' formulas" if tuning.has_formulas else source)
 

@@ -15,5 +15,6 @@ LOGGED_AS_USED |= {"LR", "MIN_LR", "MAX_STEPS", "WARMUP_STEPS", "OPT_LR_DECAY_ST
 
 MODEL_SIZES = {"OVERWRITTEN_NUM_LAYERS", "HIDDEN_SIZE", "NUM_HEADS", "NUM_KV_HEADS", "FFN_SIZE", "VOCAB_SIZE"}
 MODEL_SIZES |= {"MODEL_SIZE", "RESNET_DEPTH", "RESNET_WIDTH"}
+MODEL_SIZES |= {"NUM_CLASSES"}
 # The records `model` and `schedule` state these as used. For a log without those records, its resolved config has them.
 IN_MODEL_OR_SCHEDULE = MODEL_SIZES | {"VAL_CHECK_INTERVAL", "SKIP_EVALS", "EVAL_ITER_SAMPLES", "EVAL_PERIOD"}

@@ -251,7 +251,8 @@ def test_prepare_writes_nothing_into_its_input_and_its_fingerprint_follows_the_c
     assert sorted(tmp_path.rglob("*")) == before and digest == fingerprint(tiny[family])
     record = train(family, settings).log().first("data_fingerprint")
     assert (record.value, record.metadata["verified"]) == (digest, True)
-    for pattern in ("*.bin", "*.idx") if family == "llama31" else ("*.*",):
+    patterns = {"llama31": ("*.bin", "*.idx"), "rgat": ("seeds-*/*",)}
+    for pattern in patterns.get(family, ("*.*",)):
         first, second = sorted(settings["DATADIR"].rglob(pattern))[-2:]
         first.rename(tmp_path / "spare"), second.rename(first), (tmp_path / "spare").rename(second)
     assert train(family, settings).log().first("data_fingerprint").metadata["verified"] is False

@@ -4,6 +4,7 @@ The compute is scripted, and the files have the official shapes and no content, 
 """
 
 import json
+import shutil
 import struct
 import subprocess
 import sys
@@ -32,6 +33,7 @@ from mlperf_train.rules.facts import facts_of
 from mlperf_train.rules.rounds import rounds_for
 from mlperf_train.score import check
 from tests.support.assets import LLAMA31_ROPE, write_index
+from tests.support.graphs import write_hollow_igbh
 from tests.support.helpers import settings_of
 
 OFFICIAL = [name for name in shipped_configs() if not name.endswith("/mini") and "bridgetower" not in name]
@@ -39,6 +41,7 @@ OFFICIAL = [name for name in shipped_configs() if not name.endswith("/mini") and
 QUALITIES = {
     "resnet": (0.5, 0.7595),
     "bert": (0.5, 0.7202),
+    "rgat": (0.7, 0.7203),
     "llama2_70b_lora": (0.94, 0.924),
     "llama31_8b": (3.31, 3.299),
     "llama31_405b": (5.61, 5.599),
@@ -47,6 +50,7 @@ QUALITIES = {
 PUBLISHED = {
     "resnet/DGXH100": (9, "epoch_num", (3, 35)),
     "bert/DGXH100": (17, "epoch_num", (150_528, 2_550_528)),
+    "rgat/DGXH100": (17, "epoch_num", (0.05, 0.85)),
     "llama_lora/DGXB200": (5, "samples_count", (1536, 3072)),
     "llama31/DGXB200_8b": (14, "samples_count", (12_288, 172_032)),
     "llama31/GB200x512_405b": (4, "samples_count", (276_480, 331_776)),
@@ -140,10 +144,12 @@ def places(tmp_path_factory):
         "bert": {"DATADIR": root / "wikipedia", "MODEL": root / "bert"},
         "llama_lora": {"DATADIR": root / "reports", "MODEL": root / "llama"},
         "llama31": {"DATADIR": root / "c4"},
+        "rgat": {"DATADIR": write_hollow_igbh(root / "igbh"), "FEATURE_DTYPE": "fp8"},
         "405b": {"DATADIR": root / "c4", "MODEL": root / "llama31"},
     }
     for path in [*root.glob("*/*.safetensors"), *root.glob("c4/*/*.bin")]:
         path.unlink()  # A backup tool would see a terabyte.
+    shutil.rmtree(root / "igbh")
 
 
 class NoFeed(nullcontext):
@@ -250,6 +256,9 @@ def test_a_miss_fails_that_checker_and_gets_no_evaluation_off_the_cadence(places
         ("bert", {"EVAL_ITER_SAMPLES": 50_000}, "cadence"),
         ("bert", {"DROPOUT": 0}, "DROPOUT"),
         ("bert", {"MAX_STEPS": 10}, "steps"),
+        ("rgat", {"DROPOUT": 0}, "DROPOUT"),
+        ("rgat", {"EVAL_FREQUENCY": 0.01}, "EVAL_FREQUENCY"),
+        ("rgat", {"NUM_HEADS": 8}, "heads"),
         ("llama_lora", {"SKIP_EVALS": 7}, "cadence"),
         ("llama_lora", {"LORA_DROPOUT": 0}, "LORA_DROPOUT"),
         ("llama31", {"VAL_CHECK_INTERVAL": 100}, "cadence"),

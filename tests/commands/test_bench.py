@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 from itertools import count
 from types import SimpleNamespace
@@ -132,7 +133,7 @@ def test_it_reads_no_sample_or_weight_and_leaves_no_file(tiny, bench, tmp_path, 
     found = json.loads(result.out)
     assert result.status == 0 and found["samples_per_second"] > 0 and found["peak_memory_gib"] > 0.1
     assert found["global_batch_size"] == make_benchmark(family, tiny[family]).batching.global_size
-    assert (found["sequence_length"] is None) == (family in ("resnet", "bridgetower")) and found["projection"] is None
+    assert (found["sequence_length"] is None) == (not re.search("bert|llama", family)) and found["projection"] is None
     assert not list(tmp_path.iterdir()) and "MLLOG" not in result.out + result.err
 
 

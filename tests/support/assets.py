@@ -11,6 +11,8 @@ import pyarrow.parquet as pq
 import torch
 from PIL import Image
 
+from tests.support.graphs import write_tiny_graph
+
 VOCABULARY, POSITIONS, ROW_LENGTH = 99, 32, 24
 LLAMA31_ROPE = {"rope_type": "llama3", "rope_theta": 500_000.0, "original_max_position_embeddings": 8192}
 LLAMA31_ROPE |= {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -253,4 +255,5 @@ def write_tiny_benchmarks(root):
     tower = {"DATADIR": root / "cartoons", "MODEL": root / "bridgetower", "BATCHSIZE": 8, "MAX_SEQ_LENGTH": 12}
     tower |= {"NUMEPOCHS": 2, "EVAL_PERIOD": 1, "LR": 0.001}
     families = {"resnet": resnet, "bert": bert, "llama_lora": llama, "llama31": scratch, "bridgetower": tower}
+    families["rgat"] = write_tiny_graph(root / "igbh")
     return {family: shared | settings for family, settings in families.items()}

@@ -24,7 +24,8 @@ def record_on_the_cpu(folder):
     class Graph:
         def replay(self):
             tell(f"replay{self.number}")
-            torch._foreach_copy_(self.results, self.work())
+            results = self.work()  # Only a clipped gradient has a norm.
+            torch._foreach_copy_(self.results[: len(results)], results)
 
     @contextmanager
     def capture(graph, *_, **__):

@@ -27,6 +27,7 @@ TENSORFLOW = ROOT / "tests/support/fixtures/tensorflow"
 FAMILIES = tuple(families())
 FP8_FAMILIES = tuple(family for family in FAMILIES if settings_class(family).takes_fp8)
 NO_DROPOUT = {"resnet": {}, "bert": {"DROPOUT": 0}, "llama_lora": {"LORA_DROPOUT": 0}, "llama31": {}}
+NO_DROPOUT["rgat"] = {"DROPOUT": 0}
 NO_DROPOUT["bridgetower"] = {"DROPOUT": 0}
 COMMAND = [sys.executable, "-m", "mlperf_train"]
 

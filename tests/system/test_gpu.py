@@ -46,6 +46,8 @@ def loss_and_gradient(family, settings):
     )
     samples = read_all(benchmark.inputs.train)[::2][: benchmark.batching.micro]
     torch.manual_seed(1)
+    if family == "rgat":  # Its device stage, and not `collate`, makes most of a batch.
+        return stepper.step([benchmark.synthetic_batch(8, torch.Generator())], 0.0), torch.cat(gradients)
     return stepper.step([benchmark.collate(samples, None)], 0.0), torch.cat(gradients)
 
 

@@ -40,6 +40,7 @@ PRECISIONS = {"fp32": {"PRECISION": "fp32"}, "bfloat16": {"PRECISION": "bf16"}, 
     ("family", "precision"),
     [
         *product(["resnet"], ["fp32", "bfloat16"]),
+        ("rgat", "fp32"),
         *product(["llama31"], PRECISIONS),
         *(pytest.param(*case, marks=pytest.mark.hub) for case in product(["bert", "llama_lora"], ["fp32", "bfloat16"])),
         pytest.param("llama_lora", "fp8", marks=pytest.mark.hub),

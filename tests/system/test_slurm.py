@@ -140,6 +140,16 @@ def test_two_nodes_of_two_ranks_train_together(submit, folder):
     assert len(list(folder.glob("my weights/*.safetensors"))) == 1
 
 
+def test_two_nodes_share_a_graphs_features(cluster, folder, tiny):
+    values = tiny["rgat"] | NO_PLAN | {"MLPERF_PYTHON": sys.executable, "TARGET": 0.01, "NEXP": 1, "DGXNNODES": 2}
+    exports = " ".join(f"{name}={shlex.quote(str(value))}" for name, value in values.items())
+    script = f'source "$0" && export {exports} && sbatch --parsable -N 2 -t "$WALLTIME" "$1"'
+    number = cluster.call("bash", "-c", script, ROOT / "configs/rgat/config_mini.sh", SLURM / "run.sub", cwd=folder)
+    job = Job(cluster, number.strip(), folder)
+    assert job.wait() == 0 and job.trials() == [(7, "passed", "result_0.txt")], job.output()
+    assert read_log(job.logdir / "result_0.txt").value("global_batch_size") == 16
+
+
 def test_a_job_runs_three_trials_and_scores_them(submit, folder):
     job = submit(NO_PLAN | {"DGXNNODES": 1, "NEXP": 3, "SAVE_DIR": folder / "my weights"})
     assert job.wait() == 0, job.output()

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -23,6 +25,7 @@ from mlperf_train.parallel.placement import Placement
 from mlperf_train.settings import Settings
 
 _DDP_STEPS_BEFORE_CAPTURE = 11  # torch requires this many eager steps before DDP is captured in a graph.
+_PORTABLE_AND_MAPPED = 3  # The flags of cudaHostRegister.
 
 
 class CudaBackend(Backend):
@@ -101,6 +104,38 @@ class CudaBackend(Backend):
         for tensor in batch.values():
             tensor.record_stream(compute)
         return batch
+
+    def beside_step(self, work: Callable[[], dict[str, Tensor]]) -> Callable[[], dict[str, Tensor]]:
+        with torch.cuda.stream(self._side):
+            batch, done = work(), self._side.record_event()
+
+        def finish() -> dict[str, Tensor]:
+            compute = torch.cuda.current_stream()
+            compute.wait_event(done)
+            for tensor in batch.values():
+                tensor.record_stream(compute)
+            return batch
+
+        return finish
+
+    @cached_property
+    def _side(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(priority=-1)
+
+    @contextmanager
+    def map_host_memory(self, stored: Tensor) -> Iterator[Tensor]:
+        """Pinned memory has the same address on the GPU, whose kernels can then read it over PCIe or NVLink."""
+        runtime, address = torch.cuda.cudart(), stored.data_ptr()
+        if code := int(runtime.cudaHostRegister(address, stored.nbytes, _PORTABLE_AND_MAPPED)):
+            raise InputError(f"cannot pin {stored.nbytes / 2**30:,.1f} GiB of host memory: CUDA error {code}")
+        try:
+            interface = {"shape": (stored.nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
+            mapped = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface))
+            yield mapped.view(stored.dtype).view(stored.shape)
+        finally:
+            with suppress(RuntimeError):  # An error on the GPU would be raised again here.
+                torch.cuda.synchronize()
+            runtime.cudaHostUnregister(address)
 
     def open_decoder(self, view: View, batch_size: int) -> DeviceDecoder:
         return CudaDecoder(view, batch_size, self.device)

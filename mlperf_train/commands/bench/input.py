@@ -34,7 +34,7 @@ from mlperf_train.parallel.world import World
 from mlperf_train.score.text import figure
 from mlperf_train.settings import Settings
 
-_SECONDS = 5
+_SECONDS, _ROUNDS = 5, 10
 _PHOTOGRAPHS = 512
 _CPU_STEPS, _CPU_STEP_FLOPS = 3, 2e11  # At these FLOPs a step takes a second or two.
 _MIN_SAMPLES = 2  # Batch norm and a contrastive loss need two samples.
@@ -100,7 +100,12 @@ def _time_loader(
 ) -> LoaderRate:
     """Time from the first request to the last batch, so that prefetching is timed too."""
     with Feed(benchmark, backend, split, world.placement.cores, training=True) as feed:
+        feed.stage.connect(world)
+        feed.stage.start()
         one_each = max(1, feed.workers)  # This many steps give each worker one.
+        if feed.stage.has_collectives and world.size > 1:  # The ranks cannot each follow their own clock.
+            [one_each] = world.host_max([one_each])
+            steps = steps or _ROUNDS * one_each
         _drain(feed, backend, islice(requests, one_each))
         world.barrier()  # Ranks load at the same time, as in a run, since they share cores and disks.
         fallbacks, began = feed.stage.counts().get(FALLBACKS, 0), time.perf_counter()

@@ -37,6 +37,8 @@ class Space:
         settings = self.settings
         if not settings.splits_model:
             yield self._with_batches([{"shard_size": None}])
+            if offloaded := settings.offloading_changes():
+                yield self._with_batches([{"shard_size": None, **offloaded}])
             return
         if self.on_gaudi and (settings.hpu_mode == "lazy" or settings.sharding.startswith("zero")):
             yield self._with_batches([self._split(1, 1, 1) | {"sharding": settings.sharding}])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import product
+from itertools import chain, product
 from typing import Any
 
 from mlperf_train.commands.plan.devices import Device
@@ -21,7 +21,10 @@ Changes = dict[str, Any]
 def fitting_settings(benchmark: Benchmark, device: Device) -> tuple[Changes, float] | None:
     """Return the settings to change and the GiB that the job then needs. The global batch stays the same."""
     settings, room = benchmark.settings, USABLE * device.memory_gib
+    candidates: Iterator[Changes]
     candidates = _layouts(benchmark, device) if settings.splits_model else settings.accumulation_changes()
+    if offloaded := settings.offloading_changes():  # No micro-batch is small enough if the data fills the device.
+        candidates = (offloaded | changes for changes in chain([{}], candidates))
     for changes in candidates:
         try:
             changed = replace(settings, **changes)

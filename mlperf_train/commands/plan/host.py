@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
-import torch
 
 from mlperf_train.backends.cpu.kernels import MAX_PACKED_BYTES
 from mlperf_train.config.registry import estimator_of
@@ -28,6 +27,7 @@ class HostMemory(NamedTuple):
     processes: float
     training: float  # The whole step on a CPU; otherwise the weights that the warm-up or FP4_STEPS keeps here.
     batches: float
+    data: float  # What a run loads at its start and keeps.
 
     @property
     def gib(self) -> float:
@@ -42,12 +42,11 @@ def host_memory(
     With `held_batches`, each rank keeps that many micro-batches in memory and has no loader.
     """
     settings, batching, estimator = benchmark.settings, benchmark.batching, estimator_of(benchmark)
-    workers = 0
+    workers, has_loader = 0, held_batches is None
     if held_batches is None:
         workers = benchmark.useful_workers if settings.num_workers is None else settings.num_workers
         held_batches = (1 + _STEPS_AHEAD * workers) * (batching.accumulation + 1)  # Evaluation has its own loader.
-    pair = benchmark.synthetic_batch(2, torch.Generator().manual_seed(0))
-    batches = held_batches * batching.micro * sum(tensor.nbytes for tensor in pair.values()) / 2
+    batches = held_batches * estimator.batch_bytes(has_loader)
     restores = settings.warmup_train_steps and not (layout.divides_model or layout.zero_stage)
     trained = estimator.trained_parameters() * FP32
     training = trained * bool(restores)
@@ -61,7 +60,8 @@ def host_memory(
         training += sum(step) + min(2 * frozen, MAX_PACKED_BYTES)
     processes = (RANK_BYTES if cpu else _ACCELERATOR_RANK_BYTES) + 2 * workers * _WORKER_BYTES
     pinned_copies = 1 if cpu else 2
-    return HostMemory(ranks * processes, ranks * training, ranks * batches * pinned_copies)
+    data = estimator.resident_bytes(layout, ranks) * has_loader
+    return HostMemory(ranks * processes, ranks * training, ranks * batches * pinned_copies, data)
 
 
 def available_host_memory(running_ranks: int = 1) -> float:

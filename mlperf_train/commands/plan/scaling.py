@@ -188,6 +188,11 @@ class _Search:
         def shape(settings: Settings) -> tuple[object, ...]:
             return settings.tp, settings.pp, settings.cp, settings.sharding
 
+        def job(settings: Settings) -> tuple[object, ...]:
+            return settings.dgxsystem, devices_of(settings), settings.batch_sizes()[:2], shape(settings)
+
+        if not self._has_estimate and job(benchmark.settings) in map(job, self._space.examples):
+            return 0  # A rule of thumb does not overrule the shipped config for this very system.
         tried = any(shape(each) == shape(benchmark.settings) for each in self._space.examples)
         of_layout = 1 if tried else _UNTRIED_PIPELINE if benchmark.settings.pp > 1 else _UNTRIED_LAYOUT
         return of_layout * (1 if benchmark.batching.global_size in self._known else _UNTRIED_BATCH)

@@ -150,6 +150,8 @@ def needed_read_rates(inspection: Inspection, nodes: int) -> dict[str, float]:
         )
         if rate and (real := [_shipped()[config] for config in configs if not _shipped()[config].mini]):
             benchmark = synthetic_benchmark(min(real, key=devices_of).on_one_device(), replicas=1)[0]
+            if estimator_of(benchmark).resident_bytes(benchmark.settings.layout(1), ranks=1):
+                continue  # It reads its data once, so no rate keeps it from waiting.
             pair = benchmark.synthetic_batch(2, torch.Generator().manual_seed(0)).values()
             size = sum(each.numel() if each.is_floating_point() else each.nbytes for each in pair) / 2
             needs[name] = float(f"{rate * devices * size / 1e9:.3g}")

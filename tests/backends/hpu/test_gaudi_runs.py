@@ -20,6 +20,7 @@ LLAMA = {"FusedSDPA", "FusedRMSNorm", "RotaryPosEmbeddingHelperV1"}
 FUSED = {
     "resnet": {"FusedLars", "FusedResourceApplyMomentum"},
     "bert": {"FusedSDPA", "FusedLamb"},
+    "rgat": set(),
     "llama_lora": LLAMA,
     "llama31": LLAMA,
     "bridgetower": {"FusedSDPA"},
