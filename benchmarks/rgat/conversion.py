@@ -106,12 +106,16 @@ def _write_sizes(prepared: Prepared, path: Path) -> None:
     prepared.splits(counts)
     degrees = {relation.name: _largest_degree(edges.of(relation)[0]) for relation in counts.relations}
     sampler = Sampler(Sizes(counts, fan_out, degrees), edges, compiled=prepared.settings.compile is not False)
-    papers, per_seed = mapped(prepared.seeds / TRAIN, np.int32)[::2], {}
+    papers, per_seed = mapped(prepared.seeds / TRAIN, np.int32)[::2], []
+    spreads: dict[str, list[float]] = {}
     for size in dict.fromkeys(min(size, len(papers)) for size in _MEASURED_BATCHES):
         starts = range(0, min(len(papers) - size + 1, max(_MEASURED_SEEDS, 2 * size)), size)
         found = [sampler.sample(papers[start : start + size], start).level_counts() for start in starts]
-        per_seed[size] = {kind: (np.mean([each[kind] for each in found], 0) / size).tolist() for kind in counts.nodes}
-    _write_json({"largest_degrees": degrees, "per_seed": list(per_seed.items())}, path)
+        levels = {kind: np.array([each[kind] for each in found]) / size for kind in counts.nodes}
+        per_seed.append((size, {kind: each.mean(0).tolist() for kind, each in levels.items()}))
+        if not spreads:  # The smallest size has the most batches, and the fewest merged nodes.
+            spreads = {kind: (x.std(0) * size**0.5 / x.mean(0).clip(1e-9)).tolist() for kind, x in levels.items()}
+    _write_json({"largest_degrees": degrees, "per_seed": per_seed, "spreads": spreads}, path)
 
 
 def _largest_degree(offsets: np.ndarray) -> int:

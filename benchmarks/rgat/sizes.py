@@ -18,7 +18,7 @@ from mlperf_train.data.loader import Batch
 
 _USUAL_LARGEST_DEGREES = {"rev_published": 1, "rev_venue": 1}
 _DEVIATIONS, _SPARE_ROWS, _ALIGNMENT = 5, 16, 8
-_SPREAD = 0.8  # The standard deviation of one seed's nodes that is allowed for, as a fraction of their mean.
+_LEAST_SPREAD = 0.8
 _GROWTH, _ROWS_FOR_EACH_GROWTH = 1.25, 256
 
 
@@ -55,12 +55,14 @@ class Shapes:
 
 @dataclass(frozen=True)
 class Sizes:
-    """The last two fields are measured by `prepare`. Without them, the sizes are those of a random graph."""
+    """The last three fields are measured by `prepare`. Without them, the sizes are those of a random graph."""
 
     counts: GraphCounts
     fan_out: tuple[int, ...]
     largest_degrees: Mapping[str, int] = field(default_factory=lambda: _USUAL_LARGEST_DEGREES)
     per_seed: Sequence[tuple[int, Mapping[str, list[float]]]] = ()  # Batch sizes, each with its mean levels for a seed.
+    # The standard deviation of the nodes that one seed adds to each level, as a fraction of their mean.
+    spreads: Mapping[str, list[float]] = field(default_factory=dict)
 
     def width(self, relation: Relation, hop: int) -> int:
         return max(1, min(self.fan_out[hop], self.largest_degrees.get(relation.name, self.fan_out[hop])))
@@ -100,8 +102,9 @@ class Sizes:
     def shapes(self, seeds: int, growth: int = 0) -> Shapes:
         """Return shapes that hold nearly every batch. Each step of `growth` enlarges them, up to the worst case."""
 
-        def rows_for(mean: float) -> int:
-            deviation = mean * _SPREAD / math.sqrt(seeds) + math.sqrt(mean)
+        def rows_for(kind: str, level: int) -> int:
+            mean, spread = means[kind][level], self.spreads[kind][level] if self.spreads else 0
+            deviation = mean * max(spread, _LEAST_SPREAD) / math.sqrt(seeds) + math.sqrt(mean)
             rows = (1.02 * mean + _DEVIATIONS * deviation + _SPARE_ROWS) * _GROWTH**growth
             return math.ceil((rows + _ROWS_FOR_EACH_GROWTH * growth) / _ALIGNMENT) * _ALIGNMENT
 
@@ -112,5 +115,5 @@ class Sizes:
             tables += [table for table in new if table.rows]
             for kind, count in self.counts.nodes.items():
                 slots = sum(table.rows * table.width for table in new if table.relation.source == kind)
-                levels[kind].append(min(count, slots, rows_for(means[kind][hop + 1])))
+                levels[kind].append(min(count, slots, rows_for(kind, hop + 1)))
         return Shapes(levels, tables)

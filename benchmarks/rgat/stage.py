@@ -86,8 +86,7 @@ class NeighbourStage(DeviceStage):
             mapping = backend.map_host_memory if on_host else None
             features = _FEATURES[key] = ShardedRows(self._sampling.owners, row_bytes, world, backend.device, mapping)
         self._features = features
-        for _ in range(2):  # Two batches are under way at once.
-            self._fetch(self._batch_without_edges())()
+        self._fetch(self._batch_without_edges())()
         backend.synchronize()
 
     def start(self) -> None:

@@ -18,6 +18,7 @@ from mlperf_train.settings import parse_settings
 NODES = {"paper": 27, "author": 19, "institute": 5, "fos": 7, "journal": 3, "conference": 2}
 EDGES = {"cites": 50, "written_by": 45, "affiliated_to": 25, "topic": 60, "published": 35, "venue": 30}
 MODEL = {"HIDDEN_SIZE": 8, "NUM_HEADS": 2, "NUM_CLASSES": 5, "NEIGHBOURS": "4,3,2", "VALIDATION_FRAC": 0.26}
+TWO_HOPS = {"NEIGHBOURS": "3,2"}  # This takes less than half as long to compile.
 
 
 def random_graph(nodes=NODES, edges=EDGES, features=16):
@@ -64,6 +65,7 @@ def write_tiny_graph(root):
     folder = converted(MODEL | {"DATADIR": write_graph(root / "raw"), "COMPILE": 0}).inputs.folder.rename(
         root / "graph"
     )
+    converted(MODEL | {"DATADIR": folder, "COMPILE": 0} | TWO_HOPS)
     return MODEL | {"DATADIR": folder, "BATCHSIZE": 8, "EVAL_FREQUENCY": 1, "LR": 0.01, "TARGET": 1}
 
 

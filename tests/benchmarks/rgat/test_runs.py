@@ -85,7 +85,7 @@ def record_reads_and_graphs(folder):
 @pytest.mark.slow
 def test_three_ranks_read_their_own_features_and_enlarge_their_batches_together(job, train, tmp_path):
     """Some of rank 1's batches need larger shapes. One rank that never does must give the same losses."""
-    settings = job | {"BATCHSIZE": 10, "VAL_MBS": 1, "NUM_WORKERS": 1, "CUDA_GRAPHS": 1}
+    settings = job | {"BATCHSIZE": 10, "VAL_MBS": 1, "CUDA_GRAPHS": 1}
     three = run_ranks(3, "rgat", settings, tmp_path / "three", before=partial(record_reads_and_graphs, tmp_path))
     assert three.status == 1 and "drops no edge" in three.err, three.err
     assert 0 < three.log().value("enlarged_batches") < 15
