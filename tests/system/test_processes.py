@@ -35,7 +35,7 @@ def test_two_ranks_give_the_losses_metric_and_weights_of_one(tiny, train, tmp_pa
     expected, found = (load_file(next((tmp_path / name).glob("*.safetensors"))) for name in ("one", "two"))
     for name, tensor in expected.items():
         if tensor.is_floating_point() and not name.endswith("key.bias"):  # This parameter's gradient is rounding noise.
-            assert relative_error(found[name], tensor) < 5e-3, name
+            assert found[name].equal(tensor) or relative_error(found[name], tensor) < 5e-3, name
 
 
 def test_under_torchrun_each_rank_has_its_own_dropout(tiny, tmp_path):

@@ -11,11 +11,12 @@ from mlperf_train.config.resolved import Resolved, config_header
 from mlperf_train.mllog.records import Damage, Log, Record
 from mlperf_train.rules.settings import PLACES
 from mlperf_train.score.inputs.files import Files
-from mlperf_train.score.pack.known import ALLOCATOR_OPTIONS, NAME, NUMBER, RecordFilter
+from mlperf_train.score.pack.known import ALLOCATOR_OPTIONS, COUNTS, NAME, NUMBER, RecordFilter
 
 _DAMAGED = ":::MLLOG damaged in the original\n"  # The copy of a damaged log must fail the same checks.
 _TEXTS = dict.fromkeys(("DGXSYSTEM", "MLPERF_SUBMITTER", "MLPERF_RULESET"), NAME)
 _TEXTS |= dict.fromkeys(("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"), ALLOCATOR_OPTIONS)
+_TEXTS["NEIGHBOURS"] = COUNTS
 
 
 def write_log(log: Log, target: Path, first_round: bool = False) -> None:

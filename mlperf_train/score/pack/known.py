@@ -22,6 +22,7 @@ _OUR_KEYS = {"ruleset", "quality_target", "planned_steps", "software", "devices"
 _OUR_KEYS |= {"model", "starting_weights", "schedule", "settings", "data_fingerprint", "data_loader"}
 _OUR_KEYS |= {"samples_in_a_row", "host_fallbacks", "device_energy", "matmul_switch", "verified_files", DIGEST_KEY}
 _OUR_KEYS |= {"scoring", "checkpoint_saved"}
+_OUR_KEYS |= {"enlarged_batches"}
 _REFERENCE_KEYS = {"tracked_stats", "train_loss", "throughput", "d_batch_size", "local_batch_size", "target_accuracy"}
 _REFERENCE_KEYS |= {"number_of_nodes", "accelerators_per_node", "opt_epsilon", "eval_error", "eval_result"}
 _METADATA = {"lineno", "status", "epoch_num", "first_epoch_num", "epoch_count", "samples_count", "step_num", "step"}
@@ -30,6 +31,7 @@ _METADATA |= {"hyperparameter", "pause_seconds", "write_seconds"}
 _WORDS = {"", "true", "false", "abort", "fail", "failed", "random", "host", "device", "j", "drop_caches"}
 _WORDS |= {"posix_fadvise", "auto", "pow2", "sgd_with_momentum", "nag", "bf16"}
 _WORDS |= {"none", "optimizer", "fsdp", "zero1", "zero2", "zero3"}
+_WORDS |= {"c", "numpy", "fp16", "fp8"}
 _WORDS |= {"throughput", "train_loss", "loss", "gradient_norm", "data_wait", "data_wait_rank", "train_step_time"}
 _WORDS |= {facts.log_name(tier) for facts in FACTS.values() for tier in ("mini", "custom")}
 _WORDS |= {facts.metric.lower() for facts in FACTS.values()}
@@ -41,6 +43,7 @@ _WORDS |= {word.lower() for word in _RULE_WORDS | _CONSTANTS}
 NUMBER = re.compile(r"-?\d{1,20}(\.\d{1,20})?(e[-+]?\d{1,3})?", re.ASCII | re.IGNORECASE)
 NAME = re.compile(r"[\w .,+()&/-]{0,100}|[\w .,()-]{1,90} @ [\d.]+GHz")  # Admits no URL, assignment or command.
 ALLOCATOR_OPTIONS = re.compile(r"([a-z_]{1,40}:(True|False|[\d.]{1,10}|native|cudaMallocAsync)(,|$)){1,10}", re.ASCII)
+COUNTS = re.compile(r"[0-9]{1,9}([, ]{1,3}[0-9]{1,9}){0,9}")
 DIGEST = re.compile("[0-9a-f]{16}")
 _SHORT_TEXT = re.compile(r"(?![/~])(?!.*:/)[\w .,:;+()/'*-]{0,200}", re.ASCII)  # Admits no URL or absolute path.
 _FIELD = re.compile(r"[A-Za-z][\w -]{0,39}", re.ASCII)
@@ -113,7 +116,7 @@ def _is_our_field(name: str, value: object) -> bool:
 
 
 def _is_known(text: str) -> bool:
-    return text.lower() in _WORDS or bool(NUMBER.fullmatch(text))
+    return text.lower() in _WORDS or bool(NUMBER.fullmatch(text) or COUNTS.fullmatch(text))
 
 
 def _source_file(path: object) -> str:

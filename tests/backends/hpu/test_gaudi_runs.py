@@ -10,6 +10,7 @@ import torch
 from mlperf_train.backends.hpu.backend import HpuBackend
 from tests.support.assets import llama_rows, write_parquet
 from tests.support.gaudi_processes import STAND_IN, install
+from tests.support.graphs import TWO_HOPS
 from tests.support.helpers import FAMILIES, NO_DROPOUT, flags, run_process
 from tests.support.image_files import FOR_THE_HOST, truncated, without_its_tables, write_pictures
 from tests.support.ranks import run_ranks
@@ -46,6 +47,7 @@ def short(tiny, tmp_path_factory):
     write_parquet(reports / "train-00000-of-00001.parquet", llama_rows(13, 0, length=32))
     write_parquet(reports / "validation-00000-of-00001.parquet", llama_rows(7, 1, hide_prompts=True, length=32))
     changes = {"resnet": {"NUMEPOCHS": 1, "BATCHSIZE": 8, "WARMUP_TRAIN_STEPS": 1}, "llama_lora": {"DATADIR": reports}}
+    changes["rgat"] = TWO_HOPS
     changes["llama31"] = {"OVERWRITTEN_NUM_LAYERS": 2}
     return {family: tiny[family] | NO_DROPOUT[family] | changes.get(family, {}) for family in FAMILIES}
 
