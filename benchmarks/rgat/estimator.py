@@ -1,6 +1,6 @@
 """R-GAT's FLOPs and memory for `plan` and `bench`, and its small model for `doctor`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from mlperf_train.benchmarks.rgat import mini
@@ -42,7 +42,7 @@ class RgatEstimator(Estimator[RgatBenchmark]):
         projected = sum(min(sources, destinations) * inputs for _, _, inputs, sources, destinations in passes)
         return 6 * shape.hidden * (projected / seeds + shape.classes)
 
-    def _attentions(self, levels: dict[str, Sequence[float]]) -> Iterator[tuple[Relation, int, int, float, float]]:
+    def _attentions(self, levels: Mapping[str, Sequence[float]]) -> Iterator[tuple[Relation, int, int, float, float]]:
         """Yield the relation, hops, input width, source rows and destination rows of each attention that is used."""
         shape = self.benchmark.shape
         for hops in range(shape.layers, 0, -1):
@@ -59,8 +59,8 @@ class RgatEstimator(Estimator[RgatBenchmark]):
     def memory(self, layout: Layout, precision: Precision) -> Memory:
         benchmark, settings, shape = self.benchmark, self.benchmark.settings, self.benchmark.shape
         shapes = benchmark.sizes.shapes(benchmark.batching.micro)
-        kept = [sum(shapes.rows) * shape.features * precision.width]
-        for relation, hops, inputs, sources, destinations in self._attentions(dict(shapes.levels)):
+        kept: list[float] = [sum(shapes.rows) * shape.features * precision.width]
+        for relation, hops, inputs, sources, destinations in self._attentions(shapes.levels):
             slots = sum(
                 each.rows * each.width for each in shapes.tables if each.relation == relation and each.hop < hops
             )

@@ -5,6 +5,7 @@ It equals PyTorch Geometric's HeteroConv of one GATConv for each relation, and c
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -94,12 +95,15 @@ class Layer(nn.Module):
         for name, attention in self.relations.items():  # The reference has the others too, and never trains them.
             attention.requires_grad_(name in self._tables)
 
+    def attention(self, name: str) -> Attention:
+        return cast(Attention, self.relations[name])
+
     def forward(self, x: dict[str, Tensor], batch: Batch) -> dict[str, Tensor]:
         scorers: dict[str, dict[str, Tensor]] = {}
         for source, name, destination in self.used:
-            attention = self.relations[name]
-            scorers.setdefault(source, {})[f"from {name}"] = attention.scorer(attention.source)  # type: ignore[operator]
-            scorers.setdefault(destination, {})[f"to {name}"] = attention.scorer(attention.destination)  # type: ignore[operator]
+            attention = self.attention(name)
+            scorers.setdefault(source, {})[f"from {name}"] = attention.scorer(attention.source)
+            scorers.setdefault(destination, {})[f"to {name}"] = attention.scorer(attention.destination)
         scores: dict[str, Tensor] = {}
         for kind, named in scorers.items():  # One matmul reads a type's nodes once for all relations.
             joined = F.linear(x[kind], torch.cat(list(named.values()))).float()
@@ -107,11 +111,11 @@ class Layer(nn.Module):
         messages: dict[str, list[list[Tensor]]] = {}
         biases: dict[str, Tensor] = {}
         for source, name, destination in self.used:
-            attention, tables = self.relations[name], [batch[key] for key in self._tables[name]]
+            attention, tables = self.attention(name), [batch[key] for key in self._tables[name]]
             by_hop = attention(x[source], scores[f"from {name}"], scores[f"to {name}"], tables)
             messages.setdefault(destination, []).append(by_hop)
             # The sum of a stack would give all biases one gradient tensor, and spoil its accumulation.
-            biases[destination] = biases.get(destination, 0) + attention.bias
+            biases[destination] = attention.bias + biases.get(destination, 0)
         return {
             kind: torch.cat([sum(of_hop, biases[kind]) for of_hop in zip(*each, strict=True)])
             for kind, each in messages.items()
@@ -151,14 +155,13 @@ class Rgat(nn.Module):
 
 def geometric_names(network: Network, relations: Sequence[Relation]) -> dict[str, Tensor]:
     """Return the state dict of the reference's model under PyTorch Geometric 2.5 or later."""
-    tensors = {"lin.weight": network.head.weight, "lin.bias": network.head.bias}
-    for number in range(len(network.layers)):
+    tensors: dict[str, Tensor] = {"lin.weight": network.head.weight, "lin.bias": network.head.bias}
+    for number, layer in enumerate(network.layers):
         for relation in relations:
-            attention = network.get_submodule(f"layers.{number}.relations.{relation.name}")
-            assert isinstance(attention, Attention)
+            attention = cast(Layer, layer).attention(relation.name)
             own = {"lin.weight": attention.weight, "bias": attention.bias}
             vectors = {"att_src": attention.source, "att_dst": attention.destination}
             stem = f"convs.{number}.convs.<{'___'.join(relation)}>"
             tensors |= {f"{stem}.{name}": each for name, each in own.items()}
-            tensors |= {f"{stem}.{name}": each.view(1, attention.heads, -1) for name, each in vectors.items()}  # type: ignore[misc]
-    return dict(tensors)
+            tensors |= {f"{stem}.{name}": each.view(1, attention.heads, -1) for name, each in vectors.items()}
+    return tensors

@@ -9,7 +9,7 @@ from mlperf_train.benchmarks.rgat.sampler import mix
 _ROUNDS = 6
 
 
-@dataclass(frozen=True)
+@dataclass
 class ComputedShuffle:
     """Each epoch is a Feistel network's permutation. A result beyond the last sample goes through it again."""
 
