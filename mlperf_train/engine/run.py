@@ -124,6 +124,8 @@ class TimedRun:
         samples, cores = benchmark.training_split(self._seed), world.placement.cores
         training = resources.enter_context(Feed(benchmark, backend, samples, cores, training=True))
         held_out = resources.enter_context(Feed(benchmark, backend, benchmark.inputs.evaluation, cores, training=False))
+        for feed in (training, held_out):
+            feed.stage.connect(world)
         log.write("data_loader", {"workers": training.workers, **training.stage.log_values()})
         order = benchmark.order(len(samples), self._seed)
         backend.kernels.matmuls.reset()  # An earlier run may have switched its precision.
@@ -144,6 +146,8 @@ class TimedRun:
         self._start_clock()
         if recorder:
             recorder.start()
+        for feed in (training, held_out):
+            feed.stage.start()
 
         last_step = job.spec.evaluation_steps[-1]
         requests = training_requests(order, benchmark.batching, job.mesh.replica, last_step, self._first_step)
@@ -203,7 +207,9 @@ class TimedRun:
         benchmark, spec, replica = self._job.benchmark, self._job.spec, self._job.mesh.replica
         # A checkpoint is taken just before a step, and so after any evaluation at its own.
         for block_end in (each for each in spec.evaluation_steps if each > self._first_step):
-            steps = held_out.load(evaluation_requests(len(benchmark.inputs.evaluation), benchmark.batching, replica))
+            seed = _derived_seed(self._seed, 0, 0, block_end) if benchmark.evaluates_with_seeds else None
+            requests = evaluation_requests(len(benchmark.inputs.evaluation), benchmark.batching, replica, seed)
+            steps = held_out.load(requests)
             if spec.target is None and self._step < UNCOUNTED_STEPS < block_end:
                 self._train_block(stepper, batches, UNCOUNTED_STEPS)  # The scorer's throughput leaves this block out.
             self._train_block(stepper, batches, block_end)

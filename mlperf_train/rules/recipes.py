@@ -82,10 +82,16 @@ def _dlrm(point: Point, logged: Mapping[str, Any]) -> Values:
     return {"lr": logged["opt_base_learning_rate"]}
 
 
+def _rgat(point: Point, logged: Mapping[str, Any]) -> Values:
+    """The rate is constant, so NUMEPOCHS only ends a run that fails to converge."""
+    return {"lr": logged["opt_base_learning_rate"], "numepochs": math.ceil(point.mean) + 1}
+
+
 _LLAMA31_RULES = dict.fromkeys(("min_lr", "opt_lr_decay_steps", "val_check_interval", "skip_evals"))
 _TUNINGS = {
     "resnet": _Tuning(_resnet),
     "retinanet": _Tuning(_retinanet),
+    "rgat": _Tuning(_rgat),
     "bert": _Tuning(_bert, ("max_steps", "warmup_steps", "start_warmup_step"), {"eval_iter_samples": None}),
     "dlrm_dcnv2": _Tuning(_dlrm),
     "llama2_70b_lora": _Tuning(_lora, ("max_steps", "warmup_steps"), {"skip_evals": None}),
@@ -112,8 +118,8 @@ def carried_over(recipe: Recipe, ruleset: Ruleset, benchmark: str, batch: int) -
     if "numepochs" in values:
         more = round(_mean(ruleset, benchmark, batch) - _mean(ruleset, benchmark, recipe.batch))
         values["numepochs"] += more
-    if "eval_offset" in values:
-        values["eval_offset"] = (values["eval_offset"] + more) % _EVALUATION_PERIOD
+        if "eval_offset" in values:
+            values["eval_offset"] = (values["eval_offset"] + more) % _EVALUATION_PERIOD
     source = f"{recipe.source} at batch {recipe.batch}" + ", with the schedule rescaled" * (batch != recipe.batch)
     return Recipe(batch, values | tuning.by_the_rules, "the rules' formulas" if tuning.has_formulas else source)
 

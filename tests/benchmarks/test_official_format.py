@@ -34,6 +34,7 @@ from mlperf_train.rules.rounds import rounds_for
 from mlperf_train.score import check
 from tests.support.assets import LLAMA31_ROPE, write_index
 from tests.support.clicks import write_hollow_criteo
+from tests.support.graphs import write_hollow_igbh
 from tests.support.helpers import settings_of
 
 OFFICIAL = [name for name in shipped_configs() if not name.endswith("/mini") and "bridgetower" not in name]
@@ -43,6 +44,7 @@ QUALITIES = {
     "resnet": (0.5, 0.7595),
     "bert": (0.5, 0.7202),
     "dlrm_dcnv2": (0.8027, 0.8028),
+    "rgat": (0.7, 0.7203),
     "llama2_70b_lora": (0.94, 0.924),
     "llama31_8b": (3.31, 3.299),
     "llama31_405b": (5.61, 5.599),
@@ -52,6 +54,7 @@ PUBLISHED = {
     "resnet/DGXH100": (9, "epoch_num", (3, 35)),
     "bert/DGXH100": (17, "epoch_num", (150_528, 2_550_528)),
     "dlrm/DGXH100": (15, "samples_count", (3793 * 55_296, 15 * 3793 * 55_296)),
+    "rgat/DGXH100": (17, "epoch_num", (0.05, 0.85)),
     "llama_lora/DGXB200": (5, "samples_count", (1536, 3072)),
     "llama31/DGXB200_8b": (14, "samples_count", (12_288, 172_032)),
     "llama31/GB200x512_405b": (4, "samples_count", (276_480, 331_776)),
@@ -146,11 +149,13 @@ def places(tmp_path_factory):
         "dlrm": {"DATADIR": write_hollow_criteo(root / "criteo")},
         "llama_lora": {"DATADIR": root / "reports", "MODEL": root / "llama"},
         "llama31": {"DATADIR": root / "c4"},
+        "rgat": {"DATADIR": write_hollow_igbh(root / "igbh"), "FEATURE_DTYPE": "fp8"},
         "405b": {"DATADIR": root / "c4", "MODEL": root / "llama31"},
     }
     shutil.rmtree(root / "criteo")
     for path in [*root.glob("*/*.safetensors"), *root.glob("c4/*/*.bin")]:
         path.unlink()  # A backup tool would see a terabyte.
+    shutil.rmtree(root / "igbh")
 
 
 class NoFeed(nullcontext):
@@ -261,6 +266,9 @@ def test_a_miss_fails_that_checker_and_gets_no_evaluation_off_the_cadence(places
         ("dlrm", {"MAX_TABLE_ROWS": 39_999_999}, "rows"),
         ("dlrm", {"EMBEDDING_DIM": 64}, "width"),
         ("dlrm", {"EVALS_PER_EPOCH": 40}, "EVALS_PER_EPOCH"),
+        ("rgat", {"DROPOUT": 0}, "DROPOUT"),
+        ("rgat", {"EVAL_FREQUENCY": 0.01}, "EVAL_FREQUENCY"),
+        ("rgat", {"NUM_HEADS": 8}, "heads"),
         ("llama_lora", {"SKIP_EVALS": 7}, "cadence"),
         ("llama_lora", {"LORA_DROPOUT": 0}, "LORA_DROPOUT"),
         ("llama31", {"VAL_CHECK_INTERVAL": 100}, "cadence"),

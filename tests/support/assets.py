@@ -13,6 +13,7 @@ from PIL import Image
 
 from tests.support.clicks import write_tiny_clicks
 from tests.support.coco import TINY_RETINANET, write_coco
+from tests.support.graphs import write_tiny_graph
 
 VOCABULARY, POSITIONS, ROW_LENGTH = 99, 32, 24
 LLAMA31_ROPE = {"rope_type": "llama3", "rope_theta": 500_000.0, "original_max_position_embeddings": 8192}
@@ -258,4 +259,5 @@ def write_tiny_benchmarks(root):
     families = {"resnet": resnet, "bert": bert, "llama_lora": llama, "llama31": scratch, "bridgetower": tower}
     families["retinanet"] = TINY_RETINANET | {"DATADIR": write_coco(root / "coco")}
     families["dlrm"] = write_tiny_clicks(root / "clicks")
+    families["rgat"] = write_tiny_graph(root / "igbh")
     return {family: shared | settings for family, settings in families.items()}

@@ -38,7 +38,7 @@ def test_two_ranks_give_the_losses_metric_and_weights_of_one(tiny, train, tmp_pa
         if torch.equal(found[name], tensor):  # It may be all zeros.
             continue
         if tensor.is_floating_point() and not name.endswith("key.bias"):  # This parameter's gradient is rounding noise.
-            assert relative_error(found[name], tensor) < 5e-3, name
+            assert found[name].equal(tensor) or relative_error(found[name], tensor) < 5e-3, name
 
 
 def test_under_torchrun_each_rank_has_its_own_dropout(tiny, tmp_path):
