@@ -17,7 +17,7 @@ from mlperf_train.benchmarks.bridgetower.model import BridgeTower, BridgeTowerSh
 from mlperf_train.benchmarks.bridgetower.retrieval import image_key, require_wrong_answers, retrieval_accuracy
 from mlperf_train.benchmarks.bridgetower.settings import BridgeTowerSettings
 from mlperf_train.benchmarks.bridgetower.splits import find_pairs
-from mlperf_train.benchmarks.bridgetower.table_base import Columns
+from mlperf_train.benchmarks.pairs.table_base import Columns
 from mlperf_train.data.images.pipeline import ImagePipeline
 from mlperf_train.data.images.views import CenterCrop
 from mlperf_train.data.loader import Batch

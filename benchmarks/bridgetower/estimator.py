@@ -11,11 +11,11 @@ import pyarrow.parquet as pq
 
 from mlperf_train.benchmarks.bridgetower import mini, weights
 from mlperf_train.benchmarks.bridgetower.benchmark import BridgeTowerBenchmark, BridgeTowerInputs, find_splits
-from mlperf_train.benchmarks.bridgetower.data import Pairs, open_table
 from mlperf_train.benchmarks.bridgetower.model import BridgeTowerShape
 from mlperf_train.benchmarks.bridgetower.settings import BridgeTowerSettings
-from mlperf_train.benchmarks.bridgetower.table_base import Columns
 from mlperf_train.benchmarks.bridgetower.text import byte_tokenizer
+from mlperf_train.benchmarks.pairs.data import Pairs, open_table
+from mlperf_train.benchmarks.pairs.table_base import Columns
 from mlperf_train.data.digits import DIGIT_COUNTS
 from mlperf_train.data.loader import Batch
 from mlperf_train.data.split import Split

@@ -7,7 +7,7 @@ import os
 import pytest
 
 from mlperf_train.benchmarks.bridgetower.splits import find_pairs
-from mlperf_train.benchmarks.bridgetower.table_base import Columns
+from mlperf_train.benchmarks.pairs.table_base import Columns
 from mlperf_train.errors import InputError
 from tests.support.assets import write_cartoons
 from tests.support.helpers import make_benchmark, read_all

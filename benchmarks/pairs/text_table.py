@@ -8,7 +8,7 @@ from itertools import islice, tee
 from pathlib import Path
 from typing import Any
 
-from mlperf_train.benchmarks.bridgetower.table_base import Columns, Table, choose_columns, match_columns
+from mlperf_train.benchmarks.pairs.table_base import Columns, Table, choose_columns, match_columns
 from mlperf_train.errors import InputError, reading
 from mlperf_train.host.text import encoding_of
 

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mlperf_train.benchmarks.bridgetower.table_base import Columns, Table, choose_columns, image_name
+from mlperf_train.benchmarks.pairs.table_base import Columns, Table, choose_columns, image_name
 from mlperf_train.errors import InputError, reading
 
 _ROWS_AT_ONCE = 32

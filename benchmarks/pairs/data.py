@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from mlperf_train.benchmarks.bridgetower.parquet_table import open_parquet
-from mlperf_train.benchmarks.bridgetower.table_base import Columns, Table, image_name
-from mlperf_train.benchmarks.bridgetower.text_table import JSON_LINES, TextTable, open_text
+from mlperf_train.benchmarks.pairs.parquet_table import open_parquet
+from mlperf_train.benchmarks.pairs.table_base import Columns, Table, image_name
+from mlperf_train.benchmarks.pairs.text_table import JSON_LINES, TextTable, open_text
 from mlperf_train.data.images.hold_out import Divisible
 from mlperf_train.data.split import Read, Sample
 from mlperf_train.errors import InputError, reading, refuse_lfs_pointer

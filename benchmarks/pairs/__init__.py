@@ -1,0 +1,1 @@
+"""Tables of images and texts, for the benchmarks that train on such pairs."""
