@@ -1,0 +1,1 @@
+"""Stable Diffusion v2 on LAION."""
