@@ -150,6 +150,13 @@ class Settings:
         return self.facts.mini_target if self.mini else self.facts.target
 
     @property
+    def quality_targets(self) -> dict[str, float]:
+        """The target of each metric that has one. A subclass applies its settings for the other metrics."""
+        targets = {each.metric: each.mini_target if self.mini else each.target for each in self.facts.other_metrics}
+        targets = {self.facts.metric: self.quality_target} | targets
+        return {metric: target for metric, target in targets.items() if target is not None}
+
+    @property
     def model_name(self) -> str:
         """The path or hub name of the starting checkpoint, if the settings name one."""
         return ""
@@ -226,6 +233,10 @@ class Settings:
         if (self.fp8 or self.fp4) and not self.splits_model:  # Only the language models have these.
             asked += ["FP8_HEAD"] * self.fp8_head + ["FP8_ATTENTION"] * self.fp8_attention
         messages = [f"{name}=1 is not available for {self.family}. Set {name}=0." for name in asked]
+        if self.energy and self.facts.evaluated_offline:
+            messages.append(
+                f"ENERGY=1 is not available for {self.family}, which trains past its run_stop. Set ENERGY=0."
+            )
         if self.cuda_graphs and (obstacle := self.graph_obstacle()):
             messages.append(f"CUDA_GRAPHS=1 does not combine with {obstacle}. Set CUDA_GRAPHS=0.")
         return messages

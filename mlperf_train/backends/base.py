@@ -20,6 +20,7 @@ from mlperf_train.settings import Settings
 
 # One optimizer step: takes micro-batches on the device and a learning rate (a float or a device tensor).
 Step = Callable[[list[dict[str, Tensor]], Any], list[Tensor]]
+_SHAPES_OF_A_BLOCK = 64  # Blocks of one class share their code, which is compiled again for each width and size.
 
 
 def accelerator_dtype(settings: Settings) -> torch.dtype:
@@ -102,6 +103,7 @@ class Backend(ABC):
         """Compile `region` in place. `one_shape` is false if the number of tokens varies between calls."""
         torch._dynamo.config.specialize_float = True  # Our floats are constants, even where shapes vary.
         torch._dynamo.config.optimize_ddp = False  # It would split a block's graph. DDP overlaps between blocks anyway.
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _SHAPES_OF_A_BLOCK)
         region.compile(fullgraph=self.kernels.matmuls.traceable, dynamic=not one_shape)
 
     def fuse_optimizer(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:

@@ -125,7 +125,8 @@ def _train(benchmark: Benchmark, backend: Backend, world: World, mesh: Mesh, rep
     def evaluation() -> Tensor:
         """Only a loss shows small changes. It falls on this batch, on which the first step trains."""
         facts = benchmark.settings.facts
-        return torch.tensor(0.0 if facts.higher_is_better else stepper.evaluate(iter([first]))[facts.metric])
+        has_no_loss = facts.higher_is_better or facts.evaluated_offline
+        return torch.tensor(0.0 if has_no_loss else stepper.evaluate(iter([first]))[facts.metric])
 
     for group in stepper.optimizer.param_groups:
         group.update({name: value for name, value in _LINEAR_UPDATES.items() if name in group})

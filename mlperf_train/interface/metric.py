@@ -20,6 +20,10 @@ class Metric(ABC):
     def compute(self, world: World) -> dict[str, float]:
         """Return the results for the whole set. Every rank calls this. `Facts.metric` names the one with a target."""
 
+    def examples(self) -> dict[str, bytes]:
+        """Return files that show this rank's results, by their suffixes. Offline evaluation saves those of rank 0."""
+        return {}
+
 
 class RatioOfSums(Metric):
     """Divides the sum of the samples' numerators by the sum of their denominators, which are 1 if there are none."""

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlperf_train.ops.fp8 import BothWays, cast_both_ways
+from mlperf_train.ops.group_norm import group_norm_by_channel
 from mlperf_train.ops.matmuls import Matmuls
 from mlperf_train.settings import Settings
 
@@ -65,6 +66,35 @@ class Kernels:
         """Apply batch norm, then add the optional shortcut, then apply the optional ReLU."""
         y = norm(x) if shortcut is None else norm(x).add_(shortcut)
         return y.relu_() if relu else y
+
+    # In the next three, images are [count, height, width, channels] and weights [outputs, height, width, inputs].
+
+    def pixel_convolution(self, x: Tensor, weight: Tensor, bias: Tensor, stride: int) -> Tensor:
+        """Apply a convolution of size 1, or of size 3 with padding."""
+        if weight.shape[1] == 1:
+            return self.dense(x, weight.flatten(1), bias)
+        return F.conv2d(x.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2), bias, stride, 1).permute(0, 2, 3, 1)
+
+    def doubling_convolution(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        """Repeat each pixel 2 x 2 times, and apply a convolution of size 3."""
+        doubled = x[:, :, None, :, None].expand(-1, -1, 2, -1, 2, -1).flatten(3, 4).flatten(1, 2)
+        return self.pixel_convolution(doubled, weight, bias, 1)
+
+    def group_norm(self, x: Tensor, norm: nn.GroupNorm, offset: Tensor | None = None, silu: bool = True) -> Tensor:
+        """Add the optional [count, channels] offset, apply group norm, then apply the optional SiLU."""
+        if torch.compiler.is_compiling():
+            y = group_norm_by_channel(x, norm, offset)
+        else:
+            y = norm((x if offset is None else x + offset[:, None, None]).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        return (F.silu(y) if silu else y).to(x.dtype)
+
+    def dense(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Apply a linear layer that never runs in FP8."""
+        return F.linear(x, weight, bias)
+
+    def geglu(self, x: Tensor) -> Tensor:
+        values, gates = x.chunk(2, dim=-1)
+        return values * F.gelu(gates)
 
     def dropout(self, values: Tensor, rate: float) -> Tensor:
         return F.dropout(values, rate) if rate else values

@@ -58,6 +58,11 @@ class World:
         dist.all_reduce(tensor := torch.tensor(values), dist.ReduceOp.MAX, self.host_group)
         return tensor.tolist()
 
+    def all_reduce_on_host(self, tensor: Tensor) -> None:
+        """Sum a CPU tensor in place, in any precision."""
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self.host_group)
+
     def barrier(self) -> None:
         if self.size > 1:
             dist.barrier(self.host_group)

@@ -1,5 +1,6 @@
 """One row of facts for each benchmark that we train."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -22,6 +23,8 @@ class Facts:
     mini_target: float | None = None
     counts_epochs: bool = False  # Whether its logs and reference convergence points count epochs, and not samples.
     model_size: str = ""  # The MODEL_SIZE that chooses this row, in a family with several.
+    other_metrics: tuple["Facts", ...] = ()  # Each must reach its own target, in the same evaluation as `metric`.
+    evaluated_offline: bool = False  # Whether checkpoints are saved on the clock, and evaluated after training.
 
     @property
     def has_target(self) -> bool:
@@ -43,11 +46,24 @@ class Facts:
             return quality >= target
         return quality <= target and (quality > 0 or not self.is_built_in)
 
+    @property
+    def metrics(self) -> tuple["Facts", ...]:
+        return self, *self.other_metrics
+
+    def all_reached(self, qualities: Mapping[str, float], targets: Mapping[str, float]) -> bool:
+        """Both map metrics' names to values, and `qualities` are those of one evaluation."""
+        return all(
+            each.metric in qualities and each.reached(qualities[each.metric], targets[each.metric])
+            for each in self.metrics
+        )
+
 
 def _row(family: str, official_name: str, ruleset: str | None, metric: str, higher: bool, **rest: Any) -> Facts:
     return Facts(family, metric, higher, official_name=official_name, ruleset=ruleset, **rest)
 
 
+_CLIP_SCORE = Facts("stable_diffusion", "CLIP", True, target=0.15, mini_target=0.9)
+_DIFFUSION: dict[str, Any] = {"other_metrics": (_CLIP_SCORE,), "evaluated_offline": True}
 _ROWS = (
     _row("resnet", "resnet", "4.0.0", "top-1", True, target=0.759, mini_target=0.97, counts_epochs=True),
     _row("bert", "bert", "5.0.0", "MLM accuracy", True, target=0.720, mini_target=0.38),
@@ -57,6 +73,7 @@ _ROWS = (
     _row("retinanet", "retinanet", "5.1.0", "mAP", True, target=0.34, mini_target=0.6, counts_epochs=True),
     _row("dlrm", "dlrm_dcnv2", "6.0.0", "AUC", True, target=0.80275, mini_target=0.77, counts_epochs=True),
     _row("rgat", "rgat", "5.1.0", "accuracy", True, target=0.72, mini_target=0.8, counts_epochs=True),
+    _row("stable_diffusion", "stable_diffusion", "5.0.0", "FID", False, target=90, mini_target=30, **_DIFFUSION),
     _row("bridgetower", "bridgetower", None, "retrieval accuracy", True, counts_epochs=True),
 )
 # This holds each family's first row. The other rows differ only in what an official run needs.

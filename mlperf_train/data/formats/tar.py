@@ -25,6 +25,11 @@ def list_members(paths: Sequence[Path]) -> dict[Path, np.ndarray]:
     return {path: index[1:].view(_row(int(index[0]))) for path, index in indexes.items()}
 
 
+def read_members(path: Path) -> list[Member]:
+    """List one archive's files, without the cache."""
+    return _members(path, (0, path.stat().st_size, b""))
+
+
 def _row(name_words: int) -> np.dtype:
     return np.dtype([("offset", "i8"), ("size", "i8"), ("name", f"S{8 * name_words}")])
 
