@@ -20,6 +20,7 @@ from pathlib import Path
 
 from mlperf_train.commands.outputs import TRIAL_VARIABLE, files_of_trial, open_logdir
 from mlperf_train.commands.stored_runs import NUMBER_VARIABLE, ended_by_itself, stored_runs
+from mlperf_train.commands.unevaluated import Unevaluated
 from mlperf_train.config.dialects.translate import benchmarks_suggested_by, translated_names
 from mlperf_train.config.load import load_config
 from mlperf_train.config.plug_ins import installed
@@ -141,6 +142,9 @@ def _resume(record: Record) -> Record:
     if stop and ended_by_itself(stop.metadata):
         if last.state == "running":
             _judge(last, logdir, status=0)
+    elif files and Unevaluated(files).trained():  # The next trial has its seed, and so takes over its log.
+        last.state, last.log = "cut", None
+        print(f"trial {last.number}: interrupted by the requeue, and its evaluation continues")
     else:
         last.state, last.log = "cut", None
         if files:

@@ -5,12 +5,10 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 export PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}" HF_HUB_OFFLINE=1
 
-parts=(new qualify paths bert input convergence tests throughput)
-parts=(retinanet dlrm rgat "${parts[@]}")
+parts=(new retinanet dlrm diffusion rgat qualify paths bert input convergence tests throughput)
 never_passed="test_device_decoder or bridgetower or packed_rows or in_fp32 or test_casts_on_a_gpu"
 never_passed+=" or test_layout_check or test_shard_optim or test_the_head or fp8_attention or the_switch"
-never_passed+=" or retinanet"
-never_passed+=" or dlrm"
+never_passed+=" or retinanet or dlrm or stable_diffusion or rgat"
 status=0
 
 run_tests() {
@@ -52,6 +50,7 @@ run_part() {
         try_paths llama31/DGXH100_8b SHARDING=none FP8_HEAD=0 FP8_KEEP_TRANSPOSE=1 CUDA_GRAPHS=1
         try_paths llama_lora/DGXB200 FP8_HEAD=1 FP8_KEEP_TRANSPOSE=1
         ;;
+    diffusion) compare stable_diffusion "$@" ;;
     convergence) python3 perf/convergence.py "$@" || status=1 ;;
     bert)
         compare bert "$@"
@@ -67,7 +66,6 @@ run_part() {
         ;;
     input) for benchmark in bridgetower resnet; do python3 perf/with_input.py "$benchmark" "$@" || status=1; done ;;
     rgat)
-        run_tests tests/benchmarks/rgat
         python3 -m mlperf_train bench rgat/DGXH100 --devices 1 || status=1
         python3 perf/rgat.py --device cuda "$@" || status=1
         ;;

@@ -19,9 +19,8 @@ def build_step(case: Case, device: str, variant: str) -> tuple[Callable[[], torc
     torch.backends.cudnn.benchmark = True
     with torch.device(device):
         builders = {"resnet": _resnet, "bert": _bert, "llama_lora": _llama_lora, "llama31": _llama31}
-        builders["retinanet"] = _retinanet
-        build = (builders | {"bridgetower": _bridgetower})[case.benchmark]
-        model, regions, loss_of, batches, clip_norm = build(case, device, variant)
+        builders |= {"bridgetower": _bridgetower, "retinanet": _retinanet, "stable_diffusion": _stable_diffusion}
+        model, regions, loss_of, batches, clip_norm = builders[case.benchmark](case, device, variant)
     if "compiled" in variant:
         for region in regions:
             region.compile()
@@ -153,3 +152,9 @@ def _llama(case: Case, dtype: torch.dtype) -> tuple:
     )
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="sdpa")
     return model, [torch.randint(shape.vocabulary, (1, case.length)) for _ in range(BATCHES)]
+
+
+def _stable_diffusion(case: Case, device: str, variant: str) -> tuple:
+    from stock_diffusion import build  # Only this case needs diffusers.
+
+    return build(case, device, variant)

@@ -113,6 +113,7 @@ def score(capsys):
 @pytest.fixture
 def on_marker(monkeypatch):
     """Call a function just after the engine writes a key."""
+    from mlperf_train.mllog.later_evaluations import LaterEvaluations
     from mlperf_train.mllog.run_log import RunLog
 
     def register(wanted, react):
@@ -124,6 +125,10 @@ def on_marker(monkeypatch):
                 react()
 
         monkeypatch.setattr(RunLog, "write", write_and_react)
+        if wanted == "run_stop":
+            monkeypatch.setattr(
+                LaterEvaluations, "stop", lambda *rest, stop=LaterEvaluations.stop: stop(*rest) or react()
+            )
 
     return register
 

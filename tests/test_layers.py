@@ -40,10 +40,8 @@ WITHOUT_TORCH = ("cli", "trials", "api", "score", "config", "download", "setting
 VENDORS = (
     r"habana\w*|pyhlml|pynvml|nvidia|triton|\w*transformer_engine\w*|deepspeed|torchvision|torch\.(cuda|hpu|backends)"
 )
-MODEL_NAMES = r"(?i)(?<![a-z])(resnet|(ro)?bert|llama|lora(?!t)|bridge_?tower)"
-MODEL_NAMES += r"|retina_?net"
-MODEL_NAMES += "|dlrm"
-MODEL_NAMES += r"|(?<![a-z])(r-?gat(?![a-z])|igbh)"
+MODEL_NAMES = r"(?i)(?<![a-z])(resnet|(ro)?bert|llama|lora(?!t)|bridge_?tower"
+MODEL_NAMES += r"|retina_?net|dlrm|r-?gat(?![a-z])|igbh|stable.?diffusion)"
 
 # By their paths inside the package, in which benchmarks/ is a link.
 SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob("*.py")}

@@ -25,7 +25,6 @@ _SHALLOW_ROWS = 100_000
 
 
 class DlrmEstimator(Estimator[DlrmBenchmark]):
-    fixed_share_of_a_pass = 1 / 4  # A step takes a few milliseconds, and has four collectives.
     small_model = SmallModel(
         {"EMBEDDING_DIM": 16, "MAX_TABLE_ROWS": 64, "BATCHSIZE": 128},
         {},
@@ -40,6 +39,9 @@ class DlrmEstimator(Estimator[DlrmBenchmark]):
             train, evaluation = map(SizeOnlySplit, mini.COUNTS) if settings.mini else official
             inputs = DlrmInputs(train, evaluation, None, mini.LAYOUT if settings.mini else CRITEO)
         return DlrmBenchmark(settings, inputs, replicas)
+
+    def fixed_samples(self, micro: int) -> float:
+        return micro / 4  # A step takes a few milliseconds, and has four collectives.
 
     def flops_per_sample(self, batches: Sequence[Batch]) -> float:
         return 6 * sum(each.numel() for each in _skeleton(self.benchmark.shape).parameters() if each.ndim > 1)

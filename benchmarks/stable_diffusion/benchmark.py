@@ -132,7 +132,10 @@ class StableDiffusionBenchmark(Benchmark[StableDiffusionSettings, StableDiffusio
     def build_model(self, backend: Backend) -> nn.Module:
         """The UNet starts from random weights, although the checkpoint has a trained one."""
         text = self._text_encoder(backend.kernels, backend.device).compute_in(backend.compute_dtype)
-        return StableDiffusion(text, UNet(self.inputs.shape, backend.kernels).to(backend.device))
+        unet = UNet(self.inputs.shape, backend.kernels).to(backend.device)
+        # A lazy device would otherwise compile all of the sampler's steps as one graph.
+        unet.register_forward_hook(lambda module, *_: None if module.training else backend.mark_step())
+        return StableDiffusion(text, unet)
 
     def _text_encoder(self, kernels: Kernels, device: torch.device) -> TextEncoder:
         if not (checkpoint := self.inputs.checkpoint):

@@ -40,6 +40,9 @@ class StableDiffusionEstimator(Estimator[StableDiffusionBenchmark]):
         inputs = make_inputs(settings, local_inputs.data(find_data) or usual, frozen)
         return StableDiffusionBenchmark(settings, inputs, replicas)
 
+    def fixed_samples(self, micro: int) -> float:
+        return 4.7  # In the v5.0 entries on GB200, a step takes 38 ms with 8 samples and 110 ms with 32.
+
     def flops_per_sample(self, batches: Sequence[Batch]) -> float:
         """The text encoder has no backward pass."""
         shape = self.benchmark.inputs.shape

@@ -1,4 +1,4 @@
-"""The mini: pictures of one coloured figure in one corner, a small UNet, and stand-ins for the frozen networks."""
+"""The mini: pictures of a coloured figure on a coloured ground, a small UNet, and stand-ins for the frozen networks."""
 
 from collections.abc import Sequence
 from itertools import product
@@ -15,30 +15,33 @@ from mlperf_train.benchmarks.stable_diffusion.shape import LATENT_CHANNELS, Shap
 from mlperf_train.benchmarks.stable_diffusion.shards import write_moments, write_prompts
 from mlperf_train.errors import InputError
 
-_COLOURS = {"red": (1, -1, -1), "green": (-1, 1, -1), "blue": (-1, -1, 1), "white": (1, 1, 1)}
+_COLOURS = {"red": (1, -1, -1), "green": (-1, 1, -1), "blue": (-1, -1, 1), "white": (1, 1, 1), "black": (-1, -1, -1)}
 _FIGURES = {
-    "square": "#### #### #### ####",
+    "bars": "#### .... #### ....",
     "ring": "#### #..# #..# ####",
     "cross": "#..# .##. .##. #..#",
     "stairs": "#... ##.. ###. ####",
 }
-_CORNERS = {"northwest": (0, 0), "northeast": (0, 4), "southwest": (4, 0), "southeast": (4, 4)}
-_WORDS = ["<padding>", "<start>", "<end>", *_COLOURS, *_FIGURES, *_CORNERS]
-_DEVIATION, _BRIGHTEST = 0.05, 2  # Both apply to latents as the UNet sees them.
-_ENLARGEMENT = 4
+_WORDS = ["<padding>", "<start>", "<end>", *_COLOURS, *_FIGURES, "on"]
+_DEVIATION = 0.05  # Of the latents as the UNet sees them, whose means are -1 and 1.
+_SIZE, _ENLARGEMENT = 4, 16
 
-CAPTIONS = list(map(" ".join, product(_COLOURS, _FIGURES, _CORNERS)))
-SHARDS, SHARD_SAMPLES, FEATURES = 4, 256, 16
+CAPTIONS = [
+    f"{colour} {figure} on {ground}"
+    for colour, figure, ground in product(_COLOURS, _FIGURES, _COLOURS)
+    if colour != ground
+]
+SHARDS, SHARD_SAMPLES, FEATURES = 4, 240, 16
 SHAPE = Shape(
     widths=(32, 32),
     blocks=1,
     head_size=16,
     groups=8,
     transformer_groups=8,
-    latent_size=8,
+    latent_size=_SIZE,
     text_width=32,
     text_layers=1,
-    text_length=6,
+    text_length=7,
     vocabulary=len(_WORDS),
 )
 
@@ -54,11 +57,10 @@ def tokenize(captions: Sequence[str], length: int) -> Tensor:
 
 def _latent(caption: str) -> np.ndarray:
     """The first three channels are the picture, and the fourth marks the figure."""
-    colour, figure, corner = caption.split()
-    (top, left), latent = _CORNERS[corner], np.zeros((LATENT_CHANNELS, 8, 8), np.float32)
-    mask = np.array([[cell == "#" for cell in row] for row in _FIGURES[figure].split()])
-    latent[:, top : top + 4, left : left + 4] = _BRIGHTEST * np.array([*_COLOURS[colour], 1])[:, None, None] * mask
-    return latent / np.float32(LATENT_SCALE)
+    colour, figure, _, ground = caption.split()
+    rows = _FIGURES[figure].split()
+    pixels = [[(*_COLOURS[colour], 1) if cell == "#" else (*_COLOURS[ground], -1) for cell in row] for row in rows]
+    return np.array(pixels, np.float32).transpose(2, 0, 1) / LATENT_SCALE
 
 
 class StandInJudges(Judges):
@@ -69,14 +71,14 @@ class StandInJudges(Judges):
         self._filters, self._device = torch.from_numpy(filters).to(device), device
 
     def decode(self, latents: Tensor) -> Tensor:
-        pictures = (latents[:, :3] * (LATENT_SCALE / _BRIGHTEST) + 1) / 2
+        pictures = (latents[:, :3] * LATENT_SCALE + 1) / 2
         return F.interpolate(pictures.clamp(0, 1), scale_factor=_ENLARGEMENT)
 
     def features(self, pictures: Tensor) -> Tensor:
         return 10 * F.conv2d(2 * F.avg_pool2d(pictures, _ENLARGEMENT) - 1, self._filters, padding=1).relu().mean((2, 3))
 
     def embed(self, pictures: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        described = self.draw([" ".join(_WORDS[token] for token in row[1:4]) for row in tokens.tolist()])
+        described = self.draw([" ".join(_WORDS[token] for token in row[1:5]) for row in tokens.tolist()])
         return pictures.flatten(1) - 0.5, described.flatten(1) - 0.5
 
     def draw(self, captions: Sequence[str]) -> Tensor:
@@ -87,7 +89,7 @@ def write_data(
     folder: Path, counts: Sequence[int] = (SHARD_SAMPLES,) * SHARDS, prompts: Sequence[str] = CAPTIONS
 ) -> None:
     generator, judges, sums = np.random.default_rng(0), StandInJudges(torch.device("cpu")), FeatureSums(FEATURES)
-    log_variances = np.full((LATENT_CHANNELS, 8, 8), 2 * np.log(_DEVIATION / LATENT_SCALE))
+    log_variances = np.full((LATENT_CHANNELS, _SIZE, _SIZE), 2 * np.log(_DEVIATION / LATENT_SCALE))
     for part in ("train", "evaluation"):
         (folder / part).mkdir(parents=True)
     for number, count in enumerate(counts):

@@ -27,12 +27,9 @@ class TextLayer(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        def apply(layer: nn.Linear, x: Tensor) -> Tensor:
-            return self.kernels.dense(x, layer.weight, layer.bias)
-
-        query, key, value = apply(self.in_proj, self.ln_1(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        x = x + apply(self.out_proj, self.kernels.causal_attention(query, key, value).transpose(1, 2).flatten(2))
-        return x + apply(self.c_proj, F.gelu(apply(self.c_fc, self.ln_2(x))))
+        query, key, value = self.in_proj(self.ln_1(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        x = x + self.out_proj(self.kernels.causal_attention(query, key, value).transpose(1, 2).flatten(2))
+        return x + self.c_proj(F.gelu(self.c_fc(self.ln_2(x))))
 
 
 class TextEncoder(nn.Module):

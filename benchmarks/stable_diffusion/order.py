@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 
-# These are the loaders and the batch of each in the reference runs on 32 GPUs. They are the same on any number of ranks.
+# The reference runs on 32 GPUs have these loaders and this batch. Here they stay the same on any number of ranks.
 _LOADERS, _BATCH = 128, 8
 _BUFFER = 1000
 

@@ -75,7 +75,7 @@ def read_statistics(path: Path) -> tuple[np.ndarray, np.ndarray]:
 
 
 def frechet_distance(first: tuple[np.ndarray, np.ndarray], second: tuple[np.ndarray, np.ndarray]) -> float:
-    """With one covariance as L Lᵀ, the product of both has the eigenvalues of the symmetric Lᵀ Σ L, also if singular."""
+    """With one covariance as L L', the product of both has the eigenvalues of the symmetric L' S L."""
     (mean, covariance), (other_mean, other_covariance) = first, second
     if not np.isfinite(covariance).all():
         return float("nan")

@@ -52,12 +52,12 @@ class Attention(nn.Module):
         else:
             parts = self._project(x, self.to_q) + self._project(context, self.to_k, self.to_v)
         attended = self.kernels.attention(parts[0], parts[1], parts[2]).transpose(1, 2).flatten(2)
-        return self.kernels.dense(attended, self.to_out[0].weight, self.to_out[0].bias)
+        return self.to_out(attended)
 
     def _project(self, x: Tensor, *layers: nn.Linear) -> list[Tensor]:
         """Apply the layers in one matmul, and return [images, heads, tokens, size] for each."""
         weight = torch.cat([layer.weight for layer in layers]) if len(layers) > 1 else layers[0].weight
-        parts = self.kernels.dense(x, weight).unflatten(-1, (len(layers), -1, self.head_size)).unbind(2)
+        parts = F.linear(x, weight).unflatten(-1, (len(layers), -1, self.head_size)).unbind(2)
         return [part.transpose(1, 2) for part in parts]
 
 
@@ -72,14 +72,11 @@ class Transformer(nn.Module):
         self.proj_out = nn.Linear(width, width)
 
     def forward(self, images: Tensor, context: Tensor) -> Tensor:
-        def apply(layer: nn.Linear, x: Tensor) -> Tensor:
-            return self.kernels.dense(x, layer.weight, layer.bias)
-
-        x = apply(self.proj_in, self.kernels.group_norm(images, self.norm, silu=False).flatten(1, 2))
+        x = self.proj_in(self.kernels.group_norm(images, self.norm, silu=False).flatten(1, 2))
         x = x + self.attn1(self.norm1(x))
         x = x + self.attn2(self.norm2(x), context)
-        x = x + apply(self.down, self.kernels.geglu(apply(self.up, self.norm3(x))))
-        return images + apply(self.proj_out, x).view(images.shape)
+        x = x + self.down(self.kernels.geglu(self.up(self.norm3(x))))
+        return images + self.proj_out(x).view(images.shape)
 
 
 class Level(nn.Module):

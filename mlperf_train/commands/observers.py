@@ -16,8 +16,12 @@ def observers_of(job: Job, label: str, files: RunFiles, trace: Path | None) -> l
     if trace:
         path = world.broadcast_from_rank0(lambda: trace_files(trace, world.size, files.index))[world.rank]
         observers.append(TracedSteps(label, job.backend, spec.evaluation_steps, path, shown=world.rank == 0))
-    if job.benchmark.settings.tensorboard and world.rank == 0:
-        from mlperf_train.engine.curves import Curves  # It needs the tensorboard extra.
+    return [*observers, *curves_of(job, files), Progress(label, spec, shown=world.rank == 0)]
 
-        observers.append(Curves(files.log.parent / "tensorboard" / f"run_{files.index}", spec.facts.metric))
-    return [*observers, Progress(label, spec, shown=world.rank == 0)]
+
+def curves_of(job: Job, files: RunFiles) -> list[Observer]:
+    if not job.benchmark.settings.tensorboard or job.world.rank:
+        return []
+    from mlperf_train.engine.curves import Curves  # It needs the tensorboard extra.
+
+    return [Curves(files.log.parent / "tensorboard" / f"run_{files.index}", job.spec.facts.metric)]

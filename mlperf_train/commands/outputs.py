@@ -65,6 +65,12 @@ def claim_run_files(logdir: Path, resolved: Settings, name: str | None = None) -
     return files
 
 
+def sign_for_trial(files: RunFiles) -> None:
+    """Let the present trial of a job, if any, take over another's run."""
+    if trial := os.environ.get(TRIAL_VARIABLE):
+        write_file(files.config, files.config.read_bytes() + os.fsencode(_signature(trial)))
+
+
 def files_of_trial(logdir: Path, trial: str) -> RunFiles | None:
     """Find a run's files by the comment that ends its resolved config, since commands may share a folder."""
     for config in logdir.glob("config_*.sh"):

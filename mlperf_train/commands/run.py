@@ -11,19 +11,29 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from mlperf_train.backends.select import open_rank
+from mlperf_train.commands.identity import identity_of, objection
 from mlperf_train.commands.input_advice import input_advice
 from mlperf_train.commands.layout_check import require_sound_layout
-from mlperf_train.commands.observers import observers_of
-from mlperf_train.commands.outputs import RunFiles, check_save_dir, claim_run_files, open_logdir, place_weights
+from mlperf_train.commands.observers import curves_of, observers_of
+from mlperf_train.commands.outputs import (
+    RunFiles,
+    check_save_dir,
+    claim_run_files,
+    open_logdir,
+    place_weights,
+    sign_for_trial,
+)
 from mlperf_train.commands.prepare import Prepared, prepare
 from mlperf_train.commands.resuming import Start, StoredSet, checkpoint_interval, fresh_seed
 from mlperf_train.commands.stored_runs import locked, stored_logdir
+from mlperf_train.commands.unevaluated import Unevaluated, unevaluated_in
 from mlperf_train.config.load import Config
 from mlperf_train.config.registry import address_of
 from mlperf_train.engine.checkpoints.saver import Checkpoints
 from mlperf_train.engine.checkpoints.store import latest_checkpoint
 from mlperf_train.engine.energy import require_meters
 from mlperf_train.engine.explain import explained
+from mlperf_train.engine.offline import Verdict, evaluate_offline
 from mlperf_train.engine.run import Diverged, Job, Outcome, TimedRun
 from mlperf_train.engine.steppers.base import Stepper
 from mlperf_train.errors import InputError, note
@@ -73,9 +83,8 @@ def _prepare(settings: Settings, replicas: int) -> Prepared:
 
 def _announce(job: Job, logdir: Path) -> None:
     spec = job.spec
-    goal = (
-        f"for {job.benchmark.last_step:,} steps" if spec.target is None else f"to {spec.facts.metric} {spec.target:g}"
-    )
+    targets = " and ".join(f"{metric} {value:g}" for metric, value in job.benchmark.settings.quality_targets.items())
+    goal = f"for {job.benchmark.last_step:,} steps" if spec.target is None else f"to {targets}"
     note(
         f"{spec.name}{'' if spec.facts.ruleset else ' (not an MLPerf benchmark)'}: train {goal} "
         f"on {job.world.size} x {job.backend.describe()}, in {job.backend.precision_setting}, "
@@ -107,14 +116,18 @@ class _Runs:
             resources.enter_context(locked(settings.checkpoint_dir))
             self._stored = StoredSet(self._job, self._resolved)
         if settings.save_dir:
-            check_save_dir(settings.save_dir, resumes=bool(self._stored and self._stored.has_begun))
+            is_waiting = bool(settings.logdir and any(each.trained() for each in unevaluated_in(settings.logdir)))
+            check_save_dir(settings.save_dir, resumes=is_waiting or bool(self._stored and self._stored.has_begun))
         return self._stored.open_logdir() if self._stored else open_logdir(settings.logdir, self._job.spec.name)
 
     def do(self, number: int) -> bool:
         """Bring one run to its end, and return whether it reached its target."""
-        world, label = self._job.world, f"run {number + 1}/{self._settings.nexp}"
         gc.collect()  # Free the previous run's model before the next is built.
-        start = world.broadcast_from_rank0(partial(self._begin, number))
+        with ExitStack() as self._locks:
+            return self._do(number, self._job.world.broadcast_from_rank0(partial(self._begin, number)))
+
+    def _do(self, number: int, start: Start) -> bool:
+        world, label = self._job.world, f"run {number + 1}/{self._settings.nexp}"
         if start.stop:
             world.note(f"{label}: already finished, in {start.files.log}")
             succeeded = start.stop.metadata["status"] == "success"
@@ -122,6 +135,9 @@ class _Runs:
             if start.owes_weights and not (diverged or self._settings.save_dir):
                 return succeeded  # Its checkpoints stay, for a command that has SAVE_DIR again.
             stepper = self._train_again(start, label) if start.owes_weights and not diverged else None
+        elif self._job.spec.facts.evaluated_offline:
+            succeeded, stepper = self._train_then_evaluate(start, label)
+            diverged = False
         else:
             outcome = self._train(start, label)
             succeeded, diverged = bool(outcome and outcome.succeeded), not outcome
@@ -130,6 +146,8 @@ class _Runs:
             drafting = partial(self._stored.note_weights_draft, number) if self._stored else None
             folder = _save(self._job, stepper, self._settings.save_dir, start.files.index, drafting)
             world.note(f"{label}: saved the weights in {folder}")
+        if self._job.spec.facts.evaluated_offline:
+            world.broadcast_from_rank0(Unevaluated(start.files, start.folder).remove)
         if start.folder:
             world.barrier()  # No rank is still writing a checkpoint.
             world.broadcast_from_rank0(partial(self._finish, number, diverged))
@@ -139,11 +157,56 @@ class _Runs:
         if self._stored:
             return self._stored.begin(number)
         seed = fresh_seed(self._settings, number)
+        if self._job.spec.facts.evaluated_offline and (start := self._find_unevaluated(seed)):
+            return start
         return Start(seed, claim_run_files(self.logdir, replace(self._resolved, seed=seed, nexp=1)))
 
     def _finish(self, number: int, diverged: bool) -> None:
         assert self._stored
         self._stored.finish(number, keeps_checkpoints=diverged)
+
+    def _find_unevaluated(self, seed: int) -> Start | None:
+        """Take over a run in LOGDIR whose command ended during evaluation."""
+        for each in unevaluated_in(self.logdir):
+            if not (each.files.log.exists() and (run := each.trained())):
+                continue
+            if why := objection(run["identity"], identity_of(self._job, self._resolved), self._job, is_finished=True):
+                note(f"warning: {each.files.log} stays unevaluated, because its run {why}")
+            elif (self._settings.seed is None or seed == run["seed"]) and each.lock(self._locks):
+                sign_for_trial(each.files)
+                return Start(run["seed"], each.files, started_ms=0)
+        return None
+
+    def _train_then_evaluate(self, start: Start, label: str) -> Verdict:
+        job, waiting = self._job, Unevaluated(start.files, start.folder)
+
+        def is_trained() -> bool:
+            if start.started_ms is None:
+                waiting.remove()  # Its log was deleted.
+                waiting.lock(self._locks)
+            return bool(waiting.trained())
+
+        if job.world.broadcast_from_rank0(is_trained):
+            job.world.note(f"{label}: already trained, so its evaluation continues, in {start.files.log}")
+            return self._evaluate(start, label)
+        try:
+            if not self._train(start, label, waiting.folder):
+                return Verdict(False, None)
+        except BaseException:
+            if job.world.rank == 0 and not start.folder:  # Without CHECKPOINT_DIR, training cannot resume.
+                waiting.remove()
+            raise
+        job.world.broadcast_from_rank0(lambda: waiting.mark_trained(start.seed, identity_of(job, self._resolved)))
+        again = "" if start.folder else f", with --logdir {shlex.quote(str(self.logdir))},"
+        job.world.note(f"{label}: trained. If its evaluation is interrupted, the same command{again} continues it")
+        gc.collect()  # Free the optimizer's state and the CUDA graphs.
+        return self._evaluate(start, label)
+
+    def _evaluate(self, start: Start, label: str) -> Verdict:
+        job, files, examples = self._job, start.files, self.logdir / f"samples_{start.files.index}"
+        with explained(job.benchmark, job.backend, job.world):
+            folder = Unevaluated(files, start.folder).folder
+            return evaluate_offline(job, folder, files.log, examples, label, curves_of(job, files))
 
     def _checkpoints(self, start: Start) -> Checkpoints | None:
         if not start.folder:
@@ -151,14 +214,14 @@ class _Runs:
         latest, files = latest_checkpoint(start.folder, self._job.world), (start.files.log, start.files.config)
         return Checkpoints(start.folder, checkpoint_interval(self._job), latest, start.started_ms, files)
 
-    def _train(self, start: Start, label: str) -> Outcome | None:
+    def _train(self, start: Start, label: str, snapshot_folder: Path | None = None) -> Outcome | None:
         """Return None if the run diverges."""
         job, spec, world, files = self._job, self._job.spec, self._job.world, start.files
         checkpoints, is_new = self._checkpoints(start), start.started_ms is None
         if checkpoints and not is_new:
             world.note(f"{label}: resuming from step {checkpoints.first_step:,}, in {files.log}")
         observers = observers_of(job, label, files, self._trace)
-        timed_run = TimedRun(job, start.seed, self.logdir, files.index, observers, checkpoints)
+        timed_run = TimedRun(job, start.seed, self.logdir, files.index, observers, checkpoints, snapshot_folder)
         try:
             with explained(job.benchmark, job.backend, world):
                 outcome = timed_run.execute()
@@ -177,12 +240,15 @@ class _Runs:
             for message in (_input_advice(job, outcome, files), outcome.stage.summary(outcome.stage_totals)):
                 if message:
                     note(f"{label}: {message}")
-        if not outcome.succeeded:
+        if not (outcome.succeeded or snapshot_folder):
             world.note(f"{label}: aborted, because {spec.facts.metric} {outcome.quality:.4f} misses {spec.target:g}")
         return outcome
 
-    def _train_again(self, start: Start, label: str) -> Stepper:
+    def _train_again(self, start: Start, label: str) -> Stepper | None:
         """Regain the weights of a run that was killed before it had saved them. Its own log stays as it is."""
+        if self._job.spec.facts.evaluated_offline:  # Its snapshots are still there, or its weights were saved.
+            is_kept = self._job.world.broadcast_from_rank0(Unevaluated(start.files, start.folder).trained)
+            return self._evaluate(start, label).stepper if is_kept else None
         job, checkpoints = self._job, self._checkpoints(start)
         assert start.stop and checkpoints
         last = start.stop.metadata["samples_count"] // job.benchmark.batching.global_size

@@ -33,6 +33,7 @@ def disclosure(benchmark: Benchmark, spec: RunSpec, backend: Backend, config_fil
     return {
         **({"ruleset": ruleset} if ruleset else {}),
         **({"planned_steps": benchmark.last_step} if spec.target is None else {}),
+        **({"quality_targets": settings.quality_targets} if spec.facts.other_metrics else {}),
         "software": {"mlperf_train": __version__, "torch": torch.__version__, **versions},
         DIGEST_KEY: running_digest(),
         "devices": {"name": backend.describe(), "count": layout.world_size, **backend.capacity()},

@@ -31,6 +31,7 @@ from mlperf_train.engine.feed import Feed
 from mlperf_train.engine.observer import Observer
 from mlperf_train.engine.ranks import EngineRanks
 from mlperf_train.engine.run_spec import RunSpec
+from mlperf_train.engine.snapshots import Snapshots
 from mlperf_train.engine.steppers.base import Stepper
 from mlperf_train.engine.steppers.build import build_stepper
 from mlperf_train.engine.steppers.mean import NO_LOSS
@@ -79,7 +80,11 @@ class TimedRun:
         index: int,
         observers: Sequence[Observer] = (),
         checkpoints: Checkpoints | None = None,
+        snapshot_folder: Path | None = None,
     ) -> None:
+        """With `snapshot_folder`, the run saves its weights in place of each evaluation, and its log stays open."""
+        self._snapshot_folder = snapshot_folder
+        self._snapshots: Snapshots | None = None
         self._job, self._seed, self._logdir, self._index, self._observers = job, seed, logdir, index, observers
         self._checkpoints, self._training_seconds = checkpoints, 0.0
         self._step = self._first_step = checkpoints.first_step if checkpoints else 0
@@ -135,7 +140,10 @@ class TimedRun:
                 self._checkpoints, stepper, backend, world, job.mesh.layout, StartingModel(benchmark, stepper)
             )
             self._saver = resources.enter_context(saver)
-        warm_up(benchmark, stepper, backend)
+        warm_up(benchmark, stepper, backend, evaluates=not self._snapshot_folder)
+        if self._snapshot_folder:
+            self._snapshots = resources.enter_context(Snapshots(self._snapshot_folder, stepper, backend, world))
+            self._snapshots.prepare(job.spec.evaluation_steps)
         self._all_gather(0)  # Warm up this collective before timing starts.
         self._seed_generators()
         if self._saver:
@@ -154,7 +162,10 @@ class TimedRun:
         batches = TimedBatches(training.load(requests), backend)
         succeeded, quality = self._train(stepper, batches, held_out)
         totals = self._log_counts(training.stage, held_out.stage)
-        if succeeded:
+        if self._snapshots:
+            self._snapshots.wait()
+            log.hand_over()
+        elif succeeded:
             log.write("run_stop", status="success")
         else:
             log.abort(Cause.TARGET_MISSED, "target missed")
@@ -207,6 +218,11 @@ class TimedRun:
         benchmark, spec, replica = self._job.benchmark, self._job.spec, self._job.mesh.replica
         # A checkpoint is taken just before a step, and so after any evaluation at its own.
         for block_end in (each for each in spec.evaluation_steps if each > self._first_step):
+            if self._snapshots:
+                self._train_block(stepper, batches, block_end)
+                self._snapshots.take(block_end)
+                quality = math.nan
+                continue
             seed = _derived_seed(self._seed, 0, 0, block_end) if benchmark.evaluates_with_seeds else None
             requests = evaluation_requests(len(benchmark.inputs.evaluation), benchmark.batching, replica, seed)
             steps = held_out.load(requests)
@@ -245,6 +261,8 @@ class TimedRun:
                     if previous:  # A run that has diverged ends here, and keeps its last checkpoint.
                         report(self._step, previous)
                     previous = None
+                    if self._snapshots:  # A run that resumes from here cannot take the earlier ones again.
+                        self._snapshots.wait()
                     saver.start(self._step)
                     self._poll(saver)
             if self._step == matmuls.switch_step:

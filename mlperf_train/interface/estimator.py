@@ -60,8 +60,6 @@ class SmallModel:
 
 class Estimator(ABC, Generic[BenchmarkT]):
     small_model: ClassVar[SmallModel]
-    # Without `counts`, `plan` guesses that this share of a config's micro-batch takes its time whatever the size.
-    fixed_share_of_a_pass: ClassVar[float] = 1 / 8
 
     def __init__(self, benchmark: BenchmarkT) -> None:
         self.benchmark = benchmark
@@ -80,6 +78,13 @@ class Estimator(ABC, Generic[BenchmarkT]):
 
         Only matmuls and convolutions count, at two operations for each multiply-add. Recomputation and padding do not.
         """
+
+    def fixed_samples(self, micro: int) -> float:
+        """Guess the time that a pass takes whatever its size, in samples. `micro` is the config's own micro-batch.
+
+        `plan` uses this where it has no `counts`.
+        """
+        return micro / 8
 
     def tokens_per_sample(self, batches: Sequence[Batch]) -> float | None:
         return None

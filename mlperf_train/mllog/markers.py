@@ -5,7 +5,7 @@ import math
 import os
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +51,10 @@ class Markers:
     With `defer`, it is called when initialisation ends, and the records until then wait in memory.
     """
 
-    def __init__(self, choose_path: Callable[[], Path | None], defer: bool) -> None:
+    def __init__(
+        self, choose_path: Callable[[], Path | None], defer: bool, follows: Mapping[str, tuple] = _FOLLOWS
+    ) -> None:
+        self._follows = follows
         self.last: str | None = None
         self._choose_path: Callable[[], Path | None] | None = choose_path
         self._file: WholeLines | None = None
@@ -61,7 +64,7 @@ class Markers:
         if not defer:
             self._open()
 
-    def write(self, key: str, value: Any, metadata: dict[str, Any]) -> None:
+    def write(self, key: str, value: Any, metadata: dict[str, Any], time_ms: int | None = None) -> None:
         """Write a record. After `run_stop`, every key but `device_energy` is dropped, and in a forked child all are."""
         if os.getpid() != self._process:
             return
@@ -72,12 +75,12 @@ class Markers:
         with self._lock:
             if self.last == "run_stop" and key != "device_energy":
                 return
-            if key in _FOLLOWS and self.last not in _FOLLOWS[key] and metadata.get("status") != "aborted":
+            if key in self._follows and self.last not in self._follows[key] and metadata.get("status") != "aborted":
                 raise RuntimeError(f"{key} cannot follow {self.last or 'the start of a log'}")
             if key in ("init_stop", "run_stop"):
                 self._open()
             if self._file or self._choose_path:
-                encode(key, value, metadata)
+                encode(key, value, metadata, time_ms=time_ms)
             while self._file and self._lines.pending:
                 self._file.append(self._lines.pending.pop(0))
             if key in _FOLLOWS:

@@ -58,7 +58,7 @@ class RunLog:
         index: int | None = None,
     ) -> None:
         self.path: Path | None = None
-        self.started = self.reached = False
+        self.started = self.reached = self._is_handed_over = False
         # It returns how far training is, for the metadata of every record from `block_start` to `run_stop`.
         self.position: Callable[[], dict[str, float]] = lambda: self._position
         self._position: dict[str, float] = {"samples_count": 0, "epoch_num": 0}
@@ -130,6 +130,11 @@ class RunLog:
     def abort(self, cause: Cause, reason: str) -> None:
         self.write("run_stop", status="aborted", reason=reason[:_REASON_CHARACTERS], cause=cause.value)
 
+    def hand_over(self) -> None:
+        """Write nothing more, and no `run_stop`. The engine's offline evaluation ends the log."""
+        self._is_handed_over = True
+        self._markers.close()
+
     def _choose_path(self) -> Path | None:
         if self._ranks.rank == 0:
             self._logdir.mkdir(parents=True, exist_ok=True)
@@ -170,6 +175,8 @@ class RunLog:
         return quality >= self._target if self._higher_is_better else quality <= self._target
 
     def _end(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if self._is_handed_over:
+            return
         self._hear_signals()  # A signal is the cause, even if its handler has raised something else.
         if isinstance(error, SystemExit):
             self.abort(Cause.ERROR, f"sys.exit({error.code!r})")

@@ -72,7 +72,7 @@ class Kernels:
     def pixel_convolution(self, x: Tensor, weight: Tensor, bias: Tensor, stride: int) -> Tensor:
         """Apply a convolution of size 1, or of size 3 with padding."""
         if weight.shape[1] == 1:
-            return self.dense(x, weight.flatten(1), bias)
+            return F.linear(x, weight.flatten(1), bias)
         return F.conv2d(x.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2), bias, stride, 1).permute(0, 2, 3, 1)
 
     def doubling_convolution(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -87,10 +87,6 @@ class Kernels:
         else:
             y = norm((x if offset is None else x + offset[:, None, None]).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
         return (F.silu(y) if silu else y).to(x.dtype)
-
-    def dense(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """Apply a linear layer that never runs in FP8."""
-        return F.linear(x, weight, bias)
 
     def geglu(self, x: Tensor) -> Tensor:
         values, gates = x.chunk(2, dim=-1)

@@ -11,7 +11,6 @@ from mlperf_train.rules.goals import stated_facts
 from mlperf_train.rules.rule_files import directions
 from mlperf_train.rules.rulesets import rulesets_of
 
-_EVALUATED_OFFLINE = ("stable_diffusion",)
 _UNNAMED = "quality"
 
 
@@ -32,7 +31,7 @@ def metrics_of(benchmark: str, logs: Sequence[Log]) -> dict[str, bool]:
         facts = facts_of(benchmark)
         return {facts.metric if facts else _UNNAMED: found.get("", True)}
     facts = facts_of(benchmark) or next(filter(None, (stated_facts(log, benchmark) for log in logs)), None)
-    return {facts.metric: facts.higher_is_better} if facts else {}
+    return {each.metric: each.higher_is_better for each in facts.metrics} if facts else {}
 
 
 def qualities_of(log: Log, metrics: Sequence[str], position_field: str) -> Iterator[Evaluation]:
@@ -52,7 +51,8 @@ def qualities_of(log: Log, metrics: Sequence[str], position_field: str) -> Itera
 def is_evaluated_offline(log: Log, benchmark: str) -> bool:
     """Return whether saved checkpoints were evaluated after training, so that the evaluations' times say nothing."""
     records, stop = evaluations(log), log.first("run_stop")
-    return benchmark in _EVALUATED_OFFLINE or bool(len(records) > 1 and stop and records[0].time_ms > stop.time_ms)
+    by_its_rules = (facts := facts_of(benchmark)) and facts.evaluated_offline
+    return bool(by_its_rules or (len(records) > 1 and stop and records[0].time_ms > stop.time_ms))
 
 
 def _numbers(values: dict[str, object]) -> dict[str, float]:

@@ -87,11 +87,21 @@ def _rgat(point: Point, logged: Mapping[str, Any]) -> Values:
     return {"lr": logged["opt_base_learning_rate"], "numepochs": math.ceil(point.mean) + 1}
 
 
+def _stable_diffusion(point: Point, logged: Mapping[str, Any]) -> Values:
+    """Every run trains to its last checkpoint, so MAX_STEPS allows only two more than the reference needs."""
+    return {
+        "base_lr": logged["opt_base_learning_rate"],
+        "warmup_steps": logged["opt_learning_rate_warmup_steps"],
+        "max_steps": math.ceil((point.mean + 2 * 512_000) / point.batch),
+    }
+
+
 _LLAMA31_RULES = dict.fromkeys(("min_lr", "opt_lr_decay_steps", "val_check_interval", "skip_evals"))
 _TUNINGS = {
     "resnet": _Tuning(_resnet),
     "retinanet": _Tuning(_retinanet),
     "rgat": _Tuning(_rgat),
+    "stable_diffusion": _Tuning(_stable_diffusion, ("max_steps",), {"lr": None, "checkpoint_steps": None}),
     "bert": _Tuning(_bert, ("max_steps", "warmup_steps", "start_warmup_step"), {"eval_iter_samples": None}),
     "dlrm_dcnv2": _Tuning(_dlrm),
     "llama2_70b_lora": _Tuning(_lora, ("max_steps", "warmup_steps"), {"skip_evals": None}),

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
-from mlperf_train.mllog.records import Log, is_number
+from mlperf_train.mllog.records import Log, Record, is_number
 from mlperf_train.rules.facts import Facts
 from mlperf_train.rules.findings import Finding, Violation, error, shown
 from mlperf_train.rules.goals import Goal, check_scoring, stated_facts
+from mlperf_train.rules.qualities import qualities_of
 from mlperf_train.rules.rulesets import is_ours
 
 _CLOCK = ("init_start", "init_stop", "run_start", "run_stop")
@@ -87,7 +88,9 @@ def _quality(log: Log, facts: Facts) -> Iterator[Violation]:
         yield "missing-metadata", record.line, "eval_accuracy has no epoch_num or samples_count in its metadata"
     if not (facts.has_target and stop and stop.metadata.get("status") == "success"):
         return
-    if not is_number(target):
+    if facts.other_metrics:
+        yield from _all_qualities(log, facts, stop)
+    elif not is_number(target):
         yield "missing-key", None, "there is no quality_target record with a number; expected one in this tier"
     elif not any(is_number(record.value) and facts.reached(record.value, target) for record in evaluations):
         last = f"the last is {shown(evaluations[-1].value)}; " if evaluations else ""
@@ -97,3 +100,17 @@ def _quality(log: Log, facts: Facts) -> Iterator[Violation]:
             stop.line,
             f"run_stop says success, but no evaluation reaches the target: {last}expected {wanted}",
         )
+
+
+def _all_qualities(log: Log, facts: Facts, stop: Record) -> Iterator[Violation]:
+    """Every metric must reach its target at the position of run_stop."""
+    targets, names = log.value("quality_targets"), [each.metric for each in facts.metrics]
+    if not (isinstance(targets, dict) and all(is_number(targets.get(name)) for name in names)):
+        yield "missing-key", None, f"there is no quality_targets record; expected numbers for {' and '.join(names)}"
+        return
+    good = (each for each in qualities_of(log, names, "samples_count") if facts.all_reached(each.qualities, targets))
+    if not any(each.record.metadata.get("samples_count") == stop.metadata.get("samples_count") for each in good):
+        wanted = " and ".join(
+            str(Goal(each.metric, each.higher_is_better, targets[each.metric])) for each in facts.metrics
+        )
+        yield "target", stop.line, f"run_stop says success, but its checkpoint misses a target: expected {wanted}"

@@ -255,5 +255,6 @@ def test_prepare_writes_nothing_into_its_input_and_its_fingerprint_follows_the_c
     for pattern in patterns.get(family, ("*.*",)):
         first, second = sorted(settings["DATADIR"].rglob(pattern))[-2:]
         first.rename(tmp_path / "spare"), second.rename(first), (tmp_path / "spare").rename(second)
-    assert train(family, settings).log().first("data_fingerprint").metadata["verified"] is False
+    is_mini = "MINI" in settings  # A mini verifies its samples in every run.
+    assert train(family, settings).log().first("data_fingerprint").metadata["verified"] is is_mini
     assert fingerprint(settings) != digest

@@ -33,6 +33,8 @@ def test_its_log_is_compliant(tiny, train, family):
     result, has_target = train(family, tiny[family]), FACTS[family].has_target
     log = result.log()
     blocks = [*TRAINING, *EVALUATION, *TRAINING * (1 if has_target else 2), *EVALUATION]  # See UNCOUNTED_STEPS.
+    if FACTS[family].evaluated_offline:
+        blocks = TRAINING * 2 + ["eval_start", *["eval_accuracy"] * len(FACTS[family].metrics), "eval_stop"] * 2
     markers = [record.key for record in log.records if record.key in (*SETUP, *blocks, "run_stop")]
     assert markers == [*SETUP, *blocks, "run_stop"]
     ending = result.status, log.records[-1].metadata["status"], log.records[-1].metadata.get("cause")

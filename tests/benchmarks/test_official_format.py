@@ -38,7 +38,8 @@ from tests.support.graphs import write_hollow_igbh
 from tests.support.helpers import settings_of
 
 OFFICIAL = [name for name in shipped_configs() if not name.endswith("/mini") and "bridgetower" not in name]
-OFFICIAL = [name for name in OFFICIAL if not name.startswith("retinanet")]  # See retinanet/test_official.py.
+# These script their evaluations in their own folders' tests.
+OFFICIAL = [name for name in OFFICIAL if not name.startswith(("retinanet", "stable_diffusion"))]
 # A value that misses each target, and one that just reaches it.
 QUALITIES = {
     "resnet": (0.5, 0.7595),

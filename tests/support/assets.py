@@ -14,6 +14,7 @@ from PIL import Image
 from tests.support.clicks import write_tiny_clicks
 from tests.support.coco import TINY_RETINANET, write_coco
 from tests.support.graphs import write_tiny_graph
+from mlperf_train.benchmarks.stable_diffusion import mini as diffusion_mini
 
 VOCABULARY, POSITIONS, ROW_LENGTH = 99, 32, 24
 LLAMA31_ROPE = {"rope_type": "llama3", "rope_theta": 500_000.0, "original_max_position_embeddings": 8192}
@@ -260,4 +261,7 @@ def write_tiny_benchmarks(root):
     families["retinanet"] = TINY_RETINANET | {"DATADIR": write_coco(root / "coco")}
     families["dlrm"] = write_tiny_clicks(root / "clicks")
     families["rgat"] = write_tiny_graph(root / "igbh")
+    diffusion_mini.write_data(root / "latents", (13, 9, 11), diffusion_mini.CAPTIONS[::12])
+    latents = {"DATADIR": root / "latents", "MINI": 1, "BATCHSIZE": 8, "LR": 0.001, "WARMUP_STEPS": 0, "TARGET": 0.01}
+    families["stable_diffusion"] = latents | {"MAX_STEPS": 4, "CHECKPOINT_STEPS": 2, "SAMPLING_STEPS": 2}
     return {family: shared | settings for family, settings in families.items()}

@@ -27,11 +27,8 @@ ROOT = Path(__file__).parents[2]
 TENSORFLOW = ROOT / "tests/support/fixtures/tensorflow"
 FAMILIES = tuple(families())
 FP8_FAMILIES = tuple(family for family in FAMILIES if settings_class(family).takes_fp8)
-NO_DROPOUT = {"resnet": {}, "bert": {"DROPOUT": 0}, "llama_lora": {"LORA_DROPOUT": 0}, "llama31": {}}
-NO_DROPOUT["rgat"] = {"DROPOUT": 0}
-NO_DROPOUT["bridgetower"] = {"DROPOUT": 0}
-NO_DROPOUT["retinanet"] = {}
-NO_DROPOUT["dlrm"] = {}
+NO_DROPOUT = {family: {} for family in FAMILIES} | {"llama_lora": {"LORA_DROPOUT": 0}}
+NO_DROPOUT |= {family: {"DROPOUT": 0} for family in ("bert", "bridgetower", "rgat")}
 COMMAND = [sys.executable, "-m", "mlperf_train"]
 
 

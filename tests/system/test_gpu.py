@@ -55,8 +55,7 @@ def loss_and_gradient(family, settings):
 @pytest.mark.parametrize(
     ("family", "precision", "tolerance"),
     [("resnet", {}, 0.3), ("bert", {}, 0.03), ("llama_lora", {}, 0.05), ("llama31", {}, 0.05), ("bridgetower", {}, 0.1)]
-    + [("retinanet", {}, 0.3)]
-    + [("dlrm", {}, 0.3)]
+    + [("retinanet", {}, 0.3), ("dlrm", {}, 0.3), ("stable_diffusion", {}, 0.1)]
     + [(family, FP8, 0.3) for family in FP8_FAMILIES],
 )
 def test_loss_and_gradient_match_the_cpu(aligned, family, precision, tolerance):

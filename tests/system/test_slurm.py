@@ -243,6 +243,13 @@ def test_a_trial_continues_from_its_checkpoint_after_a_requeue_and_in_a_new_job(
     assert [each.metadata["step"] for each in log.all("run_resume")] == [1, 2]
 
 
+def test_two_nodes_train_and_then_evaluate_offline(submit):
+    brief = {"MAX_STEPS": 2, "CHECKPOINT_STEPS": 1, "SAMPLING_STEPS": 1, "TARGET": 1e6, "CLIP_TARGET": -1, "NEXP": 1}
+    job = submit(NO_PLAN | brief | {"DATADIR": "", "RESNET_WIDTH": ""}, family="stable_diffusion")
+    assert job.wait() == 0 and job.trials() == [(40, "passed", "result_0.txt")], job.output()
+    assert check(job.logdir)[0].runs[0].samples_to_converge == 2 * QUICK["BATCHSIZE"]
+
+
 def test_scancel_keeps_the_finished_log_and_starts_no_more(cluster, submit, folder):
     job = submit(NO_PLAN | {"NEXP": 3, "DGXNNODES": 1} | endless_for(folder, 41))
     job.wait_until_training(1)

@@ -37,9 +37,15 @@ class CpuKernels(Kernels):
     def biased_convolution(
         self, inputs: Sequence[Tensor], weight: Tensor, bias: Tensor, stride: int = 1, groups: int = 1
     ) -> list[Tensor]:
-        if stride == groups == 1 and winograd.is_faster(inputs, weight):
-            return winograd.convolve(inputs, weight, bias)
-        return super().biased_convolution(inputs, weight, bias, stride, groups)
+        filters, direct = weight.permute(0, 2, 3, 1), super().biased_convolution
+
+        def convolve(x: Tensor) -> Tensor:
+            pixels = x.permute(0, 2, 3, 1)
+            if self._native and stride == groups == 1 and winograd.suits(pixels, filters):
+                return winograd.Convolution.apply(pixels, filters, bias).permute(0, 3, 1, 2)
+            return direct([x], weight, bias, stride, groups)[0]
+
+        return list(map(convolve, inputs))
 
     def focal_loss(self, logits: Tensor, classes: Tensor) -> Tensor:
         return _FocalLoss.apply(logits, classes)
@@ -47,6 +53,11 @@ class CpuKernels(Kernels):
     def batch_norm(self, x: Tensor, norm: nn.BatchNorm2d, shortcut: Tensor | None = None, relu: bool = True) -> Tensor:
         fused = self._native and norm.training
         return (native.batch_norm if fused else super().batch_norm)(x, norm, shortcut, relu)
+
+    def pixel_convolution(self, x: Tensor, weight: Tensor, bias: Tensor, stride: int) -> Tensor:
+        if self._native and stride == 1 and winograd.suits(x, weight):
+            return winograd.Convolution.apply(x, weight, bias)
+        return super().pixel_convolution(x, weight, bias, stride)
 
     def packed_attention(self, qkv: Tensor, boundaries: Tensor, longest: int, dropout: float) -> Tensor:
         """Attend to one sequence at a time, to avoid computing scores that a mask would hide."""

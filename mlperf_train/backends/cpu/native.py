@@ -17,11 +17,12 @@ from mlperf_train.host.c_library import build_library
 
 _FLAGS = "-O3 -march=native -fno-math-errno -fno-trapping-math -fopenmp -shared -fPIC"
 _X86_FLAGS = ["-mprefer-vector-width=512"] * (platform.machine() == "x86_64")
+FLAGS = [*_FLAGS.split(), *_X86_FLAGS]
 
 
 @cache
 def _build(dtype: torch.dtype) -> ctypes.CDLL | str:
-    flags = [*_FLAGS.split(), *_X86_FLAGS, *["-DBF16"] * (dtype == torch.bfloat16)]
+    flags = [*FLAGS, *["-DBF16"] * (dtype == torch.bfloat16)]
     return build_library(Path(__file__).with_suffix(".c"), flags, ["-lm"])
 
 

@@ -176,7 +176,7 @@ class _Search:
             self._has_estimate, step = True, sum(parts)
         else:
             split = layout.world_size // layout.dp
-            fixed = estimator_of(benchmark).fixed_share_of_a_pass * self._base.batching.micro
+            fixed = estimator_of(benchmark).fixed_samples(self._base.batching.micro)
             step = batching.per_replica + batching.accumulation * fixed
             step *= (1 + _LOSS_FOR_EACH_HALVING * math.log2(split) + _LOSS_FOR_EACH_HALVING * layout.uses_fsdp) / split
             step *= 1 + (layout.pp - 1) / (batching.accumulation * layout.chunks)

@@ -13,6 +13,7 @@ from mlperf_train.backends.base import Backend
 from mlperf_train.data.loader import Batch
 from mlperf_train.engine.steppers.held import Held
 from mlperf_train.interface.benchmark import Benchmark
+from mlperf_train.interface.metric import Metric
 from mlperf_train.ops.optim import RATE_FACTOR
 from mlperf_train.parallel.world import World
 
@@ -117,13 +118,16 @@ class Stepper(ABC):
 
     def _evaluate_whole_model(self, model: nn.Module, batches: Iterator[Batch]) -> dict[str, float]:
         """Evaluate in a layout where each rank runs all layers on its own samples."""
+        return self._collect_metric(model, batches).compute(self._world)
+
+    def _collect_metric(self, model: nn.Module, batches: Iterator[Batch]) -> Metric:
         backend, metric = self._backend, self._benchmark.build_metric(self._backend)
         for batch in map(backend.upload, batches):
             with backend.autocast():
                 outputs = self._benchmark.evaluate(model, batch)
             metric.update(outputs, batch["real"])
             backend.mark_step()
-        return metric.compute(self._world)
+        return metric
 
     def _wait_for_loading(self) -> None:
         """Ranks may load weights at very different speeds, and only the host's process group has a long timeout."""

@@ -4,12 +4,12 @@ import torch
 
 from mlperf_train.backends.base import Backend
 from mlperf_train.engine.steppers.base import Stepper
+from mlperf_train.engine.steppers.bucketed import ShardedAdamWStepper, ShardedLambStepper
 from mlperf_train.engine.steppers.data_parallel import DataParallelStepper
 from mlperf_train.engine.steppers.deepspeed import DeepSpeedStepper
 from mlperf_train.engine.steppers.fsdp import FsdpStepper
 from mlperf_train.engine.steppers.local_modules import LocalModulesStepper
 from mlperf_train.engine.steppers.mesh import MeshStepper
-from mlperf_train.engine.steppers.sharded_lamb import ShardedLambStepper
 from mlperf_train.engine.steppers.sharded_optimizer import ShardedOptimizerStepper
 from mlperf_train.errors import InputError
 from mlperf_train.interface.benchmark import Benchmark
@@ -27,8 +27,9 @@ def build_stepper(benchmark: Benchmark, backend: Backend, world: World, mesh: Me
         return LocalModulesStepper(benchmark, backend, world)
     if not (layout.zero_stage or layout.divides_model):
         return DataParallelStepper(benchmark, backend, world)
-    if not isinstance(benchmark, Splittable):  # Its settings allow no other layout, and this one only with LAMB.
-        return ShardedLambStepper(benchmark, backend, world, mesh)
+    if not isinstance(benchmark, Splittable):  # Its settings allow no layout but SHARDING=optimizer.
+        kind = ShardedLambStepper if benchmark.settings.trains_with_lamb else ShardedAdamWStepper
+        return kind(benchmark, backend, world, mesh)
     if errors := benchmark.layout_errors(layout):
         raise InputError("; ".join(errors))
     if layout.zero_stage:

@@ -44,6 +44,8 @@ def standings(result: ResultSet) -> list[Standing]:
 
 def metrics_of(result: ResultSet, logs: list[Log]) -> list[Metric]:
     wanted = targets(result.rules, result.benchmark) if result.rules else {}
+    if several := next((value for log in logs if isinstance(value := log.value("quality_targets"), dict)), None):
+        wanted = wanted or {name: value for name, value in several.items() if is_number(value)}
     if logged := [value for log in logs if is_number(value := log.value("quality_target"))]:
         wanted = wanted or {"": logged[0]}
     facts = facts_of(result.benchmark) or next(iter(result.goals), None)

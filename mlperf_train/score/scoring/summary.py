@@ -7,7 +7,7 @@ from typing import Any
 from mlperf_train.mllog.attempts import mean_devices, without_lost_time
 from mlperf_train.mllog.records import Log, is_number
 from mlperf_train.rules.findings import NO_SCORE
-from mlperf_train.rules.qualities import evaluations
+from mlperf_train.rules.qualities import evaluations, is_evaluated_offline
 from mlperf_train.rules.samples import positions_of
 from mlperf_train.score.inputs.discovery import Group
 from mlperf_train.score.inputs.hardware import accelerators_of
@@ -77,7 +77,8 @@ def usable_runs(result: ResultSet) -> list[Run]:
 def _run_with_breakdown(run: Run, log: Log, result: ResultSet, devices: int | None) -> Run:
     positions, converged_at = positions_of(log, result.benchmark, result.rules), run.to_converge
     if run.converged and not result.rules and not result.metric and evaluations(log):
-        converged_at = evaluations(log)[-1].metadata.get(positions.field)
+        stop = log.first("run_stop") if is_evaluated_offline(log, result.benchmark) else None
+        converged_at = (stop or evaluations(log)[-1]).metadata.get(positions.field)
     found = vars(break_down(without_lost_time(log), positions, converged_at, devices and mean_devices(log, devices)))
     if result.metric:  # Keep the rate that makes the score, which is computed differently.
         unknown = {name: why for name, why in found["unknown"].items() if name not in _RATES}

@@ -27,6 +27,7 @@ FUSED = {
     "llama_lora": LLAMA,
     "llama31": LLAMA,
     "bridgetower": {"FusedSDPA"},
+    "stable_diffusion": {"FusedSDPA"},
 }
 BF16, FP8 = 0.01, 0.02
 ZERO3 = {"SHARDING": "zero3", "RECOMPUTE": 1, "FP8": 1}

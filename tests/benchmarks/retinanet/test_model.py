@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torchvision.models.detection.image_list import ImageList
 from torchvision.ops import box_iou, sigmoid_focal_loss
 
-from mlperf_train.backends.cpu import winograd
 from mlperf_train.backends.cpu.kernels import CpuKernels
 from mlperf_train.backends.cuda.kernels import CudaKernels
 from mlperf_train.backends.select import open_backend
@@ -133,10 +132,12 @@ def test_the_focal_loss_is_torchvisions_at_extreme_logits_too(kernels):
 
 def test_winograds_convolution_is_the_direct_one():
     torch.manual_seed(0)
-    sizes = [(7, 5, 3, 3), (7,), (2, 5, 8, 12), (2, 5, 13, 7), (1, 5, 1, 1)]
+    sizes = [(72, 64, 3, 3), (72,), (2, 64, 12, 16), (3, 64, 13, 7), (1, 64, 1, 1)]
     weight, bias, *inputs = leaves = [torch.randn(size, requires_grad=True) for size in sizes]
     expected = Kernels().biased_convolution(inputs, weight, bias)
-    found, upstream = winograd.convolve(inputs, weight, bias), list(map(torch.randn_like, expected))
+    found = CpuKernels(native=True).biased_convolution(inputs, weight, bias)
+    assert list(map(torch.equal, found, expected)) == [False, False, True]  # The last is too small to gain.
+    upstream = list(map(torch.randn_like, expected))
     results = ([*each, *torch.autograd.grad(each, leaves, upstream)] for each in (found, expected))
     assert max(map(relative_error, *results)) < 1e-5
 

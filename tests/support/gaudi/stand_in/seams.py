@@ -32,7 +32,11 @@ def install():
             sys.stderr.write(f"the stand-in ran: {' '.join(sorted(used))}\n")  # One write does not interleave.
         WATCH.clock_runs = {"run_start": True, "run_stop": False}.get(key, WATCH.clock_runs)
 
-    RunLog.write = write_and_watch
+    def hand_over(self, close=RunLog.hand_over):
+        close(self)
+        write_and_watch(self, "run_stop", status="aborted")  # The log drops it. Offline evaluation is not timed.
+
+    RunLog.write, RunLog.hand_over = write_and_watch, hand_over
 
 
 def _compile_unwatched(compile_, function, **options):

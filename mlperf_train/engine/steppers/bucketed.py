@@ -1,10 +1,11 @@
-"""SHARDING=optimizer for a data-parallel model that trains with LAMB.
+"""SHARDING=optimizer for a data-parallel model that trains with LAMB or AdamW.
 
 Each compiled region's matrices form one bucket, the other matrices another, and all vectors a third. A bucket is
 all-gathered beside the forward pass, matrices in the compute precision, and reduce-scattered beside the backward pass.
 """
 
 import weakref
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from mlperf_train.engine.steppers.held import Held, rows_of
 from mlperf_train.engine.steppers.mean import StepMean
 from mlperf_train.engine.steppers.shard_gradients import ShardGradients
 from mlperf_train.interface.benchmark import Benchmark
-from mlperf_train.ops.shard_optim import ShardLamb
+from mlperf_train.ops.shard_optim import ShardAdamW, ShardLamb
 from mlperf_train.parallel import row_shards
 from mlperf_train.parallel.buckets import Bucket
 from mlperf_train.parallel.mesh import Mesh
@@ -38,8 +39,8 @@ class _Weights:
     ready: int = 0  # How many of the parameters have their gradient in this backward pass.
 
 
-class ShardedLambStepper(Stepper):
-    optimizer: ShardLamb
+class BucketedStepper(Stepper):
+    optimizer: ShardLamb | ShardAdamW
 
     def __init__(self, benchmark: Benchmark, backend: Backend, world: World, mesh: Mesh) -> None:
         super().__init__(benchmark, backend, world)
@@ -50,14 +51,17 @@ class ShardedLambStepper(Stepper):
         self._gathers, self._weights = row_shards.Gathers(), list[_Weights]()  # They are in the order of use.
         parameters = [each for each in self.model.parameters() if each.requires_grad]
         self._shard_model(parameters)
-        vectors, *matrices = self._weights
-        *firsts, count = accumulate((len(each.parameters) for each in matrices), initial=0)
-        owners = torch.cat([each.bucket.owners() + first for each, first in zip(matrices, firsts, strict=True)])
-        reference, masters = benchmark.build_optimizer(parameters), [each.master for each in matrices]
-        self.optimizer = ShardLamb(reference, masters, vectors.master, owners.to(backend.device), count)
+        self._shard_optimizer(benchmark.build_optimizer(parameters))
         self._compile([self.model])
         self._compile_passes(self.optimizer.passes)
         self._replayed_step = backend.capture_step(self._step) if benchmark.settings.cuda_graphs else self._step
+
+    @abstractmethod
+    def _shard_optimizer(self, reference: torch.optim.Optimizer) -> None:
+        """Set `optimizer` to the equivalent of `reference` for this rank's rows."""
+
+    @abstractmethod
+    def _update(self, gradients: dict[Tensor, Tensor], factor: Tensor) -> None: ...
 
     def step(self, micro_batches: Sequence[Batch], learning_rate: float) -> Tensor:
         if not self.model.training:
@@ -81,9 +85,8 @@ class ShardedLambStepper(Stepper):
         loss, squares = self._world.all_reduce(torch.stack([torch.stack(losses).sum(), own_squares]))
         norm = (squares / self._copies.size).sqrt()
         self._set_rate(learning_rate)
-        # Summing over all ranks gives every copy of a shard the same trust ratio, to the last bit.
         with torch.profiler.record_function("Optimizer.update"):
-            self.optimizer.update(gradients, clip_factor(norm, self._benchmark.clip_norm), self._world.all_reduce)
+            self._update(gradients, clip_factor(norm, self._benchmark.clip_norm))
         return [mean.of(loss), norm]
 
     @torch.no_grad()
@@ -132,8 +135,9 @@ class ShardedLambStepper(Stepper):
         self._shard([each for each in parameters if each.ndim > 1 and each not in in_regions], dtype)
         self.model.register_forward_pre_hook(self._gathers.hook_that_awaits(len(self._weights)))
         for region in regions:
-            self._shard([each for each in region.parameters() if each.ndim > 1], dtype)
-            region.register_forward_pre_hook(self._gathers.hook_that_awaits(len(self._weights)))
+            if matrices := [each for each in region.parameters() if each.ndim > 1 and each.requires_grad]:
+                self._shard(matrices, dtype)
+                region.register_forward_pre_hook(self._gathers.hook_that_awaits(len(self._weights)))
 
     def _shard(self, parameters: list[nn.Parameter], dtype: torch.dtype) -> None:
         bucket = Bucket(parameters, self._axis)
@@ -141,7 +145,7 @@ class ShardedLambStepper(Stepper):
         self._weights.append(weights := _Weights(parameters, bucket, packed[bucket.own_rows].clone(), packed.to(dtype)))
         _point_at(weights, weights.whole)
         # The collector cannot see through this kind of hook, so a strong reference would keep every run's model.
-        reduce = partial(ShardedLambStepper._reduce, weakref.proxy(self), len(self._weights) - 1)
+        reduce = partial(BucketedStepper._reduce, weakref.proxy(self), len(self._weights) - 1)
         for parameter in parameters:
             parameter.register_post_accumulate_grad_hook(reduce)
 
@@ -161,6 +165,35 @@ class ShardedLambStepper(Stepper):
             for parameter in weights.parameters:
                 parameter.grad = None
             self._gradients.add(weights.master, packed, self._copies, self._last_pass)
+
+
+class ShardedLambStepper(BucketedStepper):
+    optimizer: ShardLamb
+
+    def _shard_optimizer(self, reference: torch.optim.Optimizer) -> None:
+        vectors, *matrices = self._weights
+        *firsts, count = accumulate((len(each.parameters) for each in matrices), initial=0)
+        owners = torch.cat([each.bucket.owners() + first for each, first in zip(matrices, firsts, strict=True)])
+        masters = [each.master for each in matrices]
+        self.optimizer = ShardLamb(reference, masters, vectors.master, owners.to(self._backend.device), count)
+
+    def _update(self, gradients: dict[Tensor, Tensor], factor: Tensor) -> None:
+        # Summing over all ranks gives every copy of a shard the same trust ratio, to the last bit.
+        self.optimizer.update(gradients, factor, self._world.all_reduce)
+
+
+class ShardedAdamWStepper(BucketedStepper):
+    optimizer: ShardAdamW
+
+    def _shard_optimizer(self, reference: torch.optim.Optimizer) -> None:
+        """A group may hold the vectors, the matrices or both, since no bucket mixes them."""
+        for group in reference.param_groups:
+            members = set(group["params"])
+            group["params"] = [each.master for each in self._weights if each.parameters[0] in members]
+        self.optimizer = ShardAdamW(reference)
+
+    def _update(self, gradients: dict[Tensor, Tensor], factor: Tensor) -> None:
+        self.optimizer.update(gradients, factor)
 
 
 def _point_at(weights: _Weights, packed: Tensor) -> None:
