@@ -11,10 +11,10 @@ import pyarrow.parquet as pq
 import torch
 from PIL import Image
 
+from mlperf_train.benchmarks.stable_diffusion import mini as diffusion_mini
 from tests.support.clicks import write_tiny_clicks
 from tests.support.coco import TINY_RETINANET, write_coco
 from tests.support.graphs import write_tiny_graph
-from mlperf_train.benchmarks.stable_diffusion import mini as diffusion_mini
 
 VOCABULARY, POSITIONS, ROW_LENGTH = 99, 32, 24
 LLAMA31_ROPE = {"rope_type": "llama3", "rope_theta": 500_000.0, "original_max_position_embeddings": 8192}
