@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from mlperf_train.benchmarks.llama31.settings import Llama31Settings
 from mlperf_train.errors import InputError
+from mlperf_train.rules.rounds import chosen_round
 
 _HORIZON = 1_200_000
 _BATCH_405B = 1152  # The rules state 405B's schedule for this global batch, and scale it for others.
@@ -40,14 +41,15 @@ def rules_schedule(settings: Llama31Settings, global_batch: int) -> Schedule:
         warmup = 16 if settings.warmup_steps is None else settings.warmup_steps
         return Schedule(rate, rate / 10, warmup, _HORIZON, _HORIZON, math.ceil(12_288 / global_batch), skipped=0)
     horizon = _horizon(settings, _HORIZON, global_batch)
+    is_first_round = chosen_round(settings.facts, settings.mlperf_ruleset) == "5.0.0"
     return Schedule(
         base_rate=global_batch * _RATE_405B / _BATCH_405B,  # A rounded value would fail MLCommons' checker.
         end_rate=8e-7,
         warmup_steps=math.ceil(8000 * _BATCH_405B / global_batch),
         horizon=horizon,
         last_step=horizon,
-        interval=math.ceil(18_432 / global_batch),
-        skipped=26 * global_batch // 10_000 + 12,
+        interval=math.ceil((46_080 if is_first_round else 18_432) / global_batch),
+        skipped=0 if is_first_round else 26 * global_batch // 10_000 + 12,
     )
 
 

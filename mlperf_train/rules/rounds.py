@@ -6,13 +6,11 @@ from mlperf_train.rules.rulesets import parse_version, rulesets_of
 
 # Earlier rounds want other metadata on each block, and up to v2.1 a record for each initialised tensor.
 _FIRST_ROUND = (4, 0)
-_FIRST_ROUNDS = {"llama31_405b": (5, 1)}  # Round 5.0 evaluated on another schedule.
 
 
 def rounds_for(facts: Facts) -> list[str]:
     """Return the versions of the rulesets that our runs of this benchmark satisfy."""
-    first = _FIRST_ROUNDS.get(facts.official_name, _FIRST_ROUND)
-    return [ruleset.version for ruleset in rulesets_of(facts.official_name) if ruleset.round >= first]
+    return [ruleset.version for ruleset in rulesets_of(facts.official_name) if ruleset.round >= _FIRST_ROUND]
 
 
 def chosen_round(facts: Facts, asked: str) -> str | None:

@@ -3,12 +3,14 @@
 import json
 
 import pytest
+from mlperf_logging.benchmark_meta import get_allowed_benchmarks
 from mlperf_logging.rcp_checker.rcp_checker import RCP_Checker
 
+from mlperf_train.benchmarks.llama31.schedule import schedule_of
 from mlperf_train.cli import main
 from mlperf_train.rules.facts import FACTS, facts_of
 from mlperf_train.rules.rounds import chosen_round, rounds_for
-from tests.support.helpers import flags
+from tests.support.helpers import flags, settings_of
 
 
 @pytest.fixture
@@ -47,6 +49,19 @@ def test_an_impossible_round_is_refused_before_the_clock(train, family, text, wo
 
 def test_the_round_is_judged_for_the_models_size(train):
     train("llama31/GB200x512_405b", {"MLPERF_RULESET": "6.1"}).assert_refused("without llama31_405b")
+
+
+def test_every_benchmark_of_round_5_0_can_be_logged_for_it():
+    names = ["bert", "dlrm_dcnv2", "llama2_70b_lora", "llama31_405b", "retinanet", "rgat", "stable_diffusion"]
+    assert sorted(get_allowed_benchmarks("training", "5.0.0")) == names
+    assert {chosen_round(facts_of(name), "5.0") for name in names} == {"5.0.0"}
+
+
+@pytest.mark.parametrize(("version", "first", "sixth"), [("5.0", 46_592, 279_552), ("5.1", 282_240, 376_320)])
+def test_405b_evaluates_on_the_cadence_of_its_round(version, first, sixth):
+    """NVIDIA's v5.0 entry on 512 GB200 has this batch, and converges at its sixth evaluation."""
+    schedule = schedule_of(settings_of("llama31/GB200x512_405b", {"MLPERF_RULESET": version}), 896)
+    assert [896 * (schedule.first_evaluation + later * schedule.interval) for later in (0, 5)] == [first, sixth]
 
 
 @pytest.mark.parametrize("version", ["5.1.0", "6.1.0"])
