@@ -125,7 +125,7 @@ def official_files(benchmark: Benchmark) -> list[Found]:
     # No checksum is published for a folder of images, and listing their paths takes seconds.
     shards = [shard for shard in inputs.train.shards + inputs.evaluation.shards if not shard.path.is_dir()]
     used = {
-        "DATADIR": [file for shard in shards for file in shard.files()],
+        "DATADIR": [file for shard in shards for file in shard.files()] if benchmark.has_published_form() else [],
         "MODEL": [file.path for file in inputs.checkpoint.files] if inputs.checkpoint else [],
     }
     return [among(source, used[source.place]) for source in sources_of(benchmark.settings)]

@@ -75,6 +75,10 @@ class Benchmark(ABC, Generic[SettingsT, InputsT]):
     def build_mini_data(settings: SettingsT, folder: Path) -> None:
         raise InputError(f"{settings.family} has no built-in data: set DATADIR")
 
+    def has_published_form(self) -> bool:
+        """Return False if the data cannot be the published set, so that files of the same names are not compared."""
+        return True
+
     def verify_weights(self) -> None:
         """Read the whole starting checkpoint, for `prepare`."""
 
