@@ -15,7 +15,7 @@ from mlperf_train.backends.base import Backend
 from mlperf_train.benchmarks.dlrm import mini
 from mlperf_train.benchmarks.dlrm.auc import Auc
 from mlperf_train.benchmarks.dlrm.data import find_clicks, is_prepared
-from mlperf_train.benchmarks.dlrm.layout import MAX_INDEX, RowLayout
+from mlperf_train.benchmarks.dlrm.layout import CRITEO, MAX_INDEX, RowLayout
 from mlperf_train.benchmarks.dlrm.model import Dlrm, DlrmShape, torchrec_names
 from mlperf_train.benchmarks.dlrm.own_logs import conversion_of, converted_rows
 from mlperf_train.benchmarks.dlrm.settings import DlrmSettings
@@ -77,6 +77,11 @@ class DlrmBenchmark(Benchmark[DlrmSettings, DlrmInputs]):
     @staticmethod
     def build_mini_data(settings: DlrmSettings, folder: Path) -> None:
         mini.write_mini_data(folder)
+
+    def has_published_form(self) -> bool:
+        """The mini's rows and a user's have the official files' names, and other tables."""
+        layout = self.inputs.layout
+        return (layout.dense, layout.rows, layout.lookups) == (CRITEO.dense, CRITEO.rows, CRITEO.lookups)
 
     def verify_evaluation(self) -> None:
         shards, labels = self.inputs.evaluation.shards, set()

@@ -56,7 +56,7 @@ class LogFile:
                 self.path,
                 pyarrow.csv.ReadOptions(use_threads=False, column_names=names, **options),  # Then errors name the row.
                 pyarrow.csv.ParseOptions(delimiter=self.separator, invalid_row_handler=self._skip_if_blank),
-                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), strings_can_be_null=True),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
             )
 
     def _skip_if_blank(self, row: pyarrow.csv.InvalidRow) -> str:
@@ -90,11 +90,11 @@ def _text_log(path: Path, head: bytes) -> LogFile:
     for number, line in enumerate(islice(lines, _HEAD_LINES)):
         separator = max(_SEPARATORS, key=line.count)
         cells = next(csv.reader([line], delimiter=separator), [])
-        # A hash such as c1234567 looks like a category's name, but no value looks like the others.
-        if {*map(_role, names := _named(cells))} & {"label", "dense"}:
+        filled = sum(bool(cell.strip()) for cell in cells)
+        # A hash such as c1234567 looks like a category's name, and a title such as "Clicks" like the label's.
+        if filled > 1 and {*map(_role, names := _named(cells))} & {"label", "dense"}:
             return LogFile(path, names, separator, encoding, number + 1)
-        is_title = sum(bool(cell.strip()) for cell in cells) <= _TITLE_CELLS and not line.lstrip('" ')[:1].isdigit()
-        if is_title:
+        if filled <= _TITLE_CELLS and not line.lstrip('" ')[:1].isdigit():
             continue
         if cells[len(_CRITEO_NAMES) :] == [""]:  # Each line ends with a separator.
             return LogFile(path, [*_CRITEO_NAMES, ""], separator, encoding, number)

@@ -1,6 +1,6 @@
 """Convert a user's click logs to rows like the official ones, in one pass and in constant memory.
 
-Categories are hashed, so no vocabulary is kept. A table gets about twice as many rows as it has distinct values.
+Categories are hashed, so no vocabulary is kept. A table's size follows from an estimate of its distinct values.
 """
 
 import re
@@ -21,13 +21,14 @@ from mlperf_train.data.split_names import SplitName, evaluated_split, split_in
 from mlperf_train.errors import InputError, note
 from mlperf_train.host.checksums import md5_of
 
-_RECIPE, _PART = "1", "converted_clicks"
+_RECIPE, _PART = "2", "converted_clicks"
 _LOG_NAME = r"(?i)(?!readme|licen[cs]e|notice|_)[^.]*(.*\.(txt|tsv|csv|dat|parquet|parq|pq))?(\.(gz|bz2|zst))?"
 _HELD_OUT = 10  # Without an evaluation file, the last of this many parts of the rows is held out.
 _LABELS = [rf"^({digit}(\.0*)?(e[-+]?0+)?|{words})$" for digit, words in ((0, "false|no"), (1, "true|yes"))]
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?$"
+_MISSING = pa.array(["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", r"\n"])  # The last is Hive's \N.
 _FNV_BASIS, _FNV_PRIME = 2166136261, 16777619
-_SKETCH, _SPARE_ROWS = 4096, 1024
+_SKETCH, _SPARE_ROWS_FOR_A_VALUE, _MOST_SPARE_ROWS = 4096, 100, 2**15
 _LONGEST_CATEGORY = 4096
 
 
@@ -37,16 +38,17 @@ def conversion_of(datadir: Path, evaldir: Path | None) -> Conversion | None:
     splits = {path: _split_of(path.relative_to(datadir)) for path in paths}
     evaluated = evaluated_split(splits.values())
     held_out = [path for path in paths if evaluated and splits[path] == evaluated]
-    if evaldir and evaldir != datadir and not (held_out := _logs_under(evaldir) if evaldir.is_dir() else [evaldir]):
+    is_chosen = evaldir not in (None, datadir)
+    if evaldir and is_chosen and not (held_out := _logs_under(evaldir) if evaldir.is_dir() else [evaldir]):
         raise InputError(f"EVALDIR={evaldir} holds no click logs")
     # Beside files that are named for training, the others may be the data from which all splits were cut.
     trained_name = SplitName.TRAIN if SplitName.TRAIN in splits.values() else None
     trained = [path for path in paths if splits[path] == trained_name and path not in held_out]
     if not trained:
         raise InputError(f"DATADIR={datadir} has no click log to train on, only {listed([p.name for p in paths])}")
-    folder = conversion_folder("clicks", datadir, trained + held_out, f"{_RECIPE} {len(trained)}")
+    folder = conversion_folder("clicks", datadir, trained + held_out, f"{_RECIPE} {len(trained)} {is_chosen}")
     size = sum(path.stat().st_size * (1 if path.suffix in ("", ".txt", ".tsv", ".csv") else 3) for path in paths)
-    part = Part(_PART, partial(_convert, datadir, trained, held_out), size)
+    part = Part(_PART, partial(_convert, datadir, trained, held_out, is_chosen), size)
     return Conversion(f"convert {len(trained + held_out):,} click log(s) to rows", folder, [part])
 
 
@@ -64,9 +66,11 @@ def _split_of(path: Path) -> SplitName | None:
     return next((split for part in reversed(path.parts) if (split := split_in(part)) is not None), None)
 
 
-def _convert(datadir: Path, trained: list[Path], held_out: list[Path], folder: Path) -> None:
+def _convert(datadir: Path, trained: list[Path], held_out: list[Path], is_chosen: bool, folder: Path) -> None:
     train, evaluation = [open_log(path) for path in trained], [open_log(path) for path in held_out]
-    evaluation = [log for log in evaluation if log.columns("label")]  # A competition's test set has no labels.
+    labelled = [log for log in evaluation if log.columns("label")]  # A competition's test set has no labels.
+    if labelled or not is_chosen:  # Held-out rows must not take the place of EVALDIR.
+        evaluation = labelled
     _require_alike(train + evaluation)
     if unused := sorted({*files_under(datadir)} - {log.path for log in train + evaluation}):
         note(f"{len(unused):,} file(s) are not used: {listed([path.relative_to(datadir) for path in unused])}")
@@ -79,7 +83,7 @@ def _convert(datadir: Path, trained: list[Path], held_out: list[Path], folder: P
                 file.write(rows.tobytes())
                 hashes = rows[:, 1 + len(dense) :].T
                 sketches = [np.union1d(*pair)[:_SKETCH] for pair in zip(sketches, hashes, strict=True)]
-    sizes = tuple(min(max(CRITEO.rows), 2 * _distinct(sketch) + _SPARE_ROWS) for sketch in sketches)
+    sizes = tuple(_table_rows(_distinct(sketch)) for sketch in sketches)
     layout = RowLayout(len(dense), sizes, (1,) * len(sizes), hashed=True, columns=(*dense, *categories))
     if not evaluation:
         _hold_out(folder, 4 * layout.values)
@@ -110,6 +114,11 @@ def _hold_out(folder: Path, row_bytes: int) -> None:
         shutil.copyfileobj(source, target)
         source.truncate(end)
     note(f"no file is named for evaluation and has labels, so the last {count // _HELD_OUT:,} rows are held out")
+
+
+def _table_rows(values: int) -> int:
+    """With two rows for each value, four values in ten would share theirs. Small tables can afford more."""
+    return min(max(CRITEO.rows), 2 * values + min(_SPARE_ROWS_FOR_A_VALUE * values, _MOST_SPARE_ROWS))
 
 
 def _distinct(smallest_hashes: np.ndarray) -> int:
@@ -155,10 +164,15 @@ def _matches(cells: pa.Array, pattern: str) -> np.ndarray:
     return pc.match_substring_regex(cells, pattern).to_numpy(zero_copy_only=False)
 
 
+def _is_missing(cells: pa.Array) -> np.ndarray:
+    """This is only for counts. As a category, NA may be North America."""
+    return pc.is_in(cells, _MISSING).to_numpy(zero_copy_only=False)
+
+
 def _reject_thousands_points(cells: pa.Array, log: LogFile, place: int) -> None:
     """Whole numbers below 1000 beside ones such as 12.773, and no others, are how some locales write counts."""
     grouped, small = _matches(cells, r"^-?[1-9]\d{0,2}\.\d{3}$"), _matches(cells, r"^-?\d{1,3}$")
-    if grouped.any() and small.any() and (grouped | small | _matches(cells, "^$")).all():
+    if grouped.any() and small.any() and (grouped | small | _is_missing(cells)).all():
         row = int(grouped.argmax())
         raise InputError(
             f"{log.path}, row {row + 1} has {cells[row]} in column {log.names[place]}, where the point may separate "
@@ -178,13 +192,15 @@ def _dense(cells: pa.Array) -> _Read:
     """Apply the reference's ln(x + 3). It has no value below -2, where its mirror image continues it."""
     is_number = pc.match_substring_regex(cells, _NUMBER)
     shifted = pc.if_else(is_number, cells, "0").cast(pa.float64()).to_numpy() + 2
-    valid = pc.or_(is_number, pc.equal(cells, "")).to_numpy(zero_copy_only=False) & np.isfinite(shifted)
+    valid = (is_number.to_numpy(zero_copy_only=False) | _is_missing(cells)) & np.isfinite(shifted)
     values = np.copysign(np.log1p(np.abs(shifted)), shifted).astype(np.float32)
     return values.view(np.int32), valid, "a number such as 1234.5, or empty"
 
 
 def _hashes(cells: pa.Array) -> _Read:
     """Return the low 31 bits of each text's 32-bit FNV-1a hash."""
+    if pc.any(pc.ends_with(cells, ".0")).as_py():  # pandas writes 7 as 7.0, but only in a file with an empty cell.
+        cells = pc.replace_substring_regex(cells, r"^(-?\d+)\.0$", r"\1")
     _, offsets, content = cells.buffers()
     bounds = np.frombuffer(offsets, np.int32)[cells.offset :][: len(cells) + 1]
     text, hashes = np.frombuffer(content or b"", np.uint8), np.full(len(cells), _FNV_BASIS, np.uint32)

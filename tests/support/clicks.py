@@ -29,12 +29,12 @@ def write_day(folder, number, labels, dense, bags, save=np.savez):
     save(folder / f"day_{number}_sparse_multi_hot.npz", **{str(table): bag for table, bag in enumerate(bags)})
 
 
-def write_tiny_clicks(folder, counts=(64, 41)):
+def write_tiny_clicks(folder, counts=(64, 41), layout=TINY_CLICKS):
     """Return settings for four steps."""
     folder.mkdir(parents=True)
-    (folder / "layout.json").write_text(json.dumps(asdict(TINY_CLICKS)))
+    (folder / "layout.json").write_text(json.dumps(asdict(layout)))
     for seed, (name, count) in enumerate(zip(("train_data.bin", "val_data.bin"), counts, strict=True)):
-        as_rows(*click_arrays(count, seed)).tofile(folder / name)
+        as_rows(*click_arrays(count, seed, layout)).tofile(folder / name)
     model = {"EMBEDDING_DIM": 16, "MAX_TABLE_ROWS": 400}
     return model | {"DATADIR": folder, "BATCHSIZE": 16, "EVALS_PER_EPOCH": 2, "LR": 0.002, "TARGET": 1}
 

@@ -6,6 +6,7 @@ import math
 import os
 import shutil
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +21,7 @@ from mlperf_train.config.registry import sources_of
 from mlperf_train.data.order import Request
 from mlperf_train.data.thread_loader import ThreadLoader
 from mlperf_train.errors import InputError
-from tests.support.clicks import as_rows, click_arrays, write_day, write_hollow_criteo, write_tiny_clicks
+from tests.support.clicks import TINY_CLICKS, as_rows, click_arrays, write_day, write_hollow_criteo, write_tiny_clicks
 from tests.support.helpers import make_benchmark, read_all, settings_of
 
 NAMES = ["label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27))]
@@ -158,6 +159,16 @@ def test_an_incomplete_official_download_is_refused(train, tmp_path):
     shutil.rmtree(folder)
 
 
+def test_only_rows_of_criteos_tables_are_compared_with_the_published_checksums(tmp_path):
+    def verdict(layout):
+        write_tiny_clicks(folder := tmp_path / f"{layout.dense} {layout.hashed}", layout=layout)
+        settings = settings_of("dlrm", {"DATADIR": folder, "TARGET": 0.9})
+        return prepare(settings, 1, thorough=True).spec.verified.summary["data"]
+
+    layouts = TINY_CLICKS, CRITEO, replace(CRITEO, hashed=True)
+    assert list(map(verdict, layouts)) == ["unknown", "different", "different"]
+
+
 def test_a_download_completes_the_form_that_is_there(tmp_path):
     def wanted():
         [source] = sources_of(settings_of("dlrm", {"DATADIR": tmp_path}))
@@ -198,7 +209,8 @@ def expected_rows(rows):
 
 
 def parquet(path, rows, names=NAMES, change=lambda table: table):
-    pq.write_table(change(pa.table(dict(zip(names, zip(*rows, strict=True), strict=True)))), path, row_group_size=25)
+    size = max(1, len(rows) // 4)
+    pq.write_table(change(pa.table(dict(zip(names, zip(*rows, strict=True), strict=True)))), path, row_group_size=size)
 
 
 def as_pandas_saves_it(table):
@@ -215,7 +227,7 @@ FORMS = {
     "day_0.gz": lambda path, rows: path.write_bytes(gzip.compress(as_text(rows).encode())),
     "train.csv": lambda path, rows: path.write_text(as_text([["Id", *NAMES], *([7, *row] for row in rows)], ",")),
     "Excel.CSV": lambda path, rows: path.write_text(
-        as_text([["My clicks", *[None] * 39], [], NAMES, *rows[:9], [None] * 40, *rows[9:], []], ";", "\r\n").upper(),
+        as_text([["Clicks", *[None] * 39], [], NAMES, *rows[:9], [None] * 40, *rows[9:], []], ";", "\r\n").upper(),
         "utf-8-sig",
     ),
     "unicode.txt": lambda path, rows: path.write_text(as_text(rows), "utf-16"),
@@ -257,9 +269,38 @@ def test_both_unicode_forms_of_a_category_are_one(tmp_path):
     assert {*rows_of(prepared(tmp_path).inputs.train)[:, 2]} == {fnv("cafe\u0301") % 2**31}
 
 
-def test_a_table_gets_twice_the_rows_of_its_values(tmp_path):
-    parquet(tmp_path / "log.parquet", [(n % 2, 1, n, n % 7) for n in range(50_000)], ["Click", "I1", "C1", "C2"])
-    assert prepared(tmp_path).shape.rows == pytest.approx((101_024, 1038), rel=0.25)
+@pytest.mark.parametrize("name", ["log.csv", "log.parquet"])
+def test_na_is_a_missing_count_and_a_category_of_its_own(tmp_path, name):
+    cells = ["", "NA", "null", "NaN", r"\N"]
+    rows, names = [(str(n % 2), cell, cell) for n, cell in enumerate(cells * 4)], ["y", "I1", "C1"]
+    if name == "log.csv":
+        (tmp_path / name).write_text(as_text([names, *rows], ","))
+    else:
+        parquet(tmp_path / name, rows, names)
+    found = rows_of(prepared(tmp_path).inputs.train)[:5]
+    assert found[:, 1].view(np.float32) == pytest.approx(math.log(3))
+    assert found[:, 2].tolist() == [fnv(cell.lower()) % 2**31 for cell in cells]
+
+
+def test_a_numbered_category_is_the_same_with_and_without_pandas_point(tmp_path):
+    (tmp_path / "train.csv").write_text("y,i1,c1\n0,1,70.0\n1,1,\n1,1,v1.0\n")
+    (tmp_path / "val.csv").write_text("y,i1,c1\n0,1,70\n1,1,7\n")
+    inputs = prepared(tmp_path).inputs
+    found = [*rows_of(inputs.train)[:, 2], *rows_of(inputs.evaluation)[:, 2]]
+    assert found == [fnv(text) % 2**31 for text in ("70", "", "v1.0", "70", "7")]
+
+
+def test_a_table_gets_twice_the_rows_of_its_values_and_a_small_one_far_more(tmp_path):
+    parquet(tmp_path / "log.parquet", [(n % 2, 1, n, n % 300) for n in range(50_000)], ["Click", "I1", "C1", "C2"])
+    assert prepared(tmp_path).shape.rows == pytest.approx((2 * 50_000 + 2**15, 102 * 300), rel=0.05)
+
+
+def test_held_out_rows_never_replace_evaldir(tmp_path):
+    (tmp_path / "log.txt").write_text(as_text(raw_log(30)))
+    (tmp_path / "test.txt").write_text(as_text(row[1:] for row in raw_log(20, 1)))
+    assert len(prepared(tmp_path).inputs.evaluation) == 3
+    with pytest.raises(InputError, match=r"test\.txt has no label"):
+        prepared(tmp_path, EVALDIR=tmp_path / "test.txt")
 
 
 def test_kaggles_download_trains_as_a_custom_run(train, tmp_path):
@@ -271,6 +312,7 @@ def test_kaggles_download_trains_as_a_custom_run(train, tmp_path):
     train("dlrm/mini", settings).assert_refused("mlperf-train prepare")
     summary = json.loads(train("dlrm/mini", settings, "--json", command="prepare").out)
     assert (summary["train_samples"], summary["eval_samples"]) == (2700, 300)
+    assert summary["verified_files"]["data"] == "unknown"  # The converted rows are no damaged download.
     result = train("dlrm/mini", settings)
     assert (result.status, result.log().value("submission_benchmark")) == (0, "dlrm_custom"), result.err
     timed = train("dlrm/mini", settings, "--part", "input", "--steps", 2, "--no-model", "--json", command="bench")
