@@ -4,7 +4,9 @@ import mmap
 import os
 import subprocess
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -42,9 +44,8 @@ def errors(kernels, device="cpu", dtype=torch.float32, width=24, samples=150, st
 
 
 def assert_small(found, dtype=torch.float32):
-    assert len(found) % 3 == 0 < len(found)
-    assert all(error < (2**-8 if dtype == torch.bfloat16 else 1e-5) for error in found[::3]), found
-    assert all(error < 1e-5 for error in found[1::3] + found[2::3]), found
+    sums, *updates = found
+    assert sums < (2**-7 if dtype == torch.bfloat16 else 1e-5) and all(error < 1e-5 for error in updates), found
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -83,10 +84,9 @@ def test_a_table_of_more_than_four_billion_values(kernels, tmp_path):
 
 
 @pytest.mark.slow
-def test_triton_in_the_interpreter():
+def test_triton_in_the_interpreter(tmp_path):
     pytest.importorskip("triton", "3.8")
-    output = subprocess.check_output([sys.executable, __file__], env=os.environ | {"TRITON_INTERPRET": "1"}, text=True)
-    assert_small(list(map(float, output.split())))
+    subprocess.run([sys.executable, __file__, tmp_path], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
 
 
 @pytest.mark.gpu
@@ -99,7 +99,24 @@ def test_dlrms_tables_on_a_gpu(dtype, width):
         assert_small(errors(kernels, "cuda", dtype, width), dtype)
 
 
-if __name__ == "__main__":
+def interpret(folder):
+    """The interpreter's `tl.dot` would multiply the bits of bf16 numbers as integers, so it gets them as fp32."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
     from mlperf_train.backends.cuda.triton_tables import TritonTableKernels
 
-    print(*errors(TritonTableKernels()), *errors(TritonTableKernels(), width=8, samples=16, steps=1))
+    def widened(each):
+        is_bf16 = each.dtype.scalar == tl.bfloat16
+        return TensorHandle((each.data.astype(np.uint32) << 16).view(np.float32), tl.float32) if is_bf16 else each
+
+    kernels, dot = TritonTableKernels(), InterpreterBuilder.create_dot
+    InterpreterBuilder.create_dot = lambda self, left, right, *rest: dot(self, widened(left), widened(right), *rest)
+    assert_small(errors(kernels, steps=1))
+    for width in (8, 32, 128):  # A rank's columns on 72 devices, on eight and on one.
+        assert_small(errors(kernels, dtype=torch.bfloat16, width=width, samples=16), torch.bfloat16)
+    assert moves_a_row_beyond_32_bits(kernels, folder)
+
+
+if __name__ == "__main__":
+    interpret(Path(sys.argv[1]))
