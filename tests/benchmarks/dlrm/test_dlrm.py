@@ -12,7 +12,6 @@ from sklearn.preprocessing import OneHotEncoder
 
 from mlperf_train.backends.select import open_backend
 from mlperf_train.benchmarks.dlrm import mini
-from mlperf_train.benchmarks.dlrm.auc import Auc
 from mlperf_train.benchmarks.dlrm.layout import CRITEO
 from mlperf_train.benchmarks.dlrm.model import DlrmShape, Network
 from mlperf_train.benchmarks.dlrm.sharding import shard
@@ -26,6 +25,7 @@ from mlperf_train.parallel.placement import Placement
 from mlperf_train.parallel.world import World
 from mlperf_train.rules.facts import FACTS
 from tests.benchmarks.dlrm import plain
+from tests.benchmarks.dlrm.scores import auc_of, scored
 from tests.support.clicks import click_arrays
 from tests.support.helpers import make_benchmark, make_stepper, relative_error, settings_of
 
@@ -113,23 +113,9 @@ def test_tables_that_cannot_fit_are_refused(tiny, monkeypatch):
         make_benchmark("dlrm", tiny["dlrm"] | {"BATCHSIZE": 2**28}).build_model(backend)
 
 
+@pytest.mark.slow
 def test_on_a_cpu_qualify_times_the_mini():
     assert _cut_workload(benchmarks()["dlrm_dcnv2"], ["DEVICE=cpu"], 1).name == "dlrm_mini"
-
-
-def scored(count, share, levels, seed=0):
-    """Return scores with ties, from 0 to 1 inclusive, labels, and which rows are not padding."""
-    generator = torch.Generator().manual_seed(seed)
-    labels = (torch.rand(count, generator=generator) < share).float()
-    scores = ((torch.rand(count, generator=generator) + 0.3 * labels).clamp(max=1) * levels).round() / levels
-    return scores, labels, torch.rand(count, generator=generator) < 0.9
-
-
-def auc_of(scores, labels, real, world=None):
-    metric = Auc("AUC")
-    for batch in zip(*(each.split(1000) for each in (scores, labels, real)), strict=True):
-        metric.update(batch[:2], batch[2])
-    return metric.compute(world or World())["AUC"]
 
 
 @pytest.mark.parametrize(
@@ -148,10 +134,11 @@ def test_a_score_that_is_no_number_gives_no_auc():
 
 @pytest.mark.slow
 def test_the_minis_target_needs_the_tables_and_their_products(train, monkeypatch):
-    """The first control is the same run with sums of 0. The second has every category's effect, but no product."""
+    """The first control is the same model with sums of 0. The second has each category's effect, but no product."""
     monkeypatch.setattr(Tables, "forward", lambda _, indices: torch.zeros(len(indices), 26 * 16))
     monkeypatch.setattr(Tables, "update", lambda *_: None)
-    result = train("dlrm/mini", {"SEED": 1, "DEVICE": "cpu", "NUMEPOCHS": 1, "BATCHSIZE": 1024}, "--runs", 1)
+    settings = {"SEED": 1, "DEVICE": "cpu", "NUMEPOCHS": 1, "BATCHSIZE": 1024, "EVALS_PER_EPOCH": 1}
+    result = train("dlrm/mini", settings, "--runs", 1)
     assert result.status == 1 and max(record.value for record in result.log().all("eval_accuracy")) < 0.62
 
     folder = make_benchmark("dlrm/mini", {}).inputs.train.shards[0].path.parent

@@ -1,4 +1,4 @@
-"""Tables that are divided among real ranks."""
+"""Tables that are divided among real ranks. Each rank imports this file, so it imports nothing slow at the top."""
 
 import os
 import shutil
@@ -8,7 +8,6 @@ from functools import partial
 
 import pytest
 import torch
-from sklearn.metrics import roc_auc_score
 
 from mlperf_train.backends.cpu.backend import CpuBackend
 from mlperf_train.benchmarks.dlrm import auc, tables
@@ -20,7 +19,7 @@ from mlperf_train.parallel.mesh import Mesh
 from mlperf_train.parallel.placement import launcher_placement
 from mlperf_train.parallel.world import World, connected
 from tests.benchmarks.dlrm import plain
-from tests.benchmarks.dlrm.test_dlrm import auc_of, scored
+from tests.benchmarks.dlrm.scores import auc_of, scored
 from tests.support.clicks import write_tiny_clicks
 from tests.support.graph_stand_in import record_on_the_cpu
 from tests.support.helpers import flags, relative_error, settings_of
@@ -63,19 +62,19 @@ def check_tables(world, rows, lookups, width, folder):
         divided.save(folder / "0.npy/below a file")
 
 
-def check_the_parts(folder):
+def check_the_parts(folder, aucs):
     tables.BLOCK_ROWS = 16
     with connected(launcher_placement(), "gloo", torch.device("cpu")) as world:
         check_tables(world, [50, 3, 400, 17], [2, 1, 7, 3], 32, folder / "four")
         check_tables(world, [50], [2], 16, folder / "one")  # One rank holds nothing.
         gathered, gather = [], auc.all_gather
         auc.all_gather = lambda whole, own: gathered.append(len(whole)) or gather(whole, own)
-        for share in (0.03, 0.5, 0.97):
+        for share, expected in aucs.items():
             scores, labels, real = scored(9600, share, 200)
             for order in (torch.arange(9600), labels.argsort()):  # In the second, a rank has one class only.
                 gathered.clear()
                 found = auc_of(*(each[order].chunk(world.size)[world.rank] for each in (scores, labels, real)), world)
-                assert found == pytest.approx(roc_auc_score(labels[real], scores[real]), abs=1e-12)
+                assert found == pytest.approx(expected, abs=1e-12)
                 assert max(gathered) == 9600 / 32 and (share == 0.5 or sum(gathered) < 960)
         for precision in ("fp32", "bf16"):  # A GPU job makes this comparison before its first run.
             changes = {"DEVICE": "cpu", "PRECISION": precision, "DGXNGPU": world.size, "GRADIENT_REDUCTION": "bf16"}
@@ -87,7 +86,11 @@ def check_the_parts(folder):
 
 
 def test_three_ranks_give_the_sums_updates_and_auc_of_one(tmp_path):
-    result = fork_ranks(3, [], tmp_path / "ranks", partial(check_the_parts, tmp_path))
+    from sklearn.metrics import roc_auc_score
+
+    cases = {share: scored(9600, share, 200) for share in (0.03, 0.5, 0.97)}
+    aucs = {share: roc_auc_score(labels[real], scores[real]) for share, (scores, labels, real) in cases.items()}
+    result = fork_ranks(3, [], tmp_path / "ranks", partial(check_the_parts, tmp_path, aucs))
     assert result.status == 0 and "Traceback" not in result.err, result.err
 
 
