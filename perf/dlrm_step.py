@@ -2,6 +2,10 @@
 
 The model is the official one with its large tables cut, and the indices are uniform. All contenders compute in one
 precision, and take turns in one process. On a CPU with one thread the times are CPU time, and otherwise wall time.
+
+TorchRec asks for a CUDA build of FBGEMM and an old torchmetrics, so install it apart and put FOLDER on PYTHONPATH:
+    pip install --no-deps --target FOLDER torchrec fbgemm-gpu-cpu tensordict 'pyvers<0.3' pyre-extensions typing-inspect
+It also imports cloudpickle, torchmetrics and tqdm. For a GPU, take fbgemm-gpu in place of fbgemm-gpu-cpu.
 """
 
 import argparse
@@ -105,21 +109,26 @@ def with_torchrec(benchmark: DlrmBenchmark, backend: Backend, gradient: Tensor) 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--precision", choices=["auto", "bf16", "fp32"], default="auto")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--batch", type=int)
+    parser.add_argument("--rows", type=int, help="the most rows of a table")
     arguments = parser.parse_args()
     batch, rows, repeats = (2048, 200_000, 1) if arguments.device == "cpu" else (6912, 1_000_000, 20)
+    batch, rows = arguments.batch or batch, arguments.rows or rows
     assignments = [f"DEVICE={arguments.device}", f"PRECISION={arguments.precision}", "DGXNGPU=1"]
     settings = load_config(
         "dlrm/DGXH100", None, [*assignments, f"BATCHSIZE={batch}", f"MAX_TABLE_ROWS={rows}"]
     ).settings
     benchmark, backend = synthetic_benchmark(settings, replicas=1)[0], open_backend(settings, Placement())
     gradient = 1e-4 * torch.randn(batch, len(benchmark.shape.rows) * benchmark.shape.width, device=backend.device)
-    builders = {"ours": ours, "plain torch": plain_torch} | (
-        {"TorchRec": with_torchrec} if find_spec("torchrec") else {}
-    )
+    builders = {"ours": ours, "plain torch": plain_torch}
+    if find_spec("torchrec"):
+        builders["TorchRec"] = with_torchrec
+    else:
+        print("TorchRec is not measured, since it is not installed; --help says how to install it")
     contenders = {name: build(benchmark, backend, gradient) for name, build in builders.items()}
     batches = cycle(synthetic_batches(benchmark, backend, seed=0))
     clock = time.process_time if arguments.device == "cpu" and torch.get_num_threads() == 1 else time.perf_counter
