@@ -13,8 +13,8 @@ PER_CELL = 3 * len(ASPECT_RATIOS)
 
 _FOREGROUND_IOU, _BACKGROUND_IOU = 0.5, 0.4
 _LARGEST_LOG_SIZE = math.log(1000 / 16)
-_BOXES_AT_ONCE = 32  # Uncompiled code stores the IoU of each of them with each anchor.
-_TIE = 1 - 3e-7  # A compiler may compute one IoU twice, and round it in two ways.
+_BOXES_AT_ONCE = 32  # Uncompiled code stores a value for each of them with each anchor.
+_TIE = 1 - 3e-7  # A compiler may compute one quotient twice, and round it in two ways.
 
 
 class Anchors(nn.Module):
@@ -39,21 +39,24 @@ class Anchors(nn.Module):
         `boxes` is [images, boxes, 4], and those that pad it have no area.
         """
         step = boxes.shape[1] if torch.compiler.is_compiling() else _BOXES_AT_ONCE
-        iou, chosen, is_a_best = self._match(boxes[:, :step])
+        closest, chosen, is_a_best = self._match(boxes[:, :step])
         for first in range(step, boxes.shape[1], step):
-            other_iou, other, also = self._match(boxes[:, first : first + step])
-            chosen, is_a_best = torch.where(other_iou > iou, other + first, chosen), is_a_best | also
-            iou = torch.maximum(iou, other_iou)
+            closeness, other, also = self._match(boxes[:, first : first + step])
+            chosen, is_a_best = torch.where(closeness > closest, other + first, chosen), is_a_best | also
+            closest = torch.maximum(closest, closeness)
+        matched = boxes.gather(1, chosen[..., None].expand(-1, -1, 4))
+        width, height = intersection_sides(matched, self.corners).unbind(2)
+        iou = width * height / (area(matched) + area(self.corners) - width * height)
         foreground = (iou >= _FOREGROUND_IOU) | is_a_best
         classes = labels.gather(1, chosen).where(foreground, torch.where(iou < _BACKGROUND_IOU, BACKGROUND, IGNORED))
-        offsets = _encode(boxes.gather(1, chosen[..., None].expand(-1, -1, 4)), self.corners)
-        return classes, offsets.where(foreground[..., None], 0)
+        return classes, _encode(matched, self.corners).where(foreground[..., None], 0)
 
     def _match(self, boxes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return each anchor's highest IoU, the box that gives it, and whether the anchor is the best of any box.
+        """Return each anchor's highest closeness, the box that gives it, and whether the anchor is any box's best.
 
-        An intersection is a width, which depends on the anchor's column, times a height, which depends on its row.
-        So the best anchors of a box are known from one row and one column, and all pairs are visited only once.
+        Closeness is the intersection over the sum of both areas, which rises with the IoU. An intersection is a width,
+        which depends on the anchor's column, times a height, which depends on its row. So the best anchors of a box
+        lie where its best rows and columns cross, and each pair of a box and an anchor takes one product.
         """
         overlaps, areas, boxes = [], [], boxes[:, :, None, None]
         for grid, level in zip(self.grids, self.corners.split(self.counts), strict=True):
@@ -62,16 +65,18 @@ class Anchors(nn.Module):
             areas.append(area(boxes) + area(diagonal[:1]))
         largest = torch.cat([widths.amax(2, True) * heights.amax(2, True) for widths, heights in overlaps], 2)
         highest = largest / (torch.cat(areas, 2) - largest)
-        needed = largest.where((highest >= _TIE * highest.amax((2, 3), True)) & (largest > 0), math.inf)
+        has_a_best = (highest >= _TIE * highest.amax((2, 3), True)) & (largest > 0)
         levels = []
-        for number, ((widths, heights), both) in enumerate(zip(overlaps, areas, strict=True)):
-            shared = heights[:, :, :, None] * widths[:, :, None]
-            is_a_best = (shared >= needed[:, :, number, None, None]).any(1)
-            levels.append((*(shared / (both[:, :, None] - shared)).max(1), is_a_best))
-        iou, chosen, is_a_best = (
+        for (widths, heights), both, wanted in zip(overlaps, areas, has_a_best.split(1, 2), strict=True):
+            across = widths / both
+            rows, columns = (heights == heights.amax(2, True)) & wanted, across >= _TIE * across.amax(2, True)
+            is_a_best = torch.einsum("ibya,ibxa->iyxa", rows.float(), columns.float()) > 0
+            # torch.compile stores what has two uses. That suits `across`, but this product would take 11 GB.
+            levels.append((*(heights[:, :, :, None] * across[:, :, None]).max(1), is_a_best))
+        closeness, chosen, is_a_best = (
             torch.cat([each.flatten(1) for each in part], 1) for part in zip(*levels, strict=True)
         )
-        return iou, chosen, is_a_best
+        return closeness, chosen, is_a_best
 
 
 def area(boxes: Tensor) -> Tensor:
