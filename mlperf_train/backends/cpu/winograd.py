@@ -58,13 +58,17 @@ class Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         tiles, filters = _tiles(_INPUT, x), _tiles(_FILTER, weight)
-        ctx.save_for_backward(tiles, filters)
+        for_x, for_weight, _ = ctx.needs_input_grad
+        ctx.save_for_backward(tiles if for_weight else None, filters if for_x else None)
         return _add_products(_OUTPUT, bias.repeat(*x.shape[:3], 1), tiles, filters.mT)
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        (tiles, filters), grad = ctx.saved_tensors, upstream[0]
-        (_, outputs, inputs), grad_tiles = filters.shape, _tiles(_OUTPUT, grad)
-        grad_x = _add_products(_INPUT, grad.new_zeros(*grad.shape[:3], inputs), grad_tiles, filters)
-        grad_weight = _add_products(_FILTER, grad.new_zeros(outputs, 3, 3, inputs), grad_tiles.mT, tiles)
-        return grad_x, grad_weight, grad.sum((0, 1, 2))
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        (tiles, filters), grad = ctx.saved_tensors, upstream[0].contiguous()
+        grad_tiles, grad_x, grad_weight = _tiles(_OUTPUT, grad), None, None
+        if filters is not None:
+            grad_x = _add_products(_INPUT, grad.new_zeros(*grad.shape[:3], filters.shape[2]), grad_tiles, filters)
+        if tiles is not None:
+            zeros = grad.new_zeros(grad.shape[3], 3, 3, tiles.shape[2])
+            grad_weight = _add_products(_FILTER, zeros, grad_tiles.mT, tiles)
+        return grad_x, grad_weight, grad.sum((0, 1, 2)) if ctx.needs_input_grad[2] else None

@@ -2,6 +2,7 @@
 
 import math
 import re
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -130,16 +131,34 @@ def test_the_focal_loss_is_torchvisions_at_extreme_logits_too(kernels):
     assert relative_error(*(torch.autograd.grad(each, logits, upstream)[0] for each in (found, expected))) < 1e-5
 
 
-def test_winograds_convolution_is_the_direct_one():
+@pytest.mark.parametrize(("of_weight", "of_inputs"), [(True, True), (True, False), (False, True)])
+def test_winograds_convolution_is_the_direct_one_and_skips_unwanted_gradients(monkeypatch, of_weight, of_inputs):
+    """The model changes the outputs in place, its folded biases never train, and inputs come in either layout."""
     torch.manual_seed(0)
-    sizes = [(72, 64, 3, 3), (72,), (2, 64, 12, 16), (3, 64, 13, 7), (1, 64, 1, 1)]
-    weight, bias, *inputs = leaves = [torch.randn(size, requires_grad=True) for size in sizes]
-    expected = Kernels().biased_convolution(inputs, weight, bias)
-    found = CpuKernels(native=True).biased_convolution(inputs, weight, bias)
+    weight, bias = torch.randn(72, 64, 3, 3, requires_grad=of_weight), torch.randn(72, requires_grad=of_inputs)
+    inputs = [torch.randn(2, 12, 16, 64).permute(0, 3, 1, 2), torch.randn(3, 64, 13, 7), torch.randn(1, 64, 1, 1)]
+    leaves = [each for each in (weight, bias, *(x.requires_grad_(of_inputs) for x in inputs)) if each.requires_grad]
+    expected, found = (
+        [y.mul_(2).add_(1) for y in kernels.biased_convolution(inputs, weight, bias)]
+        for kernels in (Kernels(), CpuKernels(native=True))
+    )
     assert list(map(torch.equal, found, expected)) == [False, False, True]  # The last is too small to gain.
     upstream = list(map(torch.randn_like, expected))
+    monkeypatch.setattr(torch, "bmm", products := Mock(wraps=torch.bmm))
     results = ([*each, *torch.autograd.grad(each, leaves, upstream)] for each in (found, expected))
-    assert max(map(relative_error, *results)) < 1e-5
+    assert max(map(relative_error, *results)) < 1e-5 and products.call_count == 2 * (of_weight + of_inputs)
+
+
+def test_a_wide_model_has_the_same_gradients_with_winograds_convolution():
+    torch.manual_seed(0)
+    shape, gradients = RetinaNetShape((1, 1, 1, 1), 1, 2, 64, image_size=128, classes=8), []
+    pixels, boxes = torch.randint(256, (1, 128, 128, 3), dtype=torch.uint8), torch.tensor([[[9.0, 20, 50, 70]]])
+    direct, fast = RetinaNet(shape, Kernels()), RetinaNet(shape, CpuKernels(native=True))
+    fast.load_state_dict(direct.state_dict())
+    for model in (direct, fast):
+        loss = model.to(memory_format=torch.channels_last)(pixels, boxes, torch.tensor([[3]]))
+        gradients.append(torch.autograd.grad(loss, [each for each in model.parameters() if each.requires_grad]))
+    assert max(map(relative_error, *gradients)) < 1e-3
 
 
 @pytest.mark.parametrize("fixed_shapes", [True, False])
