@@ -2,13 +2,14 @@
 
 import json
 import math
-from array import array
+import sqlite3
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
@@ -29,6 +30,12 @@ _AT_ONCE = 1 << 14
 _SLOW_BYTES = 1 << 27
 _SPLIT_FIELDS = ("split", "subset", "set")
 _CROWD = {"0": False, "false": False, "none": False, "": False, "1": True, "true": True}
+_CACHE_KIB = 32_768
+# `id` and `image` hold a `_key`. `number` is the place in the file, which decides ties within an image.
+_TABLES = """
+    CREATE TABLE images (id PRIMARY KEY, name, width, height, split) WITHOUT ROWID;
+    CREATE TABLE boxes (image, number, category, x, y, w, h, crowd, PRIMARY KEY (image, number)) WITHOUT ROWID;
+"""
 
 Id = int | str
 
@@ -72,17 +79,21 @@ def convert_into(folder: Path, source: Path) -> Annotations:
 def _convert(source: Path, folder: Path) -> None:
     if source.stat().st_size > _SLOW_BYTES:
         note(f"converting {source} to arrays, which is done once and may take a few minutes")
-    with (folder / "unsorted").open("w+b") as spilled:
-        found = _Found(source, spilled)
-        for key, index, item in _items(source):
-            try:
-                found.add(key, item)
-            except KeyError as error:
-                raise InputError(f'{source}: {key}[{index}] has no "{error.args[0]}"') from None
-            except ValueError as error:
-                raise InputError(f"{source}: {key}[{index}] {error}") from None
-        summary = found.write(folder)
-    (folder / "unsorted").unlink()
+    scratch = folder.absolute() / "lists.sqlite"
+    try:  # No other process sees this file, and some network file systems have no locks.
+        with closing(sqlite3.connect(f"{scratch.as_uri()}?nolock=1", uri=True)) as database:
+            found = _Found(source, database)
+            for key, index, item in _items(source):
+                try:
+                    found.add(key, item)
+                except KeyError as error:
+                    raise InputError(f'{source}: {key}[{index}] has no "{error.args[0]}"') from None
+                except ValueError as error:
+                    raise InputError(f"{source}: {key}[{index}] {error}") from None
+            summary = found.write(folder)
+    except sqlite3.OperationalError as error:  # The cache reports an OSError, such as a full disk.
+        raise OSError(str(error)) from error
+    scratch.unlink()
     (folder / "summary.json").write_text(json.dumps(summary))
 
 
@@ -92,17 +103,14 @@ def _items(source: Path) -> Iterator[tuple[str, int, Any]]:
 
 
 class _Found:
-    """Collects the lists, which may come in any order. Boxes go to a file, so memory holds only the images' names."""
+    """Collects the lists, which may come in any order. SQLite sorts them on disk, so memory holds only categories."""
 
-    def __init__(self, source: Path, spilled: BinaryIO) -> None:
-        self._source, self._spilled = source, spilled
-        self._images: dict[Id, int] = {}  # The place of each in the next two.
-        self._names: list[str] = []
-        self._facts = array("d")  # Width, height and split.
+    def __init__(self, source: Path, database: sqlite3.Connection) -> None:
+        self._source, self._database, self._boxes = source, database, 0
+        database.executescript(f"PRAGMA journal_mode=OFF; PRAGMA synchronous=OFF; PRAGMA cache_size=-{_CACHE_KIB};")
+        database.executescript(_TABLES)
         self._categories: dict[Id, str] = {}
-        self._used_images: dict[Id, int] = {}  # Boxes hold these numbers until the lists are complete.
-        self._used_categories: dict[Id, int] = {}
-        self._waiting: list[tuple[int, int, list[float], bool]] = []
+        self._used_categories: dict[Id, int] = {}  # Boxes hold these numbers until the lists are complete.
 
     def add(self, key: str, item: Any) -> None:
         if key not in ("annotations", "images", "categories"):
@@ -111,88 +119,81 @@ class _Found:
             raise ValueError("is not an object")
         if key == "annotations":
             self._add_box(item)
-        elif (number := _id(item["id"])) in (self._images if key == "images" else self._categories):
+        elif key == "images":
+            self._add_image(item)
+        elif (number := _id(item["id"])) in self._categories:
             raise ValueError(f"repeats the id {number}")
-        elif key == "categories":
-            self._categories[number] = str(item.get("name", number))
         else:
-            self._images[number] = len(self._names)
-            self._names.append(str(item["file_name"]).replace("\\", "/"))
-            self._facts.extend(_numbers([item.get("width") or 0, item.get("height") or 0], 2, "a width and height"))
-            field = next((str(item[name]) for name in _SPLIT_FIELDS if name in item), "")
-            self._facts.append(_marked(field, self._names[-1].rpartition("/")[0]))
+            self._categories[number] = str(item.get("name", number))
+
+    def _add_image(self, item: dict[str, Any]) -> None:
+        number, name = _id(item["id"]), str(item["file_name"]).replace("\\", "/")
+        size = _numbers([item.get("width") or 0, item.get("height") or 0], 2, "a width and height")
+        field = next((str(item[name]) for name in _SPLIT_FIELDS if name in item), "")
+        row = _key(number), name.encode(errors="surrogateescape"), *size, _marked(field, name.rpartition("/")[0])
+        if not self._database.execute("INSERT OR IGNORE INTO images VALUES (?, ?, ?, ?, ?)", row).rowcount:
+            raise ValueError(f"repeats the id {number}")
 
     def _add_box(self, item: dict[str, Any]) -> None:
-        image = self._used_images.setdefault(_id(item["image_id"]), len(self._used_images))
         label = self._used_categories.setdefault(_id(item["category_id"]), len(self._used_categories))
         if (crowd := _CROWD.get(str(item.get("iscrowd", 0)).lower().removesuffix(".0"))) is None:
             raise ValueError(f"has the iscrowd {item['iscrowd']!r:.80}, which must be 0 or 1")
-        self._waiting.append((image, label, _numbers(item["bbox"], 4, "a bbox"), crowd))
-        if len(self._waiting) == _AT_ONCE:
-            self._spill()
-
-    def _spill(self) -> None:
-        self._spilled.write(np.array(self._waiting, BOX).tobytes())
-        self._waiting.clear()
-
-    def _spilled_boxes(self) -> Iterator[np.ndarray]:
-        self._spilled.seek(0)
-        while block := self._spilled.read(_AT_ONCE * BOX.itemsize):
-            yield np.frombuffer(block, BOX).copy()
+        row = _key(_id(item["image_id"])), self._boxes, label, *_numbers(item["bbox"], 4, "a bbox"), int(crowd)
+        self._database.execute("INSERT INTO boxes VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
+        self._boxes += 1
 
     def write(self, folder: Path) -> dict[str, Any]:
-        self._spill()
-        lists = {"images": self._images, "categories": self._categories, "annotations": self._used_images}
+        [(images,)] = self._database.execute("SELECT count(*) FROM images")
+        lists = {"images": images, "categories": self._categories, "annotations": self._boxes}
         if lacking := [name for name, found in lists.items() if not found]:
             raise InputError(f'{self._source} has no "{lacking[0]}", which a COCO file for detection lists')
-        image_ids, category_ids = (sorted(ids, key=_by_value) for ids in (self._images, self._categories))
-        rows = self._ranks(self._used_images, image_ids, "image_id", "images")
-        labels = self._ranks(self._used_categories, category_ids, "category_id", "categories")
-        places, counts = [self._images[number] for number in image_ids], np.zeros(len(image_ids), np.int64)
-        for boxes in self._spilled_boxes():
-            np.add.at(counts, rows[boxes["image"]], 1)
-        images = np.zeros(len(places) + 1, IMAGE)
-        images["width"][:-1], images["height"][:-1], images["split"][:-1] = np.reshape(self._facts, (-1, 3))[places].T
-        with (folder / "names").open("wb") as file:
-            lengths = [file.write(self._names[place].encode(errors="surrogateescape")) for place in places]
-        images["name"][1:], images["boxes"][1:] = np.cumsum(lengths), np.cumsum(counts)
-        (folder / "images").write_bytes(images.tobytes())
-        categories = [(number, self._categories[number]) for number in category_ids]
-        summary = {"images": len(places), "most_boxes": int(counts.max()), "categories": categories}
-        return summary | self._write_boxes(folder / "boxes", images, rows, labels)
+        for (key,) in self._database.execute("SELECT image FROM boxes WHERE image NOT IN (SELECT id FROM images)"):
+            raise self._unknown("image_id", key if isinstance(key, int) else key.decode(errors="replace"), "images")
+        ranks = {number: rank for rank, number in enumerate(sorted(self._categories, key=_by_value))}
+        if unknown := [number for number in self._used_categories if number not in ranks]:
+            raise self._unknown("category_id", unknown[0], "categories")
+        categories = [(number, self._categories[number]) for number in ranks]
+        summary = {"images": images, "most_boxes": self._write_images(folder), "categories": categories}
+        return summary | self._write_boxes(folder, np.array([ranks[number] for number in self._used_categories]))
 
-    def _ranks(self, used: dict[Id, int], listed: list[Id], field: str, name: str) -> np.ndarray:
-        ranks = {number: rank for rank, number in enumerate(listed)}
-        if (unknown := next((number for number in used if number not in ranks), None)) is not None:
-            raise InputError(f'{self._source}: an annotation has the {field} {unknown!r:.80}, which "{name}" lacks')
-        return np.array([ranks[number] for number in used])
+    def _unknown(self, field: str, value: Id, name: str) -> InputError:
+        return InputError(f'{self._source}: an annotation has the {field} {value!r:.80}, which "{name}" lacks')
 
-    def _write_boxes(self, path: Path, images: np.ndarray, rows: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
-        """Group the boxes by image. Within one they keep the file's order, which decides ties."""
-        free, ordinary = images["boxes"].copy(), np.zeros(len(self._categories), np.int64)
-        kinds = np.zeros(4, np.int64)
-        with path.open("wb") as file:
-            for boxes in self._spilled_boxes():
-                boxes["image"], boxes["label"] = rows[boxes["image"]], labels[boxes["label"]]
+    def _write_images(self, folder: Path) -> int:
+        """Return the most boxes that an image has."""
+        query = "SELECT name, width, height, split, (SELECT count(*) FROM boxes WHERE image = id) FROM images"
+        letters = boxes = most = 0
+        with (folder / "images").open("wb") as images, (folder / "names").open("wb") as names:
+            for name, width, height, split, count in self._database.execute(f"{query} ORDER BY id"):
+                images.write(np.array((letters, boxes, width, height, split), IMAGE).tobytes())
+                letters, boxes, most = letters + names.write(name), boxes + count, max(most, count)
+            images.write(np.array((letters, boxes, 0, 0, 0), IMAGE).tobytes())
+        return most
+
+    def _write_boxes(self, folder: Path, labels: np.ndarray) -> dict[str, Any]:
+        """Group the boxes by image. `labels` has the label for each of `_used_categories`."""
+        ordinary, kinds = np.zeros(len(self._categories), np.int64), np.zeros(4, np.int64)
+        images = enumerate(self._database.execute("SELECT id, width, height FROM images ORDER BY id"))
+        query = "SELECT category, x, y, w, h, crowd FROM boxes WHERE image = ? ORDER BY number"
+        rows = ((row, *size, *box) for row, (key, *size) in images for box in self._database.execute(query, [key]))
+        with (folder / "boxes").open("wb") as file:
+            while len(block := np.array(list(islice(rows, _AT_ONCE)))):
+                boxes, sizes = np.zeros(len(block), BOX), block[:, 1:3]
+                boxes["image"], boxes["label"] = block[:, 0], labels[block[:, 3].astype(int)]
+                boxes["bbox"], boxes["crowd"] = block[:, 4:8], block[:, 8]
                 np.add.at(ordinary, boxes["label"][~boxes["crowd"]], 1)
-                kinds += _kinds(boxes["bbox"], images[boxes["image"]])
-                boxes = boxes[np.argsort(boxes["image"], kind="stable")]
-                content, runs = boxes.tobytes(), np.unique(boxes["image"], return_index=True, return_counts=True)
-                for row, first, count in zip(*(each.tolist() for each in runs), strict=True):
-                    file.seek(int(free[row]) * BOX.itemsize)
-                    file.write(content[first * BOX.itemsize : (first + count) * BOX.itemsize])
-                    free[row] += count
-        (empty, fractions, like_corners, outside), total = kinds.tolist(), int(images["boxes"][-1])
+                kinds += _kinds(boxes["bbox"], np.where(sizes, sizes, np.inf))
+                file.write(boxes.tobytes())
+        (empty, fractions, like_corners, outside), total = kinds.tolist(), self._boxes
         if fractions == total or (like_corners == total and outside > total / 10):
             form = "fractions of the image" if fractions == total else "two corners"
             raise InputError(f"{self._source}: each bbox seems to be {form}, and must be x, y, width, height in pixels")
         return {"ordinary_boxes": ordinary.tolist(), "empty_boxes": empty}
 
 
-def _kinds(boxes: np.ndarray, images: np.ndarray) -> list[int]:
+def _kinds(boxes: np.ndarray, sizes: np.ndarray) -> list[int]:
     """Count the boxes that are empty, that could be fractions, that could be corners, and that leave their image."""
-    starts, sides, sizes = boxes[:, :2], boxes[:, 2:], np.stack([images["width"], images["height"]], 1)
-    sizes[sizes == 0] = np.inf
+    starts, sides = boxes[:, :2], boxes[:, 2:]
     empty = ((starts + sides).clip(0, sizes) <= starts.clip(0, sizes)).any(1)
     kinds = empty, (boxes <= 1).all(1), (sides > starts).all(1), (starts + sides > 1.05 * sizes).any(1)
     return [int(each.sum()) for each in kinds]
@@ -213,6 +214,12 @@ def _id(value: Any) -> Id:
     if isinstance(value, float) and value.is_integer():
         return int(value)
     raise ValueError(f"has the id {value!r:.80}, which must be a whole number or a string")
+
+
+def _key(number: Id) -> int | bytes:
+    """SQLite's integers have 64 bits, and sort before bytes."""
+    fits = isinstance(number, int) and number.bit_length() < 64
+    return int(number) if fits else str(number).encode(errors="surrogatepass")
 
 
 def _by_value(number: Id) -> tuple[bool, Id]:

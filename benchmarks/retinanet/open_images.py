@@ -3,9 +3,11 @@
 import csv
 import json
 from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import TextIO
 
+import numpy as np
 from PIL import Image
 
 from mlperf_train.errors import InputError, note, reading
@@ -19,6 +21,7 @@ SPLITS = {"train": "v6/oidv6-train-annotations-bbox.csv", "validation": "v5/vali
 _TABLES, _IMAGES = "https://storage.googleapis.com/openimages", "https://open-images-dataset.s3.amazonaws.com"
 _CLASS_NAMES = "v5/class-descriptions-boxable.csv"
 _COLUMNS = "ImageID", "LabelName", "IsGroupOf", "XMin", "XMax", "YMin", "YMax"
+_ID = np.dtype("S16")  # As Python's strings and tuples, a million images would take 300 MB.
 
 
 def download(folder: Path, fetch: Fetch) -> None:
@@ -29,9 +32,9 @@ def download(folder: Path, fetch: Fetch) -> None:
         names, boxes = folder / split / "metadata/classes.csv", folder / split / "labels/detections.csv"
         fetch([(f"{_TABLES}/{_CLASS_NAMES}", names), (f"{_TABLES}/{table}", boxes)])
         labels, data = _labels(names), folder / split / "data"
-        images = sorted({image for image, *_ in _boxes(boxes, labels)})
+        images = np.unique(np.fromiter((image for image, _ in groupby(box[0] for box in _boxes(boxes, labels))), _ID))
         note(f"{split} has {len(images):,} images with a box of MLPerf's {len(CLASSES)} classes")
-        fetch((f"{_IMAGES}/{split}/{image}.jpg", data / f"{image}.jpg") for image in images)
+        fetch((f"{_IMAGES}/{split}/{image}.jpg", data / f"{image}.jpg") for image in map(bytes.decode, images))
         with drafted(folder / split / LABELS) as draft, draft.open("w") as file:
             _write_coco(file, data, images, _boxes(boxes, labels))
 
@@ -51,26 +54,27 @@ def _boxes(path: Path, labels: dict[str, int]) -> Iterator[tuple[str, int, int, 
         columns = list(map(next(rows).index, _COLUMNS))
         for row in rows:
             image, code, group, *sides = (row[column] for column in columns)
-            if not image.isalnum():  # It becomes a file's name.
+            if not (image.isascii() and image.isalnum() and len(image) <= _ID.itemsize):  # It becomes a file's name.
                 raise ValueError(f"line {rows.line_num} has the ImageID {image!r:.80}")
             if code in labels:
                 yield image, labels[code], int(int(group) != 0), list(map(float, sides))
 
 
 def _write_coco(
-    file: TextIO, data: Path, images: list[str], boxes: Iterator[tuple[str, int, int, list[float]]]
+    file: TextIO, data: Path, images: np.ndarray, boxes: Iterator[tuple[str, int, int, list[float]]]
 ) -> None:
     categories = [{"id": label, "name": name} for label, name in enumerate(CLASSES)]
     file.write(f'{{"categories": {json.dumps(categories)},\n"images": [')
-    found = {}
-    for number, image in enumerate(images, 1):
+    sizes = np.zeros((len(images), 2), np.int32)
+    for number, image in enumerate(map(bytes.decode, images), 1):
         with reading(path := data / f"{image}.jpg"), Image.open(path) as opened:
-            found[image] = number, *opened.size
+            sizes[number - 1] = opened.size
         entry = {"id": number, "file_name": path.name, "width": opened.width, "height": opened.height}
         file.write(",\n" * (number > 1) + json.dumps(entry))
     file.write('],\n"annotations": [')
     for number, (image, label, crowd, (left, right, top, bottom)) in enumerate(boxes, 1):
-        image_id, width, height = found[image]
+        image_id = 1 + int(images.searchsorted(np.array(image, _ID)))
+        width, height = sizes[image_id - 1].tolist()
         box = [left * width, top * height, (right - left) * width, (bottom - top) * height]
         entry = {"id": number, "image_id": image_id, "category_id": label, "bbox": box, "area": box[2] * box[3]}
         file.write(",\n" * (number > 1) + json.dumps(entry | {"iscrowd": crowd}))

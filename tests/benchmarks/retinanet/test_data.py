@@ -225,20 +225,38 @@ def test_grey_cmyk_and_rotated_files_show_their_object_inside_its_box(tiny, tmp_
     assert batch["pixels"][0, :16, :8].min() > 200 and batch["pixels"][0, :, 9:].max() < 50
 
 
-def test_the_conversions_memory_does_not_grow_with_the_boxes(tmp_path, monkeypatch):
+def test_ids_of_any_size_and_kind_give_the_order_of_the_images(tmp_path):
+    ids = [-3, 9, 10, 2**63 - 1, 2**64, "007", "a", "ä"]
+    images = [{"id": number, "file_name": f"{place}.jpg"} for place, number in enumerate(ids)]
+    boxes = [{"image_id": number, "category_id": 1, "bbox": [5, 5, 2, place]} for place, number in enumerate(ids)]
+    coco = {"images": images[::-1], "annotations": boxes[::-1], "categories": [{"id": 1}]}
+    converted = annotations.converted(write_json(tmp_path / "a.json", coco))
+    names, boxes = converted.mapped("names").tobytes().decode().split(".jpg")[:-1], converted.mapped("boxes")
+    assert list(map(int, names)) == boxes["bbox"][:, 3].tolist() == [0, 1, 2, 3, 5, 4, 6, 7]  # 2**64 counts as text.
+
+
+def test_a_full_disk_is_named_and_leaves_no_conversion(root, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(InputError, match=r"cannot write .* disk is full"):
+        patch.setattr(annotations, "_TABLES", "PRAGMA max_page_count=2;" + annotations._TABLES)
+        find_splits(root)
+    assert contents(root)[1] == 6
+
+
+def test_the_conversions_memory_grows_with_neither_images_nor_boxes(tmp_path, monkeypatch):
+    """tracemalloc does not see SQLite's cache, whose size is fixed."""
     monkeypatch.setattr(json_lists, "_BLOCK", 4096)
-    monkeypatch.setattr(annotations, "_AT_ONCE", 128)
+    monkeypatch.setattr(annotations, "_AT_ONCE", 64)
 
     def peak(count):
-        boxes = [{"image_id": number % 9, "category_id": 1, "bbox": [5, 5, 2, number]} for number in range(count)]
-        images = [{"id": number, "file_name": "a.jpg"} for number in range(9)]
+        boxes = [{"image_id": each % count, "category_id": 1, "bbox": [5, 5, 2, each]} for each in range(2 * count)]
+        images = [{"id": number, "file_name": f"{number}.jpg"} for number in range(count)]
         path = write_json(
             tmp_path / f"{count}.json", {"annotations": boxes, "images": images, "categories": [{"id": 1}]}
         )
         tracemalloc.start()
         converted, most = annotations.converted(path), tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        assert converted.mapped("boxes")["bbox"][:, 3].tolist() == sorted(range(count), key=lambda number: number % 9)
+        assert converted.mapped("boxes")["bbox"][:, 3].tolist() == sorted(range(2 * count), key=lambda n: n % count)
         return most
 
-    assert peak(600) * 1.3 > peak(6000)
+    assert peak(200) * 1.3 > peak(1200)
