@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from mlperf_train.rules.convergence import Point, check_convergence, reference_runs
+from mlperf_train.rules.convergence import Point, check_convergence, reference_points, reference_runs
 from mlperf_train.rules.rulesets import Ruleset
 
 Values = dict[str, Any]  # The keys are settings' names in lower case. None is the rules' value.
@@ -27,6 +27,7 @@ class _Tuning:
     in_steps: tuple[str, ...] = ()
     by_the_rules: Values = field(default_factory=dict)  # A config may spell these out for its own batch.
     has_formulas: bool = False
+    follows_pruned_points: bool = False  # MLPerf's entries converge no sooner than the runs that the checker prunes.
 
 
 def _resnet(point: Point, logged: Mapping[str, Any]) -> Values:
@@ -99,7 +100,7 @@ def _stable_diffusion(point: Point, logged: Mapping[str, Any]) -> Values:
 _LLAMA31_RULES = dict.fromkeys(("min_lr", "opt_lr_decay_steps", "val_check_interval", "skip_evals"))
 _TUNINGS = {
     "resnet": _Tuning(_resnet),
-    "retinanet": _Tuning(_retinanet),
+    "retinanet": _Tuning(_retinanet, follows_pruned_points=True),
     "rgat": _Tuning(_rgat),
     "stable_diffusion": _Tuning(_stable_diffusion, ("max_steps",), {"lr": None, "checkpoint_steps": None}),
     "bert": _Tuning(_bert, ("max_steps", "warmup_steps", "start_warmup_step"), {"eval_iter_samples": None}),
@@ -118,6 +119,13 @@ def reference_recipes(ruleset: Ruleset, benchmark: str) -> list[Recipe]:
         Recipe(int(point.batch), tuning.from_reference(point, logged), f"the reference runs of {ruleset}")
         for point, logged in reference_runs(ruleset, benchmark)
     ]
+
+
+def expected_points(ruleset: Ruleset, benchmark: str) -> list[Point]:
+    """Return the points that predict how long a run takes, by increasing batch size."""
+    if (tuning := _TUNINGS.get(benchmark)) and tuning.follows_pruned_points:
+        return sorted(point for point, _ in reference_runs(ruleset, benchmark))
+    return reference_points(ruleset, benchmark)
 
 
 def carried_over(recipe: Recipe, ruleset: Ruleset, benchmark: str, batch: int) -> Recipe:

@@ -4,11 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from mlperf_train.commands.plan.findings import PlanFinding, error, warning
 from mlperf_train.engine.run_spec import RunSpec
 from mlperf_train.interface.benchmark import Benchmark
 from mlperf_train.mllog.records import Log, Record
 from mlperf_train.rules.convergence import check_convergence, reference_points
+from mlperf_train.rules.recipes import expected_points
 from mlperf_train.rules.rounds import chosen_round
 from mlperf_train.rules.rule_files import run_rule_files
 from mlperf_train.rules.rulesets import Ruleset
@@ -59,7 +62,7 @@ def _rule_violations(benchmark: Benchmark, spec: RunSpec) -> list[str]:
 
 
 def expectation(benchmark: Benchmark, spec: RunSpec) -> Expectation | None:
-    if not (spec.is_mlperf and (points := reference_points(ruleset_of(benchmark), spec.name))):
+    if not (spec.is_mlperf and (points := expected_points(ruleset_of(benchmark), spec.name))):
         return None
     batch, ruleset = benchmark.batching.global_size, ruleset_of(benchmark)
     reference = check_convergence(ruleset, spec.name, batch, [0.0] * 3)  # These runs are dummies; no verdict is read.
@@ -73,7 +76,8 @@ def expectation(benchmark: Benchmark, spec: RunSpec) -> Expectation | None:
         where = f"interpolated between batches {below[-1]} and {above[0]}"
     unit = len(benchmark.inputs.train) // batch * batch if spec.facts.counts_epochs else 1
     method = f"the mean of the reference runs of {ruleset}, {where}"
-    return Expectation(round(reference.reference_mean * unit), round(reference.lowest_mean * unit), method)
+    mean = float(np.interp(batch, [p.batch for p in points], [p.mean for p in points]))
+    return Expectation(round(mean * unit), round(reference.lowest_mean * unit), method)
 
 
 def convergence_findings(benchmark: Benchmark, spec: RunSpec, expected: Expectation | None) -> Iterator[PlanFinding]:
