@@ -65,6 +65,9 @@ class RetinaNetEstimator(Estimator[RetinaNetBenchmark]):
     def flops_per_sample(self, batches: Sequence[Batch]) -> float:
         return _count(self.benchmark.shape).flops
 
+    def fixed_samples(self, micro: int) -> float:
+        return 1.6  # In NVIDIA's entries, an H100 takes 18.6 ms for 4 images and 111 ms for 32.
+
     def memory(self, layout: Layout, precision: Precision) -> Memory:
         """Backward needs the input of each trained convolution, and the logits beside their gradient."""
         shape, images = self.benchmark.shape, self.benchmark.batching.micro

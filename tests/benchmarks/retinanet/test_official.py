@@ -14,6 +14,7 @@ from mlperf_train.data.split import Split
 from mlperf_train.errors import InputError
 from mlperf_train.score import check
 from tests.benchmarks import test_official_format as official
+from tests.commands.test_plan_nodes import choose
 from tests.support.coco import write_backbone
 from tests.support.helpers import settings_of
 
@@ -66,6 +67,15 @@ def test_another_checkpoint_of_the_same_name_or_a_changed_model_is_custom(places
     spec = prepare(settings_of("retinanet", places | changes), 8, thorough=False).spec
     causes = ["trained_stages", "image_size", "anchor_size", "checkpoint", "FLIP"]
     assert (spec.name, [departure.trait for departure in spec.departures]) == ("retinanet_custom", causes)
+
+
+@pytest.mark.parametrize(
+    ("name", "nodes", "batch", "epochs"), [("DGXH100", 8, 256, 4), ("GB200x72", 16, 256, 4), ("GB200x72", 128, 1024, 6)]
+)
+def test_plan_chooses_the_batch_of_mlperfs_entries_and_expects_their_epochs(name, nodes, batch, epochs):
+    choice = choose(f"retinanet/{name}", nodes)
+    assert choice.settings.batchsize * nodes * choice.settings.dgxngpu == batch
+    assert choice.samples_to_converge == pytest.approx(epochs * 1_170_301, rel=1e-3)
 
 
 def test_nvidias_config_is_read(from_file):
