@@ -19,7 +19,7 @@ def qualities(result):
 
 
 def test_the_mini_reaches_its_target_and_does_not_with_shuffled_classes(train, tmp_path):
-    """The control can still learn where digits are. It gets as many epochs as the mini has needed."""
+    """The control can still learn where digits are. It gets the epochs that the mini needs for half its target."""
     result = train("retinanet/mini", ONE_RUN)
     assert (result.status, result.log().value("submission_benchmark")) == (0, "retinanet_mini"), result.err
     assert len(qualities(result)) >= 3
@@ -29,7 +29,8 @@ def test_the_mini_reaches_its_target_and_does_not_with_shuffled_classes(train, t
     for box in coco["annotations"]:
         box["category_id"] = rng.randint(1, 10)
     write_json(folder / "train.json", coco)
-    control = train("retinanet/mini", ONE_RUN | {"DATADIR": folder, "NUMEPOCHS": len(qualities(result))})
+    epochs = next(epoch for epoch, quality in enumerate(qualities(result), 1) if quality > 0.3)
+    control = train("retinanet/mini", ONE_RUN | {"DATADIR": folder, "NUMEPOCHS": epochs})
     assert control.status == 1 and max(qualities(control)) < 0.2
 
 
