@@ -2,6 +2,7 @@ import gc
 import json
 import os
 import platform
+import shlex
 import signal
 import subprocess
 from itertools import count
@@ -53,6 +54,9 @@ def clean_environment(tmp_path_factory):
             for name in (*names, *translated_names(family), *ours):
                 patch.delenv(name, raising=False)
         patch.setenv("MLPERF_TRAIN_CACHE", str(tmp_path_factory.mktemp("cache")))
+        if "CC" not in os.environ:
+            patch.setenv("CC", shlex.quote(str(ROOT / "tests/support/cached_cc")))
+            patch.setenv("CACHED_CC_FOLDER", str(tmp_path_factory.mktemp("built")))
         patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
         yield
 
