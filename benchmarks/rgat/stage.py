@@ -82,9 +82,9 @@ class NeighbourStage(DeviceStage):
             )
         key = self._prepared.folder, settings.feature_dtype
         if (features := _FEATURES.get(key)) is None:
-            row_bytes, on_host = self._sizes.counts.features * self._dtype.itemsize, settings.feature_memory == "host"
-            mapping = backend.map_host_memory if on_host else None
-            features = _FEATURES[key] = ShardedRows(self._sampling.owners, row_bytes, world, backend.device, mapping)
+            row_bytes = self._sizes.counts.features * self._dtype.itemsize
+            on_host = backend if settings.feature_memory == "host" else None
+            features = _FEATURES[key] = ShardedRows(self._sampling.owners, row_bytes, world, backend.device, on_host)
         self._features = features
         self._fetch(self._batch_without_edges())()
         backend.synchronize()

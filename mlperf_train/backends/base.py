@@ -148,6 +148,10 @@ class Backend(ABC):
         """Yield a device tensor that reads the host's `stored` in place, or `stored` itself if the device cannot."""
         return nullcontext(stored)
 
+    def take_mapped_rows(self, mapped: Tensor, indices: Tensor) -> Tensor:
+        """Return some rows of a table that `map_host_memory` has yielded, and leave the device free for a step."""
+        return mapped.index_select(0, indices)
+
     def open_decoder(self, view: View, batch_size: int) -> DeviceDecoder:
         raise InputError(f"DECODER=device needs a GPU or a Gaudi, and not DEVICE={self.name}. Set DECODER=host.")
 

@@ -5,13 +5,13 @@ Blocks of rows go to the ranks in turn, whatever they contain, so that any set o
 
 import mmap
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -76,24 +76,27 @@ class RowOwners:
         return {"requests": requests, "places": places}
 
 
+class HostAccess(Protocol):
+    """How a device reads the host's memory. Every back end has these methods."""
+
+    def map_host_memory(self, stored: Tensor) -> AbstractContextManager[Tensor]: ...
+
+    def take_mapped_rows(self, mapped: Tensor, indices: Tensor) -> Tensor: ...
+
+
 class ShardedRows:
     """This rank's share. Every rank must make the same calls in the same order."""
 
     def __init__(
-        self,
-        owners: RowOwners,
-        row_bytes: int,
-        world: World,
-        device: torch.device,
-        map_host_memory: Callable[[Tensor], AbstractContextManager[Tensor]] | None,
+        self, owners: RowOwners, row_bytes: int, world: World, device: torch.device, on_host: HostAccess | None
     ) -> None:
-        """With `map_host_memory`, the rows stay on the host, and the device reads them there if it can."""
+        """With `on_host`, the rows stay on the host, and the device reads them there if it can."""
         self._owners, self._row_bytes, self._world, self._device = owners, row_bytes, world, device
-        self._resources, self.loaded = ExitStack(), False
-        if map_host_memory or device.type == "cpu":
+        self._on_host, self._resources, self.loaded = on_host, ExitStack(), False
+        if on_host or device.type == "cpu":
             self._stored = self._readable = _host_rows(owners.share, row_bytes)
-            if map_host_memory:
-                self._readable = self._resources.enter_context(map_host_memory(self._stored))
+            if on_host:
+                self._readable = self._resources.enter_context(on_host.map_host_memory(self._stored))
         else:
             self._stored = self._readable = torch.zeros(owners.share, row_bytes, dtype=torch.uint8, device=device)
         self._check()
@@ -128,11 +131,14 @@ class ShardedRows:
         if ranks > 1:
             group = self._world.host_group if readable.is_cpu else None
             requests = _all_to_all(F.pad(requests, (0, width - requests.shape[1])), group)
-        rows = readable.index_select(0, requests.view(-1)).to(self._device, non_blocking=True)
+        asked = requests.view(-1)
+        rows = self._on_host.take_mapped_rows(readable, asked) if self._on_host else readable.index_select(0, asked)
+        rows = rows.to(self._device, non_blocking=True)
         if ranks == 1:
             return rows
         places = routed["places"].to(self._device, non_blocking=True)
-        return _all_to_all(rows, None).index_select(0, places % ranks * width + places // ranks)
+        rows = _all_to_all(rows, None)  # This frees the sent rows before the result is allocated.
+        return rows.index_select(0, places % ranks * width + places // ranks)
 
     def close(self) -> None:
         self._resources.close()

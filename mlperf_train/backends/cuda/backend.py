@@ -153,6 +153,13 @@ class CudaBackend(Backend):
                 torch.cuda.synchronize()
             runtime.cudaHostUnregister(address)
 
+    def take_mapped_rows(self, mapped: Tensor, indices: Tensor) -> Tensor:
+        if not self.compiles:  # Triton needs a C compiler too.
+            return super().take_mapped_rows(mapped, indices)
+        from mlperf_train.backends.cuda.triton_rows import take_rows
+
+        return take_rows(mapped, indices)
+
     def open_decoder(self, view: View, batch_size: int) -> DeviceDecoder:
         return CudaDecoder(view, batch_size, self.device)
 

@@ -55,13 +55,22 @@ def cast_mismatches(device):
     return sum((ours.float() != right.float()).sum().item() for pair in pairs for ours, right in pair)
 
 
+def row_mismatches(device):
+    """Some programs take two turns, and the last row and column end inside a tile."""
+    from mlperf_train.backends.cuda.triton_rows import take_rows
+
+    table = torch.randint(256, (50, 1000), dtype=torch.uint8, device=device)
+    indices = torch.randint(50, (1100,), dtype=torch.int32, device=device)
+    return (take_rows(table, indices) != table[indices]).sum().item()
+
+
 @pytest.mark.slow
 def test_kernels_in_the_interpreter():
     """This uses a new process, since Triton reads TRITON_INTERPRET on import."""
     pytest.importorskip("triton", "3.8")  # Older interpreters do not run with current NumPy.
     output = subprocess.check_output([sys.executable, __file__], env=os.environ | {"TRITON_INTERPRET": "1"}, text=True)
     errors = list(map(float, output.split()))
-    assert len(errors) == 9 and all(error < 1e-5 for error in errors), errors
+    assert len(errors) == 10 and all(error < 1e-5 for error in errors), errors
 
 
 @pytest.mark.gpu
@@ -74,6 +83,11 @@ def test_attention_on_a_gpu(size, rate):
 @pytest.mark.gpu
 def test_casts_on_a_gpu():
     assert cast_mismatches("cuda") == 0
+
+
+@pytest.mark.gpu
+def test_rgats_gather_on_a_gpu():
+    assert row_mismatches("cuda") == 0
 
 
 def test_dropped_scores_look_independent():
@@ -92,4 +106,5 @@ if __name__ == "__main__":
     print(
         *(error for rate in (0.0, 0.25) for error in attention_errors("cpu", torch.float32, 16, rate)),
         cast_mismatches("cpu"),
+        row_mismatches("cpu"),
     )

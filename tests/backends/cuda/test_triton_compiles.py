@@ -81,6 +81,17 @@ def test_the_embedding_tables(compiled):
     assert compiled() == ["_pool", "_update_chunks", "_update_long_rows"] * 2
 
 
+def test_the_gather_from_host_memory_reads_16_bytes_at_once_and_is_compiled_once(compiled):
+    from mlperf_train.backends.cuda.triton_rows import _take_rows, take_rows
+
+    _take_rows.device_caches.clear()
+    for count in (1, 256, 1001):
+        take_rows(torch.zeros(9, 1024, dtype=torch.uint8), torch.zeros(count, dtype=torch.int32))
+    assert compiled() == ["_take_rows"] * 3
+    [[kernel]] = (cache[0].values() for cache in _take_rows.device_caches.values())
+    assert "ld.global.v4.b32" in kernel.asm["ptx"] and "ld.global.b8" not in kernel.asm["ptx"]
+
+
 def test_the_resize(compiled):
     from mlperf_train.backends.cuda.triton_resize import resize_into
 
