@@ -14,6 +14,7 @@ class Batching:
     micro: int
     evaluation: int
     replicas: int
+    fixed_evaluation: bool = False  # If true, evaluation has the same batches on any number of replicas.
 
     @property
     def global_size(self) -> int:
@@ -94,7 +95,7 @@ def training_requests(
 
 def evaluation_size(count: int, batching: Batching) -> int:
     """Return the batch size that covers a replica's samples in the fewest batches, with the least padding."""
-    per_replica = -(-count // batching.replicas)
+    per_replica = count if batching.fixed_evaluation else -(-count // batching.replicas)
     return -(-per_replica // -(-per_replica // batching.evaluation))
 
 

@@ -53,7 +53,7 @@ class Benchmark(ABC, Generic[SettingsT, InputsT]):
 
     def __init__(self, settings: SettingsT, inputs: InputsT, replicas: int) -> None:
         self.settings, self.inputs = settings, inputs
-        self.batching = Batching(*settings.batch_sizes(), replicas)
+        self.batching = Batching(*settings.batch_sizes(), replicas, fixed_evaluation=self.evaluates_with_seeds)
 
     def variant(self: _Self, settings: Any = None, **changed_inputs: Any) -> _Self:
         """Return the same benchmark with other settings, or with some fields of its inputs replaced."""

@@ -45,3 +45,14 @@ def test_evaluation_counts_every_sample_once_in_batches_of_one_shape(count, repl
     assert sorted(index for rank in ranks for r in rank for index in r.indices[: r.real]) == list(range(count))
     [size] = {len(request.indices) for rank in ranks for request in rank}
     assert size <= largest and len({len(rank) for rank in ranks}) == 1
+
+
+@quick
+@given(count=st.integers(1, 200), replicas=st.integers(2, 9), largest=st.integers(1, 40))
+def test_a_fixed_evaluation_has_the_same_batches_and_seeds_on_any_number_of_ranks(count, replicas, largest):
+    def batches(ranks):
+        batching = Batching(1, 1, largest, ranks, fixed_evaluation=True)
+        requests = (r for rank in range(ranks) for [r] in evaluation_requests(count, batching, rank, seed=5))
+        return sorted((r.indices.tolist(), r.real, r.seeds.start) for r in requests if r.real)
+
+    assert batches(replicas) == batches(1)
