@@ -19,7 +19,7 @@ Identity = dict[str, Any]
 _FREE = INCIDENTAL | PLACES | {"CHECKPOINT_EVERY", "DGXSYSTEM", "DGXNNODES", "DGXNGPU"}
 # These may change together with the number of ranks.
 _LAYOUT = {"BATCHSIZE", "GRADIENT_STEPS", "MINIBS", "MBS", "VAL_MBS", "RECOMPUTE", "SHARD_SIZE", "TP", "PP", "CP"}
-_LAYOUT |= {"INTERLEAVED_PIPELINE", "TP_PP_DP_MAPPING", "TP_COMM_OVERLAP"}
+_LAYOUT |= {"INTERLEAVED_PIPELINE", "TP_PP_DP_MAPPING", "TP_COMM_OVERLAP", "FEATURE_MEMORY"}
 
 
 def identity_of(job: Job, resolved: Settings) -> Identity:

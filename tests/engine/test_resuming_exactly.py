@@ -126,8 +126,9 @@ def test_transformer_engine(runs, models, changes):
         ("bert", OPTIMIZER, (0, {"BATCHSIZE": 8, "GRADIENT_STEPS": 2}), [(2, {"BATCHSIZE": 4} | COLD)]),
         ("llama31", {}, (2, {"TP": 2}), [(0, {})]),
         ("llama31", OPTIMIZER, (0, {}), [(2, {"PP": 2}), (2, {"MINIBS": 2})]),
+        ("rgat", {"VAL_MBS": 7}, (2, {"BATCHSIZE": 4, "FEATURE_MEMORY": "device"}), [(0, {"GRADIENT_STEPS": 2})]),
     ],
-    ids=["FSDP", "batch norm", "sharded LAMB", "TP", "sharded AdamW"],
+    ids=["FSDP", "batch norm", "sharded LAMB", "TP", "sharded AdamW", "sampled neighbours"],
 )
 def test_another_number_of_ranks(runs, settings, name, shared, first, later):
     shared = settings(name) | NO_DROPOUT.get(name, {}) | shared
