@@ -168,6 +168,9 @@ class Backend(ABC):
         """Return a marker for the time at which the device reaches this point in its queue. It does not block."""
         return time.perf_counter()
 
+    def wait_until(self, timestamp: Any) -> None:  # noqa: B027 (only a GPU lets the host queue without a limit)
+        """Wait for the device to reach a timestamp, but not for later work."""
+
     def seconds_between(self, earlier: Any, later: Any) -> float:
         """Return the seconds between two timestamps, after waiting for the device to reach the later one."""
         return later - earlier

@@ -179,6 +179,9 @@ class CudaBackend(Backend):
     def timestamp(self) -> Any:
         return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
 
+    def wait_until(self, timestamp: Any) -> None:
+        timestamp.synchronize()
+
     def seconds_between(self, earlier: Any, later: Any) -> float:
         later.synchronize()
         return earlier.elapsed_time(later) / 1000
