@@ -156,12 +156,8 @@ def test_two_nodes_divide_dlrms_tables(submit, folder):
     assert len(list(folder.glob("my weights/tables/*.npy"))) == len(TINY_CLICKS.rows)
 
 
-def test_two_nodes_share_a_graphs_features(cluster, folder, tiny):
-    values = tiny["rgat"] | NO_PLAN | {"MLPERF_PYTHON": sys.executable, "TARGET": 0.01, "NEXP": 1, "DGXNNODES": 2}
-    exports = " ".join(f"{name}={shlex.quote(str(value))}" for name, value in values.items())
-    script = f'source "$0" && export {exports} && sbatch --parsable -N 2 -t "$WALLTIME" "$1"'
-    number = cluster.call("bash", "-c", script, ROOT / "configs/rgat/config_mini.sh", SLURM / "run.sub", cwd=folder)
-    job = Job(cluster, number.strip(), folder)
+def test_two_nodes_share_a_graphs_features(submit, tiny):
+    job = submit(NO_PLAN | tiny["rgat"] | {"TARGET": 0.01, "NEXP": 1}, family="rgat")
     assert job.wait() == 0 and job.trials() == [(7, "passed", "result_0.txt")], job.output()
     assert read_log(job.logdir / "result_0.txt").value("global_batch_size") == 16
 
