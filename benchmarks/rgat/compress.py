@@ -63,6 +63,6 @@ def _keys(relation: Relation, edges: Array, nodes: dict[str, int]) -> Iterator[n
             yield pairs[:, source] << 32 | pairs[:, destination]
         yield pairs[:, destination] << 32 | pairs[:, source]
     if relation == CITES:  # The reference adds its self loops before it reverses the edges, so each paper has two.
-        for first in range(0, papers := nodes[relation.source], CHUNK):
-            loops = np.arange(first, min(first + CHUNK, papers)).repeat(2)
+        for first in range(0, papers := nodes[relation.source], CHUNK // 2):
+            loops = np.arange(first, min(first + CHUNK // 2, papers)).repeat(2)
             yield loops << 32 | loops

@@ -16,7 +16,7 @@ from mlperf_train.data.split import Read, Sample, Shard, Split
 from mlperf_train.errors import InputError, reading
 
 DTYPES = {"fp16": torch.float16, "fp8": torch.float8_e4m3fn}
-COUNTS = "graph.json"
+COUNTS = "converted-graph.json"  # It marks such a folder.
 TRAIN, VALIDATION = "train.int32", "validation.int32"
 ROWS_IN_A_FILE = 2**22
 

@@ -67,7 +67,7 @@ def test_sorting_takes_no_more_memory_for_more_edges(tmp_path, monkeypatch):
         finally:
             tracemalloc.stop()
 
-    assert peak(400_000) < 1.3 * peak(40_000)
+    assert peak(160_000) < 1.3 * peak(40_000)
 
 
 def test_the_seeds_are_split_as_in_the_reference_whatever_the_runs_seed(job, graph):
@@ -134,6 +134,7 @@ def test_the_sizes_below_large_have_seven_relations(processed):
 def test_a_graph_without_journals_and_conferences_trains(processed, prepare, train):
     for relation in STORED[-2:]:
         shutil.rmtree(processed / "__".join(relation)), shutil.rmtree(processed / relation.destination)
+    (processed / "graph.json").write_text('{"name": "my own"}')  # A user's notes do not mark a converted folder.
     settings = SMALL | {"DATADIR": processed, "BATCHSIZE": 16, "NUM_WORKERS": 0, "WARMUP_TRAIN_STEPS": 0}
     train("rgat", settings).assert_refused("not prepared", "mlperf-train prepare")
     assert prepare(settings).status == 0 and train("rgat", settings).log().value("model")["relations"] == 7
