@@ -25,7 +25,7 @@ class GeometricRgat(nn.Module):
             if trimmed:
                 rows, edges = trimmed[number]
                 x = {kind: x[kind][:count] for kind, count in rows.items()}
-            x = conv(x, edges)
+            x = conv(x, {name: pairs for name, pairs in edges.items() if name[0] in x and name[2] in x})
         return self.lin(x["paper"])
 
 

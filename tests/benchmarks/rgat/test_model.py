@@ -19,8 +19,8 @@ from mlperf_train.commands.bench.synthetic import synthetic_benchmark
 from mlperf_train.config.registry import estimator_of
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.parallel.placement import Placement
-from tests.support.graphs import converted
-from tests.support.helpers import make_stepper, relative_error, settings_of
+from tests.support.graphs import TWO_HOPS, converted
+from tests.support.helpers import make_stepper, settings_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 PAPERS = np.array([5, 17, 5, 399, 0, 250, 31, 32])  # A batch that spans two epochs may repeat a seed.
@@ -50,7 +50,7 @@ def test_loss_and_gradients_are_those_of_geometric_with_the_saved_weights(job, g
 
     if "first" in form:
         monkeypatch.setattr(models, "projects_first", lambda *_: form == "projected first")
-    benchmark = converted(job | {"COMPILE": 0})
+    benchmark = converted(job | {"COMPILE": 0} | (TWO_HOPS if form == "compiled" else {}))
     ours, (subgraph, batch) = built(benchmark), sampled(benchmark, graph[0], growth=form == "enlarged")
     if form == "compiled":
         ours.network.compile(backend="eager", fullgraph=True)
@@ -58,8 +58,9 @@ def test_loss_and_gradients_are_those_of_geometric_with_the_saved_weights(job, g
     config = json.loads((tmp_path / "config.json").read_text())
     theirs = GeometricRgat(**{name: value for name, value in config.items() if name != "neighbours"})
     theirs.load_state_dict(load_file(tmp_path / "model.safetensors"))
-    x, edges, rows = geometric_inputs(subgraph, batch, hops=3)
-    assert len(edges) == 11 and all(levels[3] for levels in map(subgraph.level_counts().get, ("paper", "author")))
+    x, edges, rows = geometric_inputs(subgraph, batch, hops=benchmark.shape.layers)
+    assert len(edges) == 11 - (form == "compiled")  # No institute is expanded within two hops.
+    assert all(levels[-1] for levels in map(subgraph.level_counts().get, ("paper", "author")))
     expected, found = (
         F.cross_entropy(theirs(x, edges)[rows], batch["labels"], reduction="sum"),
         benchmark.loss(ours, batch),
@@ -101,14 +102,21 @@ def test_dropout_follows_the_first_two_layers_and_only_in_training(job, graph, m
 
 
 def test_a_step_is_plain_adam_on_the_mean_loss(job, graph):
+    """Adam turns rounding noise into whole steps, so the twin checks each gradient and then takes it over."""
     benchmark = converted(job | {"COMPILE": 0, "BATCHSIZE": len(PAPERS)})
     stepper, twin, batch = make_stepper(benchmark), built(benchmark), sampled(benchmark, graph[0])[1]
     stepper.model.load_state_dict(twin.state_dict())
     adam = torch.optim.Adam(twin.parameters(), lr=0.01)
-    for step in range(3):
-        stepper.step([batch], benchmark.learning_rate(step))
+
+    def follow(*_):
         F.cross_entropy(twin(batch), batch["labels"]).backward()
+        for found, expected in zip(stepper.model.parameters(), twin.parameters(), strict=True):
+            torch.testing.assert_close(found.grad, expected.grad, rtol=1e-3, atol=1e-5)
+            expected.grad = found.grad
         adam.step()
         adam.zero_grad()
-    for found, expected in zip(stepper.model.parameters(), twin.parameters(), strict=True):
-        assert found.ndim == 1 or relative_error(found, expected) < 1e-4
+
+    stepper.optimizer.register_step_pre_hook(follow)
+    for step in range(3):
+        stepper.step([batch], benchmark.learning_rate(step))
+    torch.testing.assert_close(stepper.model.state_dict(), twin.state_dict(), rtol=1e-6, atol=1e-6)
