@@ -104,9 +104,13 @@ class RgatBenchmark(Benchmark[RgatSettings, RgatInputs]):
         prepared = Prepared(self.inputs.folder, self.settings)
         return NeighbourStage(prepared, self.sizes, backend, batch_size, self.batching.replicas)
 
-    def synthetic_batch(self, size: int, generator: torch.Generator) -> Batch:
-        batch = synthetic_subgraph(self.sizes, size, DTYPES[self.settings.feature_dtype], generator)
+    def synthetic_batch(self, size: int, generator: torch.Generator, growth: int = 0) -> Batch:
+        batch = synthetic_subgraph(self.sizes, size, growth, DTYPES[self.settings.feature_dtype], generator)
         return batch | {"labels": torch.randint(self.shape.classes, (size,), generator=generator)}
+
+    def warm_up_batches(self, size: int, generator: torch.Generator, training: bool = True) -> Iterator[Batch]:
+        """A new shape would compile on the clock, and need a second set of activations beside the CUDA graph's."""
+        return (self.synthetic_batch(size, generator, growth) for growth in self.sizes.warmed_growths(size))
 
     def build_model(self, backend: Backend) -> nn.Module:
         relations = self.inputs.counts.relations

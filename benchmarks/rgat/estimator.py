@@ -10,6 +10,7 @@ from mlperf_train.benchmarks.rgat.data import DTYPES
 from mlperf_train.benchmarks.rgat.model import projects_first
 from mlperf_train.benchmarks.rgat.schema import FULL, SEED_TYPE, Relation
 from mlperf_train.benchmarks.rgat.settings import RgatSettings
+from mlperf_train.benchmarks.rgat.sizes import WARMED_GROWTH, Shapes
 from mlperf_train.data.loader import Batch
 from mlperf_train.interface.estimator import Estimator, LocalInputs, SizeOnlySplit, SmallModel, size_only_splits
 from mlperf_train.interface.memory import FP32, Memory, Precision
@@ -17,6 +18,7 @@ from mlperf_train.parallel.layout import Layout
 
 _STEPS_OF_FEATURES = 3  # One is computed, one is queued, and one is being fetched.
 _HIDDEN_COPIES = 3  # The sum over the relations, its activation and its gradient.
+_GATHERS_KEPT = 0.35  # The compiler keeps about this share of the gathered rows, and gathers the others again.
 _SHALLOW_BATCH = 256
 
 
@@ -58,21 +60,27 @@ class RgatEstimator(Estimator[RgatBenchmark]):
 
     def memory(self, layout: Layout, precision: Precision) -> Memory:
         benchmark, settings, shape = self.benchmark, self.benchmark.settings, self.benchmark.shape
-        shapes = benchmark.sizes.shapes(benchmark.batching.micro)
+        shapes = benchmark.sizes.shapes(benchmark.batching.micro, WARMED_GROWTH)
         kept: list[float] = [sum(shapes.rows) * shape.features * precision.width]
         for relation, hops, inputs, sources, destinations in self._attentions(shapes.levels):
             slots = sum(
                 each.rows * each.width for each in shapes.tables if each.relation == relation and each.hop < hops
             )
-            gathered = slots * (not precision.one_graph)
+            gathered = slots * (_GATHERS_KEPT if precision.one_graph else 1)
             if projects_first(sources, destinations):
                 kept.append((sources + gathered) * shape.hidden * FP32)
             else:
                 kept.append((destinations * shape.heads + gathered) * inputs * precision.width)
         hidden = sum(sum(rows[:hops]) for rows in shapes.levels.values() for hops in range(1, shape.layers + 1))
         activations = sum(kept) + _HIDDEN_COPIES * hidden * shape.hidden * FP32
-        in_flight = (_STEPS_OF_FEATURES + settings.cuda_graphs) * benchmark.batching.accumulation + 2 * (layout.dp > 1)
-        working = in_flight * self.batch_bytes(from_loader=False) + max(kept[1:])
+        usual, enlarged = self.batch_bytes(from_loader=False), self._bytes_of(shapes, self._row_bytes)
+        in_flight = (_STEPS_OF_FEATURES - 1) * usual + enlarged
+        in_graphs = (usual + enlarged) * settings.cuda_graphs  # Each CUDA graph has its own copy of its inputs.
+        received = usual * (layout.dp > 1)
+        working = (in_flight + in_graphs) * benchmark.batching.accumulation + received + max(kept[1:])
+        if settings.cuda_graphs:  # Evaluation cannot use the memory that the graphs keep for their activations.
+            evaluated = benchmark.sizes.shapes(benchmark.batching.evaluation, WARMED_GROWTH)
+            working += (kept[0] + 2 * max(kept[1:])) * sum(evaluated.rows) / sum(shapes.rows)
         weights = self.trained_parameters() * FP32
         resident = self._feature_bytes / layout.dp if self._features_on_device else 0
         return Memory(weights, weights, 2 * weights, activations, working + resident)
@@ -80,7 +88,11 @@ class RgatEstimator(Estimator[RgatBenchmark]):
     def batch_bytes(self, from_loader: bool) -> float:
         """The loader's batches have a request and a place for each node, in place of its features."""
         shapes = self.benchmark.sizes.shapes(self.benchmark.batching.micro)
-        return 4 * sum(shapes.slots) + sum(shapes.rows) * (8 if from_loader else self._row_bytes)
+        return self._bytes_of(shapes, 8 if from_loader else self._row_bytes)
+
+    @staticmethod
+    def _bytes_of(shapes: Shapes, for_each_row: int) -> int:
+        return 4 * sum(shapes.slots) + sum(shapes.rows) * for_each_row
 
     def resident_bytes(self, layout: Layout, ranks: int) -> float:
         counts, seeds = self.benchmark.inputs.counts, len(self.benchmark.inputs.train)

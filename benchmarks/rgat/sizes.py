@@ -19,7 +19,8 @@ from mlperf_train.data.loader import Batch
 _USUAL_LARGEST_DEGREES = {"rev_published": 1, "rev_venue": 1}
 _DEVIATIONS, _SPARE_ROWS, _ALIGNMENT = 5, 16, 8
 _LEAST_SPREAD = 0.8
-_GROWTH, _ROWS_FOR_EACH_GROWTH = 1.25, 256
+_GROWTH, _ROWS_FOR_EACH_GROWTH = 1.1, 256  # One step of growth about doubles the margin of an official batch.
+WARMED_GROWTH = 1  # The shapes of this growth too are compiled and captured before the clock.
 
 
 class Table(NamedTuple):
@@ -117,3 +118,7 @@ class Sizes:
                 slots = sum(table.rows * table.width for table in new if table.relation.source == kind)
                 levels[kind].append(min(count, slots, rows_for(kind, hop + 1)))
         return Shapes(levels, tables)
+
+    def warmed_growths(self, seeds: int) -> list[int]:
+        """Return the largest first. In a very small graph, the usual shapes already hold the worst case."""
+        return [WARMED_GROWTH, 0] if self.shapes(seeds, WARMED_GROWTH) != self.shapes(seeds) else [0]

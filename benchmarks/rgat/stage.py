@@ -4,6 +4,7 @@ The thread that takes the steps starts every collective, in the step's own proce
 one order: the features of step n + 1, then step n. The device fetches the first while it computes the second.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -86,7 +87,9 @@ class NeighbourStage(DeviceStage):
             on_host = backend if settings.feature_memory == "host" else None
             features = _FEATURES[key] = ShardedRows(self._sampling.owners, row_bytes, world, backend.device, on_host)
         self._features = features
-        self._fetch(self._batch_without_edges())()
+        for growth in self._sizes.warmed_growths(self._batch_size):
+            batch = self._batch_without_edges(growth)
+            self._fetch(batch, growth, _width([batch]))()
         backend.synchronize()
 
     def start(self) -> None:
@@ -98,24 +101,32 @@ class NeighbourStage(DeviceStage):
             self._backend.synchronize()
 
     def process(self, steps: Iterator[list[Batch]], ahead: int) -> Iterator[list[Batch]]:
-        under_way: list[Callable[[], Batch]] = []
+        """Each step's features take gigabytes, so the host may queue only three. An evaluation would queue all."""
+        under_way: deque[list[Callable[[], Batch]]] = deque()
+        queued = self._backend.timestamp()
         for step in steps:
-            earlier, under_way = under_way, [self._fetch(batch) for batch in step]
-            if earlier:
-                yield [finish() for finish in earlier]
+            earlier, queued = queued, self._backend.timestamp()
+            self._backend.wait_until(earlier)
+            under_way.append(self._fetch_step(step))
+            if len(under_way) > 1:
+                yield [finish() for finish in under_way.popleft()]
         if under_way:
-            yield [finish() for finish in under_way]
+            yield [finish() for finish in under_way.popleft()]
 
-    def _fetch(self, batch: Batch) -> Callable[[], Batch]:
-        """All ranks take the shapes of the largest batch, since they must replay the same CUDA graph or none."""
-        features, own_growth = self._features, int(batch["growth"].numpy())
+    def _fetch_step(self, step: list[Batch]) -> list[Callable[[], Batch]]:
+        """All micro-batches of all ranks take the shapes of the largest, since one CUDA graph holds them all."""
+        growths = [int(batch["growth"].numpy()) for batch in step]
+        self._enlarged += sum(map(bool, growths))
+        growth, width = self._world.host_max([max(growths), _width(step)])
+        if growth:
+            pairs = zip(step, growths, strict=True)
+            step = [batch if own == growth else self._sampling.sampled(batch, growth) for batch, own in pairs]
+            [width] = self._world.host_max([_width(step)])  # The requests are padded anew.
+        return [self._fetch(batch, growth, width) for batch in step]
+
+    def _fetch(self, batch: Batch, growth: int, width: int) -> Callable[[], Batch]:
+        features = self._features
         assert features
-        growth, width = self._world.host_max([own_growth, batch["requests"].shape[1]])
-        self._enlarged += own_growth > 0
-        if growth > own_growth:
-            batch = self._sampling.sampled(batch, growth)
-        if growth:  # The requests are padded anew.
-            [width] = self._world.host_max([batch["requests"].shape[1]])
         shapes, device = self._sizes.shapes(self._batch_size, growth), self._backend.device
 
         def work() -> Batch:
@@ -125,11 +136,11 @@ class NeighbourStage(DeviceStage):
 
         return self._backend.beside_step(work)
 
-    def _batch_without_edges(self) -> Batch:
-        shapes, size = self._sizes.shapes(self._batch_size), self._batch_size
+    def _batch_without_edges(self, growth: int) -> Batch:
+        shapes, size = self._sizes.shapes(self._batch_size, growth), self._batch_size
         nodes = {kind: np.full(sum(rows), -1, np.int32) for kind, rows in shapes.levels.items()}
         edges = torch.full([sum(shapes.slots)], -1, dtype=torch.int32)
-        batch = self._sampling.routed(Subgraph(shapes, 0, nodes, edges, np.zeros(size, np.int32)))
+        batch = self._sampling.routed(Subgraph(shapes, growth, nodes, edges, np.zeros(size, np.int32)))
         return all_real(batch | {"labels": torch.zeros(size, dtype=torch.int64)}, size)
 
     def log_values(self) -> dict[str, Any]:
@@ -148,3 +159,7 @@ class NeighbourStage(DeviceStage):
             self._features.close()
             _FEATURES.pop((self._prepared.folder, self._prepared.settings.feature_dtype), None)
         self._features = None
+
+
+def _width(step: list[Batch]) -> int:
+    return max(batch["requests"].shape[1] for batch in step)

@@ -9,8 +9,8 @@ from mlperf_train.data.loader import Batch
 _DIFFERENT_ROWS = 1021
 
 
-def synthetic_subgraph(sizes: Sizes, seeds: int, dtype: torch.dtype, generator: torch.Generator) -> Batch:
-    shapes, means = sizes.shapes(seeds), sizes.mean_levels(seeds)
+def synthetic_subgraph(sizes: Sizes, seeds: int, growth: int, dtype: torch.dtype, generator: torch.Generator) -> Batch:
+    shapes, means = sizes.shapes(seeds, growth), sizes.mean_levels(seeds)
     rng = np.random.default_rng(int(torch.randint(2**62, (), generator=generator)))
     filled = {kind: np.clip(np.ceil(means[kind]), 1, rows).astype(int) for kind, rows in shapes.levels.items()}
     tables = []

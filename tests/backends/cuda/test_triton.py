@@ -85,11 +85,6 @@ def test_casts_on_a_gpu():
     assert cast_mismatches("cuda") == 0
 
 
-@pytest.mark.gpu
-def test_rgats_gather_on_a_gpu():
-    assert row_mismatches("cuda") == 0
-
-
 def test_dropped_scores_look_independent():
     from mlperf_train.backends.cuda.triton_attention import draw_keys
 

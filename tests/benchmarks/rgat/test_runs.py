@@ -7,12 +7,15 @@ from itertools import groupby, islice
 
 import numpy as np
 import pytest
+import torch
 
+from mlperf_train.backends.select import open_backend
 from mlperf_train.benchmarks.rgat import data, mini
 from mlperf_train.benchmarks.rgat.sampler import Sampler
 from mlperf_train.commands.bench.synthetic import synthetic_benchmark
 from mlperf_train.data import sharded_rows
 from mlperf_train.data.sharded_rows import RowFiles, RowOwners
+from mlperf_train.parallel.placement import Placement
 from tests.support.graph_stand_in import record_on_the_cpu
 from tests.support.graphs import converted
 from tests.support.helpers import flags, settings_of
@@ -52,6 +55,17 @@ def test_no_edge_or_feature_is_read_before_the_clock_and_each_evaluation_samples
     assert {draw[2] for draw in draws} == {(4, 3, 2)} and result.log().value("enlarged_batches") == 0
 
 
+def test_a_fetch_overlaps_two_steps_and_waits_for_the_one_before_them(job, monkeypatch):
+    """A timestamp here is the number of steps that have been queued. Each fetch notes how many must have ended."""
+    benchmark, queued, ended, fetches = converted(job | {"COMPILE": 0}), [], [], []
+    stage = benchmark.open_device_stage(backend := open_backend(benchmark.settings, Placement()), 1, training=False)
+    backend.timestamp, backend.wait_until = queued.__len__, ended.append
+    monkeypatch.setattr(stage, "_fetch_step", lambda n: fetches.append((len(queued), ended[-1])) or [lambda: n])
+    for [number] in stage.process(iter(range(6)), ahead=2):
+        queued.append(number)
+    assert queued == list(range(6)) and fetches == [(0, 0), (0, 0), (1, 0), (2, 1), (3, 2), (4, 3)]
+
+
 @pytest.mark.parametrize("ranks", [2, 3, 72])
 def test_each_row_has_one_owner_who_is_asked_for_it(ranks):
     tables = [RowFiles([f"{kind}{n}" for n in range(40)], count, 1024) for kind, count in (("a", 40_000), ("b", 5))]
@@ -84,16 +98,19 @@ def record_reads_and_graphs(folder):
 
 @pytest.mark.slow
 def test_three_ranks_read_their_own_features_and_enlarge_their_batches_together(job, train, tmp_path):
-    """Some of rank 1's batches need larger shapes. One rank that never does must give the same losses."""
-    settings = job | {"BATCHSIZE": 10, "VAL_MBS": 1, "CUDA_GRAPHS": 1}
+    """Some of rank 1's micro-batches need larger shapes, whose graph the warm-up has captured too.
+
+    One rank that never enlarges a batch must give the same losses and accuracies.
+    """
+    settings = job | {"BATCHSIZE": 20, "GRADIENT_STEPS": 2, "CUDA_GRAPHS": 1}
     three = run_ranks(3, "rgat", settings, tmp_path / "three", before=partial(record_reads_and_graphs, tmp_path))
     assert three.status == 1 and "drops no edge" in three.err, three.err
     assert 0 < three.log().value("enlarged_batches") < 15
     assert three.log().value("lowest_numerical_precision_in_comm") == "fp16"
-    one = train("rgat", job | {"BATCHSIZE": 30, "GRADIENT_STEPS": 3, "VAL_MBS": 1})
+    one = train("rgat", job | {"BATCHSIZE": 60, "GRADIENT_STEPS": 6})
     assert three.curve() == pytest.approx(one.curve(), rel=1e-4) and one.log().value("enlarged_batches") == 0
     [graphs] = {(tmp_path / f"rank{rank}").read_text().partition("run_start")[2] for rank in range(3)}
-    assert {"plain", "replay0"} <= set(graphs.split())
+    assert set(graphs.split()) == {"replay0", "replay1"}
     reads = [list(map(json.loads, (tmp_path / f"reads{rank}").read_text().splitlines())) for rank in range(3)]
     rows = [(name, at) for own in reads for name, start, size in own for at in range(start, start + size, 32)]
     assert len(rows) == len(set(rows)) == sum(converted(job).inputs.counts.nodes.values()) and all(reads)
@@ -136,15 +153,13 @@ def test_a_plan_for_few_devices_moves_the_features_to_the_host(train):
     assert answer["fits"] and answer["scaled"]["changes"]["FEATURE_MEMORY"] == "host"
 
 
-def test_nvidias_config_lists_the_hops_from_the_outside(from_file):
-    text = "FAN_OUT=5,10,15 EPOCHS=1 BATCHSIZE=4096 VALIDATION_BATCHSIZE=2048 LEARNING_RATE=0.003 HIDDEN_DIM=512"
-    found = from_file("rgat", f"{text} WG_SHARDING_LOCATION=cuda FP8_EMBEDDING=1 AMP=1 PAD_NODE_COUNT_TO=3072").settings
-    assert (found.fan_out, found.numepochs, found.batch_sizes(), found.lr) == (
-        (15, 10, 5),
-        1,
-        (4096, 4096, 2048),
-        0.003,
-    )
+@pytest.mark.parametrize("batch", ["BATCHSIZE", "BATCH_SIZE"])
+def test_nvidias_config_lists_the_hops_from_the_outside(from_file, batch):
+    text = f"FAN_OUT=5,10,15 EPOCHS=1 {batch}=4096 VALIDATION_{batch}=2048 LEARNING_RATE=0.003 HIDDEN_DIM=512"
+    text += " WG_SHARDING_LOCATION=cuda FP8_EMBEDDING=1 AMP=1 PAD_NODE_COUNT_TO=3072 WARMUP_MODEL=1"
+    found = from_file("rgat", text).settings
+    assert (found.fan_out, found.numepochs, found.lr) == ((15, 10, 5), 1, 0.003)
+    assert found.batch_sizes() == (4096, 4096, 2048)
     assert (found.feature_memory, found.feature_dtype) == ("device", "fp8")
 
 
@@ -160,3 +175,11 @@ def test_a_gpu_fetches_the_features_that_a_cpu_does(job, train, memory, dtype):
     converted(settings := job | {"FEATURE_MEMORY": memory, "FEATURE_DTYPE": dtype, "PRECISION": "fp32", "COMPILE": 0})
     found = train("rgat", settings | {"DEVICE": "cuda", "CUDA_GRAPHS": 1, "NUM_WORKERS": 2})
     assert found.curve()[:2] == pytest.approx(train("rgat", settings).curve()[:2], rel=1e-3), found.err
+
+
+@pytest.mark.gpu
+def test_a_gpu_gathers_rows_of_host_memory_with_its_own_kernel():
+    backend = open_backend(settings_of("rgat", {"DEVICE": "cuda"}), Placement())
+    stored, rows = sharded_rows._host_rows(5000, 1024).random_(256), torch.randint(5000, (20_001,), dtype=torch.int32)
+    with backend.map_host_memory(stored) as mapped:
+        assert mapped.is_cuda and backend.take_mapped_rows(mapped, rows.cuda()).cpu().equal(stored[rows])
