@@ -148,6 +148,10 @@ class Backend(ABC):
         """Yield a device tensor that reads the host's `stored` in place, or `stored` itself if the device cannot."""
         return nullcontext(stored)
 
+    def take_mapped_rows(self, mapped: Tensor, indices: Tensor) -> Tensor:
+        """Return some rows of a table that `map_host_memory` has yielded, and leave the device free for a step."""
+        return mapped.index_select(0, indices)
+
     def open_decoder(self, view: View, batch_size: int) -> DeviceDecoder:
         raise InputError(f"DECODER=device needs a GPU or a Gaudi, and not DEVICE={self.name}. Set DECODER=host.")
 
@@ -163,6 +167,9 @@ class Backend(ABC):
     def timestamp(self) -> Any:
         """Return a marker for the time at which the device reaches this point in its queue. It does not block."""
         return time.perf_counter()
+
+    def wait_until(self, timestamp: Any) -> None:  # noqa: B027 (only a GPU lets the host queue without a limit)
+        """Wait for the device to reach a timestamp, but not for later work."""
 
     def seconds_between(self, earlier: Any, later: Any) -> float:
         """Return the seconds between two timestamps, after waiting for the device to reach the later one."""

@@ -153,6 +153,13 @@ class CudaBackend(Backend):
                 torch.cuda.synchronize()
             runtime.cudaHostUnregister(address)
 
+    def take_mapped_rows(self, mapped: Tensor, indices: Tensor) -> Tensor:
+        if not self.compiles:  # Triton needs a C compiler too.
+            return super().take_mapped_rows(mapped, indices)
+        from mlperf_train.backends.cuda.triton_rows import take_rows
+
+        return take_rows(mapped, indices)
+
     def open_decoder(self, view: View, batch_size: int) -> DeviceDecoder:
         return CudaDecoder(view, batch_size, self.device)
 
@@ -171,6 +178,9 @@ class CudaBackend(Backend):
 
     def timestamp(self) -> Any:
         return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+
+    def wait_until(self, timestamp: Any) -> None:
+        timestamp.synchronize()
 
     def seconds_between(self, earlier: Any, later: Any) -> float:
         later.synchronize()
