@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 export PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}" HF_HUB_OFFLINE=1
 
-parts=(new retinanet dlrm diffusion rgat qualify paths bert input convergence tests throughput)
+parts=(new retinanet dlrm diffusion rgat rgat_input qualify paths bert input convergence tests throughput)
 never_passed="test_device_decoder or bridgetower or packed_rows or in_fp32 or test_casts_on_a_gpu"
 never_passed+=" or test_layout_check or test_shard_optim or test_the_head or fp8_attention or the_switch"
 never_passed+=" or retinanet or dlrm or stable_diffusion or rgat"
@@ -67,8 +67,9 @@ run_part() {
     input) for benchmark in bridgetower resnet; do python3 perf/with_input.py "$benchmark" "$@" || status=1; done ;;
     rgat)
         python3 -m mlperf_train bench rgat/DGXH100 --devices 1 || status=1
-        python3 perf/rgat.py --device cuda "$@" || status=1
+        python3 perf/rgat.py --device cuda --part step "$@" || status=1
         ;;
+    rgat_input) python3 perf/rgat.py --device cuda --part run "$@" || status=1 ;; # The target is 20,000 seeds/s.
     tests) run_tests -k "not ($never_passed)" "$@" ;;
     throughput) compare resnet llama_lora llama31 bridgetower "$@" ;;
     esac
