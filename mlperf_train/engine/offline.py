@@ -32,6 +32,7 @@ _FEWEST_EVALUATIONS = 2  # MLCommons' checker asks for this many, even if the fi
 class Verdict(NamedTuple):
     succeeded: bool
     stepper: Stepper | None  # It holds the weights at `run_stop`, unless they have diverged.
+    diverged: bool = False
 
 
 class _Evaluator(DataParallelStepper):
@@ -100,7 +101,7 @@ def evaluate_offline(
     if cause:
         world.note(f"{label}: aborted, because {'no checkpoint reaches all targets' if is_finite else reason}")
     if cause is Cause.DIVERGED or not benchmark.settings.save_dir:
-        return Verdict(not cause, None)
+        return Verdict(not cause, None, cause is Cause.DIVERGED)
     evaluator.load(snapshot_path(snapshots, last))
     return Verdict(not cause, evaluator)
 

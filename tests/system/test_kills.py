@@ -11,7 +11,7 @@ from itertools import count
 import pytest
 import torch
 
-from mlperf_train.commands import run
+from mlperf_train.commands import saving
 from mlperf_train.commands.stored_runs import locked
 from mlperf_train.engine.checkpoints import store
 from mlperf_train.engine.progress import Progress
@@ -96,7 +96,7 @@ def test_twenty_kills_cost_at_most_one_interval_each(start, train, tmp_path, mon
 
 
 def die_while_saving_the_weights():
-    run.place_weights = lambda *_, **__: die()
+    saving.place_weights = lambda *_, **__: die()
 
 
 def test_weights_that_a_kill_left_unsaved_are_regained(start, train, tmp_path):
