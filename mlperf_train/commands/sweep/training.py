@@ -12,6 +12,7 @@ from pathlib import Path
 from mlperf_train.commands.stored_runs import ended_by_itself, stored_runs
 from mlperf_train.commands.sweep.grid import label
 from mlperf_train.commands.sweep.record import Point, Record
+from mlperf_train.commands.unevaluated import unevaluated_in
 from mlperf_train.errors import note
 from mlperf_train.host.child import call
 from mlperf_train.host.signals import describe_exit
@@ -112,7 +113,9 @@ def _run(folder: Path, record: Record, point: Point, number: int, start: Starter
 
 
 def _set_aside_unfinished(logdir: Path) -> None:
-    for log in sorted(set(logdir.glob("result_*.txt")) - finished_logs(logdir).keys()):
+    """A run that was interrupted in its offline evaluation stays, since the command with its seed continues it."""
+    trained = {each.files.log for each in unevaluated_in(logdir) if each.trained()}
+    for log in sorted(set(logdir.glob("result_*.txt")) - finished_logs(logdir).keys() - trained):
         index = log.stem.removeprefix("result_")
         aside = next(path for n in count() if not os.path.lexists(path := logdir / _CUT_FOLDER / str(n)))
         aside.mkdir(parents=True)
