@@ -8,6 +8,7 @@ from mlperf_train.rules.findings import NO_SCORE, SLOWEST, Finding, error, warni
 from mlperf_train.rules.goals import Goal, is_users
 from mlperf_train.rules.integrity import check_integrity, check_interruptions
 from mlperf_train.rules.qualities import Evaluation, is_evaluated_offline, metrics_of, qualities_of
+from mlperf_train.rules.rulesets import is_ours
 from mlperf_train.rules.samples import Positions, positions_of
 from mlperf_train.score.inputs.discovery import Group
 from mlperf_train.score.results import ResultSet
@@ -18,6 +19,7 @@ from mlperf_train.score.scoring.summary import with_breakdown
 from mlperf_train.score.scoring.time_to_train import raw_score
 
 _STILL_APPLY = ("repeated-run", "skipped-file")
+_OWN_TARGETS = ("quality_target", "quality_targets")
 
 
 def score_to(goals: list[Goal], result: ResultSet, group: Group) -> ResultSet:
@@ -62,7 +64,7 @@ def _stopped_at(goals: list[Goal], usual: Run, log: Log, result: ResultSet) -> t
     found = list(qualities_of(log, metrics, positions.field))
     good = [each.record for each in found if all(_meets(each, goal, result.benchmark) for goal in goals)]
     times = [_saved_ms(record, usual, log, positions) if offline else record.time_ms for record in good]
-    log = replace(log, records=[record for record in log.records if record.key != "quality_target"])
+    log = replace(log, records=[record for record in log.records if record.key not in _OWN_TARGETS])
     if not (timed := [(time, record) for time, record in zip(times, good, strict=True) if time is not None]):
         words = "the log does not say when its good checkpoint was saved" if good else _best(found, goals)
         missed = warning("not-converged", log.path, None, words, SLOWEST)
@@ -77,7 +79,7 @@ def _stopped_at(goals: list[Goal], usual: Run, log: Log, result: ResultSet) -> t
         interruptions=[each for each in log.interruptions if each.line <= reached.line],
     )
     findings = []
-    if offline:
+    if offline and not _closing_block(reached, log, positions):
         words = "checkpoints were evaluated after training, so the time is estimated from the position"
         findings.append(warning("target", log.path, reached.line, words))
     if not log.first("run_start"):
@@ -112,8 +114,16 @@ def _best(found: Sequence[Evaluation], goals: list[Goal]) -> str:
     return f"the run did not reach the target: {why}"
 
 
+def _closing_block(evaluation: Record, log: Log, positions: Positions) -> Record | None:
+    """Return the block_stop that times a checkpoint of ours. Published logs misplace their blocks' positions."""
+    position, blocks = evaluation.metadata.get(positions.field), log.all("block_stop") if is_ours(log) else []
+    return next((block for block in blocks if block.metadata.get(positions.field) == position), None)
+
+
 def _saved_ms(evaluation: Record, usual: Run, log: Log, positions: Positions) -> float | None:
-    """Estimate when a checkpoint was saved, at the run's mean pace. Published logs misplace their blocks' positions."""
+    """Return when a checkpoint was saved. If the log does not say, estimate it at the run's mean pace."""
+    if block := _closing_block(evaluation, log, positions):
+        return block.time_ms
     start, position = log.first("run_start"), evaluation.metadata.get(positions.field)
     if not (start and is_number(position)):
         return None

@@ -21,13 +21,14 @@ from mlperf_train.score.inputs.discovery import Group
 _FIELDS = {
     "model": None,
     "schedule": None,
+    "quality_targets": None,
     "devices": ("name", "count", "memory_gib"),
     "host": ("nodes", "devices", "processor", "threads", "memory_gib"),
     "software": ("mlperf_train", "torch"),
     "data_loader": ("decoder",),
 }
 _NO_HYPERPARAMETER = re.compile(
-    r"(devices|host|software|data_loader|scoring)\.|data_fingerprint|starting_weights|submission_platform"
+    r"(devices|host|software|data_loader|scoring|quality_targets)\.|data_fingerprint|starting_weights|submission_platform"
     r"|(quality_target|(train|eval)_samples|number_of_(nodes|ranks)|accelerators_per_node)$"
 )
 _NOT_STATED = re.compile(r"|unknown|n/a|.*placeholder")
