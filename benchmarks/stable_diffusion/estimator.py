@@ -1,5 +1,6 @@
 """Stable Diffusion's FLOPs and memory for `plan` and `bench`, and its small model for `doctor`."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
@@ -24,6 +25,9 @@ from mlperf_train.parallel.layout import Layout
 
 # With layers of zeros, the first steps would change most weights by less than their rounding.
 _SMALL = replace(mini.SHAPE, widths=(64, 64), head_size=64, groups=4, text_width=64, zero_start=False)
+# The time of the UNet's forward pass in evaluation, with its share of the frozen networks, in training samples.
+# NVIDIA's entries evaluate a checkpoint in 20 minutes on 8 H100 and in 12.5 on 8 GB200, which makes 0.44 and 0.58.
+_SAMPLES_FOR_A_PASS = 0.5
 
 
 class StableDiffusionEstimator(Estimator[StableDiffusionBenchmark]):
@@ -42,6 +46,14 @@ class StableDiffusionEstimator(Estimator[StableDiffusionBenchmark]):
 
     def fixed_samples(self, micro: int) -> float:
         return 4.7  # In the v5.0 entries on GB200, a step takes 38 ms with 8 samples and 110 ms with 32.
+
+    def untimed_samples(self, converged: float) -> float:
+        """A run trains to its last step, and then evaluates each checkpoint up to the one that passes."""
+        benchmark, batch = self.benchmark, self.benchmark.batching.global_size
+        scheduled = benchmark.last_step * batch
+        checkpoints = math.ceil(min(converged, scheduled) / batch / next(benchmark.evaluation_steps()))
+        passes = checkpoints * len(benchmark.inputs.evaluation) * 2 * benchmark.settings.sampling_steps
+        return max(0, scheduled - converged) + passes * _SAMPLES_FOR_A_PASS
 
     def flops_per_sample(self, batches: Sequence[Batch]) -> float:
         """The text encoder has no backward pass."""

@@ -86,6 +86,10 @@ class Estimator(ABC, Generic[BenchmarkT]):
         """
         return micro / 8
 
+    def untimed_samples(self, converged: float) -> float:
+        """Return the work after `run_stop` of a run that needs `converged` samples, counted in training samples."""
+        return 0
+
     def tokens_per_sample(self, batches: Sequence[Batch]) -> float | None:
         return None
 

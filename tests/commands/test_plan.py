@@ -50,6 +50,19 @@ def test_the_step_time_is_near_that_of_mlperf_entries_that_it_was_not_fitted_to(
     assert sum(answer["step_parts_seconds"].values()) == pytest.approx(answer["step_seconds"], rel=0.02)
 
 
+def test_the_limits_and_device_hours_include_the_work_after_run_stop(plan):
+    """NVIDIA's 8 H100 train 137 samples/s each. They run all 10,000 steps, and take 20 minutes for each checkpoint."""
+    answer = plan("stable_diffusion/DGXH100", {}, "--throughput", 137)
+    assert answer["minutes"] == pytest.approx(26, rel=0.02) and not answer.said("error", "time")
+    assert "WALLTIME_RUNANDTIME=210 is less" in plan("stable_diffusion/DGXH100", {}, "--throughput", 50).said(
+        "error", "time"
+    )
+    assert answer["device_hours"] == pytest.approx((39 + 4 * 20) / 60 * 8 * 10, rel=0.1)
+    scaled = plan("stable_diffusion/DGXH100", {}, "--nodes", 1)
+    limit = next(int(line.partition("=")[2]) for line in scaled["setup"] if "export WALLTIME_RUNANDTIME" in line)
+    assert limit > 1.5 * (39 + 5 * 20)
+
+
 def test_without_an_entry_of_its_size_the_time_follows_the_layout(plan):
     inside, across = (plan("llama31/DGXH100_8b", {"DGXNNODES": 2, "CP": cp, "MINIBS": cp}) for cp in (1, 16))
     assert inside["global_batch_size"] == across["global_batch_size"] and across["minutes"] > 1.2 * inside["minutes"]

@@ -82,6 +82,7 @@ def make_forecast(
         precision = None
         forecast.findings.append(error("unavailable", str(fault)))
     forecast.findings += [warning("config", message) for message in config.notes]
+    busy_minutes = None
     try:
         forecast.layout = layout = settings.layout(forecast.world_size)
         planned = planned_run(settings, layout.dp, require_inputs)
@@ -102,11 +103,11 @@ def make_forecast(
             _add_host_memory(forecast, benchmark, layout)
         if forecast.memory_gib is not None and precision and device:
             _add_step_time(forecast, step_time(benchmark, layout, precision, device.name))
-        _add_time(forecast, benchmark, spec, throughput)
-    forecast.setup, forecast.sbatch = submission.setup(), submission.sbatch(forecast.minutes)
-    if forecast.minutes:  # Only an estimate from --throughput and a convergence point can reject a job.
+        busy_minutes = _add_time(forecast, benchmark, spec, throughput)
+    forecast.setup, forecast.sbatch = submission.setup(), submission.sbatch(busy_minutes)
+    if busy_minutes:  # Only an estimate from --throughput and a convergence point can reject a job.
         severity = error if throughput and forecast.samples_to_converge else warning
-        forecast.findings += [severity("time", message) for message in submission.overruns(forecast.minutes)]
+        forecast.findings += [severity("time", message) for message in submission.overruns(busy_minutes)]
     forecast.findings.sort(key=lambda finding: finding.severity)
     return forecast
 
@@ -174,7 +175,8 @@ def _rate(forecast: Forecast, spec: RunSpec, throughput: float | None) -> Rate |
     return published
 
 
-def _add_time(forecast: Forecast, benchmark: Benchmark, spec: RunSpec, throughput: float | None) -> None:
+def _add_time(forecast: Forecast, benchmark: Benchmark, spec: RunSpec, throughput: float | None) -> float | None:
+    """Return the minutes for which one run occupies its devices."""
     expected = expectation(benchmark, spec)
     forecast.findings += convergence_findings(benchmark, spec, expected)
     if rate := _rate(forecast, spec, throughput):
@@ -186,8 +188,13 @@ def _add_time(forecast: Forecast, benchmark: Benchmark, spec: RunSpec, throughpu
         forecast.methods["samples_to_converge"] = expected.method
     else:
         samples, counted = benchmark.last_step * benchmark.batching.global_size, "the whole schedule's samples"
-    if rate:
-        minutes = samples / (rate.per_device * forecast.world_size) / 60
-        forecast.minutes = round(minutes, 2)
-        forecast.device_hours = round(minutes / 60 * forecast.world_size * forecast.runs, 2)
-        forecast.methods["minutes"] = f"{counted} over the throughput, without evaluation"
+    if not rate:
+        return None
+    per_minute = rate.per_device * forecast.world_size * 60
+    minutes, untimed = samples / per_minute, estimator_of(benchmark).untimed_samples(samples) / per_minute
+    forecast.minutes = round(minutes, 2)
+    forecast.device_hours = round((minutes + untimed) / 60 * forecast.world_size * forecast.runs, 2)
+    forecast.methods["minutes"] = f"{counted} over the throughput, without evaluation"
+    if untimed:
+        forecast.methods["minutes"] += f". The device-hours include {untimed:,.0f} minutes after each run_stop"
+    return round(minutes + untimed, 2)

@@ -51,6 +51,7 @@ class Choice:
     method: str
     settings: Settings  # With the changes. --set may give others, if the config has other trainers' names.
     segment: int | None = None  # The value for sbatch --segment.
+    untimed_minutes: float = 0  # For one run's work after `run_stop`.
 
 
 def scaled_config(config: Config, nodes: int, device: Device | None, kept: Collection[str] = ()) -> Choice:
@@ -209,7 +210,7 @@ class _Search:
             other = benchmark.variant(replace(settings, **whole))
             faults = other.settings.unavailable() + shape_errors(other, layout, self._precision.kernels)
             if not (faults := faults + (unsupported_settings(other.settings) if self._space.on_gaudi else [])):
-                return self._choice(whole, recipe, cost)
+                return self._choice(whole, recipe, cost, other)
             self._fault = faults[0]
         return None
 
@@ -243,7 +244,7 @@ class _Search:
             return {}
         return {"dgxsystem": f"{device.replace(' ', '_')}x{devices_of(self._settings)}"}
 
-    def _choice(self, changes: Changes, recipe: Recipe, cost: float) -> Choice:
+    def _choice(self, changes: Changes, recipe: Recipe, cost: float, benchmark: Benchmark) -> Choice:
         samples, devices = self._samples[recipe.batch], devices_of(self._settings)
         method = f"the least time to train at a global batch from {self._known[0]} to {self._largest}, by "
         if self._has_estimate:
@@ -256,7 +257,8 @@ class _Search:
         texts = {name.upper(): str(as_setting(value)) for name, value in changes.items()}
         texts = {"DGXNNODES": str(self._settings.dgxnnodes)} | texts
         settings = replace(self._settings, **changes)
-        return Choice(texts, minutes, samples, recipe.source, method, settings, self._space.segment(changes))
+        untimed = (minutes or 0) * estimator_of(benchmark).untimed_samples(samples) / samples
+        return Choice(texts, minutes, samples, recipe.source, method, settings, self._space.segment(changes), untimed)
 
 
 def _breach(benchmark: Benchmark) -> str:

@@ -30,7 +30,7 @@ _SECRET = r"(?i).*(TOKEN|SECRET|PASSWORD|_KEY|_proxy)"
 def run_limit(choice: Choice, before: Settings, old_limit: int | None) -> int | None:
     """Return the minutes to allow for one run."""
     if choice.minutes:
-        return _MINUTES_TO_START + math.ceil(_MARGIN * choice.minutes)
+        return _MINUTES_TO_START + math.ceil(_MARGIN * choice.minutes + choice.untimed_minutes)
     return old_limit and math.ceil(old_limit * max(1, devices_of(before) / devices_of(choice.settings)))
 
 
