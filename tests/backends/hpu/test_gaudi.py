@@ -97,6 +97,7 @@ def our_autocast_lists_keep_angles_norms_and_losses_in_fp32():
     assert rope_error(backend) == 0
     with backend.autocast():
         kept = [torch.layer_norm(x.bfloat16(), [8]), x.bfloat16().log_softmax(1), x * x, x.mean()]
+        kept.append(torch.group_norm(x.bfloat16(), 2))
         assert (x @ x.T).dtype == torch.bfloat16 and {each.dtype for each in kept} == {torch.float32}
 
 
