@@ -11,7 +11,7 @@ BETAS = (0.00085, 0.012)
 LATENT_SCALE = 0.18215
 _LOG_VARIANCES = (-30, 20)
 
-_ALPHA_BARS = np.cumprod(1 - np.linspace(*np.sqrt(BETAS), TIMES) ** 2)
+_ALPHA_BARS = np.cumprod(1 - np.linspace(BETAS[0] ** 0.5, BETAS[1] ** 0.5, TIMES) ** 2)
 _SIGNAL, _NOISE = np.sqrt(_ALPHA_BARS).tolist(), np.sqrt(1 - _ALPHA_BARS).tolist()
 
 

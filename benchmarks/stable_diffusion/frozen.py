@@ -20,7 +20,7 @@ VAE, _TEXT = "first_stage_model.", "cond_stage_model.model."
 _ADVICE = (
     f"MODEL must be a folder with {CHECKPOINT}, {CLIP} and {INCEPTION}. `mlperf-train prepare --download` fetches them."
 )
-_VIT_H_14 = {
+_VIT_H_14: dict[str, Any] = {
     "embed_dim": 1024,
     "vision_cfg": {"image_size": 224, "layers": 32, "width": 1280, "head_width": 80, "patch_size": 14},
     "text_cfg": {"context_length": 77, "vocab_size": 49_408, "width": 1024, "heads": 16, "layers": 24},

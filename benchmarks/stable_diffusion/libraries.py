@@ -85,7 +85,8 @@ class LibraryJudges(Judges):
         }
         with reading(files.diffusion.path):
             state = convert_ldm_vae_checkpoint(_state(files.diffusion, VAE), config)
-            return self._loaded(AutoencoderKL(**config), state)
+            network: Any = AutoencoderKL(**config)  # Its type is a placeholder until diffusers has found torch.
+            return self._loaded(network, state)
 
     @cached_property
     def _clip(self) -> Any:

@@ -112,5 +112,5 @@ class PictureQuality(Metric):
         return {"FID": distance, "CLIP": float(self._cosines[0] / self._sums.products[0, 0])}
 
     def examples(self) -> dict[str, bytes]:
-        Image.fromarray(np.hstack(self._shown)).save(encoded := io.BytesIO(), "PNG")
+        Image.fromarray(np.hstack(list(map(np.asarray, self._shown)))).save(encoded := io.BytesIO(), "PNG")
         return {".png": encoded.getvalue()}

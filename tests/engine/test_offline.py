@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import shutil
 import time
 import weakref
@@ -12,11 +14,13 @@ from safetensors.torch import load_file
 
 from mlperf_train import trials
 from mlperf_train.benchmarks.stable_diffusion.quality import PictureQuality
+from mlperf_train.cli import main
 from mlperf_train.commands.outputs import TRIAL_VARIABLE, files_of_trial
 from mlperf_train.engine.steppers.bucketed import ShardedAdamWStepper
 from mlperf_train.engine.steppers.data_parallel import DataParallelStepper
 from mlperf_train.errors import InputError
 from mlperf_train.score import check
+from tests.support.helpers import flags
 
 NAME = "stable_diffusion"
 MISS, HIT = {"FID": 5.0, "CLIP": 0.1}, {"FID": 5.0, "CLIP": 0.95}
@@ -85,6 +89,28 @@ def test_an_evaluation_without_a_number_aborts_the_run(settings, train, script):
     assert (result.status, result.log().first("run_stop").metadata["cause"]) == (1, "diverged")
 
 
+def test_another_target_is_timed_to_its_own_checkpoint_and_other_targets_do_not_mix(settings, train, script, score):
+    script(MISS, HIT, HIT, HIT)
+    result = train(NAME, settings)
+    log, (scored,) = result.log(), score(result.logdir, "--target", "CLIP=0.05")[1]
+    assert scored["runs"][0]["minutes"] == (log.first("block_stop").time_ms - log.first("run_start").time_ms) / 60_000
+    assert [finding["rule"] for finding in scored["findings"]] == ["run-count"]
+
+    script(HIT, HIT, HIT, HIT)
+    logdir = train(NAME, settings | {"CLIP_TARGET": 0.2, "SEED": 1}).logdir
+    train(NAME, settings | {"CLIP_TARGET": 0.3, "SEED": 2}, logdir=logdir)
+    assert "differ in quality_targets.CLIP" in str(score(logdir)[1])
+    assert "mixed-runs" not in str(score(logdir, "--target", "CLIP=0.5")[1])
+
+
+def test_a_run_that_diverges_keeps_the_checkpoint_to_resume_from(settings, train, tmp_path, monkeypatch):
+    losses = iter([1.0, float("nan"), float("nan")])
+    monkeypatch.setattr("mlperf_train.backends.cpu.backend.CpuBackend.read_async", lambda *_: losses.__next__)
+    result = train(NAME, settings | {"CHECKPOINT_DIR": tmp_path / "state", "CHECKPOINT_EVERY": 1})
+    assert result.log().first("run_stop").metadata["cause"] == "diverged"
+    assert list(tmp_path.glob("state/*/step_*")) and not list(tmp_path.rglob("unevaluated_*"))
+
+
 @pytest.mark.parametrize("stored", [False, True], ids=["beside the log", "in CHECKPOINT_DIR"])
 def test_a_kill_during_evaluation_loses_no_training(settings, train, script, tmp_path, monkeypatch, stored):
     def run(folder, **changes):
@@ -123,6 +149,24 @@ def test_after_an_error_only_the_same_run_continues_also_in_a_requeued_job(
     os.environ[TRIAL_VARIABLE] = "again"
     assert train(NAME, settings, logdir=logs).log(0).first("run_stop").metadata["status"] == "success"
     assert files_of_trial(logs, "again").index == 0 and len(list(logs.glob("result_*"))) == 2
+
+
+def test_the_advised_flags_finish_only_the_interrupted_run_of_several(settings, train, script, monkeypatch):
+    script(HIT, HIT, fail, HIT, HIT)
+    failed = train(NAME, settings, "--runs", 3)
+    monkeypatch.setattr(DataParallelStepper, "step", None)
+    advised = shlex.split(re.findall("the same command with `(.*)`", failed.err)[-1])
+    assert train(NAME, settings, *advised, logdir=failed.logdir).status == 0
+    assert [run.converged for run in check(failed.logdir)[0].runs] == [True, True]
+
+
+def test_a_sweep_continues_an_interrupted_evaluation(settings, script, tmp_path, monkeypatch):
+    monkeypatch.setattr("mlperf_train.commands.sweep.training.call", lambda command, **_: main(command[3:]))
+    command = ["sweep", NAME, *flags(settings), "--vary=GUIDANCE=3", "--runs=1", f"--logdir={tmp_path / 'sweep'}"]
+    script(MISS, fail, HIT)
+    assert main(command) == 1
+    monkeypatch.setattr(DataParallelStepper, "step", None)
+    assert main(command) == 0 and [path.name for path in tmp_path.rglob("result_*")] == ["result_0.txt"]
 
 
 def test_too_little_space_for_the_checkpoints_is_refused_before_the_clock(settings, train, monkeypatch):
