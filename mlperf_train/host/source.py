@@ -27,6 +27,7 @@ _EXTRAS = (
     *("commands/new/benchmark.py.txt", "commands/new/pyproject.toml.txt", "commands/new/readme.txt"),
 )
 _README = "README.md"
+_LIST = re.compile(r"\w+_(md5|classes)\.txt", re.ASCII)  # A benchmark's published checksums or names of classes.
 
 _SECRET_NAME = rb"(?i:token|secret|password|api_key|access_key)"
 _TOKEN = re.compile(
@@ -59,7 +60,7 @@ def _modules(folder: Path, entries: _Entries) -> Iterator[Path]:
         for name in names:
             if name.isidentifier():
                 yield from _modules(folder / name, entries)
-            elif _CODE.fullmatch(name) or name == _README:
+            elif _CODE.fullmatch(name) or _LIST.fullmatch(name) or name == _README:
                 yield folder / name
 
 
