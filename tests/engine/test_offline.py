@@ -57,7 +57,9 @@ def test_the_time_and_the_weights_are_those_of_the_first_checkpoint_that_passes(
     left = {str(path.relative_to(result.logdir)) for path in result.logdir.rglob("*")}
     assert left == {"result_0.txt", "config_0.sh", "samples_0", "samples_0/step_1.png", "samples_0/step_2.png"}
     assert "skipped" not in (answer := ask(result.logdir)).out + answer.err
-    assert train(NAME, settings | {"MAX_STEPS": 2, "SAVE_DIR": tmp_path / "shorter"}).status == 1
+    missed = train(NAME, settings | {"MAX_STEPS": 2, "SAVE_DIR": tmp_path / "shorter"})
+    seconds = (missed.log().all("block_stop")[-1].time_ms - missed.log().first("run_start").time_ms) / 1000
+    assert missed.status == 1 and check(missed.logdir)[0].runs[0].samples_per_second == pytest.approx(2 * 7 / seconds)
     torch.testing.assert_close(weights(tmp_path / "passed"), weights(tmp_path / "shorter"), rtol=0, atol=0)
 
     log.path.write_text(log.path.read_text().replace('"value": 0.95', '"value": 0.85'))

@@ -83,6 +83,8 @@ def _rate(samples: float, start: float, stop: float, paused: float | None) -> fl
 def _rate_so_far(log: Log, positions: Positions) -> float | None:
     start, stop = log.first("run_start"), log.first("run_stop")
     timed = [record for record in evaluations(log) if not stop or record.time_ms <= stop.time_ms]
+    if stop and log.first("quality_targets"):  # We evaluate these runs offline, and run_stop is the last checkpoint's.
+        timed = timed or [stop]
     samples = positions.samples(timed[-1].metadata.get(positions.field)) if timed else None
     if not (start and samples):
         return None
