@@ -12,6 +12,10 @@ _IMAGE_COLUMNS = ("image", "file_name", "image_path", "filename", "filepath", "p
 _TEXT_COLUMNS = ("image_description", "text", "caption", "description")
 
 
+class MissingColumn(InputError):
+    """The message advises IMAGE_COLUMN or TEXT_COLUMN."""
+
+
 class Columns(NamedTuple):
     image: str
     text: str
@@ -54,7 +58,7 @@ def choose_columns(path: Path, names: Sequence[str], wanted: Columns) -> Columns
     for name, asked, usual, kind in zip(found, wanted, (_IMAGE_COLUMNS, _TEXT_COLUMNS), Columns._fields, strict=True):
         if not name:
             missing = f"{path} has no column {asked or ' or '.join(usual)}"
-            raise InputError(f"{missing}: set {kind.upper()}_COLUMN to one of {', '.join(names)[:300]}")
+            raise MissingColumn(f"{missing}: set {kind.upper()}_COLUMN to one of {', '.join(names)[:300]}")
     if found.image == found.text:
         raise InputError(f"{path}: IMAGE_COLUMN and TEXT_COLUMN are both {found.image}")
     return found

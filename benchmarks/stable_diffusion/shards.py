@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from mlperf_train.benchmarks.pairs.table_base import Columns
+from mlperf_train.benchmarks.pairs.table_base import Columns, MissingColumn
 from mlperf_train.benchmarks.pairs.text_table import open_text
 from mlperf_train.benchmarks.stable_diffusion.shape import LATENT_CHANNELS
 from mlperf_train.data.formats.tar import read_members
@@ -140,8 +140,11 @@ def _count(path: Path) -> np.ndarray:
 
 def _captions(path: Path) -> list[str]:
     refuse_lfs_pointer(path)
-    with reading(path):
-        captions = [text.strip() for _, text in open_text(path, _COLUMNS).rows(0)]
+    try:
+        with reading(path):
+            captions = [text.strip() for _, text in open_text(path, _COLUMNS).rows(0)]
+    except MissingColumn:  # Its advice is for tables of pictures.
+        raise InputError(f"{path} needs a header with the columns {' and '.join(_COLUMNS)}") from None
     if "" in captions:
         raise InputError(f"{path}, row {captions.index('') + 1} has no caption")
     return captions

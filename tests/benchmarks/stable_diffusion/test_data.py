@@ -88,6 +88,7 @@ def test_a_bad_shard_is_named_before_the_clock(tiny, train, data, members, words
     [
         ("train/00001.tar", lambda path: path.write_bytes(path.read_bytes()[:5000]), "truncated"),
         ("evaluation/captions.tsv", lambda path: path.write_text("image_id\tcaption\n1\ta\n2\t \n"), "row 2"),
+        ("evaluation/captions.tsv", lambda path: path.write_text("id\ttext\n1\ta\n"), "image_id and caption"),
         ("evaluation/statistics.npz", lambda path: np.savez(path, mu=np.zeros(3)), "mu has shape [3]"),
         ("evaluation/statistics.npz", lambda path: path.write_text("<html>"), "cannot read"),
     ],

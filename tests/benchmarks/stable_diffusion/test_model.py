@@ -157,6 +157,15 @@ def test_guidance_starts_from_the_encoded_empty_caption(tiny, monkeypatch):
     assert torch.equal(calls[0][3], model.text(torch.tensor([[1, 2, 0, 0, 0, 0, 0]]))) and calls[0][3].any()
 
 
+def test_a_lazy_device_launches_each_step_of_the_sampler_and_whole_training_passes(tiny, monkeypatch):
+    benchmark, marks = make_benchmark(NAME, tiny[NAME] | {"SAMPLING_STEPS": 3}), []
+    monkeypatch.setattr("mlperf_train.backends.base.Backend.mark_step", lambda _: marks.append(1))
+    model = make_stepper(benchmark).model
+    benchmark.loss(model, benchmark.synthetic_batch(1, torch.Generator()))
+    benchmark.evaluate(model.eval(), benchmark.collate(read_all(benchmark.inputs.evaluation)[:1], None))
+    assert len(marks) == 3
+
+
 def test_the_rate_is_the_base_times_the_global_batch_and_every_weight_decays():
     benchmark = Assumed(settings_of(f"{NAME}/DGXB200", {}), 8).benchmark
     rates = [benchmark.learning_rate(step) / 7.168e-5 for step in (0, 500, 1000, 9999)]

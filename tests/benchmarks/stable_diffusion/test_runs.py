@@ -4,7 +4,9 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -95,7 +97,10 @@ def scripted_log(name, results, folder, monkeypatch):
     monkeypatch.setattr(engine_run, "build_stepper", lambda *_: stepper)
     monkeypatch.setattr(offline, "_Evaluator", lambda *_: SimpleNamespace(load=id, measure=lambda _: metric))
     engine_run.TimedRun(job, 1, folder, 0, snapshot_folder=folder).execute()
-    offline.evaluate_offline(job, folder, folder / "result_0.txt", folder, "run")
+    evaluate = partial(offline.evaluate_offline, job, folder, folder / "result_0.txt", folder, "run")
+    with patch.object(metric, "compute", side_effect=MemoryError), pytest.raises(MemoryError):
+        evaluate()  # An interrupted evaluation must leave the log official.
+    evaluate()
     return read_log(folder / "result_0.txt")
 
 
