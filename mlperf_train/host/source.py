@@ -18,11 +18,7 @@ PACKAGE = Path(__file__).parents[1]
 DIGEST_KEY = "source_digest"
 
 _CODE = re.compile(r"\w+\.(py|c)", re.ASCII)
-_DATA = (
-    "backends/hpu/autocast/bf16.txt",
-    "backends/hpu/autocast/fp32.txt",
-    "benchmarks/retinanet/open_images_classes.txt",
-)
+_DATA = ("backends/hpu/autocast/bf16.txt", "backends/hpu/autocast/fp32.txt")
 # These are copied but not digested: no rank reads them, and sbatch may have run another copy of a script.
 _EXTRAS = (
     *("slurm/run.sub", "slurm/prepare.sub", "slurm/qualify.sub", "slurm/sweep.sub", "slurm/run_and_time.sh"),
