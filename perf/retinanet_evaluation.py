@@ -1,10 +1,11 @@
-"""Time what RetinaNet's training waits for in an evaluation: the detections on a GPU, if there is one, and mAP.
+"""Time the parts of RetinaNet's evaluation: the detections on a GPU, if there is one, and mAP.
 
 The detections are random, and as many as the official set can have. Plain faster-coco-eval gets a sample of them.
 """
 
 import argparse
 import time
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from mlperf_train.benchmarks.retinanet.metric import average_precisions
 from mlperf_train.commands.bench.synthetic import synthetic_benchmark
 from mlperf_train.config.load import load_config
 from mlperf_train.engine.steppers.build import build_stepper
+from mlperf_train.host.worker import Worker
 from mlperf_train.parallel.mesh import Mesh
 from mlperf_train.parallel.placement import Placement
 from mlperf_train.parallel.world import World
@@ -81,10 +83,14 @@ def main() -> None:
         print(f"{name}: mAP {value:.9f} of {SAMPLE} images in {seconds[-1]:.2f} s")
     print(f"ours is {seconds[1] / seconds[0]:.1f}x as fast")
     whole = made_up(IMAGES)
-    for ranks in arguments.ranks:
-        began = time.process_time()
-        average_precisions(*whole, 0, ranks)
-        print(f"{IMAGES * DETECTIONS:,} detections on {ranks} ranks: {time.process_time() - began:.1f} s")
+    with Worker("the worker") as worker:
+        for ranks in arguments.ranks:
+            began = time.perf_counter()
+            worker.start(partial(average_precisions, *whole, 0, ranks))
+            paused = time.perf_counter() - began
+            worker.result()
+            times = f"training pauses for {paused:.2f} s, and the result takes {time.perf_counter() - began:.1f} s"
+            print(f"{IMAGES * DETECTIONS:,} detections on {ranks} ranks: {times}")
 
 
 if __name__ == "__main__":

@@ -45,6 +45,7 @@ class RetinaNetInputs(Inputs):
 
 class RetinaNetBenchmark(ImageBenchmark[RetinaNetSettings, RetinaNetInputs]):
     useful_workers = 12
+    has_host_metric = True
     official_traits: ClassVar[dict[str, Any]] = {
         "model": RetinaNetShape(),
         "checkpoint": _OFFICIAL_BACKBONE,

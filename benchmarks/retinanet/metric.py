@@ -1,8 +1,11 @@
 """COCO's box mAP. Classes are independent, so each rank scores a share of them."""
 
 import gc
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,7 +15,7 @@ from torch import Tensor
 
 from mlperf_train.backends.base import Backend
 from mlperf_train.benchmarks.retinanet.detections import CLASS, COLUMNS, PER_IMAGE, SCORE
-from mlperf_train.interface.metric import Metric
+from mlperf_train.interface.metric import HostMetric
 from mlperf_train.parallel.world import World
 
 NO_IMAGE = -1  # The position of a synthetic image, which has no annotations to be compared with.
@@ -20,10 +23,10 @@ _PER_IMAGE_AND_CLASS = 100
 _ANY_AREA = [0, 1e10]
 
 
-class MeanAveragePrecision(Metric):
+class MeanAveragePrecision(HostMetric):
     def __init__(self, name: str, backend: Backend, images: int, read_truth: Callable[[], np.ndarray]) -> None:
         """`read_truth` returns the set's `BOX` records, whose "image" is a position in the set."""
-        self._name, self._read_truth = name, read_truth
+        self.name, self._read_truth = name, read_truth
         # Each rank fills the rows of its own images. The first row takes those that pad a batch or are synthetic.
         self._table = torch.zeros(1 + images, PER_IMAGE, COLUMNS, device=backend.device)
 
@@ -31,14 +34,16 @@ class MeanAveragePrecision(Metric):
         positions, detections = outputs
         self._table[positions.where(real, NO_IMAGE) + 1] = detections
 
-    def compute(self, world: World) -> dict[str, float]:
+    def host_work(self, world: World) -> Callable[[], list[float]]:
         table = world.all_reduce(self._table).cpu().numpy()[1:]
-        totals = np.zeros(2, np.float64)
-        if table[..., SCORE].any():  # The warm-up has no detections, and must not read the annotations.
-            precisions = average_precisions(table, self._read_truth(), world.rank, world.size)
-            totals[:] = sum(precisions), len(precisions)
-        total, classes = np.sum(world.gather(totals), 0)
-        return {self._name: float(total / max(1, classes))}
+        if not table[..., SCORE].any():  # The warm-up has no detections, and must not read the annotations.
+            return list
+        return partial(average_precisions, table, self._read_truth(), world.rank, world.size)
+
+    @staticmethod
+    def combine(shares: list[list[float]]) -> float:
+        precisions = list(chain.from_iterable(shares))
+        return math.fsum(precisions) / max(1, len(precisions))
 
 
 def average_precisions(table: np.ndarray, truth: np.ndarray, share: int = 0, shares: int = 1) -> list[float]:

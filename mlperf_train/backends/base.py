@@ -37,6 +37,7 @@ class Backend(ABC):
     collectives: ClassVar[str]  # The name of the torch.distributed backend.
     widest_float: ClassVar[torch.dtype] = torch.float64
     pins_memory: ClassVar[bool]
+    is_the_host: ClassVar[bool] = False  # Whether the device is the host's own processor.
     has_avg_reduce: ClassVar[bool] = True  # Whether its collectives support ReduceOp.AVG.
     zero_options: ClassVar[dict[str, Any]] = {}  # Overrides for DeepSpeed's "zero_optimization".
     compiles_every_shape: ClassVar[bool] = False  # Whether any new tensor shape triggers a compilation.

@@ -1,9 +1,7 @@
 """Worker processes that read and collate batches ahead of the device."""
 
-import gc
 import math
 import pickle
-import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
@@ -18,7 +16,8 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from mlperf_train.data.order import Request
 from mlperf_train.data.split import Reader, Sample, Split
 from mlperf_train.errors import InputError, first_line
-from mlperf_train.host.signals import STOP_SIGNALS, describe_exit
+from mlperf_train.host.signals import describe_exit
+from mlperf_train.host.worker import become_worker
 
 Batch = dict[str, Tensor]
 Collate = Callable[[list[Sample], Sequence[int] | None], Batch]
@@ -166,11 +165,7 @@ def _cannot_send(error: Exception) -> InputError:
 
 
 def _start_worker(_: int) -> None:
-    gc.freeze()  # A collection would write to every object inherited from the rank, and so copy its page.
-    # A terminal or a scheduler signals every process. A worker that died of it would look like a crash.
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    signal.set_wakeup_fd(-1)
+    become_worker()
     sys.excepthook = _ignore_disconnection
 
 

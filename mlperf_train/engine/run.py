@@ -29,6 +29,7 @@ from mlperf_train.engine.disclosure import disclosure
 from mlperf_train.engine.energy import Recorder, total
 from mlperf_train.engine.feed import Feed
 from mlperf_train.engine.observer import Observer
+from mlperf_train.engine.overlapped import OverlappedEvaluation, can_overlap
 from mlperf_train.engine.ranks import EngineRanks
 from mlperf_train.engine.run_spec import RunSpec
 from mlperf_train.engine.snapshots import Snapshots
@@ -46,6 +47,10 @@ from mlperf_train.rules.facts import UNCOUNTED_STEPS
 
 class Diverged(Exception):
     """The loss or the metric is not a finite number."""
+
+
+class _Reached(Exception):
+    """The result of an earlier evaluation has arrived, and meets the target."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +94,9 @@ class TimedRun:
         self._checkpoints, self._training_seconds = checkpoints, 0.0
         self._step = self._first_step = checkpoints.first_step if checkpoints else 0
         self._saver: Saver | None = None
+        self._overlaps = job.spec.target is not None and can_overlap(job.benchmark, job.backend)
+        self._overlapped: OverlappedEvaluation | None = None
+        self._quality = math.nan
 
     @property
     def clock_started(self) -> bool:
@@ -118,6 +126,7 @@ class TimedRun:
             submission=submission | {"division": spec.division},
             cache_clear=self._clear_caches(),
             ranks=EngineRanks(job.backend, job.world),
+            overlaps=self._overlaps,
         )
         log.position = self._position
         return log
@@ -129,6 +138,8 @@ class TimedRun:
         samples, cores = benchmark.training_split(self._seed), world.placement.cores
         training = resources.enter_context(Feed(benchmark, backend, samples, cores, training=True))
         held_out = resources.enter_context(Feed(benchmark, backend, benchmark.inputs.evaluation, cores, training=False))
+        if self._overlaps:
+            self._overlapped = resources.enter_context(OverlappedEvaluation(world, bool(benchmark.settings.save_dir)))
         for feed in (training, held_out):
             feed.stage.connect(world)
         log.write("data_loader", {"workers": training.workers, **training.stage.log_values()})
@@ -160,7 +171,10 @@ class TimedRun:
         last_step = job.spec.evaluation_steps[-1]
         requests = training_requests(order, benchmark.batching, job.mesh.replica, last_step, self._first_step)
         batches = TimedBatches(training.load(requests), backend)
-        succeeded, quality = self._train(stepper, batches, held_out)
+        try:
+            succeeded = self._train(stepper, batches, held_out)
+        except _Reached:
+            succeeded = True
         totals = self._log_counts(training.stage, held_out.stage)
         if self._snapshots:
             self._snapshots.wait()
@@ -173,7 +187,7 @@ class TimedRun:
             self._log_energy(recorder)
         waited = (seconds / self._training_seconds for seconds in (batches.seconds_waited(), batches.first_wait or 0))
         own = DataWait(socket.gethostname(), cores, training.workers, self._training_seconds, *waited)
-        return Outcome(succeeded, quality, stepper, world.gather(own), training.stage, totals)
+        return Outcome(succeeded, self._quality, stepper, world.gather(own), training.stage, totals)
 
     def _seed_generators(self) -> None:
         """Each rank draws its own dropout masks. One that resumes on another layout must not repeat the first ones."""
@@ -213,15 +227,14 @@ class TimedRun:
             methods = [clear_page_cache(files + benchmark.cached_files())]
         return [method for of_rank in world.gather(methods) for method in of_rank]
 
-    def _train(self, stepper: Stepper, batches: TimedBatches, held_out: Feed) -> tuple[bool, float]:
-        """Train to the target, or without one to the last step. Return whether it got there, and the last quality."""
+    def _train(self, stepper: Stepper, batches: TimedBatches, held_out: Feed) -> bool:
+        """Train to the target, or without one to the last step, and return whether it got there."""
         benchmark, spec, replica = self._job.benchmark, self._job.spec, self._job.mesh.replica
         # A checkpoint is taken just before a step, and so after any evaluation at its own.
         for block_end in (each for each in spec.evaluation_steps if each > self._first_step):
             if self._snapshots:
                 self._train_block(stepper, batches, block_end)
                 self._snapshots.take(block_end)
-                quality = math.nan
                 continue
             seed = _derived_seed(self._seed, 0, 0, block_end) if benchmark.evaluates_with_seeds else None
             requests = evaluation_requests(len(benchmark.inputs.evaluation), benchmark.batching, replica, seed)
@@ -229,10 +242,9 @@ class TimedRun:
             if spec.target is None and self._step < UNCOUNTED_STEPS < block_end:
                 self._train_block(stepper, batches, UNCOUNTED_STEPS)  # The scorer's throughput leaves this block out.
             self._train_block(stepper, batches, block_end)
-            quality = self._evaluate(stepper, chain.from_iterable(steps))
-            if spec.target is not None and spec.facts.reached(quality, spec.target):
-                return True, quality
-        return spec.target is None, quality
+            if self._evaluate(stepper, chain.from_iterable(steps)):
+                return True
+        return spec.target is None
 
     def _train_block(self, stepper: Stepper, batches: TimedBatches, block_end: int) -> None:
         benchmark, first_step, waited = self._job.benchmark, self._step, batches.seconds_waited()
@@ -244,6 +256,7 @@ class TimedRun:
         def report(step: int, read_loss: Callable[[], float]) -> None:
             loss = read_loss()
             if not math.isfinite(loss):
+                self._receive(wait=True)
                 self._diverged(f"the loss is {loss} at step {step}")
             rate = (step - first_step) * benchmark.batching.global_size / (time.perf_counter() - began)
             if loss != NO_LOSS:
@@ -255,9 +268,11 @@ class TimedRun:
         # A step's loss is read only once the next step is queued, so the device never waits for the host.
         previous, matmuls = None, self._job.backend.kernels.matmuls
         while self._step < block_end:
+            self._receive(wait=False)
             if saver := self._saver:
                 self._poll(saver)
                 if saver.is_due(self._step):
+                    self._receive(wait=True)  # A run that resumes from here cannot evaluate an earlier step.
                     if previous:  # A run that has diverged ends here, and keeps its last checkpoint.
                         report(self._step, previous)
                     previous = None
@@ -276,6 +291,7 @@ class TimedRun:
             self._step += 1
         report(self._step, latest)
         seconds = time.perf_counter() - began
+        self._receive(wait=True)
         self._training_seconds += seconds
         fractions = self._all_gather((batches.seconds_waited() - waited) / seconds)
         statistics |= {"data_wait": round(max(fractions), 4), "data_wait_rank": fractions.index(max(fractions))}
@@ -289,16 +305,43 @@ class TimedRun:
             seconds = {"pause_seconds": saved.pause_seconds, "write_seconds": saved.write_seconds}
             self._log.write("checkpoint_saved", saved.step, **seconds)
 
-    def _evaluate(self, stepper: Stepper, batches: Iterator[Batch]) -> float:
+    def _evaluate(self, stepper: Stepper, batches: Iterator[Batch]) -> bool:
+        """Return whether the target is known to be reached."""
+        spec = self._job.spec
         self._log.write("eval_start")
-        quality = stepper.evaluate(batches)[self._job.spec.facts.metric]
+        if self._overlapped and self._step < spec.evaluation_steps[-1]:
+            self._overlapped.start(stepper, batches, self._step)
+            return False
+        self._log_quality(stepper.evaluate(batches)[spec.facts.metric])
+        return self._reaches_target(self._quality)
+
+    def _receive(self, wait: bool) -> None:
+        """Log the result of an overlapped evaluation, at its own step. If it meets the target, the block ends here."""
+        pending = self._overlapped
+        if not pending or (step := pending.step) is None or not (wait or pending.is_ready()):
+            return
+        quality, current = pending.result(), self._step
+        if reached := self._reaches_target(quality):
+            self._log.write("block_stop")
+        self._step = step
+        self._log_quality(quality)
+        if reached:
+            pending.restore_weights()
+            raise _Reached
+        self._step = current
+
+    def _reaches_target(self, quality: float) -> bool:
+        spec = self._job.spec
+        return spec.target is not None and spec.facts.reached(quality, spec.target)
+
+    def _log_quality(self, quality: float) -> None:
+        self._quality = quality
         self._log.write("eval_accuracy", quality)
         self._log.write("eval_stop")
         for observer in self._observers:
             observer.evaluated(self._step, quality)
         if not math.isfinite(quality):
             self._diverged(f"the evaluation gives {quality} at step {self._step}")
-        return quality
 
     def _diverged(self, reason: str) -> NoReturn:
         self._log.abort(Cause.DIVERGED, reason)

@@ -42,6 +42,7 @@ class Benchmark(ABC, Generic[SettingsT, InputsT]):
     useful_workers: ClassVar[int] = 1  # More loader workers than this bring no gain.
     loads_in_threads: ClassVar[bool] = False  # Threads suit a loader that runs no Python for each sample.
     has_local_modules: ClassVar[bool] = False  # Whether the model contains a `LocalModule`.
+    has_host_metric: ClassVar[bool] = False  # Whether `build_metric` returns a `HostMetric`.
     one_shape: ClassVar[bool] = True  # If false, a batch has one of the few shapes that `warm_up_batches` yields.
     uses_every_weight: ClassVar[bool] = True  # If false, DDP looks for weights without a gradient in every step.
     evaluates_with_seeds: ClassVar[bool] = False  # If true, a run's evaluations get seeds too, new ones each time.

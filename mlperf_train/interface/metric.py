@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,6 +24,24 @@ class Metric(ABC):
     def examples(self) -> dict[str, bytes]:
         """Return files that show this rank's results, by their suffixes. Offline evaluation saves those of rank 0."""
         return {}
+
+
+class HostMetric(Metric):
+    """A metric whose last part keeps the hosts busy for seconds. On an accelerator, training goes on beside that."""
+
+    name: str
+
+    @abstractmethod
+    def host_work(self, world: World) -> Callable[[], Any]:
+        """Return this rank's share of that part. Another process may call it, so it must pickle and use no device."""
+
+    @staticmethod
+    @abstractmethod
+    def combine(shares: list[Any]) -> float:
+        """Return the metric, given what each rank's share returned."""
+
+    def compute(self, world: World) -> dict[str, float]:
+        return {self.name: self.combine(world.gather(self.host_work(world)()))}
 
 
 class RatioOfSums(Metric):

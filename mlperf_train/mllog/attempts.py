@@ -9,7 +9,8 @@ from mlperf_train.mllog.records import Interruption, Log, Record, is_number
 
 _HEADER_STARTS = ("cache_clear", "init_start")
 _EVALUATION = ("eval_start", "eval_accuracy", "eval_stop")
-_PROGRESS = ("block_start", "block_stop", *_EVALUATION)
+_BLOCK = ("block_start", "block_stop")
+_PROGRESS = (*_BLOCK, *_EVALUATION)
 _IDENTITY = ("submission_benchmark", "scoring", "quality_target", "global_batch_size", "seed")
 
 
@@ -131,7 +132,8 @@ def _continues(marker: Record | None, block_start: Record) -> bool:
     """Return whether a block starts where training stood. This shows a resumption whose records were removed."""
     if marker is None:
         return _samples(block_start) == 0
-    return marker.key in ("run_resume", "block_stop", "eval_stop") and _samples(marker) == _samples(block_start)
+    paused = marker.key in ("run_resume", "block_stop", "eval_start", "eval_stop")
+    return paused and _samples(marker) == _samples(block_start)
 
 
 def _checkpoint_ms(opening: Record, log: Log, before: _Attempt) -> float:
@@ -155,7 +157,7 @@ def _roll_back(records: list[Record], attempt: _Attempt, checkpoint_ms: float) -
         return _samples(record) < restored or (_samples(record) == restored and complete)
 
     del records[next((at + 1 for at in reversed(range(len(records))) if stays(records[at])), len(records)) :]
-    if records and records[-1].key == "block_start":
+    if next((record.key for record in reversed(records) if record.key in _BLOCK), None) == "block_start":
         position = {name: attempt.opening.metadata.get(name) for name in ("samples_count", "epoch_num")}
         records.append(Record(attempt.opening.line, checkpoint_ms, "block_stop", None, position))
 

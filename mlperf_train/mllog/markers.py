@@ -29,6 +29,12 @@ _FOLLOWS = {
     "run_stop": ("eval_stop",),
 }
 MARKERS = frozenset(_FOLLOWS)
+# Where training goes on beside an evaluation, its result arrives during the next block, or ends that block.
+OVERLAPPING = _FOLLOWS | {
+    "block_start": (*_FOLLOWS["block_start"], "eval_start"),
+    "block_stop": ("block_start", "eval_stop"),
+    "eval_accuracy": ("eval_start", "block_start", "block_stop"),
+}
 
 
 class _Lines(logging.Logger):
@@ -52,9 +58,9 @@ class Markers:
     """
 
     def __init__(
-        self, choose_path: Callable[[], Path | None], defer: bool, follows: Mapping[str, tuple] = _FOLLOWS
+        self, choose_path: Callable[[], Path | None], defer: bool, follows: Mapping[str, tuple] | None = None
     ) -> None:
-        self._follows = follows
+        self._follows = follows or _FOLLOWS
         self.last: str | None = None
         self._choose_path: Callable[[], Path | None] | None = choose_path
         self._file: WholeLines | None = None

@@ -12,7 +12,7 @@ from typing import Any
 from mlperf_train.errors import first_line
 from mlperf_train.host.signal_watch import on_stop_signal
 from mlperf_train.host.signals import Stopped
-from mlperf_train.mllog.markers import Markers
+from mlperf_train.mllog.markers import OVERLAPPING, Markers
 from mlperf_train.mllog.numbering import claim_index, log_path
 from mlperf_train.mllog.ranks import Ranks
 
@@ -39,6 +39,7 @@ class RunLog:
     Every rank makes the same calls, and only rank 0 writes. `index` appends to that log in place of the next free one.
     That one is taken when initialisation ends, since a process may not know its rank before.
     `cache_clear` says whether the page cache was dropped, or for each node by which method.
+    `overlaps` lets a block start before the result of the evaluation before it.
     """
 
     def __init__(
@@ -56,6 +57,7 @@ class RunLog:
         cache_clear: bool | Sequence[str | None] = False,
         ranks: Ranks | None = None,
         index: int | None = None,
+        overlaps: bool = False,
     ) -> None:
         self.path: Path | None = None
         self.started = self.reached = self._is_handed_over = False
@@ -63,6 +65,7 @@ class RunLog:
         self.position: Callable[[], dict[str, float]] = lambda: self._position
         self._position: dict[str, float] = {"samples_count": 0, "epoch_num": 0}
         self._logdir, self._index, self._ranks = Path(logdir), index, ranks or Ranks()
+        self._follows = OVERLAPPING if overlaps else None
         self._target, self._higher_is_better = target, higher_is_better
         self._cache_clear, self._hyperparameters = cache_clear, dict(hyperparameters or {})
         self._header = {
@@ -75,7 +78,8 @@ class RunLog:
 
     def __enter__(self) -> "RunLog":
         with ExitStack() as resources:
-            self._markers = resources.enter_context(closing(Markers(self._choose_path, defer=self._index is None)))
+            markers = Markers(self._choose_path, defer=self._index is None, follows=self._follows)
+            self._markers = resources.enter_context(closing(markers))
             self._hear_signals = resources.enter_context(on_stop_signal(self._abort_for))
             resources.push(self._end)
             self._write_header()

@@ -31,6 +31,7 @@ class CpuBackend(Backend):
     name = "cpu"
     collectives = "gloo"
     pins_memory = False
+    is_the_host = True
 
     def __init__(self, settings: Settings, placement: Placement) -> None:
         if settings.cuda_graphs:

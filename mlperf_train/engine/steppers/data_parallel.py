@@ -15,6 +15,7 @@ from mlperf_train.engine.steppers.held import Held, replicated
 from mlperf_train.engine.steppers.mean import StepMean
 from mlperf_train.engine.steppers.statistics import Statistics
 from mlperf_train.interface.benchmark import Benchmark
+from mlperf_train.interface.metric import Metric
 from mlperf_train.interface.splittable import Stage
 from mlperf_train.parallel.compat import DDP_KEEP_OWN_BUFFERS
 from mlperf_train.parallel.gradient_all_reduce import GradientAllReduce
@@ -71,9 +72,14 @@ class DataParallelStepper(Stepper):
 
     @torch.no_grad()
     def evaluate(self, batches: Iterator[Batch]) -> dict[str, float]:
+        return self.collect(batches).compute(self._world)
+
+    @torch.no_grad()
+    def collect(self, batches: Iterator[Batch]) -> Metric:
+        """Evaluate this rank's batches, and return the metric before it is computed."""
         self.model.eval()
         self._statistics.all_reduce(self._world)
-        return self._evaluate_whole_model(self.model, batches)
+        return self._collect_metric(self.model, batches)
 
     def whole_tensors(self) -> Iterator[tuple[str, Tensor]]:
         if isinstance(self.model, Stage):  # These are the names that the sharded steppers use.

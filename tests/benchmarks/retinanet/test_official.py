@@ -1,6 +1,7 @@
 """The official tier and its logs. A million image files would take minutes to list, so the splits only have sizes."""
 
 import hashlib
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +12,7 @@ from mlperf_train.benchmarks.retinanet.shard import CocoImages
 from mlperf_train.commands.prepare import prepare
 from mlperf_train.config.load import shipped_configs
 from mlperf_train.data.split import Split
+from mlperf_train.engine import run as engine_run
 from mlperf_train.errors import InputError
 from mlperf_train.score import check
 from tests.benchmarks import test_official_format as official
@@ -26,6 +28,28 @@ class Hollow(CocoImages):
         return [self.path]
 
     files = own_files
+
+
+class ScriptedOverlap(nullcontext):
+    """Each result arrives a step after its evaluation."""
+
+    step = None
+
+    def __init__(self, *_):
+        super().__init__(self)
+
+    def start(self, stepper, batches, step):
+        self.step, self._quality, self._answers = step, stepper.evaluate(batches)["mAP"], iter([False, True])
+
+    def is_ready(self):
+        return next(self._answers)
+
+    def result(self):
+        self.step = None
+        return self._quality
+
+    def restore_weights(self):
+        pass
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +75,9 @@ def places(backbone, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_the_log_passes_mlcommons_checker(places, tmp_path, monkeypatch, name):
     version = "5.0.0" if name.endswith("DGXB200") else ""
+    if "Gaudi" not in name:
+        monkeypatch.setattr(engine_run, "can_overlap", lambda *_: True)
+        monkeypatch.setattr(engine_run, "OverlappedEvaluation", ScriptedOverlap)
     log = official.scripted_log(name, places | {"MLPERF_RULESET": version}, 3, tmp_path / "result_0.txt", monkeypatch)
     verdict = official.official_checker(log)
     assert verdict.returncode == 0 and "SUCCESS" in verdict.stderr, verdict.stderr
