@@ -4,7 +4,6 @@ import hashlib
 import inspect
 import math
 import os
-import re
 import sys
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from dataclasses import dataclass
@@ -17,13 +16,12 @@ from typing import TYPE_CHECKING, Any
 
 from mlperf_train.errors import InputError, users_code
 from mlperf_train.interface.dataset_settings import DatasetSettings
-from mlperf_train.rules.facts import FACTS, Facts, tier_of
+from mlperf_train.rules.facts import FACTS, Facts
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 GROUP = "mlperf_train.benchmarks"
-_NAME = re.compile(r"[A-Za-z][\w-]{0,63}", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -76,15 +74,11 @@ def naming_a_failing_plug_in(address: str) -> AbstractContextManager[None]:
     return users_code(address, among_ours=True) if address and is_plug_in(address) else nullcontext()
 
 
-def name_problem(name: object) -> str | None:
-    """A user's runs must never be taken for those of MLPerf's benchmarks, or of ours."""
-    from mlperf_train.rules.rulesets import rulesets_of
-
-    if not (isinstance(name, str) and _NAME.fullmatch(name)):
-        return f"the name {name!r} must be a letter and up to 63 more letters, digits, underscores or hyphens"
-    if name.lower() in FACTS or rulesets_of(name.lower()):
-        return f"the name {name} belongs to a benchmark of MLPerf or of mlperf-train"
-    return None if tier_of(name) == "official" else f"the name {name} must not end in _mini or _custom"
+def code_digest(family: str) -> str | None:
+    """Return the digest of a user's module. It does not cover the modules that this one imports."""
+    if not (plug_in := LOADED.get(family)):
+        return None
+    return hashlib.sha256(Path(str(plug_in.module.__file__)).read_bytes()).hexdigest()[:12]
 
 
 def _import_installed(name: str) -> ModuleType:
@@ -122,6 +116,8 @@ def _check_exports(module: ModuleType) -> None:
 
 
 def _check_facts(facts: Any) -> None:
+    from mlperf_train.rules.goals import name_problem  # It is imported late so that other commands start sooner.
+
     if not isinstance(facts, Facts):
         raise InputError("its settings must set `facts` to a mlperf_train.api.Facts")
     if problem := name_problem(facts.family):

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import re
 from collections.abc import Mapping, Sequence
 from enum import Enum
 from numbers import Real
@@ -13,10 +12,10 @@ from typing import Any
 from mlperf_train.mllog.markers import MARKERS
 from mlperf_train.mllog.records import is_number
 from mlperf_train.mllog.run_log import SUBMISSION
-from mlperf_train.rules.facts import Facts, facts_of, tier_of
+from mlperf_train.rules.facts import Facts, facts_of
+from mlperf_train.rules.goals import name_problem
 from mlperf_train.rules.rulesets import rulesets_of
 
-_NAME = re.compile(r"[A-Za-z][\w-]{0,63}", re.ASCII)
 _RESERVED = MARKERS | {"epoch_start", "epoch_stop", "eval_error", "checkpoint_saved"}
 _RESERVED |= {"scoring", "quality_target", "global_batch_size", "planned_steps", "devices", "software"}
 _CHOICES = {"division": ("closed", "open"), "status": ("onprem", "cloud", "preview", "research")}
@@ -53,19 +52,18 @@ def flag(what: str, value: object) -> bool:
 
 
 def goal(name: str, metric: str, target: float, higher_is_better: bool, runs: int | None, has_recipe: bool) -> Facts:
-    if not (isinstance(name, str) and _NAME.fullmatch(name)):
-        raise ValueError(f"name must be a letter and up to 63 more letters, digits, _ or -, not {brief(name)}")
+    is_mlperfs = isinstance(name, str) and rulesets_of(name)
+    if not is_mlperfs and (problem := name_problem(name)):
+        raise ValueError(problem)
     if not (isinstance(metric, str) and metric.strip() and metric.isprintable() and len(metric) <= 200):
         raise ValueError(f"metric must be a short name, such as 'accuracy', not {brief(metric)}")
     target, higher_is_better = finite("target", target), flag("higher_is_better", higher_is_better)
     runs = None if runs is None else whole("runs", runs, 1)
     known = facts_of(name)
-    if tier_of(name) != "official" or (known and not known.ruleset):
-        raise ValueError(f"the name {name} is kept for mlperf-train's own benchmarks; choose another")
     if known and (known.target, known.higher_is_better) != (target, higher_is_better):
         rule = f"target={known.target} and higher_is_better={known.higher_is_better}"
         raise ValueError(f"{name} is an MLPerf benchmark, which needs {rule}; for a goal of your own, use another name")
-    if not (known or has_recipe) and rulesets_of(name):
+    if is_mlperfs and not (known or has_recipe):
         raise ValueError(f"{name} is an MLPerf benchmark, which needs its hyperparameters; or use another name")
     return known or Facts(name, metric, higher_is_better, target, runs)
 

@@ -1,12 +1,15 @@
 """Tell users' benchmarks from MLPerf's and ours, and read the goal that a user's log states for itself."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from mlperf_train.mllog.records import Log, is_number
-from mlperf_train.rules.facts import Facts, Tier, facts_of, tier_of
+from mlperf_train.rules.facts import FACTS, Facts, Tier, facts_of, tier_of
 from mlperf_train.rules.findings import Finding, error, shown
-from mlperf_train.rules.rulesets import required_runs, rulesets_of
+from mlperf_train.rules.rulesets import BENCHMARK_ALIASES, required_runs, rulesets_of
+
+_NAME = re.compile(r"[A-Za-z][\w-]{0,63}", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,15 @@ class Goal:
 def is_users(benchmark: str) -> bool:
     """Only a name that neither MLPerf nor this package has is scored by its logs' `scoring` records."""
     return not (rulesets_of(benchmark) or facts_of(benchmark))
+
+
+def name_problem(name: object) -> str | None:
+    """Say why a user cannot choose this name. Their runs must never be taken for those of MLPerf, or for ours."""
+    if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        return f"the name {name!r:.80} must be a letter and up to 63 more letters, digits, underscores or hyphens"
+    if (lower := name.lower()) in FACTS or lower in BENCHMARK_ALIASES or rulesets_of(lower):
+        return f"the name {name} belongs to a benchmark of MLPerf or of mlperf-train; choose another"
+    return None if tier_of(name) == "official" else f"the name {name} ends in _mini or _custom; choose another"
 
 
 def tier_of_runs(benchmark: str) -> Tier:

@@ -35,7 +35,9 @@ def test_pip_installs_it_and_commands_then_know_its_name(train, tmp_path):
     assert result.status == 0 and "export BENCHMARK=json\n" in (result.logdir / "config_0.sh").read_text()
 
 
-@pytest.mark.parametrize("name", ["", "a b", "../up", "a.py", "9lives", "ResNet", "ssd", "a_mini", "é", "a" * 65])
+@pytest.mark.parametrize(
+    "name", ["", "a b", "../up", "a.py", "9lives", "ResNet", "ssd", "mask", "a_mini", "é", "a" * 65]
+)
 def test_a_bad_name_is_refused(name, capsys, tmp_path):
     assert main(["new", name]) == 2 and "the name " in capsys.readouterr().err and not list(tmp_path.iterdir())
 

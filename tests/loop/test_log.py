@@ -89,8 +89,8 @@ def test_a_failure_before_the_clock_leaves_the_header_with_its_own_times(tmp_pat
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        *(({"name": name}, "name must be") for name in ("", "my model", "../x", None)),
-        *(({"name": name}, "choose another") for name in ("x_mini", "x_custom", "bridgetower")),
+        *(({"name": name}, "must be a letter") for name in ("", "my model", "../x", None)),
+        *(({"name": name}, "choose another") for name in ("x_mini", "x_custom", "bridgetower", "mask", "BERT")),
         ({"name": "bert"}, "MLPerf benchmark, which needs target=0.72"),
         ({"name": "ssd"}, "MLPerf benchmark, which needs its hyperparameters"),
         ({"metric": " "}, "metric must be"),

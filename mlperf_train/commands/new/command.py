@@ -3,9 +3,10 @@
 from pathlib import Path
 from string import Template
 
-from mlperf_train.config.plug_ins import GROUP, name_problem
+from mlperf_train.config.plug_ins import GROUP
 from mlperf_train.errors import InputError
 from mlperf_train.host.writing import new_folder
+from mlperf_train.rules.goals import name_problem
 
 
 def write_package(name: str) -> str:

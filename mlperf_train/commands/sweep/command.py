@@ -1,6 +1,5 @@
 """Carry out `mlperf-train sweep`."""
 
-import hashlib
 import re
 import secrets
 from collections.abc import Sequence
@@ -18,7 +17,7 @@ from mlperf_train.commands.sweep.record import RECORD_NAME, Point, Record, read_
 from mlperf_train.commands.sweep.request import ANOTHER_FOLDER, Request
 from mlperf_train.commands.sweep.slurm import Submitted, submit
 from mlperf_train.commands.sweep.training import locked, start_here, train
-from mlperf_train.config.plug_ins import LOADED
+from mlperf_train.config.plug_ins import code_digest
 from mlperf_train.config.registry import address_of
 from mlperf_train.errors import InputError
 from mlperf_train.rules.findings import listed
@@ -67,8 +66,8 @@ class Sweep:
 
     def _fixed(self, settings: Settings) -> dict[str, str]:
         found = {"BENCHMARK": settings.family} | job_variables(self._request.sourced) | texts_of(settings)
-        if plug_in := LOADED.get(settings.family):
-            found[_CODE] = hashlib.sha256(Path(str(plug_in.module.__file__)).read_bytes()).hexdigest()[:12]
+        if digest := code_digest(settings.family):
+            found[_CODE] = digest
         found |= settings.library_variables()
         return {name: text for name, text in found.items() if not re.fullmatch(_MAY_CHANGE, name)}
 
