@@ -7,6 +7,7 @@ from math import gcd
 from pathlib import Path
 from typing import Any
 
+from mlperf_train.config.plug_ins import code_digest
 from mlperf_train.engine.checkpoints.sketch import differing, sample_sketches
 from mlperf_train.engine.run import Job
 from mlperf_train.interface.dataset_settings import DatasetSettings
@@ -28,8 +29,11 @@ def identity_of(job: Job, resolved: Settings) -> Identity:
     free = _FREE if resolved.facts.is_built_in else _FREE & {*DatasetSettings.names()}
     free = free | {name for name in resolved.library_variables() if not name.startswith("NVTE_")}
     named = [item.name for item in fields(resolved) if not isinstance(getattr(resolved, item.name), Path)]
-    inputs = {
-        "the data": [fingerprint.listing, len(benchmark.inputs.train), len(benchmark.inputs.evaluation)],
+    sizes, code = [len(benchmark.inputs.train), len(benchmark.inputs.evaluation)], code_digest(resolved.family)
+    # A user's fingerprint covers only the file of the code, so some samples stand for the data.
+    of_user = {"the benchmark's code": code, "the number of samples": sizes}
+    inputs: dict[str, Any] = {
+        **(of_user if code else {"the data": [fingerprint.listing, *sizes]}),
         "the starting weights": weights_digest(weights) if weights else None,
         "the model": asdict(benchmark.traits()["model"]),
         "the schedule": [benchmark.last_step, job.spec.evaluation_steps[:3]],
@@ -43,7 +47,7 @@ def identity_of(job: Job, resolved: Settings) -> Identity:
         "global_batch": benchmark.batching.global_size,
         "micro_batch": benchmark.batching.micro,
         "inputs": inputs,
-        "contents": fingerprint.digest if fingerprint.verified else None,
+        "contents": fingerprint.digest if fingerprint.verified and not code else None,
         "samples": sample_sketches(benchmark),
     }
     return json.loads(json.dumps(identity, default=str))

@@ -139,9 +139,23 @@ def test_changes_are_refused_by_name(run, stopped, tiny, monkeypatch):
         patch.setenv("SHIFT_DATA", "0.01")
         assert_refused(run, "differs in the data")
     with monkeypatch.context() as patch:
+        patch.setenv("MORE_ROWS", "1")
+        assert_refused(run, "differs in the number of samples")
+    with monkeypatch.context() as patch:
         patch.setenv("SHIFT_FROZEN", "0.01")
         assert "the model differs" in (error := run().err) and "frozen.weight" in error
     assert steps_resumed(run().log()) == [2]
+
+
+@pytest.mark.usefixtures("isolated")
+def test_a_benchmarks_file_may_move_but_not_change(run):
+    code = Path(STATEFUL).read_text()
+    for name, text in {"first": code, "changed": code.replace("Dropout(0.2", "Dropout(0.3"), "moved": code}.items():
+        Path(f"{name}.py").write_text(text)
+    run(stop_at=("checkpoint_saved", 1), name="first.py")
+    refusal = run(name="changed.py")
+    assert refusal.status == 2 and "differs in the benchmark's code." in refusal.err
+    assert steps_resumed(run(name="moved.py").log()) == [1]
 
 
 @pytest.mark.slow

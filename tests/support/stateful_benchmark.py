@@ -71,7 +71,7 @@ class Net(nn.Module):
 
 class Stateful(Benchmark):
     def datasets(self):
-        x = torch.randn(80, 3) + float(os.environ.get("SHIFT_DATA", 0))
+        x = torch.randn(80 + int(os.environ.get("MORE_ROWS", 0)), 3) + float(os.environ.get("SHIFT_DATA", 0))
         return TensorDataset(x[:64], x[:64].sum(1)), TensorDataset(x[64:], x[64:].sum(1))
 
     def model(self):
