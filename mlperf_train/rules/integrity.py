@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from mlperf_train.mllog.reader import MAX_DAMAGE
-from mlperf_train.mllog.records import Log, Record, is_number
+from mlperf_train.mllog.records import Interruption, Log, Record, is_number
 from mlperf_train.rules.findings import NO_SCORE, SLOWEST, Finding, error, shown, warning
 
 _DAMAGE_LISTED = 10
@@ -37,18 +37,28 @@ def check_integrity(log: Log) -> Iterator[Finding]:
 
 
 def check_interruptions(log: Log, official: bool) -> Iterator[Finding]:
-    for each in log.interruptions:
-        cause = {"signal": " by a signal", "error": " by an error", None: ""}[each.cause]
-        step = "" if each.step is None else f" from step {each.step:.0f}"
-        found = f"the run was interrupted{cause} and resumes here{step}"
-        found += f", but {each.problem}" if each.problem else f", with {each.lost_minutes:.3f} min lost"
-        if official or each.problem:
-            wanted = "an unbroken run for an official result" if official else "a run that continues its checkpoint"
-            yield error(
-                "interrupted", log.path, each.line, f"{found}; expected {wanted}", NO_SCORE if official else SLOWEST
-            )
+    """The proper resumptions share one finding, and each improper one has its own."""
+    wanted = "an unbroken run for an official result" if official else "a run that continues its checkpoint"
+    effect = NO_SCORE if official else SLOWEST
+    if proper := [each for each in log.interruptions if not each.problem]:
+        lost = sum(each.lost_minutes for each in proper)
+        found = f"{_resumption(proper[-1], len(proper))}, with {lost:.3f} min lost"
+        if official:
+            yield error("interrupted", log.path, proper[-1].line, f"{found}; expected {wanted}", effect)
         else:
-            yield warning("interrupted", log.path, each.line, found)
+            yield warning("interrupted", log.path, proper[-1].line, found)
+    for each in log.interruptions:
+        if each.problem:
+            found = f"{_resumption(each, 1)}, but {each.problem}"
+            yield error("interrupted", log.path, each.line, f"{found}; expected {wanted}", effect)
+
+
+def _resumption(last: Interruption, count: int) -> str:
+    step = "" if last.step is None else f" from step {last.step:.0f}"
+    if count > 1:
+        return f"the run was interrupted {count} times and last resumes here{step}"
+    cause = {"signal": " by a signal", "error": " by an error", None: ""}[last.cause]
+    return f"the run was interrupted{cause} and resumes here{step}"
 
 
 def _damage(log: Log) -> Iterator[Finding]:

@@ -19,11 +19,15 @@ _REQUIRED = (
     ("block_start", "epoch_start"),
     ("block_stop", "epoch_stop"),
 )
+_TRAINING = ("block_start", "epoch_start", "eval_accuracy")
 _POSITIONS = {"epoch_num", "samples_count"}
 _INIT_MINUTES = {"closed": 30, "open": 240}
 
 
 def check_unofficial(log: Log, facts: Facts) -> list[Finding]:
+    if (stop := log.first("run_stop")) and _is_aborted(log) and not log.among({"run_start", *_TRAINING}):
+        message = "the run was aborted before its clock started, so it has no time; expected a run_start record"
+        return [error("missing-key", log.path, stop.line, message)]
     violations = [*_keys(log, _optional_keys(log, facts)), *_division(log), *_clock(log), *_quality(log, facts)]
     return [error(rule, log.path, line, message) for rule, line, message in violations]
 
@@ -38,8 +42,11 @@ def _optional_keys(log: Log, facts: Facts) -> tuple[str, ...]:
     """A user's own loop need not know the size of its data, and may fail before its first evaluation."""
     if facts.is_built_in and (is_ours(log) or not log.first("scoring")):
         return ()
-    aborted = (stop := log.first("run_stop")) and stop.metadata.get("status") == "aborted"
-    return (*_SIZES, "eval_accuracy", "block_stop") if aborted else _SIZES
+    return (*_SIZES, "eval_accuracy", "block_stop") if _is_aborted(log) else _SIZES
+
+
+def _is_aborted(log: Log) -> bool:
+    return bool((stop := log.first("run_stop")) and stop.metadata.get("status") == "aborted")
 
 
 def _keys(log: Log, optional: tuple[str, ...]) -> Iterator[Violation]:

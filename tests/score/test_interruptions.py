@@ -34,9 +34,10 @@ def test_kills_anywhere_change_only_the_wall_time(tmp_path, name):
         assert (run.status, len(run.interruptions), run.lost_minutes) == ("success", len(kills), pytest.approx(lost))
         assert run.minutes == pytest.approx(expected.minutes + lost)
         assert [getattr(run, each) for each in FIGURES] == pytest.approx([getattr(expected, each) for each in FIGURES])
-        assert {(each.rule, each.severity) for each in run.findings} - {("cache-clear", "warning")} == {
-            ("interrupted", "warning")
-        }
+        [finding] = (each for each in run.findings if (each.rule, each.severity) != ("cache-clear", "warning"))
+        assert (finding.rule, finding.severity) == ("interrupted", "warning")
+        assert f"with {run.lost_minutes:.3f} min lost" in finding.message
+        assert (f"interrupted {len(kills)} times" in finding.message) == (len(kills) > 1)
 
 
 def test_a_checkpoint_inside_a_block_and_another_number_of_devices(tmp_path):

@@ -63,6 +63,15 @@ def test_a_loop_that_fails_in_its_first_block_only_counts_as_the_slowest(tmp_pat
     assert (status, result["minutes"], [each["rule"] for each in result["findings"]]) == (0, 6, ["not-converged"])
 
 
+def test_a_loop_that_fails_before_its_clock_starts_gets_one_error(tmp_path):
+    goal = {"metric": "accuracy", "target": 1, "higher_is_better": True}
+    with pytest.raises(MemoryError), RunLog(tmp_path, name="my_model", global_batch_size=64, **goal):
+        raise MemoryError
+    [failed, error] = check(tmp_path)[0].runs[0].findings
+    assert "MemoryError" in failed.message and failed.severity == "warning"
+    assert "aborted before its clock started" in error.message and error.severity == "error"
+
+
 @pytest.mark.parametrize(
     ("change", "name"),
     [
