@@ -25,7 +25,7 @@ _SECONDS_FOR_RANK_0 = 5
 def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:  # A rank may get Ctrl-C again while it exits, where Python's own handler would print a traceback.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    options = _parser().parse_args(argv)
+    options = _parse(argv)
     options.argv = sys.argv[1:] if argv is None else argv  # A command starts its ranks with the same arguments.
     rank = command_rank(options.command)
     with raising_stopped():
@@ -41,6 +41,16 @@ def main(argv: Sequence[str] | None = None) -> int:
             if rank == 0:
                 note(f"mlperf-train: {stop}")
             return stop.exit_status
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """Options may stand between configs. `parse_intermixed_args` would allow that, but it takes no subcommands."""
+    options, rest = (parser := _parser()).parse_known_args(argv)
+    if unknown := [word for word in rest if word.startswith("-") or "more" not in options]:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    if rest:
+        options.more = [*options.more, *rest]
+    return options
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -30,7 +30,7 @@ def test_each_config_gets_its_own_folders_and_a_row_and_a_failure_stops_no_other
 def test_a_pattern_stands_for_the_shipped_configs_that_match(monkeypatch, tmp_path):
     trained = []
     monkeypatch.setattr(suite, "_train", lambda member, *_: trained.append(member) or (0, []))
-    assert main(["run", "resnet/mini", "*/mini", f"--logdir={tmp_path}", "--set=bert:SEED=5", "--set=SEED=1"]) == 0
+    assert main(["run", "resnet/mini", f"--logdir={tmp_path}", "--set", "bert:SEED=5", "*/mini", "--set=SEED=1"]) == 0
     seeds = {member.name: member.settings.seed for member in trained}
     assert len(trained) == len(FAMILIES) and trained[0].name == "resnet/mini"
     assert seeds == {f"{family}/mini": 5 if family == "bert" else 1 for family in FAMILIES}
@@ -53,3 +53,10 @@ def test_a_mistake_is_refused_before_anything_trains(arguments, words, tmp_path,
     monkeypatch.chdir(tmp_path)
     assert main(["run", "resnet/mini", *arguments]) == 2
     assert words in capfd.readouterr().err and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("words", ["run resnet/mini bert/mini --rnus=1", "plan resnet/mini --json bert/mini"])
+def test_a_word_that_no_argument_takes_is_refused(words, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(words.split())
+    assert f"unrecognized arguments: {words.split()[-1]}" in capsys.readouterr().err
