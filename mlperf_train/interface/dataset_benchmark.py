@@ -1,6 +1,7 @@
 """Present a user's `OwnBenchmark` to the engine, and check what its methods return."""
 
 import inspect
+import io
 import math
 import multiprocessing
 import sys
@@ -36,6 +37,7 @@ from mlperf_train.ops.kernels import Kernels
 from mlperf_train.ops.optim import AdamWOptions
 from mlperf_train.parallel.mesh import Mesh
 from mlperf_train.weights.checkpoint import Shapes
+from mlperf_train.weights.extra_state import extra_states
 from mlperf_train.weights.save import save_weights
 
 _OWN = "own "  # This prefix keeps a batch's fields apart from the engine's.
@@ -225,7 +227,14 @@ class DatasetBenchmark(Splittable[DatasetSettings, DatasetInputs]):
         """Save what `load_state_dict` takes. A tied weight is saved under each of its names."""
         held = {name: tensor.cpu() for name, tensor in tensors}
         state = {name: held[first].reshape(shape) for name, (first, shape) in self._saved_as.items()}
+        model = self._model()
+        assert model is not None
+        extra = extra_states(model)
+        state |= {name: extra.pop(name) for name, each in list(extra.items()) if isinstance(each, Tensor)}
         save_weights(folder, state, {"benchmark": self.settings.family})
+        if extra:  # safetensors holds only tensors. On a full disk, torch's own writer would raise no OSError.
+            torch.save(extra, content := io.BytesIO())
+            (folder / "extra_state.pt").write_bytes(content.getvalue())
 
     def save(self, model: nn.Module, folder: Path) -> None:
         assert isinstance(model, WholeModel)

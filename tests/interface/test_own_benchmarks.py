@@ -11,6 +11,7 @@ from torch.utils.data import default_collate
 
 from mlperf_train.data.order import Shuffle
 from tests.support.helpers import flags, make_benchmark, settings_of
+from tests.support.interruptions import STATEFUL
 from tests.support.own_benchmarks import OWN
 
 SEED = {"SEED": 7}
@@ -117,6 +118,18 @@ def test_batch_norm_and_augmentation_in_bf16_agree_on_any_ranks_and_workers(trai
         changes = shared | HALVES | {"SHARDING": sharding, "NUM_WORKERS": 0, "SAVE_DIR": saved}
         result = on_two_ranks(tmp_path / sharding, "run", file, *flags(changes))
         assert_same(result, saved, "pictures", alone.curve(), weights)
+
+
+def test_the_warm_up_leaves_no_trace_and_the_saved_state_loads(train, tmp_path):
+    states = []
+    for steps in (0, 2):
+        saved = tmp_path / str(steps)
+        train(STATEFUL, SEED | {"METHOD": "Odd", "WARMUP_TRAIN_STEPS": steps, "SAVE_DIR": saved})
+        states.append(load_file(saved / "model.safetensors") | torch.load(saved / "extra_state.pt"))
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+    settings = settings_of(STATEFUL, {})
+    (model := settings.defined_by(settings).model()).load_state_dict(states[1], strict=True)
+    assert model.calls == settings.max_steps
 
 
 def test_the_stored_config_repeats_the_run_with_settings_of_each_type(train, tmp_path):

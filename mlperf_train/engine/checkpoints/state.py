@@ -29,6 +29,7 @@ from mlperf_train.engine.steppers.statistics import Statistics
 from mlperf_train.errors import InputError
 from mlperf_train.ops.matmuls import Matmul
 from mlperf_train.parallel.world import World
+from mlperf_train.weights.extra_state import has_extra_state
 from mlperf_train.weights.slices import local
 
 
@@ -203,4 +204,4 @@ def _buffers(stepper: Stepper) -> Iterator[tuple[str, tuple[nn.Module, str]]]:
 
 
 def _with_extra(stepper: Stepper) -> Iterator[tuple[str, nn.Module]]:
-    return (each for each in _modules(stepper) if type(each[1]).get_extra_state is not nn.Module.get_extra_state)
+    return (each for each in _modules(stepper) if has_extra_state(each[1]))

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from mlperf_train.interface.benchmark import Benchmark
 from mlperf_train.interface.metric import Metric
 from mlperf_train.ops.optim import RATE_FACTOR
 from mlperf_train.parallel.world import World
+from mlperf_train.weights.extra_state import has_extra_state
 
 
 class Stepper(ABC):
@@ -46,9 +47,9 @@ class Stepper(ABC):
         saved = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
         # Zeroing resets our own optimizers. That of a user's benchmark may start from other values.
         zeroes = settings.facts.is_built_in or settings.cuda_graphs
-        state = {} if zeroes else {weight: deepcopy(each) for weight, each in self.optimizer.state.items()}
         self._discarding = True
-        yield
+        with nullcontext() if zeroes else self._keeping_users_state():
+            yield
         self._discarding = False
         with torch.no_grad():
             latest = self._changed_by_warm_up()  # A user's model may assign a new tensor to a buffer, or add a cache.
@@ -57,9 +58,27 @@ class Stepper(ABC):
                     tensor.copy_(original)
         if zeroes:
             self._reset_optimizer()
-        else:
-            self.optimizer.state.clear()
-            self.optimizer.state.update(state)
+
+    @contextmanager
+    def _keeping_users_state(self) -> Iterator[None]:
+        """Restore the modules' extra state, and the optimizer's. Some optimizers count their steps in their groups."""
+        optimizer = self.optimizer
+        modules = (module for model in self.models() for module in model.modules() if has_extra_state(module))
+        extra = {module: deepcopy(module.get_extra_state()) for module in modules}
+        state = {weight: deepcopy(each) for weight, each in optimizer.state.items()}
+        groups = [
+            {key: each.clone() if isinstance(each, Tensor) else each for key, each in group.items() if key != "params"}
+            for group in optimizer.param_groups
+        ]
+        yield
+        for module, each in extra.items():
+            module.set_extra_state(each)
+        optimizer.state.clear()
+        optimizer.state.update(state)
+        for group, entries in zip(optimizer.param_groups, groups, strict=True):
+            weights = group["params"]
+            group.clear()
+            group.update(entries, params=weights)
 
     @abstractmethod
     def whole_tensors(self) -> Iterator[tuple[str, Tensor]]:

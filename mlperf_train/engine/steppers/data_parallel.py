@@ -91,7 +91,9 @@ class DataParallelStepper(Stepper):
         return [self.model]
 
     def _changed_by_warm_up(self) -> list[Tensor]:
-        return [*self._parameters, *self.model.buffers()]
+        # A user's model may change a frozen weight, as for a moving average. Restoring `.data` counts as no change.
+        of_user = () if self._benchmark.settings.facts.is_built_in else self.model.parameters()
+        return [*self._parameters, *self.model.buffers(), *(each.data for each in of_user if not each.requires_grad)]
 
     def _replicate(self) -> None:
         self._replicated: DistributedDataParallel | None = None

@@ -32,10 +32,17 @@ class Network(nn.Module):
         self.body = nn.Sequential(nn.Linear(width, width), nn.ReLU(inplace=True))
         self.dropout, self.head = nn.Dropout().eval(), nn.Linear(width, 1)
         self.register_buffer("calls", torch.zeros(()))
+        self.passes = 0
+
+    def get_extra_state(self):
+        return torch.tensor(self.passes)
+
+    def set_extra_state(self, state):
+        self.passes = int(state)
 
     def forward(self, x):
         if self.training:
-            self.calls = self.calls + 1
+            self.calls, self.passes = self.calls + 1, self.passes + 1
         return self.head(self.dropout(self.body(self.frozen(x)[:, None])))[:, 0, 0] * (1 if self.training else 1.1)
 
 
