@@ -58,6 +58,22 @@ def test_plan_warns_only_of_a_job_on_this_cpu(train, limit):
     assert on_cpu["training"] > 8 * answers[0]["memory_gib"]
 
 
+@pytest.mark.parametrize(
+    ("name", "changes", "values", "nodes"),
+    [
+        ("resnet/DGXH100", {}, 2 * 25.56e6, 1),  # LARS keeps one value for each weight, and AdamW two.
+        ("llama31/DGXH100_8b", {"DGXNNODES": 2}, 3 * 8.03e9, 2),
+        ("llama_lora/DGXH100", {}, 3 * 44.56e6, 1),
+    ],
+)
+def test_the_nodes_hold_one_copy_of_a_checkpoint_between_them(train, tmp_path, name, changes, values, nodes):
+    without, saving = (
+        json.loads(train(name, changes | more, "--json", command="plan").out)["host_memory_parts_gib"]["training"]
+        for more in ({}, {"CHECKPOINT_DIR": tmp_path})
+    )
+    assert saving - without == pytest.approx(4 * values / nodes / GIB, rel=0.01, abs=0.01)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "settings"),

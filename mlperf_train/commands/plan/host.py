@@ -54,9 +54,10 @@ def host_memory(
         # The frozen weights wait here in FP8. During the warm-up their FP4 form, which is larger, does too.
         frozen = estimator.memory(layout, Precision(Kernels(), 1)).weights - trained
         training += _PARKED_BYTES * frozen
-    if settings.checkpoint_dir:  # A checkpoint is written from a copy of the trained weights and the optimizer's state.
-        state = estimator.memory(layout, Precision(Kernels(), FP32))
-        training += state.optimizer + (state.weights if benchmark.has_local_modules else min(state.weights, trained))
+    if settings.checkpoint_dir:  # The ranks share the work of copying the trained weights and the optimizer's state.
+        whole = estimator.memory(Layout(), Precision(Kernels(), FP32))
+        weights = whole.weights if benchmark.has_local_modules else min(whole.weights, trained)
+        training += (weights + whole.optimizer) / layout.world_size
     if cpu:
         step = estimator.memory(layout, cpu)
         frozen = max(0, step.weights - trained)
