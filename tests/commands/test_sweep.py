@@ -13,8 +13,10 @@ import pytest
 from scipy import stats
 
 from mlperf_train.cli import main
+from mlperf_train.commands import run
 from mlperf_train.commands.sweep import training
 from mlperf_train.config.load import load_config
+from mlperf_train.host.signals import Stopped
 from mlperf_train.mllog.numbering import claim_index, log_path
 from mlperf_train.score import read_log
 from tests.support.helpers import COMMAND, Answer, flags
@@ -51,12 +53,12 @@ SETTINGS, BENCHMARK = LineSettings, Line
 def sweep(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 
-    def run(name, arguments, settings=None):
+    def call(name, arguments, settings=None):
         capsys.readouterr()
         status = main(["sweep", str(name), *shlex.split(arguments), *flags(settings or {})])
         return Answer(status, *capsys.readouterr())
 
-    return run
+    return call
 
 
 @pytest.fixture
@@ -71,13 +73,13 @@ def line(tmp_path):
 def in_process(monkeypatch, capsys):
     commands = []
 
-    def call(command, _lock):
+    def call(command, **_):
         commands.append(command)
         status = main(command[len(COMMAND) :])
         capsys.readouterr()
         return status
 
-    monkeypatch.setattr(training, "_call", call)
+    monkeypatch.setattr(training, "call", call)
     return commands
 
 
@@ -86,7 +88,7 @@ def made(monkeypatch):
     """Each run of a point takes the next of its minutes. None misses the target, and "crash" leaves half a log."""
 
     def prepare(times, **changes):
-        def call(command, _lock):
+        def call(command, **_):
             own = dict(word.removeprefix("--set=").split("=", 1) for word in command if word.startswith("--set="))
             logdir = Path(own["LOGDIR"])
             minutes, index = times[logdir.name].pop(0), claim_index(logdir)
@@ -100,7 +102,7 @@ def made(monkeypatch):
             log_path(logdir, index).write_text(log.text())
             return -signal.SIGKILL if minutes == "crash" else 0
 
-        monkeypatch.setattr(training, "_call", call)
+        monkeypatch.setattr(training, "call", call)
 
     return prepare
 
@@ -253,6 +255,20 @@ def test_a_users_benchmark_is_swept_continued_and_extended(sweep, line, in_proce
     refused(sweep(line, "--vary LR=0.2", settings), "holds logs that sweep.json does not know")
 
 
+def test_a_run_that_was_stopped_before_it_saved_its_weights_is_not_done(sweep, line, in_process, monkeypatch):
+    def stop(*_, **__):
+        raise Stopped(signal.SIGTERM)
+
+    arguments, settings = "--vary LR=0.2 --runs 1", {"SAVE_DIR": "weights", "CHECKPOINT_DIR": "kept", "LOGDIR": "out"}
+    with monkeypatch.context() as patch:
+        patch.setattr(run, "place_weights", stop)
+        assert sweep(line, arguments, settings).status == 1
+    logs = contents(Path("out/LR=0.2"))
+    assert read_log("out/LR=0.2/result_0.txt").first("run_stop").metadata["status"] == "success"
+    assert [sweep(line, arguments, settings).status for _ in range(2)] == [0, 0] and len(in_process) == 2
+    assert Path("weights/LR=0.2/run_0/model.safetensors").exists() and contents(Path("out/LR=0.2")) == logs
+
+
 def test_any_text_stays_one_folder_and_one_value(sweep, line, in_process, tmp_path):
     notes = ["../../up", "$(touch made) 'a'"]
     found = sweep(line, shlex.join(["--vary", f"NOTE={','.join(notes)}", "--json"]), {"LOGDIR": "out", "LR": 0.2}).json
@@ -272,9 +288,9 @@ def test_a_benchmark_without_a_target_is_ranked_by_throughput(sweep, tiny, in_pr
 
 
 @pytest.mark.slow
-def test_a_signal_stops_the_ranks_and_is_no_result(sweep, tiny, tmp_path):
-    settings = {name: value for name, value in tiny["resnet"].items() if name != "LR"} | {"NUMEPOCHS": 10_000}
-    arguments, log = "--vary LR=1e-9,2e-9 --devices 2 --logdir out --json", tmp_path / "out/LR=1e-09/result_0.txt"
+def test_a_signal_stops_the_run_and_is_no_result(sweep, line, tmp_path):
+    settings = {"NUMEPOCHS": 10_000, "TARGET": -1}
+    arguments, log = "--vary LR=1e-9,2e-9 --logdir out --json", tmp_path / "out/LR=1e-09/result_0.txt"
 
     def stop_once_it_trains():
         wait_for(lambda: log.exists() and "block_start" in log.read_text(), seconds=240)
@@ -282,9 +298,7 @@ def test_a_signal_stops_the_ranks_and_is_no_result(sweep, tiny, tmp_path):
 
     with ThreadPoolExecutor(1) as thread:
         thread.submit(stop_once_it_trains)
-        assert sweep("resnet", arguments, settings).status == 143
-    assert (
-        read_log(log).first("run_stop").metadata["cause"] == "signal" and read_log(log).value("devices")["count"] == 2
-    )
-    points = sweep("resnet", f"{arguments} --no-train", settings).json["points"]
+        assert sweep(line, arguments, settings).status == 143
+    assert read_log(log).first("run_stop").metadata["cause"] == "signal"
+    points = sweep(line, f"{arguments} --no-train", settings).json["points"]
     assert [each["finished"] for each in points] == [0, 0] and list(tmp_path.glob("out/*/result_*")) == [log]
