@@ -15,7 +15,7 @@ from mlperf_train.commands.plan.scaling import scaled_config
 from mlperf_train.commands.plan.shipped import devices_of
 from mlperf_train.commands.qualify.inspection import Inspection
 from mlperf_train.config.load import load_config, shipped_configs
-from mlperf_train.config.plug_ins import installed, is_plug_in, name_problem
+from mlperf_train.config.plug_ins import installed, is_plug_in
 from mlperf_train.config.registry import estimator_of
 from mlperf_train.errors import InputError
 from mlperf_train.host.accelerators import find_accelerator
@@ -23,6 +23,7 @@ from mlperf_train.host.describe import library_versions
 from mlperf_train.interface.memory import FP32, Precision
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.parallel.layout import Layout
+from mlperf_train.rules.goals import name_problem
 from mlperf_train.settings import Settings
 
 _CPU_BATCH, _CPU_STEP_FLOPS = 2, 6e10  # One core takes a second or two for such a step.
