@@ -122,7 +122,7 @@ def test_paths_of_the_repository_exist(page):
     folders = r"\.ci|benchmarks|configs|docs|logs/examples|mlperf_train|perf|scripts|slurm|tests"
     words = {word for text in code_spans(page) + shell_lines(page) for word in text.rstrip(")").split()}
     paths = {word for word in words if re.fullmatch(rf"({folders})/.*|.+/.+\.py", word)}
-    paths -= {path for path in paths if re.search(r"[<*{]|NAME|BENCHMARK|SYSTEM", path)}  # These hold placeholders.
+    paths -= {path for path in paths if re.search(r"[<*{]|NAME|BENCHMARK|SYSTEM|^my_", path)}  # Placeholders.
     assert [path for path in paths if not (ROOT / path).exists() and not (ROOT / "mlperf_train" / path).exists()] == []
 
 
