@@ -43,6 +43,7 @@ def test_doctor_reports_each_collective_and_gloo_shows_as_tcp(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_job_reports_its_bandwidth_once(tiny, tmp_path):
+def test_a_job_reports_its_bandwidth_once(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLPERF_TRAIN_LATER_TRIAL", "")
     result = run_ranks(2, "resnet", tiny["resnet"], tmp_path / "ranks", "--runs", "2")
     assert len(re.findall(r"all-reduce: [\d.]+ GB/s of bus bandwidth .* on 2 ranks", result.err)) == 1, result.err

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from mlperf_train.engine.checkpoints import store
+from mlperf_train.engine.checkpoints.saver import Saver
 from mlperf_train.engine.progress import Progress
 from tests.support.helpers import ROOT, Result
 from tests.support.ranks import run_ranks
@@ -50,18 +51,18 @@ def recorded_losses(path):
 
 
 def _watch(folder, left, step, before, patch=setattr):
-    """Copy to `left` what a kill would leave just after the checkpoint of `step`, and let the run go on."""
+    """Copy to `left` what a kill would leave just after the only checkpoint, of `step`, and let the run go on."""
     publish = store.publish
 
     def publish_and_copy(draft, manifest):
         path = publish(draft, manifest)
-        if manifest.step == step:
-            for name in ("checkpoints", "logs"):
-                shutil.copytree(folder / name, left / name, ignore=shutil.ignore_patterns("*.partial"))
+        for name in ("checkpoints", "logs"):
+            shutil.copytree(folder / name, left / name, ignore=shutil.ignore_patterns("*.partial"))
         return path
 
     _follow(folder, before, patch)
     patch(store, "publish", publish_and_copy)
+    patch(Saver, "is_due", lambda _, at: at == step)
 
 
 def _follow(folder, before, patch=setattr):
@@ -76,7 +77,7 @@ def _trained(result, folder):
 
 
 def _places(folder):
-    return {"CHECKPOINT_DIR": folder / "checkpoints", "CHECKPOINT_EVERY": 2, "SAVE_DIR": folder / "saved"}
+    return {"CHECKPOINT_DIR": folder / "checkpoints", "SAVE_DIR": folder / "saved", "CHECK_FAST_PATHS": 0}
 
 
 @dataclass
@@ -89,20 +90,22 @@ class Interrupter:
 
     def unbroken(self, name, settings, ranks=0, step=2, before=None):
         self.step, self.left, folder = step, self.folder / "left", self.folder / "unbroken"
+        settings = settings | {"CHECKPOINT_EVERY": step + 1}  # One step runs during the write, and the next one waits.
         return self._run(name, settings, ranks, folder, folder, partial(_watch, folder, self.left, step, before))
 
     def resumed(self, name, settings, ranks=0, before=None):
         folder = self.folder / f"resumed-{len(list(self.folder.iterdir()))}"
         shutil.copytree(self.left, folder)
         hook = partial(_follow, folder, before)
-        trained = self._run(name, settings, ranks, folder, folder / "ranks", hook)
+        trained = self._run(name, settings | {"CHECKPOINT_EVERY": 1000}, ranks, folder, folder / "ranks", hook)
         assert trained.result.log().first("run_resume").metadata["step"] == self.step
         return trained
 
     def _run(self, name, settings, ranks, folder, of_ranks, hook):
         settings = settings | _places(folder)
         if ranks:
-            result = run_ranks(ranks, name, settings, of_ranks, "--set", f"LOGDIR={folder / 'logs'}", before=hook)
+            options = {"before": hook, "imports": ("deepspeed",) * ("zero" in settings.get("SHARDING", ""))}
+            result = run_ranks(ranks, name, settings, of_ranks, "--set", f"LOGDIR={folder / 'logs'}", **options)
             result.logdir = folder / "logs"
             return _trained(result, folder)
         with self.monkeypatch.context() as patch:

@@ -1,16 +1,13 @@
 """Users' benchmarks for tests: those in own/, and the one that `mlperf-train new` writes."""
 
-import multiprocessing
-import os
 import sys
-from importlib import import_module
 
 import pytest
 
 from mlperf_train.commands.new.command import write_package
 from mlperf_train.config import plug_ins
-from tests.support import ranks
 from tests.support.helpers import ROOT
+from tests.support.ranks import fork_ranks
 
 OWN = ROOT / "tests/support/own"
 
@@ -47,27 +44,12 @@ def register(site, name, module, package=None):
     (info / "entry_points.txt").write_text(f"[{plug_ins.GROUP}]\n{name} = {module}\n")
 
 
-def _serve(connection, environment):
-    os.environ.update(environment)
-    for module in ("deepspeed", "torchvision", "transformers.models.bert.modeling_bert"):
-        import_module(module)
-    ranks._CONTEXT = multiprocessing.get_context("fork")
-    while request := connection.recv():
-        connection.send(ranks.fork_ranks(*request))
-
-
-@pytest.fixture(scope="module")
+@pytest.fixture
 def on_two_ranks():
     """Run a command on two ranks, which fork from a process that has imported the users' libraries once."""
-    ours, theirs = multiprocessing.Pipe()
-    server = ranks._CONTEXT.Process(target=_serve, args=(theirs, os.environ | {"DS_ACCELERATOR": "cpu"}))
-    server.start()
-    theirs.close()
 
     def run(folder, *arguments):
-        ours.send((2, [*map(str, arguments), "--set", f"LOGDIR={folder / 'logs'}"], folder))
-        return ours.recv()
+        imports = "deepspeed", "torchvision", "transformers.models.bert.modeling_bert"
+        return fork_ranks(2, [*map(str, arguments), "--set", f"LOGDIR={folder / 'logs'}"], folder, imports=imports)
 
-    yield run
-    ours.send(None)
-    server.join()
+    return run

@@ -1,8 +1,12 @@
 """Real ranks of `mlperf-train run`, forked from a server that has done the slow imports once."""
 
+import atexit
+import gc
 import multiprocessing
 import os
 import sys
+from functools import cache
+from importlib import import_module
 
 from mlperf_train.parallel.placement import RENDEZVOUS_VARIABLE
 from tests.support.helpers import Result, flags
@@ -22,17 +26,44 @@ def _rank(arguments, environment, folder, before):
     sys.exit(main(arguments))
 
 
-def run_ranks(count, name, settings, folder, *arguments, before=None):
-    return fork_ranks(count, ["run", name, *flags(settings | {"LOGDIR": folder / "logs"}), *arguments], folder, before)
+def run_ranks(count, name, settings, folder, *arguments, **options):
+    settings = settings | {"LOGDIR": folder / "logs"}
+    return fork_ranks(count, ["run", name, *flags(settings), *arguments], folder, **options)
 
 
-def fork_ranks(count, arguments, folder, before=None):
-    """`before` is called in each rank first."""
+def fork_ranks(count, arguments, folder, before=None, imports=()):
+    """`before` is called in each rank first. `imports` are slow modules, which load once for all calls."""
+    if not imports:
+        return _fork(_CONTEXT, dict(os.environ), count, arguments, folder, before)
+    (server := _server(imports)).send((dict(os.environ), count, arguments, folder, before))
+    return server.recv()
+
+
+@cache
+def _server(imports):
+    ours, theirs = multiprocessing.Pipe()
+    _CONTEXT.Process(target=_serve, args=(theirs, imports)).start()
+    theirs.close()
+    atexit.register(ours.send, None)
+    return ours
+
+
+def _serve(connection, imports):
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    for module in imports:
+        import_module(module)
+    gc.freeze()
+    while request := connection.recv():
+        connection.send(_fork(multiprocessing.get_context("fork"), *request))
+
+
+def _fork(context, environment, count, arguments, folder, before):
     folder.mkdir(parents=True)
     shared = {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), RENDEZVOUS_VARIABLE: f"file://{folder}/store"}
     shared |= {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    places = [{**os.environ, **shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
-    processes = [_CONTEXT.Process(target=_rank, args=(arguments, place, folder, before)) for place in places]
+    environment = {"MLPERF_TRAIN_LATER_TRIAL": "1"} | environment  # The ranks then do not time their network.
+    places = [{**environment, **shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
+    processes = [context.Process(target=_rank, args=(arguments, place, folder, before)) for place in places]
     for process in processes:
         process.start()
     try:

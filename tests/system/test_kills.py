@@ -74,7 +74,7 @@ def test_twenty_kills_cost_at_most_one_interval_each(start, train, tmp_path, mon
     for kind in kinds:
         moment = (
             chance.randrange(110 if kind == "save" else 2 * EVERY),
-            chance.uniform(0, 0.2 if kind == "start" else 0.01),
+            chance.uniform(0, 0.1 if kind == "start" else 0.01),
         )
         drafts = set(folder.glob("*.partial"))
         result = start(settings, partial(die_at_a_moment, tmp_path, kind, *moment))
