@@ -61,10 +61,14 @@ class ParquetShard(Shard):
         return f"{self.path}, sample {row}"
 
     def _as_matrix(self, rows: pa.Array, name: str, first: int) -> np.ndarray:
-        lengths = pc.list_value_length(rows).fill_null(0).to_numpy()
+        """This avoids `to_numpy`, whose first call imports pandas, and would do so on the clock."""
+        lengths = np.array([length or 0 for length in pc.list_value_length(rows).to_pylist()])
         if (odd := np.flatnonzero(lengths != self.length)).size:
             raise InputError(f"{self._row_origin(first + odd[0])} has {lengths[odd[0]]} {name}, not {self.length}")
-        return rows.flatten().cast(pa.int32()).to_numpy().reshape(len(rows), self.length)
+        if (values := rows.flatten()).null_count:
+            place = values.to_pylist().index(None)
+            raise InputError(f"{self._row_origin(first + place // self.length)} has a null among its {name}")
+        return np.from_dlpack(values.cast(pa.int32())).reshape(len(rows), self.length)
 
 
 def parquet_shard(path: Path, footer: pq.FileMetaData) -> ParquetShard:

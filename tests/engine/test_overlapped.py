@@ -32,7 +32,7 @@ def act_like_an_accelerator(patch=setattr, late_rank="0"):
 
 @pytest.fixture
 def settings(tiny, monkeypatch):
-    """An epoch has three steps of four images."""
+    """An epoch has four steps of four images."""
     act_like_an_accelerator(monkeypatch.setattr)
     return tiny[NAME] | {"BATCHSIZE": 4, "NUM_WORKERS": 1, "WARMUP_TRAIN_STEPS": 0}
 
@@ -50,10 +50,10 @@ def findings(result):
 def test_a_result_that_misses_arrives_during_the_next_block_and_the_last_is_awaited(train, settings):
     overlapped, waiting = train(NAME, settings), train(NAME, settings | {"NUM_WORKERS": 0})
     assert markers(overlapped) == [
-        *("block_stop 3", "eval_start 3", "block_start 3", "eval_accuracy 3", "eval_stop 3"),
-        *("block_stop 6", "eval_start 6", "eval_accuracy 6", "eval_stop 6", "run_stop 6"),
+        *("block_stop 4", "eval_start 4", "block_start 4", "eval_accuracy 4", "eval_stop 4"),
+        *("block_stop 8", "eval_start 8", "eval_accuracy 8", "eval_stop 8", "run_stop 8"),
     ]
-    assert markers(waiting)[2] == "eval_accuracy 3"
+    assert markers(waiting)[2] == "eval_accuracy 4"
     assert overlapped.curve() == waiting.curve() and min(waiting.curve()) > 0
     assert findings(overlapped) == findings(waiting)
 
@@ -65,28 +65,24 @@ def test_all_ranks_stop_once_the_last_has_its_result_and_the_evaluated_weights_a
     two = run_ranks(2, NAME, settings, tmp_path / "two", before=partial(act_like_an_accelerator, late_rank="1"))
     assert (two.status, findings(two)) == (0, set()), two.err
     assert markers(two)[1:] == [
-        *("eval_start 3", "block_start 3", "block_stop 4", "eval_accuracy 3", "eval_stop 3", "run_stop 3")
+        *("eval_start 4", "block_start 4", "block_stop 5", "eval_accuracy 4", "eval_stop 4", "run_stop 4")
     ]
     assert two.curve() == pytest.approx(waiting.curve(), rel=1e-3)
-    assert check(two.logdir)[0].runs[0].samples_to_converge == pytest.approx(12, abs=1)
+    assert check(two.logdir)[0].runs[0].samples_to_converge == pytest.approx(16, abs=3)
     # One more step of Adam would move most weights by the rate, which is 0.001.
     torch.testing.assert_close(weights_in(tmp_path / "overlapped"), weights_in(tmp_path / "waiting"), atol=2e-4, rtol=0)
 
 
 def test_a_loss_that_diverges_after_a_passing_evaluation_spoils_nothing(train, settings, monkeypatch):
-    step, factors = DataParallelStepper.step, iter([1, 1, 1, *[float("nan")] * 3])
+    step, factors = DataParallelStepper.step, iter([1] * 4 + [float("nan")] * 4)
     monkeypatch.setattr(DataParallelStepper, "step", lambda *arguments: step(*arguments) * next(factors))
     monkeypatch.setattr(Worker, "is_done", lambda self: False)
     result = train(NAME, settings | AT_ONCE)
-    assert result.status == 0 and markers(result)[-4:] == [
-        "block_stop 5",
-        "eval_accuracy 3",
-        "eval_stop 3",
-        "run_stop 3",
-    ]
+    assert result.status == 0
+    assert markers(result)[-4:] == ["block_stop 5", "eval_accuracy 4", "eval_stop 4", "run_stop 4"]
 
 
-@pytest.mark.parametrize("step", [3, 4])
+@pytest.mark.parametrize("step", [4, 5])
 def test_a_checkpoint_waits_for_the_result_so_that_a_resumed_run_has_it(train, settings, monkeypatch, tmp_path, step):
     monkeypatch.setattr(Worker, "is_done", lambda self: False)
     runs = Interrupter(tmp_path, train, monkeypatch)

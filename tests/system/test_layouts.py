@@ -77,6 +77,8 @@ def train_on(ranks, name, settings, folder, *arguments, **options):
     replicas = ranks // (settings.get("TP", 1) * settings.get("PP", 1) * settings.get("CP", 1))
     few_exchanges = {"MBS": 2 if "PP" in settings else min(4, 8 // replicas), "VAL_MBS": 4, "WARMUP_TRAIN_STEPS": 1}
     settings = settings | few_exchanges | {"MINIBS": GLOBAL_BATCH // replicas, "SAVE_DIR": folder / "saved"}
+    if "zero" in settings.get("SHARDING", "") and options.get("before") is not use_old_deepspeed:
+        options["imports"] = ("deepspeed",)
     return run_ranks(ranks, name.partition(",")[0], settings, folder, *arguments, **options)
 
 
