@@ -20,6 +20,7 @@ from mlperf_train.commands.suite import is_suite, run_suite
 from mlperf_train.config.load import Config, load_config, shipped_configs
 from mlperf_train.config.plug_ins import is_plug_in
 from mlperf_train.errors import InputError, note, printable
+from mlperf_train.host.imports import importing
 from mlperf_train.parallel.placement import Placement, launcher_placement
 from mlperf_train.settings import Settings, parse_settings
 
@@ -30,7 +31,8 @@ _SETTING_FLAGS = {"runs": "NEXP", "devices": "DGXNGPU", "logdir": "LOGDIR", "ene
 
 def _run(options: Namespace) -> int:
     def work(config: Config, placement: Placement) -> int:
-        from mlperf_train.commands.run import run
+        with importing():
+            from mlperf_train.commands.run import run
 
         if options.trace:
             make_writable(options.trace, "the trace folder")
@@ -60,8 +62,9 @@ def _sweep(options: Namespace) -> int:
     # The runs inherit the config's secrets, which no file holds. Each sets its libraries' variables itself.
     exports = {name: text for name, text in request.first.exports.items() if name not in Settings.names()}
     without_device(replace(request.first, exports=exports))
-    from mlperf_train.commands.sweep.command import Sweep
-    from mlperf_train.commands.sweep.text import as_text, submission_text
+    with importing():
+        from mlperf_train.commands.sweep.command import Sweep
+        from mlperf_train.commands.sweep.text import as_text, submission_text
 
     sweep = Sweep(request)
     if for_sbatch is not None and (submitted := sweep.submit(for_sbatch)).arrays:
@@ -79,7 +82,8 @@ def _prepare(options: Namespace) -> int:
     for message in config.notes:
         note(message)
     without_device(config)
-    from mlperf_train.commands.prepare import convert_share, prepare_and_report
+    with importing():
+        from mlperf_train.commands.prepare import convert_share, prepare_and_report
 
     settings = config.settings
     if options.download:
@@ -96,9 +100,10 @@ def _plan(options: Namespace) -> int:
     device = target_device(config.settings, options.accelerator, options.memory)
     submission = Submission(config, options.config or shipped_configs().get(options.name), options.set)
     without_device(config)
-    from mlperf_train.commands.plan.command import Request, scaled_forecast
-    from mlperf_train.commands.plan.forecast import make_forecast
-    from mlperf_train.commands.plan.text import as_text
+    with importing():
+        from mlperf_train.commands.plan.command import Request, scaled_forecast
+        from mlperf_train.commands.plan.forecast import make_forecast
+        from mlperf_train.commands.plan.text import as_text
 
     checks = options.throughput, options.require_inputs
     if options.nodes or options.write:
@@ -125,7 +130,8 @@ def _doctor(options: Namespace) -> int:
     require_train_extra()
 
     def work(config: Config, placement: Placement) -> int:
-        from mlperf_train.commands.doctor.command import doctor
+        with importing():
+            from mlperf_train.commands.doctor.command import doctor
 
         return 0 if doctor(config.settings, placement, options.json) else 1
 
@@ -137,7 +143,8 @@ def _qualify(options: Namespace) -> int:
     request = read_request(options)
     without_device(Config(request.settings, "environment", []))
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # An import that looks for a GPU must not spoil later forks.
-    from mlperf_train.commands.qualify.command import qualify
+    with importing():
+        from mlperf_train.commands.qualify.command import qualify
 
     return qualify(request)
 
@@ -163,13 +170,15 @@ def _bench_model(config: Config, options: Namespace) -> int:
 
     def check_memory(config: Config, placement: Placement) -> None:
         without_device(replace(config, exports={}))  # The ranks inherit this environment, and read the config again.
-        from mlperf_train.commands.bench.memory_check import require_host_memory
+        with importing():
+            from mlperf_train.commands.bench.memory_check import require_host_memory
 
         require_host_memory(config.settings, placement)
 
     def work(config: Config, placement: Placement) -> int:
-        from mlperf_train.commands.bench.command import bench
-        from mlperf_train.commands.bench.report import as_text
+        with importing():
+            from mlperf_train.commands.bench.command import bench
+            from mlperf_train.commands.bench.report import as_text
 
         if options.trace:
             make_writable(options.trace, "the trace folder")
@@ -195,8 +204,9 @@ def _bench_input(config: Config, options: Namespace) -> int:
             sweep = [changes | {name: value} for changes in sweep for value in dict.fromkeys(values)]
 
     def work(config: Config, placement: Placement) -> int:
-        from mlperf_train.commands.bench.input import bench_input
-        from mlperf_train.commands.bench.input_report import as_text
+        with importing():
+            from mlperf_train.commands.bench.input import bench_input
+            from mlperf_train.commands.bench.input_report import as_text
 
         report = bench_input(config.settings, placement, sweep, options.steps, with_model=not options.no_model)
         if placement.rank == 0:

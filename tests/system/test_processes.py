@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 
 from mlperf_train.mllog.reader import read_log
 from tests.support.helpers import COMMAND, FAMILIES, NO_DROPOUT, flags, relative_error, run_process
+from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.slow
 
@@ -29,7 +30,10 @@ def test_two_ranks_give_the_losses_metric_and_weights_of_one(tiny, train, tmp_pa
     whole, half = ({"MBS": 1} if "llama" in family else {"GRADIENT_STEPS": steps} for steps in (4, 2))
     one = train(family, settings | whole | {"SAVE_DIR": tmp_path / "one"})
     halved = settings | half | {size: settings[size] // 2, "SAVE_DIR": tmp_path / "two", "NUM_WORKERS": 1}
-    two = run_process([family, *flags(halved), "--devices", 2], tmp_path / "logs")
+    if family == "resnet":  # One benchmark shows that the command starts its ranks, and forked ones start sooner.
+        two = run_process([family, *flags(halved), "--devices", 2], tmp_path / "logs")
+    else:
+        two = run_ranks(2, family, halved, tmp_path / "ranks")
     assert two.status == (family != "bridgetower") and two.out.count("not comparable") == 1, two.err
     assert two.log().value("eval_samples") % 2 and two.log().value("devices")["count"] == 2
     assert two.curve() == pytest.approx(one.curve(), rel=1e-4)

@@ -1,6 +1,5 @@
 """Carry out `mlperf-train qualify`. Every node runs an agent, and the first node also coordinates."""
 
-import gc
 import os
 import socket
 import threading
@@ -19,6 +18,7 @@ from mlperf_train.commands.qualify.stages import compute, correctness, inventory
 from mlperf_train.config.registry import estimator_class, families
 from mlperf_train.errors import InputError, note, printable
 from mlperf_train.host.accelerators import LINKS, find_accelerator
+from mlperf_train.host.imports import importing
 from mlperf_train.host.writing import writing
 from mlperf_train.parallel.network import allow_open_files
 from mlperf_train.parallel.node_list import expand_node_list
@@ -53,9 +53,9 @@ def qualify(request: Request) -> int:
     if count == 1 and "storage" in request.stages and datadir and not datadir.is_dir():
         raise InputError(f"DATADIR={datadir} is not a folder")
     _claim(request.out, creates=index == 0)
-    for family in families():
-        estimator_class(family)  # Every fork would otherwise import it.
-    gc.freeze()
+    with importing():
+        for family in families():
+            estimator_class(family)  # Every fork would otherwise import it.
     if index:
         agent.serve(meeting.join(request.out, host), index, name, _TASKS)
         return 0

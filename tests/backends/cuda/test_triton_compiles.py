@@ -10,6 +10,7 @@ from mlperf_train.data.images.views import CenterCrop, RandomCrop
 from mlperf_train.engine.explain import explained
 from mlperf_train.errors import InputError
 from mlperf_train.ops import fp8
+from tests.support.helpers import settings_of
 
 pytestmark = pytest.mark.slow
 
@@ -105,5 +106,6 @@ def test_a_launcher_that_cannot_be_built_names_what_triton_needs(monkeypatch, tm
     from triton.runtime.build import compile_module_from_src
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    with pytest.raises(InputError, match=r"Python\.h"), explained(None, None, None):
+    benchmark = SimpleNamespace(settings=settings_of("resnet", {}))
+    with pytest.raises(InputError, match=r"Python\.h"), explained(benchmark, None, None):
         compile_module_from_src("#include <absent/Python.h>\n", "launcher")
