@@ -1,6 +1,7 @@
 """A stand-in for a CPU's bf16 instructions, since torch's own emulation would take hours for a mini."""
 
-from contextlib import nullcontext
+from contextlib import contextmanager
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -20,5 +21,11 @@ class _Fp32Products(TorchDispatchMode):
         return tree_map_only(torch.Tensor, torch.Tensor.bfloat16, wide)
 
 
+@contextmanager
 def bf16_units():
-    return nullcontext() if torch.cpu._is_avx512_bf16_supported() else _Fp32Products()
+    if torch.cpu._is_avx512_bf16_supported():
+        yield
+        return
+    # With AVX-512, oneDNN would multiply packed weights by its own slow emulation.
+    with mock.patch("mlperf_train.backends.cpu.kernels.onednn_has_bf16", lambda: False), _Fp32Products():
+        yield

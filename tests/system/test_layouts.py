@@ -67,7 +67,9 @@ def models(tiny, tmp_path_factory):
         "llama_lora": lora,
         "llama_lora, tied": lora | {"MODEL": folder / "tied"},
         "llama_lora, aligned": lora | {"MODEL": folder / "aligned", "DATADIR": folder / "rows"},
+        "llama_lora, shallow": lora | {"OVERWRITTEN_NUM_LAYERS": 2},
         "llama31": tiny["llama31"],
+        "llama31, shallow": tiny["llama31"] | {"OVERWRITTEN_NUM_LAYERS": 2},
         "llama31, odd vocabulary": tiny["llama31"] | {"VOCAB_SIZE": 95},
         "llama31, aligned": tiny["llama31"] | {"FFN_SIZE": 96, "SEQ_LENGTH": 32, "OVERWRITTEN_NUM_LAYERS": 2},
     }
@@ -112,6 +114,7 @@ def assert_the_same(found, expected):
 @pytest.mark.parametrize("name", ["llama_lora", "llama31"])
 def test_a_layout_gives_one_processs_losses_norms_metric_and_weights(models, alone, tmp_path, name, layout):
     ranks, settings = LAYOUTS[layout]
+    name += ", shallow" * ("PP" not in settings)  # Only a pipeline needs more than two layers.
     found = train_on(ranks, name, models[name] | settings, tmp_path / "run", "--json")
     assert_the_same(found, alone(name))
     assert json.loads(found.out)["sets"] and found.log().value("devices")["count"] == ranks
@@ -177,18 +180,17 @@ def test_a_tied_head_one_key_value_head_and_uneven_stages(models, alone, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("name", "settings"), [("llama_lora", {"TP": 2, "CP": 2, "RECOMPUTE": 1}), ("llama31", {"TP": 2})]
+    ("name", "settings"), [("llama_lora, shallow", {"TP": 2, "CP": 2, "RECOMPUTE": 1}), ("llama31, shallow", {"TP": 2})]
 )
 def test_overlapped_exchanges_give_what_one_process_gives(models, alone, tmp_path, name, settings):
     assert_the_same(train_on(4, name, models[name] | OVERLAP | settings, tmp_path / "run"), alone(name))
 
 
 def test_a_second_run_in_the_same_processes_repeats_the_first(models, alone, tmp_path):
+    name = "llama_lora, shallow"
     for number, settings in enumerate([FSDP | {"CP": 2}, {"SHARDING": "zero3"}]):
-        found = train_on(
-            2, "llama_lora", models["llama_lora"] | settings | {"SEED": 6, "NEXP": 2}, tmp_path / str(number)
-        )
-        assert found.curve(1) == pytest.approx(alone("llama_lora").curve(), abs=1e-4)
+        found = train_on(2, name, models[name] | settings | {"SEED": 6, "NEXP": 2}, tmp_path / str(number))
+        assert found.curve(1) == pytest.approx(alone(name).curve(), abs=1e-4)
 
 
 def act_like_an_accelerator():
@@ -200,7 +202,7 @@ def act_like_an_accelerator():
 @pytest.mark.parametrize(
     ("name", "ranks", "settings"),
     [
-        ("llama31", 4, FSDP | {"TP": 2, "CP": 2, "RECOMPUTE": 1}),
+        ("llama31, shallow", 4, FSDP | {"TP": 2, "CP": 2, "RECOMPUTE": 1}),
         ("llama31", 2, OPTIMIZER | {"PP": 2}),
         ("llama31", 2, {"SHARDING": "zero2"}),
         ("llama_lora", 4, FSDP | {"PP": 2, "CP": 2}),

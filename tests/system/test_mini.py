@@ -7,7 +7,6 @@ import sysconfig
 import threading
 from contextlib import nullcontext
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from itertools import product
 from pathlib import Path
 
 import pytest
@@ -15,6 +14,7 @@ from tokenizers import Tokenizer
 
 from mlperf_train.benchmarks.llama_lora.mini import split_functions
 from mlperf_train.data.python_prose import split_paragraphs
+from mlperf_train.rules.facts import FACTS
 from tests.support.assets import write_images
 from tests.support.bf16_units import bf16_units
 from tests.support.helpers import COMMAND, make_benchmark, read_all
@@ -33,27 +33,39 @@ def prepared(train):
     return prepare
 
 
-PRECISIONS = {"fp32": {"PRECISION": "fp32"}, "bfloat16": {"PRECISION": "bf16"}, "fp8": {"FP8": 1, "FP8_ACT": 1}}
+ONE_RUN = {"SEED": 1, "DEVICE": "cpu", "NEXP": 1, "WARMUP_TRAIN_STEPS": 0}
+LOWER = {"bfloat16": {"PRECISION": "bf16"}, "fp8": {"FP8": 1, "FP8_ACT": 1}}
+ONLINE = pytest.mark.hub
+
+
+# The other benchmarks' own tests train their minis, beside their controls.
+@pytest.mark.parametrize(
+    "family",
+    ["resnet", "dlrm", "rgat", "llama31", *(pytest.param(name, marks=ONLINE) for name in ("bert", "llama_lora"))],
+)
+def test_it_reaches_its_target_after_several_evaluations(train, prepared, family):
+    prepared(f"{family}/mini")
+    result = train(f"{family}/mini", ONE_RUN | {"PRECISION": "fp32"})
+    assert (result.status, result.log().value("submission_benchmark")) == (0, f"{family}_mini"), result.err
+    assert len(result.log().all("eval_accuracy")) >= 3
 
 
 @pytest.mark.parametrize(
-    ("family", "precision"),
+    ("family", "precision", "cadence"),
     [
-        *product(["resnet"], ["fp32", "bfloat16"]),
-        ("dlrm", "fp32"),
-        ("rgat", "fp32"),
-        *product(["llama31"], PRECISIONS),
-        *(pytest.param(*case, marks=pytest.mark.hub) for case in product(["bert", "llama_lora"], ["fp32", "bfloat16"])),
-        pytest.param("llama_lora", "fp8", marks=pytest.mark.hub),
+        ("resnet", "bfloat16", {"EVAL_OFFSET": 4}),
+        *(("llama31", precision, {"SKIP_EVALS": 7}) for precision in LOWER),
+        pytest.param("bert", "bfloat16", {"EVAL_ITER_SAMPLES": 1536}, marks=ONLINE),
+        *(pytest.param("llama_lora", precision, {"SKIP_EVALS": 2}, marks=ONLINE) for precision in LOWER),
     ],
 )
-def test_it_reaches_its_target_after_several_evaluations(train, prepared, family, precision):
+def test_it_reaches_its_target_in_a_lower_precision(train, prepared, family, precision, cadence):
+    """Emulating these is slow, so the runs leave out early evaluations, which miss the target in fp32."""
     prepared(f"{family}/mini")
     with bf16_units() if precision == "bfloat16" else nullcontext():
-        result = train(f"{family}/mini", {"SEED": 1, "DEVICE": "cpu"} | PRECISIONS[precision], "--runs", 1)
-    assert (result.status, result.log().value("submission_benchmark")) == (0, f"{family}_mini"), result.err
+        result = train(f"{family}/mini", ONE_RUN | LOWER[precision] | cadence)
+    assert (result.status, result.log().value("quality_target")) == (0, FACTS[family].mini_target), result.err
     assert result.log().value("lowest_numerical_precision_in_linear") == precision
-    assert len(result.log().all("eval_accuracy")) >= 3
 
 
 def test_resnet_mini_trains_on_any_class_folders(train, tmp_path, monkeypatch):

@@ -51,7 +51,7 @@ def short(tiny, tmp_path_factory):
     write_parquet(reports / "train-00000-of-00001.parquet", llama_rows(13, 0, length=32))
     write_parquet(reports / "validation-00000-of-00001.parquet", llama_rows(7, 1, hide_prompts=True, length=32))
     changes = {"resnet": {"NUMEPOCHS": 1, "BATCHSIZE": 8, "WARMUP_TRAIN_STEPS": 1}, "llama_lora": {"DATADIR": reports}}
-    changes["rgat"] = TWO_HOPS
+    changes |= {"rgat": TWO_HOPS, "retinanet": {"NUM_WORKERS": 1}}  # With workers, mAP overlaps the training.
     changes["llama31"] = {"OVERWRITTEN_NUM_LAYERS": 2}
     return {family: tiny[family] | NO_DROPOUT[family] | changes.get(family, {}) for family in FAMILIES}
 
