@@ -29,6 +29,7 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _LONGEST_FILES = ("test_mini", "test_layouts", "test_slurm", "test_processes", "test_official_route")
+_LONGEST_FILES += ("test_gaudi_runs", "test_qualify_slurm", "test_docs", "test_runs", "test_resuming_exactly")
 
 
 def pytest_collection_modifyitems(items):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from statistics import fmean
 
@@ -76,7 +77,7 @@ class BertEstimator(Estimator[BertBenchmark]):
 
     def memory(self, layout: Layout, precision: Precision) -> Memory:
         benchmark, shape = self.benchmark, self.benchmark.inputs.shape
-        weights = count_parameters(skeleton(shape))
+        weights = _parameters(shape)
         longest = benchmark.inputs.longest or shape.positions
         if benchmark.inputs.rows and not benchmark.inputs.obstacle:
             tokens = benchmark.batching.micro // ROW_COUNTS_AS * shape.positions
@@ -102,7 +103,7 @@ class BertEstimator(Estimator[BertBenchmark]):
     def counts(self, layout: Layout, precision: Precision) -> StepCounts:
         """A sample is assumed to fill half of a row, as the official ones do on average."""
         batching, shape = self.benchmark.batching, self.benchmark.inputs.shape
-        length, weights = shape.positions // 2, count_parameters(skeleton(shape))
+        length, weights = shape.positions // 2, _parameters(shape)
         tokens, matmuls = batching.per_replica * length, bert_flops(shape, [1]) * length
         others = bert_flops(shape, [length]) - matmuls + 6 * _MASKED * length * shape.hidden * shape.vocabulary
         summed = self._gradient_bytes(precision)
@@ -120,6 +121,12 @@ class BertEstimator(Estimator[BertBenchmark]):
     def shallow_copy(self, settings: BertSettings) -> BertBenchmark:
         shape = self.benchmark.inputs.shape
         return self.benchmark.variant(settings, shape=replace(shape, layers=min(shape.layers, _SHALLOW_LAYERS)))
+
+
+@cache
+def _parameters(shape: BertShape) -> int:
+    """`plan --nodes` asks this for every candidate."""
+    return count_parameters(skeleton(shape))
 
 
 def _local_rows(settings: BertSettings, datadir: Path, positions: int) -> tuple[Rows | None, Obstacle | None]:

@@ -121,7 +121,8 @@ def test_it_fits_a_phone_with_legible_charts(page, width):
 
 
 def test_it_prints_a_page_for_each_set(page):
-    assert 9 <= page.pdf(format="A4").count(b"/Type /Page\n") <= 11
+    sets = page.locator("section").count()
+    assert sets <= page.pdf(format="A4").count(b"/Type /Page\n") <= sets + 3  # The scores and long sets take more.
 
 
 def test_only_an_earlier_report_is_replaced(ask, tmp_path):

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
+from functools import cache
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
@@ -36,9 +37,14 @@ class Round:
 
 def read_table(own: Path | None = None) -> list[Round]:
     """Return the rounds, oldest first."""
-    paths = [SHIPPED, *filter(None, [own or os.environ.get(TABLE_VARIABLE)])]
-    rounds = {each.name: each for path in paths for each in read_file(Path(path))}
+    path = own or os.environ.get(TABLE_VARIABLE)
+    rounds = {each.name: each for each in (*_shipped(), *(read_file(Path(path)) if path else ()))}
     return sorted(rounds.values(), key=lambda each: round_number(each.name))
+
+
+@cache
+def _shipped() -> tuple[Round, ...]:
+    return tuple(read_file(SHIPPED))
 
 
 def all_entries(rounds: Iterable[Round]) -> list[Entry]:
