@@ -41,8 +41,8 @@ class CpuKernels(Kernels):
 
         def convolve(x: Tensor) -> Tensor:
             pixels = x.permute(0, 2, 3, 1)
-            if self._native and stride == groups == 1 and winograd.suits(pixels, filters):
-                return winograd.Convolution.apply(pixels, filters, bias).permute(0, 3, 1, 2)
+            if stride == groups == 1 and winograd.is_wide(pixels, filters):
+                return self.pixel_convolution(pixels, filters, bias, stride).permute(0, 3, 1, 2)
             return direct([x], weight, bias, stride, groups)[0]
 
         return list(map(convolve, inputs))
@@ -55,8 +55,12 @@ class CpuKernels(Kernels):
         return (native.batch_norm if fused else super().batch_norm)(x, norm, shortcut, relu)
 
     def pixel_convolution(self, x: Tensor, weight: Tensor, bias: Tensor, stride: int) -> Tensor:
-        if self._native and stride == 1 and winograd.suits(x, weight):
-            return winograd.Convolution.apply(x, weight, bias)
+        if stride == 1 and winograd.is_wide(x, weight):
+            if self._native and (step := winograd.best_step(x)):
+                return winograd.Convolution.apply(x, weight, bias, step)
+            if x.shape[:3].numel() < _FEW_ROWS:  # oneDNN would take longer to reorder the weight than to multiply.
+                patches = F.pad(x, (0, 0, 1, 1, 1, 1)).unfold(1, 3, 1).unfold(2, 3, 1).permute(0, 1, 2, 4, 5, 3)
+                return F.linear(patches.flatten(3), weight.flatten(1), bias)
         return super().pixel_convolution(x, weight, bias, stride)
 
     def packed_attention(self, qkv: Tensor, boundaries: Tensor, longest: int, dropout: float) -> Tensor:

@@ -1,6 +1,7 @@
 """The UNet, its loss, its optimizer and the sampler, against diffusers and the reference's formulas."""
 
 from dataclasses import replace
+from functools import partial
 
 import diffusers
 import numpy as np
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from mlperf_train.backends.cpu import winograd
+from mlperf_train.backends.cpu.kernels import CpuKernels
 from mlperf_train.benchmarks.stable_diffusion import diffusion, mini
 from mlperf_train.benchmarks.stable_diffusion.estimator import forward_flops
 from mlperf_train.benchmarks.stable_diffusion.saving import SCHEDULER, diffusers_config, diffusers_tensors, save_unet
@@ -194,12 +196,17 @@ def test_the_group_norm_for_compilers_is_torchs():
     assert_same_passes(lambda x, offset, *_: group_norm_by_channel(x, norm, offset), torchs, *tensors, tolerance=1e-4)
 
 
-@pytest.mark.parametrize(("height", "width", "threads"), [(8, 16, 1), (13, 7, 3)])
-def test_winograds_convolution_is_torchs(request, height, width, threads):
+@pytest.mark.parametrize(
+    ("height", "width", "threads", "step"),
+    [(24, 16, 1, 4), (27, 13, 3, 4), (8, 8, 1, 2), (13, 7, 3, 2), (5, 3, 1, None)],
+)
+def test_the_cpus_convolutions_are_torchs(request, height, width, threads, step):
     before = torch.get_num_threads()
     request.addfinalizer(lambda: torch.set_num_threads(before))
     torch.set_num_threads(threads)
     tensors = [torch.randn(shape, requires_grad=True) for shape in ((3, height, width, 64), (80, 3, 3, 64), (80,))]
-    assert winograd.suits(*tensors[:2]) and not winograd.suits(tensors[0].bfloat16(), tensors[1])
-    plain = Kernels().pixel_convolution
-    assert_same_passes(winograd.Convolution.apply, lambda *each: plain(*each, 1), *tensors, tolerance=1e-5)
+    assert winograd.is_wide(*tensors[:2]) and not winograd.is_wide(tensors[0].bfloat16(), tensors[1])
+    assert winograd.best_step(tensors[0]) == step
+    ours, plain = (partial(kernels.pixel_convolution, stride=1) for kernels in (CpuKernels(native=True), Kernels()))
+    assert not torch.equal(ours(*tensors), plain(*tensors))
+    assert_same_passes(ours, plain, *tensors, tolerance=1e-5)
