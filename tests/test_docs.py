@@ -29,6 +29,7 @@ COMMANDS = {
 OTHER_PROGRAMS_FLAGS = {
     *("-N", "--account", "--partition", "--gpus-per-node", "--gpus-per-task", "--segment", "--exclude"),
     *("--packed_samples", "--use_transformer_engine2", "--use_cuda_graph", "--rcp-bert-train-samples", "--profile"),
+    *("--lr", "--epochs", "--warmup-epochs"),
 }
 OWN_PAGE, EVERY_MINI = "docs/own.md", "mlperf-train run '*/mini'"
 ACTIVATE = "source .venv/bin/activate"

@@ -139,7 +139,8 @@ class TimedRun:
         training = resources.enter_context(Feed(benchmark, backend, samples, cores, training=True))
         held_out = resources.enter_context(Feed(benchmark, backend, benchmark.inputs.evaluation, cores, training=False))
         if self._overlaps:
-            self._overlapped = resources.enter_context(OverlappedEvaluation(world, bool(benchmark.settings.save_dir)))
+            saves = bool(benchmark.settings.save_dir) and world.rank == 0
+            self._overlapped = resources.enter_context(OverlappedEvaluation(world, keeps_weights=saves))
         for feed in (training, held_out):
             feed.stage.connect(world)
         log.write("data_loader", {"workers": training.workers, **training.stage.log_values()})
@@ -172,9 +173,10 @@ class TimedRun:
         requests = training_requests(order, benchmark.batching, job.mesh.replica, last_step, self._first_step)
         batches = TimedBatches(training.load(requests), backend)
         try:
-            succeeded = self._train(stepper, batches, held_out)
+            succeeded, overshot = self._train(stepper, batches, held_out), False
         except _Reached:
-            succeeded = True
+            succeeded = overshot = True
+            self._training_seconds += time.perf_counter() - self._block_began
         totals = self._log_counts(training.stage, held_out.stage)
         if self._snapshots:
             self._snapshots.wait()
@@ -185,6 +187,8 @@ class TimedRun:
             log.abort(Cause.TARGET_MISSED, "target missed")
         if recorder:
             self._log_energy(recorder)
+        if self._overlapped and overshot:
+            self._overlapped.restore_weights()
         waited = (seconds / self._training_seconds for seconds in (batches.seconds_waited(), batches.first_wait or 0))
         own = DataWait(socket.gethostname(), cores, training.workers, self._training_seconds, *waited)
         return Outcome(succeeded, self._quality, stepper, world.gather(own), training.stage, totals)
@@ -250,7 +254,7 @@ class TimedRun:
         benchmark, first_step, waited = self._job.benchmark, self._step, batches.seconds_waited()
         if first_step > self._first_step:  # Starting the clock opened the first block.
             self._log.write("block_start")
-        began = time.perf_counter()
+        began = self._block_began = time.perf_counter()
         statistics: dict[str, float] = {}
 
         def report(step: int, read_loss: Callable[[], float]) -> None:
@@ -326,7 +330,6 @@ class TimedRun:
         self._step = step
         self._log_quality(quality)
         if reached:
-            pending.restore_weights()
             raise _Reached
         self._step = current
 

@@ -47,7 +47,7 @@ class Worker(AbstractContextManager["Worker"]):
             return self._connection.recv()
         except (EOFError, ConnectionError):
             self._process.join()
-            raise InputError(f"{self._name} {describe_exit(self._process.exitcode or 0)}. Check host memory.") from None
+            raise InputError(f"{self._name} {describe_exit(self._process.exitcode or 0)}") from None
 
 
 def _serve(own: Connection, of_the_rank: Connection) -> None:

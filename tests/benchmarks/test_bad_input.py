@@ -156,6 +156,12 @@ def test_parquet_that_does_not_fit(own, train, rows, words):
     train("llama_lora", settings).assert_refused(path, words)
 
 
+def test_a_null_among_a_rows_tokens(own, train):
+    rows = dict.fromkeys(("input_ids", "labels"), ([1, 2] * 12, [1, 2] * 11 + [3, None]))
+    path = write_parquet((settings := own("llama_lora"))["DATADIR"] / "train-00000-of-00001.parquet", rows)
+    train("llama_lora", settings, command="prepare").assert_refused(path, "sample 1 has a null")
+
+
 def test_shifted_labels(own, train):
     rows = llama_rows(3, 0) | {"labels": np.roll(llama_rows(3, 0)["labels"], -1, axis=1)}
     path = write_parquet((settings := own("llama_lora"))["DATADIR"] / "train-00000-of-00001.parquet", rows)

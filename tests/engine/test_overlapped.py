@@ -68,7 +68,11 @@ def test_all_ranks_stop_once_the_last_has_its_result_and_the_evaluated_weights_a
         *("eval_start 4", "block_start 4", "block_stop 5", "eval_accuracy 4", "eval_stop 4", "run_stop 4")
     ]
     assert two.curve() == pytest.approx(waiting.curve(), rel=1e-3)
-    assert check(two.logdir)[0].runs[0].samples_to_converge == pytest.approx(16, abs=3)
+    run, start, pause = check(two.logdir)[0].runs[0], two.log().first("run_start"), two.log().first("eval_start")
+    assert run.samples_to_converge == pytest.approx(16, abs=3)
+    stop, result = two.log().first("run_stop"), two.log().first("eval_stop")
+    trained_ms = pause.time_ms - start.time_ms + stop.time_ms - result.time_ms
+    assert run.training_minutes == pytest.approx(trained_ms / 60_000)
     # One more step of Adam would move most weights by the rate, which is 0.001.
     torch.testing.assert_close(weights_in(tmp_path / "overlapped"), weights_in(tmp_path / "waiting"), atol=2e-4, rtol=0)
 

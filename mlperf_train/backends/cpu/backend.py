@@ -46,7 +46,8 @@ class CpuBackend(Backend):
         if self.compiles:
             self.kernels = Kernels(matmuls)
         else:
-            self.kernels = (CpuKernels if self.precision == "fp32" else CpuBf16Kernels)(matmuls, self._native)
+            kind = CpuKernels if self.precision == "fp32" else CpuBf16Kernels
+            self.kernels = kind(matmuls, self._native, may_build=wants_native)
         self.kernels.with_head(settings)
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(min(torch.get_num_threads(), placement.cores))

@@ -27,8 +27,9 @@ class CpuKernels(Kernels):
     keeps_scores = True
     fixed_shapes = False
 
-    def __init__(self, matmuls: Matmuls | None = None, native: bool = False) -> None:
-        self._packing, self._native = _PackingMatmul(), native
+    def __init__(self, matmuls: Matmuls | None = None, native: bool = False, may_build: bool = False) -> None:
+        """`native` says that native.c is built. With `may_build`, the first wide convolution builds winograd.c."""
+        self._packing, self._native, self._may_build = _PackingMatmul(), native, may_build
         super().__init__(matmuls or _PackingMatmuls(self._packing))
 
     def linear(self, rows: Tensor, weight: Tensor) -> Tensor:
@@ -56,7 +57,7 @@ class CpuKernels(Kernels):
 
     def pixel_convolution(self, x: Tensor, weight: Tensor, bias: Tensor, stride: int) -> Tensor:
         if stride == 1 and winograd.is_wide(x, weight):
-            if self._native and (step := winograd.best_step(x)):
+            if self._may_build and (step := winograd.best_step(x)):
                 return winograd.Convolution.apply(x, weight, bias, step)
             if x.shape[:3].numel() < _FEW_ROWS:  # oneDNN would take longer to reorder the weight than to multiply.
                 patches = F.pad(x, (0, 0, 1, 1, 1, 1)).unfold(1, 3, 1).unfold(2, 3, 1).permute(0, 1, 2, 4, 5, 3)

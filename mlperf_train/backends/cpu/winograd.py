@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from mlperf_train.backends.cpu.native import FLAGS
+from mlperf_train.errors import note
 from mlperf_train.host.c_library import build_library
 
 _FILTER = 3
@@ -37,7 +38,18 @@ def is_wide(x: Tensor, weight: Tensor) -> bool:
 def best_step(x: Tensor) -> int | None:
     """Return the side of an output tile, and build its library. None means too few pixels, or no compiler."""
     step = next((step for step, fewest in _FEWEST_PIXELS.items() if x.shape[:3].numel() >= fewest), None)
-    return None if step is None or isinstance(_library(step), str) else step
+    if step and isinstance(error := _library(step), str):
+        _warn(error)
+        return None
+    return step
+
+
+@cache
+def _warn(error: str) -> None:
+    note(
+        f"warning: convolutions run on torch's slower kernels, since ours do not build ({error}). "
+        "Install a C compiler with OpenMP, such as gcc, or set COMPILE=0."
+    )
 
 
 def _run(step: int, size: int, adjoint: bool, images: Tensor, tiles: Tensor) -> None:

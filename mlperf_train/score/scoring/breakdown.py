@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from mlperf_train.mllog.records import Log
+from mlperf_train.mllog.records import Log, Record
 from mlperf_train.rules.qualities import evaluations
 from mlperf_train.rules.samples import Positions
 
@@ -65,7 +65,10 @@ def _paused_ms(log: Log, start: float, stop: float) -> float | None:
     if not log.first("eval_start"):
         return None
     paused, since = 0.0, None
-    for record in sorted(log.among({"eval_start", *_TRAINING_RESUMES}), key=attrgetter("time_ms")):
+    markers = sorted(log.among({"eval_start", *_TRAINING_RESUMES}), key=attrgetter("time_ms"))
+    if _ends_in_an_overlap(log, markers):  # Those steps only filled the wait for the result, and count no samples.
+        del markers[-2]
+    for record in markers:
         if since is None and record.key != "eval_start":
             continue
         moment = record.time_ms if start <= record.time_ms <= stop else min(max(record.time_ms, start), stop)
@@ -73,6 +76,13 @@ def _paused_ms(log: Log, start: float, stop: float) -> float | None:
             paused += moment - since
         since = moment if record.key == "eval_start" else None
     return paused if since is None else paused + stop - since
+
+
+def _ends_in_an_overlap(log: Log, markers: list[Record]) -> bool:
+    """Return whether a run of ours trained on beside the evaluation that passed."""
+    if [record.key for record in markers[-3:]] != ["eval_start", "block_start", "eval_stop"]:
+        return False
+    return bool(log.first("scoring") and (stop := log.first("run_stop")) and stop.metadata.get("status") == "success")
 
 
 def _rate(samples: float, start: float, stop: float, paused: float | None) -> float | None:

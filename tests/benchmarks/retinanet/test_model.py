@@ -140,7 +140,7 @@ def test_winograds_convolution_is_the_direct_one_and_skips_unwanted_gradients(mo
     leaves = [each for each in (weight, bias, *(x.requires_grad_(of_inputs) for x in inputs)) if each.requires_grad]
     expected, found = (
         [y.mul_(2).add_(1) for y in kernels.biased_convolution(inputs, weight, bias)]
-        for kernels in (Kernels(), CpuKernels(native=True))
+        for kernels in (Kernels(), CpuKernels(may_build=True))
     )
     upstream = list(map(torch.randn_like, expected))
     monkeypatch.setattr(torch, "bmm", products := Mock(wraps=torch.bmm))
@@ -152,7 +152,7 @@ def test_a_wide_model_has_the_same_gradients_with_winograds_convolution():
     torch.manual_seed(0)
     shape, gradients = RetinaNetShape((1, 1, 1, 1), 1, 2, 64, image_size=128, classes=8), []
     pixels, boxes = torch.randint(256, (1, 128, 128, 3), dtype=torch.uint8), torch.tensor([[[9.0, 20, 50, 70]]])
-    direct, fast = RetinaNet(shape, Kernels()), RetinaNet(shape, CpuKernels(native=True))
+    direct, fast = RetinaNet(shape, Kernels()), RetinaNet(shape, CpuKernels(may_build=True))
     fast.load_state_dict(direct.state_dict())
     for model in (direct, fast):
         loss = model.to(memory_format=torch.channels_last)(pixels, boxes, torch.tensor([[3]]))

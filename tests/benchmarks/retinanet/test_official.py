@@ -35,7 +35,7 @@ class ScriptedOverlap(nullcontext):
 
     step = None
 
-    def __init__(self, *_):
+    def __init__(self, world, keeps_weights):
         super().__init__(self)
 
     def start(self, stepper, batches, step):

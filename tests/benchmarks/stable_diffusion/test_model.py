@@ -207,6 +207,16 @@ def test_the_cpus_convolutions_are_torchs(request, height, width, threads, step)
     tensors = [torch.randn(shape, requires_grad=True) for shape in ((3, height, width, 64), (80, 3, 3, 64), (80,))]
     assert winograd.is_wide(*tensors[:2]) and not winograd.is_wide(tensors[0].bfloat16(), tensors[1])
     assert winograd.best_step(tensors[0]) == step
-    ours, plain = (partial(kernels.pixel_convolution, stride=1) for kernels in (CpuKernels(native=True), Kernels()))
+    ours, plain = (partial(kernels.pixel_convolution, stride=1) for kernels in (CpuKernels(may_build=True), Kernels()))
     assert not torch.equal(ours(*tensors), plain(*tensors))
     assert_same_passes(ours, plain, *tensors, tolerance=1e-5)
+
+
+def test_without_a_compiler_they_warn_once_and_use_torchs(monkeypatch, capsys):
+    monkeypatch.setenv("CC", "/no/such/cc")
+    monkeypatch.setattr(winograd, "_library", winograd._library.__wrapped__)
+    tensors = [torch.randn(shape) for shape in ((1, 32, 32, 64), (64, 3, 3, 64), (64,))]
+    for _ in range(2):
+        found = CpuKernels(may_build=True).pixel_convolution(*tensors, 1)
+    assert torch.equal(found, Kernels().pixel_convolution(*tensors, 1))
+    assert capsys.readouterr().err.count("Install a C compiler") == 1
