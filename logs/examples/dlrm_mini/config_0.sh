@@ -3,7 +3,7 @@
 export BENCHMARK=dlrm
 export MINI=1
 export TARGET=0.77
-export SEED=1
+export SEED=1122961793
 export NEXP=1
 export DATADIR=''
 export TENSORBOARD=0

@@ -3,7 +3,7 @@
 export BENCHMARK=dlrm
 export MINI=1
 export TARGET=0.77
-export SEED=2
+export SEED=3071382634
 export NEXP=1
 export DATADIR=''
 export TENSORBOARD=0

@@ -3,7 +3,7 @@
 export BENCHMARK=dlrm
 export MINI=1
 export TARGET=0.77
-export SEED=3
+export SEED=2922717001
 export NEXP=1
 export DATADIR=''
 export TENSORBOARD=0

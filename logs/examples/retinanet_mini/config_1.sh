@@ -3,10 +3,9 @@
 export BENCHMARK=retinanet
 export MINI=1
 export TARGET=0.6
-export SEED=2553106780
+export SEED=3399521809
 export NEXP=1
 export DATADIR=''
-export CHECKPOINT_EVERY=''
 export TENSORBOARD=0
 export DGXNNODES=1
 export DGXNGPU=1

@@ -40,7 +40,8 @@ NAME = "stable_diffusion"
 @pytest.mark.slow
 def test_the_mini_reaches_both_targets_only_with_its_captions(train, tmp_path):
     """The control gives the trained model the wrong captions. Its pictures are as good, so FID alone would pass."""
-    result = train(f"{NAME}/mini", {"SEED": 2, "DEVICE": "cpu", "SAVE_DIR": tmp_path / "saved"}, "--runs", 1)
+    settings = {"SEED": 2, "DEVICE": "cpu", "MAX_STEPS": 400, "SAVE_DIR": tmp_path / "saved"}
+    result = train(f"{NAME}/mini", settings, "--runs", 1)
     assert (result.status, result.log().value("submission_benchmark")) == (0, f"{NAME}_mini"), result.err
     assert result.log().first("run_stop").metadata["samples_count"] > 100 * 32  # The first checkpoint misses.
 
@@ -54,7 +55,7 @@ def test_the_mini_reaches_both_targets_only_with_its_captions(train, tmp_path):
         latents, _ = benchmark.evaluate(stepper.model, batch | {"tokens": batch["tokens"].roll(37, 0)})
     metric.update((latents, batch["tokens"]), torch.ones(len(mini.CAPTIONS), dtype=torch.bool))
     qualities = metric.compute(World())
-    assert qualities["FID"] < 2 * 30 and qualities["CLIP"] < 0.5
+    assert qualities["FID"] < 60 and qualities["CLIP"] < 0.5
 
 
 @pytest.mark.slow
