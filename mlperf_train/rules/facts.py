@@ -73,7 +73,7 @@ _ROWS = (
     _row("retinanet", "retinanet", "5.1.0", "mAP", True, target=0.34, mini_target=0.6, counts_epochs=True),
     _row("dlrm", "dlrm_dcnv2", "6.0.0", "AUC", True, target=0.80275, mini_target=0.77, counts_epochs=True),
     _row("rgat", "rgat", "5.1.0", "accuracy", True, target=0.72, mini_target=0.8, counts_epochs=True),
-    _row("stable_diffusion", "stable_diffusion", "5.0.0", "FID", False, target=90, mini_target=60, **_DIFFUSION),
+    _row("stable_diffusion", "stable_diffusion", "5.0.0", "FID", False, target=90.0, mini_target=60.0, **_DIFFUSION),
     _row("bridgetower", "bridgetower", None, "retrieval accuracy", True, counts_epochs=True),
 )
 # This holds each family's first row. The other rows differ only in what an official run needs.

@@ -13,7 +13,7 @@ import pytest
 from scipy import stats
 
 from mlperf_train.cli import main
-from mlperf_train.commands import run
+from mlperf_train.commands import saving
 from mlperf_train.commands.sweep import training
 from mlperf_train.config.load import load_config
 from mlperf_train.host.signals import Stopped
@@ -261,7 +261,7 @@ def test_a_run_that_was_stopped_before_it_saved_its_weights_is_not_done(sweep, l
 
     arguments, settings = "--vary LR=0.2 --runs 1", {"SAVE_DIR": "weights", "CHECKPOINT_DIR": "kept", "LOGDIR": "out"}
     with monkeypatch.context() as patch:
-        patch.setattr(run, "place_weights", stop)
+        patch.setattr(saving, "place_weights", stop)
         assert sweep(line, arguments, settings).status == 1
     logs = contents(Path("out/LR=0.2"))
     assert read_log("out/LR=0.2/result_0.txt").first("run_stop").metadata["status"] == "success"

@@ -136,7 +136,7 @@ def install(monkeypatch, capability):
 def act_like_a_gpu(capability, patch):
     """Patch the CPU back end to run in bf16, with the provider that this GPU would get."""
     patch.setattr(backend, "cpu_dtype", lambda _: torch.bfloat16)
-    patch.setattr(backend, "CpuBf16Kernels", lambda matmuls, _: Kernels(matmuls))
+    patch.setattr(backend, "CpuBf16Kernels", lambda matmuls, *_, **__: Kernels(matmuls))
     patch.setattr(backend.CpuBackend, "fuse_optimizer", lambda _, optimizer: optimizer)
     patch.setattr(backend, "TorchMatmuls", lambda settings, _: choose_matmuls(settings, capability))
     return install(patch, capability)

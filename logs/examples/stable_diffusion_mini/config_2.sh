@@ -2,8 +2,8 @@
 #   mlperf-train run stable_diffusion --config config_2.sh
 export BENCHMARK=stable_diffusion
 export MINI=1
-export TARGET=60
-export SEED=1924783715
+export TARGET=60.0
+export SEED=4251364022
 export NEXP=1
 export DATADIR=''
 export TENSORBOARD=0
@@ -47,7 +47,7 @@ export GRADIENT_STEPS=1
 export BASE_LR=5e-05
 export LR=''
 export WARMUP_STEPS=20
-export MAX_STEPS=400
+export MAX_STEPS=500
 export CHECKPOINT_STEPS=100
 export NORM_GROUPS=''
 export CLIP_TARGET=''
