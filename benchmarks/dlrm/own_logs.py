@@ -26,7 +26,7 @@ _LOG_NAME = r"(?i)(?!readme|licen[cs]e|notice|_)[^.]*(.*\.(txt|tsv|csv|dat|parqu
 _HELD_OUT = 10  # Without an evaluation file, the last of this many parts of the rows is held out.
 _LABELS = [rf"^({digit}(\.0*)?(e[-+]?0+)?|{words})$" for digit, words in ((0, "false|no"), (1, "true|yes"))]
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?$"
-_MISSING = pa.array(["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", r"\n"])  # The last is Hive's \N.
+_MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", r"\n")  # The last is Hive's \N.
 _FNV_BASIS, _FNV_PRIME = 2166136261, 16777619
 _SKETCH, _SPARE_ROWS_FOR_A_VALUE, _MOST_SPARE_ROWS = 4096, 100, 2**15
 _LONGEST_CATEGORY = 4096
@@ -166,7 +166,7 @@ def _matches(cells: pa.Array, pattern: str) -> np.ndarray:
 
 def _is_missing(cells: pa.Array) -> np.ndarray:
     """This is only for counts. As a category, NA may be North America."""
-    return pc.is_in(cells, _MISSING).to_numpy(zero_copy_only=False)
+    return pc.is_in(cells, pa.array(_MISSING)).to_numpy(zero_copy_only=False)
 
 
 def _reject_thousands_points(cells: pa.Array, log: LogFile, place: int) -> None:

@@ -1,9 +1,7 @@
 """COCO's box mAP. Classes are independent, so each rank scores a share of them."""
 
-import gc
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -15,6 +13,7 @@ from torch import Tensor
 
 from mlperf_train.backends.base import Backend
 from mlperf_train.benchmarks.retinanet.detections import CLASS, COLUMNS, PER_IMAGE, SCORE
+from mlperf_train.host.garbage import without_collection
 from mlperf_train.interface.metric import HostMetric
 from mlperf_train.parallel.world import World
 
@@ -51,7 +50,7 @@ def average_precisions(table: np.ndarray, truth: np.ndarray, share: int = 0, sha
     found = np.where(table[..., SCORE] > 0, table[..., CLASS], -1).astype(np.int32).ravel()
     measured = np.unique(truth["label"][~truth["crowd"]])
     sizes, loads, precisions = np.bincount(found + 1, minlength=measured.max() + 2)[1:], np.zeros(shares), []
-    with _without_garbage_collection():
+    with without_collection():
         for label in measured[np.argsort(-sizes[measured], kind="stable")]:
             owner = loads.argmin()
             loads[owner] += 1 + sizes[label]
@@ -101,15 +100,3 @@ def _coco(images: np.ndarray, boxes: np.ndarray, field: str, values: np.ndarray)
     }
     coco.createIndex()
     return coco
-
-
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """The collector would scan millions of new objects again and again."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()

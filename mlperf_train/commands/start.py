@@ -20,7 +20,7 @@ from mlperf_train.commands.suite import is_suite, run_suite
 from mlperf_train.config.load import Config, load_config, shipped_configs
 from mlperf_train.config.plug_ins import is_plug_in
 from mlperf_train.errors import InputError, note, printable
-from mlperf_train.host.imports import importing
+from mlperf_train.host.garbage import importing
 from mlperf_train.parallel.placement import Placement, launcher_placement
 from mlperf_train.settings import Settings, parse_settings
 

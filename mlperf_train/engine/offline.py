@@ -1,7 +1,7 @@
 """Evaluate a trained run's snapshots off the clock, and end its log with the time of the first that passes."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import chain
@@ -12,7 +12,6 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from mlperf_train.data.loader import Batch
 from mlperf_train.data.order import evaluation_requests
 from mlperf_train.engine.feed import Feed
 from mlperf_train.engine.observer import Observer
@@ -52,10 +51,6 @@ class _Evaluator(DataParallelStepper):
             if self._world.size > 1:
                 torch.distributed.broadcast(weight, src=0)
 
-    @torch.no_grad()
-    def measure(self, batches: Iterator[Batch]) -> Metric:
-        return self._collect_metric(self.model.eval(), batches)
-
     def _replicate(self) -> None:
         """It takes no step."""
 
@@ -79,7 +74,7 @@ def evaluate_offline(
             evaluator.load(snapshot_path(snapshots, step))
             writer.evaluating(timed[step])
             batches = feed.load(evaluation_requests(len(split), batching, job.mesh.replica))
-            metric = evaluator.measure(chain.from_iterable(batches))
+            metric = evaluator.collect(chain.from_iterable(batches))
             qualities = world.gather(metric.compute(world))[0]  # Ranks must agree, however their processors round.
             world.broadcast_from_rank0(partial(_save_examples, metric, examples / f"step_{step}"))
             writer.evaluated(timed[step], qualities)

@@ -1,4 +1,4 @@
-"""Import torch and the like without the garbage collector, which would scan their growing heap again and again."""
+"""Pause the garbage collector while many objects are made, since it would scan the growing heap again and again."""
 
 import gc
 import sys
@@ -7,14 +7,23 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def importing() -> Iterator[None]:
-    """Later collections skip the modules too, which shortens their pauses in a timed run, and the process's exit."""
-    modules, was_on = len(sys.modules), gc.isenabled()
+def without_collection() -> Iterator[None]:
+    was_on = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if len(sys.modules) > modules:
-            gc.freeze()
         if was_on:
             gc.enable()
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Later collections skip the modules too, which shortens their pauses in a timed run, and the process's exit."""
+    modules = len(sys.modules)
+    with without_collection():
+        try:
+            yield
+        finally:
+            if len(sys.modules) > modules:
+                gc.freeze()

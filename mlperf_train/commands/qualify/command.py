@@ -18,7 +18,7 @@ from mlperf_train.commands.qualify.stages import compute, correctness, inventory
 from mlperf_train.config.registry import estimator_class, families
 from mlperf_train.errors import InputError, note, printable
 from mlperf_train.host.accelerators import LINKS, find_accelerator
-from mlperf_train.host.imports import importing
+from mlperf_train.host.garbage import importing
 from mlperf_train.host.writing import writing
 from mlperf_train.parallel.network import allow_open_files
 from mlperf_train.parallel.node_list import expand_node_list

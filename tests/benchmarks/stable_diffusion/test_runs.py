@@ -96,7 +96,7 @@ def scripted_log(name, results, folder, monkeypatch):
     for module in engine_run, offline:
         monkeypatch.setattr(module, "Feed", NoFeed)
     monkeypatch.setattr(engine_run, "build_stepper", lambda *_: stepper)
-    monkeypatch.setattr(offline, "_Evaluator", lambda *_: SimpleNamespace(load=id, measure=lambda _: metric))
+    monkeypatch.setattr(offline, "_Evaluator", lambda *_: SimpleNamespace(load=id, collect=lambda _: metric))
     engine_run.TimedRun(job, 1, folder, 0, snapshot_folder=folder).execute()
     evaluate = partial(offline.evaluate_offline, job, folder, folder / "result_0.txt", folder, "run")
     with patch.object(metric, "compute", side_effect=MemoryError), pytest.raises(MemoryError):
