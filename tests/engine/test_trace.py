@@ -32,6 +32,8 @@ def test_the_operators_have_the_times_of_torchs_own_table(tmp_path):
         F.scaled_dot_product_attention(*[F.conv2d(images, torch.ones(8, 8, 3, 3))] * 3)
         torch.ones(400, 400) @ torch.ones(400, 400)
         time.sleep(0.01)
+        tracer._open_step.close()
+        time.sleep(0.002)  # A busy machine may pause the process between two steps.
     tracer.stop()
     tracer.export(tmp_path / "trace.json")
     found = trace.read_profile(tmp_path / "trace.json")
@@ -39,7 +41,9 @@ def test_the_operators_have_the_times_of_torchs_own_table(tmp_path):
     for kind in ("matmul", "convolution", "attention"):
         longest = next(operator for operator in found.operators if operator.kind == kind)
         assert longest.seconds == pytest.approx(table[longest.name], rel=0.01)
-    assert found.kinds["idle"] == pytest.approx(table["step"], rel=0.01) and found.measured_on == "cpu"
+    first, second = (event.time_range for event in tracer._profiler.events() if event.name == "step")
+    between_steps = (second.start - first.end) / 2e6  # It is idle time too, but no row of the table has it.
+    assert found.kinds["idle"] == pytest.approx(table["step"] + between_steps, rel=0.01) and found.measured_on == "cpu"
     assert sum(found.kinds.values()) == pytest.approx(found.step_seconds)
 
 
