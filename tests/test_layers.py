@@ -126,4 +126,4 @@ def test_only_the_registry_imports_a_benchmark_by_its_name():
 def test_only_the_engine_and_the_log_of_a_users_loop_write_markers():
     assert files_matching(r"MLLogger") == {"mllog/markers.py"}
     writers = files_matching(r"mllog\.run_log import .*RunLog|log\.(write|abort)\(")
-    assert writers == {"engine/run.py", "loop/log.py"}
+    assert writers == {"loop/log.py", *(f"engine/{name}.py" for name in ("run", "blocks", "overlapped", "snapshots"))}

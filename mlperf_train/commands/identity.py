@@ -9,7 +9,7 @@ from typing import Any
 
 from mlperf_train.config.plug_ins import code_digest
 from mlperf_train.engine.checkpoints.sketch import differing, sample_sketches
-from mlperf_train.engine.run import Job
+from mlperf_train.engine.job import Job
 from mlperf_train.interface.dataset_settings import DatasetSettings
 from mlperf_train.rules.settings import INCIDENTAL, PLACES
 from mlperf_train.settings import Settings

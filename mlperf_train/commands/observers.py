@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from mlperf_train.commands.outputs import RunFiles
+from mlperf_train.engine.job import Job
 from mlperf_train.engine.observer import Observer
 from mlperf_train.engine.progress import Progress
-from mlperf_train.engine.run import Job
 from mlperf_train.engine.trace import TracedSteps, trace_files
 
 

@@ -13,8 +13,8 @@ from mlperf_train.commands.resuming import Start
 from mlperf_train.commands.training import train
 from mlperf_train.commands.unevaluated import Unevaluated, unevaluated_in
 from mlperf_train.engine.explain import explained
+from mlperf_train.engine.job import Job
 from mlperf_train.engine.offline import Verdict, evaluate_offline
-from mlperf_train.engine.run import Job
 from mlperf_train.engine.steppers.base import Stepper
 from mlperf_train.errors import note
 from mlperf_train.settings import Settings

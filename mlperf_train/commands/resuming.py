@@ -20,7 +20,7 @@ from mlperf_train.commands.stored_runs import (
     stored_runs,
 )
 from mlperf_train.engine.checkpoints.store import published_in, remove_checkpoints
-from mlperf_train.engine.run import Job
+from mlperf_train.engine.job import Job
 from mlperf_train.errors import InputError
 from mlperf_train.mllog.reader import read_log
 from mlperf_train.mllog.records import Record

@@ -20,7 +20,7 @@ from mlperf_train.commands.unevaluated import unevaluated_in
 from mlperf_train.config.load import Config
 from mlperf_train.engine.energy import require_meters
 from mlperf_train.engine.explain import explained
-from mlperf_train.engine.run import Job
+from mlperf_train.engine.job import Job
 from mlperf_train.errors import InputError, note
 from mlperf_train.parallel.bandwidth import describe_bandwidth
 from mlperf_train.parallel.placement import Placement

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mlperf_train.commands.outputs import place_weights
 from mlperf_train.engine.explain import explained
-from mlperf_train.engine.run import Job
+from mlperf_train.engine.job import Job
 from mlperf_train.engine.steppers.base import Stepper
 from mlperf_train.host.writing import draft_in, writing
 

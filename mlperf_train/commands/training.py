@@ -10,10 +10,12 @@ from mlperf_train.commands.observers import observers_of
 from mlperf_train.commands.outputs import RunFiles
 from mlperf_train.commands.resuming import Start, checkpoint_interval
 from mlperf_train.config.registry import address_of
+from mlperf_train.engine.blocks import Diverged
 from mlperf_train.engine.checkpoints.saver import Checkpoints
 from mlperf_train.engine.checkpoints.store import latest_checkpoint
 from mlperf_train.engine.explain import explained
-from mlperf_train.engine.run import Diverged, Job, Outcome, TimedRun
+from mlperf_train.engine.job import Job
+from mlperf_train.engine.run import Outcome, TimedRun
 from mlperf_train.engine.steppers.base import Stepper
 from mlperf_train.errors import InputError, note
 from mlperf_train.host.signals import Stopped

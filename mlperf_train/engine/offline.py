@@ -14,15 +14,15 @@ from torch import Tensor
 
 from mlperf_train.data.order import evaluation_requests
 from mlperf_train.engine.feed import Feed
+from mlperf_train.engine.job import Job
 from mlperf_train.engine.observer import Observer
-from mlperf_train.engine.run import Job
 from mlperf_train.engine.snapshots import snapshot_path
 from mlperf_train.engine.steppers.base import Stepper
 from mlperf_train.engine.steppers.data_parallel import DataParallelStepper
 from mlperf_train.errors import InputError, reading
 from mlperf_train.host.writing import write_file
 from mlperf_train.interface.metric import Metric
-from mlperf_train.mllog.later_evaluations import LaterEvaluations, Timed, timed_checkpoints
+from mlperf_train.mllog.later_evaluations import LaterEvaluations, Timed, Trained, read_trained
 from mlperf_train.mllog.run_log import Cause
 
 _FEWEST_EVALUATIONS = 2  # MLCommons' checker asks for this many, even if the first checkpoint passes.
@@ -61,9 +61,10 @@ def evaluate_offline(
     """Go through the checkpoints in order. Those that the log has results for are not evaluated again."""
     benchmark, world, facts = job.benchmark, job.world, job.spec.facts
     targets, batching = benchmark.settings.quality_targets, benchmark.batching
-    timed, has_ended = world.broadcast_from_rank0(partial(_checkpoints, job, log))
+    trained = world.broadcast_from_rank0(partial(read_trained, log))
+    timed, fault = _by_step(job, trained, log), trained.divergence and trained.divergence.reason
     with ExitStack() as resources:
-        writer = resources.enter_context(closing(LaterEvaluations(None if world.rank or has_ended else log)))
+        writer = resources.enter_context(closing(LaterEvaluations(None if world.rank or trained.has_ended else log)))
         split = benchmark.inputs.evaluation
         feed = resources.enter_context(Feed(benchmark, job.backend, split, world.placement.cores, training=False))
         for observer in observers:
@@ -87,26 +88,30 @@ def evaluate_offline(
             results = (f"{name} {value:.4f} (target {targets[name]:g})" for name, value in checkpoint.qualities.items())
             world.note(f"{label}  checkpoint {number}/{len(timed)}  step {step}  {'  '.join(results)}")
             passed += [step] * facts.all_reached(checkpoint.qualities, targets)
-            is_finite = all(map(math.isfinite, checkpoint.qualities.values()))
-            if not is_finite or (passed and number >= _FEWEST_EVALUATIONS):
+            if not all(map(math.isfinite, checkpoint.qualities.values())):
+                fault = f"the evaluation gives no number at step {step}"
                 break
-        cause = None if passed else Cause.TARGET_MISSED if is_finite else Cause.DIVERGED
-        reason = "target missed" if is_finite else f"the evaluation gives no number at step {step}"
-        writer.stop(timed[last := min(passed, default=step)], cause, reason)
+            if passed and number >= _FEWEST_EVALUATIONS:
+                break
+        cause = None if passed else Cause.DIVERGED if fault else Cause.TARGET_MISSED
+        writer.stop(timed[last := min(passed, default=step)], cause, fault or "target missed")
     if cause:
-        world.note(f"{label}: aborted, because {'no checkpoint reaches all targets' if is_finite else reason}")
+        world.note(f"{label}: aborted, because {fault or 'no checkpoint reaches all targets'}")
+    elif fault:
+        world.note(f"{label}: warning: {fault}, after the checkpoint that passed")
     if cause is Cause.DIVERGED or not benchmark.settings.save_dir:
         return Verdict(not cause, None, cause is Cause.DIVERGED)
     evaluator.load(snapshot_path(snapshots, last))
     return Verdict(not cause, evaluator)
 
 
-def _checkpoints(job: Job, log: Path) -> tuple[dict[int, Timed], bool]:
-    by_samples, has_ended = timed_checkpoints(log)
-    samples = {step: step * job.benchmark.batching.global_size for step in job.spec.evaluation_steps}
-    if missing := [step for step, count in samples.items() if count not in by_samples]:
+def _by_step(job: Job, trained: Trained, log: Path) -> dict[int, Timed]:
+    end = trained.divergence.samples if trained.divergence else math.inf
+    size = job.benchmark.batching.global_size
+    samples = {step: step * size for step in job.spec.evaluation_steps if step * size < end}
+    if missing := [step for step, count in samples.items() if count not in trained.checkpoints]:
         raise InputError(f"{log} has lost the block_stop of step {missing[0]}, which is that checkpoint's time")
-    return {step: by_samples[count] for step, count in samples.items()}, has_ended
+    return {step: trained.checkpoints[count] for step, count in samples.items()}
 
 
 def _save_examples(metric: Metric, stem: Path) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlperf_train.mllog.attempts import joined
 from mlperf_train.mllog.markers import Markers
@@ -28,18 +28,31 @@ class Timed:
     qualities: dict[str, float] = field(default_factory=dict)  # It is empty until an evaluation has finished.
 
 
-def timed_checkpoints(path: Path) -> tuple[dict[int, Timed], bool]:
-    """Return a log's checkpoints by their sample counts, and whether the log has ended."""
+class Divergence(NamedTuple):
+    samples: int
+    reason: str
+
+
+class Trained(NamedTuple):
+    checkpoints: dict[int, Timed]  # By their sample counts.
+    divergence: Divergence | None  # It ended training early.
+    has_ended: bool
+
+
+def read_trained(path: Path) -> Trained:
     log, timed, unfinished = joined(read_log(path)), dict[int, Timed](), dict[str, float]()
+    divergence = None
     for record in log.among({"block_stop", "eval_accuracy", "eval_stop"}):
         position = {name: record.metadata[name] for name in ("epoch_num", "samples_count")}
-        if record.key == "block_stop":
+        if reason := record.metadata.get("diverged"):
+            divergence = Divergence(position["samples_count"], reason)
+        elif record.key == "block_stop":
             timed[position["samples_count"]] = Timed(position, int(record.time_ms))
         elif record.key == "eval_accuracy":
             unfinished[record.metadata["metric"]] = record.value if is_number(record.value) else float("nan")
         else:
             timed[position["samples_count"]].qualities, unfinished = unfinished, {}
-    return timed, bool(log.first("run_stop"))
+    return Trained(timed, divergence, bool(log.first("run_stop")))
 
 
 class LaterEvaluations:

@@ -13,6 +13,7 @@ from mlperf_train.benchmarks.resnet.data import ClassFolder
 from mlperf_train.cli import main
 from mlperf_train.commands import input_advice
 from mlperf_train.data.device_stage import DeviceStage
+from mlperf_train.engine import blocks
 from mlperf_train.engine import run as engine_run
 from tests.support.ranks import run_ranks
 
@@ -78,7 +79,7 @@ def test_only_an_idle_device_counts(
     device = ScriptedDevice(fetch, launch, work, decode)
     for name in ("timestamp", "seconds_between", "read_async"):
         monkeypatch.setattr(CpuBackend, name, getattr(device, name))
-    monkeypatch.setattr(engine_run, "time", SimpleNamespace(perf_counter=lambda: device.now))
+    monkeypatch.setattr(blocks, "time", SimpleNamespace(perf_counter=lambda: device.now))
     for name in ("Feed", "build_stepper"):
         monkeypatch.setattr(engine_run, name, lambda *_, **__: device)
     one_block = {"MAX_STEPS": STEPS, "VAL_CHECK_INTERVAL": STEPS, "WARMUP_TRAIN_STEPS": 0}

@@ -105,12 +105,35 @@ def test_another_target_is_timed_to_its_own_checkpoint_and_other_targets_do_not_
     assert "mixed-runs" not in str(score(logdir, "--target", "CLIP=0.5")[1])
 
 
-def test_a_run_that_diverges_keeps_the_checkpoint_to_resume_from(settings, train, tmp_path, monkeypatch):
-    losses = iter([1.0, float("nan"), float("nan")])
+def diverge_at(step, monkeypatch):
+    losses = iter([1.0] * (step - 1) + [float("nan")])
     monkeypatch.setattr("mlperf_train.backends.cpu.backend.CpuBackend.read_async", lambda *_: losses.__next__)
-    result = train(NAME, settings | {"CHECKPOINT_DIR": tmp_path / "state", "CHECKPOINT_EVERY": 1})
-    assert result.log().first("run_stop").metadata["cause"] == "diverged"
+
+
+@pytest.mark.parametrize(("step", "evaluated"), [(2, 0), (3, 1), (4, 1)])
+def test_a_run_that_diverges_first_keeps_the_checkpoint_to_resume_from(
+    settings, train, script, tmp_path, monkeypatch, step, evaluated
+):
+    diverge_at(step, monkeypatch)
+    script(MISS)
+    stored = {"CHECKPOINT_DIR": tmp_path / "state", "CHECKPOINT_EVERY": 1}
+    result = train(NAME, settings | stored | {"MAX_STEPS": 6, "CHECKPOINT_STEPS": 2})
+    stop = result.log().first("run_stop").metadata
+    assert (result.status, stop["cause"], stop["reason"]) == (1, "diverged", f"the loss is nan at step {step}")
+    assert len(result.log().all("eval_stop")) == evaluated and f"because {stop['reason']}" in result.err
     assert list(tmp_path.glob("state/*/step_*")) and not list(tmp_path.rglob("unevaluated_*"))
+
+
+def test_a_divergence_after_the_checkpoint_that_passes_does_not_undo_it(settings, train, script, tmp_path, monkeypatch):
+    script(MISS, HIT, MISS, fail, HIT)
+    train(NAME, settings | {"SAVE_DIR": tmp_path / "sound"})
+    diverge_at(3, monkeypatch)
+    settings |= {"SAVE_DIR": tmp_path / "diverged"}
+    result = train(NAME, settings, logdir=train(NAME, settings).logdir)  # The first evaluation is interrupted.
+    log, (run,) = result.log(), check(result.logdir)[0].runs
+    assert result.status == 0 and run.compliant and "warning: the loss is nan at step 3" in result.err
+    assert run.minutes == (log.all("block_stop")[1].time_ms - log.first("run_start").time_ms) / 60_000
+    torch.testing.assert_close(weights(tmp_path / "diverged"), weights(tmp_path / "sound"), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("stored", [False, True], ids=["beside the log", "in CHECKPOINT_DIR"])

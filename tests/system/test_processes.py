@@ -49,12 +49,12 @@ def test_under_torchrun_each_rank_has_its_own_dropout(tiny, tmp_path):
     (tmp_path / "spy.py").write_text(
         "import os, pathlib, sys, torch\n"
         "from mlperf_train import cli\n"
-        "from mlperf_train.engine.run import TimedRun\n"
-        "block = TimedRun._train_block\n"
+        "from mlperf_train.engine.blocks import Blocks\n"
+        "block = Blocks._train_block\n"
         "def spy(*arguments):\n"
         "    pathlib.Path(__file__).with_name('seed' + os.environ['RANK']).write_text(str(torch.initial_seed()))\n"
         "    block(*arguments)\n"
-        "TimedRun._train_block = spy\n"
+        "Blocks._train_block = spy\n"
         "if __name__ == '__main__':\n"
         "    sys.exit(cli.main())\n"
     )

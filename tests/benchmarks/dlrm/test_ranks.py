@@ -13,7 +13,7 @@ from mlperf_train.backends.cpu.backend import CpuBackend
 from mlperf_train.benchmarks.dlrm import auc, tables
 from mlperf_train.benchmarks.dlrm.settings import DlrmSettings
 from mlperf_train.commands.layout_check import compare_with_one_device
-from mlperf_train.engine.run import TimedRun
+from mlperf_train.engine.blocks import Blocks
 from mlperf_train.mllog.reader import read_log
 from mlperf_train.parallel.mesh import Mesh
 from mlperf_train.parallel.placement import launcher_placement
@@ -120,8 +120,8 @@ def linear(folder, with_graphs):
 
 
 def small_blocks(last_step=None):
-    tables.BLOCK_ROWS, evaluate = 64, TimedRun._evaluate
-    TimedRun._evaluate = lambda run, *rest: os._exit(9) if run._step == last_step else evaluate(run, *rest)
+    tables.BLOCK_ROWS, evaluate = 64, Blocks._evaluate
+    Blocks._evaluate = lambda run, *rest: os._exit(9) if run.step == last_step else evaluate(run, *rest)
 
 
 def test_a_run_resumes_exactly_and_on_another_number_of_ranks(tiny, tmp_path):

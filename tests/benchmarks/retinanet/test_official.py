@@ -77,7 +77,7 @@ def test_the_log_passes_mlcommons_checker(places, tmp_path, monkeypatch, name):
     version = "5.0.0" if name.endswith("DGXB200") else ""
     if "Gaudi" not in name:
         monkeypatch.setattr(engine_run, "can_overlap", lambda *_: True)
-        monkeypatch.setattr(engine_run, "OverlappedEvaluation", ScriptedOverlap)
+        monkeypatch.setattr("mlperf_train.engine.overlapped.OverlappedEvaluation", ScriptedOverlap)
     log = official.scripted_log(name, places | {"MLPERF_RULESET": version}, 3, tmp_path / "result_0.txt", monkeypatch)
     verdict = official.official_checker(log)
     assert verdict.returncode == 0 and "SUCCESS" in verdict.stderr, verdict.stderr
