@@ -213,7 +213,7 @@ RunLog.write = stall
 """
 
 
-def test_a_trial_continues_from_its_checkpoint_after_a_requeue_and_in_a_new_job(cluster, submit, folder):
+def test_a_trial_continues_from_its_checkpoint_after_a_preemption_and_in_a_new_job(cluster, submit, folder):
     def stall(job):
         wait_for(lambda: job.ended() or (folder / "stalled").exists(), job.output)
         assert not job.ended(), job.output()
@@ -228,8 +228,9 @@ def test_a_trial_continues_from_its_checkpoint_after_a_requeue_and_in_a_new_job(
     (folder / "stall").touch()
     stall(first := submit(settings))
     (folder / "stall").touch()
-    cluster.call("scontrol", "requeue", first.number)
+    cluster.call("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap=true", cwd=folder)
     stall(first)
+    assert cluster.describe(first.number)["Restarts"] == "1" and "trial 1: failed" not in first.output()
     cluster.call("scancel", first.number)
     first.wait()
     second = submit(settings)
