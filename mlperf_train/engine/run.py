@@ -227,8 +227,8 @@ class TimedRun:
             return [None]
         if world.placement.local_rank == 0:
             shards = benchmark.inputs.train.shards + benchmark.inputs.evaluation.shards
-            files = [file for shard in shards for file in shard.files()]
-            methods = [clear_page_cache(files + benchmark.cached_files())]
+            files = (file for shard in shards for file in shard.files())
+            methods = [clear_page_cache(chain(files, benchmark.cached_files()))]
         return [method for of_rank in world.gather(methods) for method in of_rank]
 
     def _train(self, stepper: Stepper, batches: TimedBatches, held_out: Feed) -> bool:
