@@ -49,7 +49,7 @@ class ParquetShard(Shard):
         return lambda start, stop: [sample(row) for row in self.rows[start:stop]]
 
     def own_files(self) -> list[Path]:
-        return self.files() if isinstance(self.rows, range) else []
+        return [self.path] if isinstance(self.rows, range) else []
 
     def contents(self, sample: Sample) -> list[np.ndarray]:
         return [sample["tokens"]] if has_labels(sample["labels"]) else []

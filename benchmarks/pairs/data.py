@@ -5,6 +5,7 @@ a row unpacks its group into the user cache, and all workers then read single ro
 """
 
 from bisect import bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -35,11 +36,14 @@ class Pairs(Divisible):
         cache = self._cache()
         return lambda start, stop: [self._read(cache, index) for index in range(start, stop)]
 
-    def files(self) -> list[Path]:
-        return [self.path, *self._image_files()]
+    def files(self) -> Iterator[Path]:
+        yield self.path
+        yield from self._image_files()
 
-    def own_files(self) -> list[Path]:
-        return [self.path] * (self.count == len(self.table)) + self._image_files()
+    def own_files(self) -> Iterator[Path]:
+        if self.count == len(self.table):
+            yield self.path
+        yield from self._image_files()
 
     def select(self, indices: np.ndarray) -> "Pairs":
         if len(indices) == self.count:
@@ -55,11 +59,11 @@ class Pairs(Divisible):
     def origin(self, index: int) -> str:
         return _origin(self.table, self.rows[index])
 
-    def _image_files(self) -> list[Path]:
-        if not self.table.holds_paths:
-            return []
-        names = self.table.image_paths()
-        return [self.path.parent / name for name in dict.fromkeys(names[row] for row in self.rows) if name]
+    def _image_files(self) -> Iterator[Path]:
+        """Several rows may name one image, so this holds the names of one table."""
+        if self.table.holds_paths:
+            names = self.table.image_paths()
+            yield from (self.path.parent / name for name in dict.fromkeys(names[row] for row in self.rows) if name)
 
     def _cache(self) -> Path:
         return self.unpacked or entry_for("unpacked", [self.path], f"{_UNPACKED_VERSION} {self.table.columns}")

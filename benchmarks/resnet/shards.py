@@ -2,6 +2,7 @@
 
 import os
 from abc import abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -31,8 +32,8 @@ class ClassFolder(Divisible):
     def open(self) -> Read:
         return lambda start, stop: [self._read(index) for index in range(start, stop)]
 
-    def files(self) -> list[Path]:
-        return [self.path / os.fsdecode(name) for name in self.names]
+    def files(self) -> Iterator[Path]:
+        return (self.path / os.fsdecode(name) for name in self.names)
 
     def origin(self, index: int) -> str:
         return str(self.path / os.fsdecode(self.names[index]))

@@ -137,7 +137,7 @@ def _located(root: Path, images: CocoImages) -> CocoImages:
         own = [each for each in inner if split is not None and split_in(each.name) == split]
         others = [each for each in inner if split_called(each.name) is None]
         folders += [*(each / name for each in own for name in ("", "data", "images")), *plain, *others]
-    first = replace(few, path=Path()).own_files()[0]
+    first = next(replace(few, path=Path()).own_files())
     for foreign in range(len(first.parts)):
         for folder in folders:
             if any(file.is_file() for file in replace(few, path=folder, foreign_folders=foreign).own_files()):

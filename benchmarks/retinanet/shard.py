@@ -1,6 +1,7 @@
 """Images with their boxes."""
 
 import io
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
@@ -50,12 +51,13 @@ class CocoImages(Divisible):
         boxes["label"] = self.classes[boxes["label"]]
         return boxes
 
-    def files(self) -> list[Path]:
-        return [self.annotations.source, *self.own_files()]
+    def files(self) -> Iterator[Path]:
+        yield self.annotations.source
+        yield from self.own_files()
 
-    def own_files(self) -> list[Path]:
+    def own_files(self) -> Iterator[Path]:
         starts, names = self.annotations.mapped("images")["name"], self.annotations.mapped("names")
-        return [self._file(names[starts[row] : starts[row + 1]].tobytes()) for row in self.rows]
+        return (self._file(names[starts[row] : starts[row + 1]].tobytes()) for row in self.rows)
 
     def copies(self) -> list[Path]:
         return self.annotations.files()

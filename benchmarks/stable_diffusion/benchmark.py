@@ -238,7 +238,7 @@ def _usual_shape(settings: StableDiffusionSettings) -> Shape:
 
 
 def _statistics(inputs: Inputs) -> Path:
-    return inputs.evaluation.shards[0].files()[-1]
+    return list(inputs.evaluation.shards[0].files())[-1]
 
 
 def _moments(sample: Sample, size: int) -> np.ndarray:

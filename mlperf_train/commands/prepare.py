@@ -9,6 +9,7 @@ from pathlib import Path
 from mlperf_train.config.registry import benchmark_class, sources_of
 from mlperf_train.data.conversion import Conversion, convert
 from mlperf_train.data.overlap import has_official_counts
+from mlperf_train.data.split import files_of
 from mlperf_train.data.verify import Fingerprint, known_fingerprint, verify
 from mlperf_train.download.published import Found, among, compare, compute_checksums, raw_files
 from mlperf_train.engine.run_spec import RunSpec, checksum_departures, make_run_spec, refusal
@@ -124,11 +125,10 @@ def official_files(benchmark: Benchmark) -> list[Found]:
     inputs = benchmark.inputs
     # No checksum is published for a folder of images, and listing their paths takes seconds.
     shards = [shard for shard in inputs.train.shards + inputs.evaluation.shards if not shard.path.is_dir()]
-    used = {
-        "DATADIR": [file for shard in shards for file in shard.files()] if benchmark.has_published_form() else [],
-        "MODEL": [file.path for file in inputs.checkpoint.files] if inputs.checkpoint else [],
-    }
-    return [among(source, used[source.place]) for source in sources_of(benchmark.settings)]
+    shards = shards if benchmark.has_published_form() else []
+    weights = [file.path for file in inputs.checkpoint.files] if inputs.checkpoint else []
+    sources = sources_of(benchmark.settings)
+    return [among(source, files_of(shards) if source.place == "DATADIR" else weights) for source in sources]
 
 
 def _conversions(settings: Settings, datadir: Path | None) -> Iterator[Conversion]:

@@ -1,7 +1,7 @@
 """A training or evaluation set, made of shards that know their length and are opened only to read samples."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
@@ -31,10 +31,11 @@ class Shard(ABC):
     @abstractmethod
     def open(self) -> Read: ...
 
-    def files(self) -> list[Path]:
+    def files(self) -> Iterable[Path]:
+        """Return the files that hold the samples. A shard with a file for each sample yields them one by one."""
         return [self.path]
 
-    def own_files(self) -> list[Path]:
+    def own_files(self) -> Iterable[Path]:
         """Return the files that the other split must not use. A file whose rows are divided is not among them."""
         return self.files()
 
@@ -85,6 +86,11 @@ class Reader:
                 fetched = self._open(numbers[first])(start, start + int(end - first))
             samples += [{"origin": shard.origin(index), **sample} for index, sample in enumerate(fetched, start)]
         return samples
+
+
+def files_of(shards: Iterable[Shard]) -> Iterator[Path]:
+    """Yield the shards' files. There can be millions, so callers do not keep them."""
+    return (file for shard in shards for file in shard.files())
 
 
 def read_chunks(shards: Sequence[Shard], indices: range | None = None) -> Iterator[list[Sample]]:

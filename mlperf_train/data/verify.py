@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ import numpy as np
 from mlperf_train.data.loader import Collate
 from mlperf_train.data.overlap import Keys, keys_of, reject_shared_files, reject_shared_samples
 from mlperf_train.data.pool import map_files
-from mlperf_train.data.split import Sample, Shard, Split, read_chunks
+from mlperf_train.data.split import Sample, Shard, Split, files_of, read_chunks
 from mlperf_train.errors import InputError, reading
 from mlperf_train.host.cache import read_record, record_entries, write_record
 from mlperf_train.host.checksums import checksum_entries, new_md5
@@ -29,9 +29,8 @@ class Fingerprint:
 
 def known_fingerprint(train: Split, evaluation: Split, limits: str, published: bool = False) -> Fingerprint:
     """Return the fingerprint from an earlier `verify` of these files, or an unverified one. No sample is read."""
-    files = _files(train, evaluation)
-    listing = _listing(files)
-    if digest := read_record(_entries(files, train, evaluation, limits)):
+    listing = _listing(train, evaluation)
+    if digest := read_record(_entries(train, evaluation, limits)):
         return Fingerprint(digest, True, listing)
     reject_shared_files(train, evaluation, published)
     return Fingerprint(listing, False, listing)
@@ -51,15 +50,14 @@ def verify(
     official or built in and must stay as it is, may repeat a few samples across its splits. The MD5s of the files
     in `need_md5` are stored on the way, which saves reading them again.
     """
-    files = _files(train, evaluation)
-    entries = _entries(files, train, evaluation, limits)
+    entries = _entries(train, evaluation, limits)
     evaluation_digests, held_out = _read_split(evaluation, collate, need_md5, None)
     wanted = np.concatenate([keys["digest"] for _, keys in held_out])
     train_digests, trained = _read_split(train, collate, need_md5, wanted)
     digests = train_digests + evaluation_digests
     _reject_identical(train.shards + evaluation.shards, digests)
     reject_shared_samples(trained, held_out, published)
-    fingerprint = Fingerprint(_digest(digests), True, _listing(files))
+    fingerprint = Fingerprint(_digest(digests), True, _listing(train, evaluation))
     write_record(entries, fingerprint.digest)
     return fingerprint
 
@@ -67,7 +65,7 @@ def verify(
 def _read_split(
     split: Split, collate: Collate, need_md5: Collection[Path], wanted: np.ndarray | None
 ) -> tuple[list[str], list[Keys]]:
-    size = sum(file.stat().st_size for file in _files(split))
+    size = sum(file.stat().st_size for file in files_of(split.shards))
     results = map_files(partial(_read_whole, collate, need_md5, wanted), split.shards, size, "verifying")
     digests, keys = zip(*results, strict=True)
     return list(digests), list(zip(split.shards, keys, strict=True))
@@ -106,18 +104,18 @@ def _reject_identical(shards: list[Shard], digests: list[str]) -> None:
             raise InputError(f"{first.path} and {shard.path} are identical, so their samples would be used twice")
 
 
-def _entries(files: list[Path], train: Split, evaluation: Split, limits: str) -> list[Path]:
+def _entries(train: Split, evaluation: Split, limits: str) -> list[Path]:
     """Return the places for the fingerprint. The counts distinguish two ways of splitting the same files."""
+    files = files_of(train.shards + evaluation.shards)
     return record_entries("verified", files, f"{_CHECKS_VERSION} {len(train)} {len(evaluation)} {limits}")
 
 
-def _listing(files: list[Path]) -> str:
-    return _digest([f"{file.name} {file.stat().st_size}" for file in files])
+def _listing(train: Split, evaluation: Split) -> str:
+    return _digest(f"{file.name} {file.stat().st_size}" for file in files_of(train.shards + evaluation.shards))
 
 
-def _files(*splits: Split) -> list[Path]:
-    return [file for split in splits for shard in split.shards for file in shard.files()]
-
-
-def _digest(parts: list[str]) -> str:
-    return hashlib.sha256(os.fsencode("\n".join(parts))).hexdigest()[:16]
+def _digest(lines: Iterable[str]) -> str:
+    digest = hashlib.sha256()
+    for number, line in enumerate(lines):
+        digest.update(os.fsencode(f"\n{line}" if number else line))
+    return digest.hexdigest()[:16]

@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -34,13 +35,19 @@ def entry_for(kind: str, files: Iterable[Path], salt: str = "", root: Path | Non
 
     In a store, paths count from the folder that holds it, so that a download can move with all that was derived.
     """
-    top = f"{root.parent}{os.sep}" if root and root.name == STORE else ""
-    digest = hashlib.sha256(salt.encode())
+    return _entries(kind, files, salt, [root or cache_root()])[0]
+
+
+def _entries(kind: str, files: Iterable[Path], salt: str, roots: Iterable[Path]) -> list[Path]:
+    """Return the entry under each different root, from one pass over the files."""
+    digests = {root: hashlib.sha256(salt.encode()) for root in roots}
+    tops = [f"{root.parent}{os.sep}" if root.name == STORE else "" for root in digests]
     for file in files:
         with reading(file):
             status = file.stat()
-        digest.update(os.fsencode(f"{str(file).removeprefix(top)}\0{status.st_size}\0{status.st_mtime_ns}\0"))
-    return (root or cache_root()) / kind / digest.hexdigest()
+        for top, digest in zip(tops, digests.values(), strict=True):
+            digest.update(os.fsencode(f"{str(file).removeprefix(top)}\0{status.st_size}\0{status.st_mtime_ns}\0"))
+    return [root / kind / digest.hexdigest() for root, digest in digests.items()]
 
 
 def derived_folder(kind: str, files: Sequence[Path], salt: str, beside: Path) -> Path:
@@ -55,9 +62,10 @@ def write_entry(entry: Path, content: bytes) -> None:
         write_file(entry, content)
 
 
-def record_entries(kind: str, files: Sequence[Path], salt: str = "") -> list[Path]:
+def record_entries(kind: str, files: Iterable[Path], salt: str = "") -> list[Path]:
     """Return the places for a short result about `files`: their store, which may be read-only, and the user cache."""
-    return [entry_for(kind, files, salt, root) for root in dict.fromkeys([store_for(files[0].parent), cache_root()])]
+    first = next(others := iter(files))
+    return _entries(kind, chain([first], others), salt, [store_for(first.parent), cache_root()])
 
 
 def read_record(entries: Iterable[Path]) -> str | None:

@@ -3,12 +3,14 @@
 import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from pathlib import Path
 
 from mlperf_train.errors import InputError, reading
 
 DROP_CACHES = Path("/proc/sys/vm/drop_caches")
 _THREADS = 16  # A data set can have a million files, and on a network file system each open is a round trip.
+_FILES_AT_ONCE = 4096
 
 
 def clear_page_cache(data_files: Iterable[Path]) -> str:
@@ -19,9 +21,10 @@ def clear_page_cache(data_files: Iterable[Path]) -> str:
     except OSError:
         if not hasattr(os, "posix_fadvise"):
             raise InputError("CLEAR_CACHES=1 needs Linux: this system cannot evict a file from its cache") from None
-        files = list(data_files)
+        remaining = iter(data_files)
         with ThreadPoolExecutor(_THREADS) as pool:
-            list(pool.map(_evict, (files[first::_THREADS] for first in range(_THREADS))))
+            while files := list(islice(remaining, _FILES_AT_ONCE)):
+                list(pool.map(_evict, (files[first::_THREADS] for first in range(_THREADS))))
         return "posix_fadvise"
     return "drop_caches"
 

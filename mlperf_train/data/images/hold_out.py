@@ -8,7 +8,7 @@ import numpy as np
 
 from mlperf_train.data.overlap import keys_of
 from mlperf_train.data.pool import map_files
-from mlperf_train.data.split import Sample, Shard, Split, read_through
+from mlperf_train.data.split import Sample, Shard, Split, files_of, read_through
 from mlperf_train.errors import note
 from mlperf_train.host.cache import entry_for, write_entry
 
@@ -57,11 +57,10 @@ def _divide(shards: Sequence[Divisible], choose: Choose, images: np.ndarray) -> 
 
 
 def _digests(shards: Sequence[Divisible]) -> np.ndarray:
-    files = [file for shard in shards for file in shard.files()]
-    entry = entry_for("contents", files, repr([(shard.count, shard.source()) for shard in shards]))
+    entry = entry_for("contents", files_of(shards), repr([(shard.count, shard.source()) for shard in shards]))
     if entry.is_file():
         return np.fromfile(entry, np.uint64)
-    size = sum(file.stat().st_size for file in files)
+    size = sum(file.stat().st_size for file in files_of(shards))
     digests = np.concatenate(map_files(_read_digests, shards, size, "looking for duplicates"))
     write_entry(entry, digests.tobytes())
     return digests
