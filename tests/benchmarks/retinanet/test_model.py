@@ -105,6 +105,7 @@ def test_the_loss_and_gradients_are_torchvisions(pretrained, kernels):
 
 def test_a_step_is_adams_and_leaves_the_norms_and_first_layers(pretrained):
     benchmark = make_benchmark("retinanet", pretrained | {"IMAGE_SIZE": 32})
+    torch.manual_seed(0)
     stepper, plain = make_stepper(benchmark), RetinaNet(benchmark.shape, Kernels())
     plain.load_state_dict(before := {name: tensor.clone() for name, tensor in stepper.model.state_dict().items()})
     optimizer = torch.optim.Adam(plain.parameters(), 1e-3)
