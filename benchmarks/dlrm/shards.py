@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from mlperf_train.benchmarks.dlrm.layout import RowLayout
+from mlperf_train.data.formats import npy
 from mlperf_train.data.loader import empty_batch
 from mlperf_train.data.split import Read, Sample, Shard
 from mlperf_train.errors import InputError, reading, refuse_lfs_pointer
@@ -124,10 +125,7 @@ def day(labels: Path, dense: Path, sparse: Path, layout: RowLayout) -> Day:
 def _array(path: Path, start: int, dtype: str, columns: int) -> _Array:
     with reading(path), path.open("rb") as file:
         file.seek(start)
-        old = np.lib.format.read_magic(file) == (1, 0)
-        shape, by_column, found = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(
-            file
-        )
+        shape, by_column, found = npy.read_header(file)
         if found != dtype or (shape[1:] or (1,)) != (columns,) or (by_column and columns > 1):
             wanted = f"{np.dtype(dtype)} [rows, {columns}] in C order"
             raise InputError(f"{path} holds an array of {found} {list(shape)}, where there must be {wanted}")

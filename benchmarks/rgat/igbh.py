@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from mlperf_train.benchmarks.rgat.schema import FULL, SEED_TYPE, STORED, GraphCounts, Relation
+from mlperf_train.data.formats import npy
 from mlperf_train.data.listing import listed
 from mlperf_train.errors import InputError, reading, refuse_lfs_pointer
 
@@ -120,9 +121,7 @@ def _array(path: Path, raw_row: tuple[int, ...] | None) -> Array:
                 raise InputError(f"{path} has no .npy header, and its {size:,} bytes are not whole rows of float32")
             return Array(path, np.dtype("<f4"), (rows, *raw_row))
         file.seek(0)
-        is_first_version = np.lib.format.read_magic(file) == (1, 0)
-        read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
-        shape, by_column, dtype = read_header(file)
+        shape, by_column, dtype = npy.read_header(file)
         if file.tell() + dtype.itemsize * int(np.prod(shape)) > size:
             raise InputError(f"{path} is cut short: it lacks some of its {shape[0]:,} rows")
         return Array(path, dtype, shape or (0,), file.tell(), by_column)

@@ -13,6 +13,7 @@ from PIL import Image
 from scipy.linalg.lapack import dpstrf
 from torch import Tensor
 
+from mlperf_train.data.formats import npy
 from mlperf_train.errors import InputError, reading
 from mlperf_train.interface.metric import Metric
 from mlperf_train.parallel.world import World
@@ -61,8 +62,7 @@ def check_statistics(path: Path, width: int) -> None:
             if f"{name}.npy" not in archive.namelist():
                 raise InputError(f"{path} has no array {name}; FID needs mu and sigma")
             with archive.open(f"{name}.npy") as array:
-                np.lib.format.read_magic(array)
-                if (shape := np.lib.format.read_array_header_1_0(array)[0]) != wanted:
+                if (shape := npy.read_header(array)[0]) != wanted:
                     raise InputError(f"{path}: {name} has shape {list(shape)}, and FID needs {list(wanted)}")
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from mlperf_train.benchmarks.pairs.table_base import Columns, MissingColumn
 from mlperf_train.benchmarks.pairs.text_table import open_text
 from mlperf_train.benchmarks.stable_diffusion.shape import LATENT_CHANNELS
+from mlperf_train.data.formats import npy
 from mlperf_train.data.formats.tar import read_members
 from mlperf_train.data.pool import cached_indexes, map_files
 from mlperf_train.data.split import Read, Sample, Shard
@@ -45,8 +46,7 @@ class Moments(Shard):
         """Read the header of the first array."""
         with reading(self.origin(0)), self.path.open("rb", buffering=0) as file:
             file.seek(self._rows(0, 1)[0][0])
-            np.lib.format.read_magic(file)
-            shape = np.lib.format.read_array_header_1_0(file)[0]
+            shape = npy.read_header(file)[0]
         if shape[:-2] not in ((1, 2 * LATENT_CHANNELS), (2 * LATENT_CHANNELS,)) or shape[-1] != shape[-2]:
             raise InputError(
                 f"{self.origin(0)} has shape {list(shape)}, and square moments such as [1, 8, 64, 64] are due"

@@ -17,10 +17,11 @@ from tests.support.helpers import read_all, settings_of
 
 NAME = "stable_diffusion"
 CAPTION = mini.CAPTIONS[0].encode()
+VERSIONS = (2, 0), (1, 0), (3, 0)  # Of the .npy format.
 
 
-def npy(array):
-    np.save(content := io.BytesIO(), array)
+def npy(array, version=None):
+    np.lib.format.write_array(content := io.BytesIO(), array, version)
     return content.getvalue()
 
 
@@ -45,7 +46,7 @@ def pack(path, members):
 def test_the_references_layout_is_read_and_other_archives_are_left_out(data, capsys):
     shutil.rmtree(data / "train")
     arrays, texts = np.random.default_rng(0).normal(size=(3, 1, 8, 4, 4)).astype(np.float32), ["a café", "", "b\n c"]
-    parts = {"npy": list(map(npy, arrays)), "txt": [text.encode() for text in texts], "json": [b"{}"] * 3}
+    parts = {"npy": list(map(npy, arrays, VERSIONS)), "txt": [text.encode() for text in texts], "json": [b"{}"] * 3}
     members = {f"{key:09}.{suffix}": each for suffix, contents in parts.items() for key, each in enumerate(contents)}
     pack(data / "laion-400m/webdataset-moments-filtered/00000.tar", members | {"._000000000.npy": b"macOS"})
     pack(data / "laion-400m/webdataset-moments-filtered/val-0.tar", members)
