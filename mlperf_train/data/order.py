@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Protocol
 
 import numpy as np
+import numpy.ma  # Otherwise `np.unique` imports it on the clock.
 
 
 @dataclass(frozen=True)

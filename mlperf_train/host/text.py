@@ -1,6 +1,8 @@
 """Detect the encoding of a user's text file."""
 
 import codecs
+import encodings.utf_8_sig  # Otherwise a loader worker may import these two on the clock.
+import encodings.utf_16  # noqa: F401
 
 
 def encoding_of(head: bytes) -> str:

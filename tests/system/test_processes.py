@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 from mlperf_train.mllog.reader import read_log
 from tests.support.helpers import COMMAND, FAMILIES, NO_DROPOUT, flags, relative_error, run_process
 from tests.support.ranks import run_ranks
+from tests.support.timed_imports import WATCHED_COMMAND, timed_imports, watch_imports
 
 pytestmark = pytest.mark.slow
 
@@ -30,10 +31,11 @@ def test_two_ranks_give_the_losses_metric_and_weights_of_one(tiny, train, tmp_pa
     whole, half = ({"MBS": 1} if "llama" in family else {"GRADIENT_STEPS": steps} for steps in (4, 2))
     one = train(family, settings | whole | {"SAVE_DIR": tmp_path / "one"})
     halved = settings | half | {size: settings[size] // 2, "SAVE_DIR": tmp_path / "two", "NUM_WORKERS": 1}
-    if family == "resnet":  # One benchmark shows that the command starts its ranks, and forked ones start sooner.
+    if family == "bert":  # One benchmark shows that the command starts its ranks, and forked ones start sooner.
         two = run_process([family, *flags(halved), "--devices", 2], tmp_path / "logs")
     else:
-        two = run_ranks(2, family, halved, tmp_path / "ranks")
+        two = run_ranks(2, family, halved, tmp_path / "ranks", before=watch_imports)
+        assert timed_imports(two) == set()
     assert two.status == (family != "bridgetower") and two.out.count("not comparable") == 1, two.err
     assert two.log().value("eval_samples") % 2 and two.log().value("devices")["count"] == 2
     assert two.curve() == pytest.approx(one.curve(), rel=1e-4)
@@ -66,10 +68,13 @@ def test_under_torchrun_each_rank_has_its_own_dropout(tiny, tmp_path):
     assert (tmp_path / "seed0").read_text() != (tmp_path / "seed1").read_text()
 
 
-def test_heavy_accumulation_needs_few_file_descriptors(tiny, tmp_path):
-    arguments = ["bert", *flags(tiny["bert"] | {"NUM_WORKERS": 1, "BATCHSIZE": 56, "GRADIENT_STEPS": 56})]
-    limited = ["bash", "-c", 'ulimit -n 256 && exec "$@"', "bash", *COMMAND]
-    assert run_process(arguments, tmp_path, limited).log().records[-1].metadata["reason"] == "target missed"
+def test_heavy_accumulation_needs_few_file_descriptors_and_nothing_is_imported_on_the_clock(tiny, tmp_path):
+    """Unlike a forked rank, this process has only the modules that its own run imports."""
+    settings = tiny["bert"] | {"NUM_WORKERS": 1, "BATCHSIZE": 56, "GRADIENT_STEPS": 56}
+    settings |= {"CHECKPOINT_DIR": tmp_path / "checkpoints", "CHECKPOINT_EVERY": 2}
+    limited = ["bash", "-c", 'ulimit -n 256 && exec "$@"', "bash", *WATCHED_COMMAND]
+    result = run_process(["bert", *flags(settings)], tmp_path / "logs", limited)
+    assert result.log().records[-1].metadata["reason"] == "target missed" and timed_imports(result) == set()
 
 
 def test_a_fault_on_every_rank_gives_one_message(tiny, tmp_path, monkeypatch):

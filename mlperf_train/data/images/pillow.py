@@ -23,10 +23,11 @@ _OVERSHOOT = 0.25  # Filters and noise push floats past their range, by up to th
 _DARKEST = 1 / 32  # An image whose maximum is below this fraction of white uses some other range.
 _PALE, _PALE_EDGE = 224, 160  # A drawing whose mean and minimum both exceed these levels is invisible on white.
 
+Image.init()  # This imports the plug-ins, which each loader worker would otherwise do on the clock.
+
 
 @cache
 def _formats() -> list[str]:
-    Image.init()
     return sorted((name for name in Image.ID if name not in _NOT_DECODED), key=lambda name: name not in _TRIED_FIRST)
 
 

@@ -22,6 +22,7 @@ import msgspec
 import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
+import torch.utils.serialization  # Otherwise the first checkpoint imports it on the clock.
 from torch import Tensor
 
 from mlperf_train.engine.steppers.held import Piece
