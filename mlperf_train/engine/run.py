@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -15,6 +16,7 @@ import torch
 from mlperf_train.data.datasets import seed_all
 from mlperf_train.data.device_stage import DeviceStage
 from mlperf_train.data.order import training_requests
+from mlperf_train.data.split import files_of
 from mlperf_train.engine.blocks import Blocks
 from mlperf_train.engine.checkpoints.saver import Checkpoints, Saver
 from mlperf_train.engine.checkpoints.sketch import StartingModel
@@ -179,8 +181,7 @@ class TimedRun:
             return [None]
         if world.placement.local_rank == 0:
             shards = benchmark.inputs.train.shards + benchmark.inputs.evaluation.shards
-            files = (file for shard in shards for file in shard.files())
-            methods = [clear_page_cache(chain(files, benchmark.cached_files()))]
+            methods = [clear_page_cache(chain(files_of(shards), benchmark.cached_files()))]
         return [method for of_rank in world.gather(methods) for method in of_rank]
 
     def _log_counts(self, training: DeviceStage, evaluation: DeviceStage) -> dict[str, int]:
