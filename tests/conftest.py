@@ -19,6 +19,7 @@ from mlperf_train.cli import main
 from mlperf_train.config.dialects.translate import translated_names
 from mlperf_train.config.load import load_config
 from mlperf_train.config.registry import settings_class
+from mlperf_train.data.datasets import seed_all
 from mlperf_train.score.cli import main as score_main
 from tests.support.assets import llama_rows, stock_bert, write_parquet, write_tiny_benchmarks
 from tests.support.helpers import FAMILIES, ROOT, Answer, Result, flags
@@ -43,6 +44,9 @@ def pytest_runtest_setup(item):
     # Every run collects garbage, which takes half a second if it must scan all the libraries that the tests import.
     gc.collect()
     gc.freeze()
+    # A test's random draws must not depend on which tests its worker ran before.
+    seed_all(0)
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session", autouse=True)
