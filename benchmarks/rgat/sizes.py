@@ -8,6 +8,7 @@ holds the rows of the sampled sources, and -1 where there is no edge.
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -65,6 +66,10 @@ class Sizes:
     # The standard deviation of the nodes that one seed adds to each level, as a fraction of their mean.
     spreads: Mapping[str, list[float]] = field(default_factory=dict)
 
+    @cached_property
+    def _known_shapes(self) -> dict[tuple[int, int], Shapes]:
+        return {}
+
     def width(self, relation: Relation, hop: int) -> int:
         return max(1, min(self.fan_out[hop], self.largest_degrees.get(relation.name, self.fan_out[hop])))
 
@@ -102,7 +107,11 @@ class Sizes:
 
     def shapes(self, seeds: int, growth: int = 0) -> Shapes:
         """Return shapes that hold nearly every batch. Each step of `growth` enlarges them, up to the worst case."""
+        if (seeds, growth) not in self._known_shapes:
+            self._known_shapes[seeds, growth] = self._compute_shapes(seeds, growth)
+        return self._known_shapes[seeds, growth]
 
+    def _compute_shapes(self, seeds: int, growth: int) -> Shapes:
         def rows_for(kind: str, level: int) -> int:
             mean, spread = means[kind][level], self.spreads[kind][level] if self.spreads else 0
             deviation = mean * max(spread, _LEAST_SPREAD) / math.sqrt(seeds) + math.sqrt(mean)

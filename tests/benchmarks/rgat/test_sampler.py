@@ -9,7 +9,7 @@ from mlperf_train.benchmarks.rgat.compress import OFFSETS, SOURCES
 from mlperf_train.benchmarks.rgat.data import Edges
 from mlperf_train.benchmarks.rgat.order import ComputedShuffle
 from mlperf_train.benchmarks.rgat.sampler import Sampler
-from mlperf_train.benchmarks.rgat.schema import CITES, GraphCounts
+from mlperf_train.benchmarks.rgat.schema import CITES, FULL, GraphCounts
 from mlperf_train.benchmarks.rgat.sizes import Sizes
 from mlperf_train.errors import InputError
 from tests.support.graphs import converted, reference_edges, write_hollow
@@ -72,6 +72,13 @@ def test_the_measured_shapes_hold_batches_of_any_size(job):
     sampler, rng = sampler_of(job), np.random.default_rng(0)
     sizes = [1, 2, 3, 7, 12, 30, 100] * 8
     assert not any(sampler.sample(rng.choice(400, size, replace=False), n).growth for n, size in enumerate(sizes))
+
+
+def test_shapes_are_computed_once_for_each_size_and_growth():
+    sizes = Sizes(FULL, (15, 10, 5))
+    assert sizes.shapes(64) is sizes.shapes(64, 0)
+    others = sizes.shapes(64), sizes.shapes(64, 1), sizes.shapes(65), replace(sizes, fan_out=(2, 2, 2)).shapes(64)
+    assert len({tuple(shapes.rows) for shapes in others}) == 4
 
 
 def citing(folder, offsets, sources, fan_out, compiled):
