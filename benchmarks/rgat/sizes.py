@@ -20,7 +20,7 @@ from mlperf_train.data.loader import Batch
 _USUAL_LARGEST_DEGREES = {"rev_published": 1, "rev_venue": 1}
 _DEVIATIONS, _SPARE_ROWS, _ALIGNMENT = 5, 16, 8
 _LEAST_SPREAD = 0.8
-_GROWTH, _ROWS_FOR_EACH_GROWTH = 1.1, 256  # One step of growth about doubles the margin of an official batch.
+_GROWTH, _ROWS_FOR_EACH_GROWTH = 1.1, 256  # A step of growth adds these, or _DEVIATIONS again if that is more.
 WARMED_GROWTH = 1  # The shapes of this growth too are compiled and captured before the clock.
 
 
@@ -115,8 +115,9 @@ class Sizes:
         def rows_for(kind: str, level: int) -> int:
             mean, spread = means[kind][level], self.spreads[kind][level] if self.spreads else 0
             deviation = mean * max(spread, _LEAST_SPREAD) / math.sqrt(seeds) + math.sqrt(mean)
-            rows = (1.02 * mean + _DEVIATIONS * deviation + _SPARE_ROWS) * _GROWTH**growth
-            return math.ceil((rows + _ROWS_FOR_EACH_GROWTH * growth) / _ALIGNMENT) * _ALIGNMENT
+            usual = 1.02 * mean + _DEVIATIONS * deviation + _SPARE_ROWS
+            grown = usual * _GROWTH**growth + _ROWS_FOR_EACH_GROWTH * growth
+            return math.ceil(max(grown, usual + _DEVIATIONS * deviation * growth) / _ALIGNMENT) * _ALIGNMENT
 
         means, relations = self.mean_levels(seeds), self.counts.relations
         levels, tables = {kind: [seeds * (kind == SEED_TYPE)] for kind in means}, []

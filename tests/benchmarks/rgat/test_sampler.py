@@ -10,7 +10,7 @@ from mlperf_train.benchmarks.rgat.data import Edges
 from mlperf_train.benchmarks.rgat.order import ComputedShuffle
 from mlperf_train.benchmarks.rgat.sampler import Sampler
 from mlperf_train.benchmarks.rgat.schema import CITES, FULL, GraphCounts
-from mlperf_train.benchmarks.rgat.sizes import Sizes
+from mlperf_train.benchmarks.rgat.sizes import WARMED_GROWTH, Sizes
 from mlperf_train.errors import InputError
 from tests.support.graphs import converted, reference_edges, write_hollow
 
@@ -79,6 +79,15 @@ def test_shapes_are_computed_once_for_each_size_and_growth():
     assert sizes.shapes(64) is sizes.shapes(64, 0)
     others = sizes.shapes(64), sizes.shapes(64, 1), sizes.shapes(65), replace(sizes, fan_out=(2, 2, 2)).shapes(64)
     assert len({tuple(shapes.rows) for shapes in others}) == 4
+
+
+@pytest.mark.parametrize(("seeds", "spread"), [(512, 0.8), (1024, 2), (2048, 3)])
+def test_the_warmed_shapes_are_ten_standard_deviations_above_the_mean(seeds, spread):
+    """A batch beyond them would compile on the clock, and need memory beside the CUDA graphs'."""
+    sizes = Sizes(FULL, (15, 10, 5), spreads={kind: [spread] * 4 for kind in FULL.nodes})
+    for kind in ("paper", "author", "institute", "fos"):
+        mean, rows = sizes.mean_levels(seeds)[kind][-1], sizes.shapes(seeds, WARMED_GROWTH).levels[kind][-1]
+        assert rows >= mean * (1 + 10 * spread / seeds**0.5)
 
 
 def citing(folder, offsets, sources, fan_out, compiled):
