@@ -24,7 +24,7 @@ from mlperf_train.errors import InputError, reading
 from mlperf_train.parallel.world import World
 
 _MAX_BLOCK_BITS, _BLOCKS_FOR_EACH_RANK = 14, 64
-_THREADS, _PIECE_BYTES = 8, 2**24
+_THREADS, _PIECE_BYTES, _HUGE_PAGE_BYTES = 8, 2**24, 2**21
 
 
 @dataclass(frozen=True)
@@ -168,10 +168,23 @@ def read_into_page_cache(files: Sequence[Path], world: World) -> None:
 
     def read_piece(piece: tuple[Path, int]) -> None:
         path, start = piece
-        _read(path, start, np.empty(min(_PIECE_BYTES, sizes[path] - start), np.uint8), keep=True)
+        length = min(_PIECE_BYTES, sizes[path] - start)
+        _fault_in_huge_pages(path, start, length)
+        _read(path, start, np.empty(length, np.uint8), keep=True)
 
     with ThreadPoolExecutor(_THREADS) as pool:
         list(pool.map(read_piece, pieces[placement.local_rank :: placement.local_size]))
+
+
+def _fault_in_huge_pages(path: Path, offset: int, length: int) -> None:
+    """Random reads of a mapped file are faster in huge pages, which short reads do not put into the page cache.
+
+    Not every kernel and file system has them, so the caller must still read the range, and report its errors.
+    """
+    with suppress(AttributeError, OSError, ValueError), path.open("rb") as file:
+        memory = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=offset)
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        np.frombuffer(memory, np.uint8).take(range(0, length, _HUGE_PAGE_BYTES))  # `take` lets other threads run.
 
 
 def _read(path: Path, offset: int, out: np.ndarray, keep: bool) -> None:
