@@ -22,6 +22,7 @@ from mlperf_train.data.device_stage import DeviceStage
 from mlperf_train.data.loader import Batch, Collate, all_real
 from mlperf_train.data.sharded_rows import RowOwners, ShardedRows, read_into_page_cache
 from mlperf_train.data.split import Sample
+from mlperf_train.host.c_library import fallback_warning
 from mlperf_train.parallel.world import World
 
 ENLARGED = "enlarged_batches"
@@ -76,13 +77,10 @@ class NeighbourStage(DeviceStage):
 
     def connect(self, world: World) -> None:
         settings, backend, self._world = self._prepared.settings, self._backend, world
-        if settings.compile is not False and not self._sampling.sampler.in_c:
-            world.note(
-                f"warning: neighbours are sampled with NumPy, which is slower, since our C does not build "
-                f"({library()}). Install a C compiler, such as gcc, or set COMPILE=0."
-            )
         key = self._prepared.folder, settings.feature_dtype
-        if (features := _FEATURES.get(key)) is None:
+        if (features := _FEATURES.get(key)) is None:  # This is the first of the run's stages.
+            if settings.compile is not False and isinstance(error := library(), str):
+                world.note(fallback_warning("neighbours are sampled with NumPy, which is slower", error))
             row_bytes = self._sizes.counts.features * self._dtype.itemsize
             on_host = backend if settings.feature_memory == "host" else None
             features = _FEATURES[key] = ShardedRows(self._sampling.owners, row_bytes, world, backend.device, on_host)

@@ -24,3 +24,10 @@ def build_library(source: Path, flags: Sequence[str], libraries: Sequence[str] =
         return error.stderr.strip().partition("\n")[0] or f"{compiler[0]} failed"
     except OSError as error:
         return first_line(error)
+
+
+def fallback_warning(consequence: str, build_error: str, needs_openmp: bool = False) -> str:
+    """Return the warning for a run that goes on without a library. `consequence` says what is slower."""
+    compiler = "a C compiler with OpenMP" if needs_openmp else "a C compiler"
+    advice = f"Install {compiler}, such as gcc, or set COMPILE=0."
+    return f"warning: {consequence}, since our C code does not build ({build_error}). {advice}"

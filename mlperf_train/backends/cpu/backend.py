@@ -17,6 +17,7 @@ from mlperf_train.backends.cpu import native
 from mlperf_train.backends.cpu.kernels import CpuBf16Kernels, CpuKernels, onednn_has_bf16
 from mlperf_train.backends.cpu.tables import NativeTableKernels
 from mlperf_train.errors import InputError, note
+from mlperf_train.host.c_library import fallback_warning
 from mlperf_train.ops.adagrad import Adagrad, TableKernels
 from mlperf_train.ops.fp8 import TorchMatmuls
 from mlperf_train.ops.kernels import Kernels
@@ -70,10 +71,8 @@ class CpuBackend(Backend):
         elif isinstance(optimizer, Adagrad) and self._native:
             optimizer.update_weights = native.adagrad
         elif isinstance(optimizer, Lars | Lamb | Adagrad) and self._error_to_report:
-            note(
-                "warning: batch norm, optimizers and tables run on torch's slower kernels, since ours do not build "
-                f"({self._error_to_report}). Install a C compiler with OpenMP, such as gcc, or set COMPILE=0."
-            )
+            slower = "batch norm, optimizers and tables run on torch's slower kernels"
+            note(fallback_warning(slower, self._error_to_report, needs_openmp=True))
             self._error_to_report = None
         return optimizer
 

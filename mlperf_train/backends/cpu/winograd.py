@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mlperf_train.backends.cpu.native import FLAGS
 from mlperf_train.errors import note
-from mlperf_train.host.c_library import build_library
+from mlperf_train.host.c_library import build_library, fallback_warning
 
 _FILTER = 3
 _LANES = 8
@@ -46,10 +46,7 @@ def best_step(x: Tensor) -> int | None:
 
 @cache
 def _warn(error: str) -> None:
-    note(
-        f"warning: convolutions run on torch's slower kernels, since ours do not build ({error}). "
-        "Install a C compiler with OpenMP, such as gcc, or set COMPILE=0."
-    )
+    note(fallback_warning("convolutions run on torch's slower kernels", error, needs_openmp=True))
 
 
 def _run(step: int, size: int, adjoint: bool, images: Tensor, tiles: Tensor) -> None:

@@ -10,6 +10,7 @@ from mlperf_train.data.images.device_decoder import DeviceDecoder
 from mlperf_train.data.loader import Batch, Collate
 from mlperf_train.data.split import Sample
 from mlperf_train.errors import note
+from mlperf_train.host.c_library import fallback_warning
 from mlperf_train.parallel.placement import launcher_rank
 
 FALLBACKS = "host_fallbacks"  # The count of images that the device could not decode, and left to the host.
@@ -44,10 +45,7 @@ class HostDecoding(DeviceStage):
 def _warn_once(build_error: str) -> None:
     """A command opens a loader for each of its runs."""
     if launcher_rank() == 0:
-        note(
-            "warning: libjpeg decodes the training images, to the same pixels but more slowly, since our decoder "
-            f"of crops does not build ({build_error}). Install a C compiler, such as gcc, or set COMPILE=0."
-        )
+        note(fallback_warning("libjpeg decodes the training images, to the same pixels but more slowly", build_error))
 
 
 class _WithJpegCrop:

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from mlperf_train.backends.select import open_backend
-from mlperf_train.benchmarks.rgat import data, mini
+from mlperf_train.benchmarks.rgat import data, mini, sampler, stage
 from mlperf_train.benchmarks.rgat.sampler import Sampler
 from mlperf_train.commands.bench.synthetic import synthetic_benchmark
 from mlperf_train.data import sharded_rows
@@ -55,13 +55,21 @@ def test_no_edge_or_feature_is_read_before_the_clock_and_each_evaluation_samples
     assert {draw[2] for draw in draws} == {(4, 3, 2)} and result.log().value("enlarged_batches") == 0
 
 
+def test_without_a_compiler_a_run_warns_once_and_samples_with_numpy(job, train, monkeypatch):
+    for module in (sampler, stage):
+        monkeypatch.setattr(module, "library", lambda: "no cc")
+    result = train("rgat", job | {"BATCHSIZE": 120}, "--runs", 1)
+    assert result.err.count("(no cc). Install a C compiler") == 1
+    assert result.log().value("data_loader")["sampler"] == "NumPy"
+
+
 def test_a_fetch_overlaps_two_steps_and_waits_for_the_one_before_them(job, monkeypatch):
     """A timestamp here is the number of steps that have been queued. Each fetch notes how many must have ended."""
     benchmark, queued, ended, fetches = converted(job | {"COMPILE": 0}), [], [], []
-    stage = benchmark.open_device_stage(backend := open_backend(benchmark.settings, Placement()), 1, training=False)
+    opened = benchmark.open_device_stage(backend := open_backend(benchmark.settings, Placement()), 1, training=False)
     backend.timestamp, backend.wait_until = queued.__len__, ended.append
-    monkeypatch.setattr(stage, "_fetch_step", lambda n: fetches.append((len(queued), ended[-1])) or [lambda: n])
-    for [number] in stage.process(iter(range(6)), ahead=2):
+    monkeypatch.setattr(opened, "_fetch_step", lambda n: fetches.append((len(queued), ended[-1])) or [lambda: n])
+    for [number] in opened.process(iter(range(6)), ahead=2):
         queued.append(number)
     assert queued == list(range(6)) and fetches == [(0, 0), (0, 0), (1, 0), (2, 1), (3, 2), (4, 3)]
 
