@@ -8,6 +8,7 @@ holds the rows of the sampled sources, and -1 where there is no edge.
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from mlperf_train.data.loader import Batch
 _USUAL_LARGEST_DEGREES = {"rev_published": 1, "rev_venue": 1}
 _DEVIATIONS, _SPARE_ROWS, _ALIGNMENT = 5, 16, 8
 _LEAST_SPREAD = 0.8
-_GROWTH, _ROWS_FOR_EACH_GROWTH = 1.1, 256  # One step of growth about doubles the margin of an official batch.
+_GROWTH, _ROWS_FOR_EACH_GROWTH = 1.1, 256  # A step of growth adds these, or _DEVIATIONS again if that is more.
 WARMED_GROWTH = 1  # The shapes of this growth too are compiled and captured before the clock.
 
 
@@ -65,6 +66,10 @@ class Sizes:
     # The standard deviation of the nodes that one seed adds to each level, as a fraction of their mean.
     spreads: Mapping[str, list[float]] = field(default_factory=dict)
 
+    @cached_property
+    def _known_shapes(self) -> dict[tuple[int, int], Shapes]:
+        return {}
+
     def width(self, relation: Relation, hop: int) -> int:
         return max(1, min(self.fan_out[hop], self.largest_degrees.get(relation.name, self.fan_out[hop])))
 
@@ -102,12 +107,17 @@ class Sizes:
 
     def shapes(self, seeds: int, growth: int = 0) -> Shapes:
         """Return shapes that hold nearly every batch. Each step of `growth` enlarges them, up to the worst case."""
+        if (seeds, growth) not in self._known_shapes:
+            self._known_shapes[seeds, growth] = self._compute_shapes(seeds, growth)
+        return self._known_shapes[seeds, growth]
 
+    def _compute_shapes(self, seeds: int, growth: int) -> Shapes:
         def rows_for(kind: str, level: int) -> int:
             mean, spread = means[kind][level], self.spreads[kind][level] if self.spreads else 0
             deviation = mean * max(spread, _LEAST_SPREAD) / math.sqrt(seeds) + math.sqrt(mean)
-            rows = (1.02 * mean + _DEVIATIONS * deviation + _SPARE_ROWS) * _GROWTH**growth
-            return math.ceil((rows + _ROWS_FOR_EACH_GROWTH * growth) / _ALIGNMENT) * _ALIGNMENT
+            usual = 1.02 * mean + _DEVIATIONS * deviation + _SPARE_ROWS
+            grown = usual * _GROWTH**growth + _ROWS_FOR_EACH_GROWTH * growth
+            return math.ceil(max(grown, usual + _DEVIATIONS * deviation * growth) / _ALIGNMENT) * _ALIGNMENT
 
         means, relations = self.mean_levels(seeds), self.counts.relations
         levels, tables = {kind: [seeds * (kind == SEED_TYPE)] for kind in means}, []
