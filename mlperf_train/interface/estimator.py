@@ -86,6 +86,10 @@ class Estimator(ABC, Generic[BenchmarkT]):
         """
         return micro / 8
 
+    def imbalance(self, layout: Layout) -> float:
+        """Return the busiest device's work over an even share. `plan` uses this where it has no `counts`."""
+        return 1
+
     def untimed_samples(self, converged: float) -> float:
         """Return the work after `run_stop` of a run that needs `converged` samples, counted in training samples."""
         return 0
@@ -109,6 +113,10 @@ class Estimator(ABC, Generic[BenchmarkT]):
 
     def resident_bytes(self, layout: Layout, ranks: int) -> float:
         """Return the host memory for the data that a node of `ranks` ranks loads once, if training reads no files."""
+        return 0
+
+    def host_work_bytes(self) -> float:
+        """Return the size of what a rank hands to the process that computes a `HostMetric`."""
         return 0
 
     def counts(self, layout: Layout, precision: Precision) -> StepCounts | None:
