@@ -15,6 +15,7 @@ from mlperf_train.benchmarks.retinanet.anchors import PER_CELL
 from mlperf_train.benchmarks.retinanet.annotations import convert_into
 from mlperf_train.benchmarks.retinanet.benchmark import RetinaNetBenchmark, RetinaNetInputs
 from mlperf_train.benchmarks.retinanet.data import find_splits, shards_of
+from mlperf_train.benchmarks.retinanet.detections import COLUMNS, PER_IMAGE
 from mlperf_train.benchmarks.retinanet.model import RetinaNet
 from mlperf_train.benchmarks.retinanet.open_images import CLASSES
 from mlperf_train.benchmarks.retinanet.settings import RetinaNetSettings
@@ -76,6 +77,9 @@ class RetinaNetEstimator(Estimator[RetinaNetBenchmark]):
         activations = (images * count.inputs + logits) * precision.width
         trained = count.trained * FP32
         return Memory(count.weights * FP32, trained, 2 * trained, activations, count.weights * precision.width + loss)
+
+    def host_work_bytes(self) -> float:
+        return len(self.benchmark.inputs.evaluation) * PER_IMAGE * COLUMNS * FP32
 
     def shallow_copy(self, settings: RetinaNetSettings) -> RetinaNetBenchmark:
         return self.benchmark.variant(replace(settings, resnext_depth="14"), checkpoint=None)

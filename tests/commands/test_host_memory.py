@@ -74,6 +74,15 @@ def test_the_nodes_hold_one_copy_of_a_checkpoint_between_them(train, tmp_path, n
     assert saving - without == pytest.approx(4 * values / nodes / GIB, rel=0.01, abs=0.01)
 
 
+def test_retinanets_ranks_each_have_a_process_for_the_metric(train):
+    """With detections for the official 24,781 images, a rank grew by 513 MiB and its process by 378."""
+    with_metric, without = (
+        json.loads(train(name, {"NUM_WORKERS": 1}, "--json", command="plan").out)["host_memory_parts_gib"]["processes"]
+        for name in ("retinanet/DGXH100", "resnet/DGXH100")
+    )
+    assert with_metric - without == pytest.approx(8 * (513 + 378) / 1024, rel=0.1)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "settings"),

@@ -18,6 +18,7 @@ RANK_BYTES = 0.7 * 2**30  # Python, torch and our libraries.
 _ACCELERATOR_RANK_BYTES = 3 * 2**30  # An unmeasured allowance that includes the vendor's libraries and the compiler.
 _WORKER_BYTES = 0.05 * 2**30  # A forked worker shares its other pages with its rank.
 _PARKED_BYTES = 1 + 9 / 8
+_COPIES_OF_HOST_WORK = 5  # At their peaks, a rank holds three as it sends the work, and the metric's process two.
 _STEPS_AHEAD = 2  # Each worker prefetches this many steps.
 
 
@@ -63,6 +64,8 @@ def host_memory(
         frozen = max(0, step.weights - trained)
         training += sum(step) + min(2 * frozen, MAX_PACKED_BYTES)
     processes = (RANK_BYTES if cpu else _ACCELERATOR_RANK_BYTES) + 2 * workers * _WORKER_BYTES
+    if benchmark.has_host_metric and workers and not cpu:  # Each rank has a process that computes it beside training.
+        processes += _WORKER_BYTES + _COPIES_OF_HOST_WORK * estimator.host_work_bytes()
     pinned_copies = 1 if cpu else 2
     data = estimator.resident_bytes(layout, ranks) * has_loader
     return HostMemory(ranks * processes, ranks * training, ranks * batches * pinned_copies, data)
