@@ -26,7 +26,7 @@ from mlperf_train.mllog.reader import read_log
 from mlperf_train.mllog.records import Record
 from mlperf_train.settings import Settings
 
-_LONGEST_DEFAULT_INTERVAL = 1000
+_LONGEST_FIRST_INTERVAL = 1000
 _AFRESH = "To start afresh, choose another CHECKPOINT_DIR."
 
 
@@ -46,9 +46,10 @@ def fresh_seed(settings: Settings, number: int) -> int:
     return secrets.randbits(32) if settings.seed is None else settings.seed + number
 
 
-def checkpoint_interval(job: Job) -> int:
+def first_interval(job: Job) -> int:
+    """Return the steps between checkpoints without CHECKPOINT_EVERY, until a write proves to take longer."""
     between = max(later - earlier for earlier, later in pairwise([0, *job.spec.evaluation_steps]))
-    return job.benchmark.settings.checkpoint_every or min(between, _LONGEST_DEFAULT_INTERVAL)
+    return min(between, _LONGEST_FIRST_INTERVAL)
 
 
 class StoredSet:

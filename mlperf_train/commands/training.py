@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from mlperf_train.commands.input_advice import input_advice
 from mlperf_train.commands.observers import observers_of
 from mlperf_train.commands.outputs import RunFiles
-from mlperf_train.commands.resuming import Start, checkpoint_interval
+from mlperf_train.commands.resuming import Start, first_interval
 from mlperf_train.config.registry import address_of
 from mlperf_train.engine.checkpoints.saver import Checkpoints
 from mlperf_train.engine.checkpoints.store import latest_checkpoint
@@ -68,7 +68,8 @@ def _checkpoints(job: Job, start: Start) -> Checkpoints | None:
     if not start.folder:
         return None
     latest, files = latest_checkpoint(start.folder, job.world), (start.files.log, start.files.config)
-    return Checkpoints(start.folder, checkpoint_interval(job), latest, start.started_ms, files)
+    every = job.benchmark.settings.checkpoint_every
+    return Checkpoints(start.folder, every or first_interval(job), latest, start.started_ms, files, may_grow=not every)
 
 
 def _input_advice(job: Job, outcome: Outcome, files: RunFiles) -> str | None:

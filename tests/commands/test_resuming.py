@@ -19,6 +19,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from mlperf_train.backends.cpu.backend import CpuBackend
 from mlperf_train.cli import main
 from mlperf_train.engine.checkpoints import store
+from mlperf_train.engine.checkpoints.saver import Saver
 from mlperf_train.engine.progress import Progress
 from mlperf_train.engine.steppers.data_parallel import DataParallelStepper
 from mlperf_train.host.signals import Stopped
@@ -179,13 +180,15 @@ def test_files_may_move_but_not_change(run, tiny):
     assert steps_resumed(run(settings | {"DATADIR": "data", "MODEL": "model"}, name="llama_lora").log()) == [1]
 
 
-def test_harmless_changes_and_moved_folders_are_accepted(run, stopped):
+def test_harmless_changes_and_moved_folders_are_accepted(run, stopped, monkeypatch):
+    saves, start = [], Saver.start
+    monkeypatch.setattr(Saver, "start", lambda saver, step: saves.append(step) or start(saver, step))
     Path("kept").rename("kept here")
     Path("logs").rename("logged here")
     changes = {"NUM_WORKERS": 1, "CHECKPOINT_EVERY": "", "WARMUP_TRAIN_STEPS": 0, "DGXSYSTEM": "x", "NCCL_MAX_CTAS": 4}
     log = run(changes | {"CHECKPOINT_DIR": "kept here", "LOGDIR": "logged here"}).log()
     # The default interval is that of the evaluations, 3, and a save starts one step early.
-    assert steps_resumed(log) == [2] and [each.value for each in log.all("checkpoint_saved")][:3] == [1, 2, 4]
+    assert steps_resumed(log) == [2] and saves == [4]
 
 
 def test_a_moved_working_folder_finds_its_logs(run, monkeypatch, tmp_path):

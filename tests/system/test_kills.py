@@ -14,6 +14,7 @@ import torch
 from mlperf_train.commands import saving
 from mlperf_train.commands.stored_runs import locked
 from mlperf_train.engine.checkpoints import store
+from mlperf_train.engine.checkpoints.saver import Saver
 from mlperf_train.engine.progress import Progress
 from mlperf_train.errors import InputError
 from mlperf_train.score import check, read_log
@@ -135,3 +136,29 @@ def test_a_rank_that_cannot_write_stops_the_run_and_spoils_nothing(start, tmp_pa
     assert "set BATCHSIZE=16 and GRADIENT_STEPS=2" in start({}).err
     assert start({"BATCHSIZE": 16, "GRADIENT_STEPS": 2}).status == 1
     assert read_log(tmp_path / "logs/result_0.txt").first("run_resume").metadata["step"] == 1
+
+
+def write_for_eight_steps_on_rank_1():
+    """However fast the steps and the disk are, rank 0's write takes no step, and rank 1's takes eight."""
+    write, poll, may_write = store.write_rank, Saver.poll, threading.Semaphore(0)
+
+    def write_when_allowed(draft, rank, *arguments):
+        assert rank == 0 or may_write.acquire(timeout=60), "training has waited for the disk"
+        write(draft, rank, *arguments)
+
+    def poll_after_the_write(saver, step):
+        if (save := saver._save) and step == save.step + 8:
+            may_write.release()
+            (save.published or save.written).result()
+        elif save and save.published:
+            save.written.result()
+        return poll(saver, step)
+
+    store.write_rank, Saver.poll = write_when_allowed, poll_after_the_write
+
+
+def test_the_default_interval_grows_until_the_slowest_disk_is_idle_half_of_the_time(start, tmp_path):
+    """It starts at the four steps between evaluations."""
+    result = start({"MAX_STEPS": 48, "EVAL_STEPS": 4}, write_for_eight_steps_on_rank_1, ranks=2)
+    assert result.status == 1 and "Traceback" not in result.err, result.err
+    assert [each.value for each in read_log(tmp_path / "logs/result_0.txt").all("checkpoint_saved")] == [2, 18, 34]

@@ -2,6 +2,8 @@
 
 A checkpoint must be finished when training is one interval past the one before, and otherwise training waits. So each
 save starts early: by twice the steps that writing has taken, and by half an interval at the most.
+
+An interval that the user did not choose grows instead, since nothing else says how fast the steps and the disk are.
 """
 
 import math
@@ -31,6 +33,7 @@ from mlperf_train.parallel.world import World
 
 _SECONDS_TO_APPEAR = 300  # On shared storage, another node's finished files may show late.
 _SECONDS_AT_EXIT = 2
+_WRITES_IN_A_GROWN_INTERVAL = 4  # A save starts two writes early, so the disk is then idle for half of the time.
 _ADVICE = "The last checkpoint is unharmed, and the same command resumes from it"
 
 
@@ -43,6 +46,7 @@ class Checkpoints:
     latest: Saved | None = None
     started_ms: int | None = None  # The time of the log's `run_start`, if an earlier attempt got that far.
     also_synced: tuple[Path, ...] = ()  # A checkpoint is of no use without these files.
+    may_grow: bool = False  # Whether the interval grows where training would wait for the disk.
 
     @property
     def first_step(self) -> int:
@@ -77,7 +81,7 @@ class Saver(AbstractContextManager["Saver"]):
         self._buffers: dict[str, Tensor] = {}
         self._thread, self._give_up_at = ThreadPoolExecutor(1, "checkpoint"), math.inf
         self._save: _Save | None = None
-        self._steps_to_write = 0
+        self._every, self._steps_to_write = plan.every, 0
         self._schedule(plan.first_step, head_start=plan.every // 2)
 
     def prepare(self) -> None:
@@ -121,6 +125,10 @@ class Saver(AbstractContextManager["Saver"]):
             if save.written.done():
                 save.written.result()
             return self._report(save, step) if save.published and save.published.done() else None
+        if self._plan.may_grow and self._world.host_max([int(not save.written.done())])[0]:
+            save.deadline += 1 + (step - save.step) // 4
+            self._every = max(self._every, _WRITES_IN_A_GROWN_INTERVAL * (save.deadline - save.step))
+            return None
         began, finished = time.perf_counter(), None
 
         def head_start() -> int:
@@ -130,7 +138,7 @@ class Saver(AbstractContextManager["Saver"]):
                 save.published.result()
                 save.pause_seconds += time.perf_counter() - began
                 finished = self._report(save, step)
-            return min(2 * self._steps_to_write + 2, self._plan.every // 2)
+            return min(2 * self._steps_to_write + 2, self._every // 2)
 
         save.written.result()
         self._world.barrier()  # It fails if a rank has, whose receipt rank 0 would wait for in vain.
@@ -139,7 +147,7 @@ class Saver(AbstractContextManager["Saver"]):
         return finished
 
     def _schedule(self, last_saved: int, head_start: int) -> None:
-        self._deadline = last_saved + self._plan.every
+        self._deadline = last_saved + self._every
         self._next = self._deadline - head_start
 
     def _report(self, save: _Save, step: int) -> Finished | None:
