@@ -86,6 +86,7 @@ def test_starting_weights(tiny):
 
 
 def test_in_bf16_the_scores_and_the_accumulators_keep_32_bits(tiny):
+    torch.manual_seed(0)
     benchmark = make_benchmark("dlrm", tiny["dlrm"] | {"PRECISION": "bf16"})
     stepper, batch = make_stepper(benchmark), benchmark.synthetic_batch(512, torch.Generator().manual_seed(0))
     stepper.step([batch], 0.01)

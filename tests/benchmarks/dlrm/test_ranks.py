@@ -125,11 +125,12 @@ def small_blocks(last_step=None):
 
 
 def test_a_run_resumes_exactly_and_on_another_number_of_ranks(tiny, tmp_path):
+    """Step 3 waits for the checkpoint of step 2, and the kill comes before the next one begins."""
     settings = tiny["dlrm"] | write_tiny_clicks(tmp_path / "clicks", (144, 41)) | {"EVALS_PER_EPOCH": 3}
 
     def run(ranks, name, last_step=None):
         places = {each: tmp_path / "run" / each for each in ("LOGDIR", "SAVE_DIR", "CHECKPOINT_DIR")}
-        arguments = ["run", "dlrm", *flags(settings | places | {"BATCHSIZE": 24 // ranks, "CHECKPOINT_EVERY": 2})]
+        arguments = ["run", "dlrm", *flags(settings | places | {"BATCHSIZE": 24 // ranks, "CHECKPOINT_EVERY": 3})]
         result = fork_ranks(ranks, arguments, tmp_path / name, partial(small_blocks, last_step))
         assert result.status == (9 if last_step else 1), result.err
         return places
@@ -142,6 +143,6 @@ def test_a_run_resumes_exactly_and_on_another_number_of_ranks(tiny, tmp_path):
         shutil.rmtree(tmp_path / "run")
         shutil.copytree(tmp_path / "after the kill", tmp_path / "run")
         places = run(ranks, name)
-        assert read_log(places["LOGDIR"] / "result_0.txt").first("run_resume")
+        assert read_log(places["LOGDIR"] / "result_0.txt").first("run_resume").metadata["step"] == 2
         for found, right in zip(saved(places["SAVE_DIR"]), expected, strict=True):
             assert torch.equal(found, right) if name == "same" else relative_error(found, right) < 1e-4
