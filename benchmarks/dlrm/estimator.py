@@ -10,7 +10,7 @@ from mlperf_train.benchmarks.dlrm import mini
 from mlperf_train.benchmarks.dlrm.benchmark import DlrmBenchmark, DlrmInputs
 from mlperf_train.benchmarks.dlrm.layout import CRITEO
 from mlperf_train.benchmarks.dlrm.model import DlrmShape, Network
-from mlperf_train.benchmarks.dlrm.settings import DlrmSettings
+from mlperf_train.benchmarks.dlrm.settings import STRIP, DlrmSettings
 from mlperf_train.benchmarks.dlrm.sharding import shard
 from mlperf_train.data.loader import Batch
 from mlperf_train.interface.estimator import Estimator, LocalInputs, SizeOnlySplit, SmallModel, size_only_splits
@@ -41,7 +41,14 @@ class DlrmEstimator(Estimator[DlrmBenchmark]):
         return DlrmBenchmark(settings, inputs, replicas)
 
     def fixed_samples(self, micro: int) -> float:
-        return micro / 4  # A step takes a few milliseconds, and has four collectives.
+        return 8000  # In NVIDIA's entries, a step of H100s takes 3.5 ms with 6912 samples each, and 2.4 ms with 2112.
+
+    def imbalance(self, layout: Layout) -> float:
+        """Every holder of a table sorts all its indices, and an index costs about as much as a strip of columns."""
+        shape = self.benchmark.shape
+        sharding = shard(shape.rows, shape.lookups, shape.width, layout.dp)
+        busiest = max(sharding.totals(shape.lookups)) * (sharding.width + STRIP)
+        return busiest / (sum(shape.lookups) * (shape.width + STRIP) / layout.dp)
 
     def flops_per_sample(self, batches: Sequence[Batch]) -> float:
         return 6 * sum(each.numel() for each in _skeleton(self.benchmark.shape).parameters() if each.ndim > 1)

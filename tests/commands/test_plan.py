@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 
 from mlperf_train.cli import main
+from mlperf_train.commands.plan import rule_of_thumb
+from mlperf_train.commands.plan.devices import Device, published_rate
 from mlperf_train.config.load import shipped_configs
 from tests.support.helpers import COMMAND, flags
 
@@ -69,6 +71,38 @@ def test_without_an_entry_of_its_size_the_time_follows_the_layout(plan):
     assert inside["minutes"] == pytest.approx(
         inside["samples_to_converge"] / 16 * inside["step_seconds"] / 60, rel=0.01
     )
+
+
+@pytest.mark.parametrize(
+    ("benchmark", "devices", "size", "rate"),
+    [("retinanet", 64, 64, 294), ("retinanet", 128, 64, 294), ("rgat", 64, 16, 31_090), ("dlrm_dcnv2", 16, 16, 1.61e6)],
+)
+def test_an_entry_far_slower_than_one_on_no_more_devices_is_not_quoted(benchmark, devices, size, rate):
+    """In v5.1, RetinaNet's only entry on 64 B200 has 70 images/s each. DLRM gains nothing from a second node."""
+    found = published_rate(benchmark, Device("B200", 179), devices)
+    assert (found.devices, found.per_device) == (size, pytest.approx(rate, rel=0.01))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "published"),
+    [
+        ("retinanet/DGXH100", {"DGXNNODES": 8, "BATCHSIZE": 4}, 208.6),
+        ("stable_diffusion/GB200x72", {"DGXNNODES": 128, "BATCHSIZE": 3}, 110.2),
+    ],
+)
+def test_a_rate_carried_to_a_smaller_batch_is_near_that_of_the_entry_there(
+    plan, monkeypatch, name, settings, published
+):
+    """Only the entries on eight GPUs are left to `plan`. Their own rates are 1.4 and 2.6 times too high."""
+    monkeypatch.setattr(rule_of_thumb, "published_rate", lambda name, device, _: published_rate(name, device, 8))
+    assert plan(name, settings)["samples_per_second_per_device"] == pytest.approx(published, rel=0.2)
+
+
+def test_dlrm_is_promised_no_gain_from_devices_that_cannot_share_its_busiest_table(plan):
+    """NVIDIA divides that table by rows, and reaches 94 million samples/s on 64 GB200."""
+    half, whole = (plan("dlrm/GB200x72", {"DGXNNODES": nodes, "BATCHSIZE": 13_824 // nodes}) for nodes in (9, 18))
+    assert whole["minutes"] == pytest.approx(half["minutes"], rel=0.05)
+    assert 72 * whole["samples_per_second_per_device"] < 94e6 / 2
 
 
 def test_a_sound_job_gets_its_batch_layout_and_time(plan):

@@ -4,13 +4,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mlperf_train.backends.hpu import backend as hpu
-from mlperf_train.commands.plan.devices import Device, Rate, published_rate
+from mlperf_train.commands.plan.devices import Device, Rate
 from mlperf_train.commands.plan.findings import PlanFinding, error, warning
 from mlperf_train.commands.plan.fitting import USABLE, fitting_settings
 from mlperf_train.commands.plan.host import available_host_memory, host_memory
 from mlperf_train.commands.plan.inputs import planned_run
 from mlperf_train.commands.plan.legality import convergence_findings, expectation, rule_findings
 from mlperf_train.commands.plan.precision import cpu_precision, planned_precision, shape_errors
+from mlperf_train.commands.plan.rule_of_thumb import adjusted_rate
 from mlperf_train.commands.plan.step_time import StepTime, step_time
 from mlperf_train.commands.plan.submission import Submission
 from mlperf_train.config.load import Config
@@ -164,11 +165,12 @@ def _rounded(value: float) -> float:
     return float(f"{value:.3g}")
 
 
-def _rate(forecast: Forecast, spec: RunSpec, throughput: float | None) -> Rate | None:
+def _rate(forecast: Forecast, benchmark: Benchmark, spec: RunSpec, throughput: float | None) -> Rate | None:
     """A published rate for this very number of devices is better than the estimate, and one for another is worse."""
     if throughput:
         return Rate(throughput, "--throughput", forecast.world_size)
-    published, batch = published_rate(spec.name, forecast.device, forecast.world_size), forecast.global_batch_size
+    assert forecast.layout
+    published, batch = adjusted_rate(spec.name, benchmark, forecast.layout, forecast.device), forecast.global_batch_size
     if batch and forecast.step_seconds and not (published and published.devices == forecast.world_size):
         per_device = _rounded(batch / forecast.step_seconds / forecast.world_size)
         return Rate(per_device, "the estimate of a step", forecast.world_size)
@@ -179,7 +181,7 @@ def _add_time(forecast: Forecast, benchmark: Benchmark, spec: RunSpec, throughpu
     """Return the minutes for which one run occupies its devices."""
     expected = expectation(benchmark, spec)
     forecast.findings += convergence_findings(benchmark, spec, expected)
-    if rate := _rate(forecast, spec, throughput):
+    if rate := _rate(forecast, benchmark, spec, throughput):
         forecast.samples_per_second_per_device = rate.per_device
         forecast.methods["samples_per_second_per_device"] = rate.source
     if expected:

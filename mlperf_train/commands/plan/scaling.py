@@ -10,10 +10,11 @@ from itertools import count
 from mlperf_train.backends.hpu.backend import unsupported_settings
 from mlperf_train.commands.plan.assumed import Assumed
 from mlperf_train.commands.plan.candidates import Space
-from mlperf_train.commands.plan.devices import UNNAMED, Device, published_rate
+from mlperf_train.commands.plan.devices import UNNAMED, Device
 from mlperf_train.commands.plan.fitting import USABLE, Changes, as_setting
 from mlperf_train.commands.plan.legality import convergence_findings, expectation, rule_findings, ruleset_of
 from mlperf_train.commands.plan.precision import planned_precision, shape_errors
+from mlperf_train.commands.plan.rule_of_thumb import adjusted_rate, step_in_samples
 from mlperf_train.commands.plan.shipped import devices_of, examples_for, global_batch_of
 from mlperf_train.commands.plan.step_time import step_time
 from mlperf_train.config.load import Config
@@ -178,7 +179,7 @@ class _Search:
         else:
             split = layout.world_size // layout.dp
             fixed = estimator_of(benchmark).fixed_samples(self._base.batching.micro)
-            step = batching.per_replica + batching.accumulation * fixed
+            step = step_in_samples(benchmark, layout, fixed)
             step *= (1 + _LOSS_FOR_EACH_HALVING * math.log2(split) + _LOSS_FOR_EACH_HALVING * layout.uses_fsdp) / split
             step *= 1 + (layout.pp - 1) / (batching.accumulation * layout.chunks)
             step *= _RECOMPUTING if getattr(benchmark.settings, "recompute", False) else 1
@@ -251,7 +252,7 @@ class _Search:
             minutes: float | None = cost / 60
             method += "the estimate of a step"
         else:
-            rate = published_rate(self._spec.name, self._device, devices)
+            rate = adjusted_rate(self._spec.name, benchmark, benchmark.settings.layout(devices), self._device)
             minutes = samples / (rate.per_device * devices) / 60 if rate else None
             method += "a rule of thumb, since the step has no estimate"
         texts = {name.upper(): str(as_setting(value)) for name, value in changes.items()}
