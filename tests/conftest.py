@@ -44,7 +44,15 @@ def pytest_runtest_setup(item):
     # Every run collects garbage, which takes half a second if it must scan all the libraries that the tests import.
     gc.collect()
     gc.freeze()
-    # A test's random draws must not depend on which tests its worker ran before.
+    seed_generators()
+
+
+def pytest_runtest_call(item):
+    seed_generators()
+
+
+def seed_generators():
+    """The draws of a test and of its fixtures must not depend on which tests the worker ran before."""
     seed_all(0)
     torch.manual_seed(0)
 

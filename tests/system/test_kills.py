@@ -162,3 +162,4 @@ def test_the_default_interval_grows_until_the_slowest_disk_is_idle_half_of_the_t
     result = start({"MAX_STEPS": 48, "EVAL_STEPS": 4}, write_for_eight_steps_on_rank_1, ranks=2)
     assert result.status == 1 and "Traceback" not in result.err, result.err
     assert [each.value for each in read_log(tmp_path / "logs/result_0.txt").all("checkpoint_saved")] == [2, 18, 34]
+    assert result.err.count("the checkpoint of step 2 is still being written") == 2

@@ -240,6 +240,25 @@ def test_a_trial_continues_from_its_checkpoint_after_a_preemption_and_in_a_new_j
     assert [each.metadata["step"] for each in log.all("run_resume")] == [1, 2]
 
 
+def test_a_failed_step_ends_its_task_though_another_task_of_the_array_is_preempted(cluster, folder):
+    """The stand-in for Python makes the first step fail once the other task has been pre-empted."""
+    python = script(
+        folder / "python", 'touch "began-$SLURM_ARRAY_TASK_ID"; until [[ -e go ]]; do sleep 0.2; done; exit 1'
+    )
+    variables = {"DGXNNODES": 1, "MLPERF_PYTHON": python}
+    array = cluster.call("sbatch", "--parsable", "--array=0-1", SLURM / "run.sub", variables=variables, cwd=folder)
+    first, last = (Job(cluster, f"{array.strip()}_{task}", folder) for task in range(2))
+    wait_for(lambda: len(list(folder.glob("began-*"))) == 2, first.output)
+    node = cluster.describe(first.number)["NodeList"]
+    cluster.call("sbatch", "--partition=urgent", f"--nodelist={node}", "--exclusive", "--wrap=true", cwd=folder)
+    wait_for(lambda: "being pre-empted" in first.output(), first.output, 60)
+    (folder / "go").touch()
+    wait_for(lambda: "run.sub:" in last.output(), last.output, 60)
+    output = last.output()
+    cancel_jobs(cluster)
+    assert "the nodes are not ready" in output and "pre-empted" not in output
+
+
 def test_two_nodes_train_and_then_evaluate_offline(submit):
     brief = {"MAX_STEPS": 2, "CHECKPOINT_STEPS": 1, "SAMPLING_STEPS": 1, "TARGET": 1e6, "CLIP_TARGET": -1, "NEXP": 1}
     job = submit(NO_PLAN | brief | {"DATADIR": "", "RESNET_WIDTH": ""}, family="stable_diffusion")

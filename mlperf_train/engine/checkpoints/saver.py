@@ -81,7 +81,7 @@ class Saver(AbstractContextManager["Saver"]):
         self._buffers: dict[str, Tensor] = {}
         self._thread, self._give_up_at = ThreadPoolExecutor(1, "checkpoint"), math.inf
         self._save: _Save | None = None
-        self._every, self._steps_to_write = plan.every, 0
+        self._every, self._reported_every, self._steps_to_write = plan.every, plan.every, 0
         self._schedule(plan.first_step, head_start=plan.every // 2)
 
     def prepare(self) -> None:
@@ -126,8 +126,7 @@ class Saver(AbstractContextManager["Saver"]):
                 save.written.result()
             return self._report(save, step) if save.published and save.published.done() else None
         if self._plan.may_grow and self._world.host_max([int(not save.written.done())])[0]:
-            save.deadline += 1 + (step - save.step) // 4
-            self._every = max(self._every, _WRITES_IN_A_GROWN_INTERVAL * (save.deadline - save.step))
+            self._grow_interval(save, step)
             return None
         began, finished = time.perf_counter(), None
 
@@ -145,6 +144,17 @@ class Saver(AbstractContextManager["Saver"]):
         self._schedule(save.step, self._world.broadcast_from_rank0(head_start))
         self._save = None
         return finished
+
+    def _grow_interval(self, save: _Save, step: int) -> None:
+        """Each doubling is reported, so that a disk that hangs does not go unnoticed."""
+        save.deadline += 1 + (step - save.step) // 4
+        self._every = max(self._every, _WRITES_IN_A_GROWN_INTERVAL * (save.deadline - save.step))
+        if self._every >= 2 * self._reported_every:
+            self._reported_every = self._every
+            self._world.note(
+                f"the checkpoint of step {save.step:,} is still being written at step {step:,}, "
+                f"so the interval between checkpoints grows to {self._every:,} steps"
+            )
 
     def _schedule(self, last_saved: int, head_start: int) -> None:
         self._deadline = last_saved + self._every

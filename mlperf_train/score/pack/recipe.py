@@ -47,7 +47,7 @@ These paths are in `../{code}/mlperf_train/`.
 | Getting the data and weights; the hyperparameters | `benchmarks/{family}/README.md` |
 | Preprocessing, model, initialisation, optimizer, schedule and evaluation | `benchmarks/{family}/` |
 | The order of the data | `data/order.py` |
-| The clock, and the log | `engine/run.py` |
+| The clock, and the log | `engine/run.py`, `engine/blocks.py` |
 """
 _REHEARSAL = "**This is a rehearsal, and not an MLPerf result.** "
 
