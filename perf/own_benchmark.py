@@ -1,4 +1,4 @@
-"""Time the benchmark that `mlperf-train new` writes against a plain torch loop, with and without a loader worker.
+"""Time the benchmark that `mlperf-train new` writes against a plain torch loop, with a loader worker or TensorBoard too.
 
 python perf/own_benchmark.py
 """
@@ -6,6 +6,7 @@ python perf/own_benchmark.py
 import os
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -17,7 +18,7 @@ from mlperf_train.commands.new.command import write_package
 from mlperf_train.config.load import load_config
 from mlperf_train.score import read_log
 
-FILE, EPOCHS = "spirals/spirals_benchmark.py", 8
+FILE, EPOCHS, ROUNDS = "spirals/spirals_benchmark.py", 8, 15
 
 
 def plain_loop(workers: int) -> float:
@@ -36,10 +37,10 @@ def plain_loop(workers: int) -> float:
     return median(rates)
 
 
-def engine(workers: str) -> float:
-    settings = ["DEVICE=cpu", "TARGET=2", f"NUMEPOCHS={EPOCHS}", f"NUM_WORKERS={workers}"]
-    train(["run", FILE, "--runs", "1", "--logdir", f"logs{workers}", *(f"--set={each}" for each in settings)])
-    blocks = read_log(Path(f"logs{workers}/result_0.txt")).all("tracked_stats")
+def engine(setting: str = "NUM_WORKERS=") -> float:
+    settings, logdir = ["DEVICE=cpu", "TARGET=2", f"NUMEPOCHS={EPOCHS}", setting], Path(tempfile.mkdtemp(dir="."))
+    train(["run", FILE, "--runs", "1", "--logdir", str(logdir), *(f"--set={each}" for each in settings)])
+    blocks = read_log(logdir / "result_0.txt").all("tracked_stats")
     return median(block.value["throughput"] for block in blocks)
 
 
@@ -48,14 +49,18 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         write_package("spirals")
-        rates = {
-            "plain loop": plain_loop(0),
-            "plain loop, one worker": plain_loop(1),
-            "engine": engine(""),
-            "engine, one worker": engine("1"),
+        contenders = {
+            "plain loop": partial(plain_loop, 0),
+            "plain loop, one worker": partial(plain_loop, 1),
+            "engine": engine,
+            "engine, one worker": partial(engine, "NUM_WORKERS=1"),
+            "engine, TensorBoard": partial(engine, "TENSORBOARD=1"),
         }
-    for name, rate in rates.items():
-        print(f"{name:<24}{rate:>8,.0f} samples/s  {rate / rates['plain loop']:.2f}")
+        # A run lasts under a second, so the contenders take turns, and each ratio is of one round.
+        rounds = [{name: measure() for name, measure in contenders.items()} for _ in range(ROUNDS)]
+    for name in contenders:
+        rate, ratios = median(each[name] for each in rounds), [each[name] / each["plain loop"] for each in rounds]
+        print(f"{name:<24}{rate:>8,.0f} samples/s  {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
 
 
 if __name__ == "__main__":
