@@ -4,7 +4,8 @@
 #include <stdint.h>
 
 #define MAX_WIDTH 64
-#define AHEAD 32
+#define BLOCK 32
+#define AHEAD 24
 #define GOLDEN 0x9E3779B97F4A7C15ull
 
 static inline uint64_t mix(uint64_t x) {
@@ -23,42 +24,39 @@ static inline void choose(uint64_t stream, int64_t degree, int64_t width, int64_
     }
 }
 
-/* Returns 0, or -1 if the offsets are damaged. A node's sources are read AHEAD iterations after they are chosen. */
-int64_t draw(const int64_t *offsets, const int32_t *sources, int64_t edges, const int64_t *visits, int64_t count,
+/* Returns 0, or -1 if the offsets are damaged. */
+int64_t draw(const int64_t *offsets, const int32_t *sources, int64_t edges, const int32_t *nodes, int64_t count,
              int64_t width, uint64_t key, int32_t *table) {
-    int64_t places[AHEAD][MAX_WIDTH], lengths[AHEAD];
-    for (int64_t visit = 0; visit < count + AHEAD; visit++) {
-        int64_t *chosen = places[visit % AHEAD], *length = lengths + visit % AHEAD;
-        if (visit >= AHEAD) {
-            int32_t *row = table + (int32_t)visits[visit - AHEAD] * width;
-            for (int64_t slot = 0; slot < *length; slot++) row[slot] = sources[chosen[slot]];
+    int64_t places[BLOCK * MAX_WIDTH];
+    for (int64_t first = 0; first < count; first += BLOCK) {
+        int64_t rows = count - first < BLOCK ? count - first : BLOCK;
+        for (int64_t row = 0; row < rows; row++) {
+            if (first + row + AHEAD < count) __builtin_prefetch(offsets + nodes[first + row + AHEAD]);
+            int64_t node = nodes[first + row], start = offsets[node], end = offsets[node + 1];
+            int64_t *chosen = places + row * width;
+            if (start < 0 || end < start || end > edges) return -1;
+            if (end - start > width) choose(mix(key + node * GOLDEN), end - start, width, chosen);
+            else for (int64_t slot = 0; slot < width; slot++) chosen[slot] = slot;
+            for (int64_t slot = 0; slot < width; slot++) {
+                chosen[slot] = slot < end - start ? start + chosen[slot] : -1;
+                if (chosen[slot] >= 0) __builtin_prefetch(sources + chosen[slot]);
+            }
         }
-        if (visit >= count) continue;
-        if (visit + AHEAD < count) __builtin_prefetch(offsets + (visits[visit + AHEAD] >> 32));
-        __builtin_prefetch(table + (int32_t)visits[visit] * width, 1);
-        int64_t node = visits[visit] >> 32, start = offsets[node], end = offsets[node + 1];
-        if (start < 0 || end < start || end > edges) return -1;
-        if (end - start > width) choose(mix(key + node * GOLDEN), end - start, width, chosen);
-        else for (int64_t slot = 0; slot < width; slot++) chosen[slot] = slot;
-        *length = end - start < width ? end - start : width;
-        for (int64_t slot = 0; slot < *length; slot++) {
-            chosen[slot] += start;
-            __builtin_prefetch(sources + chosen[slot]);
-        }
+        for (int64_t slot = 0; slot < rows * width; slot++)
+            table[first * width + slot] = places[slot] < 0 ? -1 : sources[places[slot]];
     }
     return 0;
 }
 
-static inline uint64_t hash_below(int32_t node, uint64_t size) { return (node * GOLDEN >> 32) * size >> 32; }
-
-/* `seen` is a hash table of `size` pairs of a node and its row, which starts as all -1. */
-int64_t merge(int32_t *table, int64_t count, int32_t *seen, uint64_t size, int32_t *nodes, int64_t next, int64_t end) {
+/* `seen` is a hash table of 2 ** bits pairs of a node and its row, which starts as all -1. */
+int64_t merge(int32_t *table, int64_t count, int32_t *seen, int64_t bits, int32_t *nodes, int64_t next, int64_t end) {
+    uint64_t mask = (1ull << bits) - 1;
     for (int64_t slot = 0; slot < count; slot++) {
-        if (slot + 2 * AHEAD < count) __builtin_prefetch(seen + 2 * hash_below(table[slot + 2 * AHEAD], size));
+        if (slot + AHEAD < count) __builtin_prefetch(seen + 2 * (table[slot + AHEAD] * GOLDEN >> (64 - bits)));
         int32_t node = table[slot];
         if (node < 0) continue;
-        uint64_t place = hash_below(node, size);
-        while (seen[2 * place] >= 0 && seen[2 * place] != node) place = place + 1 < size ? place + 1 : 0;
+        uint64_t place = node * GOLDEN >> (64 - bits);
+        while (seen[2 * place] >= 0 && seen[2 * place] != node) place = (place + 1) & mask;
         if (seen[2 * place] < 0) {
             if (next == end) return -1;
             seen[2 * place] = nodes[next] = node;

@@ -58,27 +58,25 @@ class Sampler:
         edges, seeds = empty_batch([sum(shapes.slots)], torch.int32), papers.astype(np.int32)
         kinds[SEED_TYPE].merge(seeds, level=0)
         for table, slots in zip(shapes.tables, np.split(edges.numpy(), np.cumsum(shapes.slots[:-1])), strict=True):
-            slots.fill(-1)
-            visits = kinds[table.relation.destination].visits(table.hop)
-            drawn = slots.reshape(-1, table.width)[: len(visits)]
-            self._draw(table.relation, visits, keys[table.relation], drawn)
+            destinations, rows = kinds[table.relation.destination].of_level(table.hop), slots.reshape(-1, table.width)
+            drawn = rows[: len(destinations)]
+            self._draw(table.relation, destinations, keys[table.relation], drawn)
+            rows[len(destinations) :] = -1
             if not kinds[table.relation.source].merge(drawn.reshape(-1), table.hop + 1):
                 return None
         return Subgraph(shapes, growth, {kind: each.nodes for kind, each in kinds.items()}, edges, seeds)
 
-    def _draw(self, relation: Relation, visits: np.ndarray, key: np.uint64, table: np.ndarray) -> None:
-        """Write the sources of some of each node's edges to the start of its row of the table."""
+    def _draw(self, relation: Relation, nodes: np.ndarray, key: np.uint64, table: np.ndarray) -> None:
+        """Fill each node's row of the table with the sources of some of its edges, and then with -1."""
         offsets, sources = self._edges.of(relation)
         if self.in_c:
-            sound = not _call("draw", offsets, sources, len(sources), visits, len(visits), table.shape[1], key, table)
+            sound = not _call("draw", offsets, sources, len(sources), nodes, len(nodes), table.shape[1], key, table)
         else:
-            nodes, rows = np.divmod(visits, 2**32)
             starts, ends = offsets[nodes], offsets[nodes + 1]
             if sound := bool(((starts >= 0) & (starts <= ends) & (ends <= len(sources))).all()):
                 chosen = _choose(mix(key + nodes.astype(np.uint64) * _GOLDEN), ends - starts, table.shape[1])
                 present = chosen < (ends - starts)[:, None]
-                visit, slot = present.nonzero()
-                table[rows[visit], slot] = sources[starts[visit] + chosen[present]]
+                table[:], table[present] = -1, sources[(starts[:, None] + chosen)[present]]
         if not sound or table.min(initial=0) < -1 or table.max(initial=0) >= self.sizes.counts.nodes[relation.source]:
             raise damaged(self._edges.folder / relation.name, "is damaged")
 
@@ -90,24 +88,17 @@ class _Nodes:
         self.nodes = np.full(sum(rows), -1, np.int32)
         self._starts = [0, *accumulate(rows)]
         self._ends = self._starts[:-1]
-        self._seen = np.full((2 * len(self.nodes) + 1, 2), -1, np.int32) if in_c else None
-        self._visits: dict[int, np.ndarray] = {}
+        self._bits = (3 * len(self.nodes) // 2 + 1).bit_length()
+        self._seen = np.full(2 << self._bits, -1, np.int32) if in_c else None
 
-    def visits(self, level: int) -> np.ndarray:
-        """Return sorted numbers with a node of a finished level in the upper half, and its place there in the lower.
-
-        Reading a large graph in this order takes fewer and shorter walks through the page tables.
-        """
-        if level not in self._visits:
-            nodes = self.nodes[self._starts[level] : self._ends[level]].astype(np.int64)
-            self._visits[level] = np.sort(nodes << 32 | np.arange(len(nodes)))
-        return self._visits[level]
+    def of_level(self, level: int) -> np.ndarray:
+        return self.nodes[self._starts[level] : self._ends[level]]
 
     def merge(self, table: np.ndarray, level: int) -> bool:
         """Replace the table's nodes by their rows. New ones join `level`. Return whether that has room for them."""
         free, limit = self._ends[level], self._starts[level + 1]
         if self._seen is not None:
-            self._ends[level] = _call("merge", table, len(table), self._seen, len(self._seen), self.nodes, free, limit)
+            self._ends[level] = _call("merge", table, len(table), self._seen, self._bits, self.nodes, free, limit)
             return self._ends[level] >= 0
         known_and_new = np.concatenate([[-1], self.nodes[:free], table])
         values, firsts, inverse = np.unique(known_and_new, return_index=True, return_inverse=True)
