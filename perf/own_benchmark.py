@@ -1,4 +1,4 @@
-"""Time the benchmark that `mlperf-train new` writes against a plain torch loop, with a loader worker or TensorBoard too.
+"""Time the benchmark that `mlperf-train new` writes against a plain torch loop, and with a worker or TensorBoard.
 
 python perf/own_benchmark.py
 """
