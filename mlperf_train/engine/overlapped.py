@@ -70,20 +70,19 @@ class OverlappedBlocks(Blocks):
     def __init__(self, job: Job, log: RunLog, seed: int, first_step: int, observers: Sequence[Observer]) -> None:
         super().__init__(job, log, seed, first_step, observers)
         saves = bool(job.benchmark.settings.save_dir) and job.world.rank == 0
-        self._pending, self._overshot = OverlappedEvaluation(job.world, keeps_weights=saves), False
+        self._pending = OverlappedEvaluation(job.world, keeps_weights=saves)
 
     def __exit__(self, *error: Any) -> None:
         self._pending.__exit__(*error)
 
     def restore_weights(self) -> None:
-        if self._overshot:
+        if self.step < self._job.spec.evaluation_steps[-1]:  # An overlapped evaluation has ended the run.
             self._pending.restore_weights()
 
     def _train(self, block_ends: list[int]) -> bool:
         try:
             return super()._train(block_ends)
         except _Reached:
-            self._overshot = True
             return True
 
     def _evaluate(self, batches: Iterator[Batch]) -> bool:
