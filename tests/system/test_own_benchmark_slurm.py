@@ -8,7 +8,7 @@ from mlperf_train.score import read_log
 from tests.support.helpers import ROOT
 from tests.support.own_benchmarks import register, write_example
 from tests.support.slurm_cluster import running_cluster
-from tests.system.test_slurm import Job, script
+from tests.support.slurm_jobs import Job, script
 
 pytestmark = pytest.mark.slow
 

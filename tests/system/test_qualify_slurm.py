@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.helpers import ROOT
 from tests.support.slurm_cluster import running_cluster
-from tests.system.test_slurm import STAND_INS, Job, script
+from tests.support.slurm_jobs import STAND_INS, Job, script
 
 pytestmark = pytest.mark.slow
 
