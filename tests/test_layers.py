@@ -10,7 +10,7 @@ import pytest
 from tests.support.helpers import FAMILIES, ROOT
 
 PACKAGE = ROOT / "mlperf_train"
-BELOW_INTERFACE = "backends weights ops data settings parallel rules mllog"
+BELOW_INTERFACE = "backends weights ops data settings_parser settings parallel rules mllog"
 # Any unit may also import itself, host and errors.
 MAY_IMPORT = {
     "cli": "commands config",
@@ -20,7 +20,7 @@ MAY_IMPORT = {
     "loop": "backends parallel rules mllog",
     "commands": f"score config engine download interface {BELOW_INTERFACE}",
     "score": "config rules mllog",
-    "config": "interface settings rules",
+    "config": "interface settings_parser settings rules",
     "engine": f"interface {BELOW_INTERFACE}",
     "benchmarks": f"interface {BELOW_INTERFACE}",
     "download": "interface",
@@ -29,6 +29,7 @@ MAY_IMPORT = {
     "weights": "data",
     "ops": "settings",
     "data": "parallel",
+    "settings_parser": "settings",
     "settings": "parallel rules",
     "parallel": "",
     "rules": "mllog",
@@ -37,6 +38,7 @@ MAY_IMPORT = {
     "errors": "",
 }
 WITHOUT_TORCH = ("cli", "trials", "api", "score", "config", "download", "settings", "rules", "mllog", "host", "errors")
+WITHOUT_TORCH += ("settings_parser",)
 VENDORS = (
     r"habana\w*|pyhlml|pynvml|nvidia|triton|\w*transformer_engine\w*|deepspeed|torchvision|torch\.(cuda|hpu|backends)"
 )

@@ -22,7 +22,8 @@ from mlperf_train.config.plug_ins import is_plug_in
 from mlperf_train.errors import InputError, note, printable
 from mlperf_train.host.garbage import importing
 from mlperf_train.parallel.placement import Placement, launcher_placement
-from mlperf_train.settings import Settings, parse_settings
+from mlperf_train.settings import Settings
+from mlperf_train.settings_parser import parse_settings
 
 # The checks of `doctor` choose all other settings themselves, whatever config has been sourced.
 DOCTOR_SETTINGS = ("DEVICE", "HPU_MODE", "COMPILE", "PRECISION")

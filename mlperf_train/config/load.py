@@ -16,7 +16,8 @@ from mlperf_train.config.registry import address_of, families, family_at, settin
 from mlperf_train.config.shell import Sourced, source
 from mlperf_train.errors import InputError, SettingError
 from mlperf_train.interface.dialect import Source, Translation
-from mlperf_train.settings import Settings, parse_settings
+from mlperf_train.settings import Settings
+from mlperf_train.settings_parser import parse_settings
 
 _SHIPPED = Path(__file__).parents[1] / "configs"
 _PATHS = ("DATADIR", "EVALDIR", "LOGDIR", "SAVE_DIR", "CHECKPOINT_DIR", "MODEL")

@@ -10,7 +10,7 @@ from mlperf_train.config.dialects.translate import SHARED_NAMES
 from mlperf_train.config.dialects.unknown_names import is_job_variable, is_library_variable, is_read_at_start, synonym
 from mlperf_train.errors import InputError
 from mlperf_train.interface.dataset_settings import DatasetSettings
-from mlperf_train.settings import kind_of, parse_settings
+from mlperf_train.settings_parser import kind_of, parse_settings
 
 # A setting is read from the environment and exported by the resolved config, so it must not be one of these.
 _SHELLS_NAMES = (

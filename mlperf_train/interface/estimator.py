@@ -16,7 +16,7 @@ from mlperf_train.interface.memory import FP32, Memory, Precision
 from mlperf_train.interface.step_counts import StepCounts
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.parallel.layout import Layout
-from mlperf_train.settings import parse_settings
+from mlperf_train.settings_parser import parse_settings
 
 BenchmarkT = TypeVar("BenchmarkT", bound=Benchmark)
 FoundT = TypeVar("FoundT")

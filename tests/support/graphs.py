@@ -13,7 +13,7 @@ from mlperf_train.benchmarks.rgat.schema import FULL, STORED
 from mlperf_train.benchmarks.rgat.settings import RgatSettings
 from mlperf_train.data.conversion import convert
 from mlperf_train.host.cache import STORE
-from mlperf_train.settings import parse_settings
+from mlperf_train.settings_parser import parse_settings
 
 NODES = {"paper": 27, "author": 19, "institute": 5, "fos": 7, "journal": 3, "conference": 2}
 EDGES = {"cites": 50, "written_by": 45, "affiliated_to": 25, "topic": 60, "published": 35, "venue": 30}

@@ -10,7 +10,8 @@ from mlperf_train.commands.doctor.compare import Measured
 from mlperf_train.errors import InputError
 from mlperf_train.ops.kernels import Kernels
 from mlperf_train.parallel.placement import Placement
-from mlperf_train.settings import Settings, parse_settings
+from mlperf_train.settings import Settings
+from mlperf_train.settings_parser import parse_settings
 
 Texts = Mapping[str, object]  # Settings, under their names in a config.
 

@@ -7,7 +7,8 @@ from mlperf_train.config.load import shipped_configs
 from mlperf_train.config.registry import settings_class
 from mlperf_train.config.shell import source
 from mlperf_train.host.accelerators import find_accelerator
-from mlperf_train.settings import Settings, parse_settings
+from mlperf_train.settings import Settings
+from mlperf_train.settings_parser import parse_settings
 
 
 def examples_for(settings: Settings, device: str, devices: int) -> dict[str, Settings]:

@@ -16,7 +16,8 @@ from mlperf_train.host.accelerators import accelerator_model
 from mlperf_train.host.fabric import infiniband_ports, rdma_rates
 from mlperf_train.parallel.binding import bind_near
 from mlperf_train.parallel.placement import Placement
-from mlperf_train.settings import Settings, parse_settings
+from mlperf_train.settings import Settings
+from mlperf_train.settings_parser import parse_settings
 
 Texts = Mapping[str, str]
 DEADLINE = 120  # Seconds, for a measurement that should take a few.

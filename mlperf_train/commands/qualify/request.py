@@ -12,7 +12,8 @@ from mlperf_train.config.registry import families, settings_class
 from mlperf_train.errors import InputError
 from mlperf_train.host.accelerators import ACCELERATORS, find_accelerator
 from mlperf_train.score.qualification.result import Qualification
-from mlperf_train.settings import Settings, parse_settings
+from mlperf_train.settings import Settings
+from mlperf_train.settings_parser import parse_settings
 
 STAGE_NAMES = ("inventory", "compute", "correctness", "network", "storage", "training", "soak")
 _KEPT_SETTINGS = ("DEVICE", "COMPILE", "PRECISION", "DATADIR")

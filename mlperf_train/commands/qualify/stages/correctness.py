@@ -19,7 +19,7 @@ from mlperf_train.parallel.mesh import Mesh
 from mlperf_train.parallel.placement import Placement
 from mlperf_train.parallel.world import World
 from mlperf_train.score.qualification.result import Threshold
-from mlperf_train.settings import parse_settings
+from mlperf_train.settings_parser import parse_settings
 
 _STEPS, _RATE = 3, 1e-3
 _FLOORS = {"fp32": 1e-4, "bfloat16": 1e-2}
